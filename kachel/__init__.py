@@ -1,0 +1,1 @@
+"""Kachel: a tiling language for tensor operators."""

@@ -1,0 +1,1 @@
+"""The language: grammar, checker and NumPy evaluator. Nothing here imports MLIR."""

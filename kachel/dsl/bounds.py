@@ -1,0 +1,152 @@
+"""What can be proved about integer expressions from the ranges of their variables."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+from kachel.dsl import expr as e
+from kachel.dsl.types import Type
+
+_MOST_PROOF_STEPS = 64
+
+
+def is_exact(value: e.Expr) -> bool:
+    """Whether an integer expression is sure not to wrap."""
+    (low, high), (least, greatest) = value.interval, value.type.limits
+    return least <= low and high <= greatest
+
+
+def span_of(value: e.Expr) -> tuple[int, int]:
+    """The least and greatest value that an integer expression really takes."""
+    return value.interval if is_exact(value) else value.type.limits
+
+
+def interval(value: e.Expr) -> tuple[int, int]:
+    """Computes `Expr.interval`."""
+    match value:
+        case e.Const():
+            return int(value.value), int(value.value)
+        case e.Param() if value.limits:
+            return value.limits
+        case e.Index():
+            step = e.known(value.step) or 1
+            return 0, max(0, span_of(value.stop)[1] - 1) // step * step
+        case e.Sum():
+            ends = [sorted(end * factor for end in span_of(term)) for term, factor in value.terms]
+            low, high = map(sum, zip(*ends, strict=True))
+            return low + value.offset, high + value.offset
+        case e.Cond():
+            ends_of_both = [*span_of(value.then), *span_of(value.otherwise)]
+            return min(ends_of_both), max(ends_of_both)
+        case e.Apply() if not value.args[0].type.is_float and value.type is not Type.BOOL:
+            return _interval_of(value.op, *map(span_of, value.args)) or value.type.limits
+    return value.type.limits
+
+
+def _interval_of(
+    op: str, left: tuple[int, int], right: tuple[int, int] = (0, 0)
+) -> tuple[int, int] | None:
+    match op:
+        case "cast":
+            return left
+        case "mod" if right[0] >= 0:
+            return 0, max(0, right[1] - 1)
+        case "and" if left[0] >= 0 or right[0] >= 0:
+            return 0, min(high for low, high in (left, right) if low >= 0)
+        case "abs":
+            return 0, max(map(abs, left))
+        case "min" | "max":
+            corners = list(map(min if op == "min" else max, left, right))
+        case "add" | "sub":
+            corners = [a + (b if op == "add" else -b) for a in left for b in right]
+        case "mul":
+            corners = [a * b for a in left for b in right]
+        case "floordiv" if right[0] > 0:
+            corners = [a // b for a in left for b in right]
+        case _:
+            return None
+    return min(corners), max(corners)
+
+
+def at_most(low: e.Expr, high: e.Expr, gap: int = 0) -> bool:
+    """Whether `low + gap <= high` is proved, taking it that neither side wraps."""
+    if low.interval[1] + gap <= high.interval[0]:
+        return True
+    if low.interval[0] + gap > high.interval[1] or not (low.names and high.names):
+        return False
+    if max(map(abs, (*low.interval, *high.interval))) >= 2**62 and not _has_small_parts(low, high):
+        return False
+    return _is_nonnegative(high - low - gap, iter(range(_MOST_PROOF_STEPS)))
+
+
+def _has_small_parts(*values: e.Expr) -> bool:
+    """Whether sums and small multiples of these can be formed with no coefficient wrapping."""
+    return all(
+        abs(number) < 2**31
+        for terms, offset in map(e.terms_of, values)
+        for number in (offset, *(factor for _, factor in terms))
+    )
+
+
+def _is_nonnegative(value: e.Expr, steps: Iterator[int]) -> bool:
+    """Replace the deepest term by a bound on it, again and again, until the interval decides."""
+    if value.interval[0] >= 0:
+        return True
+    terms = [item for item in e.terms_of(value)[0] if not isinstance(item[0], e.Param)]
+    if not terms or value.interval[1] < 0 or next(steps, None) is None:
+        return False
+    term, factor = max(terms, key=lambda item: item[0].depth)
+    rest = value - term * factor
+
+    def holds_with(bound: e.Expr) -> bool:
+        return _has_small_parts(value, bound) and _is_nonnegative(rest + bound * factor, steps)
+
+    match term:
+        case e.Index() if factor < 0 and is_exact(term.stop) and holds_with(term.stop - 1):
+            return True
+        case e.Apply("min" | "max", args) if all(map(is_exact, args)):
+            if (any if (term.op == "min") == (factor < 0) else all)(map(holds_with, args)):
+                return True
+        case e.Apply("mod", (_, divisor)) if factor < 0 and span_of(divisor)[0] > 0:
+            if holds_with(divisor - 1):
+                return True
+        case e.Apply("floordiv", (top, e.Const(int(by)))) if 0 < by < 2**31 and is_exact(top):
+            least = top * factor if factor < 0 else (top - (by - 1)) * factor
+            if _has_small_parts(value, top) and _is_nonnegative(rest * by + least + by - 1, steps):
+                return True
+        case e.Apply("mul"):
+            *others, last = sorted(e.factors_of(term), key=lambda part: part.depth)
+            scale = e.product(others)
+            if isinstance(last, e.Index) and factor < 0 and span_of(scale)[0] >= 0:
+                if is_exact(term) and is_exact(last.stop) and holds_with((last.stop - 1) * scale):
+                    return True
+    bound = span_of(term)[factor < 0]
+    return abs(bound * factor) < 2**61 and _is_nonnegative(rest + bound * factor, steps)
+
+
+def extremes(value: e.Expr, axes: Collection[e.Index]) -> tuple[e.Expr, e.Expr] | None:
+    """Expressions for the least and greatest value over `axes`, none of which may be empty.
+
+    They are reached if each axis occurs once. None if the value depends on the axes through data.
+    """
+    if value.names.isdisjoint(axes):
+        return value, value
+    match value:
+        case e.Index() if value in axes:
+            stop = extremes(value.stop, axes)
+            return stop and (e.ZERO, stop[1] - 1)
+        case e.Sum():
+            parts = [(ends, f) for term, f in value.terms if (ends := extremes(term, axes))]
+            if len(parts) == len(value.terms):
+                low = e.linear([(ends[factor < 0], factor) for ends, factor in parts], value.offset)
+                return low, e.linear([(ends[f > 0], f) for ends, f in parts], value.offset)
+        case e.Apply("mod", (_, divisor)) if divisor.names.isdisjoint(axes):
+            return (e.ZERO, divisor - 1) if span_of(divisor)[0] > 0 else None
+        case e.Apply("mul" | "floordiv" | "min" | "max" as op, (left, right), Type.INDEX):
+            lefts, rights = extremes(left, axes), extremes(right, axes)
+            if lefts and rights and (op != "floordiv" or rights[0] is rights[1]):
+                low = high = e.apply(op, lefts[0], rights[0])
+                for corner in (e.apply(op, a, b) for a in lefts for b in rights):
+                    low, high = e.minimum(low, corner), e.maximum(high, corner)
+                return low, high
+    return None

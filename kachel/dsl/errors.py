@@ -1,0 +1,68 @@
+"""Places in a source, and the errors that point at them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Where:
+    """`width` characters of a source, starting at a line and a column that count from 1."""
+
+    source: Source
+    line: int
+    column: int
+    width: int = 1
+
+    def show(self, message: str, *notes: str) -> str:
+        """The message with its place, the source line and a caret."""
+        lines = self.source.text.split("\n")
+        text = lines[min(self.line, len(lines)) - 1]
+        before = text[: self.column - 1].expandtabs()
+        carets = "^" * max(1, min(self.width, len(text) - self.column + 1))
+        return "\n".join(
+            [
+                f"{self.source.name}:{self.line}:{self.column}: {message}",
+                f"{self.line:5} | {text.expandtabs()}",
+                f"      | {' ' * len(before)}{carets}",
+                *(f"  {note}" for note in notes),
+            ]
+        )
+
+
+class CompileError(Exception):
+    """A fault in the source, or a plan that cannot fit."""
+
+    @classmethod
+    def at(cls, where: Where, message: str, *notes: str) -> CompileError:
+        return cls(where.show(message, *notes))
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Something that can go wrong while an op runs, in the evaluator and in compiled code alike."""
+
+    kind: type[Exception]
+    where: Where
+    subject: str = ""
+
+    @classmethod
+    def index(cls, where: Where, tensor: str, axis: int) -> Fault:
+        return cls(IndexError, where, f"axis {axis} of {tensor}")
+
+    @classmethod
+    def division(cls, where: Where) -> Fault:
+        return cls(ZeroDivisionError, where, "integer division by zero")
+
+    def error(self, value: int = 0, start: int = 0, stop: int = 0) -> Exception:
+        """The exception to raise. A bad index comes with its value and the range of its axis."""
+        message = self.subject
+        if self.kind is IndexError:
+            message = f"index {value} is out of range({start}, {stop}) on {self.subject}"
+        return self.kind(self.where.show(message))

@@ -1,0 +1,364 @@
+"""Typed scalar expressions, kept simplified.
+
+Build them with `const`, `apply`, `cast`, `cond` and, on indices, Python's operators. Index
+arithmetic is held as a `Sum` of terms, so equal subscripts are the same node however they were
+written. An `Index` carries its own range, so what `bounds.py` proves needs no context.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property, reduce
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from kachel.dsl import bounds, scalars
+from kachel.dsl.nodes import Node
+from kachel.dsl.scalars import Number
+from kachel.dsl.types import Type
+
+_MOST_PRODUCT_TERMS = 16
+
+
+class Expr(Node):
+    if TYPE_CHECKING:
+
+        @property
+        def type(self) -> Type: ...
+
+    @cached_property
+    def interval(self) -> tuple[int, int]:
+        """The least and greatest value of an integer, before it wraps."""
+        return bounds.interval(self)
+
+    def __add__(self, other: Expr | int) -> Expr:
+        return linear([(self, 1), (index(other), 1)])
+
+    def __sub__(self, other: Expr | int) -> Expr:
+        return linear([(self, 1), (index(other), -1)])
+
+    def __neg__(self) -> Expr:
+        return linear([(self, -1)])
+
+    def __mul__(self, other: Expr | int) -> Expr:
+        return apply("mul", self, index(other))
+
+    def __floordiv__(self, other: Expr | int) -> Expr:
+        return apply("floordiv", self, index(other))
+
+    def __mod__(self, other: Expr | int) -> Expr:
+        return apply("mod", self, index(other))
+
+
+class Const(Expr):
+    value: Number
+    type: Type
+
+    def identity(self) -> tuple[Any, ...]:
+        # By their text, 0.0 and -0.0 differ and NaN equals itself.
+        return (repr(self.value) if self.type.is_float else self.value), self.type
+
+
+ZERO, ONE = Const(0, Type.INDEX), Const(1, Type.INDEX)
+TRUE, FALSE = Const(True, Type.BOOL), Const(False, Type.BOOL)
+
+
+class Named(Node):
+    """A name is unique in its op: the source's word, then perhaps a dot and more."""
+
+    is_name: ClassVar[bool] = True
+    name: str
+
+    @property
+    def label(self) -> str:
+        return self.name.partition(".")[0]
+
+
+class Param(Expr, Named):
+    """A value fixed for a whole call: a size, an attribute, a stride or the size of a tile."""
+
+    type: Type
+    limits: tuple[int, int] | None = None
+
+
+class Index(Expr, Named):
+    """A variable that takes the values of `range(0, stop, step)`. Neither changes meanwhile."""
+
+    stop: Expr
+    step: Expr = ONE
+
+    @property
+    def type(self) -> Type:
+        return Type.INDEX
+
+    @property
+    def count(self) -> Expr:
+        """The number of values."""
+        return ceil_div(self.stop, self.step)
+
+    @property
+    def length(self) -> Expr:
+        """The length of the tile that starts at this variable."""
+        return minimum(self.step, self.stop - self)
+
+
+class Sum(Expr):
+    """`offset` plus a multiple of each term. No term is a `Sum` or a `Const`."""
+
+    terms: tuple[tuple[Expr, int], ...]
+    offset: int
+
+    @property
+    def type(self) -> Type:
+        return Type.INDEX
+
+    def remake(self, *fields: Any) -> Expr:
+        return linear(*fields)
+
+
+class Apply(Expr):
+    """An operation that evaluates all its operands, which have one type.
+
+    - numbers: add sub mul floordiv mod neg abs min max, and lt le eq ne, which give a bool
+    - integers and bools: and or xor; integers: shl shr (a count out of range shifts all bits out)
+    - floats: div pow fma, and `scalars.FUNCTIONS`
+    - to `type`: cast (as `scalars.convert`) and bitcast
+
+    Only casts take or give types under 32 bits. `floordiv` and `mod` of integers are never
+    given a zero: see `program.NonZero`.
+    """
+
+    op: str
+    args: tuple[Expr, ...]
+    type: Type
+
+    def remake(self, *fields: Any) -> Expr:
+        op, args, type = fields
+        return cast(args[0], type) if op == "cast" else apply(op, *args, type=type)
+
+
+class Cond(Expr):
+    """`then if test else otherwise`. What it skips is not evaluated."""
+
+    test: Expr
+    then: Expr
+    otherwise: Expr
+
+    @cached_property
+    def type(self) -> Type:
+        return self.then.type
+
+    def remake(self, *fields: Any) -> Expr:
+        return cond(*fields)
+
+
+def const(value: Number, type: Type) -> Const:
+    return Const(scalars.convert(value, type), type)
+
+
+def index(value: Expr | int) -> Expr:
+    return value if isinstance(value, Expr) else const(value, Type.INDEX)
+
+
+def known(value: Expr) -> int | None:
+    """The value of an integer constant."""
+    return int(value.value) if isinstance(value, Const) else None
+
+
+def terms_of(value: Expr) -> tuple[tuple[tuple[Expr, int], ...], int]:
+    """Any index expression as the terms and the offset of a `Sum`."""
+    if isinstance(value, Sum):
+        return value.terms, value.offset
+    return ((), int(value.value)) if isinstance(value, Const) else (((value, 1),), 0)
+
+
+def linear(parts: Iterable[tuple[Expr, int]], offset: int = 0) -> Expr:
+    """The sum of multiples of index expressions."""
+    factors: dict[Expr, int] = {}
+    for part, scale in parts:
+        terms, constant = terms_of(part)
+        offset += scale * constant
+        for term, factor in terms:
+            factors[term] = factors.get(term, 0) + scale * factor
+    kept = [(term, wrapped) for term, factor in factors.items() if (wrapped := _wrap(factor))]
+    offset = _wrap(offset)
+    if not kept:
+        return Const(offset, Type.INDEX)
+    if len(kept) == 1 and kept[0][1] == 1 and not offset:
+        return kept[0][0]
+    return Sum(tuple(sorted(kept, key=lambda item: item[0].digest)), offset)
+
+
+def _wrap(value: int) -> int:
+    return (value + 2**63) % 2**64 - 2**63
+
+
+def cast(value: Expr, type: Type) -> Expr:
+    if value.type is type:
+        return value
+    if isinstance(value, Const):
+        return const(value.value, type)
+    if isinstance(value, Apply) and value.op == "cast":
+        inner = value.args[0]
+        same_kind = inner.type.is_float == value.type.is_float
+        if same_kind and (inner.type.bytes < value.type.bytes or value.type is Type.INDEX):
+            return cast(inner, type)  # The first cast lost nothing.
+    return Apply("cast", (value,), type)
+
+
+def cond(test: Expr, then: Expr, otherwise: Expr) -> Expr:
+    if isinstance(test, Const):
+        return then if test.value else otherwise
+    if then is TRUE and otherwise is FALSE:
+        return test
+    return then if then is otherwise else Cond(test, then, otherwise)
+
+
+def apply(op: str, *args: Expr, type: Type | None = None) -> Expr:
+    """An operation on operands of one type. Only `bitcast` needs `type`."""
+    type = type or (Type.BOOL if op in scalars.COMPARISONS else args[0].type)
+    values = [arg.value for arg in args if isinstance(arg, Const)]
+    if len(values) == len(args) and (value := scalars.compute(op, values, type)) is not None:
+        return Const(value, type)
+    simpler = None
+    if args[0].type is Type.INDEX:
+        simpler = _simplify_index(op, *args)
+    elif op in ("and", "or") and type is Type.BOOL:
+        simpler = _simplify_logic(op, *args)
+    return simpler or Apply(op, args, type)
+
+
+def _simplify_logic(op: str, left: Expr, right: Expr) -> Expr | None:
+    neutral = TRUE if op == "and" else FALSE
+    for one, other in ((left, right), (right, left)):
+        if isinstance(one, Const):
+            return other if one is neutral else one
+    return left if left is right else None
+
+
+def _simplify_index(op: str, left: Expr, right: Expr = ZERO) -> Expr | None:
+    match op:
+        case "add":
+            return left + right
+        case "sub":
+            return left - right
+        case "neg":
+            return -left
+        case "mul":
+            return _multiply(left, right)
+    if not (bounds.is_exact(left) and bounds.is_exact(right)):
+        return None
+    match op:
+        case "floordiv" | "mod" if isinstance(right, Const) and right.value > 0:
+            return _divide(op, left, int(right.value))
+        case "min" | "max":
+            for low, high in ((left, right), (right, left)):
+                if bounds.at_most(low, high):
+                    return low if op == "min" else high
+        case "lt" | "le":
+            if bounds.at_most(left, right, gap=op == "lt"):
+                return TRUE
+            if bounds.at_most(right, left, gap=op == "le"):
+                return FALSE
+        case "eq" | "ne":
+            if left is right or bounds.at_most(left, right, 1) or bounds.at_most(right, left, 1):
+                return const((left is right) == (op == "eq"), Type.BOOL)
+    return None
+
+
+def factors_of(term: Expr) -> list[Expr]:
+    if isinstance(term, Apply) and term.op == "mul":
+        return [factor for arg in term.args for factor in factors_of(arg)]
+    return [term]
+
+
+def _multiply(left: Expr, right: Expr) -> Expr | None:
+    """Multiply out, so that `(i + 1) * S` and `S * i + S` meet."""
+    (lefts, left_offset), (rights, right_offset) = terms_of(left), terms_of(right)
+    if lefts and rights and len(lefts) * len(rights) * left.depth > _MOST_PRODUCT_TERMS**2:
+        return None
+    parts = [(left, right_offset), *((term, factor * left_offset) for term, factor in rights)]
+    for one, one_factor in lefts:
+        for other, other_factor in rights:
+            factors = sorted(factors_of(one) + factors_of(other), key=lambda term: term.digest)
+            if len(factors) > _MOST_PRODUCT_TERMS:
+                return None
+            term = reduce(lambda a, b: Apply("mul", (a, b), Type.INDEX), factors)
+            parts.append((term, one_factor * other_factor))
+    return linear(parts)
+
+
+def _divide(op: str, value: Expr, divisor: int) -> Expr | None:
+    """Take the multiples of `divisor` out: `(4 * i + j) // 4` is `i + j // 4`."""
+    terms, offset = terms_of(value)
+    whole = linear([(t, f // divisor) for t, f in terms if f % divisor == 0], offset // divisor)
+    rest = value - whole * divisor
+    if not bounds.is_exact(rest):
+        return None
+    low, high = rest.interval
+    if low // divisor == high // divisor:
+        return whole + low // divisor if op == "floordiv" else rest - low // divisor * divisor
+    part = Apply(op, (rest, index(divisor)), Type.INDEX)
+    return whole + part if op == "floordiv" else part
+
+
+def minimum(left: Expr | int, right: Expr | int) -> Expr:
+    return apply("min", index(left), index(right))
+
+
+def maximum(left: Expr | int, right: Expr | int) -> Expr:
+    return apply("max", index(left), index(right))
+
+
+def ceil_div(value: Expr, divisor: Expr | int) -> Expr:
+    return (value + divisor - 1) // divisor
+
+
+def product(values: Iterable[Expr]) -> Expr:
+    return reduce(Expr.__mul__, values, index(1))
+
+
+def all_of(tests: Iterable[Expr]) -> Expr:
+    """True if every test is. All are evaluated."""
+    return reduce(lambda left, right: apply("and", left, right), tests, const(True, Type.BOOL))
+
+
+def negate(test: Expr) -> Expr:
+    return apply("xor", test, TRUE)
+
+
+def within(value: Expr, start: Expr, stop: Expr) -> Expr:
+    return all_of([apply("le", start, value), apply("lt", value, stop)])
+
+
+def identity_of(op: str, type: Type) -> Const:
+    """The value that `op` leaves every other unchanged with."""
+    if op in ("min", "max"):
+        low, high = (-float("inf"), float("inf")) if type.is_float else type.limits
+        return const(high if op == "min" else low, type)
+    return const({"mul": 1, "and": -1}.get(op, 0), type)
+
+
+def value_of(value: Expr, params: Mapping[Any, Number]) -> Number:
+    """Compute an expression of parameters, without building nodes."""
+    done: dict[Expr, Number] = {}
+
+    def visit(node: Expr) -> Number:
+        if node not in done:
+            done[node] = params[node] if node.is_name else compute(node)
+        return done[node]
+
+    def compute(node: Expr) -> Number:
+        match node:
+            case Const():
+                return node.value
+            case Sum():
+                return _wrap(node.offset + sum(int(visit(t)) * f for t, f in node.terms))
+            case Cond():
+                return visit(node.then if visit(node.test) else node.otherwise)
+            case Apply():
+                result = scalars.compute(node.op, [visit(arg) for arg in node.args], node.type)
+                if result is not None:
+                    return result
+        raise TypeError(f"{node} is not a function of parameters")
+
+    return visit(value)

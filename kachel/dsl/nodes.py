@@ -1,0 +1,154 @@
+"""Immutable, interned nodes, and the traversals that serve every kind of them.
+
+Equal nodes are one object, so `is` compares whole trees, and a value used twice is stored once.
+Expressions are therefore graphs: a traversal must remember what it has visited, as these do.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
+from weakref import WeakValueDictionary
+
+T = TypeVar("T")
+N = TypeVar("N", bound="Node")
+
+_nodes: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+_lock = threading.RLock()
+
+
+@dataclass_transform(eq_default=False, frozen_default=True)
+class _Interned(type):
+    def __init__(cls, *args: Any) -> None:
+        super().__init__(*args)
+        frozen: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cast(Any, cls))
+        frozen.field_names = tuple(field.name for field in dataclasses.fields(frozen))
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        known = None if kwargs else _nodes.get((cls, *args))
+        if known is not None:
+            return known
+        node = super().__call__(*args, **kwargs)
+        with _lock:
+            return _nodes.setdefault((cls, *node.identity()), node)
+
+
+class Node(metaclass=_Interned):
+    """Subclasses are frozen dataclasses whose fields are nodes, tuples or hashable values."""
+
+    field_names: ClassVar[tuple[str, ...]]
+    is_name: ClassVar[bool] = False
+
+    def fields(self) -> tuple[Any, ...]:
+        return tuple([getattr(self, name) for name in self.field_names])
+
+    def identity(self) -> tuple[Any, ...]:
+        """What makes two nodes of one class the same."""
+        return self.fields()
+
+    def remake(self, *fields: Any) -> Node:
+        """This node with other fields. Expressions simplify themselves here."""
+        return type(self)(*fields)
+
+    def but(self: N, **changes: Any) -> N:
+        return dataclasses.replace(cast(Any, self), **changes)  # type: ignore[no-any-return]
+
+    @cached_property
+    def children(self) -> tuple[Node, ...]:
+        return tuple(_nodes_in(self.fields()))
+
+    @cached_property
+    def names(self) -> frozenset[Node]:
+        """The parameters, indices and buffers in here, with those in their ranges and shapes."""
+        own = frozenset([self] if self.is_name else [])
+        return own.union(*[child.names for child in self.children])
+
+    @cached_property
+    def depth(self) -> int:
+        return 1 + max([child.depth for child in self.children], default=0)
+
+    @cached_property
+    def digest(self) -> int:
+        """A hash that is the same in every process, to put nodes in a repeatable order."""
+        return zlib.crc32(repr(_map(self.fields(), lambda child: child.digest)).encode())
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.fields()))})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.fields()
+
+
+def _nodes_in(value: Any) -> Iterator[Node]:
+    if isinstance(value, Node):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _nodes_in(item)
+
+
+def _map(value: Any, change: Callable[[Node], Any]) -> Any:
+    if isinstance(value, Node):
+        return change(value)
+    if type(value) is tuple:
+        return tuple([_map(item, change) for item in value])
+    return value
+
+
+def names_in(tree: Any) -> frozenset[Node]:
+    """`Node.names` for a node or for nested sequences of them."""
+    return frozenset().union(*[node.names for node in _nodes_in(tree)])
+
+
+def find(tree: Any, kind: type[N]) -> list[N]:
+    """The distinct nodes of a kind, in the order written. It does not look inside names."""
+    seen: dict[Node, None] = {}
+    stack = list(_nodes_in(tree))[::-1]
+    while stack:
+        node = stack.pop()
+        if node not in seen:
+            seen[node] = None
+            if not node.is_name:
+                stack += node.children[::-1]
+    return [node for node in seen if isinstance(node, kind)]
+
+
+def map_children(node: Node, change: Callable[[Node], Node]) -> Node:
+    before = node.fields()
+    after = _map(before, change)
+    return node if after == before else node.remake(*after)
+
+
+def rewrite(tree: T, rule: Callable[[Node], Node | None]) -> T:
+    """Replace each outermost node for which `rule` gives a replacement."""
+    done: dict[Node, Node] = {}
+
+    def visit(node: Node) -> Node:
+        if node not in done:
+            done[node] = rule(node) or map_children(node, visit)
+        return done[node]
+
+    return cast(T, _map(tree, visit))
+
+
+def transform(tree: T, rule: Callable[[Node], Node | None]) -> T:
+    """Like `rewrite`, from the leaves up: `rule` sees a node after its children have changed."""
+    done: dict[Node, Node] = {}
+
+    def visit(node: Node) -> Node:
+        if node not in done:
+            rebuilt = map_children(node, visit)
+            done[node] = rule(rebuilt) or rebuilt
+        return done[node]
+
+    return cast(T, _map(tree, visit))
+
+
+def substitute(tree: T, values: Mapping[Any, Node]) -> T:
+    """Replace parameters, indices or buffers, all at once."""
+    keys = frozenset(values)
+    return rewrite(tree, lambda node: node if keys.isdisjoint(node.names) else values.get(node))

@@ -1,0 +1,68 @@
+"""What each operation means on Python numbers. Constants fold by this, and sizes are computed."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from kachel.dsl.types import Type
+
+Number = bool | int | float
+
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+FUNCTIONS = frozenset({"exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "round"})
+
+_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in "add sub mul floordiv mod neg abs xor".split()},
+    **{name: getattr(operator, name) for name in COMPARISONS},
+    "and": operator.and_,
+    "or": operator.or_,
+    "min": min,
+    "max": max,
+    "shl": lambda a, b: a << b if 0 <= b < 64 else 0,
+    "shr": lambda a, b: a >> (b if 0 <= b < 64 else 63),
+}
+
+_ON_FLOATS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in "add sub mul floordiv mod neg abs pow".split()},
+    **{name: getattr(operator, name) for name in COMPARISONS},
+    **{name: getattr(np, name) for name in FUNCTIONS - {"erf"}},
+    "div": operator.truediv,
+    "min": np.minimum,
+    "max": np.maximum,
+    "erf": math.erf,
+}
+
+
+def convert(value: Number, type: Type) -> Number:
+    """A cast: floats round, integers wrap, and a float saturates as it becomes an integer."""
+    if type is Type.BOOL:
+        return bool(value)
+    if type is Type.F64:
+        return float(value)
+    if type.is_float:
+        with np.errstate(over="ignore"):
+            return float(np.array(value).astype(type.dtype))
+    low, high = type.limits
+    if isinstance(value, float):
+        return 0 if math.isnan(value) else int(max(low, min(value, high)))
+    return (value - low) % (high - low + 1) + low
+
+
+def compute(op: str, operands: list[Number], type: Type) -> Number | None:
+    """The result, of `type`, or None for an operation that is left to run time.
+
+    Raises ZeroDivisionError for an integer division by zero.
+    """
+    if op == "cast":
+        return convert(operands[0], type)
+    if not isinstance(operands[0], float):
+        return convert(_ON_INTEGERS[op](*operands), type) if op in _ON_INTEGERS else None
+    if op not in _ON_FLOATS:
+        return None
+    with np.errstate(all="ignore"):
+        return convert(float(_ON_FLOATS[op](*map(np.float64, operands))), type)

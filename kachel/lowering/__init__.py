@@ -1,0 +1,1 @@
+"""From `tile` IR to the LLVM dialect. `pipeline.py` lists the passes."""
