@@ -1,0 +1,16 @@
+"""Compiling and calling ops. MLIR is imported when the first one is lowered, not before."""
+
+from kachel.runtime.compiler import RecompileWarning
+from kachel.runtime.memory import empty
+from kachel.runtime.op import Op, compile, load
+from kachel.runtime.threads import get_num_threads, set_num_threads
+
+__all__ = [
+    "Op",
+    "RecompileWarning",
+    "compile",
+    "empty",
+    "get_num_threads",
+    "load",
+    "set_num_threads",
+]

@@ -1,0 +1,76 @@
+"""The compiled variants of one op."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections import OrderedDict, defaultdict
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from kachel.dsl.program import Program
+from kachel.hardware import Hardware, for_host
+from kachel.runtime.kernel import Kernel
+from kachel.runtime.specialise import Form, Limits, params_of, variant_of
+
+if TYPE_CHECKING:
+    from kachel.lowering.pipeline import Lowering
+
+MOST_KERNELS = 128
+VALUES_BEFORE_WARNING = 8
+
+lock = threading.RLock()
+"""Held while anything is compiled, and across a fork, so that no child starts halfway through."""
+
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+class RecompileWarning(UserWarning):
+    """An op has been compiled for many values of a size that is not declared `dynamic`."""
+
+
+def lower(program: Program, form: Form, hardware: Hardware) -> Lowering:
+    from kachel.lowering.pipeline import Lowering
+
+    return Lowering(variant_of(program, form), hardware)
+
+
+class Compiler:
+    """Keeps the kernels that were used last. An op shares it with those bound from it."""
+
+    def __init__(self, hardware: Hardware, warn: bool) -> None:
+        self._hardware = hardware
+        self._warn = warn
+        self._kernels: OrderedDict[Form, Kernel] = OrderedDict()
+        self._constants: defaultdict[str, set[Limits | None]] = defaultdict(set)
+
+    def kernel(self, program: Program, form: Form) -> Kernel:
+        with suppress(KeyError):
+            self._kernels.move_to_end(form)
+            return self._kernels[form]
+        with lock:
+            if form in self._kernels:
+                return self._kernels[form]
+            kernel = Kernel(program, lower(program, form, for_host(self._hardware)))
+            self._kernels[form] = kernel
+            if len(self._kernels) > MOST_KERNELS:
+                self._kernels.popitem(last=False)
+            if self._warn:
+                self._count_constants(program, form)
+            return kernel
+
+    def _count_constants(self, program: Program, form: Form) -> None:
+        for param, limits in zip(params_of(program), form.values, strict=True):
+            if param not in program.dynamic:
+                self._constants[param.name].add(limits)
+        varied = [n for n, seen in self._constants.items() if len(seen) >= VALUES_BEFORE_WARNING]
+        if not varied:
+            return
+        self._warn = False
+        names = ", ".join(dict.fromkeys(name.partition(".")[0] for name in varied))
+        message = (
+            f"{program.name} keeps recompiling, for {VALUES_BEFORE_WARNING} values of {names} "
+            f"so far; add the line `dynamic {names}` to it"
+        )
+        warnings.warn(message, RecompileWarning, stacklevel=5)

@@ -1,0 +1,65 @@
+"""One compiled variant, and calling it through ctypes."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from kachel.dsl.nodes import find
+from kachel.dsl.program import For, Program
+from kachel.lowering.frame import PREPARE, RUN, Slot
+from kachel.runtime import memory, threads
+from kachel.runtime.memory import Array
+
+if TYPE_CHECKING:
+    from kachel.lowering.pipeline import Lowering
+
+_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_BRIEF_FLOPS = 20_000
+
+
+class Kernel:
+    def __init__(self, program: Program, lowering: Lowering) -> None:
+        from kachel.runtime.engine import Engine
+
+        self.program = program
+        self._engine = Engine(lowering.module())
+        self.address = self._engine.address(RUN)
+        self._prepare = self._engine.address(PREPARE) if lowering.has_prepare else None
+        self.memory = lowering.memory
+        self._faults = lowering.faults
+        may_go_on = any(loop.running for loop in find(program.body, For))
+        self.is_brief = lowering.plan.flops <= _BRIEF_FLOPS and not may_go_on
+
+    def frame(self, arrays: Sequence[Array], params: Sequence[int]) -> list[int]:
+        """The slots of a call, all but `WORKSPACE` and `HELD`."""
+        frame = [*[0] * Slot.ARGUMENTS, *map(memory.address, arrays), *params]
+        frame[Slot.THREADS], frame[Slot.FORK], frame[Slot.THREAD_NUMBER] = threads.team()
+        return frame
+
+    def prepare(self, frame: list[int]) -> Array:
+        """Do the work that depends on bound inputs alone, and return the memory that holds it."""
+        held = memory.aligned(self.memory.held)
+        if self._prepare:
+            frame[Slot.HELD] = memory.address(held)
+            self._call(self._prepare, frame)
+        return held
+
+    def run(self, frame: list[int]) -> None:
+        self._call(self.address, frame)
+
+    def _call(self, function: int, frame: list[int]) -> None:
+        slots = (ctypes.c_int64 * len(frame))(*frame)
+        if size := self.memory.workspace(frame[Slot.THREADS]):
+            workspace = memory.workspace(size)
+            slots[Slot.WORKSPACE] = memory.address(workspace)
+        pointer = ctypes.pointer(slots)
+        _Function(function)(ctypes.byref(ctypes.pointer(pointer)))
+        if not slots[Slot.FAULT]:
+            return
+        if frame[Slot.THREADS] > 1:  # Only one thread is sure to report the first fault.
+            self._call(function, [*frame[: Slot.THREADS], 1, *frame[Slot.THREADS + 1 :]])
+            return
+        fault = self._faults[slots[Slot.FAULT] - 1]
+        raise fault.error(slots[Slot.VALUE], slots[Slot.START], slots[Slot.STOP])

@@ -1,0 +1,114 @@
+"""Outputs and workspaces: aligned, and recycled so that a call pays for no page faults."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from kachel.lowering.frame import ALIGNMENT
+
+Array = NDArray[Any]
+Allocator = Callable[[], Array]
+Block = tuple[Array, int]
+"""An array of bytes that owns its memory, and the offset of its first aligned byte."""
+
+SMALL_BYTES = 4 << 10
+POOL_BYTES = 512 << 20
+POOL_SIZES = 32
+BLOCKS_A_SIZE = 4
+WORKSPACE_BYTES = 64 << 20
+"""The most that a thread keeps to itself. A larger workspace comes from the pool."""
+
+
+def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """Like `np.empty`, but anything beyond a few kilobytes is aligned and may be recycled."""
+    return allocator(tuple(shape), np.dtype(dtype))()
+
+
+def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
+    """`empty` with its decisions made in advance."""
+    if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize // 2:
+        raise MemoryError(f"cannot allocate an array of shape {shape} and type {dtype}")
+    size = math.prod(shape) * dtype.itemsize
+    if size <= SMALL_BYTES:
+        return partial(np.empty, shape, dtype)
+    step = 1 << (size.bit_length() - 4)  # Sizes within an eighth of each other share blocks.
+    return partial(_pool.take, -(-size // step) * step, shape, dtype)
+
+
+def aligned(size: int) -> Array:
+    """Bytes that are never recycled."""
+    raw, offset = _new_block(size)
+    return raw[offset : offset + size]
+
+
+def workspace(size: int) -> Array:
+    """At least `size` aligned bytes, for this thread to use until it asks again."""
+    kept = _local.workspace
+    if len(kept) >= size:
+        return kept
+    if size > WORKSPACE_BYTES:
+        return empty((size,), np.uint8)
+    _local.workspace = aligned(min(max(size, 2 * len(kept)), WORKSPACE_BYTES))
+    return _local.workspace
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data
+
+
+def _new_block(size: int) -> Block:
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    return raw, -address(raw) % ALIGNMENT
+
+
+def _references_when_unused() -> int:
+    """What `_Pool.take` sees in a block that no array refers to. It varies between Pythons."""
+    block = _new_block(0)
+    raw, _ = block
+    return sys.getrefcount(raw)
+
+
+class _Pool:
+    """The latest blocks, in use or not. Every view of a block holds a reference to it.
+
+    It needs no lock. A thread refers to a block before it counts the references, so two cannot both
+    find it unused; and `blocks` is replaced, never changed, so a race at worst forgets a block.
+    """
+
+    def __init__(self) -> None:
+        self.blocks: dict[int, tuple[Block, ...]] = {}
+        self.unused = _references_when_unused()
+
+    def take(self, size: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        for raw, offset in self.blocks.get(size, ()):
+            if sys.getrefcount(raw) == self.unused:
+                return np.ndarray(shape, dtype, raw, offset)
+        block = _new_block(size)
+        if size <= POOL_BYTES:
+            self._keep(size, block)
+        return np.ndarray(shape, dtype, *block)
+
+    def _keep(self, size: int, block: Block) -> None:
+        others = dict(self.blocks)
+        newest_first = [(size, (block, *others.pop(size, ()))), *others.items()]
+        kept, room = {}, POOL_BYTES
+        for each, blocks in newest_first[:POOL_SIZES]:
+            kept[each] = blocks[: min(BLOCKS_A_SIZE, room // each)]
+            room -= each * len(kept[each])
+        self.blocks = kept
+
+
+class _Local(threading.local):
+    workspace: Array = np.empty(0, np.uint8)
+
+
+_pool = _Pool()
+_local = _Local()

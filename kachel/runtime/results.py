@@ -1,0 +1,38 @@
+"""What a call returns: an array, a NumPy scalar, or a named tuple of these."""
+
+from __future__ import annotations
+
+from collections import namedtuple
+from collections.abc import Callable
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+from kachel.dsl.program import Program
+
+
+def finisher(program: Program) -> Callable[..., Any] | None:
+    """The function from the output arrays to the result, unless the result is the one array."""
+    outputs = program.outputs
+    if len(outputs) == 1:
+        return None if outputs[0].shape else itemgetter(())
+    kind = _named_tuple(tuple(output.label for output in outputs))
+    if all(output.shape for output in outputs):
+        return kind
+    return lambda *arrays: tuple.__new__(kind, [x if x.ndim else x[()] for x in arrays])
+
+
+def result_of(program: Program, arrays: list[Any]) -> Any:
+    finish = finisher(program)
+    return finish(*arrays) if finish else arrays[0]
+
+
+@cache
+def _named_tuple(names: tuple[str, ...]) -> Any:
+    kind: Any = namedtuple("Outputs", names, rename=True)  # type: ignore[misc]
+    kind.__reduce__ = lambda self: (_unpickle, (names, tuple(self)))
+    return kind
+
+
+def _unpickle(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    return _named_tuple(names)(*values)

@@ -1,0 +1,152 @@
+"""From the arguments of a call to the `Variant` that serves it.
+
+Every call finds its `Form`, which is plain numbers and quick to look up. Only a form that is new
+is turned into the expressions of a variant.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from kachel.dialect.variant import Layout, Variant
+from kachel.dsl.expr import ZERO, Expr, Param, const, index
+from kachel.dsl.nodes import substitute
+from kachel.dsl.program import Buffer, Call, Program
+from kachel.dsl.types import Type
+from kachel.runtime.memory import Array
+
+Limits = tuple[int, int]
+
+
+class Stride(NamedTuple):
+    """A stride within `limits`, or else the one that just steps over the axis `dense_on`."""
+
+    limits: Limits = (1, 1)
+    dense_on: int | None = None
+
+
+class ArrayForm(NamedTuple):
+    strides: tuple[Stride, ...] | None
+    """None for a row-major array."""
+    empty_axes: tuple[int, ...]
+
+
+class Form(NamedTuple):
+    program: int
+    """Its identity, which stands for the types chosen. Whoever keeps a form keeps the program."""
+    values: tuple[Limits | None, ...]
+    """For each of `params_of(program)`. Equal limits make a constant. A float has none."""
+    arrays: tuple[ArrayForm, ...]
+    bound: frozenset[str]
+
+
+def params_of(program: Program) -> list[Param]:
+    return [*program.sizes, *(param for each in program.attributes for param in each.params)]
+
+
+def magnitude(value: int) -> Limits:
+    """The values that share code with this one: 0, 1, 2 to 9, 10 to 99, and so on."""
+    if abs(value) <= 1:
+        return value, value
+    power = 10 ** (len(str(abs(value))) - 1)
+    low, high = max(2, power), 10 * power - 1
+    least, greatest = Type.INDEX.limits
+    return (low, min(high, greatest)) if value > 0 else (max(-high, least), -low)
+
+
+def form_of(
+    call: Call, arrays: Sequence[Array | None], bound: frozenset[str]
+) -> tuple[Form, list[int]]:
+    """The form of a call, and the slots that hold the values of its variant's `params`.
+
+    `arrays` has the usable inputs, then the outputs; None is an output that will be row-major.
+    """
+    program = call.program
+    slots: list[int] = []
+
+    def limits_of(value: int, is_dynamic: bool) -> Limits:
+        low, high = magnitude(value) if is_dynamic else (value, value)
+        if low != high:
+            slots.append(value)
+        return low, high
+
+    values: list[Limits | None] = []
+    for param in params_of(program):
+        if param.type.is_float:
+            slots += struct.unpack("q", struct.pack("d", call.values[param]))
+            values.append(None)
+        else:
+            values.append(limits_of(int(call.values[param]), param in program.dynamic))
+
+    forms = []
+    buffers = (*program.inputs, *program.outputs)
+    shapes = (*(array.shape for array in call.arrays), *call.output_shapes)
+    for buffer, shape, array in zip(buffers, shapes, arrays, strict=True):
+        strides = None
+        if array is not None and not array.flags.c_contiguous:
+            dense_on = _dense_axes(array)
+            is_dynamic = not buffer.names.isdisjoint(program.dynamic)
+            strides = tuple(
+                Stride(dense_on=dense_on[axis])
+                if axis in dense_on
+                else Stride(limits_of(stride // array.itemsize, is_dynamic))
+                for axis, stride in enumerate(array.strides)
+            )
+        empty_axes = tuple(axis for axis, extent in enumerate(shape) if not extent)
+        forms.append(ArrayForm(strides, empty_axes))
+    return Form(id(program), tuple(values), tuple(forms), bound), slots
+
+
+def _row_major(rank: int) -> dict[int, int | None]:
+    return {axis: axis + 1 if axis + 1 < rank else None for axis in range(rank)}
+
+
+def _dense_axes(array: Array) -> dict[int, int | None]:
+    """Each axis that just steps over another. One of extent 1 is taken to be row-major."""
+    shape, strides = array.shape, array.strides
+    dense_on = {axis: on for axis, on in _row_major(array.ndim).items() if shape[axis] == 1}
+    moving = [axis for axis in range(array.ndim) if shape[axis] > 1 and strides[axis]]
+    return dense_on | {
+        outer: inner
+        for inner, outer in pairwise(sorted(moving, key=strides.__getitem__))
+        if strides[outer] == strides[inner] * shape[inner]
+    }
+
+
+def variant_of(program: Program, form: Form) -> Variant:
+    params: list[Param] = []
+
+    def value_within(param: Param, limits: Limits | None) -> Expr:
+        if limits and limits[0] == limits[1]:
+            return const(limits[0], param.type)
+        params.append(param.but(limits=limits))
+        return params[-1]
+
+    values = {
+        param: value_within(param, limits)
+        for param, limits in zip(params_of(program), form.values, strict=True)
+    }
+
+    def layout_of(buffer: Buffer, array: ArrayForm) -> Layout:
+        extents = enumerate(substitute(buffer.shape, values))
+        shape = tuple(ZERO if axis in array.empty_axes else extent for axis, extent in extents)
+        rules = array.strides or [Stride(dense_on=on) for on in _row_major(len(shape)).values()]
+        given = [
+            value_within(Param(f"{buffer.name}.stride{axis}", Type.INDEX), rule.limits)
+            for axis, rule in enumerate(rules)
+        ]
+
+        def stride_of(axis: int) -> Expr:
+            inner = rules[axis].dense_on
+            if inner is None:
+                return given[axis]
+            return stride_of(inner) * (index(1) if shape[inner] is ZERO else shape[inner])
+
+        return Layout(shape, tuple(map(stride_of, range(len(shape)))))
+
+    buffers = (*program.inputs, *program.outputs)
+    layouts = tuple(map(layout_of, buffers, form.arrays))
+    return Variant(program, tuple(values.items()), tuple(params), layouts, form.bound)

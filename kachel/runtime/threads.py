@@ -1,0 +1,105 @@
+"""How many threads run an op, and the OpenMP runtime that they come from."""
+
+from __future__ import annotations
+
+import ctypes
+import operator
+import os
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from kachel import hardware
+
+MOST_THREADS = 1024
+
+epoch = ctypes.c_int64()
+"""Goes up after `team()` has changed, so that the calls recorded before are not repeated."""
+
+_count: int | None = None
+_SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
+_FORKED_WITHOUT_EXEC = 0x40
+
+
+def get_num_threads() -> int:
+    """The number of threads that run an op. At first, the cores that this process may use."""
+    return _count or min(hardware.host().cores, MOST_THREADS)
+
+
+def set_num_threads(count: int) -> None:
+    """Set the number of threads for all later calls. It changes neither plans nor results."""
+    global _count  # noqa: PLW0603
+    if not 1 <= operator.index(count) <= MOST_THREADS:
+        raise ValueError(f"the number of threads must be from 1 to {MOST_THREADS}, not {count}")
+    _count = operator.index(count)
+    epoch.value += 1
+
+
+def team() -> tuple[int, int, int]:
+    """The values of the slots `THREADS`, `FORK` and `THREAD_NUMBER`."""
+    count = get_num_threads()
+    return (count, *_openmp()) if count > 1 else (1, 0, 0)
+
+
+@cache
+def _openmp() -> tuple[int, int]:
+    library = _loaded_openmp() or _load_libomp()
+    fork, number = (
+        ctypes.cast(function, ctypes.c_void_p).value or 0
+        for function in (library.GOMP_parallel, library.omp_get_thread_num)
+    )
+    return fork, number
+
+
+def _loaded_openmp() -> ctypes.CDLL | None:
+    """PyTorch's runtime, if there is one: the idle threads of two pools spin against each other."""
+    folder = getattr(sys.modules.get("torch"), "__path__", None)
+    if not folder:
+        return None
+    names = ["libomp" + _SUFFIX, "libiomp5" + _SUFFIX]
+    if _is_surely_unforked():  # libgomp waits for ever for the threads of a parent process.
+        names.append("libgomp.so.1")
+    for name in names:
+        for path in (str(Path(folder[0], "lib", name)), name):
+            with suppress(OSError):
+                library = ctypes.CDLL(path, os.RTLD_NOLOAD)
+                if hasattr(library, "GOMP_parallel"):
+                    return library
+    return None
+
+
+def _is_surely_unforked() -> bool:
+    """Ask Linux, since the fork may have come before this module was imported."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except OSError:
+        return False
+    return flags != 0 and not flags & _FORKED_WITHOUT_EXEC  # Some sandboxes report no flags.
+
+
+@cache
+def _libomp() -> ctypes.CDLL:
+    paths = (Path(folder, "cmeel.prefix", "lib", "libomp" + _SUFFIX) for folder in sys.path)
+    path = next(filter(Path.exists, paths), None)
+    if path is None:
+        raise ImportError("running on several threads needs the package cmeel-libomp")
+    # Otherwise whichever libomp starts second aborts the process. Loaded locally, they never meet.
+    os.environ.setdefault("KMP_DUPLICATE_LIB_OK", "TRUE")
+    return ctypes.CDLL(str(path), os.RTLD_LOCAL)
+
+
+def _load_libomp() -> ctypes.CDLL:
+    library = _libomp()
+    if not {"KMP_BLOCKTIME", "OMP_WAIT_POLICY"} & os.environ.keys():
+        library.kmp_set_defaults(b"KMP_BLOCKTIME=200us")  # Idle threads would spin for 200 ms.
+    return library
+
+
+def _after_fork() -> None:
+    """A child must give up libgomp, and libomp forgets its block time."""
+    _openmp.cache_clear()
+    epoch.value += 1
+
+
+os.register_at_fork(after_in_child=_after_fork)
