@@ -1,0 +1,46 @@
+"""Checks shared by the wrappers. An error names the argument, what was expected and what came."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+import numpy as np
+
+from kachel.runtime.memory import Array
+
+Shape = tuple[int, ...]
+
+LARGEST_OPTION = 2**31 - 1
+
+
+def array(name: str, value: object) -> Array:
+    """`value` without the habits of a subclass."""
+    if not isinstance(value, np.ndarray):
+        raise TypeError(f"{name} must be a NumPy array, not {type(value).__name__}")
+    return np.asarray(value)
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    if type(value) is not int and not isinstance(value, np.integer):
+        raise TypeError(f"{name} must be an integer, not {reprlib.repr(value)}")
+    if not least <= value <= LARGEST_OPTION:
+        raise ValueError(f"{name} must be from {least} to {LARGEST_OPTION}, not {value}")
+    return int(value)
+
+
+def choice(name: str, value: object, known: tuple[object, ...]) -> None:
+    if value not in known:
+        expected = " or ".join(map(repr, known))
+        raise ValueError(f"{name} must be {expected}, not {reprlib.repr(value)}")
+
+
+def per_group(subject: str, count: int, groups: int) -> int:
+    if count % groups:
+        raise ValueError(f"groups={groups} does not divide the {count} {subject}")
+    return count // groups
+
+
+def three_axes(values: tuple[int, ...], fill: int = 1) -> Shape:
+    """The kernels have three spatial axes. Missing ones come first."""
+    return (fill,) * (3 - len(values)) + values

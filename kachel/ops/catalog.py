@@ -1,0 +1,70 @@
+"""The library's operators under the names that the command knows, with a real layer's sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kachel.ops import convolution, reference
+from kachel.ops.arguments import Shape, integer, per_group
+from kachel.runtime import Op
+from kachel.runtime.memory import Array
+from kachel.runtime.op import Target
+
+Settings = Mapping[str, Any]
+Invocation = tuple[Op, tuple[Array, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The functions take whole sets of sizes and settings: these defaults, with any changes."""
+
+    summary: str
+    sizes: dict[str, int]
+    settings: dict[str, Any]
+    input_shapes: Callable[[Mapping[str, int], Settings], dict[str, Shape]]
+    function: Callable[..., Array]
+    """Takes the inputs, the settings and `hardware` by name."""
+    reference: Callable[..., Array]
+    """Takes the inputs and the settings by name."""
+    invocation: Callable[[Mapping[str, Array], Settings, Target], Invocation]
+    """The op that `function` calls, with its positional and keyword arguments."""
+
+
+def _conv(summary: str, channels: int, **spatial: int) -> Entry:
+    def input_shapes(sizes: Mapping[str, int], settings: Settings) -> dict[str, Shape]:
+        image = [sizes[axis] for axis in spatial]
+        kernel = [sizes[f"K{axis}"] for axis in spatial]
+        each = per_group("channels in C", sizes["C"], integer("groups", settings["groups"], 1))
+        x = (*image, sizes["C"]) if settings["channels_last"] else (sizes["C"], *image)
+        return {"x": (sizes["N"], *x), "weight": (sizes["O"], each, *kernel), "bias": (sizes["O"],)}
+
+    def invocation(inputs: Mapping[str, Array], settings: Settings, hardware: Target) -> Invocation:
+        operands = inputs["x"], inputs["weight"], inputs.get("bias")
+        return convolution.invocation(*operands, **settings, hardware=hardware)
+
+    return Entry(
+        summary,
+        {"N": 1, "C": channels, "O": channels, **spatial, **{f"K{axis}": 3 for axis in spatial}},
+        {
+            "stride": 1,
+            "padding": 1,
+            "dilation": 1,
+            "groups": 1,
+            "activation": None,
+            "channels_last": False,
+            "algorithm": "auto",
+        },
+        input_shapes,
+        convolution.conv,
+        reference.conv,
+        invocation,
+    )
+
+
+ENTRIES = {
+    "conv1d": _conv("1-D convolution, sized as in Whisper's encoder", 384, W=3000),
+    "conv2d": _conv("2-D convolution, sized as in ResNet's first stage", 64, H=56, W=56),
+    "conv3d": _conv("3-D convolution, sized as in a 3-D U-Net", 32, D=32, H=64, W=64),
+}
