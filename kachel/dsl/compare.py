@@ -1,0 +1,131 @@
+"""Judge an op's outputs against its NumPy reference.
+
+Integers and bools must be equal. Floats must have NaN and infinity in the same places, and each may
+otherwise be off by a few ulps, plus what `rounding.py` shows that honest rounding can do to it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import cycle
+
+import numpy as np
+
+from kachel.dsl.evaluator import evaluate
+from kachel.dsl.evaluator.arithmetic import Array
+from kachel.dsl.evaluator.sizes import large_tiles, small_tiles
+from kachel.dsl.expr import Param
+from kachel.dsl.program import Buffer, Call
+from kachel.dsl.rounding import disturb, float_limits
+from kachel.dsl.types import Type
+
+Reference = tuple[Mapping[Param, int], Sequence[Array]]
+"""Tile sizes, and the outputs that they give."""
+
+_MOST_DISTURBED_RUNS = 10
+_RUN_TIME_FAULTS = (IndexError, ValueError, ZeroDivisionError)
+
+
+def check_outputs(call: Call, got: Sequence[Array]) -> float:
+    """The largest error, relative to the largest element of its output.
+
+    Raises AssertionError, with the worst element, if `got` is not what the reference gives, or if
+    the reference gives something else with small, uneven tiles.
+    """
+    name, large, small = call.program.name, large_tiles(call), small_tiles(call)
+    expected = evaluate(call, large)
+    references: list[Reference] = [(large, expected)]
+    claims = [(f"{name} differs from its NumPy reference", got)]
+    if small != large:
+        heading = (
+            f"the result of {name} depends on its tile sizes: {_show(small)} against {_show(large)}"
+        )
+        try:
+            references.insert(0, (small, evaluate(call, small)))
+        except _RUN_TIME_FAULTS as error:
+            raise AssertionError(f"{heading}\n{error}") from error
+        claims.insert(0, (heading, references[0][1]))
+    outputs = call.program.outputs
+    with np.errstate(all="ignore"):
+        for spreads in _spreads(call, references):
+            complaints = (
+                f"{heading}\n  {complaint}"
+                for heading, arrays in claims
+                for parts in zip(outputs, map(np.asarray, arrays), expected, spreads, strict=True)
+                if (complaint := _complaint(*parts))
+            )
+            if (first := next(complaints, None)) is None:
+                return max(map(_relative_error, got, expected), default=0.0)
+    raise AssertionError(first)
+
+
+def _show(tiles: Mapping[Param, int]) -> str:
+    return ", ".join(f"{size.label} = {value}" for size, value in tiles.items())
+
+
+def _spreads(call: Call, references: Sequence[Reference]) -> Iterator[list[Array]]:
+    """How far rounding has been seen to move each element: at first not at all, then after runs."""
+    spreads = [np.zeros(shape) for shape in call.output_shapes]
+    yield spreads
+    for seed, (tiles, clean) in zip(range(_MOST_DISTURBED_RUNS), cycle(references)):
+        body = disturb(call.program.body, seed)
+        if body == call.program.body:
+            return
+        try:
+            disturbed = evaluate(replace(call, program=replace(call.program, body=body)), tiles)
+        except _RUN_TIME_FAULTS:
+            continue
+        for spread, one, other in zip(spreads, disturbed, clean, strict=True):
+            np.maximum(spread, _finite(_distance(one, other)), out=spread)
+        yield spreads
+
+
+def _complaint(output: Buffer, got: Array, expected: Array, spread: Array) -> str | None:
+    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
+        return (
+            f"{output.label} is {got.dtype}{list(got.shape)}, "
+            f"not {expected.dtype}{list(expected.shape)}"
+        )
+    error, tolerance = _distance(got, expected), np.zeros(got.shape)
+    if output.type.is_float:
+        tolerance = _tolerance(output.type, expected, spread)
+        is_wrong = error > tolerance
+    else:
+        is_wrong = got != expected
+    if not is_wrong.any():
+        return None
+    excess = np.where(is_wrong, error / np.where(tolerance > 0, tolerance, 1), -1)
+    worst = np.unravel_index(excess.argmax(), got.shape)
+    element = output.label + (str(list(map(int, worst))) if worst else "")
+    allowed = f" to within {tolerance[worst]:.2g}" if output.type.is_float else ""
+    return (
+        f"{element} is {got[worst]!s}, not {expected[worst]!s}{allowed}; "
+        f"elements wrong: {is_wrong.sum():,} of {got.size:,}"
+    )
+
+
+def _tolerance(type: Type, expected: Array, spread: Array) -> Array:
+    """A few runs can miss an element's worst case, so each is allowed the usual spread as well."""
+    spacing, least = float_limits(type)
+    wide_spacing, wide_least = float_limits(type.wide)
+    magnitude = _finite(np.abs(expected.astype(np.float64))) + least
+    usual = np.median(spread[spread > 0]) if spread.any() else 0
+    return np.asarray((spacing + 3 * wide_spacing) * magnitude + wide_least + 2 * spread + usual)
+
+
+def _distance(one: Array, other: Array) -> Array:
+    """Nothing between equal infinities or two NaNs; infinite between a NaN and anything else."""
+    one, other = np.asarray(one, np.float64), np.asarray(other, np.float64)
+    is_same = (one == other) | (np.isnan(one) & np.isnan(other))
+    distance = np.abs(one - other)
+    return np.where(is_same, 0, np.where(np.isnan(distance), np.inf, distance))
+
+
+def _finite(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0)
+
+
+def _relative_error(got: Array, expected: Array) -> float:
+    largest = np.abs(_finite(expected.astype(np.float64))).max(initial=0)
+    return float(_distance(got, expected).max(initial=0) / (largest or 1))

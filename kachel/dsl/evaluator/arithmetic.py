@@ -1,0 +1,129 @@
+"""What each operation means on NumPy arrays. Callers switch NumPy's warnings off."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kachel.dsl.types import Type
+
+Array = NDArray[Any]
+
+COMBINE: dict[str, np.ufunc] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+}
+
+_EXACT: dict[str, Callable[..., Any]] = {
+    **COMBINE,
+    "sub": np.subtract,
+    "div": np.divide,
+    "floordiv": np.floor_divide,
+    "mod": np.remainder,
+    "neg": np.negative,
+    "abs": np.absolute,
+    "shl": np.left_shift,
+    "shr": np.right_shift,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+    "sqrt": np.sqrt,
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+}
+
+APPROXIMATE: dict[str, Callable[..., Any]] = {
+    "exp": np.exp,
+    "log": np.log,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tanh": np.tanh,
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "pow": np.power,
+}
+
+
+def apply(op: str, operands: Sequence[Array], type: Type) -> Array:
+    """The result, of `type`, of an `Apply`."""
+    if op in _EXACT:
+        return np.asarray(_EXACT[op](*operands))
+    if op == "cast":
+        return convert(operands[0], type)
+    if op == "bitcast":
+        return operands[0].view(type.dtype)
+    precise = [operand.astype(np.float64) for operand in operands]
+    if op == "fma":
+        left, right, addend = precise
+        result = _fma(left, right, addend) if type is Type.F64 else left * right + addend
+        return np.asarray(result, type.dtype)
+    return np.asarray(APPROXIMATE[op](*precise), type.dtype)
+
+
+def convert(value: Array, type: Type) -> Array:
+    """A cast: floats round once, integers wrap, and a float saturates as it becomes an integer."""
+    if value.dtype == type.dtype:
+        return value
+    if type.is_integer and value.dtype.kind not in "biu":
+        return _saturate(value.astype(np.float64), type)
+    if type is Type.BF16 and value.dtype != np.float32:
+        value = _round_to_odd(value.astype(np.float64))
+    return value.astype(type.dtype)
+
+
+def _saturate(value: Array, type: Type) -> Array:
+    low, high = type.limits
+    too_high = value >= high
+    fitting = np.where(too_high | np.isnan(value), 0, np.maximum(value, low))
+    return np.where(too_high, high, fitting.astype(type.dtype))
+
+
+def _round_to_odd(value: Array) -> Array:
+    """An f32 that rounds to a narrower type just as the f64 `value` would."""
+    nearest = value.astype(np.float32)
+    towards_zero = nearest.view(np.int32) - (np.abs(nearest) > np.abs(value))
+    return np.asarray(towards_zero | (nearest != value)).view(np.float32)
+
+
+def _fma(left: Array, right: Array, addend: Array) -> Array:
+    """An f64 multiply and add that puts back what each rounding lost, as Dekker and Knuth do."""
+    product = left * right
+    (a, small_a), (b, small_b) = _split(left), _split(right)
+    product_loss = a * b - product + a * small_b + small_a * b + small_a * small_b
+    total = product + addend
+    added = total - product
+    loss = (product - (total - added)) + (addend - added) + product_loss
+    return np.where(np.isfinite(loss) & (loss != 0), total + loss, total)
+
+
+def _split(value: Array) -> tuple[Array, Array]:
+    scaled = value * (2.0**27 + 1)
+    high = scaled - (scaled - value)
+    return high, value - high
+
+
+def contract(operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
+    """Multiply operands that broadcast together, and sum over the axes where `shape` is 1."""
+    arguments: list[Any] = []
+    present: set[int] = set()
+    for operand in operands:
+        axes = long_axes(operand.shape)
+        arguments += [operand.squeeze(), axes]
+        present.update(axes)
+    kept = [axis for axis in long_axes(shape) if axis in present]
+    result = np.einsum(*arguments, kept, optimize="greedy")
+    return np.asarray(result).reshape([n if axis in kept else 1 for axis, n in enumerate(shape)])
+
+
+def long_axes(shape: Sequence[int]) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if size > 1]

@@ -1,0 +1,106 @@
+"""Declare buffers, and find, read and write their elements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from kachel.dsl.errors import Fault
+from kachel.dsl.evaluator.arithmetic import COMBINE, Array, convert
+from kachel.dsl.evaluator.scope import Scope, Store
+from kachel.dsl.expr import ZERO
+from kachel.dsl.program import Buffer, Declare, Read
+from kachel.dsl.types import Type
+
+
+def declare(scope: Scope, statement: Declare) -> Scope:
+    buffer = statement.buffer
+    starts = tuple(map(scope.value, buffer.starts or (ZERO,) * len(buffer.shape)))
+    extents = tuple(map(scope.value, buffer.shape))
+    data = np.empty(scope.shape + tuple(map(scope.largest, extents)), buffer.type.dtype)
+    fill = scope.value(statement.fill)
+    data[...] = fill.reshape(fill.shape + (1,) * len(extents))
+    return replace(scope, stores={**scope.stores, buffer: Store(data, starts, extents)})
+
+
+def load(scope: Scope, read: Read) -> Array:
+    store = scope.stores[read.buffer]
+    if not read.subscripts:
+        return convert(store.data.copy(), read.type)
+    position, outside = _locate(scope, read)
+    found = np.asarray(store.data[position]) if store.data.size else np.array(0)
+    found = convert(found, read.type)
+    if read.default is None or not outside.any():
+        return found
+    return np.where(outside, scope.where(outside).value(read.default), found)
+
+
+def write(scope: Scope, target: Read, op: str | None, value: Array, may_collide: bool) -> None:
+    """Assign or update in the order of the lanes, which only matters if they `may_collide`."""
+    store = scope.stores[target.buffer]
+    data, type = store.data, target.buffer.type
+    if not (target.subscripts or may_collide):
+        own = scope.align(data)
+        np.copyto(own, _updated(own, op, value, type) if op else value, where=scope.active())
+        return
+    offsets = np.array(0)
+    for subscript, size in zip(_locate(scope, target)[0], data.shape, strict=True):
+        offsets = offsets * size + subscript
+    offsets, value = _in_active_lanes(scope, offsets), _in_active_lanes(scope, value)
+    flat = data.reshape(-1)
+    if op and may_collide:
+        COMBINE[op].at(flat, offsets, value.astype(flat.dtype, copy=False))
+    elif op:
+        flat[offsets] = _updated(flat[offsets], op, value, type)
+    elif may_collide:
+        offsets, last = np.unique(offsets[::-1], return_index=True)
+        flat[offsets] = value[::-1][last]
+    else:
+        flat[offsets] = value
+
+
+@contextmanager
+def accumulating(scope: Scope, buffer: Buffer, type: Type) -> Iterator[None]:
+    """Hold a buffer in `type` meanwhile, so that many updates are rounded once."""
+    store = scope.stores[buffer]
+    if store.is_accumulating:
+        yield
+        return
+    store.data, store.is_accumulating = convert(store.data, type), True
+    yield
+    store.data, store.is_accumulating = convert(store.data, buffer.type), False
+
+
+def _updated(old: Array, op: str, value: Array, type: Type) -> Array:
+    return convert(np.asarray(COMBINE[op](old.astype(value.dtype, copy=False), value)), type)
+
+
+def _in_active_lanes(scope: Scope, value: Array) -> Array:
+    value = np.broadcast_to(value, scope.shape)
+    return value[np.broadcast_to(scope.active(), scope.shape)] if scope.masks else value.ravel()
+
+
+def _locate(scope: Scope, read: Read) -> tuple[tuple[Array, ...], Array]:
+    """Safe subscripts into the store's data, and the lanes that are really outside it."""
+    store = scope.stores[read.buffer]
+    position = [
+        scope.align(np.arange(size).reshape((1,) * axis + (size,)))
+        for axis, size in enumerate(store.lanes)
+    ]
+    outside = np.array(False)
+    for axis, subscript in enumerate(map(scope.value, read.subscripts)):
+        start, extent = scope.align(store.starts[axis]), scope.align(store.extents[axis])
+        offset = subscript - start
+        is_bad = np.asarray((offset < 0) | (offset >= extent))
+        if extent.ndim or scope.masks or is_bad.any():
+            offset = np.maximum(np.minimum(offset, store.data.shape[len(position)] - 1), 0)
+            if read.default is not None:
+                outside = np.asarray(outside | is_bad)
+            elif read.where:
+                fault = Fault.index(read.where, read.buffer.label, axis)
+                scope.fail_where(is_bad, fault, subscript, start, start + extent)
+        position.append(offset)
+    return tuple(position), outside

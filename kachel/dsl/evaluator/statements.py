@@ -1,0 +1,102 @@
+"""Run statements in every active lane of a scope."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+
+import numpy as np
+
+from kachel.dsl.errors import Fault
+from kachel.dsl.evaluator.chunks import chunks, count_values
+from kachel.dsl.evaluator.memory import accumulating, declare, load, write
+from kachel.dsl.evaluator.scope import Scope
+from kachel.dsl.expr import Index, terms_of
+from kachel.dsl.program import Assign, Body, Declare, For, If, Parallel, Read, Require
+from kachel.dsl.types import Type
+
+_MOST_STATEMENT_LANES = 2**16
+_MOST_LOOP_LANES = 2**13
+"""Fewer than a statement's, to leave room for the axes of the statements in the loop."""
+
+
+def run_body(scope: Scope, body: Body) -> Scope:
+    """Run a block, and give the scope at its end."""
+    for statement in body:
+        scope = scope.afresh()
+        match statement:
+            case Assign():
+                _assign(scope, statement)
+            case Declare():
+                scope = declare(scope, statement)
+            case Require():
+                fault = Fault(ValueError, statement.where, statement.message)
+                scope.fail_where(np.asarray(~scope.value(statement.test)), fault)
+            case If():
+                test = scope.value(statement.test)
+                _run_if_active(scope.where(test), statement.then)
+                _run_if_active(scope.where(np.asarray(~test)), statement.otherwise)
+            case For():
+                _loop(scope, statement)
+            case Parallel():
+                _parallel(scope, statement)
+    return scope.afresh()
+
+
+def _run_if_active(scope: Scope, body: Body) -> bool:
+    is_active = bool(scope.active().any())
+    if is_active:
+        run_body(scope, body)
+    return is_active
+
+
+def _loop(scope: Scope, loop: For) -> None:
+    counts, most = count_values(scope, loop.index)
+    step = scope.value(loop.index.step)
+    for number in range(most):
+        inner = scope.over(loop.index, number * step).where(np.asarray(number < counts))
+        if loop.running:
+            inner = inner.where(scope.align(load(scope, Read(loop.running, ()))))
+        if not _run_if_active(inner, loop.body):
+            return
+
+
+def _parallel(scope: Scope, loop: Parallel) -> None:
+    with ExitStack() as stack:
+        for buffer, _ in loop.accumulated:
+            type = Type.I64 if buffer.type.is_integer else buffer.type
+            stack.enter_context(accumulating(scope, buffer, Type.F64 if type.is_float else type))
+        for chunk in chunks(scope, loop.indices, loop, _MOST_LOOP_LANES):
+            run_body(chunk, loop.body)
+
+
+def _assign(scope: Scope, statement: Assign) -> None:
+    target, op = statement.target, statement.op
+    repeating = _repeating_axes(statement)
+    may_collide = bool(repeating) or scope.stores[target.buffer].is_accumulating
+    reads_itself = target.buffer in statement.value.names | statement.condition.names
+    with ExitStack() as stack:
+        if op and repeating:
+            stack.enter_context(accumulating(scope, target.buffer, statement.value.type))
+        for whole in chunks(
+            scope,
+            statement.axes,
+            statement,
+            _MOST_STATEMENT_LANES,
+            in_order=bool(repeating),
+            one_by_one=repeating if reads_itself else (),
+        ):
+            chunk = whole.varying([target.buffer]) if reads_itself else whole
+            chunk = chunk.where(chunk.value(statement.condition))
+            write(chunk, target, op, chunk.value(statement.value), may_collide)
+
+
+def _repeating_axes(statement: Assign) -> list[Index]:
+    """The axes along which two points may write the same element."""
+    repeating = list(statement.axes)
+    for subscript in statement.target.subscripts if repeating else ():
+        moving = [
+            (t, f) for t, f in terms_of(subscript)[0] if not t.names.isdisjoint(statement.axes)
+        ]
+        if len(moving) == 1 and abs(moving[0][1]) < 2**31:
+            repeating = [axis for axis in repeating if axis is not moving[0][0]]
+    return repeating

@@ -1,0 +1,130 @@
+"""Disturb a program by as much as honest compiled code may differ from the reference.
+
+Compiled code regroups sums, fuses multiplies and approximates maths functions. How far that moves a
+result depends on the data: a sum that cancels can lose every digit. So each such operation is given
+a pseudo-random error of its worst size, and running the disturbed program shows what comes of them.
+"""
+
+from __future__ import annotations
+
+import random
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from kachel.dsl import expr as e
+from kachel.dsl.evaluator.arithmetic import APPROXIMATE
+from kachel.dsl.evaluator.reductions import factors_of
+from kachel.dsl.expr import Apply, Expr
+from kachel.dsl.nodes import Node, find, substitute, transform
+from kachel.dsl.program import Assign, Body, For, Parallel, Reduce
+from kachel.dsl.types import Type
+
+_FUNCTION_ULPS = 4
+_MOST_ITERATIONS = 4096
+
+
+def float_limits(type: Type) -> tuple[float, float]:
+    """The spacing of a float type at 1, and its least normal value."""
+    if type is Type.BF16:
+        return 2.0**-7, 2.0**-126
+    limits: Any = np.finfo(type.dtype)
+    return float(limits.eps), float(limits.smallest_normal)
+
+
+def disturb(body: Body, seed: int) -> Body:
+    """The same statements, with errors that depend on the seed and on the values themselves."""
+    generator = random.Random(seed)
+    blurred: set[Node] = set()
+
+    def blur(value: Expr, error: Expr) -> Expr:
+        """`value` plus or minus up to `error`, an f64."""
+        precise = _f64(value)
+        bits = e.apply("xor", e.apply("bitcast", precise, type=Type.I64), _draw(generator))
+        moved = e.apply("add", precise, _times(2.0**-63, _f64(_scramble(bits, generator)), error))
+        is_finite = e.apply("lt", error, _f64(np.inf))
+        result = e.cond(is_finite, e.cast(moved, value.type), value)
+        blurred.add(result)
+        return result
+
+    def rule(node: Node) -> Node | None:
+        match node:
+            case Apply(op, _, type) if op in APPROXIMATE:
+                return blur(node, _ulps(_FUNCTION_ULPS, node, type))
+            case Apply("cast", (value,), type) if _is_narrowing(value.type, type):
+                return e.cast(blur(value, _ulps(0.5, value, type)), type)
+            case Reduce("add") if node.type.is_float:
+                return blur(node, _sum_error(node))
+            case Reduce("mul") if node.type.is_float:
+                return blur(node, _ulps(_count(node), node, node.type))
+            case Assign(_, target, "add" | "mul", value) if value.type.is_float:
+                return node.but(value=blur(value, _ulps(2, value, target.type)))
+            case Parallel() if node.accumulated:
+                return _drift(node)
+            case For(index) if node.running and (e.known(index.stop) or 0) >= 2**31:
+                return _with_an_end(node) if not blurred.isdisjoint(find(node, Expr)) else None
+        return None
+
+    return transform(body, rule)
+
+
+def _is_narrowing(before: Type, after: Type) -> bool:
+    return before.is_float and after.is_float and after.bytes < before.bytes
+
+
+def _sum_error(total: Reduce) -> Expr:
+    """Roundings add up like a random walk; but if the terms are alike, so are their roundings."""
+    magnitudes = [e.apply("abs", factor) for factor in factors_of(total.value)]
+    mass = _f64(total.but(value=reduce(lambda a, b: e.apply("mul", a, b), magnitudes)))
+    count, (spacing, least) = _count(total), float_limits(total.type)
+    mass = e.apply("add", mass, _f64(least))
+    walk = _times(0.5, e.apply("add", e.apply("sqrt", count), _f64(2)), mass)
+    drift = _times(1 / 16, count, e.apply("div", _f64(total), mass), _f64(total))
+    return _times(spacing, e.apply("add", walk, drift))
+
+
+def _drift(loop: Parallel) -> Node:
+    """The reference accumulates across iterations in f64. Compiled code rounds at each of them."""
+    shared = {buffer for buffer, _ in loop.accumulated if buffer.type.is_float}
+    count = _f64(e.product(e.maximum(index.count, 1) for index in loop.indices))
+    ulps = e.apply("add", e.apply("sqrt", count), _times(1 / 16, count))
+
+    def rule(node: Node) -> Node | None:
+        match node:
+            case Assign(_, target, "add" | "mul" as op, value) if target.buffer in shared:
+                error = _ulps(ulps if op == "add" else 1, value, value.type)
+                return node.but(value=e.apply("add", value, e.cast(error, value.type)))
+        return None
+
+    return transform(loop, rule)
+
+
+def _with_an_end(loop: For) -> Node:
+    """A `while` that waits for its values to settle might never see disturbed ones do so."""
+    return substitute(loop, {loop.index: loop.index.but(stop=e.index(_MOST_ITERATIONS))})
+
+
+def _count(reduction: Reduce) -> Expr:
+    return _f64(reduction.but(op="add", value=e.ONE))
+
+
+def _ulps(count: Expr | float, value: Expr, type: Type) -> Expr:
+    return _times(float_limits(type)[0], count, e.apply("abs", _f64(value)))
+
+
+def _draw(generator: random.Random) -> Expr:
+    return e.const(generator.getrandbits(64) | 1, Type.I64)
+
+
+def _scramble(bits: Expr, generator: random.Random) -> Expr:
+    mixed = e.apply("xor", bits, e.apply("shr", bits, e.const(29, Type.I64)))
+    return e.apply("mul", mixed, _draw(generator))
+
+
+def _f64(value: Expr | float) -> Expr:
+    return e.cast(value, Type.F64) if isinstance(value, Expr) else e.const(value, Type.F64)
+
+
+def _times(*factors: Expr | float) -> Expr:
+    return reduce(lambda left, right: e.apply("mul", left, right), map(_f64, factors))
