@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from kachel.hardware.description import Hardware, HardwareError, Isa, Level, VectorUnit
-from kachel.hardware.detect import detect
+from kachel.hardware.detect import detect_host
 from kachel.hardware.reader import read_file, read_table, suggestion
 
 __all__ = [
@@ -29,7 +29,7 @@ _BUILTIN = Path(__file__).with_name("builtin")
 @cache
 def host() -> Hardware:
     """This machine, as it was when first asked about."""
-    return read_table(detect().to_dict(), "host")
+    return read_table(detect_host().to_dict(), "host")
 
 
 @cache

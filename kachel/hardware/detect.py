@@ -44,7 +44,7 @@ _APPLE_FLAGS = {
 }
 
 
-def detect() -> Hardware:
+def detect_host() -> Hardware:
     system, machine = platform.system(), platform.machine()
     if system == "Linux" and machine in ARCHITECTURES:
         affinity = os.sched_getaffinity(0)  # type: ignore[attr-defined, unused-ignore]
