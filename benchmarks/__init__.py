@@ -1,0 +1,1 @@
+"""Kachel against its peers. Run `python -m benchmarks --help`."""
