@@ -297,6 +297,9 @@ def _divide(op: str, value: Expr, divisor: int) -> Expr | None:
     low, high = rest.interval
     if low // divisor == high // divisor:
         return whole + low // divisor if op == "floordiv" else rest - low // divisor * divisor
+    match op, rest:
+        case "floordiv", Apply("floordiv", (top, Const(int(inner)))) if 0 < inner * divisor < 2**62:
+            return whole + top // (inner * divisor)
     part = Apply(op, (rest, index(divisor)), Type.INDEX)
     return whole + part if op == "floordiv" else part
 
