@@ -7,7 +7,7 @@ written. An `Index` carries its own range, so what `bounds.py` proves needs no c
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -29,6 +29,10 @@ class Expr(Node):
     def interval(self) -> tuple[int, int]:
         """The least and greatest value of an integer, before it wraps."""
         return bounds.interval(self)
+
+    def compute(self, value_of: Callable[[Expr], Number]) -> Number:
+        """How `value_of` treats a kind of node that is defined elsewhere."""
+        raise TypeError(f"{self} is not a function of parameters")
 
     def __add__(self, other: Expr | int) -> Expr:
         return linear([(self, 1), (index(other), 1)])
@@ -341,27 +345,39 @@ def identity_of(op: str, type: Type) -> Const:
     return const({"mul": 1, "and": -1}.get(op, 0), type)
 
 
-def value_of(value: Expr, params: Mapping[Any, Number]) -> Number:
-    """Compute an expression of parameters, without building nodes."""
+def value_of(value: Expr, params: Mapping[Any, Number], exact: bool = False) -> Number:
+    """Compute an expression of parameters, without building nodes.
+
+    With `exact`, a sum or product of indices that would wrap raises OverflowError.
+    """
     done: dict[Expr, Number] = {}
 
     def visit(node: Expr) -> Number:
+        if node.is_name:
+            return params[node]
         if node not in done:
-            done[node] = params[node] if node.is_name else compute(node)
+            done[node] = compute(node)
         return done[node]
+
+    def fit(number: Any) -> int:
+        if exact and _wrap(number) != number:
+            raise OverflowError(f"{number} does not fit in 64 bits")
+        return _wrap(number)
 
     def compute(node: Expr) -> Number:
         match node:
+            case Sum():
+                return fit(node.offset + sum([visit(t) * f for t, f in node.terms]))
             case Const():
                 return node.value
-            case Sum():
-                return _wrap(node.offset + sum(int(visit(t)) * f for t, f in node.terms))
-            case Cond():
-                return visit(node.then if visit(node.test) else node.otherwise)
+            case Apply(op="mul", type=Type.INDEX):
+                return fit(visit(node.args[0]) * visit(node.args[1]))
             case Apply():
                 result = scalars.compute(node.op, [visit(arg) for arg in node.args], node.type)
                 if result is not None:
                     return result
-        raise TypeError(f"{node} is not a function of parameters")
+            case Cond():
+                return visit(node.then if visit(node.test) else node.otherwise)
+        return node.compute(visit)
 
     return visit(value)

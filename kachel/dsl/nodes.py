@@ -7,9 +7,11 @@ Expressions are therefore graphs: a traversal must remember what it has visited,
 from __future__ import annotations
 
 import dataclasses
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
 from weakref import WeakValueDictionary
@@ -19,6 +21,25 @@ N = TypeVar("N", bound="Node")
 
 _nodes: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 _lock = threading.RLock()
+
+_EXTRA_FRAMES = 10_000
+_outer_limits: list[int] = []
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """Make room on the stack for the deepest program that `limits.py` allows.
+
+    It may be nested, and entered by several threads: the last to leave puts the limit back.
+    """
+    with _lock:
+        _outer_limits.append(sys.getrecursionlimit())
+        sys.setrecursionlimit(_outer_limits[0] + _EXTRA_FRAMES)
+    try:
+        yield
+    finally:
+        with _lock:
+            sys.setrecursionlimit(_outer_limits.pop())
 
 
 @dataclass_transform(eq_default=False, frozen_default=True)

@@ -10,12 +10,12 @@ case its value stands in its place. The bounds of a range read nothing that chan
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from kachel.dsl.errors import Where
+from kachel.dsl.errors import Fault, Where
 from kachel.dsl.expr import TRUE, Const, Expr, Index, Named, Param
 from kachel.dsl.nodes import Node
 from kachel.dsl.scalars import Number
@@ -73,6 +73,11 @@ class NonZero(Expr):
     def remake(self, *fields: Any) -> Expr:
         value, where = fields
         return value if isinstance(value, Const) and value.value else NonZero(value, where)
+
+    def compute(self, value_of: Callable[[Expr], Number]) -> Number:
+        if value := value_of(self.value):
+            return value
+        raise Fault.division(self.where).error()
 
 
 class Reduce(Expr):
