@@ -69,7 +69,7 @@ class Limits:
         def stream(thread: int) -> None:
             function(data[thread].ctypes.data, reads, writes, repeats)
 
-        return self._best(stream, tries=4) / repeats
+        return self._best(stream, tries=10) / repeats
 
     def _rows(self, size: int) -> Array:
         """`size` bytes for each thread."""

@@ -1,0 +1,28 @@
+import numpy as np
+import pytest
+
+from kachel.ops.catalog import ENTRIES
+
+
+def test_conv2d_defaults_to_a_real_layer():
+    entry = ENTRIES["conv2d"]
+    shapes = entry.input_shapes(entry.sizes, entry.settings)
+    assert shapes == {"x": (1, 64, 56, 56), "weight": (64, 64, 3, 3), "bias": (64,)}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [("conv1d", {"stride": 2}), ("conv2d", {"channels_last": True, "groups": 2}), ("conv3d", {})],
+)
+def test_the_three_faces_of_an_entry_agree(name, changes, rng):
+    entry = ENTRIES[name]
+    sizes = {key: min(size, 6) for key, size in entry.sizes.items()} | {"C": 4}
+    settings = entry.settings | changes
+    shapes = entry.input_shapes(sizes, settings)
+    inputs = {key: rng.standard_normal(shape, np.float32) for key, shape in shapes.items()}
+    y = entry.function(**inputs, **settings, hardware="host")
+    np.testing.assert_allclose(y, entry.reference(**inputs, **settings), atol=1e-4, strict=True)
+
+    op, args, kwargs = entry.invocation(inputs, settings, "host")
+    assert op.check(*args, **kwargs) < 1e-5
+    np.testing.assert_array_equal(kwargs["out"].ravel("K"), y.ravel())
