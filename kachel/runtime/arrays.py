@@ -48,7 +48,10 @@ def checked_outs(call: Call, out: Any, inputs: Sequence[Any]) -> list[Array | No
     if len(outs) != len(outputs):
         names = ", ".join(output.label for output in outputs)
         raise TypeError(f"out= must be a tuple with an array or None for each of: {names}")
-    others = [(buffer.label, x) for buffer, x in zip(call.program.inputs, inputs, strict=True)]
+    others = [
+        (buffer.label, given if isinstance(given, np.ndarray) else converted)
+        for buffer, given, converted in zip(call.program.inputs, inputs, call.arrays, strict=True)
+    ]
     for buffer, shape, array in zip(outputs, call.output_shapes, outs, strict=True):
         if array is not None:
             _check_out(f"out= for {buffer.label}", array, shape, buffer.type.dtype, others)
@@ -61,7 +64,7 @@ def _check_out(
     array: Any,
     shape: tuple[int, ...],
     dtype: np.dtype[Any],
-    others: list[tuple[str, Any]],
+    others: list[tuple[str, Array]],
 ) -> None:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"{subject} must be a NumPy array, not {type(array).__name__}")
@@ -93,7 +96,7 @@ def _may_overlap_itself(array: Array) -> bool:
     return False
 
 
-def _may_overlap(one: Array, other: Any) -> bool:
+def _may_overlap(one: Array, other: Array) -> bool:
     try:
         return np.shares_memory(one, other, max_work=_MOST_OVERLAP_WORK)
     except np.exceptions.TooHardError:

@@ -6,9 +6,11 @@ import os
 import threading
 import warnings
 from collections import OrderedDict, defaultdict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
+from kachel.dsl.nodes import deep_recursion
 from kachel.dsl.program import Program
 from kachel.hardware import Hardware, for_host
 from kachel.runtime.kernel import Kernel
@@ -20,14 +22,22 @@ if TYPE_CHECKING:
 MOST_KERNELS = 128
 VALUES_BEFORE_WARNING = 8
 
-lock = threading.RLock()
-"""Held while anything is compiled, and across a fork, so that no child starts halfway through."""
-
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+_lock = threading.RLock()
+# No child starts halfway through a compilation.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 class RecompileWarning(UserWarning):
     """An op has been compiled for many values of a size that is not declared `dynamic`."""
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Only one thread at a time lowers or compiles."""
+    with _lock, deep_recursion():
+        yield
 
 
 def lower(program: Program, form: Form, hardware: Hardware) -> Lowering:
@@ -49,7 +59,7 @@ class Compiler:
         with suppress(KeyError):
             self._kernels.move_to_end(form)
             return self._kernels[form]
-        with lock:
+        with compiling():
             if form in self._kernels:
                 return self._kernels[form]
             kernel = Kernel(program, lower(program, form, for_host(self._hardware)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -19,8 +19,10 @@ from kachel.hardware import Hardware
 from kachel.lowering.frame import Slot
 from kachel.runtime import compiler, memory
 from kachel.runtime.arrays import checked_outs, copy_of, is_usable
+from kachel.runtime.entry import shared_entry
 from kachel.runtime.kernel import Kernel
 from kachel.runtime.memory import Array
+from kachel.runtime.record import MOST_SLOTS, Record, record_of
 from kachel.runtime.results import result_of
 from kachel.runtime.specialise import Form, form_of
 
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 Target = str | os.PathLike[str] | Hardware
 STAGES = ("tile", "linalg", "vector", "llvm", "asm")
+MOST_RECORDS = 1024
 
 
 def compile(
@@ -80,12 +83,16 @@ class Op:
     def _start(self, bound: Mapping[str, Any]) -> None:
         self._bound = bound
         self._bound_inputs = frozenset(bound).intersection(self.definition.input_names)
-        self._free_inputs = [name for name in self.definition.input_names if name not in bound]
+        parameters = self.__signature__.parameters.values()
+        self._positional = [each.name for each in parameters if each.kind != each.KEYWORD_ONLY]
         self._held: WeakKeyDictionary[Kernel, Array] = WeakKeyDictionary()
+        self._records: dict[bytes, Record] = {}
+        self._repeat: Callable[..., Any] = _no_record
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the op. `out=` takes an array, or a tuple with an array or None for each output."""
-        return self._call_slowly(args, kwargs)
+        result = self._repeat(args, kwargs)
+        return self._call_slowly(args, kwargs) if result is None else result
 
     def bind(self, /, **arguments: Any) -> Op:
         """This op with copies of some arguments fixed. Work on them alone is done only once."""
@@ -120,7 +127,7 @@ class Op:
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The tiles, buffers and shares of the cores that these arguments get."""
-        with compiler.lock:
+        with compiler.compiling():
             return self._lower(args, kwargs).plan
 
     def ir(self, /, *args: Any, stage: str = "linalg", **kwargs: Any) -> str:
@@ -129,7 +136,7 @@ class Op:
 
         if stage not in STAGES:
             raise ValueError(f"stage must be one of {', '.join(STAGES)}, not {stage!r}")
-        with compiler.lock:
+        with compiler.compiling():
             lowering = self._lower(args, kwargs)
             if stage == "asm":
                 return assembly(lowering.module(), self.hardware)
@@ -137,7 +144,7 @@ class Op:
 
     def passes(self, /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
         """The name of each pass, in order, with the code that it leaves."""
-        with compiler.lock:
+        with compiler.compiling():
             return self._lower(args, kwargs).passes()
 
     @property
@@ -151,19 +158,17 @@ class Op:
     def _bind_call(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[Call, list[Array | None]]:
-        if len(args) > len(self._free_inputs):
-            raise TypeError(
-                f"{self.name} takes {len(self._free_inputs)} inputs "
-                f"({', '.join(self._free_inputs)}), not {len(args)}; attributes go by name"
-            )
-        named = {**self._bound, **dict(zip(self._free_inputs, args, strict=False))}
+        if len(args) > len(self._positional):
+            takes = f"{len(self._positional)} by position ({', '.join(self._positional)})"
+            raise TypeError(f"{self.name}: too many arguments: it takes {takes}, not {len(args)}")
+        named = {**self._bound, **dict(zip(self._positional, args, strict=False))}
         for name in named.keys() & kwargs.keys():
-            reason = "is already bound" if name in self._bound else "was given twice"
+            reason = "is already bound" if name in self._bound else "is given twice"
             raise TypeError(f"{self.name}: the argument {name!r} {reason}")
         named.update(kwargs)
-        out = named.pop("out", None)
+        out = None if "out" in self.definition.signature.parameters else named.pop("out", None)
         call = bind_call(self.definition, (), named)
-        return call, checked_outs(call, out, [named[name] for name in self.definition.input_names])
+        return call, checked_outs(call, out, list(map(named.get, self.definition.input_names)))
 
     def _request(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> _Request:
         call, outs = self._bind_call(args, kwargs)
@@ -177,6 +182,10 @@ class Op:
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call, outs, arrays, form, params = self._request(args, kwargs)
+        kernel = self._compiler.kernel(call.program, form)
+        entry = shared_entry()
+        # Taken before the frame is, so that a change in the threads leaves no stale record.
+        key = entry.fingerprint(args, kwargs) if entry else None
         inputs = [x for x in arrays[: len(call.arrays)] if x is not None]
         outputs = [
             memory.empty(shape, buffer.type.dtype) if array is None else array
@@ -184,14 +193,57 @@ class Op:
                 arrays[len(inputs) :], call.output_shapes, call.program.outputs, strict=True
             )
         ]
-        kernel = self._compiler.kernel(call.program, form)
-        frame = kernel.frame([*inputs, *outputs], params)
+        used = [*inputs, *outputs]
+        frame = kernel.frame(used, params)
         if kernel not in self._held:
             self._held.setdefault(kernel, kernel.prepare(frame))
         held = self._held[kernel]
         frame[Slot.HELD] = memory.address(held)
         kernel.run(frame)
+
+        positions = self._positions(args, kwargs, used, outs)
+        if entry and key and positions is not None and len(frame) <= MOST_SLOTS:
+            alive = held, tuple(kwargs)
+            self._remember(key, record_of(kernel, frame, used, positions, alive))
+            if self._repeat is _no_record:
+                self._repeat = entry.over(self._records)
         return _deliver(call, outputs, outs)
+
+    def _positions(
+        self,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        used: list[Array],
+        outs: list[Array | None],
+    ) -> dict[int, int] | None:
+        """For `record_of`. None unless the arrays given are just those that the kernel used."""
+        names = self.definition.input_names
+        numbers, given = [], []
+        for name, value in (*zip(self._positional, args, strict=False), *kwargs.items()):
+            given += _arrays_in(value)
+            if name in names and isinstance(value, np.ndarray):
+                numbers.append(names.index(name))
+            elif name == "out":
+                numbers += [len(names) + n for n, out in enumerate(outs) if out is not None]
+        if list(map(id, given)) != [id(used[number]) for number in numbers]:
+            return None
+        return {number: position for position, number in enumerate(numbers)}
+
+    def _remember(self, key: bytes, record: Record) -> None:
+        if len(self._records) >= MOST_RECORDS:
+            for oldest in list(self._records)[: MOST_RECORDS // 4]:
+                self._records.pop(oldest, None)
+        self._records[key] = record
+
+
+def _no_record(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    return None
+
+
+def _arrays_in(value: Any) -> list[Array]:
+    if type(value) is tuple:
+        return [array for item in value for array in _arrays_in(item)]
+    return [value] if isinstance(value, np.ndarray) else []
 
 
 def _deliver(call: Call, outputs: list[Array], outs: list[Array | None]) -> Any:

@@ -1,0 +1,5 @@
+"""`python -m kachel` is the `kachel` command."""
+
+from kachel.cli import main
+
+main()

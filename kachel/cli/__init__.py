@@ -1,0 +1,30 @@
+"""The `kachel` command."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from kachel.cli.commands import app
+from kachel.dsl.errors import CompileError
+
+_BAD_INPUT = (
+    TypeError,
+    ValueError,
+    IndexError,
+    ZeroDivisionError,
+    AssertionError,
+    OSError,
+    MemoryError,
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit. Only a fault in Kachel itself shows a traceback."""
+    try:
+        app(arguments, prog_name="kachel")
+    except (CompileError, *_BAD_INPUT) as error:
+        prefix = "" if isinstance(error, CompileError) else "error: "
+        message = prefix + (str(error) or type(error).__name__)
+        print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        sys.exit(1)

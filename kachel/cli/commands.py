@@ -1,0 +1,216 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import json
+import math
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import kachel
+from kachel.cli.options import (
+    Check,
+    HardwareName,
+    Inputs,
+    OpName,
+    Outputs,
+    Settings,
+    Sizes,
+    Threads,
+    Types,
+    require_known,
+    split_pairs,
+    write_array,
+)
+from kachel.cli.timing import measure, show_rate, show_time, time_calls
+
+if TYPE_CHECKING:
+    from kachel.cli.jobs import Job
+
+_RUN_SECONDS = 0.25
+
+
+def _examples(*lines: str) -> str:
+    return "\n".join(["\b", "Examples:", *(f"  kachel {line}" for line in lines)])
+
+
+app = typer.Typer(
+    help="Compile, run and inspect tensor operators written in Kachel's tiling language.",
+    epilog=_examples(
+        "run conv2d",
+        "run linear.tile --size M=512 --size K=256 --size N=1024",
+        "dump linear.tile --stage vector",
+        "plan conv2d --hardware avx2 --json",
+    ),
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _job(op: str, hardware: str, *pairs: list[str] | None, runs: bool) -> "Job":
+    from kachel.cli.jobs import Choices, job_for
+
+    return job_for(op, hardware, Choices.read(*pairs), runs=runs)
+
+
+@app.command(
+    epilog=_examples(
+        "run conv2d --size C=128 --set stride=2 --type T=f16",
+        "run ops.tile:linear --size M=512 --threads 1",
+        "run linear.tile --input x=x.npy --output y=y.npy",
+    )
+)
+def run(
+    op: OpName,
+    sizes: Sizes = None,
+    settings: Settings = None,
+    types: Types = None,
+    inputs: Inputs = None,
+    outputs: Outputs = None,
+    hardware: HardwareName = "host",
+    threads: Threads = None,
+    check: Check = True,
+) -> None:
+    """Run an op, and print its plan, its error against NumPy and its speed.
+
+    Inputs that are not given are made up.
+    """
+    if threads is not None:
+        kachel.set_num_threads(threads)
+    job = _job(op, hardware, sizes, settings, types, inputs, runs=True)
+    paths = split_pairs("--output", outputs)
+    require_known("--output", paths, job.output_names)
+    plan = job.op.plan(*job.args, **job.kwargs)
+    print(job.title, plan, sep="\n\n", end="\n\n", flush=True)
+    results = job.results()
+    for name, path in paths.items():
+        write_array(path, results[name])
+    if check:
+        _print_error(job, results)
+    median = measure(job.call, _RUN_SECONDS).median
+    count = kachel.get_num_threads()
+    print(
+        f"time: {show_time(median)} on {count} thread{'s' * (count > 1)}, "
+        f"{show_rate(plan.flops, median)} GFLOP/s"
+    )
+
+
+def _print_error(job: "Job", results: dict[str, object]) -> None:
+    error = job.check(list(results.values()))
+    print(f"error against NumPy: {error:.2g} of the largest output", flush=True)
+
+
+@app.command(
+    epilog=_examples(
+        "dump linear.tile --stage tile",
+        "dump conv2d --stage asm --hardware neon",
+        "dump linear.tile --to passes",
+    )
+)
+def dump(
+    op: OpName,
+    stage: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="tile, linalg (the default), vector, llvm or asm."),
+    ] = None,
+    to: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Write every pass to a file of its own instead."),
+    ] = None,
+    sizes: Sizes = None,
+    settings: Settings = None,
+    types: Types = None,
+    inputs: Inputs = None,
+    hardware: HardwareName = "host",
+) -> None:
+    """Print an op's code at one stage, or write every pass to a folder."""
+    if to is not None and stage is not None:
+        raise ValueError("--to writes every stage: leave out --stage")
+    job = _job(op, hardware, sizes, settings, types, inputs, runs=False)
+    if to is None:
+        print(job.op.ir(*job.args, stage=stage or "linalg", **job.kwargs).rstrip("\n"))
+        return
+    files = [(f"{name}.mlir", text) for name, text in job.op.passes(*job.args, **job.kwargs)]
+    files.append(("asm.s", job.op.ir(*job.args, stage="asm", **job.kwargs)))
+    to.mkdir(parents=True, exist_ok=True)
+    for number, (name, text) in enumerate(files):
+        path = to / f"{number:02}-{name}"
+        path.write_text(text, encoding="utf-8")
+        print(path)
+
+
+@app.command(epilog=_examples("plan conv2d", "plan linear.tile --hardware avx2 --json"))
+def plan(
+    op: OpName,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+    sizes: Sizes = None,
+    settings: Settings = None,
+    types: Types = None,
+    inputs: Inputs = None,
+    hardware: HardwareName = "host",
+) -> None:
+    """Print the tiles, buffers and shares of the cores that an op gets."""
+    job = _job(op, hardware, sizes, settings, types, inputs, runs=False)
+    chosen = job.op.plan(*job.args, **job.kwargs)
+    print(json.dumps(chosen.to_dict(), indent=2) if as_json else f"{job.title}\n\n{chosen}")
+
+
+@app.command(
+    epilog=_examples("bench conv2d --size N=8", "bench linear.tile --threads 2 --seconds 5")
+)
+def bench(
+    op: OpName,
+    seconds: Annotated[
+        float, typer.Option(metavar="S", help="How long to time each number of threads.")
+    ] = 1.0,
+    sizes: Sizes = None,
+    settings: Settings = None,
+    types: Types = None,
+    inputs: Inputs = None,
+    hardware: HardwareName = "host",
+    threads: Annotated[
+        int | None, typer.Option(metavar="N", help="Time this number of threads alone.")
+    ] = None,
+    check: Check = True,
+) -> None:
+    """Time an op's first call, then its later calls on 1, 2, 4... threads."""
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"--seconds must be finite and not negative, not {seconds}")
+    if threads is not None:
+        kachel.set_num_threads(threads)
+    most = kachel.get_num_threads()
+    counts = [threads] if threads else [*(2**n for n in range((most - 1).bit_length())), most]
+    job = _job(op, hardware, sizes, settings, types, inputs, runs=True)
+    print(job.title, end="\n\n", flush=True)
+    print(f"first call, with compilation: {show_time(time_calls(job.results))}")
+    results = job.results()
+    if check:
+        _print_error(job, results)
+    flops = job.op.plan(*job.args, **job.kwargs).flops
+    moved = job.input_bytes + sum(result.nbytes for result in results.values())
+    row = "{:>7} {:>10} {:>10} {:>9} {:>9} {:>8}".format
+    print("\n" + row("threads", "median", "best", "calls", "GFLOP/s", "GB/s"))
+    for count in counts:
+        kachel.set_num_threads(count)
+        timing = measure(job.call, seconds)
+        times = show_time(timing.median), show_time(timing.best)
+        rates = show_rate(flops, timing.median), show_rate(moved, timing.median)
+        print(row(count, *times, timing.calls, *rates), flush=True)
+
+
+@app.command(epilog=_examples("hardware", "hardware avx2", "hardware my-cpu.toml"))
+def hardware(
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="[NAME]", help="A built-in description, or a TOML file."),
+    ] = None,
+) -> None:
+    """Print a hardware description. With no name, print the host's and list the others."""
+    from kachel.hardware import builtin_names, load
+
+    print(str(load("host" if name is None else name)).rstrip("\n"))
+    if name is None:
+        print(f"\n# Built-in descriptions: {', '.join(builtin_names())}")

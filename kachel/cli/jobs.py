@@ -1,0 +1,182 @@
+"""From the words of a command line to one call of an op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from kachel.cli import invent
+from kachel.cli.options import Pairs, read_array, read_size, read_value, require_known, split_pairs
+from kachel.dsl.binding import bind_call, type_of
+from kachel.dsl.compare import _relative_error, check_outputs
+from kachel.dsl.module import Definition
+from kachel.dsl.program import Program
+from kachel.dsl.rounding import float_limits
+from kachel.dsl.types import Type
+from kachel.ops.catalog import ENTRIES, Entry
+from kachel.runtime import Op, load
+from kachel.runtime.memory import Array
+
+_LIBRARY_TYPES = {"T": (Type.F32, Type.F16, Type.BF16, Type.F64)}
+_LIBRARY_ROUNDINGS = 256
+"""A library operator may be off by this many ulps of its largest output, before it is narrowed."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    sizes: dict[str, int]
+    settings: dict[str, Any]
+    types: dict[str, str]
+    inputs: dict[str, Array]
+
+    @classmethod
+    def read(cls, sizes: Pairs, settings: Pairs, types: Pairs, inputs: Pairs) -> Self:
+        return cls(
+            {name: read_size(name, text) for name, text in split_pairs("--size", sizes).items()},
+            {name: read_value(text) for name, text in split_pairs("--set", settings).items()},
+            split_pairs("--type", types),
+            {name: read_array(name, path) for name, path in split_pairs("--input", inputs).items()},
+        )
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    inputs: dict[str, Array]
+    settings: Mapping[str, Any]
+    guessed: Sequence[str]
+    """The integer inputs that were made up, and so may not suit the op."""
+    output_names: Sequence[str]
+    call: Callable[[], Any]
+    check: Callable[[Sequence[Any]], float]
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    """With `op` and `args`, what `call` comes down to."""
+
+    @property
+    def title(self) -> str:
+        parts = [f"{name}: {_show(array)}" for name, array in self.inputs.items()]
+        parts += [f"{name}={value!r}" for name, value in self.settings.items()]
+        return f"{self.name}({', '.join(parts)})"
+
+    @property
+    def input_bytes(self) -> int:
+        return sum(array.nbytes for array in self.inputs.values())
+
+    def results(self) -> dict[str, Any]:
+        try:
+            result = self.call()
+        except (IndexError, ValueError, ZeroDivisionError) as error:
+            for name in self.guessed:
+                error.add_note(f"{name} was made up; give real values with --input {name}=FILE.npy")
+            raise
+        values = result if isinstance(result, tuple) else (result,)
+        return dict(zip(self.output_names, values, strict=True))
+
+
+def job_for(name: str, hardware: str, choices: Choices, *, runs: bool) -> Job:
+    """Unless the job `runs`, only the shapes of its inputs matter, and those made up are zeros."""
+    if name in ENTRIES:
+        return _library_job(name, ENTRIES[name], hardware, choices, runs)
+    path, colon, op_name = name.rpartition(":")
+    if colon and not Path(name).exists() and Path(path).exists():
+        return _file_job(load(path, op_name, hardware), choices, runs)
+    if not Path(name).exists():
+        raise ValueError(f"{name} is neither a file nor a library operator ({', '.join(ENTRIES)})")
+    return _file_job(load(name, None, hardware), choices, runs)
+
+
+def _file_job(op: Op, choices: Choices, runs: bool) -> Job:
+    definition = op.definition
+    require_known("--input", choices.inputs, definition.input_names)
+    program = _program(definition, choices)
+    values, settings = invent.sizes_and_settings(
+        definition, program, choices.sizes, choices.settings, choices.inputs
+    )
+    inputs = invent.inputs_of(program, values, choices.inputs, runs)
+    args = tuple(inputs.values())
+    call = bind_call(definition, args, settings)
+    _require_sizes(choices.sizes, {param.name: value for param, value in call.values.items()})
+    made_up = [buffer for buffer in program.inputs if buffer.label not in choices.inputs]
+    return Job(
+        op.name,
+        inputs,
+        settings,
+        guessed=[buffer.label for buffer in made_up if buffer.type.is_integer],
+        output_names=definition.output_names,
+        call=partial(op, *args, **settings),
+        check=lambda results: check_outputs(call, [np.asarray(result) for result in results]),
+        op=op,
+        args=args,
+        kwargs=settings,
+    )
+
+
+def _program(definition: Definition, choices: Choices) -> Program:
+    """With the first types that suit the inputs given. If none do, the call will say why."""
+    programs = [definition.program(types) for types in _types(definition.type_choices, choices)]
+    for program in programs:
+        given = [buffer for buffer in program.inputs if buffer.label in choices.inputs]
+        if all(type_of(choices.inputs[buffer.label].dtype) is buffer.type for buffer in given):
+            return program
+    if choices.types:
+        names = ", ".join(f"{name} is {_show(array)}" for name, array in choices.inputs.items())
+        raise TypeError(f"--type does not agree with the inputs: {names}")
+    return programs[0]
+
+
+def _types(offered: Mapping[str, Sequence[Type]], choices: Choices) -> list[dict[str, Type]]:
+    require_known("--type", choices.types, offered)
+    for name, text in choices.types.items():
+        if text not in offered[name]:
+            raise ValueError(f"--type {name} must be one of {', '.join(offered[name])}, not {text}")
+    left = {**offered, **{name: [Type(text)] for name, text in choices.types.items()}}
+    every = [dict(zip(left, types, strict=True)) for types in product(*left.values())]
+    return every if choices.inputs else every[:1]
+
+
+def _library_job(name: str, entry: Entry, hardware: str, choices: Choices, runs: bool) -> Job:
+    require_known("--size", choices.sizes, entry.sizes)
+    require_known("--set", choices.settings, entry.settings)
+    settings = entry.settings | choices.settings
+    require_known("--input", choices.inputs, entry.input_shapes(entry.sizes, entry.settings))
+    sizes = entry.sizes | choices.sizes
+    sizes |= invent.sizes_seen(lambda at: entry.input_shapes(at, settings), sizes, choices.inputs)
+    _require_sizes(choices.sizes, sizes)
+    kinds = [types["T"] for types in _types(_LIBRARY_TYPES, choices)]
+    given = {type_of(array.dtype) for array in choices.inputs.values()}
+    suitable = [kind for kind in kinds if given <= {kind}]
+    if not suitable:
+        raise TypeError(f"the inputs of {name} must have one type, out of {', '.join(kinds)}")
+    inputs = invent.floats_of(
+        entry.input_shapes(sizes, settings), suitable[0], choices.inputs, runs
+    )
+
+    def check(results: Sequence[Any]) -> float:
+        error = _relative_error(results[0], entry.reference(**inputs, **settings))
+        kind = suitable[0]
+        if error > float_limits(kind)[0] + _LIBRARY_ROUNDINGS * float_limits(kind.wide)[0]:
+            raise AssertionError(f"{name} is off by {error:.2g} of NumPy's largest output")
+        return error
+
+    op, args, kwargs = entry.invocation(inputs, settings, hardware)
+    call = partial(entry.function, **inputs, **settings, hardware=hardware)
+    shown = {key: value for key, value in settings.items() if value not in (None, False)}
+    return Job(name, inputs, shown, (), op.definition.output_names, call, check, op, args, kwargs)
+
+
+def _require_sizes(asked: Mapping[str, int], found: Mapping[str, Any]) -> None:
+    for name, size in asked.items():
+        if found[name] != size:
+            raise ValueError(f"--size {name}={size}, but the inputs make it {found[name]}")
+
+
+def _show(array: Array) -> str:
+    return f"{type_of(array.dtype) or array.dtype}{list(array.shape)}"

@@ -1,0 +1,49 @@
+"""Timing calls, and saying how quick they were."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+_SAMPLE_SECONDS = 1e-4
+"""Calls quicker than this are timed in batches, to keep the clock's own cost out."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    median: float
+    best: float
+    calls: int
+
+
+def time_calls(function: Callable[[], object], calls: int = 1) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        function()
+    return (time.perf_counter() - start) / calls
+
+
+def measure(function: Callable[[], object], seconds: float) -> Timing:
+    """Call a function for about so long, and at least once after warming it up."""
+    deadline = time.perf_counter() + seconds
+    time_calls(function)
+    batch = int(_SAMPLE_SECONDS / max(time_calls(function), 1e-7)) + 1
+    samples = [time_calls(function, batch)]
+    while time.perf_counter() < deadline:
+        samples.append(time_calls(function, batch))
+    return Timing(statistics.median(samples), min(samples), batch * len(samples))
+
+
+def show_time(seconds: float) -> str:
+    for unit, scale in (("ns", 1e9), ("us", 1e6), ("ms", 1e3)):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:.2f} s"
+
+
+def show_rate(amount: float, seconds: float) -> str:
+    """In thousands of millions a second."""
+    rate = amount / seconds / 1e9
+    return f"{rate:.1f}" if rate >= 1 else f"{rate:.2g}"

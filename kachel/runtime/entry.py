@@ -1,0 +1,244 @@
+"""The fast call path: one Python builtin, generated here, that serves every op.
+
+It checks nothing itself. It reduces the arguments to a fingerprint of all that the checks of the
+slow path depend on, and if the slow path has left a `Record` under that fingerprint, repeats the
+call. On anything else, a possible overlap and a fault included, it returns None.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from kachel.lowering.frame import Slot
+from kachel.runtime import objects, threads
+from kachel.runtime.builder import WORD, Builder, Operand, Value
+from kachel.runtime.objects import ArrayField, DtypeField
+from kachel.runtime.record import MOST_SLOTS, Header, Pointer, Record
+
+_OPT_LEVEL = 0  # Optimising doubles the time to compile, and saves none in a call.
+_METH_FASTCALL = 0x80
+_MOST_WORDS = 512
+_LONGEST_ITEM = 3 + 2 * 64
+"""The words that describe an array with all the axes that NumPy allows."""
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class Entry:
+    """Makes builtins that take a call's `args` and `kwargs`."""
+
+    def __init__(self) -> None:
+        from kachel.dialect.context import parse
+        from kachel.runtime.engine import Engine
+
+        self._engine = Engine(parse(_Generator().module()), _OPT_LEVEL)
+        self._methods = {name: self._method(name) for name in ("fingerprint", "enter")}
+        self.fingerprint: Callable[..., bytes | None] = self._builtin("fingerprint", None)
+        # A builtin points into this object without owning it, even while Python shuts down.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def over(self, records: dict[bytes, Record]) -> Callable[..., Any]:
+        """The function that repeats the calls in `records`, or else returns None."""
+        return self._builtin("enter", records)
+
+    def _method(self, name: str) -> _MethodDef:
+        address = ctypes.c_void_p()
+        locate = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.address(f"locate_{name}"))
+        locate(ctypes.byref(ctypes.pointer(address)))
+        return _MethodDef(name.encode(), address, _METH_FASTCALL, None)
+
+    def _builtin(self, name: str, owner: object) -> Any:
+        kind = ctypes.PYFUNCTYPE(
+            ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+        )
+        new = kind(("PyCFunction_NewEx", ctypes.pythonapi))
+        return new(ctypes.addressof(self._methods[name]), owner, None)
+
+
+@cache
+def shared_entry() -> Entry | None:
+    """None where Python's objects are laid out otherwise. Every call is then checked afresh."""
+    return Entry() if objects.offsets_hold() else None
+
+
+def _append(items: Value, item: Operand) -> None:
+    """A list is its length, then its items."""
+    length = items[0] + 1
+    items[0] = length
+    items[length] = item
+
+
+class _Generator(Builder):
+    def module(self) -> str:
+        self.define_describe()
+        self.define_key()
+        self.define_launch()
+        self.define_fingerprint()
+        self.define_enter()
+        for name in ("fingerprint", "enter"):
+            with self.function(f"locate_{name}", 0):
+                self.give(self.address_of(name))
+        return self.text()
+
+    def python(self, name: str, *operands: Operand, bits: int = 64) -> Value:
+        address = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
+        return self.call(address, *operands, bits=bits)
+
+    def new_list(self, capacity: int) -> Value:
+        items = self.stack(1 + capacity)
+        items[0] = 0
+        return items
+
+    def give_object(self, borrowed: Operand) -> None:
+        self.python("Py_IncRef", borrowed)
+        self.give(borrowed)
+
+    def give_unless(self, value: Value, result: Operand) -> None:
+        with self.when(value.equals(0)):
+            self.give(result)
+
+    def define_describe(self) -> None:
+        """Add an object to the lists `words` and, if it is one, `arrays`. 0 if it is unusual."""
+        with self.function("describe", 3) as (item, words, arrays):
+            scratch = self.stack(1)
+            self.give_unless(words[0] < _MOST_WORDS - _LONGEST_ITEM, 0)
+            kind = item.field(objects.TYPE)
+            with self.when(kind.equals(id(str)) | kind.equals(id(bool)) | item.equals(id(None))):
+                _append(words, item)
+                self.give(1)
+            _append(words, kind)
+            with self.when(kind.equals(id(np.ndarray))):
+                _append(arrays, item)
+                self.describe_array(item, words)
+                self.give(1)
+            with self.when(kind.equals(id(tuple))):
+                length = self.python("PyTuple_Size", item)
+                _append(words, length)
+                with self.loop(length) as position:
+                    inner = self.python("PyTuple_GetItem", item, position)
+                    self.give_unless(self.call("describe", inner, words, arrays), 0)
+                self.give(1)
+            with self.when(kind.equals(id(int))):
+                _append(words, self.python("PyLong_AsLongLongAndOverflow", item, scratch))
+                self.give(scratch.field(0, 32).equals(0))
+            for number, bits in objects.NUMBER_BITS.items():
+                with self.when(kind.equals(id(number))):
+                    _append(words, item.field(objects.NUMBER, bits))
+                    self.give(1)
+            self.give(0)
+
+    def describe_array(self, array: Value, words: Value) -> None:
+        dtype, rank = array.field(ArrayField.DTYPE), array.field(ArrayField.RANK, 32)
+        flags = array.field(ArrayField.FLAGS, 32) & (objects.ALIGNED | objects.WRITEABLE)
+        byte_order = dtype.field(DtypeField.BYTE_ORDER, 8)
+        _append(
+            words, dtype.field(DtypeField.NUMBER, 32) * 2**32 | byte_order * 2**16 | flags | rank
+        )
+        with self.loop(rank) as axis:
+            _append(words, array.field(ArrayField.SHAPE)[axis])
+            _append(words, array.field(ArrayField.STRIDES)[axis])
+
+    def define_key(self) -> None:
+        """The fingerprint of `args` and `kwargs` as new bytes, None, or null after an error."""
+        with self.function("key", 2) as (arguments, arrays):
+            words, cursor = self.new_list(_MOST_WORDS), self.stack(3)
+            _append(words, self.value(ctypes.addressof(threads.epoch))[0])
+
+            def describe(item: Value) -> None:
+                with self.when(self.call("describe", item, words, arrays).equals(0)):
+                    self.give_object(id(None))
+
+            describe(arguments[0])
+            cursor[0] = 0
+            with self.loop(self.python("PyDict_Size", arguments[1])):
+                self.python("PyDict_Next", arguments[1], cursor, cursor + WORD, cursor + 2 * WORD)
+                describe(cursor[1])
+                describe(cursor[2])
+            self.give(self.python("PyBytes_FromStringAndSize", words + WORD, words[0] * WORD))
+
+    def define_launch(self) -> None:
+        """Repeat a record's call on `arrays`. The arrays that it allocates are added to `owned`."""
+        with self.function("launch", 3) as (record, arrays, owned):
+            frame, placed, packed = self.stack(MOST_SLOTS), self.stack(MOST_SLOTS), self.stack(2)
+            template = record + len(Header) * WORD
+            with self.loop(record[Header.SLOTS]) as slot:
+                frame[slot] = template[slot]
+
+            def pointer(number: Value) -> Value:
+                return template + (record[Header.SLOTS] + number * len(Pointer)) * WORD
+
+            with self.loop(record[Header.POINTERS]) as number:
+                row = pointer(number)
+                allocator = row[Pointer.ALLOCATOR]
+                with self.when(allocator):
+                    placed[number] = array = self.python("PyObject_CallNoArgs", allocator)
+                    self.give_unless(array, 0)
+                    _append(owned, array)
+                with self.when(allocator.equals(0)):
+                    placed[number] = arrays[row[Pointer.POSITION] + 1]
+                frame[row[Pointer.SLOT]] = placed[number].field(ArrayField.DATA)
+
+            def extent(number: Value) -> tuple[Value, Value]:
+                row = pointer(number)
+                start = frame[row[Pointer.SLOT]]
+                return start, start + row[Pointer.SPAN]
+
+            with self.loop(record[Header.OUTPUTS]) as output:
+                start, stop = extent(output)
+                with self.loop(record[Header.POINTERS]) as other:
+                    other_start, other_stop = extent(other)
+                    with self.when((output < other) & (start < other_stop) & (other_start < stop)):
+                        self.give_object(id(None))
+
+            self.run_kernel(record, frame, packed)
+            with self.when(frame[Slot.FAULT]):
+                self.give_object(id(None))
+            finish = record[Header.FINISH]
+            with self.when(finish):
+                outputs = record[Header.OUTPUTS]
+                self.give(self.python("PyObject_Vectorcall", finish, placed, outputs, 0))
+            self.give_object(placed[0])
+
+    def run_kernel(self, record: Value, frame: Value, packed: Value) -> None:
+        packed[0] = packed + WORD
+        packed[1] = frame
+        keeps_gil = record[Header.KEEPS_GIL]
+        with self.when(keeps_gil):
+            self.call(record[Header.KERNEL], packed)
+        with self.when(keeps_gil.equals(0)):
+            state = self.python("PyEval_SaveThread")
+            self.call(record[Header.KERNEL], packed)
+            self.python("PyEval_RestoreThread", state)
+
+    def define_fingerprint(self) -> None:
+        with self.function("fingerprint", 3) as (_, arguments, _):
+            self.give(self.call("key", arguments, self.new_list(_MOST_WORDS)))
+
+    def define_enter(self) -> None:
+        with self.function("enter", 3) as (records, arguments, _):
+            arrays, owned = self.new_list(_MOST_WORDS), self.new_list(MOST_SLOTS)
+            key = self.call("key", arguments, arrays)
+            self.give_unless(key, 0)
+            record = self.python("PyDict_GetItem", records, key)
+            self.python("Py_DecRef", key)
+            with self.when(record.equals(0)):
+                self.give_object(id(None))
+            self.python("Py_IncRef", record)  # Another thread may drop it from `records`.
+            _append(owned, record)
+            words = self.python("PyBytes_AsString", self.python("PyTuple_GetItem", record, 0))
+            result = self.call("launch", words, arrays, owned)
+            with self.loop(owned[0]) as position:
+                self.python("Py_DecRef", owned[position + 1])
+            self.give(result)
