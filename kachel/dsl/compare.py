@@ -24,6 +24,7 @@ Reference = tuple[Mapping[Param, int], Sequence[Array]]
 """Tile sizes, and the outputs that they give."""
 
 _MOST_DISTURBED_RUNS = 10
+_PIECE = 2**13
 _RUN_TIME_FAULTS = (IndexError, ValueError, ZeroDivisionError)
 
 
@@ -76,8 +77,9 @@ def _spreads(call: Call, references: Sequence[Reference]) -> Iterator[list[Array
             disturbed = evaluate(replace(call, program=replace(call.program, body=body)), tiles)
         except _RUN_TIME_FAULTS:
             continue
-        for spread, one, other in zip(spreads, disturbed, clean, strict=True):
-            np.maximum(spread, _finite(_distance(one, other)), out=spread)
+        for arrays in zip(spreads, disturbed, clean, strict=True):
+            for spread, one, other in _pieces(*arrays):
+                np.maximum(spread, _finite(_distance(one, other)), out=spread)
         yield spreads
 
 
@@ -87,31 +89,42 @@ def _complaint(output: Buffer, got: Array, expected: Array, spread: Array) -> st
             f"{output.label} is {got.dtype}{list(got.shape)}, "
             f"not {expected.dtype}{list(expected.shape)}"
         )
-    error, tolerance = _distance(got, expected), np.zeros(got.shape)
-    if output.type.is_float:
-        tolerance = _tolerance(output.type, expected, spread)
-        is_wrong = error > tolerance
-    else:
-        is_wrong = got != expected
-    if not is_wrong.any():
+    # A few runs can miss an element's worst case, so each is allowed the usual spread as well.
+    usual = float(np.median(spread[spread > 0], overwrite_input=True)) if spread.any() else 0
+
+    def tolerance(value: Array, spread: Array) -> Array:
+        return np.asarray(_few_ulps(output.type, value) + 2 * spread + usual)
+
+    def excess(one: Array, other: Array, spread: Array) -> Array:
+        """Over 1 for an element that is wrong, and greater the worse it is."""
+        if output.type.is_float:
+            return np.asarray(_distance(one, other) / tolerance(other, spread))
+        return np.asarray((one != other) * (2 + _distance(one, other)))
+
+    if all(excess(*piece).max() <= 1 for piece in _pieces(got, expected, spread)):
         return None
-    excess = np.where(is_wrong, error / np.where(tolerance > 0, tolerance, 1), -1)
-    worst = np.unravel_index(excess.argmax(), got.shape)
+    excesses = np.concatenate([excess(*piece) for piece in _pieces(got, expected, spread)])
+    worst = np.unravel_index(excesses.argmax(), got.shape)
     element = output.label + (str(list(map(int, worst))) if worst else "")
-    allowed = f" to within {tolerance[worst]:.2g}" if output.type.is_float else ""
-    return (
-        f"{element} is {got[worst]!s}, not {expected[worst]!s}{allowed}; "
-        f"elements wrong: {is_wrong.sum():,} of {got.size:,}"
-    )
+    claim = f"{element} is {got[worst]!s}, not {expected[worst]!s}"
+    if output.type.is_float:
+        claim += f" to within {tolerance(expected[worst], spread[worst]):.2g}"
+    return f"{claim}; elements wrong: {(excesses > 1).sum():,} of {got.size:,}"
 
 
-def _tolerance(type: Type, expected: Array, spread: Array) -> Array:
-    """A few runs can miss an element's worst case, so each is allowed the usual spread as well."""
+def _few_ulps(type: Type, value: Array) -> Array:
+    """One of a narrow type and four of another, plus room for products that underflow."""
     spacing, least = float_limits(type)
     wide_spacing, wide_least = float_limits(type.wide)
-    magnitude = _finite(np.abs(expected.astype(np.float64))) + least
-    usual = np.median(spread[spread > 0]) if spread.any() else 0
-    return np.asarray((spacing + 3 * wide_spacing) * magnitude + wide_least + 2 * spread + usual)
+    magnitude = _finite(np.abs(value.astype(np.float64))) + least
+    return np.asarray((spacing + 3 * wide_spacing) * magnitude + wide_least)
+
+
+def _pieces(*arrays: Array) -> Iterator[list[Array]]:
+    """Short runs of the elements of arrays of one shape. They are views of those in C order."""
+    flats = [array.reshape(-1) for array in map(np.asarray, arrays)]
+    for start in range(0, flats[0].size, _PIECE):
+        yield [flat[start : start + _PIECE] for flat in flats]
 
 
 def _distance(one: Array, other: Array) -> Array:
@@ -127,5 +140,8 @@ def _finite(values: Array) -> Array:
 
 
 def _relative_error(got: Array, expected: Array) -> float:
-    largest = np.abs(_finite(expected.astype(np.float64))).max(initial=0)
-    return float(_distance(got, expected).max(initial=0) / (largest or 1))
+    error = largest = 0.0
+    for one, other in _pieces(got, expected):
+        error = max(error, _distance(one, other).max())
+        largest = max(largest, np.abs(_finite(other.astype(np.float64))).max())
+    return float(error / (largest or 1))

@@ -121,8 +121,8 @@ def contract(operands: Sequence[Array], shape: tuple[int, ...]) -> Array:
         arguments += [operand.squeeze(), axes]
         present.update(axes)
     kept = [axis for axis in long_axes(shape) if axis in present]
-    result = np.einsum(*arguments, kept, optimize="greedy")
-    return np.asarray(result).reshape([n if axis in kept else 1 for axis, n in enumerate(shape)])
+    result: Array = np.asarray(np.einsum(*arguments, kept, optimize="greedy"))
+    return result.reshape([n if axis in kept else 1 for axis, n in enumerate(shape)])
 
 
 def long_axes(shape: Sequence[int]) -> list[int]:

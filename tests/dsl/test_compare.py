@@ -1,0 +1,163 @@
+"""The comparison passes honest rounding and catches small real faults."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+from kachel.dsl.compare import check_outputs
+from tests.dsl.test_evaluator import call_of
+from tests.language import examples
+from tests.language.harness import integers, normal
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+TOTAL = "op total(x: f32[N]) -> (y: f32):\n y = sum(x[i] for i in N)"
+COPY = "op copy(x: T[N]) -> (y: T[N]):\n T in (f32, i64, bool)\n y[i] = x[i]"
+MATMUL = """
+op matmul(a: T[M, K], b: T[K, N]) -> (y: T[M, N]):
+    T in (f16, bf16, f32, f64)
+    y[m, n] = sum(a[m, k] * b[k, n] for k in K)
+"""
+
+
+def sum_in_order(terms):
+    """The least accurate honest grouping."""
+    return np.cumsum(terms, 0)[-1]
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        normal(100_000) - normal(100_000).mean(),
+        np.sort(normal(100_000)),
+        np.concatenate([normal(999) * 1e6, -normal(999) * 1e6]),
+        np.full(100_000, 0.1, np.float32),
+        normal(1000) * np.float32(1e-42),
+    ],
+    ids=["centred", "sorted", "cancelling", "constant", "denormal"],
+)
+def test_any_grouping_of_a_sum_passes(x):
+    for total in (sum_in_order(x), x.sum()):
+        assert check_outputs(call_of(TOTAL, x), [total]) >= 0
+
+
+@pytest.mark.parametrize("x", [normal(3000), 1 + np.abs(normal(1000))], ids=["mixed", "positive"])
+def test_a_dropped_term_fails(x):
+    x[-1] = 1
+    with pytest.raises(AssertionError, match="total differs from its NumPy reference\n  y is"):
+        check_outputs(call_of(TOTAL, x), [x[:-1].sum()])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16, np.float32, np.float64])
+def test_the_tolerance_fits_the_type(dtype):
+    a, b = normal(33, 500, dtype=dtype), normal(500, 35, dtype=dtype)
+    wide = np.float64 if dtype is np.float64 else np.float32
+    terms = a.T[:, :, None].astype(wide) * b[:, None].astype(wide)
+    call, honest = call_of(MATMUL, a, b), sum_in_order(terms).astype(dtype)
+    assert check_outputs(call, [honest]) < 0.01
+    honest[:, -1] = sum_in_order(terms[:-1, :, -1])
+    with pytest.raises(AssertionError, match=r"y\[\d+, 34\] is"):
+        check_outputs(call, [honest])
+
+
+def test_f64_is_not_let_off_with_the_accuracy_of_f32():
+    a, b = normal(5, 50, dtype=np.float64), normal(50, 7, dtype=np.float64)
+    with pytest.raises(AssertionError):
+        check_outputs(call_of(MATMUL, a, b), [(a @ b).astype(np.float32).astype(np.float64)])
+
+
+def test_a_narrow_buffer_widens_the_tolerance_of_what_is_computed_from_it():
+    source = """
+        op f(x: f32[M, N]) -> (y: f32[M]):
+            partial: f16[M]
+            for ns in tiles(N):
+                partial[i] += sum(x[i, j] for j in ns)
+            y[i] = partial[i]
+    """
+    x = normal(200, 300)
+    assert 1e-5 < check_outputs(call_of(source, x), [x.sum(1)]) < 1e-3
+
+
+def test_functions_may_be_off_by_ulps_that_cancellation_then_magnifies():
+    source = "op f(x: f32[N]) -> (y: f32[N]):\n y[i] = exp(x[i]) - 1"
+    x = normal(5000) * np.float32(1e-3)
+    assert check_outputs(call_of(source, x), [np.nextafter(np.exp(x), np.float32(2)) - 1]) > 1e-5
+
+
+def test_accumulation_across_iterations_may_be_regrouped():
+    source = """
+        op f(x: f32[P], bins: i32[P]) -> (y: f32[3]):
+            parallel p in P:
+                y[bins[p]] += x[p]
+    """
+    x, bins, y = np.sort(normal(3000)), integers(0, 3, 3000), np.zeros(3, np.float32)
+    np.add.at(y, bins, x)
+    assert check_outputs(call_of(source, x, bins), [y]) > 0
+    y[bins[-1]] -= x[-1]
+    with pytest.raises(AssertionError):
+        check_outputs(call_of(source, x, bins), [y])
+
+
+def test_a_loop_that_waits_for_its_values_to_settle_is_still_judged():
+    source = """
+        op f(x: f32[1]) -> (y: f32):
+            while abs(y - cos(y)) > 1e-4:
+                y = cos(y)
+    """
+    with pytest.raises(AssertionError, match=r"y is 0\.5, not 0\.739"):
+        check_outputs(call_of(source, normal(1)), [np.float32(0.5)])
+
+
+def test_a_small_element_is_not_hidden_by_large_ones():
+    x = np.float32([1e6, 1, 1e-6])
+    with pytest.raises(AssertionError, match=r"y\[2\] is 0.0, not 1e-06 .* wrong: 1 of 3"):
+        check_outputs(call_of(COPY, x), [np.float32([1e6, 1, 0])])
+
+
+@pytest.mark.parametrize(
+    ("place", "wrong"), [(0, 0), (0, np.inf), (1, -np.inf), (1, 3e38), (2, np.nan), (2, np.inf)]
+)
+def test_nan_and_infinity_must_be_in_the_same_places(place, wrong):
+    x = np.float32([np.nan, np.inf, 1])
+    got = x.copy()
+    assert check_outputs(call_of(COPY, x), [got]) == 0
+    got[place] = wrong
+    with pytest.raises(AssertionError, match=rf"y\[{place}\] is"):
+        check_outputs(call_of(COPY, x), [got])
+
+
+@pytest.mark.parametrize(
+    ("x", "got"), [([5, 2**62], [5, 2**62 + 1]), ([True, True], [True, False])]
+)
+def test_integers_and_bools_must_be_equal(x, got):
+    with pytest.raises(AssertionError, match=rf"y\[1\] is {got[1]}, not {x[1]};"):
+        check_outputs(call_of(COPY, np.array(x)), [np.array(got)])
+
+
+def test_a_wrong_shape_or_type_fails():
+    x = normal(3)
+    for got in (x[:2], x.astype(np.float64)):
+        with pytest.raises(AssertionError, match=r"not float32\[3\]"):
+            check_outputs(call_of(COPY, x), [got])
+
+
+def test_empty_outputs_pass():
+    assert check_outputs(call_of(COPY, normal(0)), [normal(0)]) == 0
+
+
+def test_a_program_that_is_right_for_every_tile_passes():
+    inputs = normal(2, 9, 5), normal(2, 31, 5), normal(2, 31, 3)
+    got = examples.attention(*inputs, 0.5).astype(np.float32)
+    assert check_outputs(call_of(examples.ATTENTION, *inputs, scale=0.5), [got]) < 1e-6
+
+
+@pytest.mark.parametrize("value", ["x[ns.start]", "x[len(ns) - N]"])
+def test_a_program_that_depends_on_its_tiles_is_told_so(value):
+    source = f"""
+        op f(x: f32[N]) -> (y: f32[N]):
+            parallel ns in tiles(N):
+                y[i] = {value} for i in ns
+    """
+    x = normal(9)
+    with pytest.raises(AssertionError, match="depends on its tile sizes: ns = 2 against ns = 9"):
+        check_outputs(call_of(source, x), [np.full(9, x[0])])

@@ -1,0 +1,62 @@
+"""The f32 maths functions keep to their documented errors."""
+
+import math
+
+import numpy as np
+import pytest
+
+from tests.language.harness import assert_matches, compiled
+
+FUNCTIONS = {
+    "exp": (np.exp, 1),
+    "log": (np.log, 1.2),
+    "sin": (np.sin, 2),
+    "cos": (np.cos, 2),
+    "tanh": (np.tanh, 2.5),
+    "erf": (np.vectorize(math.erf), 1.5),
+}
+SPECIALS = [0, np.inf, np.nan, 1e-45, 1e-39, 1.1754944e-38, 3.4028235e38, 1, 0.92, 4, 10, 131072]
+OVERFLOW_EDGES = [88.72283, 88.72284, 87.33655, 103.27893, 103.972084, 104]
+
+
+def sample():
+    """Every exponent, the range where the polynomials work, and the zeros of sin and cos."""
+    every_size = np.arange(0, 0x7F800000, 40_009, dtype=np.int32).view(np.float32)
+    zeros = np.arange(1, 90_000, 3) * (np.pi / 2)
+    parts = [SPECIALS, OVERFLOW_EDGES, every_size, np.linspace(0, 11, 60_000), zeros]
+    positive = np.concatenate(parts).astype(np.float32)
+    return np.concatenate([positive, -positive])
+
+
+def source_of(name):
+    return f"op apply(x: f32[N]) -> (y: f32[N]):\n    y[i] = {name}(x[i])"
+
+
+@pytest.mark.parametrize("hardware", ["host", "avx2"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_error_in_ulps(name, hardware):
+    function, most_ulps = FUNCTIONS[name]
+    x = sample()
+    got = compiled(source_of(name), hardware)(x)
+    with np.errstate(all="ignore"):
+        exact = function(x.astype(np.float64))
+        rounded = exact.astype(np.float32)
+    is_special = ~np.isfinite(rounded) | (exact == 0)
+    assert_matches(got[is_special], rounded[is_special], exact=True)
+    ulp = 2.0 ** np.maximum(np.frexp(exact[~is_special])[1] - 24, -149)
+    assert (np.abs(got[~is_special] - exact[~is_special]) / ulp).max() <= most_ulps
+    if name not in ("exp", "log"):
+        assert np.abs(got[~is_special]).max() <= 1
+
+
+def test_scalar_and_vector_code_give_the_same_bits():
+    total = " + ".join(f"{name}(x[i])" for name in FUNCTIONS)
+    op = compiled(f"""
+        op both(x: f32[N]) -> (vector: f32[N], scalar: f32[N]):
+            vector[i] = {total}
+            i = i64(0)
+            while i < N:
+                scalar[i] = {total}
+                i += 1
+    """)
+    assert_matches(*op(sample()[::97].copy()), exact=True)
