@@ -1,0 +1,192 @@
+"""The rules for types: what operands are converted to, and what each operator builds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+
+from kachel.dsl import expr as e
+from kachel.dsl.checker.values import BOOL, FLOAT, INT, POSITION, Kind, Scalar, Strength
+from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.program import NonZero, Reduce
+from kachel.dsl.types import Type
+
+OPERATORS = {
+    "+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow",
+    "&": "and", "|": "or", "^": "xor", "<<": "shl", ">>": "shr",
+}  # fmt: skip
+ON_BOOLS = {"and": "and", "or": "or", "xor": "xor", "max": "or", "min": "and"}
+_ON_BITS = ("and", "or", "xor", "shl", "shr")
+_COMPARISONS = {"<": "lt", "<=": "le", ">": "lt", ">=": "le", "==": "eq", "!=": "ne"}
+_SIGNED = (Type.I8, Type.I16, Type.I32, Type.I64)
+_MOST_FLOAT_FACTORS = 4  # More would lose over 2 ulps.
+
+
+def promote(left: Kind, right: Kind, where: Where) -> Kind:
+    """The type in which two operands meet."""
+    if left == right:
+        return left
+    low, high = sorted([INT if kind == BOOL else kind for kind in (left, right)], key=_order)
+    if not low.is_weak:
+        if low.type.is_float != high.type.is_float:
+            real = low if low.type.is_float else high
+            message = f"cannot mix {left} and {right}: convert the integer with {real}(...)"
+            raise CompileError.at(where, message)
+        return high
+    if high == FLOAT or (low == FLOAT and not high.type.is_float):
+        return FLOAT
+    return POSITION if low == POSITION and high.type is Type.I32 else high
+
+
+def _order(kind: Kind) -> tuple[int, int]:
+    return kind.strength, kind.type.bytes
+
+
+def common(values: Sequence[Scalar], where: Where) -> Kind:
+    kinds = sorted([value.kind for value in values], key=_order, reverse=True)
+    return reduce(lambda left, right: promote(left, right, where), kinds)
+
+
+def numeric(kind: Kind) -> Kind:
+    """A bool counts as a weak integer."""
+    return INT if kind == BOOL else kind
+
+
+def real(kind: Kind) -> Kind:
+    return kind if kind.type.is_float else FLOAT
+
+
+def convert(value: e.Expr, type: Type) -> e.Expr:
+    """A cast that goes inside `1 if c else 0`, so that no choice is made in 64 bits."""
+    if isinstance(value, e.Cond) and any(isinstance(x, e.Const) for x in value.children):
+        return e.cond(value.test, convert(value.then, type), convert(value.otherwise, type))
+    return e.cast(value, type)
+
+
+def operate(op: str, kind: Kind, *operands: Scalar) -> Scalar:
+    return Scalar(e.apply(op, *[convert(x.expr, kind.type) for x in operands]), kind.strength)
+
+
+def assignable(value: Scalar, target: Kind, what: str, where: Where) -> e.Expr:
+    """A value in the type of a target. Only a cast turns one kind of number into another."""
+    source = value.kind
+    if target == BOOL:
+        fits = source == BOOL or value.expr in (e.ZERO, e.ONE)
+    elif target.type.is_float:
+        fits = source.type.is_float or numeric(source).is_weak or target.is_weak
+    else:
+        fits = not source.type.is_float
+    if not fits:
+        given = Kind(value.stored.type, source.strength)
+        message = f"{what} is {target}, but this is {given}: convert it with {target}(...)"
+        raise CompileError.at(where, message)
+    return convert(value.expr, target.type)
+
+
+def truth(value: Scalar) -> e.Expr:
+    if value.kind == BOOL:
+        return value.expr
+    return e.apply("ne", value.expr, e.const(0, value.expr.type))
+
+
+def unary(sign: str, operand: Scalar, where: Where) -> Scalar:
+    if sign == "not" or (sign == "~" and operand.kind == BOOL):
+        return Scalar(e.negate(truth(operand)))
+    if sign == "~":
+        return binary("xor", operand, Scalar(e.index(-1), Strength.WEAK), where)
+    kind = numeric(operand.kind)
+    if sign == "+":
+        return Scalar(convert(operand.expr, kind.type), kind.strength)
+    return operate("neg", kind, operand)
+
+
+def binary(op: str, left: Scalar, right: Scalar, where: Where) -> Scalar:
+    """One of `OPERATORS` other than a power, or min or max."""
+    kind = promote(left.kind, right.kind, where)
+    if kind == BOOL and op in ON_BOOLS:
+        return operate(ON_BOOLS[op], kind, left, right)
+    kind = real(kind) if op == "div" else numeric(kind)
+    require_bits(op, kind, where)
+    if op in ("floordiv", "mod") and not kind.type.is_float:
+        divisor = convert(right.expr, kind.type)
+        right = Scalar(divisor if e.known(divisor) else NonZero(divisor, where), kind.strength)
+    return operate(op, kind, left, right)
+
+
+def require_bits(op: str, kind: Kind, where: Where) -> None:
+    if op in _ON_BITS and kind.type.is_float:
+        raise CompileError.at(where, f"bit operations need integers, not {kind}")
+
+
+def power(base: Scalar, exponent: Scalar, counter: str, where: Where) -> Scalar:
+    """`counter` names the loop of an integer power that needs one."""
+    kind = numeric(promote(base.kind, exponent.kind, where))
+    value = convert(base.expr, kind.type)
+    times = exponent.expr.value if isinstance(exponent.expr, e.Const) else None
+    one = e.const(1, kind.type)
+    if not kind.type.is_float and times is None:
+        if e.known(value) == 2:
+            return binary("shl", Scalar(one, kind.strength), exponent, where)
+        axis = e.Index(counter, e.cast(exponent.expr, Type.INDEX))
+        return Scalar(Reduce("mul", (axis,), value), kind.strength)
+    if times is not None and times >= 0:
+        if not kind.type.is_float or times in range(_MOST_FLOAT_FACTORS + 1):
+            return Scalar(_repeat(value, int(times)) if times else one, kind.strength)
+    if times == -1:
+        return operate("div", real(kind), Scalar(one), base)
+    if times == 0.5:  # As in NumPy.
+        return operate("sqrt", kind, base)
+    return operate("pow", real(kind), base, exponent)
+
+
+def _repeat(value: e.Expr, times: int) -> e.Expr:
+    if times == 1:
+        return value
+    half = _repeat(value, times // 2)
+    square = e.apply("mul", half, half)
+    return e.apply("mul", square, value) if times % 2 else square
+
+
+def compare(sign: str, left: Scalar, right: Scalar, where: Where) -> e.Expr:
+    kind = promote(left.kind, right.kind, where)
+    if kind == BOOL:
+        kind = Kind(Type.I32)
+    elif kind.type is Type.I32 and not (_fits_i32(left) and _fits_i32(right)):
+        kind = INT
+    operands = (right, left) if sign in (">", ">=") else (left, right)
+    return operate(_COMPARISONS[sign], kind, *operands).expr
+
+
+def _fits_i32(value: Scalar) -> bool:
+    if not value.kind.is_weak:
+        return True
+    return isinstance(value.expr, e.Const) and -(2**31) <= value.expr.value < 2**31
+
+
+def choose(test: e.Expr, then: Scalar, otherwise: Scalar, where: Where) -> Scalar:
+    kind = promote(then.kind, otherwise.kind, where)
+    branches = [convert(value.expr, kind.type) for value in (then, otherwise)]
+    return Scalar(e.cond(test, *branches), kind.strength)
+
+
+def both(first: e.Expr, second: e.Expr) -> e.Expr:
+    """`first and second`, which skips the second if it can."""
+    return e.cond(first, second, e.FALSE)
+
+
+def either(first: e.Expr, second: e.Expr) -> e.Expr:
+    return e.cond(first, e.TRUE, second)
+
+
+def bitcast(value: Scalar, type: Type, where: Where) -> Scalar:
+    source = value.stored
+    if value.kind.is_weak or (source.type.is_integer and source.type.bytes > type.bytes < 4):
+        choices = (Type.F32, Type.F64) if source.type.is_float else _SIGNED
+        same_size = [choice for choice in choices if choice.bytes == type.bytes]
+        source = convert(source, same_size[0]) if same_size else source
+    if source.type.bytes != type.bytes or Type.BOOL in (source.type, type):
+        given = Kind(value.stored.type, value.kind.strength)
+        raise CompileError.at(where, f"cannot bitcast {given} to {type}: their sizes differ")
+    if source.type.is_integer and type.is_integer:
+        return Scalar(e.cast(source, type))
+    return Scalar(source if source.type is type else e.apply("bitcast", source, type=type))

@@ -1,0 +1,244 @@
+"""Assignments and updates, with their index variables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from kachel.dsl import expr as e
+from kachel.dsl import syntax
+from kachel.dsl.checker import (
+    arithmetic,
+    builtins,
+    calls,
+    expressions,
+    inplace,
+    ranges,
+    tensors,
+    variables,
+)
+from kachel.dsl.checker.context import Context, Scope
+from kachel.dsl.checker.values import (
+    BOOL,
+    Function,
+    Inert,
+    Items,
+    Namespace,
+    Range,
+    Scalar,
+    Strength,
+    Tensor,
+    Value,
+)
+from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.nodes import Node, names_in, substitute
+from kachel.dsl.program import Assign, Body, For, If, Role
+
+_ASSOCIATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
+
+
+def assign(context: Context, node: syntax.Assign) -> None:
+    *targets, source = node.chain
+    single = [leaf for target in targets for leaf in syntax.leaves(target)]
+    with _space(context, single, node.clauses or ()) as space:
+        value = (expressions.evaluate if space.axes else calls.spliced)(context, source)
+        pairs = [pair for target in targets for pair in _match(target, value, source.where)]
+        if space.axes:
+            writes = [_write(context, space, *pair, source.where, node.where) for pair in pairs]
+            _write_together(context, writes)
+            return
+    if len(pairs) > 1:
+        pairs = [(to, variables.freeze(context, _word(to), x, to.where)) for to, x in pairs]
+    for target, value in pairs:
+        if isinstance(target, syntax.Name) and not context.scope.local(target.word):
+            variables.bind(context, target, value)
+        else:
+            write = _write(context, space, target, value, source.where, node.where)
+            context.body.append(inplace.checked(write))
+
+
+def update(context: Context, node: syntax.Update) -> None:
+    sign = node.op[:-1] if isinstance(node.op, str) else node.op.word
+    if isinstance(node.op, syntax.Name) and sign not in ("max", "min"):
+        message = f"syntax error: '{sign}=' is not an update; did you mean max= or min=?"
+        raise CompileError.at(node.op.where, message)
+    with _space(context, [node.target], node.clauses or ()) as space:
+        source = (expressions.evaluate if space.axes else calls.spliced)(context, node.value)
+        value, where = expressions.as_scalar(source, node.value.where), node.value.where
+        target = _target(context, node.target)
+    op = arithmetic.OPERATORS.get(sign, sign)
+    if op in (*_ASSOCIATIVE, "sub"):
+        op, operand = _operand(op, target, variables.admit(context, target, value, where), where)
+        write = _assignment(space, target, op, operand, node.target.where, node.where)
+    else:
+        old = Scalar(tensors.read(target, node.target.where), target.kind.strength)
+        new = expressions.operator(context, sign, old, value, node.where)
+        write = _write(context, space, node.target, new, where, node.where, target)
+    context.body.append(inplace.checked(write))
+
+
+def _operand(op: str, target: Tensor, value: Scalar, where: Where) -> tuple[str, e.Expr]:
+    """An update's operation, and its operand in the type in which that is computed."""
+    kind, what = target.kind.wide, f"'{target.buffer.label}'"
+    operand = arithmetic.assignable(value, kind, what, where)
+    arithmetic.require_bits(op, kind, where)
+    if kind == BOOL:
+        if op not in arithmetic.ON_BOOLS:
+            raise CompileError.at(where, f"{what} is bool: update it with |=, &= or ^=")
+        return arithmetic.ON_BOOLS[op], operand
+    if not (value.kind.is_weak or kind.is_weak) and value.kind.type.bytes > kind.type.bytes:
+        operand = value.expr
+    return ("add", e.apply("neg", operand)) if op == "sub" else (op, operand)
+
+
+def _word(target: syntax.Syntax) -> str:
+    base = tensors.split(target)[0]
+    return base.word if isinstance(base, syntax.Name) else "value"
+
+
+def _match(
+    target: syntax.Syntax, value: Value, where: Where
+) -> Iterator[tuple[syntax.Syntax, Value]]:
+    if not isinstance(target, syntax.Sequence):
+        yield target, value
+        return
+    for pair in zip(target.items, tensors.unpack(value, len(target.items), where), strict=True):
+        yield from _match(*pair, where)
+
+
+def _target(context: Context, node: syntax.Syntax) -> Tensor:
+    base, items = tensors.split(node)
+    if not isinstance(base, syntax.Name):
+        raise CompileError.at(node.where, "only a name or an element can be assigned to")
+    value = expressions.look_up(context, base)
+    role = value.buffer.role if isinstance(value, Tensor) else None
+    problem = None
+    if role is Role.INPUT:
+        problem = "it is an input"
+    elif role is Role.TABLE or (items and isinstance(value, Items)):
+        problem = "a table is constant"
+    elif not items and context.scope.local(base.word) is not value:
+        problem = "it belongs to the code around this one"
+    elif not items and isinstance(value, Scalar):
+        problem = "it is a size or an index variable"
+    elif not isinstance(value, Tensor):
+        problem = f"it is {value.describe()}"
+    if problem:
+        raise CompileError.at(node.where, f"cannot assign to '{base.word}': {problem}")
+    subscripts = tuple(expressions.index(context, item) for item in items)
+    target = tensors.with_subscripts(value, subscripts, node.where)
+    tensors.read(target, node.where)  # Every axis needs its subscript.
+    return target
+
+
+def _write(
+    context: Context,
+    space: ranges.Space,
+    node: syntax.Syntax,
+    value: Value,
+    source: Where,
+    where: Where,
+    target: Tensor | None = None,
+) -> Assign:
+    target = target or _target(context, node)
+    number = variables.admit(context, target, expressions.as_scalar(value, source), source)
+    converted = arithmetic.assignable(number, target.kind, f"'{target.buffer.label}'", source)
+    return _assignment(space, target, None, converted, node.where, where)
+
+
+def _assignment(
+    space: ranges.Space, target: Tensor, op: str | None, value: e.Expr, at: Where, where: Where
+) -> Assign:
+    return Assign(tuple(space.axes), tensors.read(target, at), op, value, space.condition, where)
+
+
+def _write_together(context: Context, writes: list[Assign]) -> None:
+    """The assignments of one tuple: as statements of their own, or else in one loop nest."""
+    buffers = [write.target.buffer for write in writes]
+    for write in writes:
+        for other in writes:
+            inplace.checked(other, write.target)
+    if all(names_in(write).isdisjoint(buffers[:at]) for at, write in enumerate(writes)):
+        context.body += [writes[0], *(_renamed(context, write) for write in writes[1:])]
+        return
+    first = writes[0]
+    with context.block(first.where) as inner:
+        values = [
+            variables.freeze(context, write.target.buffer.label, Scalar(write.value), write.where)
+            for write in writes
+        ]
+        for write, value in zip(writes, values, strict=True):
+            assert isinstance(value, Scalar)
+            inner.append(write.but(axes=(), value=value.stored, condition=e.TRUE))
+    body: Body = tuple(inner) if first.condition is e.TRUE else (If(first.condition, tuple(inner)),)
+    for axis in reversed(first.axes):
+        body = (For(axis, body),)
+    context.body += body
+
+
+def _renamed(context: Context, write: Assign) -> Assign:
+    for at in range(len(write.axes)):
+        axis = write.axes[at]
+        renamed: Node = axis.but(name=context.fresh(axis.label))
+        write = substitute(write, {axis: renamed})
+    return write
+
+
+@contextmanager
+def _space(
+    context: Context, targets: Sequence[syntax.Syntax], clauses: syntax.Clauses
+) -> Iterator[ranges.Space]:
+    """The axes of a statement, with its index variables in scope.
+
+    The clauses keep their order. A variable with no clause goes before the first one that comes
+    after it on the left, is not on the left, or uses it.
+    """
+    items = [item for target in targets for item in tensors.split(target)[1]]
+    left: dict[str, syntax.Name] = {}
+    for name in (name for item in items for name in syntax.free_names(item)):
+        left.setdefault(name.word, name)
+    explicit = {clause.name.word for clause in clauses if isinstance(clause, syntax.Clause)}
+    order = list(left)
+    waiting = [word for word in order if word not in explicit and _is_free(context, word)]
+    with context.setting(scope=Scope(context.scope)):
+        space = ranges.Space(context)
+        for clause in (*clauses, None):
+            for word in [word for word in waiting if _goes_before(word, clause, order)]:
+                waiting.remove(word)
+                position = space.add_axis(left[word], _axis_of(context, left[word], targets))
+                context.scope.values[word] = Scalar(position, Strength.POSITION)
+            if clause:
+                space.add(clause)
+        yield space
+
+
+def _is_free(context: Context, word: str) -> bool:
+    value = next(context.scope.all(word), None)
+    if value is None or isinstance(value, Function | Namespace | Inert):
+        return True
+    return value is builtins.SCOPE.values.get(word) and word not in ("True", "False")
+
+
+def _goes_before(word: str, clause: syntax.Clause | syntax.Filter | None, left: list[str]) -> bool:
+    if clause is None:
+        return True
+    source = clause.test if isinstance(clause, syntax.Filter) else clause.over
+    if any(name.word == word for name in syntax.free_names(source)):
+        return True
+    return isinstance(clause, syntax.Clause) and clause.name.word not in left[: left.index(word)]
+
+
+def _axis_of(context: Context, name: syntax.Name, targets: Sequence[syntax.Syntax]) -> Range:
+    """The axis where a variable stands alone: in a target, or else in a subscript inside one."""
+    nodes = list(targets)
+    for node in nodes:
+        base, items = tensors.split(node)
+        for at, item in enumerate(items):
+            if isinstance(item, syntax.Name) and item.word == name.word:
+                source = tensors.axes_source(context, base)
+                tensors.with_subscripts(source, (e.ZERO,) * len(items), node.where)
+                assert isinstance(source, Tensor)
+                return source.axes[at]
+        nodes += items or syntax.children(node)
+    note = f"add a clause such as 'for {name.word} in N', or let it stand alone in a subscript"
+    raise CompileError.at(name.where, f"the range of '{name.word}' is not known", note)

@@ -1,0 +1,205 @@
+"""The names that every source starts with, and what calling them means."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+from kachel.dsl import expr as e
+from kachel.dsl import limits, scalars, syntax
+from kachel.dsl.checker import arithmetic, expressions, ranges, tensors
+from kachel.dsl.checker.context import Context, Scope, suggestion
+from kachel.dsl.checker.values import (
+    BOOL,
+    FLOAT,
+    INT,
+    NOTHING,
+    Builtin,
+    Items,
+    Kind,
+    Range,
+    Scalar,
+    Strength,
+    Value,
+    counted,
+    mismatch,
+)
+from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.program import Reduce
+from kachel.dsl.types import Type
+
+_REDUCTIONS = {
+    "sum": "add", "prod": "mul", "max": "max", "min": "min", "any": "or", "all": "and",
+    "argmax": "argmax", "argmin": "argmin",
+}  # fmt: skip
+_ARGUMENT_COUNTS = {
+    **dict.fromkeys([*scalars.FUNCTIONS, *_REDUCTIONS], (1, 1)),
+    **dict.fromkeys(["abs", "len", "wide", "span", "tiles", "reversed", "isnan", "isinf", "isfinite"], (1, 1)),
+    **dict.fromkeys(["max", "min"], (1, limits.EXPRESSION_DEPTH)),
+    **dict.fromkeys(["bitcast", "pow", "divmod"], (2, 2)),
+    "fma": (3, 3),
+    "range": (1, 3),
+}
+_FLOATS = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
+
+SCOPE = Scope()
+SCOPE.values = {
+    **{type.value: Kind(type) for type in Type if type is not Type.INDEX},
+    **{word: Builtin(word) for word in _ARGUMENT_COUNTS},
+    **{word: Scalar(e.const(value, Type.F64), Strength.WEAK) for word, value in _FLOATS.items()},
+    "True": Scalar(e.TRUE), "False": Scalar(e.FALSE), "None": NOTHING,
+    "int": INT, "float": FLOAT,
+}
+
+
+def call(context: Context, word: str, node: syntax.Call) -> Value:
+    options = ("align", "size") if word == "tiles" else ()
+    arguments, keywords = _arguments(word, node, _ARGUMENT_COUNTS[word], options)
+    first, where = arguments[0], node.where
+    if word in _REDUCTIONS:
+        if isinstance(first, syntax.Generator):
+            return _reduction(context, _REDUCTIONS[word], first)
+        return _fold(context, word, arguments, where)
+    match word:
+        case "range":
+            ends = [expressions.index(context, argument) for argument in arguments]
+            start, stop, step = (e.ZERO, ends[0], e.ONE) if len(ends) == 1 else (*ends, e.ONE)[:3]
+            return ranges.between(start, stop, step, where)
+        case "span" if isinstance(first, syntax.Generator):
+            return ranges.span(context, first)
+        case "span":
+            raise CompileError.at(where, "span takes a generator, as in span(i + r for r in R)")
+        case "tiles":
+            whole = ranges.as_range(expressions.position(context, first), first.where)
+            given = {name: expressions.index(context, value) for name, value in keywords.items()}
+            return ranges.tiling(context, whole, given, where)
+        case "reversed":
+            whole = ranges.as_range(expressions.position(context, first), first.where)
+            return Range(whole.at(whole.count - 1), whole.count, -whole.step, whole.is_clamped)
+        case "len":
+            whole = ranges.domain(expressions.position(context, first), first.where)
+            return Scalar(whole.length, Strength.WEAK)
+        case "wide":
+            return expressions.kind(context, first).wide
+        case "bitcast":
+            return _bitcast(context, arguments, where)
+    return _maths(context, word, [expressions.scalar(context, x) for x in arguments], where)
+
+
+def _arguments(
+    word: str, node: syntax.Call, counts: tuple[int, int], options: tuple[str, ...] = ()
+) -> tuple[list[syntax.Syntax], dict[str, syntax.Syntax]]:
+    positional: list[syntax.Syntax] = []
+    keywords: dict[str, syntax.Syntax] = {}
+    for argument in node.arguments:
+        if not isinstance(argument, syntax.Keyword):
+            positional.append(argument)
+        elif (name := argument.name.word) in options and name not in keywords:
+            keywords[name] = argument.value
+        else:
+            problem = "a second" if name in keywords else "no"
+            message = f"{word} takes {problem} argument '{name}'{suggestion(name, options)}"
+            raise CompileError.at(argument.where, message)
+    least, most = counts
+    if not least <= len(positional) <= most:
+        expected = f"{least} to " * (least < most) + counted(most, "argument")
+        raise CompileError.at(node.where, f"{word} takes {expected}, not {len(positional)}")
+    return positional, keywords
+
+
+def cast(context: Context, kind: Kind, node: syntax.Call) -> Scalar:
+    (argument,), _ = _arguments(str(kind), node, (1, 1))
+    if isinstance(argument, syntax.Text) and argument.parts[0].lstrip("+-") in ("inf", "nan"):
+        value = Scalar(e.const(float(argument.parts[0][-4:]), Type.F64), Strength.WEAK)
+    else:
+        with context.setting(indexing=False):
+            value = expressions.scalar(context, argument)
+    if kind == BOOL:
+        return Scalar(arithmetic.truth(value))
+    strength = Strength.POSITION if kind == INT else kind.strength
+    return Scalar(arithmetic.convert(value.expr, kind.type), strength)
+
+
+def _bitcast(context: Context, arguments: list[syntax.Syntax], where: Where) -> Scalar:
+    with context.setting(indexing=False):
+        value, kind = (expressions.evaluate(context, argument) for argument in arguments)
+    if isinstance(value, Kind):
+        value, kind = kind, value
+    if not isinstance(kind, Kind) or kind.is_weak:
+        raise CompileError.at(where, "bitcast takes a value and a type, as in bitcast(x, i32)")
+    return arithmetic.bitcast(expressions.as_scalar(value, where), kind.type, where)
+
+
+def _maths(context: Context, word: str, operands: list[Scalar], where: Where) -> Value:
+    kind = arithmetic.numeric(arithmetic.common(operands, where))
+    first, last = operands[0], operands[-1]
+    match word:
+        case "pow":
+            return expressions.operator(context, "**", first, last, where)
+        case "divmod":
+            return Items([arithmetic.binary(op, first, last, where) for op in ("floordiv", "mod")])
+        case "fma" if not kind.type.is_float:
+            product = arithmetic.operate("mul", kind, *operands[:2])
+            return arithmetic.operate("add", kind, product, last)
+        case "fma" | "abs":
+            return arithmetic.operate(word, kind, *operands)
+        case "isnan":
+            return Scalar(arithmetic.compare("!=", first, first, where))
+        case "isinf" | "isfinite":
+            size = arithmetic.operate("abs", arithmetic.real(kind), first)
+            infinity = Scalar(e.const(math.inf, Type.F64), Strength.WEAK)
+            return Scalar(
+                arithmetic.compare("==" if word == "isinf" else "<", size, infinity, where)
+            )
+    return arithmetic.operate(word, arithmetic.real(kind), first)
+
+
+def _fold(context: Context, word: str, arguments: list[syntax.Syntax], where: Where) -> Scalar:
+    """`max(a, b, c)`, or a reduction of a tuple."""
+    values = [expressions.evaluate(context, argument) for argument in arguments]
+    if len(values) == 1:
+        if not isinstance(values[0], Items) or word.startswith("arg"):
+            expected = f"a generator, as in {word}(x[k] for k in K)"
+            raise mismatch(values[0], expected, arguments[0].where)
+        values = [*tensors.flatten(values[0], where)[1]]
+    if not 0 < len(values) <= limits.EXPRESSION_DEPTH:
+        raise CompileError.at(
+            where, f"{word} of a tuple takes 1 to {limits.EXPRESSION_DEPTH} items"
+        )
+    op = _REDUCTIONS[word]
+    numbers = [expressions.as_scalar(value, where) for value in values]
+    if op in ("and", "or"):
+        numbers = [Scalar(arithmetic.truth(number)) for number in numbers]
+    kind = arithmetic.common(numbers, where)
+    numbers = [Scalar(arithmetic.convert(x.expr, kind.type), kind.strength) for x in numbers]
+    return reduce(lambda left, right: arithmetic.binary(op, left, right, where), numbers)
+
+
+def _reduction(context: Context, op: str, node: syntax.Generator) -> Scalar:
+    with ranges.generator(context, node) as space:
+        value = expressions.scalar(context, node.value)
+    axes = tuple(space.axes)
+    if op.startswith("arg"):
+        return _best_position(op, space, value, node.where)
+    if op in ("and", "or") or (value.kind == BOOL and op in arithmetic.ON_BOOLS):
+        truth = arithmetic.truth(value)
+        return Scalar(Reduce(arithmetic.ON_BOOLS[op], axes, truth, space.condition))
+    kind = arithmetic.numeric(value.kind)
+    result: e.Expr = Reduce(op, axes, e.cast(value.expr, kind.type), space.condition)
+    stored = value.stored.type
+    if op in ("min", "max") and stored.is_integer and stored is not kind.type:
+        # Over nothing, give the identity of the narrow type, which survives being stored.
+        result = e.apply(op, result, e.cast(e.identity_of(op, stored), kind.type))
+    return Scalar(result, kind.strength)
+
+
+def _best_position(op: str, space: ranges.Space, value: Scalar, where: Where) -> Scalar:
+    if len(space.axes) > 1:
+        raise CompileError.at(where, f"{op} runs over one variable, not {len(space.axes)}")
+    whole = space.ranges[0]
+    key = e.cast(value.expr, Type.I32) if value.kind == BOOL else value.expr
+    best = Reduce(op, tuple(space.axes), key, space.condition)
+    if whole.step is not e.ONE:
+        is_found = e.apply("le", e.ZERO, best)
+        return Scalar(e.cond(is_found, whole.at(best), e.index(-1)), Strength.POSITION)
+    return Scalar(best.but(start=None if whole.start is e.ZERO else whole.start), Strength.POSITION)

@@ -1,0 +1,235 @@
+"""Calls, and the inlining of a `def`.
+
+The body is checked like any block. If that gives only scalar assignments and branches, they are
+run symbolically, and the call is a plain expression. Otherwise they go before the statement that
+makes the call, or into a `Block` where the call is part of a larger expression.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import count
+
+from kachel.dsl import expr as e
+from kachel.dsl import limits, syntax
+from kachel.dsl.checker import (
+    builtins,
+    expressions,
+    inplace,
+    parameters,
+    statements,
+    tensors,
+    variables,
+)
+from kachel.dsl.checker.context import Context, Exit, Scope
+from kachel.dsl.checker.values import (
+    NOTHING,
+    Builtin,
+    Function,
+    Items,
+    Kind,
+    Scalar,
+    Tensor,
+    Value,
+    mismatch,
+)
+from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.nodes import Node, find, rewrite
+from kachel.dsl.program import Assign, Block, Body, Buffer, Declare, If, Read
+
+_MOST_NOTES = 4
+
+
+def call(context: Context, node: syntax.Call, can_splice: bool = False) -> Value:
+    callee = _callee(context, node.function)
+    if isinstance(callee, Builtin):
+        return builtins.call(context, callee.name, node)
+    if isinstance(callee, Kind):
+        return builtins.cast(context, callee, node)
+    if not isinstance(callee, Function):
+        raise mismatch(callee, "a function", node.function.where)
+    with context.setting(indexing=False):
+        return inline(context, callee, parameters.match(context, callee, node), node, can_splice)
+
+
+def spliced(context: Context, node: syntax.Syntax) -> Value:
+    """Evaluate the whole right side of a statement. A `def` called there may add statements."""
+    if isinstance(node, syntax.Call) and isinstance(_callee(context, node.function), Function):
+        return call(context, node, can_splice=True)
+    return expressions.evaluate(context, node)
+
+
+def statement(context: Context, node: syntax.Call) -> None:
+    spliced(context, node)
+    if not isinstance(_callee(context, node.function), Function):
+        raise CompileError.at(node.where, "this value is not used")
+
+
+def _callee(context: Context, node: syntax.Syntax) -> Value:
+    """A scalar named `max` does not hide the function."""
+    if isinstance(node, syntax.Name):
+        for value in context.scope.all(node.word):
+            if isinstance(value, Builtin | Kind | Function):
+                return value
+    return expressions.evaluate(context, node)
+
+
+def inline(
+    context: Context, function: Function, arguments: list[Value], at: syntax.Syntax, splice: bool
+) -> Value:
+    node, name = function.node, function.node.name.word
+    if any(node is outer for _, outer in context.calls):
+        raise CompileError.at(at.where, f"'{name}' calls itself, which an inlined def cannot")
+    context.inlined_calls += 1
+    if context.inlined_calls > limits.INLINED_CALLS:
+        raise CompileError.at(at.where, f"the op inlines over {limits.INLINED_CALLS:,} calls")
+    try:
+        with context.setting(calls=(*context.calls, (at, node))):
+            body, result = _run(context, function, arguments)
+    except CompileError as error:
+        if len(context.calls) < _MOST_NOTES:
+            place = f"{at.where.source.name}:{at.where.line}"
+            error.args = (f"{error}\n  in '{name}', called at {place}",)
+        raise
+    if (plain := _without_statements(body, result, at.where)) is not None:
+        return plain
+    if splice:
+        context.body += body
+        return result
+    return _as_blocks(body, result, name, at.where)
+
+
+def _run(context: Context, function: Function, arguments: list[Value]) -> tuple[Body, Value]:
+    node = function.node
+    exit = Exit("def", statements.new_flag(context, "going"))
+    exit.last = node.body[-1]
+    with context.block(node.where, Scope(function.scope, is_function=True)) as body:
+        context.scope.reassigned = statements.count_assignments(node.body)
+        parameters.bind(context, node, arguments)
+        returns = node.returns and parameters.result_kind(context, node.returns)
+        statements.leavable(context, exit, node.body, node.where)
+    body[:0] = [Declare(x.buffer, e.const(0, x.buffer.type), node.where) for x in exit.results]
+    result = exit.result or NOTHING
+    if result is not NOTHING and not _always_returns(node.body):
+        message = f"'{node.name.word}' can reach its end without returning a value"
+        raise CompileError.at(node.name.where, message)
+    if returns and node.returns:
+        result = parameters.converted(result, returns, node.returns.where)
+    return tuple(body), result
+
+
+def _always_returns(nodes: syntax.Block) -> bool:
+    for node in nodes:
+        match node:
+            case syntax.Return():
+                return True
+            case syntax.If() if _always_returns(node.then):
+                if _always_returns(node.otherwise or ()):
+                    return True
+            case syntax.While(test=syntax.Name(word="True")) if not _breaks(node.body):
+                return True
+    return False
+
+
+def _breaks(nodes: syntax.Block) -> bool:
+    return any(
+        _breaks((*node.then, *(node.otherwise or ())))
+        if isinstance(node, syntax.If)
+        else isinstance(node, syntax.Jump) and node.word == "break"
+        for node in nodes
+    )
+
+
+def give_back(context: Context, node: syntax.Return) -> None:
+    """Keep the value of a `return`."""
+    exit = next(exit for exit in reversed(context.exits) if exit.kind in ("def", "op"))
+    if node.value and exit.kind == "op":
+        raise CompileError.at(node.where, "an op returns no value: assign to its outputs")
+    value = spliced(context, node.value) if node.value else NOTHING
+    if exit.result is None and (node is exit.last or value is NOTHING):
+        exit.result = value
+        return
+    exit.result = exit.result or _results(context, exit, value, count(), node.where)
+    numbers = list(_paired(exit.result, value, node.where))
+    for variable, number in zip(exit.results, numbers, strict=True):
+        variables.assign(context, variable, number, node.where)
+
+
+def _results(
+    context: Context, exit: Exit, value: Value, numbers: Iterator[int], where: Where
+) -> Value:
+    """Variables for a `def` with several `return`s, in the form of the first one's value."""
+    if isinstance(value, Items):
+        return Items([_results(context, exit, item, numbers, where) for item in value.items])
+    kind = expressions.as_scalar(value, where).kind
+    variable = variables.inferred(context, "result", (context.calls, next(numbers)), kind)
+    exit.results.append(variable)
+    return tensors.element(variable, where)
+
+
+def _paired(form: Value, value: Value, where: Where) -> Iterator[Scalar]:
+    if (form is NOTHING) != (value is NOTHING):
+        raise CompileError.at(where, "either every 'return' of a def has a value, or none has")
+    if isinstance(form, Items):
+        for pair in zip(form.items, tensors.unpack(value, len(form.items), where), strict=True):
+            yield from _paired(*pair, where)
+    elif form is not NOTHING:
+        yield expressions.as_scalar(value, where)
+
+
+def _without_statements(body: Body, result: Value, where: Where) -> Value | None:
+    """The result as plain expressions, if the body only assigns its own scalars and branches."""
+    state: dict[Buffer, e.Expr] = {}
+    if not _execute(body, state, where):
+        return None
+    return result.map(lambda part: _resolve(part, state, where))
+
+
+def _execute(body: Body, state: dict[Buffer, e.Expr], where: Where) -> bool:
+    for node in body:
+        match node:
+            case Declare(buffer, fill) if not buffer.shape:
+                state[buffer] = _resolve(fill, state, where)
+            case Assign((), target, op, value) if target.buffer in state:
+                value = e.apply(op, e.cast(target, value.type), value) if op else value
+                state[target.buffer] = _resolve(e.cast(value, target.type), state, where)
+            case If(test, then, otherwise):
+                test, one, other = _resolve(test, state, where), dict(state), dict(state)
+                if not (_execute(then, one, where) and _execute(otherwise, other, where)):
+                    return False
+                state.update({name: e.cond(test, one[name], other[name]) for name in state})
+            case _:
+                return False
+    return True
+
+
+def _resolve(value: e.Expr, state: dict[Buffer, e.Expr], where: Where) -> e.Expr:
+    def replace(node: Node) -> Node | None:
+        if state.keys().isdisjoint(node.names):
+            return node
+        return state.get(node.buffer) if isinstance(node, Read) else None
+
+    value = rewrite(value, replace)
+    if value.depth > limits.EXPRESSION_DEPTH:
+        raise expressions.too_deep(where)
+    return value
+
+
+def _as_blocks(body: Body, result: Value, name: str, where: Where) -> Value:
+    own = inplace.made_in(body)
+    note = "make the call a statement, or the whole right side of one with no index variables"
+    for write in find(body, Assign):
+        if write.target.buffer not in own:
+            message = f"'{name}' writes '{write.target.buffer.label}', so it cannot be called here"
+            raise CompileError.at(where, message, note)
+    if _holds_tensor(result):
+        raise CompileError.at(
+            where, f"'{name}' returns a tensor, so it cannot be called here", note
+        )
+    return result.map(lambda part: Block(body, part))
+
+
+def _holds_tensor(value: Value) -> bool:
+    if isinstance(value, Items):
+        return any(map(_holds_tensor, value.items))
+    return isinstance(value, Tensor)

@@ -1,0 +1,72 @@
+"""The names at the top level of a file."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+
+from kachel.dsl import syntax
+from kachel.dsl.checker import builtins, statements
+from kachel.dsl.checker.context import Context, Scope
+from kachel.dsl.checker.values import Function, Inert, Namespace
+from kachel.dsl.errors import CompileError
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    """What each name is: a statement here, an imported file, or a name in an imported file."""
+
+    names: dict[str, Meaning]
+
+    def origin(self, word: str) -> Meaning:
+        """What a name means to a file that imports it, by whichever route."""
+        meaning = self.names[word]
+        return (self, word) if isinstance(meaning, syntax.Syntax) else meaning
+
+
+Meaning = syntax.Syntax | File | tuple[File, str]
+
+
+def scope_of(context: Context, file: File) -> Scope:
+    if file not in context.files:
+        context.files[file] = scope = Scope(builtins.SCOPE, is_function=True)
+        for word, meaning in file.names.items():
+            match meaning:
+                case File():
+                    scope.values[word] = Namespace(scope_of(context, meaning))
+                case tuple((other, original)):
+                    source = scope_of(context, other)
+                    scope.pending[word] = partial(_copy, source, original, scope, word)
+                case syntax.Function():
+                    scope.values[word] = Function(meaning, scope)
+                case syntax.Op():
+                    scope.values[word] = Inert("an op (only a def can be called)")
+                case syntax.Syntax():
+                    defer(context, scope, meaning)
+    return context.files[file]
+
+
+def _copy(source: Scope, original: str, scope: Scope, word: str) -> None:
+    value = source.own(original)
+    assert value
+    scope.values[word] = value
+
+
+def defer(context: Context, scope: Scope, node: syntax.Syntax) -> None:
+    """Check a definition when one of its names is first used. It must not need any code."""
+    is_running = False
+
+    def define() -> None:
+        nonlocal is_running
+        if is_running:
+            raise CompileError.at(node.where, "this definition depends on itself")
+        is_running = True
+        own = Scope(scope, is_function=True)
+        with context.setting(indexing=False, calls=()), context.block(node.where, own) as body:
+            statements.statement(context, node)
+        if body:
+            message = "this is needed before the op runs, so it cannot read data or loop"
+            raise CompileError.at(node.where, message)
+        scope.values.update(own.values)
+
+    scope.pending.update(dict.fromkeys(syntax.defined_names(node), define))

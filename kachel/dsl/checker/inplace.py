@@ -1,0 +1,60 @@
+"""The rule for a statement that reads its own target."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from kachel.dsl import expr as e
+from kachel.dsl.errors import CompileError
+from kachel.dsl.nodes import Node, find
+from kachel.dsl.program import Assign, Block, Buffer, Declare, For, Parallel, Read, Reduce
+
+
+def made_in(tree: Any) -> set[Node]:
+    """The index variables and buffers that start their lives in some statements."""
+    made: set[Node] = set()
+    for node in find(tree, Node):
+        match node:
+            case Assign(axes=axes) | Reduce(axes=axes) | Parallel(indices=axes):
+                made.update(axes, *[made_in(axis.stop) for axis in axes])
+            case For():
+                made.add(node.index)
+            case Declare():
+                made.add(node.buffer)
+    return made
+
+
+def reads_of(buffer: Buffer, tree: Any) -> list[Read]:
+    """The reads of a buffer, with those in the bounds of index variables and targets included."""
+    stops = [axis.stop for axis in find(tree, e.Index) if buffer in axis.names]
+    found = [read for read in find(tree, Read) if read.buffer is buffer]
+    return found + (reads_of(buffer, stops) if stops else [])
+
+
+def checked(statement: Assign, target: Read | None = None) -> Assign:
+    """Refuse a statement whose result would depend on the order in which elements are written."""
+    target = target or statement.target
+    buffer, label = target.buffer, target.buffer.label
+    parts = (statement.axes, statement.target.subscripts, statement.value, statement.condition)
+    if not (reads := reads_of(buffer, parts)):
+        return statement
+    note = "compute the value in another buffer or scalar first"
+    inner = made_in(statement)
+    if any(isinstance(name, e.Index) and buffer in name.stop.names for name in inner):
+        message = f"a range of this statement reads '{label}', which the statement writes"
+        raise CompileError.at(statement.where, message, note)
+    loops = [node for node in find(parts, e.Expr) if isinstance(node, Reduce | Block)]
+    for read in reads if statement.axes else reads_of(buffer, loops):
+        if read.subscripts != target.subscripts and not _differ(read, target, {*inner, buffer}):
+            message = f"this statement writes '{label}', so it can read only the element it writes"
+            raise CompileError.at(read.where or statement.where, message, note)
+    return statement
+
+
+def _differ(read: Read, target: Read, varying: set[Node]) -> bool:
+    """Whether two accesses are apart on some axis, for the whole of a statement."""
+    return any(
+        (e.known(one - other) or e.apply("ne", one, other) is e.TRUE)
+        for one, other in zip(read.subscripts, target.subscripts, strict=True)
+        if varying.isdisjoint(one.names | other.names)
+    )

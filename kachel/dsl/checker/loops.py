@@ -1,0 +1,111 @@
+"""`for`, `parallel` and `while`."""
+
+from __future__ import annotations
+
+from kachel.dsl import expr as e
+from kachel.dsl import limits, syntax
+from kachel.dsl.checker import expressions, races, ranges, statements, variables
+from kachel.dsl.checker.context import Context, Exit, Scope
+from kachel.dsl.checker.values import Range, Scalar, Tiling, Value
+from kachel.dsl.nodes import Node
+from kachel.dsl.program import Declare, For, Read, Tile
+from kachel.dsl.types import Type
+
+_NEVER = e.index(2**62)
+
+
+def loop(context: Context, node: syntax.For | syntax.Parallel | syntax.While) -> None:
+    going = statements.new_flag(context, "going")
+    if isinstance(node, syntax.Parallel):
+        _nest(context, node, node.clauses, Exit("parallel", going))
+        return
+    running = statements.new_flag(context, "running")
+    exit, start = Exit("for", going, running), len(context.body)
+    if isinstance(node, syntax.For):
+        _nest(context, node, node.clauses, exit)
+    else:
+        _while(context, node, exit)
+    if exit.is_broken:
+        context.body.insert(start, Declare(running, e.TRUE, node.where))
+
+
+def _while(context: Context, node: syntax.While, exit: Exit) -> None:
+    assert exit.running
+    test = expressions.test(context, node.test)
+    with context.block(node.where) as body:
+        statements.leavable(context, exit, node.body, node.where)
+    stop = variables.store(exit.running, e.FALSE, node.where)
+    turn = e.Index(context.fresh("while"), _NEVER)
+    context.body.append(For(turn, statements.branch(test, tuple(body), (stop,)), exit.running))
+    exit.is_broken = True
+
+
+def _nest(
+    context: Context, node: syntax.For | syntax.Parallel, clauses: syntax.Clauses, exit: Exit
+) -> None:
+    """One loop or filter for the first clauses, around those for the others."""
+    if not clauses:
+        with context.block(node.where) as body:
+            statements.leavable(context, exit, node.body, node.where)
+        context.body += body
+        return
+    if isinstance(clauses[0], syntax.Filter):
+        test = expressions.test(context, clauses[0].test)
+        with context.block(node.where) as body:
+            _nest(context, node, clauses[1:], exit)
+        context.body += statements.branch(test, tuple(body))
+        return
+    scope = Scope(context.scope)
+    with context.setting(scope=scope):
+        most = limits.RANK if exit.kind == "parallel" else 1
+        indices = _independent(context, clauses[:most])
+    with context.block(node.where, scope) as body:
+        for word, value in list(scope.values.items()):
+            if isinstance(value, Scalar) and isinstance(value.stored, Read | e.Cond):
+                # The element of a table or a tensor is read as its iteration starts.
+                scope.values[word] = variables.freeze(context, word, value, node.where)
+        _nest(context, node, clauses[len(indices) :], exit)
+    if exit.kind == "parallel":
+        context.body.append(races.parallel(indices, tuple(body), context.facts))
+    else:
+        context.body.append(For(indices[0], tuple(body), exit.running if exit.is_broken else None))
+
+
+def _independent(context: Context, clauses: syntax.Clauses) -> tuple[e.Index, ...]:
+    """Bind the variables of the first clauses, as far as no range depends on another of them."""
+    indices: list[e.Index] = []
+    for clause in clauses:
+        if isinstance(clause, syntax.Filter):
+            break
+        over = ranges.iterable(context, clause.over)
+        if not _names(over).isdisjoint(indices):
+            break
+        index, context.scope.values[clause.name.word] = _variable(context, clause, over)
+        indices.append(index)
+    return tuple(indices)
+
+
+def _names(value: Value) -> set[Node]:
+    found: set[Node] = set()
+
+    def note(part: e.Expr) -> e.Expr:
+        found.update(part.names)
+        return part
+
+    value.map(note)
+    return found
+
+
+def _variable(context: Context, clause: syntax.Clause, over: Value) -> tuple[e.Index, Value]:
+    word, where = clause.name.word, clause.over.where
+    if isinstance(over, Scalar):
+        over = ranges.as_range(over, where)
+    over = variables.freeze(context, "bound", over, where)
+    if not isinstance(over, Tiling):
+        whole = ranges.domain(over, where)
+        index = e.Index(context.fresh(word), whole.count)
+        return index, ranges.member(context, over, whole.at(index), clause.over)
+    size = e.Param(context.fresh(word), Type.INDEX, (1, limits.SIZE))
+    context.tiles.append(Tile(size, over.align, over.pinned, over.where))
+    index = e.Index(context.fresh(word), over.whole.count, size)
+    return index, Range(over.whole.at(index), index.length, over.whole.step, is_clamped=True)

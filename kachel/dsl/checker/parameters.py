@@ -1,0 +1,128 @@
+"""Matching the arguments of a call to the parameters of a `def`, and to their annotations."""
+
+from __future__ import annotations
+
+from kachel.dsl import expr as e
+from kachel.dsl import syntax
+from kachel.dsl.checker import expressions, tensors, variables
+from kachel.dsl.checker.context import Context, suggestion
+from kachel.dsl.checker.values import (
+    Builtin,
+    Function,
+    Items,
+    Kind,
+    Scalar,
+    Strength,
+    Tensor,
+    Value,
+    counted,
+    mismatch,
+)
+from kachel.dsl.errors import CompileError, Where
+
+
+def split(
+    nodes: tuple[syntax.Parameter | syntax.Star, ...],
+) -> tuple[list[syntax.Parameter], int]:
+    """The parameters, and how many of them come before the `*`."""
+    stars = [node for node in nodes if isinstance(node, syntax.Star)]
+    if len(stars) > 1:
+        raise CompileError.at(stars[1].where, "there can be only one '*'")
+    found: dict[str, syntax.Parameter] = {}
+    for node in nodes:
+        if (
+            isinstance(node, syntax.Parameter)
+            and found.setdefault(node.name.word, node) is not node
+        ):
+            raise CompileError.at(node.name.where, f"'{node.name.word}' is declared twice")
+    return list(found.values()), nodes.index(stars[0]) if stars else len(nodes)
+
+
+def match(context: Context, function: Function, call: syntax.Call) -> list[Value]:
+    """A value for each parameter."""
+    parameters, positional = split(function.node.parameters)
+    words, name = [parameter.name.word for parameter in parameters], function.node.name.word
+    given: dict[str, Value] = {}
+    for at, argument in enumerate(call.arguments):
+        if isinstance(argument, syntax.Keyword):
+            word, argument = argument.name.word, argument.value
+        elif at < positional and list(given) == words[:at]:
+            word = words[at]
+        else:
+            message = f"'{name}' takes {counted(positional, 'argument')} by position, and first"
+            raise CompileError.at(argument.where, message)
+        if word in given:
+            raise CompileError.at(argument.where, f"'{word}' is given twice")
+        if word not in words:
+            message = f"'{name}' has no parameter '{word}'{suggestion(word, words)}"
+            raise CompileError.at(argument.where, message)
+        given[word] = expressions.evaluate(context, argument)
+    for word, parameter in zip(words, parameters, strict=True):
+        if word not in given:
+            if parameter.default is None:
+                raise CompileError.at(call.where, f"'{name}' needs the argument '{word}'")
+            with context.setting(scope=function.scope):
+                given[word] = expressions.evaluate(context, parameter.default)
+    return [given[word] for word in words]
+
+
+def bind(context: Context, node: syntax.Function, arguments: list[Value]) -> None:
+    for parameter, value in zip(split(node.parameters)[0], arguments, strict=True):
+        is_typed = False
+        if parameter.annotation:
+            value, is_typed = _annotated(context, parameter.name, parameter.annotation, value)
+        variables.bind(context, parameter.name, value, is_typed)
+
+
+def _annotated(
+    context: Context, name: syntax.Name, annotation: syntax.Syntax, value: Value
+) -> tuple[Value, bool]:
+    """Hold an argument to its annotation. New names in that take the argument's type and shape."""
+    head, extents = expressions.annotation(annotation)
+    what, where = f"'{name.word}'", annotation.where
+    if isinstance(value, Scalar | Tensor):
+        _capture(context, head, value.kind)
+    kind = expressions.evaluate(context, head)
+    if isinstance(kind, Builtin) and kind.name == "range":
+        return value, False
+    if not isinstance(kind, Kind):
+        raise mismatch(kind, "a type", head.where)
+    if not extents:
+        return variables.typed(expressions.as_scalar(value, where), kind, what, where), True
+    if isinstance(value, Items):
+        value = variables.typed(value, kind, what, where)
+        axes: list[Value] = [
+            Scalar(e.index(extent), Strength.WEAK) for extent in tensors.flatten(value, where)[0]
+        ]
+    elif isinstance(value, Tensor):
+        if value.kind != kind:
+            raise CompileError.at(where, f"{what} is {kind}, but its argument is {value.kind}")
+        axes = [Scalar(x.count, Strength.WEAK) if x.start is e.ZERO else x for x in value.axes]
+    else:
+        raise mismatch(value, f"a tensor for {what}", where)
+    if len(axes) != len(extents):
+        message = f"{what} has {counted(len(extents), 'axis', 'axes')}, its argument {len(axes)}"
+        raise CompileError.at(where, message)
+    for extent, axis in zip(extents, axes, strict=True):
+        _capture(context, extent, axis)
+    return value, False
+
+
+def _capture(context: Context, node: syntax.Syntax, value: Value) -> None:
+    if isinstance(node, syntax.Name) and not next(context.scope.all(node.word), None):
+        context.scope.values[node.word] = value
+
+
+def result_kind(context: Context, node: syntax.Syntax) -> Value:
+    """A return annotation. Of `f32[N]`, nothing is checked."""
+    return Items([]) if isinstance(node, syntax.Subscript) else expressions.evaluate(context, node)
+
+
+def converted(value: Value, kind: Value, where: Where) -> Value:
+    """A result in the type, or the tuple of types, that its `def` declares."""
+    if isinstance(kind, Kind):
+        return variables.typed(expressions.as_scalar(value, where), kind, "the result", where)
+    if isinstance(kind, Items) and kind.items:
+        pairs = zip(tensors.unpack(value, len(kind.items), where), kind.items, strict=True)
+        return Items([converted(*pair, where) for pair in pairs])
+    return value

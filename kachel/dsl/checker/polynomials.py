@@ -1,0 +1,95 @@
+"""Inequalities with products of symbols in them, such as `a * i + b < a * n`.
+
+`bounds.at_most` proves only what holds even if arithmetic wraps, which a product of two sizes
+might. Here numbers are integers: a subscript that has wrapped is far outside every tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from kachel.dsl import bounds
+from kachel.dsl import expr as e
+from kachel.dsl.program import NonZero
+
+_MOST_STEPS = 400
+_LARGEST_NUMBER = 2**31
+
+
+def split(value: e.Expr, atom: e.Expr) -> tuple[e.Expr | None, e.Expr]:
+    """`a` and `b` such that the value is `a * atom + b`. `a` is None if it has a higher power."""
+    parts = []
+    for term, factor in e.terms_of(value)[0]:
+        others = [other for other in e.factors_of(term) if other is not atom]
+        power = len(e.factors_of(term)) - len(others)
+        if power > 1:
+            return None, value
+        if power:
+            parts.append((e.product(others), factor))
+    scale = e.linear(parts)
+    return scale, value - scale * atom
+
+
+def atoms(value: e.Expr) -> list[e.Expr]:
+    return [atom for term, _ in e.terms_of(value)[0] for atom in e.factors_of(term)]
+
+
+def facts_from(test: e.Expr) -> list[e.Expr]:
+    """Expressions that are not negative if a test holds."""
+    match test:
+        case e.Cond(first, second, e.FALSE) | e.Apply("and", (first, second)):
+            return [*{*facts_from(first), *facts_from(second)}]
+        case e.Apply("lt" | "le" as op, (low, high)) if low.type is e.Type.INDEX:
+            return [high - low - (op == "lt")]
+    return []
+
+
+def is_nonnegative(goal: e.Expr, live: Sequence[e.Expr], facts: Sequence[e.Expr]) -> bool:
+    """Whether `goal >= 0` is proved wherever the variables in `live` have values."""
+    known = list(facts)
+    pending, seen = list(live), set()
+    while pending:
+        for atom in set(atoms(pending.pop())) - seen:
+            seen.add(atom)
+            if isinstance(atom, e.Index):  # It has a value, so its range is not empty.
+                known.append(atom.stop - 1)
+                pending.append(atom.stop)
+    return _prove(goal, known, iter(range(_MOST_STEPS)))
+
+
+def _prove(goal: e.Expr, facts: list[e.Expr], steps: Iterator[int]) -> bool:
+    """Replace the deepest atom by a bound on it, until a number is left."""
+    terms, offset = e.terms_of(goal)
+    if not terms:
+        return offset >= 0
+    if next(steps, None) is None or any(abs(factor) > _LARGEST_NUMBER for _, factor in terms):
+        return False
+    if goal.interval[0] >= 0 or any((e.known(goal - fact) or 0) > 0 for fact in facts):
+        return True
+    if goal in facts or (bounds.is_exact(goal) and bounds.at_most(e.ZERO, goal)):
+        return True
+    atom = max(atoms(goal), key=lambda atom: (atom.depth, atom.digest))
+    scale, rest = split(goal, atom)
+    for sign in (1, -1):
+        if scale is not None and _prove(scale * sign, facts, steps):
+            limits = _limits(atom, sign, facts, steps)
+            return any(_prove(scale * limit + rest, facts, steps) for limit in limits)
+    return False
+
+
+def _limits(atom: e.Expr, sign: int, facts: list[e.Expr], steps: Iterator[int]) -> Iterator[e.Expr]:
+    """Lower bounds of an atom if `sign` is 1, and upper bounds if it is -1."""
+    match atom:
+        case e.Index() if sign < 0:
+            yield atom.stop - 1
+        case e.Apply("min" | "max" as op, args) if (op == "max") == (sign > 0):
+            yield from args
+        case e.Apply("mod", (_, divisor)):
+            divisor = divisor.value if isinstance(divisor, NonZero) else divisor
+            if _prove(divisor, facts, steps):
+                yield e.ZERO if sign > 0 else divisor - 1
+    for fact in facts:
+        if e.terms_of(fact)[0] == ((atom, sign),):
+            yield atom - fact * sign
+    if abs(limit := bounds.span_of(atom)[sign < 0]) < _LARGEST_NUMBER:
+        yield e.index(limit)

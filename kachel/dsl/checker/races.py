@@ -1,0 +1,100 @@
+"""The rule for `parallel`: each buffer that the loop writes is owned or accumulated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from kachel.dsl import expr as e
+from kachel.dsl.checker import inplace, polynomials
+from kachel.dsl.errors import CompileError
+from kachel.dsl.nodes import Node, find
+from kachel.dsl.program import Assign, Body, Buffer, Parallel, Read
+
+
+def parallel(indices: tuple[e.Index, ...], body: Body, facts: Sequence[e.Expr]) -> Parallel:
+    """The loop, if it cannot race. No expression in `facts` is negative."""
+    inner = inplace.made_in(body)
+    writes: dict[Buffer, list[Assign]] = {}
+    for write in find(body, Assign):
+        if write.target.buffer not in inner:
+            writes.setdefault(write.target.buffer, []).append(write)
+    accumulated = []
+    for buffer, updates in writes.items():
+        accesses = inplace.reads_of(buffer, body)
+        if shared := _unowned(indices, accesses, {*inner, *writes}, facts):
+            accumulated.append((buffer, _accumulation(shared[0], updates, body)))
+    return Parallel(indices, body, tuple(accumulated))
+
+
+def _unowned(
+    indices: tuple[e.Index, ...], accesses: list[Read], varying: set[Node], facts: Sequence[e.Expr]
+) -> list[e.Index]:
+    """The variables that two iterations could differ in while they touch the same element.
+
+    Once one variable is known to be equal in both, it can help to pin down another: `y[i * M + j]`.
+    """
+    columns = list(zip(*[access.subscripts for access in accesses], strict=True))
+    unowned = list(indices)
+    while True:
+        unknown = {*varying, *unowned}
+        owners = (i for i in unowned if any(_owns(i, set(c), unknown, facts) for c in columns))
+        if (owner := next(owners, None)) is None:
+            return unowned
+        unowned.remove(owner)
+
+
+def _owns(
+    index: e.Index, subscripts: set[e.Expr], varying: set[Node], facts: Sequence[e.Expr]
+) -> bool:
+    """Whether all are `a * index + base + b` with one `a`, one `base`, and `0 <= b < a * step`."""
+    scales = {polynomials.split(subscript, index)[0] for subscript in subscripts}
+    scale = scales.pop()
+    if scales or scale is None or scale is e.ZERO or not varying.isdisjoint(scale.names):
+        return False
+    for sign in (1, -1):
+        rests = [(subscript - scale * index) * sign for subscript in subscripts]
+        last = scale * sign * index.step - 1
+        for base in {base for rest in rests for base in _bases(rest, varying)}:
+            goals = [(rest, goal) for rest in rests for goal in (rest - base, last - (rest - base))]
+            if all(polynomials.is_nonnegative(goal, [rest, index], facts) for rest, goal in goals):
+                return True
+    return False
+
+
+def _bases(rest: e.Expr, varying: set[Node]) -> Iterator[e.Expr]:
+    """Guesses at the part of a subscript that is the same in every iteration."""
+    terms, offset = e.terms_of(rest)
+    fixed = e.linear([term for term in terms if varying.isdisjoint(term[0].names)])
+    yield from (e.ZERO, fixed, fixed + offset)
+
+
+def _accumulation(index: e.Index, updates: list[Assign], body: Body) -> str:
+    """The one operation by which a buffer that is not owned is updated."""
+    first, buffer = updates[0], updates[0].target.buffer
+    subject = f"the iterations of the parallel loop over '{index.label}' race on '{buffer.label}'"
+    rule = (
+        f"every access needs '{index.label}', a member of its tile, or a * {index.label} + b with"
+        " 0 <= b < a, on the same axis"
+        if buffer.shape
+        else "a scalar declared inside the loop is private to each iteration"
+    )
+    notes = (rule, "or else only update it, with one of += *= max= min=, and never read it")
+    for update in updates:
+        if update.op is None or update.op != first.op:
+            problem = "it is assigned here" if update.op is None else "it is updated in two ways"
+            raise CompileError.at(update.where, f"{subject}: {problem}", *notes)
+    for node in find(body, Node):
+        parts = _read_parts(node)
+        if reads := inplace.reads_of(buffer, parts):
+            raise CompileError.at(reads[0].where or first.where, f"{subject}: it is read", *notes)
+    assert first.op
+    return first.op
+
+
+def _read_parts(node: Node) -> tuple[Node, ...]:
+    """The expressions that a statement evaluates, which its target is not one of."""
+    if isinstance(node, Assign):
+        return (*node.axes, *node.target.subscripts, node.value, node.condition)
+    if isinstance(node, e.Expr | Buffer):
+        return ()
+    return tuple(child for child in node.children if isinstance(child, e.Expr))

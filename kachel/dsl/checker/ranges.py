@@ -1,0 +1,175 @@
+"""Ranges, and the `for` clauses of statements and generators."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from kachel.dsl import bounds, limits, syntax
+from kachel.dsl import expr as e
+from kachel.dsl.checker import arithmetic, expressions, tensors
+from kachel.dsl.checker.context import Context, Scope
+from kachel.dsl.checker.values import (
+    Items,
+    Range,
+    Scalar,
+    Strength,
+    Tensor,
+    Tiling,
+    Value,
+    mismatch,
+)
+from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.nodes import Node, find
+from kachel.dsl.program import Buffer, NonZero, Reduce, Require
+
+
+def as_range(value: Value, where: Where) -> Range:
+    if isinstance(value, Scalar):
+        return Range(e.ZERO, expressions.as_index(value, where))
+    if isinstance(value, Tiling):
+        raise CompileError.at(where, "only a 'for' or 'parallel' loop can run over tiles")
+    if not isinstance(value, Range):
+        raise mismatch(value, "a size or a range", where)
+    return value
+
+
+def between(start: e.Expr, stop: e.Expr, step: e.Expr, where: Where) -> Range:
+    """Python's `range`."""
+    if step is e.ZERO:
+        raise CompileError.at(where, "the step of a range cannot be 0")
+    if (known := e.known(step)) is None:
+        return Range(start, -((start - stop) // NonZero(step, where)), step)
+    return Range(start, e.ceil_div(stop - start if known > 0 else start - stop, abs(known)), step)
+
+
+def contains(whole: Range, value: e.Expr) -> e.Expr:
+    if whole.step is e.ONE:
+        return e.within(value, whole.start, whole.stop)
+    distance = value - whole.start
+    is_inside = e.within(distance // whole.step, e.ZERO, whole.count)
+    return arithmetic.both(is_inside, e.apply("eq", distance % whole.step, e.ZERO))
+
+
+def domain(value: Value, where: Where) -> Range:
+    """What a clause counts through. For a table or a tensor, that is its first axis."""
+    if isinstance(value, Items):
+        return Range(e.ZERO, e.index(len(value.items)))
+    return value.axes[0] if isinstance(value, Tensor) else as_range(value, where)
+
+
+def member(context: Context, over: Value, position: e.Expr, node: syntax.Syntax) -> Value:
+    """The value of a clause's variable."""
+    if isinstance(over, Items | Tensor):
+        return tensors.item(context, over, position, node)
+    return Scalar(position, Strength.POSITION)
+
+
+class Space:
+    """The points of a statement or a generator: its axes, and a condition on them."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.axes: list[e.Index] = []
+        self.ranges: list[Range] = []
+        self.condition: e.Expr = e.TRUE
+
+    def add_axis(self, name: syntax.Name, whole: Range) -> e.Expr:
+        """Add an axis and give its value."""
+        if len(self.axes) == limits.RANK:
+            raise CompileError.at(name.where, f"this has more than {limits.RANK} index variables")
+        count = whole.count
+        if can_fail(count):  # A filter protects the bounds of the clauses after it.
+            count = e.cond(self.condition, count, e.ZERO)
+        self.axes.append(e.Index(self.context.fresh(name.word), count))
+        self.ranges.append(whole)
+        return whole.at(self.axes[-1])
+
+    def add(self, clause: syntax.Clause | syntax.Filter) -> None:
+        context = self.context
+        if isinstance(clause, syntax.Filter):
+            self.condition = arithmetic.both(self.condition, expressions.test(context, clause.test))
+            if self.condition.depth > limits.EXPRESSION_DEPTH:
+                raise expressions.too_deep(clause.where)
+            return
+        over = iterable(context, clause.over)
+        position = self.add_axis(clause.name, domain(over, clause.over.where))
+        context.scope.values[clause.name.word] = member(context, over, position, clause.over)
+
+
+def iterable(context: Context, node: syntax.Syntax) -> Value:
+    if isinstance(node, syntax.Sequence):
+        return expressions.evaluate(context, node)
+    return expressions.position(context, node)
+
+
+def has_data(value: Node) -> bool:
+    """Whether a value reads memory or loops."""
+    return any(isinstance(node, Buffer | Reduce) for node in find(value, Node))
+
+
+def can_fail(value: e.Expr) -> bool:
+    return has_data(value) or bool(find(value, NonZero))
+
+
+@contextmanager
+def generator(context: Context, node: syntax.Generator) -> Iterator[Space]:
+    """The space of a generator, with its variables in scope."""
+    with context.setting(scope=Scope(context.scope)):
+        space = Space(context)
+        for clause in node.clauses:
+            space.add(clause)
+        yield space
+
+
+def span(context: Context, node: syntax.Generator) -> Range:
+    """The smallest range that holds every value of a generator."""
+    with generator(context, node) as space:
+        value = expressions.index(context, node.value)
+    axes, condition = tuple(space.axes), space.condition
+    ends = bounds.extremes(value, axes)
+    is_box = condition is e.TRUE and all(axis.stop.names.isdisjoint(axes) for axis in axes)
+    if ends and is_box and _reaches_extremes(value, axes):
+        is_filled = e.all_of(e.apply("lt", e.ZERO, axis.stop) for axis in axes)
+        return Range(ends[0], e.cond(is_filled, ends[1] - ends[0] + 1, e.ZERO))
+    low, high = Reduce("min", axes, value, condition), Reduce("max", axes, value, condition)
+    is_filled = e.apply("le", low, high)
+    count = e.cond(is_filled, high - low + 1, e.ZERO)
+    if ends and not any(map(can_fail, ends)):  # The bound tells the planner how large it can be.
+        count = e.minimum(count, ends[1] - ends[0] + 1)
+    return Range(e.cond(is_filled, low, e.ZERO), count)
+
+
+def _reaches_extremes(value: Node, axes: tuple[e.Index, ...]) -> bool:
+    """Whether each axis occurs once, and none in a remainder."""
+    used = [used for child in value.children if (used := child.names.intersection(axes))]
+    if value.is_name or not used:
+        return True
+    if isinstance(value, e.Apply) and value.op == "mod":
+        return False
+    are_apart = sum(map(len, used)) == len(frozenset().union(*used))
+    return are_apart and all(_reaches_extremes(child, axes) for child in value.children)
+
+
+def tiling(context: Context, whole: Range, options: dict[str, e.Expr], where: Where) -> Tiling:
+    """`tiles(whole, align=..., size=...)`."""
+    for word, value in options.items():
+        if not context.is_static(value):
+            raise CompileError.at(where, f"{word}= must depend on sizes and attributes alone")
+        # A size of 0 is let through, so that `size=N` works on an empty axis.
+        least = int(word == "align" or isinstance(value, e.Const) or value.interval[0] < 0)
+        is_valid = e.within(value, e.index(least), e.index(limits.SIZE + 1))
+        _demand(context, is_valid, f"{word}= must be between 1 and 2**56", where)
+    align, size = options.get("align", e.ONE), options.get("size")
+    if size is None:
+        return Tiling(whole, align, None, where)
+    is_aligned = e.apply("eq", size % align, e.ZERO)
+    _demand(context, is_aligned, "size= must be a multiple of align=", where)
+    return Tiling(whole, align, e.maximum(size, align), where)
+
+
+def _demand(context: Context, test: e.Expr, message: str, where: Where) -> None:
+    if test is e.FALSE:
+        raise CompileError.at(where, message)
+    if test is not e.TRUE:
+        context.requires.append(Require(test, message, where))

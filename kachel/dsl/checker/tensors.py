@@ -1,0 +1,206 @@
+"""Subscripts of tensors and tables."""
+
+from __future__ import annotations
+
+from kachel.dsl import expr as e
+from kachel.dsl import limits, syntax
+from kachel.dsl.checker import arithmetic, expressions
+from kachel.dsl.checker.context import Context
+from kachel.dsl.checker.values import (
+    Items,
+    Kind,
+    Scalar,
+    Strength,
+    Tensor,
+    Value,
+    counted,
+    mismatch,
+)
+from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.program import Buffer, Read, Role
+from kachel.dsl.types import Type
+
+
+def split(node: syntax.Syntax) -> tuple[syntax.Syntax, tuple[syntax.Syntax, ...]]:
+    """What is subscripted and by what: `t[i][j]` is `t[i, j]`, and `t[()]` is `t`."""
+    if not isinstance(node, syntax.Subscript):
+        return node, ()
+    base, earlier = split(node.base)
+    is_tuple = len(node.items) == 1 and isinstance(node.items[0], syntax.Sequence)
+    return base, earlier + (tuple(syntax.children(node.items[0])) if is_tuple else node.items)
+
+
+def subscript(context: Context, node: syntax.Subscript, default: Scalar | None = None) -> Value:
+    base, nodes = split(node)
+    value = subscripted(context, base)
+    subscripts = tuple(expressions.index(context, item) for item in nodes)
+    if isinstance(base, syntax.Member) and isinstance(value, Items):
+        # A shape is counted from the end too, as in NumPy.
+        subscripts = tuple(x + len(value.items) * ((e.known(x) or 0) < 0) for x in subscripts)
+    if not isinstance(value, Items):
+        return element(with_subscripts(value, subscripts, node.where), node.where, default)
+    return _constant_item(value, subscripts) or _table_item(
+        context, value, _label(base), subscripts, default, node.where
+    )
+
+
+def subscripted(context: Context, base: syntax.Syntax) -> Value:
+    """The value before a `[`. A scalar variable is not read here."""
+    if isinstance(base, syntax.Name):
+        return expressions.look_up(context, base)
+    return expressions.evaluate(context, base)
+
+
+def with_subscripts(value: Value, subscripts: tuple[e.Expr, ...], where: Where) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise mismatch(value, "a tensor before '['", where)
+    given = value.given + subscripts
+    if len(given) > len(value.buffer.shape):
+        raise wrong_rank(value.buffer, len(given), where)
+    return Tensor(value.buffer, value.kind.strength, given) if subscripts else value
+
+
+def wrong_rank(buffer: Buffer, given: int, where: Where) -> CompileError:
+    axes = counted(len(buffer.shape), "axis", "axes")
+    message = f"'{buffer.label}' has {axes}, but is given {counted(given, 'subscript')}"
+    return CompileError.at(where, message)
+
+
+def read(tensor: Tensor, where: Where, default: e.Expr | None = None) -> Read:
+    if tensor.axes:
+        raise wrong_rank(tensor.buffer, len(tensor.given), where)
+    if not tensor.given:
+        return Read(tensor.buffer, (), None, None)
+    return Read(tensor.buffer, tensor.given, default, where)
+
+
+def element(tensor: Tensor, where: Where, default: Scalar | None = None) -> Value:
+    """The element, if every axis has its subscript."""
+    if default is None:
+        return tensor if tensor.axes else Scalar(read(tensor, where), tensor.kind.strength)
+    if tensor.kind.is_weak and default.kind != tensor.kind:
+        return arithmetic.choose(_is_inside(tensor), _weak_read(tensor, where), default, where)
+    fallback = arithmetic.assignable(default, tensor.kind.wide, f"'{tensor.buffer.label}'", where)
+    return Scalar(read(tensor, where, fallback), tensor.kind.strength)
+
+
+def _weak_read(tensor: Tensor, where: Where) -> Scalar:
+    return Scalar(read(tensor, where), tensor.kind.strength)
+
+
+def _is_inside(tensor: Tensor) -> e.Expr:
+    pairs = zip(tensor.given, Tensor(tensor.buffer).axes, strict=False)
+    return e.all_of(e.within(given, axis.start, axis.stop) for given, axis in pairs)
+
+
+def guarded(context: Context, node: syntax.Guarded) -> Value:
+    if not isinstance(node.read, syntax.Subscript):
+        raise CompileError.at(node.read.where, "'??' must follow a subscript, as in x[i] ?? 0")
+    with context.setting(indexing=False):
+        default = expressions.scalar(context, node.default)
+    return subscript(context, node.read, default)
+
+
+def items(values: list[Value], where: Where) -> Items:
+    result = Items(values)
+    if result.size > limits.TABLE_ELEMENTS or result.rank > limits.RANK:
+        message = f"a table has at most {limits.TABLE_ELEMENTS:,} elements and {limits.RANK} axes"
+        raise CompileError.at(where, message)
+    return result
+
+
+def unpack(value: Value, count: int, where: Where) -> list[Value]:
+    """The `count` items of a tuple, or of a tensor whose first axis has that length."""
+    if isinstance(value, Tensor) and value.axes and e.known(value.axes[0].count) == count:
+        rows = [(value.axes[0].start + offset,) for offset in range(count)]
+        return [element(with_subscripts(value, row, where), where) for row in rows]
+    if not isinstance(value, Items):
+        raise mismatch(value, counted(count, "value"), where)
+    if len(value.items) != count:
+        raise CompileError.at(where, f"expected {counted(count, 'value')}, not {len(value.items)}")
+    return value.items
+
+
+def flatten(value: Value, where: Where) -> tuple[tuple[int, ...], list[Scalar]]:
+    """The shape of a table and its elements, row by row."""
+    if not isinstance(value, Items):
+        return (), [expressions.as_scalar(value, where)]
+    rows = [flatten(item, where) for item in value.items]
+    shapes = {shape for shape, _ in rows}
+    if len(shapes) > 1:
+        raise CompileError.at(where, "the rows of this table differ in length")
+    return (len(rows), *next(iter(shapes), ())), [number for _, row in rows for number in row]
+
+
+def axes_source(context: Context, base: syntax.Syntax) -> Value:
+    """Like `subscripted`, with a table as a tensor of its shape."""
+    value = subscripted(context, base)
+    if not isinstance(value, Items):
+        return value
+    shape = tuple(map(e.index, flatten(value, base.where)[0]))
+    return Tensor(Buffer(_label(base), Type.INDEX, shape, Role.TABLE))
+
+
+def _label(base: syntax.Syntax) -> str:
+    name = base.name if isinstance(base, syntax.Member) else base
+    return name.word if isinstance(name, syntax.Name) else "table"
+
+
+def _constant_item(value: Value, subscripts: tuple[e.Expr, ...]) -> Value | None:
+    for position in map(e.known, subscripts):
+        if not isinstance(value, Items) or position not in range(len(value.items)):
+            return None
+        value = value.items[position or 0]
+    return value
+
+
+def item(context: Context, value: Value, position: e.Expr, node: syntax.Syntax) -> Value:
+    """`value[position]`, for a loop over a table or a tensor."""
+    if isinstance(value, Items):
+        return _table_item(context, value, _label(node), (position,), None, node.where)
+    return element(with_subscripts(value, (position,), node.where), node.where)
+
+
+def _table_item(
+    context: Context,
+    value: Items,
+    label: str,
+    subscripts: tuple[e.Expr, ...],
+    default: Scalar | None,
+    where: Where,
+) -> Value:
+    if value.table is None:
+        shape, numbers = flatten(value, where)
+        if not all(isinstance(x.expr, e.Const) or x.expr in context.params for x in numbers):
+            # Look up the element's number, which tests the subscripts, and choose by that.
+            places = [Scalar(e.index(place), Strength.WEAK) for place in range(len(numbers))]
+            tensor = with_subscripts(
+                _table(context, label, shape, places, where), subscripts, where
+            )
+            chosen = _choose_by(read(tensor, where), numbers, 0, where)
+            if default is None:
+                return chosen
+            return arithmetic.choose(_is_inside(tensor), chosen, default, where)
+        value.table = _table(context, label, shape, numbers, where)
+    return element(with_subscripts(value.table, subscripts, where), where, default)
+
+
+def _table(
+    context: Context, label: str, shape: tuple[int, ...], numbers: list[Scalar], where: Where
+) -> Tensor:
+    kind = arithmetic.common(numbers, where) if numbers else Kind(Type.INDEX, Strength.WEAK)
+    values = tuple(e.cast(number.expr, kind.type) for number in numbers)
+    if not all(isinstance(value, e.Const | e.Param) for value in values):
+        raise CompileError.at(where, "the sizes and attributes in a table must have one type")
+    extents = tuple(map(e.index, shape))
+    buffer = Buffer(context.fresh(label), kind.type, extents, Role.TABLE, values=values)
+    return Tensor(buffer, kind.strength)
+
+
+def _choose_by(place: e.Expr, numbers: list[Scalar], first: int, where: Where) -> Scalar:
+    if len(numbers) == 1:
+        return numbers[0]
+    half = len(numbers) // 2
+    low = _choose_by(place, numbers[:half], first, where)
+    high = _choose_by(place, numbers[half:], first + half, where)
+    return arithmetic.choose(e.apply("lt", place, e.index(first + half)), low, high, where)

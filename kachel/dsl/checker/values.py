@@ -1,0 +1,199 @@
+"""What a name or an expression can stand for while a source is checked."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from enum import IntEnum
+from typing import TYPE_CHECKING, ClassVar
+
+from kachel.dsl import expr as e
+from kachel.dsl import syntax
+from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.program import Buffer
+from kachel.dsl.types import Type
+
+if TYPE_CHECKING:
+    from kachel.dsl.checker.context import Scope
+
+
+class Strength(IntEnum):
+    WEAK = 0
+    """Takes the type of the other operand: literals, sizes, attributes and untyped tables."""
+    POSITION = 1
+    """Weak too, but never narrowed by arithmetic with an i32: index variables."""
+    TYPED = 2
+
+
+class Value:
+    noun: ClassVar[str]
+
+    def describe(self) -> str:
+        return self.noun
+
+    def map(self, change: Callable[[e.Expr], e.Expr]) -> Value:
+        """This value with each of its expressions changed."""
+        return self
+
+
+class Kind(Value):
+    """The type of a scalar. The weak ones are `int` and `float`: INDEX and F64."""
+
+    noun = "a type"
+
+    def __init__(self, type: Type, strength: Strength = Strength.TYPED) -> None:
+        self.type, self.strength = type, strength
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kind) and vars(self) == vars(other)
+
+    def __str__(self) -> str:
+        return ("float" if self.type.is_float else "int") if self.is_weak else self.type.value
+
+    @property
+    def is_weak(self) -> bool:
+        return self.strength is not Strength.TYPED
+
+    @property
+    def wide(self) -> Kind:
+        return Kind(self.type.wide, self.strength)
+
+
+INT, FLOAT = Kind(Type.INDEX, Strength.WEAK), Kind(Type.F64, Strength.WEAK)
+POSITION, BOOL = Kind(Type.INDEX, Strength.POSITION), Kind(Type.BOOL)
+
+
+class Scalar(Value):
+    """`stored` may be of a narrow type, which only `bitcast` and reductions look at."""
+
+    noun = "a number"
+
+    def __init__(self, stored: e.Expr, strength: Strength = Strength.TYPED) -> None:
+        self.stored = stored
+        self.expr = e.cast(stored, stored.type.wide)
+        self.kind = Kind(self.expr.type, strength)
+
+    def map(self, change: Callable[[e.Expr], e.Expr]) -> Scalar:
+        return Scalar(change(self.stored), self.kind.strength)
+
+
+class Tensor(Value):
+    """A buffer, with the subscripts that it has been given so far."""
+
+    noun = "a tensor"
+
+    def __init__(
+        self, buffer: Buffer, strength: Strength = Strength.TYPED, given: tuple[e.Expr, ...] = ()
+    ) -> None:
+        self.buffer, self.given = buffer, given
+        self.kind = Kind(buffer.type, strength)
+
+    @property
+    def axes(self) -> list[Range]:
+        """The ranges of the axes that have no subscript yet."""
+        starts = self.buffer.starts or (e.ZERO,) * len(self.buffer.shape)
+        pairs = list(zip(starts, self.buffer.shape, strict=True))[len(self.given) :]
+        return [Range(start, extent, is_clamped=True) for start, extent in pairs]
+
+    def map(self, change: Callable[[e.Expr], e.Expr]) -> Tensor:
+        return Tensor(self.buffer, self.kind.strength, tuple(map(change, self.given)))
+
+
+class Variable(Tensor):
+    """A scalar that may be assigned. With `key`, its type follows what is assigned to it."""
+
+    def __init__(self, buffer: Buffer, strength: Strength, key: Hashable = None) -> None:
+        super().__init__(buffer, strength)
+        self.key = key
+
+
+class Range(Value):
+    """`count` values, `step` apart. Unless it is clamped, `count` may be negative."""
+
+    noun = "a range"
+
+    def __init__(
+        self, start: e.Expr, count: e.Expr, step: e.Expr = e.ONE, is_clamped: bool = False
+    ) -> None:
+        self.start, self.count, self.step, self.is_clamped = start, count, step, is_clamped
+
+    @property
+    def stop(self) -> e.Expr:
+        return self.at(self.count)
+
+    @property
+    def length(self) -> e.Expr:
+        return self.count if self.is_clamped else e.maximum(self.count, 0)
+
+    def at(self, position: e.Expr) -> e.Expr:
+        return self.start + position * self.step
+
+    def map(self, change: Callable[[e.Expr], e.Expr]) -> Range:
+        return Range(change(self.start), change(self.count), change(self.step), self.is_clamped)
+
+
+class Tiling(Value):
+    noun = "tiles(...)"
+
+    def __init__(self, whole: Range, align: e.Expr, pinned: e.Expr | None, where: Where) -> None:
+        self.whole, self.align, self.pinned, self.where = whole, align, pinned, where
+
+    def map(self, change: Callable[[e.Expr], e.Expr]) -> Tiling:
+        return Tiling(self.whole.map(change), self.align, self.pinned, self.where)
+
+
+class Items(Value):
+    """A tuple or a list. It becomes a table where a subscript is not a constant."""
+
+    noun = "a table"
+
+    def __init__(self, items: list[Value]) -> None:
+        self.items = items
+        inner = [item for item in items if isinstance(item, Items)]
+        self.size: int = len(items) + sum(max(0, item.size - 1) for item in inner)
+        self.rank: int = 1 + max([item.rank for item in inner], default=0)
+        self.table: Tensor | None = None
+
+    def map(self, change: Callable[[e.Expr], e.Expr]) -> Items:
+        return Items([item.map(change) for item in self.items])
+
+
+class Function(Value):
+    noun = "a function"
+
+    def __init__(self, node: syntax.Function, scope: Scope) -> None:
+        self.node, self.scope = node, scope
+
+
+class Builtin(Value):
+    noun = "a function"
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class Namespace(Value):
+    noun = "an imported file"
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+
+class Inert(Value):
+    """Something that can be named, but not computed with."""
+
+    def __init__(self, description: str) -> None:
+        self.description = description
+
+    def describe(self) -> str:
+        return self.description
+
+
+NOTHING = Inert("a call that returns nothing")
+
+
+def mismatch(value: Value, expected: str, where: Where) -> CompileError:
+    return CompileError.at(where, f"expected {expected}, not {value.describe()}")
+
+
+def counted(number: int, one: str, several: str = "") -> str:
+    return f"{number} {one if number == 1 else several or one + 's'}"

@@ -1,0 +1,184 @@
+"""Giving names to values: scalars, tuples, ranges and declared buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from itertools import product
+
+from kachel.dsl import expr as e
+from kachel.dsl import limits, syntax
+from kachel.dsl.checker import arithmetic, calls, expressions, ranges, tensors
+from kachel.dsl.checker.context import Context
+from kachel.dsl.checker.values import (
+    INT,
+    Items,
+    Kind,
+    Range,
+    Scalar,
+    Strength,
+    Tensor,
+    Value,
+    Variable,
+)
+from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.nodes import Node, rewrite
+from kachel.dsl.program import Assign, Buffer, Declare, Read, Role
+from kachel.dsl.types import Type
+
+
+def declare_scalar(context: Context, label: str, type: Type, where: Where) -> Buffer:
+    buffer = Buffer(context.fresh(label), type, ())
+    context.body.append(Declare(buffer, e.const(0, type), where))
+    return buffer
+
+
+def load(buffer: Buffer) -> Read:
+    return Read(buffer, (), None, None)
+
+
+def store(buffer: Buffer, value: e.Expr, where: Where) -> Assign:
+    return Assign((), load(buffer), None, value, e.TRUE, where)
+
+
+def freeze(context: Context, label: str, value: Value, where: Where) -> Value:
+    """A value that stays as it is now: what it reads is first copied to scalars."""
+
+    def hold(part: e.Expr) -> e.Expr:
+        if not ranges.has_data(part) or (isinstance(part, Read) and part.buffer in context.settled):
+            return part
+        buffer = declare_scalar(context, label, part.type, where)
+        context.body.append(store(buffer, part, where))
+        context.settled.add(buffer)
+        return load(buffer)
+
+    def hold_leaves(node: Node) -> Node | None:
+        # The arithmetic of a bound stays in sight, for proofs.
+        assert isinstance(node, e.Expr)
+        is_arithmetic = isinstance(node, e.Apply) and node.args[0].type is Type.INDEX
+        return None if is_arithmetic or isinstance(node, e.Sum) else hold(node)
+
+    if isinstance(value, Items):
+        return Items([freeze(context, label, item, where) for item in value.items])
+    if isinstance(value, Scalar):
+        return Scalar(hold(value.stored), value.kind.strength)
+    return value.map(lambda part: rewrite(part, hold_leaves))
+
+
+def bind(context: Context, name: syntax.Name, value: Value, is_typed: bool = False) -> None:
+    """Give a name its first value. It becomes a variable if its block assigns to it again."""
+    if not (context.scope.reassigned[name.word] and isinstance(value, Scalar)):
+        context.scope.values[name.word] = freeze(context, name.word, value, name.where)
+        return
+    if is_typed or not value.kind.is_weak:
+        kind = Kind(value.stored.type, value.kind.strength) if is_typed else value.kind
+        buffer = declare_scalar(context, name.word, kind.type, name.where)
+        variable = Variable(buffer, kind.strength)
+    else:
+        variable = inferred(context, name.word, (context.calls, name), value.kind)
+        context.body.append(Declare(variable.buffer, e.const(0, variable.kind.type), name.where))
+    assign(context, variable, value, name.where)
+    context.scope.values[name.word] = variable
+
+
+def inferred(context: Context, label: str, key: Hashable, first: Kind) -> Variable:
+    """A variable whose type is that of all the values assigned to it, promoted together."""
+    kind = context.hints.get(key, first)
+    return Variable(Buffer(context.fresh(label), kind.type, ()), kind.strength, key)
+
+
+def admit(context: Context, target: Tensor, value: Scalar, where: Where) -> Scalar:
+    """Widen an inferred variable for the next pass, if this value does not fit it."""
+    if not isinstance(target, Variable) or target.key is None:
+        return value
+    before = context.hints.get(target.key, target.kind)
+    after = arithmetic.promote(before, value.kind, where)
+    if after != before:
+        context.hints[target.key], context.is_stale = after, True
+    if after == target.kind:
+        return value
+    return Scalar(e.cast(value.expr, target.kind.type), target.kind.strength)
+
+
+def assign(context: Context, variable: Variable, value: Scalar, where: Where) -> None:
+    value = admit(context, variable, value, where)
+    converted = arithmetic.assignable(value, variable.kind, f"'{variable.buffer.label}'", where)
+    context.body.append(store(variable.buffer, converted, where))
+
+
+def typed(value: Value, kind: Kind, what: str, where: Where) -> Value:
+    """A scalar, or each element of a table, in a declared type."""
+    if isinstance(value, Items):
+        return Items([typed(item, kind, what, where) for item in value.items])
+    number = expressions.as_scalar(value, where)
+    strength = Strength.POSITION if kind == INT and number.kind != INT else kind.strength
+    return Scalar(arithmetic.assignable(number, kind, what, where), strength)
+
+
+def declare(context: Context, node: syntax.Declare) -> None:
+    name, where = node.name, node.name.where
+    earlier = context.scope.local(name.word)
+    if isinstance(earlier, Tensor) and earlier.buffer.role in (Role.INPUT, Role.OUTPUT):
+        if not context.calls:
+            raise CompileError.at(where, f"'{name.word}' is already an {earlier.buffer.role}")
+    head, extents = expressions.annotation(node.annotation)
+    kind = expressions.kind(context, head)
+    value: Value = Scalar(e.const(0, kind.type), kind.strength)
+    if node.value:
+        value = typed(calls.spliced(context, node.value), kind, f"'{name.word}'", node.value.where)
+    is_placed = bool(node.level or node.copies)
+    if node.value and not (extents or is_placed):
+        bind(context, name, expressions.as_scalar(value, node.value.where), is_typed=True)
+        return
+    axes = [_axis(context, name.word, extent) for extent in extents]
+    if isinstance(value, Items):
+        shape, numbers = tensors.flatten(value, where)
+        if shape != tuple(e.known(axis.count) for axis in axes):
+            message = f"these values have the shape {list(shape)}, which '{name.word}' has not"
+            raise CompileError.at(where, message)
+        is_plain = not is_placed and all(axis.start is e.ZERO for axis in axes)
+        if is_plain and all(isinstance(number.expr, e.Const) for number in numbers):
+            context.scope.values[name.word] = value
+            return
+    starts = tuple(axis.start for axis in axes)
+    buffer = Buffer(
+        context.fresh(name.word),
+        kind.type,
+        tuple(axis.length for axis in axes),
+        starts=starts if any(start is not e.ZERO for start in starts) else (),
+        level=node.level.word if node.level else None,
+        copies=_copies(context, node.copies),
+    )
+    _fill(context, buffer, freeze(context, name.word, value, where), where)
+    context.scope.values[name.word] = (Tensor if axes else Variable)(buffer, kind.strength)
+
+
+def _axis(context: Context, label: str, node: syntax.Syntax) -> Range:
+    whole = ranges.as_range(expressions.position(context, node), node.where)
+    if whole.step is not e.ONE:
+        raise CompileError.at(node.where, "a buffer cannot be declared over a range with a step")
+    frozen = freeze(context, label, whole, node.where)
+    assert isinstance(frozen, Range)
+    return frozen
+
+
+def _copies(context: Context, node: syntax.Syntax | None) -> int:
+    if node is None:
+        return 1
+    copies = e.known(expressions.index(context, node)) or 0
+    if not 1 <= copies <= limits.COPIES:
+        message = f"the number of copies must be a constant from 1 to {limits.COPIES}"
+        raise CompileError.at(node.where, message)
+    return copies
+
+
+def _fill(context: Context, buffer: Buffer, value: Value, where: Where) -> None:
+    if isinstance(value, Scalar):
+        context.body.append(Declare(buffer, value.stored, where))
+        return
+    context.body.append(Declare(buffer, e.const(0, buffer.type), where))
+    shape, numbers = tensors.flatten(value, where)
+    axes = Tensor(buffer).axes
+    for offsets, number in zip(product(*map(range, shape)), numbers, strict=True):
+        subscripts = tuple(axis.start + offset for axis, offset in zip(axes, offsets, strict=True))
+        target = Read(buffer, subscripts, None, where)
+        context.body.append(Assign((), target, None, number.stored, e.TRUE, where))

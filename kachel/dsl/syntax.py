@@ -1,0 +1,272 @@
+"""The syntax tree: a source as it was written, before any name or type is known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, dataclass_transform
+
+from kachel.dsl.errors import Where
+
+
+@dataclass_transform(eq_default=False)
+@dataclass(eq=False, repr=False)
+class Syntax:
+    """Subclasses are dataclasses that compare by identity."""
+
+    where: Where
+
+    def __init_subclass__(cls) -> None:
+        cls.__doc__ = cls.__doc__ or cls.__name__  # Or dataclass spends time composing one.
+        dataclass(eq=False, repr=False)(cls)
+
+
+class Name(Syntax):
+    word: str
+
+
+class Number(Syntax):
+    value: int | float
+
+
+class Text(Syntax):
+    parts: tuple[str, ...]
+
+
+class Sequence(Syntax):
+    """A tuple or a list."""
+
+    items: tuple[Syntax, ...]
+
+
+class Unary(Syntax):
+    op: str
+    operand: Syntax
+
+
+class Binary(Syntax):
+    left: Syntax
+    op: str
+    right: Syntax
+
+
+class Compare(Syntax):
+    """`a < b not in c` has the links `("<", b)` and `("not", "in", c)`."""
+
+    first: Syntax
+    links: tuple[tuple[Any, ...], ...]
+
+
+class Conditional(Syntax):
+    then: Syntax
+    test: Syntax
+    otherwise: Syntax
+
+
+class Guarded(Syntax):
+    """`read ?? default`."""
+
+    read: Syntax
+    default: Syntax
+
+
+class Subscript(Syntax):
+    base: Syntax
+    items: tuple[Syntax, ...]
+
+
+class Member(Syntax):
+    base: Syntax
+    name: Name
+
+
+class Call(Syntax):
+    function: Syntax
+    arguments: tuple[Syntax, ...]
+
+
+class Keyword(Syntax):
+    name: Name
+    value: Syntax
+
+
+class Clause(Syntax):
+    name: Name
+    over: Syntax
+
+
+class Filter(Syntax):
+    test: Syntax
+
+
+Clauses = tuple[Clause | Filter, ...]
+Block = tuple[Syntax, ...]
+
+
+class Generator(Syntax):
+    value: Syntax
+    clauses: Clauses
+
+
+class Assign(Syntax):
+    """`a = b = value`: the chain is the targets, then the value."""
+
+    chain: tuple[Syntax, ...]
+    clauses: Clauses | None
+
+
+class Update(Syntax):
+    """`op` is a sign such as `+=`, or the name in `max=`."""
+
+    target: Syntax
+    op: str | Name
+    value: Syntax
+    clauses: Clauses | None
+
+
+class Declare(Syntax):
+    name: Name
+    annotation: Syntax
+    level: Name | None
+    copies: Syntax | None
+    value: Syntax | None
+
+
+class Evaluate(Syntax):
+    """A call, a docstring, or `T in (...)`."""
+
+    value: Syntax
+
+
+class Require(Syntax):
+    test: Syntax
+    message: Text | None
+    clauses: Clauses | None
+
+
+class Dynamic(Syntax):
+    names: tuple[Name, ...]
+
+
+class Jump(Syntax):
+    """`break`, `continue` or `pass`."""
+
+    word: str
+
+
+class Return(Syntax):
+    value: Syntax | None
+
+
+class If(Syntax):
+    test: Syntax
+    then: Block
+    otherwise: Block | None
+
+
+class While(Syntax):
+    test: Syntax
+    body: Block
+
+
+class For(Syntax):
+    clauses: Clauses
+    body: Block
+
+
+class Parallel(Syntax):
+    clauses: Clauses
+    body: Block
+
+
+class Parameter(Syntax):
+    name: Name
+    annotation: Syntax | None
+    default: Syntax | None
+
+
+class Star(Syntax):
+    """The `*` among parameters."""
+
+
+class Function(Syntax):
+    name: Name
+    parameters: tuple[Parameter | Star, ...]
+    returns: Syntax | None
+    body: Block
+
+
+class Op(Syntax):
+    name: Name
+    parameters: tuple[Parameter | Star, ...]
+    outputs: tuple[Parameter | Star, ...]
+    body: Block
+
+
+class Import(Syntax):
+    path: tuple[Name, ...]
+    alias: Name | None
+
+
+class From(Syntax):
+    """`aliases` is empty for `import *`."""
+
+    path: tuple[Name, ...]
+    aliases: tuple[tuple[Name, Name | None], ...]
+
+
+def children(tree: object) -> Iterator[Syntax]:
+    """The nodes directly inside a node, or inside nested tuples."""
+    parts = vars(tree).values() if isinstance(tree, Syntax) else tree
+    for part in parts:  # type: ignore[attr-defined]
+        if isinstance(part, Syntax):
+            yield part
+        elif isinstance(part, tuple):
+            yield from children(part)
+
+
+def free_names(node: Syntax) -> Iterator[Name]:
+    """The names that an expression takes as values from outside itself, left to right."""
+    match node:
+        case Name():
+            yield node
+        case Generator():
+            bound: set[str] = set()
+            for part in (*node.clauses, node.value):
+                inner = part.over if isinstance(part, Clause) else part
+                yield from (name for name in free_names(inner) if name.word not in bound)
+                if isinstance(part, Clause):
+                    bound.add(part.name.word)
+        case Member(base=inner) | Keyword(value=inner):
+            yield from free_names(inner)
+        case _:
+            for child in children(node.arguments if isinstance(node, Call) else node):
+                yield from free_names(child)
+
+
+def leaves(target: Syntax) -> list[Syntax]:
+    """The single targets in what may be a tuple of them."""
+    if isinstance(target, Sequence):
+        return [leaf for item in target.items for leaf in leaves(item)]
+    return [target]
+
+
+def assigned_names(statement: Syntax) -> list[str]:
+    """The names that a statement assigns to, in the blocks inside it too."""
+    match statement:
+        case Assign():
+            targets = [leaf for target in statement.chain[:-1] for leaf in leaves(target)]
+        case Update():
+            targets = [statement.target]
+        case If() | While() | For() | Parallel():
+            return [word for child in children(statement) for word in assigned_names(child)]
+        case _:
+            return []
+    return [target.word for target in targets if isinstance(target, Name)]
+
+
+def defined_names(statement: Syntax) -> list[str]:
+    """The names that a simple statement gives a first value to."""
+    if isinstance(statement, Declare) and statement.value:
+        return [statement.name.word]
+    return assigned_names(statement) if isinstance(statement, Assign) else []
