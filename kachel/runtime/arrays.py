@@ -10,7 +10,7 @@ import numpy as np
 from kachel.dsl.program import Call
 from kachel.runtime.memory import Array, empty
 
-_MOST_OVERLAP_WORK = 100_000
+_MOST_OVERLAP_WORK: Any = 100_000  # NumPy's stubs admit only 0 and -1.
 
 
 def is_usable(array: Array) -> bool:

@@ -59,12 +59,13 @@ class Entry:
         locate(ctypes.byref(ctypes.pointer(address)))
         return _MethodDef(name.encode(), address, _METH_FASTCALL, None)
 
-    def _builtin(self, name: str, owner: object) -> Any:
+    def _builtin(self, name: str, owner: object) -> Callable[..., Any]:
         kind = ctypes.PYFUNCTYPE(
             ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
         )
         new = kind(("PyCFunction_NewEx", ctypes.pythonapi))
-        return new(ctypes.addressof(self._methods[name]), owner, None)
+        builtin: Callable[..., Any] = new(ctypes.addressof(self._methods[name]), owner, None)
+        return builtin
 
 
 @cache

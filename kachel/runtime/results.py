@@ -28,11 +28,11 @@ def result_of(program: Program, arrays: list[Any]) -> Any:
 
 
 @cache
-def _named_tuple(names: tuple[str, ...]) -> Any:
-    kind: Any = namedtuple("Outputs", names, rename=True)  # type: ignore[misc]
-    kind.__reduce__ = lambda self: (_unpickle, (names, tuple(self)))
-    return kind
+def _named_tuple(names: tuple[str, ...]) -> type[tuple[Any, ...]]:
+    """Pickle cannot find such a class by its name, so it is told how to make it again."""
+    members = {"__slots__": (), "__reduce__": lambda self: (_unpickle, (names, tuple(self)))}
+    return type("Outputs", (namedtuple("Outputs", names, rename=True),), members)
 
 
 def _unpickle(names: tuple[str, ...], values: tuple[Any, ...]) -> Any:
-    return _named_tuple(names)(*values)
+    return tuple.__new__(_named_tuple(names), values)
