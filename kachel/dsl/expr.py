@@ -296,6 +296,11 @@ def _divide(op: str, value: Expr, divisor: int) -> Expr | None:
     terms, offset = terms_of(value)
     whole = linear([(t, f // divisor) for t, f in terms if f % divisor == 0], offset // divisor)
     rest = value - whole * divisor
+    for term, factor in terms_of(rest)[0]:
+        step = known(term.step) or 1 if isinstance(term, Index) else 1
+        if step > 1 and step * factor % divisor == 0:
+            number = Apply("floordiv", (term, index(step)), Type.INDEX)
+            whole, rest = whole + number * (step * factor // divisor), rest - term * factor
     if not bounds.is_exact(rest):
         return None
     low, high = rest.interval

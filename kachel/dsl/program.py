@@ -174,6 +174,7 @@ class Parallel(Statement):
     body: Body
     accumulated: tuple[tuple[Buffer, str], ...] = ()
     """The buffers that iterations share, each with the `op` of its updates. Others are owned."""
+    line: int = 0
 
 
 @dataclass(frozen=True)
