@@ -1,0 +1,303 @@
+"""The `tile` and `linalg` stages as immutable nodes: what `reader` gives and `writer` takes.
+
+`If`, `For` and `Parallel` are those of a checked op. Subscripts count from zero and are in range
+wherever they are evaluated. Arrays of `u8` and of `bool` are arrays of `i8`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Any, TypeVar
+
+from kachel.dsl.expr import (
+    TRUE,
+    Apply,
+    Cond,
+    Const,
+    Expr,
+    Index,
+    Param,
+    known,
+    linear,
+    product,
+    terms_of,
+)
+from kachel.dsl.nodes import Node, find, rewrite
+from kachel.dsl.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.dsl.types import Type
+
+T = TypeVar("T")
+
+REGISTERS = "registers"
+"""The level of a buffer that joined statements pass values through. It takes no memory."""
+
+
+class Load(Expr):
+    buffer: Buffer
+    indices: tuple[Expr, ...] = ()
+
+    @property
+    def type(self) -> Type:
+        return self.buffer.type
+
+    def remake(self, *fields: Any) -> Expr:
+        return load(*fields)
+
+
+class Check(Expr):
+    """The value of `test`. If that is false, the call fails with fault number `fault`."""
+
+    test: Expr
+    fault: int
+    details: tuple[Expr, ...] = ()
+
+    @property
+    def type(self) -> Type:
+        return Type.BOOL
+
+    def remake(self, *fields: Any) -> Expr:
+        return TRUE if fields[0] is TRUE else Check(*fields)
+
+
+class Alloc(Statement):
+    """A local buffer lives from here to the end of the block. It is not initialised."""
+
+    buffer: Buffer
+
+
+class Store(Statement):
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+    value: Expr
+
+    @property
+    def target(self) -> Load:
+        return Load(self.buffer, self.indices)
+
+
+class Kind(StrEnum):
+    """How the iterations along an axis may be run."""
+
+    PARALLEL = "parallel"
+    """In any order: they touch different elements."""
+    REDUCTION = "reduction"
+    """In any fixed grouping: where they meet, they update with an associative operation."""
+    ORDERED = "ordered"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The register tile of a statement. Its loops nest in the order of its axes."""
+
+    steps: tuple[int, ...]
+    """How many iterations along each axis one pass through the loop body does."""
+    vector: int | None = None
+    """The position of the axis that runs along the lanes."""
+    lanes: int = 1
+
+
+class Generic(Statement):
+    """A `linalg.generic`: scalar statements run at each point of a box."""
+
+    axes: tuple[Index, ...]
+    kinds: tuple[Kind, ...]
+    body: Body
+    line: int = 0
+    schedule: Schedule | None = None
+    joined: bool = False
+    """Whether it runs in the same loops as the one before, whose parallel axes it shares."""
+
+    def axes_of(self, *kinds: Kind) -> tuple[Index, ...]:
+        return tuple(a for a, kind in zip(self.axes, self.kinds, strict=True) if kind in kinds)
+
+    @property
+    def parallel(self) -> tuple[Index, ...]:
+        return self.axes_of(Kind.PARALLEL)
+
+    @property
+    def serial(self) -> tuple[Index, ...]:
+        return self.axes_of(Kind.REDUCTION, Kind.ORDERED)
+
+
+class Once(Statement):
+    """Work on bound inputs alone. It runs before the first call, and what it writes is kept."""
+
+    body: Body
+
+
+@dataclass(frozen=True)
+class TileSize:
+    param: Param
+    align: int
+    pinned: int | None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    arguments: tuple[Buffer, ...]
+    params: tuple[Param, ...]
+    bound: frozenset[Buffer]
+    tiles: tuple[TileSize, ...]
+    """Those not yet solved."""
+    body: Body
+
+    def with_body(self, body: Iterable[Statement]) -> Kernel:
+        return replace(self, body=tuple(body))
+
+
+def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
+    """A buffer with no strides of its own is laid out row by row."""
+    shape = buffer.shape
+    return buffer.strides or tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def address(access: Load | Store) -> Expr:
+    """The offset of an element in its buffer."""
+    pairs = zip(access.indices, strides_of(access.buffer), strict=True)
+    offset = linear((index * stride, 1) for index, stride in pairs)
+    while whole := _rejoin(offset):
+        offset = whole
+    return offset
+
+
+def _rejoin(offset: Expr) -> Expr | None:
+    """Undo a division: `t // 7 * 7 + t % 7` is `t`."""
+    terms = dict(terms_of(offset)[0])
+    for term, factor in terms.items():
+        if isinstance(term, Apply) and term.op == "mod" and (divisor := known(term.args[1])):
+            quotient = term.args[0] // divisor
+            if terms.get(quotient) == factor * divisor:
+                return offset + (term.args[0] - quotient * divisor - term) * factor
+    return None
+
+
+def load(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
+    """An element; that of a table is folded if it can be."""
+    element = Load(buffer, indices)
+    if buffer.values and isinstance(offset := address(element), Const):
+        return buffer.values[int(offset.value) % len(buffer.values)]
+    return element
+
+
+def pointwise(axes: Iterable[Index], store: Store, line: int = 0) -> Statement:
+    """One store at each point, to different elements."""
+    axes = tuple(axes)
+    return Generic(axes, (Kind.PARALLEL,) * len(axes), (store,), line) if axes else store
+
+
+def loops(axes: Iterable[Index], body: Body) -> Body:
+    for axis in reversed(tuple(axes)):
+        body = (For(axis, body),)
+    return body
+
+
+def groups(body: Body) -> Iterator[Statement | tuple[Generic, ...]]:
+    """The statements of a block, with each run of joined generics as one item."""
+    run: list[Generic] = []
+    for statement in body:
+        if run and not (isinstance(statement, Generic) and statement.joined):
+            yield tuple(run)
+            run = []
+        if isinstance(statement, Generic):
+            run.append(statement)
+        else:
+            yield statement
+    if run:
+        yield tuple(run)
+
+
+def join(members: Iterable[Generic]) -> tuple[Generic, ...]:
+    return tuple(member.but(joined=bool(position)) for position, member in enumerate(members))
+
+
+def accesses(tree: Any) -> list[Load]:
+    """The elements that are read or written."""
+    return list(dict.fromkeys([*find(tree, Load), *(s.target for s in find(tree, Store))]))
+
+
+def redirect(tree: T, moves: Mapping[Buffer, Callable[[tuple[Expr, ...]], Load]]) -> T:
+    """Send the accesses to some buffers elsewhere. Each move maps subscripts to the new element."""
+
+    def rule(node: Node) -> Node | None:
+        if node.names.isdisjoint(moves):
+            return node
+        if isinstance(node, Load | Store) and node.buffer in moves:
+            element = moves[node.buffer](rewrite(node.indices, rule))
+            if isinstance(node, Load):
+                return element
+            return Store(element.buffer, element.indices, rewrite(node.value, rule))
+        return None
+
+    return rewrite(tree, rule)
+
+
+def bodies(statement: Statement) -> tuple[Body, ...]:
+    if isinstance(statement, If):
+        return statement.then, statement.otherwise
+    return (statement.body,) if isinstance(statement, For | Parallel | Generic | Once) else ()
+
+
+def map_bodies(statement: Statement, change: Callable[[Body], Iterable[Statement]]) -> Statement:
+    names = ("then", "otherwise") if isinstance(statement, If) else ("body",)
+    changes = {
+        name: tuple(change(body)) for name, body in zip(names, bodies(statement), strict=False)
+    }
+    return statement.but(**changes) if changes else statement
+
+
+def indices_of(statement: Statement) -> tuple[Index, ...]:
+    """The variables that a statement loops over."""
+    match statement:
+        case For():
+            return (statement.index,)
+        case Parallel():
+            return statement.indices
+        case Generic():
+            return statement.axes
+    return ()
+
+
+def walk(
+    body: Iterable[Statement], around: tuple[Statement, ...] = ()
+) -> Iterator[tuple[Statement, tuple[Statement, ...]]]:
+    """Every statement in order, with those that enclose it."""
+    for statement in body:
+        yield statement, around
+        for inner in bodies(statement):
+            yield from walk(inner, (*around, statement))
+
+
+def written(body: Iterable[Statement]) -> frozenset[Buffer]:
+    return frozenset(inner.buffer for inner, _ in walk(body) if isinstance(inner, Store))
+
+
+def loaded(tree: Any) -> frozenset[Buffer]:
+    return frozenset(element.buffer for element in find(tree, Load))
+
+
+def always_evaluated(value: Expr, opaque: type | tuple[type, ...] = ()) -> list[Expr]:
+    """The parts of an expression that no conditional can skip, not looking inside `opaque` ones."""
+    seen: dict[Expr, None] = {}
+    stack = [value]
+    while stack:
+        part = stack.pop()
+        if part not in seen:
+            seen[part] = None
+            if isinstance(part, Cond):
+                stack.append(part.test)
+            elif not part.is_name and not isinstance(part, opaque):
+                stack += [child for child in part.children[::-1] if isinstance(child, Expr)]
+    return list(seen)
+
+
+def update_of(store: Store) -> tuple[str, Expr] | None:
+    """The operation and the operand, if a store combines the element with a value."""
+    match store.value:
+        case Apply("fma", (left, right, own), type) if own is store.target:
+            return "add", Apply("mul", (left, right), type)
+        case Apply("add" | "mul" | "min" | "max" | "and" | "or" | "xor" as op, (own, operand)):
+            return (op, operand) if own is store.target else None
+    return None

@@ -1,0 +1,80 @@
+"""Reductions in terms of updates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kachel.dsl.errors import Where
+from kachel.dsl.expr import (
+    ZERO,
+    Apply,
+    Expr,
+    Index,
+    all_of,
+    apply,
+    cast,
+    cond,
+    const,
+    factors_of,
+    identity_of,
+    index,
+    maximum,
+)
+from kachel.dsl.nodes import substitute
+from kachel.dsl.program import Assign, Buffer, Declare, Read, Reduce, Role
+from kachel.dsl.types import Type
+
+_LABELS = {"add": "sum", "mul": "prod", "and": "all", "or": "any"}
+
+
+def accumulator_type(type: Type) -> Type:
+    """Indices and bools accumulate as plain integers, whose updates every pass recognises."""
+    return {Type.INDEX: Type.I64, Type.BOOL: Type.I32}.get(type, type)
+
+
+def as_updates(
+    node: Reduce, axes: tuple[Index, ...], fresh: Callable[[str], str], where: Where
+) -> tuple[Declare, Assign]:
+    """A buffer over `axes`, and the update that leaves the reduction in it."""
+    value = cast(node.value, accumulator_type(node.type))
+    shape = tuple(maximum(axis.stop, 0) for axis in axes)
+    result = Buffer(fresh(_LABELS.get(node.op, node.op)), value.type, shape)
+    start, condition = identity_of(node.op, value.type), node.condition
+    if node.op == "add" and (entries := _table_entries(value)):
+        nonzero = all_of(apply("ne", entry, const(0, entry.type)) for entry in entries)
+        condition = cond(condition, nonzero, const(False, Type.BOOL))
+        start = const(-0.0, value.type)  # Unlike 0.0, adding it is no operation at all.
+    # The same reduction may be emitted twice, once inside the other.
+    own = {axis: axis for axis in node.axes}
+    for axis in node.axes:
+        own[axis] = Index(fresh(axis.label), substitute(axis.stop, own))
+    value, condition = substitute((value, condition), own)
+    update = Assign((*axes, *own.values()), Read(result, axes), node.op, value, condition, where)
+    return Declare(result, start, where), update
+
+
+def _table_entries(value: Expr) -> list[Expr]:
+    """The factors of a product that come from constant tables."""
+
+    def from_table(factor: Expr) -> bool:
+        while isinstance(factor, Apply) and factor.op == "cast":
+            factor = factor.args[0]
+        return isinstance(factor, Read) and factor.buffer.role is Role.TABLE
+
+    factors = factors_of(value)
+    return [factor for factor in factors if from_table(factor)] if len(factors) > 1 else []
+
+
+def find_position(node: Reduce, reduce: Callable[[Reduce], Expr]) -> Expr:
+    """`argmax` or `argmin` as two plain reductions: the best value, then its first position."""
+    (axis,) = node.axes
+    value = cast(node.value, Type.I32) if node.value.type is Type.BOOL else node.value
+    best = reduce(Reduce(node.op.removeprefix("arg"), node.axes, value, node.condition))
+    is_best = apply("or", apply("eq", value, best), apply("ne", value, value))
+    type = Type.I32 if axis.stop.interval[1] < 2**31 else Type.I64
+    nowhere = identity_of("min", type)
+    first = reduce(
+        Reduce("min", node.axes, cond(is_best, cast(axis, type), nowhere), node.condition)
+    )
+    position = cast(first, Type.INDEX) + (node.start or ZERO)
+    return cond(apply("eq", first, nowhere), index(-1), position)

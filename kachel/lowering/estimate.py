@@ -1,0 +1,72 @@
+"""Numbers for what is only known at run time, to plan with. Nothing here affects a result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+
+from kachel.dialect.kernel import Load, Store, indices_of, walk
+from kachel.dsl import bounds
+from kachel.dsl.expr import Apply, Cond, Const, Expr, Index, Param, Sum
+from kachel.dsl.nodes import find
+from kachel.dsl.program import Buffer, Statement
+from kachel.dsl.scalars import compute
+from kachel.dsl.types import Type
+
+Sizes = Mapping[Param, int]
+
+_UNKNOWN_LENGTH = 32
+
+
+def typical(value: Expr, sizes: Sizes | None = None) -> int:
+    """An extent in the first iteration of every loop, with each dynamic size in mid-range."""
+    result = _guess(value, sizes or {})
+    return min(_UNKNOWN_LENGTH, bounds.span_of(value)[1]) if result is None else result
+
+
+def _guess(value: Expr, sizes: Sizes) -> int | None:
+    match value:
+        case Const():
+            return int(value.value)
+        case Param(limits=(low, high)):
+            return sizes.get(value) or int(math.copysign(math.sqrt(abs(low * high)), high))
+        case Index():
+            return 0
+        case Sum(terms, offset):
+            parts = [_guess(term, sizes) for term, _ in terms]
+            known = [
+                part * f for part, (_, f) in zip(parts, terms, strict=True) if part is not None
+            ]
+            return offset + sum(known) if len(known) == len(parts) else None
+        case Apply(op, args, Type.INDEX) if args[0].type is Type.INDEX:
+            operands = [part for arg in args if (part := _guess(arg, sizes)) is not None]
+            if len(operands) == len(args) and (operands[-1] or op not in ("floordiv", "mod")):
+                result = compute(op, list(operands), Type.INDEX)
+                return None if result is None else int(result)
+        case Cond():
+            return _guess(value.then, sizes)
+    return None
+
+
+def trips(indices: Iterable[Index], sizes: Sizes | None = None) -> int:
+    """How often a body runs. A loop with no end in sight, a `while`, counts as a short one."""
+    counts = (-(-typical(i.stop, sizes) // max(1, typical(i.step, sizes))) for i in indices)
+    return math.prod(max(1, count) if count < 2**60 else _UNKNOWN_LENGTH for count in counts)
+
+
+def loop_indices(statements: Iterable[Statement]) -> list[Index]:
+    return [index for statement in statements for index in indices_of(statement)]
+
+
+def size_of(buffer: Buffer, sizes: Sizes | None = None) -> int:
+    """In bytes."""
+    return math.prod(max(0, typical(e, sizes)) for e in buffer.shape) * buffer.type.bytes
+
+
+def operations(body: Iterable[Statement]) -> int:
+    """Roughly how many scalar operations a block does."""
+    return sum(
+        trips(loop_indices(around)) * (1 + len(find(store.value, Apply)) + len(find(store, Load)))
+        for store, around in walk(body)
+        if isinstance(store, Store)
+    )

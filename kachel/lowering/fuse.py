@@ -1,0 +1,111 @@
+"""Join neighbouring statements that pass elements to each other point by point."""
+
+from __future__ import annotations
+
+from kachel.dialect.access import determined
+from kachel.dialect.kernel import (
+    Alloc,
+    Generic,
+    Kernel,
+    Load,
+    Store,
+    accesses,
+    join,
+    map_bodies,
+    written,
+)
+from kachel.dsl.expr import Expr, Index, maximum
+from kachel.dsl.nodes import find, substitute
+from kachel.dsl.program import Body, Buffer, Statement
+
+_MOST_MEMBERS = 48
+
+
+def fuse(kernel: Kernel) -> Kernel:
+    """Give such statements the same parallel axes, and mark them as joined.
+
+    Before:  sum[a, b] = 0;  sum[m, n] += x[m, k] * w[k, n];  y[i, j] = max(sum[i, j], 0)
+    After:   for i, j: (sum[i, j] = 0;  sum[i, j] += x[i, k] * w[k, j];  y[i, j] = ...)
+    """
+    return kernel.with_body(_block(kernel.body))
+
+
+def _block(body: Body) -> Body:
+    result: list[Statement] = []  # In reverse, like the two below.
+    group: list[Generic] = []
+    allocs: list[Statement] = []
+
+    def close() -> None:
+        result.extend([*join(group[::-1])[::-1], *allocs])
+        group.clear()
+        allocs.clear()
+
+    for statement in reversed(body):
+        if isinstance(statement, Alloc) and group and statement.buffer.shape:
+            allocs.append(statement)
+        elif not isinstance(statement, Generic):
+            close()
+            result.append(map_bodies(statement, _block))
+        elif group and (member := _as_member(statement, group)):
+            group.append(member)
+        else:
+            close()
+            group.append(statement)
+    close()
+    return tuple(result[::-1])
+
+
+def accumulates_in_place(generic: Generic) -> bool:
+    """Whether each element written stays put while the serial axes run."""
+    stores = find(generic.body, Store)
+    return all(store.target.names.isdisjoint(generic.serial) for store in stores)
+
+
+def _as_member(producer: Generic, group: list[Generic]) -> Generic | None:
+    """The producer on the group's axes, if it may run in the group's loops."""
+    axes = group[0].parallel
+    if not axes or len(producer.parallel) != len(axes) or len(group) >= _MOST_MEMBERS:
+        return None
+    if not (accumulates_in_place(producer) and accumulates_in_place(group[0])):
+        return None
+    theirs = accesses([member.body for member in group])
+    changed = written([producer, *group])
+    for own in accesses(producer.body):
+        other = next((e for e in theirs if e.buffer is own.buffer and e.buffer in changed), None)
+        if other and (renaming := _renaming(own, other, producer.parallel, axes)):
+            member = _reordered(substitute(producer, renaming), axes)
+            return member if _meet_pointwise(accesses(member.body), theirs, changed, axes) else None
+    return None
+
+
+def _renaming(
+    own: Load, other: Load, own_axes: tuple[Index, ...], axes: tuple[Index, ...]
+) -> dict[Index, Expr] | None:
+    renaming: dict[Index, Expr] = {}
+    for left, right in zip(own.indices, other.indices, strict=True):
+        lefts, rights = (
+            [a for a in own_axes if a in left.names],
+            [a for a in axes if a in right.names],
+        )
+        for one, another in zip(lefts, rights, strict=False):
+            if maximum(one.stop, 0) is maximum(another.stop, 0):
+                renaming[one] = another
+    return renaming if len(set(renaming.values())) == len(axes) else None
+
+
+def _reordered(generic: Generic, parallel: tuple[Index, ...]) -> Generic:
+    axes = parallel + generic.serial
+    kinds = tuple(generic.kinds[generic.axes.index(axis)] for axis in axes)
+    return generic.but(axes=axes, kinds=kinds)
+
+
+def _meet_pointwise(
+    own: list[Load], theirs: list[Load], changed: frozenset[Buffer], axes: tuple[Index, ...]
+) -> bool:
+    for buffer in changed & {e.buffer for e in own} & {e.buffer for e in theirs}:
+        elements = {element for element in own + theirs if element.buffer is buffer}
+        element = next(iter(elements))
+        if len(elements) > 1 or len(determined(element.indices, axes)) < len(axes):
+            return False
+    ranges = [axis.stop for element in own + theirs for axis in find(element, Index)]
+    return all(stop.names.isdisjoint(changed) for stop in ranges)

@@ -1,0 +1,147 @@
+"""Solve the sizes of the program's own `tiles`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from kachel.dialect.kernel import Alloc, Generic, Kernel, TileSize, bodies, groups, indices_of, walk
+from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.expr import Index, Param, index
+from kachel.dsl.nodes import substitute
+from kachel.dsl.program import Body, Buffer, Parallel, Statement
+from kachel.hardware import Hardware
+from kachel.lowering.cache_tile import budget, fetch_cycles, home_level, makespan, rate_for
+from kachel.lowering.estimate import Sizes, size_of, trips, typical
+from kachel.lowering.placement import overflow
+from kachel.lowering.private import private_buffers
+from kachel.lowering.register_tile import RegisterTile, best_tiles, cycles
+from kachel.lowering.work import Work, describe
+
+_FIRST_GUESS = 192
+_STATEMENT_CYCLES = 30
+
+
+def solve_tile_sizes(
+    kernel: Kernel, hardware: Hardware, places: Mapping[str, Where]
+) -> tuple[Kernel, dict[Param, int]]:
+    """Replace each `tile.size` by the constant that the cost model likes best.
+
+    Larger tiles fetch shared operands less often; smaller ones keep buffers near and cores even.
+    """
+    loops = {i.step: i for s, _ in walk(kernel.body) for i in indices_of(s)}
+    tiles = [tile for tile in kernel.tiles if tile.param in loops]
+    sizes = {tile.param: tile.pinned or tile.align for tile in kernel.tiles}
+    if problem := overflow(kernel.body, sizes, hardware):
+        buffer, message, notes = problem
+        raise CompileError.at(
+            places[buffer.name], message, *notes, *_advice(kernel, sizes, hardware)
+        )
+    free = [tile for tile in tiles if not tile.pinned]
+    if free:
+        guess = {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}
+        model = _Model(kernel, guess, hardware)
+        for _ in range(3):
+            before = dict(sizes)
+            for tile in reversed(free):
+                options = model.sizes_for(
+                    tile, loops[tile.param], {**guess, **sizes, **{t.param: 2**40 for t in free}}
+                )
+                trials = [{**sizes, tile.param: size} for size in options]
+                fitting = (trial for trial in trials if not overflow(kernel.body, trial, hardware))
+                sizes = min(fitting, key=model.cycles, default=sizes)
+            if sizes == before:
+                break
+    body = substitute(kernel.body, {param: index(size) for param, size in sizes.items()})
+    return replace(kernel, tiles=(), body=body), {tile.param: sizes[tile.param] for tile in tiles}
+
+
+def _advice(kernel: Kernel, sizes: Sizes, hardware: Hardware) -> Iterator[str]:
+    for tile in kernel.tiles:
+        low, high = 0, (tile.pinned or 0) // tile.align
+        while low < high:
+            middle = (low + high + 1) // 2
+            fits = not overflow(kernel.body, {**sizes, tile.param: middle * tile.align}, hardware)
+            low, high = (middle, high) if fits else (low, middle - 1)
+        if low:
+            name = tile.param.label
+            yield f"{name} is pinned to {tile.pinned}; the largest size that fits is {low * tile.align}"
+
+
+@dataclass(frozen=True)
+class _Group:
+    work: Work
+    registers: RegisterTile
+
+
+class _Model:
+    def __init__(self, kernel: Kernel, guess: Sizes, hardware: Hardware) -> None:
+        self.body, self.hardware = kernel.body, hardware
+        self.groups: dict[tuple[Generic, ...], _Group] = {}
+        self.private: set[Buffer] = set()
+        blocks = [kernel.body, *(body for s, _ in walk(kernel.body) for body in bodies(s))]
+        for block in blocks:
+            for group, private in private_buffers(block).items():
+                self.private |= private
+                if not all(member.names.isdisjoint(guess) for member in group):
+                    work = describe(group, private, guess)
+                    self.groups[group] = _Group(work, best_tiles(work, hardware)[0][1])
+        inner = (s for s, around in walk(kernel.body) if around and isinstance(s, Alloc))
+        self.local = {alloc.buffer for alloc in inner} - self.private
+
+    def sizes_for(self, tile: TileSize, loop: Index, largest: Sizes) -> list[int]:
+        extent = max(1, typical(loop.stop, largest))
+        steps = {
+            group.registers.step(axis)
+            for group in self.groups.values()
+            for axis in group.work.extents
+            if tile.param in axis.stop.names
+        }
+        counts = {base << shift for base in (1, 3) for shift in range(extent.bit_length() + 1)}
+        sizes = {tile.align << shift for shift in range(4)}
+        for step in {1, *sorted(steps)[-2:], math.lcm(*steps)}:
+            unit = math.lcm(step, tile.align)
+            units = -(-extent // unit)
+            sizes |= {unit * -(-units // count) for count in counts | {self.hardware.cores}}
+            sizes |= {unit * count for count in counts if count < min(units, 16)}
+        return sorted(sizes)
+
+    def cycles(self, sizes: Sizes) -> float:
+        near = sum(size_of(buffer, sizes) * buffer.copies for buffer in self.local)
+        pressure = max(1, near / budget(home_level(self.hardware))) ** 0.5
+        return pressure * self.block(
+            self.body, sizes, rate_for(near, self.hardware), self.hardware.cores
+        )
+
+    def block(self, body: Body, sizes: Sizes, rate: float, cores: int) -> float:
+        return sum(
+            self.statement(item, sizes, rate, cores)
+            if isinstance(item, Statement)
+            else self.group(item, sizes, rate) / cores
+            for item in groups(body)
+        )
+
+    def statement(self, statement: Statement, sizes: Sizes, rate: float, cores: int) -> float:
+        indices = indices_of(statement)
+        shares = isinstance(statement, Parallel)
+        each = sum(self.block(b, sizes, rate, 1 if shares else cores) for b in bodies(statement))
+        count = trips(indices, sizes)
+        whole = math.prod(max(1, typical(i.stop, sizes) / typical(i.step, sizes)) for i in indices)
+        total = each * (0.75 * min(whole, count) + 0.25 * count)
+        return makespan(count, each, total, cores) if shares else total
+
+    def group(self, members: tuple[Generic, ...], sizes: Sizes, rate: float) -> float:
+        if members not in self.groups:
+            return _STATEMENT_CYCLES
+        work, registers = self.groups[members].work, self.groups[members].registers
+        extents = {axis: max(1, typical(axis.stop, sizes)) for axis in work.extents}
+        total = _STATEMENT_CYCLES + cycles(work, registers, extents, self.hardware)
+        for access in (a for part in work.parts for o in part.operands for a in o.accesses):
+            runs = access.runs(extents)
+            if access.buffer in self.local:
+                total += math.prod(runs) / rate
+            else:
+                far = rate_for(size_of(access.buffer, sizes), self.hardware)
+                total += 0.5 * fetch_cycles(runs, min(far, home_level(self.hardware).rate))
+        return total

@@ -1,0 +1,84 @@
+"""Operations that LLVM would do slowly, wrongly or by a call, in terms of those it does well."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from pathlib import Path
+
+from kachel.dialect.operations import native
+from kachel.dsl.expr import Apply, Const, Expr, Param, apply, cast, cond, const
+from kachel.dsl.module import Module, load_module
+from kachel.dsl.nodes import substitute
+from kachel.dsl.types import Type
+
+IN_PRELUDE = frozenset({"exp", "log", "sin", "cos", "tanh", "erf"})
+
+_ARGUMENT = Param("argument", Type.F32)
+
+
+def refined(node: Apply) -> Expr | None:
+    op, value = node.op, node.args[0]
+    if op == "cast":
+        return _converted(value, node.type)
+    if not node.type.is_float:
+        return None
+    if op in IN_PRELUDE and node.type is Type.F32:
+        return substitute(_function(op), {_ARGUMENT: value})
+    if op in ("min", "max"):
+        return _extreme(op, *node.args)
+    return None
+
+
+@cache
+def _prelude() -> Module:
+    return load_module(Path(__file__).parent.parent / "prelude.tile")
+
+
+@cache
+def _function(name: str) -> Expr:
+    return _prelude().function(f"{name}_f32", _ARGUMENT)
+
+
+def _extreme(op: str, left: Expr, right: Expr) -> Expr:
+    """A comparison with a NaN is false and picks `right`, so only `left` needs a test."""
+    if isinstance(right, Const):
+        left, right = right, left
+    best = cond(apply("lt", *((left, right) if op == "min" else (right, left))), left, right)
+    if isinstance(left, Const) and not math.isnan(left.value):
+        return best
+    return cond(apply("ne", left, left), left, best)
+
+
+def _converted(value: Expr, to: Type) -> Expr | None:
+    source = value.type
+    if source.is_float and to.is_float and Type.F32 not in (source, to):
+        single = _rounded_to_odd(value) if source is Type.F64 else Apply("cast", (value,), Type.F32)
+        return Apply("cast", (single,), to)
+    if (source, to) == (Type.BF16, Type.F32):
+        bits = native("arith.extui", _bits(value, Type.I16), type=Type.I32)
+        return _bits(native("arith.shli", bits, _word(16)), Type.F32)
+    if (source, to) == (Type.F32, Type.BF16):  # The instruction for this flushes denormals.
+        bits = _bits(value, Type.I32)
+        odd = apply("and", native("arith.shrui", bits, _word(16)), _word(1))
+        nearest = apply("add", apply("add", bits, _word(0x7FFF)), odd)
+        rounded = cond(apply("ne", value, value), apply("or", bits, _word(1 << 22)), nearest)
+        return _bits(cast(native("arith.shrui", rounded, _word(16)), Type.I16), Type.BF16)
+    return None
+
+
+def _rounded_to_odd(value: Expr) -> Expr:
+    """An `f32` that rounds to a half type as the `f64` itself would."""
+    nearest = Apply("cast", (value,), Type.F32)
+    back = Apply("cast", (nearest,), Type.F64)
+    too_large = apply("lt", apply("abs", value), apply("abs", back))
+    truncated = apply("sub", _bits(nearest, Type.I32), cast(too_large, Type.I32))
+    return _bits(apply("or", truncated, cast(apply("ne", back, value), Type.I32)), Type.F32)
+
+
+def _word(value: int) -> Expr:
+    return const(value, Type.I32)
+
+
+def _bits(value: Expr, type: Type) -> Expr:
+    return Apply("bitcast", (value,), type)

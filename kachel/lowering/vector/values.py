@@ -1,0 +1,240 @@
+"""Expressions as scalar and vector ops. A value is a vector only if its lanes can differ.
+
+There are no branches here: a conditional computes both arms, and a mask keeps the arm that is not
+taken from touching memory or raising.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+
+from kachel.dialect.kernel import Check, Load
+from kachel.dialect.operations import spelling
+from kachel.dialect.text import commas, operation, region
+from kachel.dsl import bounds
+from kachel.dsl.expr import ZERO, Apply, Cond, Const, Expr, Index, Param, Sum, known, terms_of
+from kachel.dsl.nodes import Node
+from kachel.dsl.types import Type
+from kachel.lowering.vector.builder import Builder, Value, shaped
+from kachel.lowering.vector.lanes import Across
+from kachel.lowering.vector.maths import IN_PRELUDE, refined
+
+FAIL = "kachel.fail"
+
+_LIBRARY_CALLS = frozenset({"math.powf", "arith.remf", *(f"math.{name}" for name in IN_PRELUDE)})
+_DIVISIONS = frozenset({"arith.divui", "arith.remui", "arith.divsi", "arith.remsi"})
+
+
+@dataclass(frozen=True)
+class Active:
+    """The lanes that evaluate something: the first `count` of `lane`, and of those, `mask`."""
+
+    lane: Index | None = None
+    count: Expr | None = None
+    mask: Value | None = None
+
+    @property
+    def lanes(self) -> int:
+        return known(self.lane.stop) or 0 if self.lane else 0
+
+
+class Values:
+    def __init__(
+        self,
+        builder: Builder,
+        param: Callable[[Param], Value],
+        load: Callable[[Load, Active], Value],
+    ) -> None:
+        self.builder, self.param, self.load = builder, param, load
+        self.given: dict[Node, Value] = {}
+        """The loop variables and the scalars."""
+        self.done: dict[tuple[Expr, Active], Value] = {}
+
+    def forget(self) -> None:
+        """Called for each statement, as the last one may have changed what expressions read."""
+        self.done = {}
+
+    def under(self, where: Active, test: Value) -> Active:
+        return replace(where, mask=self.builder.both(where.mask, test))
+
+    def mask(self, where: Active) -> Value | None:
+        """The mask of a vector access."""
+        if where.lane is None or where.count is None or where.count is where.lane.stop:
+            return where.mask
+        if (count := known(where.count)) is not None:
+            first = self.builder.vector([at < count for at in range(where.lanes)], Type.BOOL)
+        else:
+            ends = [self.narrow(end, Active(where.lane)) for end in (where.lane, where.count)]
+            first = self.builder.op("arith.cmpi slt,", *ends)
+        return self.builder.both(where.mask, first)
+
+    def named(self, value: Value) -> Param:
+        """An expression that stands for a value."""
+        name = Param(f"value{value}", value.type)
+        self.given[name] = value
+        return name
+
+    def __call__(self, node: Expr, where: Active) -> Value:
+        if (value := self.done.get((node, where))) is None:
+            value = self.done[node, where] = self.compute(node, where)
+        return value
+
+    def compute(self, node: Expr, where: Active) -> Value:
+        builder = self.builder
+        match node:
+            case Const():
+                return builder.constant(node.value, node.type)
+            case Index() if node is where.lane:
+                return builder.vector(range(where.lanes), Type.INDEX)
+            case Index():
+                return self.given[node]
+            case Param():
+                return self.given.get(node) or self.param(node)
+            case Sum(terms, offset):
+                return self.total(((self(term, where), f) for term, f in terms), offset, Type.INDEX)
+            case Apply():
+                return self.apply(node, where)
+            case Cond(test, then, otherwise):
+                holds = self(test, where)
+                taken = self.arm(then, where, holds, negated=False)
+                return builder.select(holds, taken, self.arm(otherwise, where, holds, negated=True))
+            case Load():
+                return self.load(node, where)
+            case Check():
+                return self.check(node, where)
+            case Across(op, value, lanes):
+                return self.across(op, builder.spread(self(value, where), lanes))
+        raise AssertionError(node)
+
+    def arm(self, node: Expr, where: Active, test: Value, negated: bool) -> Value:
+        if self.is_harmless(node, where):
+            return self(node, where)
+        return self(node, self.under(where, self.builder.negate(test) if negated else test))
+
+    def is_harmless(self, node: Expr, where: Active) -> bool:
+        """Whether an arm needs no mask: all that could fault or take long is computed already."""
+        seen, stack = set(), [node]
+        while stack:
+            part = stack.pop()
+            if part in seen or part.is_name or (part, where) in self.done:
+                continue
+            if isinstance(part, Check) or (isinstance(part, Load) and part.indices):
+                return False
+            if isinstance(part, Apply) and (part.op in IN_PRELUDE or part.op == "pow"):
+                return False
+            seen.add(part)
+            stack += [child for child in part.children if isinstance(child, Expr)]
+        return True
+
+    def total(self, terms: Iterable[tuple[Value, int]], offset: int, type: Type) -> Value:
+        """Outer terms first, so that their sum leaves the inner loops, and the constant last."""
+        builder, result = self.builder, None
+        for value, factor in sorted(terms, key=lambda term: (term[0].lanes, term[0].depth)):
+            scaled = (
+                value
+                if factor == 1
+                else builder.op("arith.muli", value, builder.constant(factor, type))
+            )
+            result = builder.op("arith.addi", result, scaled) if result else scaled
+        if result and not offset:
+            return result
+        last = builder.constant(offset, type)
+        return builder.op("arith.addi", result, last) if result else last
+
+    def narrow(self, node: Expr, where: Active) -> Value:
+        """The low 32 bits of an index, which take half the registers."""
+
+        def term(part: Expr) -> Value:
+            if part is where.lane:
+                return self.builder.vector(range(where.lanes), Type.I32)
+            return self.builder.op("arith.index_cast", self(part, where), type=Type.I32)
+
+        terms, offset = terms_of(node)
+        return self.total(((term(part), factor) for part, factor in terms), offset, Type.I32)
+
+    def apply(self, node: Apply, where: Active) -> Value:
+        builder, source = self.builder, node.args[0].type
+        name = refined(node) or spelling(node)
+        if isinstance(name, Expr):
+            return self(name, where)
+        if (
+            source is Type.INDEX
+            and where.lane in node.names
+            and all(map(_is_small, (node, *node.args)))
+        ):
+            if node.type is Type.BOOL:
+                return builder.op(name, *(self.narrow(arg, where) for arg in node.args))
+            if name in _DIVISIONS and known(node.args[1]):
+                result = builder.op(name, *(self.narrow(arg, where) for arg in node.args))
+                return builder.op("arith.index_cast", result, type=Type.INDEX)
+        operands = [self(arg, where) for arg in node.args]
+        if name == "arith.bitcast" and source.bytes < 4:
+            return replace(operands[0], type=node.type)
+        if Type.F16 in (source, node.type):
+            return self.half(operands[0], node.type)
+        if name in _DIVISIONS and not known(node.args[1]):  # A lane out of use must not trap.
+            zero, one = builder.constant(0, source), builder.constant(1, source)
+            operands[1] = builder.select(
+                builder.op("arith.cmpi eq,", operands[1], zero), one, operands[1]
+            )
+        if name in _LIBRARY_CALLS and where.mask:
+            lanes = max(operand.lanes for operand in operands)
+            operands = [builder.spread(operand, lanes) for operand in operands]
+            text = operation(name, list(map(str, operands)), operands[0].mlir, "")
+            return builder.guarded(where.mask, text, node.type, lanes, operands)
+        return builder.op(name, *operands, type=node.type)
+
+    def half(self, value: Value, to: Type) -> Value:
+        """Convert between `f32` and the bits of an `f16`."""
+        half, bits, single = (shaped(name, value.lanes) for name in ("f16", "i16", "f32"))
+        steps = [("arith.truncf", single, half), ("arith.bitcast", half, bits)]
+        if to is Type.F32:
+            steps = [("arith.bitcast", bits, half), ("arith.extf", half, single)]
+        for name, before, after in steps:
+            value = self.builder.emit(
+                operation(name, [value.name], before, after), to, value.lanes, [value]
+            )
+        return value
+
+    def across(self, op: str, value: Value) -> Value:
+        while value.lanes > 1:
+            half = value.lanes // 2
+            parts = [self.builder.shuffle(value, value, range(at, at + half)) for at in (0, half)]
+            value = self(Apply(op, tuple(map(self.named, parts)), value.type), Active())
+        return self.builder.extract(value, self.builder.index(0))
+
+    def check(self, node: Check, where: Active) -> Value:
+        builder = self.builder
+        test = self(node.test, where)
+        details = [self(detail, where) for detail in (*node.details, ZERO, ZERO, ZERO)[:3]]
+        varies = test.lanes or any(detail.lanes for detail in details)
+        bad = builder.both(self.mask(where) if varies else where.mask, builder.negate(test))
+        lines, arguments = [], [detail.name for detail in details]
+        if varies or bad.lanes:
+            bad = builder.spread(bad, where.lanes)
+            word = f"i{bad.lanes}"
+            lines = [
+                f"%.bits = llvm.bitcast {bad} : {bad.mlir} to {word}",
+                f"%.first = math.cttz %.bits : {word}",
+                f"%.lane = arith.index_castui %.first : {word} to index",
+            ]
+            for at, detail in enumerate(details):
+                if detail.lanes:
+                    arguments[at] = f"%.detail{at}"
+                    lines.append(
+                        f"{arguments[at]} = vector.extract {detail}[%.lane] : index from {detail.mlir}"
+                    )
+        failed = builder.any(bad)
+        lines.append(
+            f"func.call @{FAIL}(%frame, {builder.index(node.fault)}, {commas(arguments)})"
+            " : (!llvm.ptr, index, index, index, index) -> ()"
+        )
+        builder.emit(
+            region(f"scf.if {failed}", lines), Type.BOOL, 0, (failed, *details), results=False
+        )
+        return test
+
+
+def _is_small(value: Expr) -> bool:
+    return max(map(abs, bounds.span_of(value))) < 2**31
