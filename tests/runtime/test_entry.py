@@ -1,0 +1,131 @@
+"""The fast call path repeats a call only when nothing that the checks read has changed."""
+
+import gc
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import kachel
+from kachel.dsl.types import Type
+from kachel.runtime import entry, objects
+from kachel.runtime import op as op_module
+
+A, B = np.arange(8, dtype=np.float32), np.arange(8, dtype=np.float32) * 10
+
+
+def fingerprint(*args, **kwargs):
+    return entry.shared_entry().fingerprint(args, kwargs)
+
+
+def test_calls_that_differ_have_different_fingerprints():
+    frozen = A.copy()
+    frozen.flags.writeable = False
+    unaligned = np.zeros(33, np.uint8)[1:].view(np.float32)
+    values = [
+        *(A, A[:7], np.zeros(16, "f4")[::2], A.reshape(1, 8), A.view("i4"), frozen, unaligned),
+        *(A.view(A.dtype.newbyteorder()), np.zeros(8, "f2"), np.zeros(8, Type.BF16.dtype)),
+        *(0, 1, -1, 0.0, -0.0, 1.0, True, False, None, "k", (), (1,), ((1,), 2), ((1, 2),)),
+        *(np.float32(1), np.float32(2), np.float64(1), np.int32(1), np.int64(1), np.int64(2)),
+    ]
+    keys = [fingerprint(value) for value in values] + [fingerprint(k=value) for value in values]
+    keys += [fingerprint(), fingerprint(j=1), fingerprint("k", 1)]
+    assert None not in keys
+    assert len(set(keys)) == len(keys)
+    assert fingerprint(A, k=1000 + len(A)) == fingerprint(B, k=1008)
+
+
+def test_unusual_arguments_have_no_fingerprint():
+    nested = ()
+    for _ in range(1000):
+        nested = (nested,)
+    many_axes = (np.zeros([1] * 64),) * 4
+    for value in ([1], 2**64, A.view(np.recarray), object(), nested, (1,) * 1000, many_axes):
+        assert fingerprint(value) is None
+        assert fingerprint(A, k=value) is None
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda op, a, b: op(a, b), A + B),
+        (lambda op, a, b: op(b=b, scale=2.0, a=a), A + 2 * B),
+        (lambda op, a, b: op(a, b, shift=np.int64(3), scale=np.float64(-1)), A - B + 3),
+        (lambda op, a, b: op(a, out=np.empty_like(a), b=b, scale=3), A + 3 * B),
+        (lambda op, a, b: op(a, b, out=None), A + B),
+    ],
+)
+def test_a_repeated_call_is_not_checked_again(add, slow_calls, call, expected):
+    op = add.bind()
+    call(op, A, A)
+    assert_array_equal(call(op, A, B), expected)
+    assert slow_calls == ["add"]
+
+
+def test_bound_ops_and_dynamic_sizes_are_repeated_too(add, slow_calls):
+    bound, unbound = add.bind(a=A), add.bind()
+    for _ in range(3):
+        assert_array_equal(bound(B), A + B)
+        for size in (3, 5):
+            assert_array_equal(unbound(A[:size], B[:size]), (A + B)[:size])
+    assert len(slow_calls) == 3
+
+
+def test_attributes_that_can_change_unseen_are_read_each_time(add):
+    scale = np.array(1.0)
+    for value in (1, 2):
+        scale[...] = value
+        assert_array_equal(add(A, B, scale=scale), A + value * B)
+
+
+def test_a_fault_in_a_repeated_call_is_raised(gather):
+    rows = np.array([0, 1, 2])
+    assert_array_equal(gather(A, rows), A[:3])
+    with pytest.raises(IndexError, match="index 8"):
+        gather(A, rows + 6)
+
+
+def test_calls_leak_nothing(add, stats, gather):
+    out, rows = np.empty_like(A), np.array([0, 1, 2])
+
+    def calls(count):
+        for _ in range(count):
+            add(A, B, scale=0.5)
+            add(A, B, out=out)
+            stats(A)
+        gather(A, rows)
+        with pytest.raises(IndexError):
+            gather(A, rows + 6)
+        gc.collect()
+        watched = (A, B, out, None, *add._records.values())
+        return np.array([sys.getallocatedblocks(), *map(sys.getrefcount, watched)])
+
+    calls(10)
+    before = calls(10)
+    assert abs(calls(20_000) - before).max() < 100
+
+
+def test_records_are_bounded_and_may_be_dropped_during_a_call(add, monkeypatch):
+    monkeypatch.setattr(op_module, "MOST_RECORDS", 4)
+    op, x = add.bind(), np.ones(20_000, np.float32)
+
+    def work(number):
+        return all(
+            op(x, x, scale=float(number + n // 3))[-1] == 1 + number + n // 3 for n in range(90)
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(8)))
+    assert len(op._records) <= 8
+
+
+def test_other_object_layouts_leave_the_slow_path(add, slow_calls, monkeypatch):
+    assert objects.offsets_hold()
+    monkeypatch.setattr(objects, "TYPE", 0)
+    monkeypatch.setattr(op_module, "shared_entry", entry.shared_entry.__wrapped__)
+    op = kachel.Op(add.definition)
+    for _ in range(2):
+        assert_array_equal(op(A, B), A + B)
+    assert len(slow_calls) == 2
