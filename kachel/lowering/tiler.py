@@ -85,11 +85,11 @@ class _Tiler:
 
     def block(self, body: Body, place: _Place, record: bool = True) -> Body:
         result: list[Statement] = []
-        private = private_buffers(body)
+        private = private_buffers(body) if record else {}
         shrunk = {Alloc(buffer) for buffers in private.values() for buffer in buffers}
         for item in groups(body):
             if isinstance(item, tuple):
-                new = self.group(item, private[item], place, record)
+                new = self.group(item, private.get(item, frozenset()), place, record)
             else:
                 new = () if item in shrunk else self.statement(item, place, record)
             if not place.around:

@@ -158,6 +158,7 @@ def _part(
     operands: dict[tuple[Expr, bool], Operand] = {}
     arithmetic, has_loops = 0, False
     seen: set[Expr] = set()
+    may_pack = bool(generic.serial) and accumulates_in_place(generic)
     for statement, around in walk(generic.body):
         inner = loop_indices(around)
         weight = trips(inner, sizes)
@@ -174,7 +175,9 @@ def _part(
                 if not is_operand:
                     arithmetic += weight * _cost(value)
                 elif not value.names & private:
-                    ahead = not around and value.names.isdisjoint(changed)
+                    is_number = value.type not in (Type.BOOL, Type.INDEX)
+                    is_number = is_number and not value.names.isdisjoint(generic.axes)
+                    ahead = is_number and may_pack and not around and value.names.isdisjoint(changed)
                     operands[value, False] = _operand(value, generic, weight, sizes, ahead=ahead)
     return Part(generic, tuple(operands.values()), arithmetic, has_loops)
 
@@ -228,7 +231,7 @@ def _operand(
     subscripts = {part for element in elements for part in find(element.indices, Expr)}
     arithmetic = sum(_cost(part) for part in find(value, Expr) if part not in subscripts)
     coordinates = (
-        _coordinates(value, generic.axes) if ahead and generic.serial and accesses else None
+        _coordinates(value, generic.axes) if ahead and accesses else None
     )
     return Operand(value, axes, tuple(accesses), arithmetic, weight, is_target, coordinates)
 
