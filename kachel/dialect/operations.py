@@ -120,10 +120,11 @@ def _divide_floats(op: str, top: Expr, bottom: Expr) -> Expr:
     signs_differ = apply("ne", apply("lt", rest, zero), apply("lt", bottom, zero))
     too_high = all_of([apply("ne", rest, zero), signs_differ])
     if op == "mod":
-        return cond(too_high, apply("add", rest, bottom), rest)
+        return native("math.copysign", cond(too_high, apply("add", rest, bottom), rest), bottom)
     whole = apply("round", apply("div", apply("sub", top, rest), bottom))
     floored = cond(too_high, apply("sub", whole, one), whole)
-    return cond(apply("eq", bottom, zero), apply("div", top, bottom), floored)
+    ratio = apply("div", top, bottom)
+    return cond(apply("eq", bottom, zero), ratio, native("math.copysign", floored, ratio))
 
 
 def _cast(value: Expr, to: Type) -> str | Expr:
