@@ -83,4 +83,4 @@ class Compiler:
             f"{program.name} keeps recompiling, for {VALUES_BEFORE_WARNING} values of {names} "
             f"so far; add the line `dynamic {names}` to it"
         )
-        warnings.warn(message, RecompileWarning, stacklevel=5)
+        warnings.warn(message, RecompileWarning, stacklevel=4)

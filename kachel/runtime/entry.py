@@ -2,7 +2,7 @@
 
 It checks nothing itself. It reduces the arguments to a fingerprint of all that the checks of the
 slow path depend on, and if the slow path has left a `Record` under that fingerprint, repeats the
-call. On anything else, a possible overlap and a fault included, it returns None.
+call. On anything else, a possible overlap and a fault included, it calls the slow path.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from kachel.runtime.objects import ArrayField, DtypeField
 from kachel.runtime.record import MOST_SLOTS, Header, Pointer, Record
 
 _OPT_LEVEL = 0  # Optimising doubles the time to compile, and saves none in a call.
-_METH_FASTCALL = 0x80
+_TAKES_ARGS_AND_KWARGS = 0x1 | 0x2
+_DECLINED = 1
 _MOST_WORDS = 512
 _LONGEST_ITEM = 3 + 2 * 64
 """The words that describe an array with all the axes that NumPy allows."""
@@ -37,7 +38,7 @@ class _MethodDef(ctypes.Structure):
 
 
 class Entry:
-    """Makes builtins that take a call's `args` and `kwargs`."""
+    """Makes builtins, each of which takes the arguments of an op."""
 
     def __init__(self) -> None:
         from kachel.dialect.context import parse
@@ -49,15 +50,15 @@ class Entry:
         # A builtin points into this object without owning it, even while Python shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def over(self, records: dict[bytes, Record]) -> Callable[..., Any]:
-        """The function that repeats the calls in `records`, or else returns None."""
-        return self._builtin("enter", records)
+    def before(self, slow: Callable[..., Any], records: dict[bytes, Record]) -> Callable[..., Any]:
+        """The function that repeats the calls in `records`, and passes the others on to `slow`."""
+        return self._builtin("enter", (records, slow))
 
     def _method(self, name: str) -> _MethodDef:
         address = ctypes.c_void_p()
         locate = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.address(f"locate_{name}"))
         locate(ctypes.byref(ctypes.pointer(address)))
-        return _MethodDef(name.encode(), address, _METH_FASTCALL, None)
+        return _MethodDef(name.encode(), address, _TAKES_ARGS_AND_KWARGS, None)
 
     def _builtin(self, name: str, owner: object) -> Callable[..., Any]:
         kind = ctypes.PYFUNCTYPE(
@@ -153,7 +154,7 @@ class _Generator(Builder):
 
     def define_key(self) -> None:
         """The fingerprint of `args` and `kwargs` as new bytes, None, or null after an error."""
-        with self.function("key", 2) as (arguments, arrays):
+        with self.function("key", 3) as (args, kwargs, arrays):
             words, cursor = self.new_list(_MOST_WORDS), self.stack(3)
             _append(words, self.value(ctypes.addressof(threads.epoch))[0])
 
@@ -161,16 +162,19 @@ class _Generator(Builder):
                 with self.when(self.call("describe", item, words, arrays).equals(0)):
                     self.give_object(id(None))
 
-            describe(arguments[0])
+            describe(args)
             cursor[0] = 0
-            with self.loop(self.python("PyDict_Size", arguments[1])):
-                self.python("PyDict_Next", arguments[1], cursor, cursor + WORD, cursor + 2 * WORD)
+            with self.when(kwargs), self.loop(self.python("PyDict_Size", kwargs)):
+                self.python("PyDict_Next", kwargs, cursor, cursor + WORD, cursor + 2 * WORD)
                 describe(cursor[1])
                 describe(cursor[2])
             self.give(self.python("PyBytes_FromStringAndSize", words + WORD, words[0] * WORD))
 
     def define_launch(self) -> None:
-        """Repeat a record's call on `arrays`. The arrays that it allocates are added to `owned`."""
+        """Repeat a record's call on `arrays`: a new result, `_DECLINED`, or null after an error.
+
+        The arrays that it allocates are added to `owned`.
+        """
         with self.function("launch", 3) as (record, arrays, owned):
             frame, placed, packed = self.stack(MOST_SLOTS), self.stack(MOST_SLOTS), self.stack(2)
             template = record + len(Header) * WORD
@@ -201,11 +205,11 @@ class _Generator(Builder):
                 with self.loop(record[Header.POINTERS]) as other:
                     other_start, other_stop = extent(other)
                     with self.when((output < other) & (start < other_stop) & (other_start < stop)):
-                        self.give_object(id(None))
+                        self.give(_DECLINED)
 
             self.run_kernel(record, frame, packed)
             with self.when(frame[Slot.FAULT]):
-                self.give_object(id(None))
+                self.give(_DECLINED)
             finish = record[Header.FINISH]
             with self.when(finish):
                 outputs = record[Header.OUTPUTS]
@@ -224,22 +228,24 @@ class _Generator(Builder):
             self.python("PyEval_RestoreThread", state)
 
     def define_fingerprint(self) -> None:
-        with self.function("fingerprint", 3) as (_, arguments, _):
-            self.give(self.call("key", arguments, self.new_list(_MOST_WORDS)))
+        with self.function("fingerprint", 3) as (_, args, kwargs):
+            self.give(self.call("key", args, kwargs, self.new_list(_MOST_WORDS)))
 
     def define_enter(self) -> None:
-        with self.function("enter", 3) as (records, arguments, _):
+        with self.function("enter", 3) as (owner, args, kwargs):
             arrays, owned = self.new_list(_MOST_WORDS), self.new_list(MOST_SLOTS)
-            key = self.call("key", arguments, arrays)
+            key = self.call("key", args, kwargs, arrays)
             self.give_unless(key, 0)
-            record = self.python("PyDict_GetItem", records, key)
+            record = self.python("PyDict_GetItem", self.python("PyTuple_GetItem", owner, 0), key)
             self.python("Py_DecRef", key)
-            with self.when(record.equals(0)):
-                self.give_object(id(None))
-            self.python("Py_IncRef", record)  # Another thread may drop it from `records`.
-            _append(owned, record)
-            words = self.python("PyBytes_AsString", self.python("PyTuple_GetItem", record, 0))
-            result = self.call("launch", words, arrays, owned)
-            with self.loop(owned[0]) as position:
-                self.python("Py_DecRef", owned[position + 1])
-            self.give(result)
+            with self.when(record):
+                self.python("Py_IncRef", record)  # Another thread may drop it from the records.
+                _append(owned, record)
+                words = self.python("PyBytes_AsString", self.python("PyTuple_GetItem", record, 0))
+                result = self.call("launch", words, arrays, owned)
+                with self.loop(owned[0]) as position:
+                    self.python("Py_DecRef", owned[position + 1])
+                with self.when(result.equals(_DECLINED).equals(0)):
+                    self.give(result)
+            slow = self.python("PyTuple_GetItem", owner, 1)
+            self.give(self.python("PyObject_Call", slow, args, kwargs))

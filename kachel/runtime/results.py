@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import namedtuple
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from operator import itemgetter
 from typing import Any
 
 from kachel.dsl.program import Program
+from kachel.runtime.memory import Array
 
 
 def finisher(program: Program) -> Callable[..., Any] | None:
@@ -18,11 +19,17 @@ def finisher(program: Program) -> Callable[..., Any] | None:
         return None if outputs[0].shape else itemgetter(())
     kind = _named_tuple(tuple(output.label for output in outputs))
     if all(output.shape for output in outputs):
-        return kind
+        return lambda *arrays: tuple.__new__(kind, arrays)
     return lambda *arrays: tuple.__new__(kind, [x if x.ndim else x[()] for x in arrays])
 
 
-def result_of(program: Program, arrays: list[Any]) -> Any:
+def deliver(program: Program, outputs: Sequence[Array], outs: Sequence[Array | None]) -> Any:
+    """The result, after copying each output that was not computed in its `out=` array."""
+    arrays = list(outputs)
+    for number, out in enumerate(outs):
+        if out is not None and out is not arrays[number]:
+            out[...] = arrays[number]
+            arrays[number] = out
     finish = finisher(program)
     return finish(*arrays) if finish else arrays[0]
 

@@ -1,7 +1,7 @@
 import pytest
 
 import kachel
-from kachel.runtime import Op
+from kachel.runtime.caller import Caller
 
 
 @pytest.fixture(autouse=True)
@@ -14,13 +14,13 @@ def restore_threads():
 @pytest.fixture
 def slow_calls(monkeypatch):
     """The name of the op in each call that the fast path declines."""
-    calls, call_slowly = [], Op._call_slowly
+    calls, call_slowly = [], Caller.__call__
 
-    def counted(self, args, kwargs):
-        calls.append(self.name)
-        return call_slowly(self, args, kwargs)
+    def counted(self, /, *args, **kwargs):
+        calls.append(self.definition.name)
+        return call_slowly(self, *args, **kwargs)
 
-    monkeypatch.setattr(Op, "_call_slowly", counted)
+    monkeypatch.setattr(Caller, "__call__", counted)
     return calls
 
 

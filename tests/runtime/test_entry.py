@@ -10,14 +10,14 @@ from numpy.testing import assert_array_equal
 
 import kachel
 from kachel.dsl.types import Type
-from kachel.runtime import entry, objects
+from kachel.runtime import caller, entry, objects
 from kachel.runtime import op as op_module
 
 A, B = np.arange(8, dtype=np.float32), np.arange(8, dtype=np.float32) * 10
 
 
 def fingerprint(*args, **kwargs):
-    return entry.shared_entry().fingerprint(args, kwargs)
+    return entry.shared_entry().fingerprint(*args, **kwargs)
 
 
 def test_calls_that_differ_have_different_fingerprints():
@@ -99,7 +99,7 @@ def test_calls_leak_nothing(add, stats, gather):
         with pytest.raises(IndexError):
             gather(A, rows + 6)
         gc.collect()
-        watched = (A, B, out, None, *add._records.values())
+        watched = (A, B, out, None, *add._caller.records.values())
         return np.array([sys.getallocatedblocks(), *map(sys.getrefcount, watched)])
 
     calls(10)
@@ -108,7 +108,7 @@ def test_calls_leak_nothing(add, stats, gather):
 
 
 def test_records_are_bounded_and_may_be_dropped_during_a_call(add, monkeypatch):
-    monkeypatch.setattr(op_module, "MOST_RECORDS", 4)
+    monkeypatch.setattr(caller, "MOST_RECORDS", 4)
     op, x = add.bind(), np.ones(20_000, np.float32)
 
     def work(number):
@@ -118,13 +118,14 @@ def test_records_are_bounded_and_may_be_dropped_during_a_call(add, monkeypatch):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(8)))
-    assert len(op._records) <= 8
+    assert len(op._caller.records) <= 8
 
 
 def test_other_object_layouts_leave_the_slow_path(add, slow_calls, monkeypatch):
     assert objects.offsets_hold()
     monkeypatch.setattr(objects, "TYPE", 0)
-    monkeypatch.setattr(op_module, "shared_entry", entry.shared_entry.__wrapped__)
+    for module in (op_module, caller):
+        monkeypatch.setattr(module, "shared_entry", entry.shared_entry.__wrapped__)
     op = kachel.Op(add.definition)
     for _ in range(2):
         assert_array_equal(op(A, B), A + B)

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import warnings
+import weakref
 
 import numpy as np
 import pytest
@@ -111,6 +112,15 @@ def test_bind_takes_attributes_and_leading_inputs(add):
         bound.bind(a=x)
 
 
+def test_a_bound_op_frees_its_copies_at_once(add):
+    x = np.ones(3, np.float32)
+    bound = add.bind(a=x)
+    assert bound(x).tolist() == bound(x).tolist() == [2, 2, 2]
+    copy = weakref.ref(bound._caller.bound["a"].base)
+    del bound
+    assert copy() is None
+
+
 def test_work_on_bound_inputs_is_done_once():
     op = kachel.compile(
         "op scale(x: f32[N], w: f32[N]) -> (y: f32[N]):\n"
@@ -122,7 +132,7 @@ def test_work_on_bound_inputs_is_done_once():
     bound = op.bind(w=w)
     assert bound.plan(x).bound_bytes >= w.nbytes
     assert bound(x).tolist() == [4, 3, 3, 1]
-    bound._bound["w"][:] = 0
+    bound._caller.bound["w"][:] = 0
     assert bound(x).tolist() == bound(x[::-1]).tolist() == [4, 3, 3, 1]
 
 
@@ -175,7 +185,7 @@ def test_a_kernel_that_leaves_the_cache_still_runs(monkeypatch):
     monkeypatch.setattr(compiler, "MOST_KERNELS", 1)
     op, x = kachel.compile(FILL), np.zeros(1, np.float32)
     assert [op(x, k=k)[0] for k in (1, 2, 1, 2)] == [1, 2, 1, 2]
-    assert len(op._compiler._kernels) == 1
+    assert len(op._caller.compiler._kernels) == 1
 
 
 def test_the_first_fault_is_reported_at_any_number_of_threads(gather):

@@ -21,7 +21,7 @@ DYNAMIC = kachel.compile(SOURCE.format("dynamic A, B, cut"))
 
 
 def form(op, x, **attributes):
-    return op._request((x,), attributes).form
+    return op._caller.request((x,), attributes).form
 
 
 def ones(*shape):
@@ -57,7 +57,7 @@ def views(draw):
 
 @given(st.sampled_from([STATIC, DYNAMIC]), views(), st.integers(0, 3))
 def test_a_variant_describes_its_call(op, x, cut):
-    request = op._request((x,), {"scale": -0.5, "cut": cut})
+    request = op._caller.request((x,), {"scale": -0.5, "cut": cut})
     variant = variant_of(request.call.program, request.form)
     values = {}
     for param, slot in zip(variant.params, request.params, strict=True):

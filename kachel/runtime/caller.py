@@ -1,0 +1,129 @@
+"""The slow call path: it checks a call, compiles it if need be, runs it, and records it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from kachel.dsl.binding import bind_call
+from kachel.dsl.module import Definition
+from kachel.dsl.program import Call
+from kachel.lowering.frame import Slot
+from kachel.runtime import memory
+from kachel.runtime.arrays import checked_outs, copy_of, is_usable
+from kachel.runtime.compiler import Compiler
+from kachel.runtime.entry import shared_entry
+from kachel.runtime.kernel import Kernel
+from kachel.runtime.memory import Array
+from kachel.runtime.record import MOST_SLOTS, Record, record_of
+from kachel.runtime.results import deliver
+from kachel.runtime.specialise import Form, form_of
+
+MOST_RECORDS = 1024
+
+Args = tuple[Any, ...]
+Kwargs = Mapping[str, Any]
+
+
+class Request(NamedTuple):
+    """The checked arguments of a call."""
+
+    call: Call
+    outs: list[Array | None]
+    inputs: list[Array]
+    outputs: list[Array | None]
+    """With `inputs`, what compiled code can take. None is an output to allocate."""
+    form: Form
+    params: list[int]
+
+
+class Caller:
+    """Calls a definition with some arguments bound."""
+
+    def __init__(self, definition: Definition, compiler: Compiler, bound: Kwargs) -> None:
+        self.definition, self.compiler, self.bound = definition, compiler, bound
+        free = [each for name, each in definition.signature.parameters.items() if name not in bound]
+        self.signature = inspect.Signature(free)
+        self.records: dict[bytes, Record] = {}
+        self._positional = [each.name for each in free if each.kind != each.KEYWORD_ONLY]
+        self._bound_inputs = frozenset(bound).intersection(definition.input_names)
+        self._held: WeakKeyDictionary[Kernel, Array] = WeakKeyDictionary()
+
+    def checked(self, args: Args, kwargs: Kwargs) -> tuple[Call, list[Array | None]]:
+        """The call, and the array that `out=` gives for each output."""
+        definition = self.definition
+        if len(args) > len(self._positional):
+            takes = f"it takes {len(self._positional)} by position ({', '.join(self._positional)})"
+            raise TypeError(f"{definition.name}: too many arguments: {takes}, not {len(args)}")
+        named = {**self.bound, **dict(zip(self._positional, args, strict=False))}
+        for name in named.keys() & kwargs.keys():
+            reason = "is already bound" if name in self.bound else "is given twice"
+            raise TypeError(f"{definition.name}: the argument {name!r} {reason}")
+        named.update(kwargs)
+        out = None if "out" in definition.signature.parameters else named.pop("out", None)
+        call = bind_call(definition, (), named)
+        return call, checked_outs(call, out, list(map(named.get, definition.input_names)))
+
+    def request(self, args: Args, kwargs: Kwargs) -> Request:
+        call, outs = self.checked(args, kwargs)
+        inputs = [array if is_usable(array) else copy_of(array) for array in call.arrays]
+        outputs = [out if out is not None and is_usable(out) else None for out in outs]
+        form, params = form_of(call, [*inputs, *outputs], self._bound_inputs)
+        return Request(call, outs, inputs, outputs, form, params)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call, outs, inputs, usable, form, params = self.request(args, kwargs)
+        outputs = [
+            memory.empty(shape, output.type.dtype) if array is None else array
+            for array, shape, output in zip(
+                usable, call.output_shapes, call.program.outputs, strict=True
+            )
+        ]
+        arrays = [*inputs, *outputs]
+        kernel = self.compiler.kernel(call.program, form)
+        entry = shared_entry()
+        # Taken before the frame is, so that a change in the threads leaves no stale record.
+        key = entry.fingerprint(*args, **kwargs) if entry else None
+        frame = kernel.frame(arrays, params)
+        held = self._held.get(kernel)
+        if held is None:
+            held = self._held.setdefault(kernel, kernel.prepare(frame))
+        frame[Slot.HELD] = memory.address(held)
+        kernel.run(frame)
+
+        positions = self._positions(args, kwargs, arrays, outs)
+        if key and positions is not None and len(frame) <= MOST_SLOTS:
+            self._remember(key, record_of(kernel, frame, arrays, positions, (held, *kwargs)))
+        return deliver(call.program, outputs, outs)
+
+    def _positions(
+        self, args: Args, kwargs: Kwargs, used: list[Array], outs: list[Array | None]
+    ) -> dict[int, int] | None:
+        """For `record_of`. None unless the arrays given are just those that the kernel used."""
+        names = self.definition.input_names
+        numbers, given = [], []
+        for name, value in (*zip(self._positional, args, strict=False), *kwargs.items()):
+            given += _arrays_in(value)
+            if name in names and isinstance(value, np.ndarray):
+                numbers.append(names.index(name))
+            elif name == "out":
+                numbers += [len(names) + n for n, out in enumerate(outs) if out is not None]
+        if list(map(id, given)) != [id(used[number]) for number in numbers]:
+            return None
+        return {number: position for position, number in enumerate(numbers)}
+
+    def _remember(self, key: bytes, record: Record) -> None:
+        if len(self.records) >= MOST_RECORDS:
+            for oldest in list(self.records)[: MOST_RECORDS // 4]:
+                self.records.pop(oldest, None)
+        self.records[key] = record
+
+
+def _arrays_in(value: Any) -> list[Array]:
+    if type(value) is tuple:
+        return [array for item in value for array in _arrays_in(item)]
+    return [value] if isinstance(value, np.ndarray) else []
