@@ -81,8 +81,7 @@ def name_arguments(
 def type_of(dtype: np.dtype[Any]) -> Type | None:
     """The type of a dtype in either byte order, or None if the language has none for it."""
     name = {"bool": "bool", "bfloat16": "bf16"}.get(dtype.name, f"{dtype.kind}{8 * dtype.itemsize}")
-    is_builtin = dtype.isbuiltin != 2 or name == "bf16"  # Other extensions reuse NumPy's kinds.
-    return next((type for type in Type if type == name and is_builtin), None)
+    return next((type for type in Type if type == name), None)
 
 
 def _array_or_number(definition: Definition, name: str, value: Any) -> Any:
@@ -171,20 +170,18 @@ def _items(program: Program, attribute: Attribute, value: Any) -> Sequence[Any]:
 
 def _number(program: Program, name: str, type: Type, value: Any) -> Number:
     """A Python or NumPy number, as the Python number of this type's kind."""
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+    if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
         value = value.item()
-    if not isinstance(value, (float, int, numbers.Real) if type.is_float else int):
-        expected = "a bool" if type is Type.BOOL else "a number" if type.is_float else "an integer"
-        raise TypeError(
-            f"{program.name}: {name} must be {expected}, not {value.__class__.__name__}"
-        )
-    if type.is_float:
+    if isinstance(value, int) and not type.is_float:
+        low, high = type.limits
+        if low <= value <= high:
+            return bool(value) if type is Type.BOOL else int(value)
+        came = value if value.bit_length() < 200 else "a number this large"
+        raise ValueError(f"{program.name}: {name} must be between {low} and {high}, not {came}")
+    if type.is_float and isinstance(value, (float, int, numbers.Real)):
         try:
             return float(value)
         except OverflowError:
             raise ValueError(f"{program.name}: {name} is too large for a float") from None
-    low, high = type.limits
-    if not low <= value <= high:
-        came = value if value.bit_length() < 200 else "a number this large"
-        raise ValueError(f"{program.name}: {name} must be between {low} and {high}, not {came}")
-    return bool(value) if type is Type.BOOL else int(value)
+    expected = "a bool" if type is Type.BOOL else "a number" if type.is_float else "an integer"
+    raise TypeError(f"{program.name}: {name} must be {expected}, not {value.__class__.__name__}")

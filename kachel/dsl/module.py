@@ -209,6 +209,6 @@ class _Loader:
                 }
             case syntax.Evaluate(value=syntax.Text()):
                 return {}
-        if words := syntax.defined_names(node):
-            return dict.fromkeys(words, node)
+        if defined := syntax.defined_names(node):
+            return dict.fromkeys(defined, node)
         raise CompileError.at(node.where, "a file holds only ops, defs, imports and constants")

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import ast
-import warnings
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import pairwise
@@ -21,6 +20,7 @@ GRAMMAR = Path(__file__).with_name("grammar.lark")
 # These are keywords only before a name, so they stay free as names themselves.
 _SOFT_KEYWORDS = {"op": "_OP", "parallel": "_PARALLEL", "dynamic": "_DYNAMIC"}
 _BRACKETS = {"(": ")", "[": "]"}
+_ESCAPES = {"n": "\n", "t": "\t", "\n": "", "\\": "\\", '"': '"', "'": "'"}
 _TOKEN_WORDS = {
     "_NEWLINE": "end of line",
     "_INDENT": "indented block",
@@ -43,7 +43,7 @@ def parse(text: str, name: str = "<source>") -> syntax.Block:
     if len(text) > limits.SOURCE_CHARACTERS:
         raise CompileError(f"{name} is longer than {limits.SOURCE_CHARACTERS:,} characters")
     source = Source(name, text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
-    parser = _grammar().parse_interactive(source.text + "\n")
+    parser: Any = _grammar().parse_interactive(source.text + "\n")
     last = Token("_NEWLINE", "", 0, 1, 1)
     try:
         for last in _lay_out(parser.lexer_thread.lex(parser.parser_state), source):
@@ -110,11 +110,11 @@ def _indent(indents: list[int], width: int, where: Where) -> list[str]:
 
 
 def _unexpected(token: Token, accepted: set[str], source: Source) -> CompileError:
-    ends = {"COLON": "':'", "RPAR": "')'", "RSQB": "']'", "ELSE": "'else'", "IN": "'in'"}
+    ends = {"COLON": "':'", "RPAR": "')'", "RSQB": "']'", "ELSE": "'else'"}
     if "NUMBER" in accepted and "PASS" not in accepted:
         expected = ["an expression"]
     elif "SIGN" in accepted:
-        expected = [word for kind, word in ends.items() if kind in accepted and kind != "IN"]
+        expected = [word for kind, word in ends.items() if kind in accepted]
     else:
         patterns = {terminal.name: terminal.pattern for terminal in _grammar().terminals}
         expected = sorted(
@@ -148,7 +148,8 @@ class _Builder(Transformer_NonRecursive[Token, syntax.Block]):
         where = Where(self.source, meta.line, meta.column, meta.end_pos - meta.start_pos)
         node = kind(where, *children)
         depths = [self.depths.get(child, 1) for child in syntax.children(node)]
-        self.depths[node] = 1 + max(depths, default=0)
+        levels = len(node.links) if isinstance(node, syntax.Compare) else 1
+        self.depths[node] = levels + max(depths, default=0)
         if self.depths[node] > limits.EXPRESSION_DEPTH:
             raise CompileError.at(where, f"this is nested more than {limits.EXPRESSION_DEPTH} deep")
         return node
@@ -157,17 +158,17 @@ class _Builder(Transformer_NonRecursive[Token, syntax.Block]):
         where = _where(self.source, token)
         if token.type == "NAME":
             return syntax.Name(where, str(token))
-        if token.type not in ("NUMBER", "STRING"):
-            return str(token)
+        if token.type != "NUMBER":
+            return _string(token) if token.type == "STRING" else str(token)
         try:
-            return _string(token) if token.type == "STRING" else _number(str(token), where)
-        except (ValueError, SyntaxError):
-            raise CompileError.at(where, f"syntax error: bad {token.type.lower()}") from None
+            return _number(str(token), where)
+        except ValueError:
+            raise CompileError.at(where, "syntax error: this is not a number") from None
 
 
 def _string(text: str) -> str:
-    with warnings.catch_warnings(action="ignore"):  # An unknown escape stands for itself.
-        return str(ast.literal_eval(str(text)))
+    quotes = 3 if text[:3] in ('"""', "'''") else 1
+    return re.sub(r"(?s)\\(.)", lambda x: _ESCAPES.get(x[1], x[0]), text[quotes:-quotes])
 
 
 def _number(text: str, where: Where) -> syntax.Number:

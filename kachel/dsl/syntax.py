@@ -139,9 +139,11 @@ class Evaluate(Syntax):
 
 
 class Require(Syntax):
+    """The message may also come last among the clauses."""
+
     test: Syntax
     message: Text | None
-    clauses: Clauses | None
+    clauses: tuple[Clause | Filter | Text, ...] | None
 
 
 class Dynamic(Syntax):

@@ -77,7 +77,7 @@ def assignable(value: Scalar, target: Kind, what: str, where: Where) -> e.Expr:
     else:
         fits = not source.type.is_float
     if not fits:
-        given = Kind(value.stored.type, source.strength)
+        given = Kind(value.origin, source.strength)
         message = f"{what} is {target}, but this is {given}: convert it with {target}(...)"
         raise CompileError.at(where, message)
     return convert(value.expr, target.type)
@@ -108,9 +108,12 @@ def binary(op: str, left: Scalar, right: Scalar, where: Where) -> Scalar:
     kind = real(kind) if op == "div" else numeric(kind)
     require_bits(op, kind, where)
     if op in ("floordiv", "mod") and not kind.type.is_float:
-        divisor = convert(right.expr, kind.type)
-        right = Scalar(divisor if e.known(divisor) else NonZero(divisor, where), kind.strength)
+        right = Scalar(divisor(convert(right.expr, kind.type), where), kind.strength)
     return operate(op, kind, left, right)
+
+
+def divisor(value: e.Expr, where: Where) -> e.Expr:
+    return value if e.known(value) else NonZero(value, where)
 
 
 def require_bits(op: str, kind: Kind, where: Where) -> None:
@@ -129,9 +132,9 @@ def power(base: Scalar, exponent: Scalar, counter: str, where: Where) -> Scalar:
             return binary("shl", Scalar(one, kind.strength), exponent, where)
         axis = e.Index(counter, e.cast(exponent.expr, Type.INDEX))
         return Scalar(Reduce("mul", (axis,), value), kind.strength)
-    if times is not None and times >= 0:
-        if not kind.type.is_float or times in range(_MOST_FLOAT_FACTORS + 1):
-            return Scalar(_repeat(value, int(times)) if times else one, kind.strength)
+    most = _MOST_FLOAT_FACTORS if kind.type.is_float else 2**63
+    if times is not None and 0 <= times <= most and times == int(times):
+        return Scalar(_repeat(value, int(times)) if times else one, kind.strength)
     if times == -1:
         return operate("div", real(kind), Scalar(one), base)
     if times == 0.5:  # As in NumPy.
@@ -185,7 +188,7 @@ def bitcast(value: Scalar, type: Type, where: Where) -> Scalar:
         same_size = [choice for choice in choices if choice.bytes == type.bytes]
         source = convert(source, same_size[0]) if same_size else source
     if source.type.bytes != type.bytes or Type.BOOL in (source.type, type):
-        given = Kind(value.stored.type, value.kind.strength)
+        given = Kind(value.origin, value.kind.strength)
         raise CompileError.at(where, f"cannot bitcast {given} to {type}: their sizes differ")
     if source.type.is_integer and type.is_integer:
         return Scalar(e.cast(source, type))

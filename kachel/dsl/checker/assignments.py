@@ -31,7 +31,7 @@ from kachel.dsl.checker.values import (
     Value,
 )
 from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.nodes import Node, names_in, substitute
+from kachel.dsl.nodes import Node, substitute
 from kachel.dsl.program import Assign, Body, For, If, Role
 
 _ASSOCIATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
@@ -155,10 +155,12 @@ def _assignment(
 def _write_together(context: Context, writes: list[Assign]) -> None:
     """The assignments of one tuple: as statements of their own, or else in one loop nest."""
     buffers = [write.target.buffer for write in writes]
+    expressions.spend(context, len(writes) ** 2, writes[0].where)
     for write in writes:
         for other in writes:
             inplace.checked(other, write.target)
-    if all(names_in(write).isdisjoint(buffers[:at]) for at, write in enumerate(writes)):
+    others = [buffers[:at] + buffers[at + 1 :] for at in range(len(writes))]
+    if all(write.names.isdisjoint(rest) for write, rest in zip(writes, others, strict=True)):
         context.body += [writes[0], *(_renamed(context, write) for write in writes[1:])]
         return
     first = writes[0]

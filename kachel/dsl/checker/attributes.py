@@ -50,7 +50,7 @@ def _form(
     head, extents = expressions.annotation(node.annotation)
     kind = _KINDS.get(head.word) if isinstance(head, syntax.Name) else None
     if kind is None or not extents:
-        return kind and (kind, None)
+        return (kind, None) if kind else None
     names = [name.word for name in syntax.free_names(extents[0])]
     if len(extents) > 1 or not all(next(context.scope.all(word), None) for word in names):
         return None

@@ -33,8 +33,8 @@ _REDUCTIONS = {
     "argmax": "argmax", "argmin": "argmin",
 }  # fmt: skip
 _ARGUMENT_COUNTS = {
-    **dict.fromkeys([*scalars.FUNCTIONS, *_REDUCTIONS], (1, 1)),
-    **dict.fromkeys(["abs", "len", "wide", "span", "tiles", "reversed", "isnan", "isinf", "isfinite"], (1, 1)),
+    **dict.fromkeys([*scalars.FUNCTIONS, *_REDUCTIONS, "abs", "isnan", "isinf"], (1, 1)),
+    **dict.fromkeys(["isfinite", "len", "wide", "span", "tiles", "reversed"], (1, 1)),
     **dict.fromkeys(["max", "min"], (1, limits.EXPRESSION_DEPTH)),
     **dict.fromkeys(["bitcast", "pow", "divmod"], (2, 2)),
     "fma": (3, 3),
@@ -47,8 +47,11 @@ SCOPE.values = {
     **{type.value: Kind(type) for type in Type if type is not Type.INDEX},
     **{word: Builtin(word) for word in _ARGUMENT_COUNTS},
     **{word: Scalar(e.const(value, Type.F64), Strength.WEAK) for word, value in _FLOATS.items()},
-    "True": Scalar(e.TRUE), "False": Scalar(e.FALSE), "None": NOTHING,
-    "int": INT, "float": FLOAT,
+    "True": Scalar(e.TRUE),
+    "False": Scalar(e.FALSE),
+    "None": NOTHING,
+    "int": INT,
+    "float": FLOAT,
 }
 
 
@@ -186,7 +189,7 @@ def _reduction(context: Context, op: str, node: syntax.Generator) -> Scalar:
         return Scalar(Reduce(arithmetic.ON_BOOLS[op], axes, truth, space.condition))
     kind = arithmetic.numeric(value.kind)
     result: e.Expr = Reduce(op, axes, e.cast(value.expr, kind.type), space.condition)
-    stored = value.stored.type
+    stored = value.origin
     if op in ("min", "max") and stored.is_integer and stored is not kind.type:
         # Over nothing, give the identity of the narrow type, which survives being stored.
         result = e.apply(op, result, e.cast(e.identity_of(op, stored), kind.type))

@@ -7,6 +7,7 @@ makes the call, or into a `Block` where the call is part of a larger expression.
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Iterator
 from itertools import count
 
@@ -38,6 +39,7 @@ from kachel.dsl.nodes import Node, find, rewrite
 from kachel.dsl.program import Assign, Block, Body, Buffer, Declare, If, Read
 
 _MOST_NOTES = 4
+_State = ChainMap[Buffer, e.Expr]
 
 
 def call(context: Context, node: syntax.Call, can_splice: bool = False) -> Value:
@@ -110,7 +112,7 @@ def _run(context: Context, function: Function, arguments: list[Value]) -> tuple[
         statements.leavable(context, exit, node.body, node.where)
     body[:0] = [Declare(x.buffer, e.const(0, x.buffer.type), node.where) for x in exit.results]
     result = exit.result or NOTHING
-    if result is not NOTHING and not _always_returns(node.body):
+    if result is not NOTHING and not (exit.is_certain or _always_returns(node.body)):
         message = f"'{node.name.word}' can reach its end without returning a value"
         raise CompileError.at(node.name.where, message)
     if returns and node.returns:
@@ -179,13 +181,13 @@ def _paired(form: Value, value: Value, where: Where) -> Iterator[Scalar]:
 
 def _without_statements(body: Body, result: Value, where: Where) -> Value | None:
     """The result as plain expressions, if the body only assigns its own scalars and branches."""
-    state: dict[Buffer, e.Expr] = {}
+    state: _State = ChainMap()
     if not _execute(body, state, where):
         return None
     return result.map(lambda part: _resolve(part, state, where))
 
 
-def _execute(body: Body, state: dict[Buffer, e.Expr], where: Where) -> bool:
+def _execute(body: Body, state: _State, where: Where) -> bool:
     for node in body:
         match node:
             case Declare(buffer, fill) if not buffer.shape:
@@ -194,22 +196,33 @@ def _execute(body: Body, state: dict[Buffer, e.Expr], where: Where) -> bool:
                 value = e.apply(op, e.cast(target, value.type), value) if op else value
                 state[target.buffer] = _resolve(e.cast(value, target.type), state, where)
             case If(test, then, otherwise):
-                test, one, other = _resolve(test, state, where), dict(state), dict(state)
+                test, one, other = (
+                    _resolve(test, state, where),
+                    state.new_child(),
+                    state.new_child(),
+                )
                 if not (_execute(then, one, where) and _execute(otherwise, other, where)):
                     return False
-                state.update({name: e.cond(test, one[name], other[name]) for name in state})
+                changed = [name for name in {**one.maps[0], **other.maps[0]} if name in state]
+                merged = {name: e.cond(test, one[name], other[name]) for name in changed}
+                state.update({name: _shallow(value, where) for name, value in merged.items()})
             case _:
                 return False
     return True
 
 
-def _resolve(value: e.Expr, state: dict[Buffer, e.Expr], where: Where) -> e.Expr:
+def _resolve(value: e.Expr, state: _State, where: Where) -> e.Expr:
+    assigned = {name for name in value.names if name in state}
+
     def replace(node: Node) -> Node | None:
-        if state.keys().isdisjoint(node.names):
+        if assigned.isdisjoint(node.names):
             return node
         return state.get(node.buffer) if isinstance(node, Read) else None
 
-    value = rewrite(value, replace)
+    return _shallow(rewrite(value, replace), where)
+
+
+def _shallow(value: e.Expr, where: Where) -> e.Expr:
     if value.depth > limits.EXPRESSION_DEPTH:
         raise expressions.too_deep(where)
     return value

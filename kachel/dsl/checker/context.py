@@ -65,7 +65,7 @@ class Exit:
         """False once the rest of the iteration or function is to be skipped."""
         self.running = running
         self.jumps = 0
-        self.is_tested = self.is_broken = False
+        self.is_tested = self.is_broken = self.is_certain = False
         self.result: Value | None = None
         self.results: list[Variable] = []
         """Where a `def` keeps its value, unless its only `return` is its last statement."""
@@ -90,7 +90,7 @@ class Context:
         self.tiles: list[Tile] = []
         self.requires: list[Require] = []
         self.facts: list[e.Expr] = []
-        """What those requirements show not to be negative."""
+        """What the op's `require`s show not to be negative."""
         self.settled: set[Buffer] = set()
         """The scalars that are assigned only once."""
         self.ended: set[str] = set()

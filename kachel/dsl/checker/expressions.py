@@ -28,10 +28,7 @@ from kachel.dsl.types import Type
 
 def evaluate(context: Context, node: syntax.Syntax) -> Value:
     """The value of an expression. This adds no statement."""
-    context.inlined_nodes += 1
-    if context.inlined_nodes > limits.INLINED_NODES:
-        message = f"the op has more than {limits.INLINED_NODES:,} terms once its calls are inlined"
-        raise CompileError.at(node.where, message)
+    spend(context, 1, node.where)
     context.depth += 1
     try:
         if context.depth > 2 * limits.EXPRESSION_DEPTH:
@@ -47,6 +44,13 @@ def evaluate(context: Context, node: syntax.Syntax) -> Value:
         if context.indexing and value.kind.type.is_integer and not value.kind.is_weak:
             return Scalar(e.cast(value.expr, Type.INDEX), Strength.POSITION)
     return value
+
+
+def spend(context: Context, terms: int, where: Where) -> None:
+    context.inlined_nodes += terms
+    if context.inlined_nodes > limits.INLINED_NODES:
+        message = f"the op has more than {limits.INLINED_NODES:,} terms once its calls are inlined"
+        raise CompileError.at(where, message)
 
 
 def too_deep(where: Where) -> CompileError:
@@ -136,11 +140,12 @@ def _compare(context: Context, sign: str, left: Value, right: Value, where: Wher
 
 def _contains(context: Context, value: Value, collection: Value, where: Where) -> e.Expr:
     if isinstance(collection, Items):
-        tests = [_compare(context, "==", value, item, where) for item in collection.items]
-        if len(tests) > limits.EXPRESSION_DEPTH:
+        if len(collection.items) > limits.EXPRESSION_DEPTH:
             raise too_deep(where)
-        return reduce(arithmetic.either, tests, e.FALSE)
-    return ranges.contains(ranges.as_range(collection, where), as_index(value, where))
+        spend(context, len(collection.items), where)
+        tests = [_compare(context, "==", value, item, where) for item in collection.items]
+        return reduce(arithmetic.either, tests) if tests else e.FALSE
+    return ranges.contains(ranges.as_range(collection, where), as_index(value, where), where)
 
 
 def _conditional(context: Context, node: syntax.Conditional) -> Value:
@@ -148,6 +153,7 @@ def _conditional(context: Context, node: syntax.Conditional) -> Value:
     if is_decided:
         return evaluate(context, node.then if condition is e.TRUE else node.otherwise)
     then, otherwise = evaluate(context, node.then), evaluate(context, node.otherwise)
+    spend(context, then.size if isinstance(then, Items) else 0, node.where)
     return _choose(condition, then, otherwise, node.where)
 
 

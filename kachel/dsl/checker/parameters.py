@@ -45,7 +45,7 @@ def match(context: Context, function: Function, call: syntax.Call) -> list[Value
     given: dict[str, Value] = {}
     for at, argument in enumerate(call.arguments):
         if isinstance(argument, syntax.Keyword):
-            word, argument = argument.name.word, argument.value
+            word = argument.name.word
         elif at < positional and list(given) == words[:at]:
             word = words[at]
         else:
@@ -56,7 +56,8 @@ def match(context: Context, function: Function, call: syntax.Call) -> list[Value
         if word not in words:
             message = f"'{name}' has no parameter '{word}'{suggestion(word, words)}"
             raise CompileError.at(argument.where, message)
-        given[word] = expressions.evaluate(context, argument)
+        source = argument.value if isinstance(argument, syntax.Keyword) else argument
+        given[word] = expressions.evaluate(context, source)
     for word, parameter in zip(words, parameters, strict=True):
         if word not in given:
             if parameter.default is None:
@@ -68,16 +69,17 @@ def match(context: Context, function: Function, call: syntax.Call) -> list[Value
 
 def bind(context: Context, node: syntax.Function, arguments: list[Value]) -> None:
     for parameter, value in zip(split(node.parameters)[0], arguments, strict=True):
-        is_typed = False
-        if parameter.annotation:
-            value, is_typed = _annotated(context, parameter.name, parameter.annotation, value)
-        variables.bind(context, parameter.name, value, is_typed)
+        variables.bind(context, parameter.name, *_annotated(context, parameter, value))
 
 
-def _annotated(
-    context: Context, name: syntax.Name, annotation: syntax.Syntax, value: Value
-) -> tuple[Value, bool]:
-    """Hold an argument to its annotation. New names in that take the argument's type and shape."""
+def _annotated(context: Context, parameter: syntax.Parameter, value: Value) -> tuple[Value, bool]:
+    """An argument held to its annotation, and whether that fixes its type.
+
+    New names in the annotation take the argument's type and shape.
+    """
+    name, annotation = parameter.name, parameter.annotation
+    if annotation is None:
+        return value, False
     head, extents = expressions.annotation(annotation)
     what, where = f"'{name.word}'", annotation.where
     if isinstance(value, Scalar | Tensor):
@@ -90,6 +92,7 @@ def _annotated(
     if not extents:
         return variables.typed(expressions.as_scalar(value, where), kind, what, where), True
     if isinstance(value, Items):
+        expressions.spend(context, value.size, where)
         value = variables.typed(value, kind, what, where)
         axes: list[Value] = [
             Scalar(e.index(extent), Strength.WEAK) for extent in tensors.flatten(value, where)[0]

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from kachel.dsl import bounds
 from kachel.dsl import expr as e
 from kachel.dsl.program import NonZero
+from kachel.dsl.types import Type
 
 _MOST_STEPS = 400
 _LARGEST_NUMBER = 2**31
@@ -39,7 +40,7 @@ def facts_from(test: e.Expr) -> list[e.Expr]:
     match test:
         case e.Cond(first, second, e.FALSE) | e.Apply("and", (first, second)):
             return [*{*facts_from(first), *facts_from(second)}]
-        case e.Apply("lt" | "le" as op, (low, high)) if low.type is e.Type.INDEX:
+        case e.Apply("lt" | "le" as op, (low, high)) if low.type is Type.INDEX:
             return [high - low - (op == "lt")]
     return []
 
@@ -47,7 +48,8 @@ def facts_from(test: e.Expr) -> list[e.Expr]:
 def is_nonnegative(goal: e.Expr, live: Sequence[e.Expr], facts: Sequence[e.Expr]) -> bool:
     """Whether `goal >= 0` is proved wherever the variables in `live` have values."""
     known = list(facts)
-    pending, seen = list(live), set()
+    pending = list(live)
+    seen: set[e.Expr] = set()
     while pending:
         for atom in set(atoms(pending.pop())) - seen:
             seen.add(atom)

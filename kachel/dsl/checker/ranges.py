@@ -21,7 +21,9 @@ from kachel.dsl.checker.values import (
 )
 from kachel.dsl.errors import CompileError, Where
 from kachel.dsl.nodes import Node, find
-from kachel.dsl.program import Buffer, NonZero, Reduce, Require
+from kachel.dsl.program import Block, Buffer, NonZero, Reduce, Require
+
+_SMALL_DEPTH = 12  # `bounds.extremes` visits a shared part once for each use.
 
 
 def as_range(value: Value, where: Where) -> Range:
@@ -43,12 +45,12 @@ def between(start: e.Expr, stop: e.Expr, step: e.Expr, where: Where) -> Range:
     return Range(start, e.ceil_div(stop - start if known > 0 else start - stop, abs(known)), step)
 
 
-def contains(whole: Range, value: e.Expr) -> e.Expr:
+def contains(whole: Range, value: e.Expr, where: Where) -> e.Expr:
     if whole.step is e.ONE:
         return e.within(value, whole.start, whole.stop)
-    distance = value - whole.start
-    is_inside = e.within(distance // whole.step, e.ZERO, whole.count)
-    return arithmetic.both(is_inside, e.apply("eq", distance % whole.step, e.ZERO))
+    distance, step = value - whole.start, arithmetic.divisor(whole.step, where)
+    is_inside = e.within(distance // step, e.ZERO, whole.count)
+    return arithmetic.both(is_inside, e.apply("eq", distance % step, e.ZERO))
 
 
 def domain(value: Value, where: Where) -> Range:
@@ -105,7 +107,7 @@ def iterable(context: Context, node: syntax.Syntax) -> Value:
 
 def has_data(value: Node) -> bool:
     """Whether a value reads memory or loops."""
-    return any(isinstance(node, Buffer | Reduce) for node in find(value, Node))
+    return any(isinstance(node, Buffer | Reduce | Block) for node in find(value, Node))
 
 
 def can_fail(value: e.Expr) -> bool:
@@ -127,9 +129,10 @@ def span(context: Context, node: syntax.Generator) -> Range:
     with generator(context, node) as space:
         value = expressions.index(context, node.value)
     axes, condition = tuple(space.axes), space.condition
-    ends = bounds.extremes(value, axes)
+    is_exact = _reaches_extremes(value, axes)
+    ends = bounds.extremes(value, axes) if is_exact or value.depth < _SMALL_DEPTH else None
     is_box = condition is e.TRUE and all(axis.stop.names.isdisjoint(axes) for axis in axes)
-    if ends and is_box and _reaches_extremes(value, axes):
+    if ends and is_box and is_exact:
         is_filled = e.all_of(e.apply("lt", e.ZERO, axis.stop) for axis in axes)
         return Range(ends[0], e.cond(is_filled, ends[1] - ends[0] + 1, e.ZERO))
     low, high = Reduce("min", axes, value, condition), Reduce("max", axes, value, condition)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from itertools import chain, compress
 
 from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
@@ -21,7 +21,7 @@ from kachel.dsl.checker.context import Context, Exit, Scope, suggestion
 from kachel.dsl.checker.values import Builtin, Items, Kind, Scalar, Strength, Tensor, Variable
 from kachel.dsl.errors import CompileError
 from kachel.dsl.nodes import find, names_in
-from kachel.dsl.program import Assign, Attribute, Body, Buffer, Program, Role
+from kachel.dsl.program import Assign, Attribute, Body, Buffer, Program, Require, Role
 from kachel.dsl.scalars import Number
 from kachel.dsl.types import Type
 
@@ -207,4 +207,6 @@ def _body(context: Context, op: syntax.Op, arguments: list[syntax.Parameter]) ->
                 variables.bind(context, name, value)
         exit = Exit("op", statements.new_flag(context, "going"))
         statements.leavable(context, exit, nodes, op.where)
-    return tuple(body)
+    is_early = [isinstance(node, Require) and context.is_static(node.test) for node in body]
+    context.requires[:0] = [node for node in compress(body, is_early) if isinstance(node, Require)]
+    return tuple(node for node, early in zip(body, is_early, strict=True) if not early)

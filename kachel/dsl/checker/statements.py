@@ -28,6 +28,8 @@ def run(context: Context, nodes: syntax.Block) -> None:
         context.scope.reassigned.subtract(syntax.assigned_names(node))
         statement(context, node)
         if exit.jumps > jumps and node is not nodes[-1]:
+            if _surely_clears(tuple(context.body[start:]), exit.going):
+                return
             with context.block(node.where) as rest:
                 run(context, nodes[at + 1 :])
             context.body[start:] = _unless_left(exit, tuple(context.body[start:]), tuple(rest))
@@ -68,6 +70,7 @@ def leavable(context: Context, exit: Exit, nodes: syntax.Block, where: Where) ->
     start = len(context.body)
     with context.setting(exits=[*context.exits, exit]):
         run(context, nodes)
+    exit.is_certain = _surely_clears(tuple(context.body[start:]), exit.going)
     if exit.is_tested:
         context.body.insert(start, Declare(exit.going, e.TRUE, where))
     elif exit.jumps:
@@ -142,24 +145,22 @@ def branch(test: e.Expr, then: Body, otherwise: Body = ()) -> tuple[Statement, .
 
 def _require(context: Context, node: syntax.Require) -> None:
     if node.clauses:
-        plain = syntax.Require(node.where, node.test, node.message, None)
-        loops.loop(context, syntax.For(node.where, node.clauses, (plain,)))
+        clauses = tuple(part for part in node.clauses if not isinstance(part, syntax.Text))
+        text = node.clauses[-1] if isinstance(node.clauses[-1], syntax.Text) else node.message
+        plain = syntax.Require(node.where, node.test, text, None)
+        loops.loop(context, syntax.For(node.where, clauses, (plain,)))
         return
     test = expressions.test(context, node.test)
     message = "".join(node.message.parts) if node.message else "this requirement does not hold"
-    if test is e.TRUE:
-        return
-    requirement = Require(test, message, node.test.where)
+    if test is not e.TRUE:
+        context.body.append(Require(test, message, node.test.where))
     if context.body is context.top and context.is_static(test):
-        context.requires.append(requirement)
         context.facts += polynomials.facts_from(test)
-    else:
-        context.body.append(requirement)
 
 
 def _jump(context: Context, word: str, where: Where) -> None:
     """Clear the flags of all that a jump leaves. The last is that of the innermost block."""
-    left = []
+    left: list[Exit] = []
     for exit in reversed(context.exits):
         if exit.kind in ("def", "op") and word != "return":
             raise CompileError.at(where, f"'{word}' is not inside a loop")

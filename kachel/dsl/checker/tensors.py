@@ -7,8 +7,8 @@ from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, expressions
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
+    INT,
     Items,
-    Kind,
     Scalar,
     Strength,
     Tensor,
@@ -125,11 +125,14 @@ def flatten(value: Value, where: Where) -> tuple[tuple[int, ...], list[Scalar]]:
     """The shape of a table and its elements, row by row."""
     if not isinstance(value, Items):
         return (), [expressions.as_scalar(value, where)]
+    if value.flat:
+        return value.flat
     rows = [flatten(item, where) for item in value.items]
     shapes = {shape for shape, _ in rows}
     if len(shapes) > 1:
         raise CompileError.at(where, "the rows of this table differ in length")
-    return (len(rows), *next(iter(shapes), ())), [number for _, row in rows for number in row]
+    value.flat = (len(rows), *next(iter(shapes), ())), [x for _, row in rows for x in row]
+    return value.flat
 
 
 def axes_source(context: Context, base: syntax.Syntax) -> Value:
@@ -169,29 +172,28 @@ def _table_item(
     default: Scalar | None,
     where: Where,
 ) -> Value:
+    shape, numbers = flatten(value, where)
     if value.table is None:
-        shape, numbers = flatten(value, where)
-        if not all(isinstance(x.expr, e.Const) or x.expr in context.params for x in numbers):
-            # Look up the element's number, which tests the subscripts, and choose by that.
-            places = [Scalar(e.index(place), Strength.WEAK) for place in range(len(numbers))]
-            tensor = with_subscripts(
-                _table(context, label, shape, places, where), subscripts, where
-            )
-            chosen = _choose_by(read(tensor, where), numbers, 0, where)
-            if default is None:
-                return chosen
-            return arithmetic.choose(_is_inside(tensor), chosen, default, where)
+        expressions.spend(context, len(numbers), where)
         value.table = _table(context, label, shape, numbers, where)
-    return element(with_subscripts(value.table, subscripts, where), where, default)
+    if value.table:
+        return element(with_subscripts(value.table, subscripts, where), where, default)
+    # The items are computed. Look up the number of one, which tests the subscripts, and choose.
+    places = [Scalar(e.index(place), Strength.WEAK) for place in range(len(numbers))]
+    table = _table(context, label, shape, places, where)
+    assert table
+    tensor = with_subscripts(table, subscripts, where)
+    chosen = _choose_by(read(tensor, where), numbers, 0, where)
+    return arithmetic.choose(_is_inside(tensor), chosen, default, where) if default else chosen
 
 
 def _table(
     context: Context, label: str, shape: tuple[int, ...], numbers: list[Scalar], where: Where
-) -> Tensor:
-    kind = arithmetic.common(numbers, where) if numbers else Kind(Type.INDEX, Strength.WEAK)
+) -> Tensor | None:
+    kind = arithmetic.common(numbers, where) if numbers else INT
     values = tuple(e.cast(number.expr, kind.type) for number in numbers)
-    if not all(isinstance(value, e.Const | e.Param) for value in values):
-        raise CompileError.at(where, "the sizes and attributes in a table must have one type")
+    if not all(isinstance(value, e.Const) or value in context.params for value in values):
+        return None
     extents = tuple(map(e.index, shape))
     buffer = Buffer(context.fresh(label), kind.type, extents, Role.TABLE, values=values)
     return Tensor(buffer, kind.strength)

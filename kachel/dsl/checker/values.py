@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import TYPE_CHECKING, ClassVar
 
@@ -35,16 +36,14 @@ class Value:
         return self
 
 
+@dataclass(frozen=True)
 class Kind(Value):
     """The type of a scalar. The weak ones are `int` and `float`: INDEX and F64."""
 
     noun = "a type"
 
-    def __init__(self, type: Type, strength: Strength = Strength.TYPED) -> None:
-        self.type, self.strength = type, strength
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Kind) and vars(self) == vars(other)
+    type: Type
+    strength: Strength = Strength.TYPED
 
     def __str__(self) -> str:
         return ("float" if self.type.is_float else "int") if self.is_weak else self.type.value
@@ -63,17 +62,23 @@ POSITION, BOOL = Kind(Type.INDEX, Strength.POSITION), Kind(Type.BOOL)
 
 
 class Scalar(Value):
-    """`stored` may be of a narrow type, which only `bitcast` and reductions look at."""
+    """A number, in its wide type. `origin` is the type that it was read or cast as."""
 
     noun = "a number"
 
-    def __init__(self, stored: e.Expr, strength: Strength = Strength.TYPED) -> None:
-        self.stored = stored
-        self.expr = e.cast(stored, stored.type.wide)
+    def __init__(
+        self, value: e.Expr, strength: Strength = Strength.TYPED, origin: Type | None = None
+    ) -> None:
+        self.origin = origin or value.type
+        self.expr = e.cast(value, value.type.wide)
         self.kind = Kind(self.expr.type, strength)
 
+    @property
+    def stored(self) -> e.Expr:
+        return e.cast(self.expr, self.origin)
+
     def map(self, change: Callable[[e.Expr], e.Expr]) -> Scalar:
-        return Scalar(change(self.stored), self.kind.strength)
+        return Scalar(change(self.expr), self.kind.strength, self.origin)
 
 
 class Tensor(Value):
@@ -151,10 +156,18 @@ class Items(Value):
         inner = [item for item in items if isinstance(item, Items)]
         self.size: int = len(items) + sum(max(0, item.size - 1) for item in inner)
         self.rank: int = 1 + max([item.rank for item in inner], default=0)
+        self.is_constant: bool = all(map(_is_constant, items))
+        self.flat: tuple[tuple[int, ...], list[Scalar]] | None = None
         self.table: Tensor | None = None
 
     def map(self, change: Callable[[e.Expr], e.Expr]) -> Items:
-        return Items([item.map(change) for item in self.items])
+        return self if self.is_constant else Items([item.map(change) for item in self.items])
+
+
+def _is_constant(value: Value) -> bool:
+    if isinstance(value, Items):
+        return value.is_constant
+    return isinstance(value, Scalar) and isinstance(value.expr, e.Const | e.Param)
 
 
 class Function(Value):

@@ -57,10 +57,10 @@ def freeze(context: Context, label: str, value: Value, where: Where) -> Value:
         is_arithmetic = isinstance(node, e.Apply) and node.args[0].type is Type.INDEX
         return None if is_arithmetic or isinstance(node, e.Sum) else hold(node)
 
-    if isinstance(value, Items):
+    if isinstance(value, Items) and not value.is_constant:
         return Items([freeze(context, label, item, where) for item in value.items])
     if isinstance(value, Scalar):
-        return Scalar(hold(value.stored), value.kind.strength)
+        return value.map(hold)
     return value.map(lambda part: rewrite(part, hold_leaves))
 
 
@@ -70,7 +70,7 @@ def bind(context: Context, name: syntax.Name, value: Value, is_typed: bool = Fal
         context.scope.values[name.word] = freeze(context, name.word, value, name.where)
         return
     if is_typed or not value.kind.is_weak:
-        kind = Kind(value.stored.type, value.kind.strength) if is_typed else value.kind
+        kind = Kind(value.origin, value.kind.strength) if is_typed else value.kind
         buffer = declare_scalar(context, name.word, kind.type, name.where)
         variable = Variable(buffer, kind.strength)
     else:
@@ -117,9 +117,9 @@ def typed(value: Value, kind: Kind, what: str, where: Where) -> Value:
 def declare(context: Context, node: syntax.Declare) -> None:
     name, where = node.name, node.name.where
     earlier = context.scope.local(name.word)
-    if isinstance(earlier, Tensor) and earlier.buffer.role in (Role.INPUT, Role.OUTPUT):
-        if not context.calls:
-            raise CompileError.at(where, f"'{name.word}' is already an {earlier.buffer.role}")
+    role = earlier.buffer.role if isinstance(earlier, Tensor) and not context.calls else None
+    if role in (Role.INPUT, Role.OUTPUT):
+        raise CompileError.at(where, f"'{name.word}' is already an {role}")
     head, extents = expressions.annotation(node.annotation)
     kind = expressions.kind(context, head)
     value: Value = Scalar(e.const(0, kind.type), kind.strength)
@@ -131,6 +131,7 @@ def declare(context: Context, node: syntax.Declare) -> None:
         return
     axes = [_axis(context, name.word, extent) for extent in extents]
     if isinstance(value, Items):
+        expressions.spend(context, value.size, where)
         shape, numbers = tensors.flatten(value, where)
         if shape != tuple(e.known(axis.count) for axis in axes):
             message = f"these values have the shape {list(shape)}, which '{name.word}' has not"
