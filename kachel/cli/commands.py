@@ -74,9 +74,9 @@ def run(
     threads: Threads = None,
     check: Check = True,
 ) -> None:
-    """Run an op, and print its plan, its error against NumPy and its speed.
+    """Run an op, check it against NumPy and time it.
 
-    Inputs that are not given are made up.
+    It prints the plan, the error and the speed. Inputs that are not given are made up.
     """
     if threads is not None:
         kachel.set_num_threads(threads)
@@ -91,7 +91,7 @@ def run(
     if check:
         _print_error(job, results)
     median = measure(job.call, _RUN_SECONDS).median
-    count = kachel.get_num_threads()
+    count = kachel.get_num_threads() if plan.cores.used > 1 else 1
     print(
         f"time: {show_time(median)} on {count} thread{'s' * (count > 1)}, "
         f"{show_rate(plan.flops, median)} GFLOP/s"
@@ -126,7 +126,7 @@ def dump(
     inputs: Inputs = None,
     hardware: HardwareName = "host",
 ) -> None:
-    """Print an op's code at one stage, or write every pass to a folder."""
+    """Show an op's code, at one stage or after every pass."""
     if to is not None and stage is not None:
         raise ValueError("--to writes every stage: leave out --stage")
     job = _job(op, hardware, sizes, settings, types, inputs, runs=False)
@@ -152,7 +152,7 @@ def plan(
     inputs: Inputs = None,
     hardware: HardwareName = "host",
 ) -> None:
-    """Print the tiles, buffers and shares of the cores that an op gets."""
+    """Print an op's tiles, buffers and shares of the cores."""
     job = _job(op, hardware, sizes, settings, types, inputs, runs=False)
     chosen = job.op.plan(*job.args, **job.kwargs)
     print(json.dumps(chosen.to_dict(), indent=2) if as_json else f"{job.title}\n\n{chosen}")
@@ -176,7 +176,7 @@ def bench(
     ] = None,
     check: Check = True,
 ) -> None:
-    """Time an op's first call, then its later calls on 1, 2, 4... threads."""
+    """Time an op's compilation, and its calls by thread count."""
     if not 0 <= seconds < math.inf:
         raise ValueError(f"--seconds must be finite and not negative, not {seconds}")
     if threads is not None:

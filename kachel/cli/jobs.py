@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -121,25 +121,23 @@ def _file_job(op: Op, choices: Choices, runs: bool) -> Job:
 
 def _program(definition: Definition, choices: Choices) -> Program:
     """With the first types that suit the inputs given. If none do, the call will say why."""
-    programs = [definition.program(types) for types in _types(definition.type_choices, choices)]
-    for program in programs:
+    for program in map(definition.program, _types(definition.type_choices, choices)):
         given = [buffer for buffer in program.inputs if buffer.label in choices.inputs]
         if all(type_of(choices.inputs[buffer.label].dtype) is buffer.type for buffer in given):
             return program
     if choices.types:
         names = ", ".join(f"{name} is {_show(array)}" for name, array in choices.inputs.items())
         raise TypeError(f"--type does not agree with the inputs: {names}")
-    return programs[0]
+    return definition.program()
 
 
-def _types(offered: Mapping[str, Sequence[Type]], choices: Choices) -> list[dict[str, Type]]:
+def _types(offered: Mapping[str, Sequence[Type]], choices: Choices) -> Iterator[dict[str, Type]]:
     require_known("--type", choices.types, offered)
     for name, text in choices.types.items():
         if text not in offered[name]:
             raise ValueError(f"--type {name} must be one of {', '.join(offered[name])}, not {text}")
     left = {**offered, **{name: [Type(text)] for name, text in choices.types.items()}}
-    every = [dict(zip(left, types, strict=True)) for types in product(*left.values())]
-    return every if choices.inputs else every[:1]
+    return (dict(zip(left, types, strict=True)) for types in product(*left.values()))
 
 
 def _library_job(name: str, entry: Entry, hardware: str, choices: Choices, runs: bool) -> Job:
@@ -168,7 +166,7 @@ def _library_job(name: str, entry: Entry, hardware: str, choices: Choices, runs:
 
     op, args, kwargs = entry.invocation(inputs, settings, hardware)
     call = partial(entry.function, **inputs, **settings, hardware=hardware)
-    shown = {key: value for key, value in settings.items() if value not in (None, False)}
+    shown = {key: value for key, value in settings.items() if value is not None}
     return Job(name, inputs, shown, (), op.definition.output_names, call, check, op, args, kwargs)
 
 
