@@ -19,6 +19,8 @@ from kachel.runtime.memory import Array, aligned
 _UNIT = 256
 """The bytes that one step of the streaming loop moves."""
 _LARGER_THAN_CACHES = 8
+_UNDISTURBED = 0.85
+"""The share of a measurement for which its threads must have been running."""
 
 
 class Limits:
@@ -26,6 +28,8 @@ class Limits:
         host = hardware.host()
         self._threads = threads
         self._pool = ThreadPoolExecutor(threads)
+        self.disturbed = False
+        """Whether other work took the cores, so that some limit came out too low."""
         self._lanes = host.vector.bytes // 4
         vector = host.vector
         self._chains = min(vector.registers - 4, 2 * vector.fma_units * vector.fma_latency)
@@ -89,18 +93,20 @@ class Limits:
         """The least time in which every thread does its task. ctypes releases the GIL."""
         barrier = Barrier(self._threads)
 
-        def timed(thread: int) -> tuple[float, float]:
+        def timed(thread: int) -> tuple[float, float, float]:
             barrier.wait()
-            start = time.perf_counter()
+            start, used = time.perf_counter(), time.thread_time()
             task(thread)
-            return start, time.perf_counter()
+            return start, time.perf_counter(), time.thread_time() - used
 
-        def once() -> float:
-            starts, stops = zip(*self._pool.map(timed, range(self._threads)), strict=True)
-            return float(max(stops) - min(starts))
+        def once() -> tuple[float, float]:
+            starts, stops, used = zip(*self._pool.map(timed, range(self._threads)), strict=True)
+            return max(stops) - min(starts), max(used)
 
         pause()
-        return min(once() for _ in range(tries))
+        seconds, running = min(once() for _ in range(tries))
+        self.disturbed |= running < _UNDISTURBED * seconds
+        return seconds
 
 
 def _compile(text: str) -> Engine:

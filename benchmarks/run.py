@@ -38,6 +38,8 @@ def run(families: Sequence[str], substring: str, threads: int, *, quick: bool) -
     print(f"{hardware.host().isa.cpu}, {threads} threads.", end=" ")
     print(f"FMA peak {peaks}; copy {limits.copy_rate / 1e9:.0f} GB/s.")
     failures = [_run_family(name, cases, limits, quick) for name, cases in chosen.items()]
+    if limits.disturbed:
+        print("\nThe threads did not have the cores to themselves. Do not trust these figures.")
     return int(any(failures))
 
 
