@@ -16,6 +16,7 @@ from kachel.dsl.evaluator import evaluate
 from kachel.dsl.evaluator.arithmetic import Array
 from kachel.dsl.evaluator.sizes import large_tiles, small_tiles
 from kachel.dsl.expr import Param
+from kachel.dsl.nodes import deep_recursion
 from kachel.dsl.program import Buffer, Call
 from kachel.dsl.rounding import disturb, float_limits
 from kachel.dsl.types import Type
@@ -28,6 +29,7 @@ _PIECE = 2**13
 _RUN_TIME_FAULTS = (IndexError, ValueError, ZeroDivisionError)
 
 
+@deep_recursion()
 def check_outputs(call: Call, got: Sequence[Array]) -> float:
     """The largest error, relative to the largest element of its output.
 

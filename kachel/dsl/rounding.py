@@ -15,7 +15,7 @@ import numpy as np
 
 from kachel.dsl import expr as e
 from kachel.dsl.evaluator.arithmetic import APPROXIMATE
-from kachel.dsl.evaluator.reductions import factors_of
+from kachel.dsl.evaluator.reductions import conditions_of, factors_of
 from kachel.dsl.expr import Apply, Expr
 from kachel.dsl.nodes import Node, find, substitute, transform
 from kachel.dsl.program import Assign, Body, For, Parallel, Reduce
@@ -76,7 +76,9 @@ def _is_narrowing(before: Type, after: Type) -> bool:
 def _sum_error(total: Reduce) -> Expr:
     """Roundings add up like a random walk; but if the terms are alike, so are their roundings."""
     magnitudes = [e.apply("abs", factor) for factor in factors_of(total.value)]
-    mass = _f64(total.but(value=reduce(lambda a, b: e.apply("mul", a, b), magnitudes)))
+    term = reduce(lambda left, right: e.apply("mul", left, right), magnitudes)
+    counts = reduce(lambda left, right: e.cond(left, right, e.FALSE), conditions_of(total))
+    mass = _f64(total.but(value=term, condition=counts))
     count, (spacing, least) = _count(total), float_limits(total.type)
     mass = e.apply("add", mass, _f64(least))
     walk = _times(0.5, e.apply("add", e.apply("sqrt", count), _f64(2)), mass)

@@ -141,6 +141,12 @@ def test_a_wrong_shape_or_type_fails():
             check_outputs(call_of(COPY, x), [got])
 
 
+def test_a_deeply_nested_expression_is_judged():
+    source = f"op f(x: f32[N]) -> (y: f32[N]):\n y[i] = {'sin(' * 150}x[i]{')' * 150}"
+    with pytest.raises(AssertionError, match="differs from its NumPy reference"):
+        check_outputs(call_of(source, normal(3)), [normal(3)])
+
+
 def test_empty_outputs_pass():
     assert check_outputs(call_of(COPY, normal(0)), [normal(0)]) == 0
 

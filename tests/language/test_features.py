@@ -294,6 +294,7 @@ def test_a_sum_skips_the_zeros_of_a_constant_table():
     x[3], x[0, 5] = np.nan, np.inf
     y = [x[0] - x[2], x[1] + x[2], (x[2] - x[1]) / 2]
     expect(source, (x, pick), y, np.array([0, -0.5, 0.5, 0])[pick])
+    compiled(source).check(x, pick)
 
 
 @pytest.mark.parametrize("flip", [False, True])

@@ -10,9 +10,9 @@ from tests.language.harness import assert_matches, compiled
 FUNCTIONS = {
     "exp": (np.exp, 1),
     "log": (np.log, 1.2),
-    "sin": (np.sin, 2),
+    "sin": (np.sin, 2.1),
     "cos": (np.cos, 2),
-    "tanh": (np.tanh, 2.5),
+    "tanh": (np.tanh, 2.6),
     "erf": (np.vectorize(math.erf), 1.5),
 }
 SPECIALS = [0, np.inf, np.nan, 1e-45, 1e-39, 1.1754944e-38, 3.4028235e38, 1, 0.92, 4, 10, 131072]

@@ -17,10 +17,11 @@ from kachel.dsl.evaluator.scope import Run, Scope, Store
 from kachel.dsl.evaluator.sizes import Estimates, large_tiles
 from kachel.dsl.evaluator.statements import run_body
 from kachel.dsl.expr import Param
-from kachel.dsl.nodes import names_in
+from kachel.dsl.nodes import deep_recursion, names_in
 from kachel.dsl.program import Buffer, Call, Role
 
 
+@deep_recursion()
 def evaluate(call: Call, tile_sizes: Mapping[Param, int] | None = None) -> tuple[Array, ...]:
     """The outputs of a call. A tile that `tile_sizes` leaves out is as large as memory allows."""
     program = call.program

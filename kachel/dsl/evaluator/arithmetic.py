@@ -103,7 +103,7 @@ def _fma(left: Array, right: Array, addend: Array) -> Array:
     total = product + addend
     added = total - product
     loss = (product - (total - added)) + (addend - added) + product_loss
-    return np.where(np.isfinite(loss) & (loss != 0), total + loss, total)
+    return np.asarray(np.where(np.isfinite(loss) & (loss != 0), total + loss, total))
 
 
 def _split(value: Array) -> tuple[Array, Array]:

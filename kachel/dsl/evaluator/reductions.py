@@ -48,14 +48,18 @@ def factors_of(term: Expr) -> list[Expr]:
     return factors
 
 
-def _conditions(node: Reduce, factors: Sequence[Expr]) -> list[Expr]:
+def conditions_of(node: Reduce) -> list[Expr]:
     """What a term must pass, in turn. A sum skips a product with a zero of a constant table."""
-    tables = [factor for factor in factors if len(factors) > 1 and _is_from_table(factor)]
+    factors: list[Expr] = [node.value] if node.op == "add" else []
+    for part in factors:
+        if isinstance(part, Apply) and part.op == "mul":
+            factors.extend(factor for factor in part.args if factor not in factors)
+    tables = filter(_is_from_table, factors[1:])
     return [node.condition, *(e.apply("ne", table, e.const(0, table.type)) for table in tables)]
 
 
 def _is_from_table(factor: Expr) -> bool:
-    if isinstance(factor, Apply) and factor.op in ("cast", "neg", "abs"):
+    if isinstance(factor, Apply) and factor.op == "cast":
         return _is_from_table(factor.args[0])
     return isinstance(factor, Read) and factor.buffer.role is Role.TABLE
 
@@ -67,7 +71,7 @@ def _terms(
 
     With `apart`, the factors will not be broadcast together, so a chunk can be far larger.
     """
-    conditions = _conditions(node, factors)
+    conditions = conditions_of(node)
     parts = [*factors, *conditions, *node.axes] if apart else []
     for whole in chunks(scope, node.axes, node, _MOST_LANES, parts=parts):
         chunk = whole
