@@ -113,12 +113,14 @@ def _unexpected(token: Token, accepted: set[str], source: Source) -> CompileErro
     ends = {"COLON": "':'", "RPAR": "')'", "RSQB": "']'", "ELSE": "'else'"}
     if "NUMBER" in accepted and "PASS" not in accepted:
         expected = ["an expression"]
-    elif "SIGN" in accepted:
+    elif "OR" in accepted:
         expected = [word for kind, word in ends.items() if kind in accepted]
     else:
         patterns = {terminal.name: terminal.pattern for terminal in _grammar().terminals}
         expected = sorted(
-            _TOKEN_WORDS.get(kind) or repr(patterns[kind].value)
+            _with_article(_TOKEN_WORDS[kind])
+            if kind in _TOKEN_WORDS
+            else repr(patterns[kind].value)
             for kind in accepted
             if kind in _TOKEN_WORDS or (kind in patterns and patterns[kind].type == "str")
         )
@@ -131,6 +133,10 @@ def _unexpected(token: Token, accepted: set[str], source: Source) -> CompileErro
         notes.append("there are no slices: name an index variable")
     found = repr(str(token)) if token.strip() else _TOKEN_WORDS[token.type]
     return CompileError.at(_where(source, token), f"syntax error: unexpected {found}", *notes)
+
+
+def _with_article(noun: str) -> str:
+    return f"{'an' if noun[0] in 'aeiou' else 'a'} {noun}"
 
 
 class _Builder(Transformer_NonRecursive[Token, syntax.Block]):

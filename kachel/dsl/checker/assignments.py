@@ -156,9 +156,8 @@ def _write_together(context: Context, writes: list[Assign]) -> None:
     """The assignments of one tuple: as statements of their own, or else in one loop nest."""
     buffers = [write.target.buffer for write in writes]
     expressions.spend(context, len(writes) ** 2, writes[0].where)
-    for write in writes:
-        for other in writes:
-            inplace.checked(other, write.target)
+    for target in [write.target for write in writes]:
+        writes = [inplace.checked(write, target) for write in writes]
     others = [buffers[:at] + buffers[at + 1 :] for at in range(len(writes))]
     if all(write.names.isdisjoint(rest) for write, rest in zip(writes, others, strict=True)):
         context.body += [writes[0], *(_renamed(context, write) for write in writes[1:])]

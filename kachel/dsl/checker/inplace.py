@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from kachel.dsl import expr as e
+from kachel.dsl.checker import polynomials
 from kachel.dsl.errors import CompileError
-from kachel.dsl.nodes import Node, find
+from kachel.dsl.nodes import Node, find, rewrite
 from kachel.dsl.program import Assign, Block, Buffer, Declare, For, Parallel, Read, Reduce
 
 
@@ -44,17 +45,27 @@ def checked(statement: Assign, target: Read | None = None) -> Assign:
         message = f"a range of this statement reads '{label}', which the statement writes"
         raise CompileError.at(statement.where, message, note)
     loops = [node for node in find(parts, e.Expr) if isinstance(node, Reduce | Block)]
+    element = _element(target)
+    own = {
+        read: read.but(subscripts=target.subscripts) for read in reads if _element(read) == element
+    }
     for read in reads if statement.axes else reads_of(buffer, loops):
-        if read.subscripts != target.subscripts and not _differ(read, target, {*inner, buffer}):
+        if read not in own and not _differ(read, target, {*inner, buffer}):
             message = f"this statement writes '{label}', so it can read only the element it writes"
             raise CompileError.at(read.where or statement.where, message, note)
-    return statement
+    # Later stages know the element by the very nodes of its subscripts.
+    changed: dict[Node, Node] = {old: new for old, new in own.items() if old is not new}
+    return rewrite(statement, changed.get) if changed else statement
+
+
+def _element(read: Read) -> list[e.Expr]:
+    return [polynomials.placeless(subscript) for subscript in read.subscripts]
 
 
 def _differ(read: Read, target: Read, varying: set[Node]) -> bool:
     """Whether two accesses are apart on some axis, for the whole of a statement."""
     return any(
         (e.known(one - other) or e.apply("ne", one, other) is e.TRUE)
-        for one, other in zip(read.subscripts, target.subscripts, strict=True)
+        for one, other in zip(_element(read), _element(target), strict=True)
         if varying.isdisjoint(one.names | other.names)
     )

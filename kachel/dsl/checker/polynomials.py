@@ -10,11 +10,25 @@ from collections.abc import Iterator, Sequence
 
 from kachel.dsl import bounds
 from kachel.dsl import expr as e
-from kachel.dsl.program import NonZero
+from kachel.dsl.errors import Source, Where
+from kachel.dsl.nodes import Node, rewrite
+from kachel.dsl.program import NonZero, Read
 from kachel.dsl.types import Type
 
 _MOST_STEPS = 400
 _LARGEST_NUMBER = 2**31
+_NOWHERE = Where(Source("", ""), 1, 1)
+
+
+def placeless(value: e.Expr) -> e.Expr:
+    """An expression without its places, so that two spellings of `ids[p]` are one node."""
+
+    def strip(node: Node) -> Node | None:
+        if isinstance(node, Read | NonZero) and node.where != _NOWHERE:
+            return rewrite(node.but(where=_NOWHERE), strip)
+        return node if node.is_name else None
+
+    return rewrite(value, strip)
 
 
 def split(value: e.Expr, atom: e.Expr) -> tuple[e.Expr | None, e.Expr]:
@@ -41,7 +55,7 @@ def facts_from(test: e.Expr) -> list[e.Expr]:
         case e.Cond(first, second, e.FALSE) | e.Apply("and", (first, second)):
             return [*{*facts_from(first), *facts_from(second)}]
         case e.Apply("lt" | "le" as op, (low, high)) if low.type is Type.INDEX:
-            return [high - low - (op == "lt")]
+            return [placeless(high - low) - (op == "lt")]
     return []
 
 
@@ -54,7 +68,7 @@ def is_nonnegative(goal: e.Expr, live: Sequence[e.Expr], facts: Sequence[e.Expr]
         for atom in set(atoms(pending.pop())) - seen:
             seen.add(atom)
             if isinstance(atom, e.Index):  # It has a value, so its range is not empty.
-                known.append(atom.stop - 1)
+                known.append(placeless(atom.stop) - 1)
                 pending.append(atom.stop)
     return _prove(goal, known, iter(range(_MOST_STEPS)))
 
@@ -83,7 +97,7 @@ def _limits(atom: e.Expr, sign: int, facts: list[e.Expr], steps: Iterator[int]) 
     """Lower bounds of an atom if `sign` is 1, and upper bounds if it is -1."""
     match atom:
         case e.Index() if sign < 0:
-            yield atom.stop - 1
+            yield placeless(atom.stop) - 1
         case e.Apply("min" | "max" as op, args) if (op == "max") == (sign > 0):
             yield from args
         case e.Apply("mod", (_, divisor)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from kachel.dsl import expr as e
 from kachel.dsl.checker import inplace, polynomials
@@ -33,14 +34,35 @@ def _unowned(
 
     Once one variable is known to be equal in both, it can help to pin down another: `y[i * M + j]`.
     """
-    columns = list(zip(*[access.subscripts for access in accesses], strict=True))
+    rows = [map(polynomials.placeless, access.subscripts) for access in accesses]
+    columns = [set(column) for column in zip(*rows, strict=True)]
     unowned = list(indices)
-    while True:
+    while unowned:
         unknown = {*varying, *unowned}
-        owners = (i for i in unowned if any(_owns(i, set(c), unknown, facts) for c in columns))
+        digits = chain(columns, *[_remainders(column, unknown, facts) for column in columns])
+        owners = (i for column in digits for i in unowned if _owns(i, column, unknown, facts))
         if (owner := next(owners, None)) is None:
-            return unowned
+            break
         unowned.remove(owner)
+    return unowned
+
+
+def _remainders(
+    subscripts: set[e.Expr], varying: set[Node], facts: Sequence[e.Expr]
+) -> Iterator[set[e.Expr]]:
+    """Subscripts `a * q + r` with `0 <= r < a` are equal only if their `r` are, whatever `q` is."""
+    found = {atom for subscript in subscripts for atom in polynomials.atoms(subscript)}
+    atoms = [atom for atom in found if not varying.isdisjoint(atom.names)]
+    for scale in {polynomials.split(subscript, x)[0] for subscript in subscripts for x in atoms}:
+        if scale is None or scale is e.ZERO or not varying.isdisjoint(scale.names):
+            continue
+        rests = {}
+        for subscript in subscripts:
+            multiples = [(x, 1) for x in atoms if polynomials.split(subscript, x)[0] is scale]
+            rests[subscript] = subscript - scale * e.linear(multiples)
+        goals = [(x, goal) for x, rest in rests.items() for goal in (rest, scale - 1 - rest)]
+        if all(polynomials.is_nonnegative(goal, [x], facts) for x, goal in goals):
+            yield set(rests.values())
 
 
 def _owns(
