@@ -124,29 +124,42 @@ def _is_nonnegative(value: e.Expr, steps: Iterator[int]) -> bool:
     return abs(bound * factor) < 2**61 and _is_nonnegative(rest + bound * factor, steps)
 
 
-def extremes(value: e.Expr, axes: Collection[e.Index]) -> tuple[e.Expr, e.Expr] | None:
+def extremes(
+    value: e.Expr, axes: Collection[e.Index], trusting: bool = False
+) -> tuple[e.Expr, e.Expr] | None:
     """Expressions for the least and greatest value over `axes`, none of which may be empty.
 
     They are reached if each axis occurs once. None if the value depends on the axes through data.
+    They hold if neither they nor the value wrap. Unless `trusting`, an inner wrap gives None.
     """
+
+    def of_part(part: e.Expr) -> tuple[e.Expr, e.Expr] | None:
+        ends = extremes(part, axes, trusting)
+        is_safe = (
+            trusting or part.names.isdisjoint(axes) or all(map(is_exact, (part, *(ends or ()))))
+        )
+        return ends if is_safe else None
+
     if value.names.isdisjoint(axes):
         return value, value
     match value:
         case e.Index() if value in axes:
-            stop = extremes(value.stop, axes)
+            stop = of_part(value.stop)
             return stop and (e.ZERO, stop[1] - 1)
         case e.Sum():
-            parts = [(ends, f) for term, f in value.terms if (ends := extremes(term, axes))]
+            parts = [(ends, f) for term, f in value.terms if (ends := of_part(term))]
             if len(parts) == len(value.terms):
                 low = e.linear([(ends[factor < 0], factor) for ends, factor in parts], value.offset)
                 return low, e.linear([(ends[f > 0], f) for ends, f in parts], value.offset)
         case e.Apply("mod", (_, divisor)) if divisor.names.isdisjoint(axes):
             return (e.ZERO, divisor - 1) if span_of(divisor)[0] > 0 else None
         case e.Apply("mul" | "floordiv" | "min" | "max" as op, (left, right), Type.INDEX):
-            lefts, rights = extremes(left, axes), extremes(right, axes)
+            lefts, rights = of_part(left), of_part(right)
             if lefts and rights and (op != "floordiv" or rights[0] is rights[1]):
                 low = high = e.apply(op, lefts[0], rights[0])
                 for corner in (e.apply(op, a, b) for a in lefts for b in rights):
+                    if not (trusting or is_exact(corner)):
+                        return None
                     low, high = e.minimum(low, corner), e.maximum(high, corner)
                 return low, high
     return None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+_SHOWN = 150  # The characters of a long line that are shown before a place, and after it.
+
 
 @dataclass(frozen=True)
 class Source:
@@ -24,8 +26,10 @@ class Where:
         """The message with its place, the source line and a caret."""
         lines = self.source.text.split("\n")
         text = lines[min(self.line, len(lines)) - 1]
-        before = text[: self.column - 1].expandtabs()
-        carets = "^" * max(1, min(self.width, len(text) - self.column + 1))
+        skipped = max(0, self.column - 1 - _SHOWN)
+        text, start = text[skipped : skipped + 2 * _SHOWN], self.column - 1 - skipped
+        before = text[:start].expandtabs()
+        carets = "^" * max(1, min(self.width, len(text) - start))
         return "\n".join(
             [
                 f"{self.source.name}:{self.line}:{self.column}: {message}",

@@ -270,9 +270,16 @@ def _simplify_index(op: str, left: Expr, right: Expr = ZERO) -> Expr | None:
 
 
 def factors_of(term: Expr) -> list[Expr]:
-    if isinstance(term, Apply) and term.op == "mul":
-        return [factor for arg in term.args for factor in factors_of(arg)]
-    return [term]
+    """A very long product counts as one factor: n squarings would give 2**n of them."""
+    factors: list[Expr] = []
+    pending = [term]
+    while pending and len(factors) <= 4 * _MOST_PRODUCT_TERMS:
+        part = pending.pop()
+        if isinstance(part, Apply) and part.op == "mul":
+            pending += part.args[::-1]
+        else:
+            factors.append(part)
+    return [term] if pending else factors
 
 
 def _multiply(left: Expr, right: Expr) -> Expr | None:

@@ -99,7 +99,18 @@ def test_extremes_hold_every_value(seed):
             found += 1
             for point, value in zip(points, values, strict=True):
                 assert e.value_of(ends[0], point) <= value <= e.value_of(ends[1], point), node
-    assert found > 100
+    assert found > 50
+
+
+def test_a_wrap_inside_a_value_leaves_it_without_extremes():
+    assert bounds.extremes(e.minimum(INDICES[3] * 2**62, 3), INDICES) is None
+
+
+def test_a_high_power_is_not_multiplied_out():
+    power = FREE
+    for _ in range(60):
+        power *= power
+    assert e.value_of(power, {FREE: 3}) == wrap(pow(3, 2**60, 2**64))
 
 
 def test_the_proofs_that_tiling_needs():

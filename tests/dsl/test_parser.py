@@ -106,3 +106,11 @@ def test_an_error_shows_its_line():
 def test_syntax_errors_name_the_cause(text, message):
     with pytest.raises(CompileError, match=message):
         parser.parse(text)
+
+
+def test_a_long_line_is_cut_around_the_error():
+    with pytest.raises(CompileError) as error:
+        parser.parse("t = [" + "1, " * 1000 + "$" + ", 1" * 1000)
+    _, line, caret = str(error.value).splitlines()
+    assert len(line) < 400
+    assert line.index("$") == caret.index("^")

@@ -52,7 +52,7 @@ def _remainders(
 ) -> Iterator[set[e.Expr]]:
     """Subscripts `a * q + r` with `0 <= r < a` are equal only if their `r` are, whatever `q` is."""
     found = {atom for subscript in subscripts for atom in polynomials.atoms(subscript)}
-    atoms = [atom for atom in found if not varying.isdisjoint(atom.names)]
+    atoms = [atom for atom in found if not isinstance(atom, e.Param)]
     for scale in {polynomials.split(subscript, x)[0] for subscript in subscripts for x in atoms}:
         if scale is None or scale is e.ZERO or not varying.isdisjoint(scale.names):
             continue

@@ -130,7 +130,8 @@ def span(context: Context, node: syntax.Generator) -> Range:
         value = expressions.index(context, node.value)
     axes, condition = tuple(space.axes), space.condition
     is_exact = _reaches_extremes(value, axes)
-    ends = bounds.extremes(value, axes) if is_exact or value.depth < _SMALL_DEPTH else None
+    is_small = is_exact or value.depth < _SMALL_DEPTH
+    ends = bounds.extremes(value, axes, trusting=True) if is_small else None
     is_box = condition is e.TRUE and all(axis.stop.names.isdisjoint(axes) for axis in axes)
     if ends and is_box and is_exact:
         is_filled = e.all_of(e.apply("lt", e.ZERO, axis.stop) for axis in axes)
