@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, TypeVar
 
+from kachel.dialect.operations import DOT
 from kachel.dsl.expr import (
     TRUE,
     Apply,
@@ -293,11 +294,11 @@ def always_evaluated(value: Expr, opaque: type | tuple[type, ...] = ()) -> list[
     return list(seen)
 
 
-def update_of(store: Store) -> tuple[str, Expr] | None:
-    """The operation and the operand, if a store combines the element with a value."""
+def update_of(store: Store) -> tuple[str, tuple[Expr, ...]] | None:
+    """The operation and its other operands, if a store combines the element with a value."""
     match store.value:
-        case Apply("fma", (left, right, own), type) if own is store.target:
-            return "add", Apply("mul", (left, right), type)
+        case Apply(op, (*factors, own)) if op in ("fma", DOT) and own is store.target:
+            return "add", tuple(factors)
         case Apply("add" | "mul" | "min" | "max" | "and" | "or" | "xor" as op, (own, operand)):
-            return (op, operand) if own is store.target else None
+            return (op, (operand,)) if own is store.target else None
     return None

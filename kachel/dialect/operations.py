@@ -32,6 +32,9 @@ _ON_INTEGERS = {
 _ON_NATURALS = {"floordiv": "arith.divui", "mod": "arith.remui"}
 _CASTS = "extsi extui trunci index_cast index_castui sitofp uitofp extf truncf".split()
 
+DOT = "kachel.dot"
+"""`dot(a, b, c)` is `c` plus the products of the two `bf16` halves of the words `a` and `b`."""
+
 MEANINGS = {
     **{
         name: op for names in (_ON_FLOATS, _ON_INTEGERS, _ON_NATURALS) for op, name in names.items()

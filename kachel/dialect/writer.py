@@ -22,7 +22,7 @@ from kachel.dialect.kernel import (
     walk,
     written,
 )
-from kachel.dialect.operations import literal, spelling, type_name
+from kachel.dialect.operations import DOT, literal, spelling, type_name
 from kachel.dialect.text import Names, commas, operation, region, string
 from kachel.dsl.expr import (
     ONE,
@@ -44,6 +44,7 @@ from kachel.dsl.types import Type
 
 CHECK = "kachel.check"
 
+_FUNCTIONS = {CHECK: "(i1, index, index, index, index) -> i1", DOT: "(i32, i32, f32) -> f32"}
 _DIVISIONS = ("floordiv", "mod", "arith.divsi", "arith.remsi")
 
 
@@ -102,8 +103,8 @@ class _Writer:
         self.statements(kernel.body)
         head = f"func.func @{string(kernel.name)}(\n    " + ",\n    ".join(arguments) + ")"
         parts = [*tables, region(head, [*self.head, *self.lines, "return"])]
-        if f"@{CHECK}(" in parts[-1]:
-            parts.append(f"func.func private @{CHECK}(i1, index, index, index, index) -> i1")
+        called = [name for name in _FUNCTIONS if f"func.call @{name}(" in parts[-1]]
+        parts += [f"func.func private @{name}{_FUNCTIONS[name]}" for name in called]
         return region("module", parts) + "\n"
 
     # Names
@@ -176,6 +177,8 @@ class _Writer:
                     name, part = "addi" if factor > 0 else "subi", self.scaled(term, abs(factor))
                     total = self.let(f"arith.{name} {total}, {part} : index")
                 return total
+            case Apply(op, args) if op == DOT:
+                return self.call(DOT, args)
             case Apply():
                 name = spelling(node)
                 if isinstance(name, Expr):
@@ -196,12 +199,12 @@ class _Writer:
             case Load():
                 return self.let(f"memref.load {self.element(node)}")
             case Check(test, fault, details):
-                operands = list(
-                    map(self.value, (test, index(fault), *(*details, ZERO, ZERO, ZERO)[:3]))
-                )
-                signature = "(i1, index, index, index, index) -> i1"
-                return self.let(f"func.call @{CHECK}({commas(operands)}) : {signature}")
+                return self.call(CHECK, (test, index(fault), *(*details, ZERO, ZERO, ZERO)[:3]))
         raise AssertionError(f"{node} is not in scope")
+
+    def call(self, name: str, arguments: Sequence[Expr]) -> str:
+        operands = commas(map(self.value, arguments))
+        return self.let(f"func.call @{name}({operands}) : {_FUNCTIONS[name]}")
 
     def scaled(self, term: Expr, factor: int) -> str:
         if factor == 1 or term is ONE:

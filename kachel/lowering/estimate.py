@@ -54,6 +54,14 @@ def trips(indices: Iterable[Index], sizes: Sizes | None = None) -> int:
     return math.prod(max(1, count) if count < 2**60 else _UNKNOWN_LENGTH for count in counts)
 
 
+def whole_trips(indices: Iterable[Index], sizes: Sizes | None = None) -> float:
+    """Like `trips`, with a partial tile counting as its share of a whole one."""
+    return math.prod(
+        max(1, min(trips([i], sizes), typical(i.stop, sizes) / max(1, typical(i.step, sizes))))
+        for i in indices
+    )
+
+
 def loop_indices(statements: Iterable[Statement]) -> list[Index]:
     return [index for statement in statements for index in indices_of(statement)]
 

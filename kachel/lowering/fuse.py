@@ -16,7 +16,8 @@ from kachel.dialect.kernel import (
 )
 from kachel.dsl.expr import Expr, Index, maximum
 from kachel.dsl.nodes import find, substitute
-from kachel.dsl.program import Body, Buffer, Statement
+from kachel.dsl.program import Body, Buffer, For, If, Statement
+from kachel.lowering.once import constant_buffers
 
 _MOST_MEMBERS = 48
 
@@ -27,10 +28,10 @@ def fuse(kernel: Kernel) -> Kernel:
     Before:  sum[a, b] = 0;  sum[m, n] += x[m, k] * w[k, n];  y[i, j] = max(sum[i, j], 0)
     After:   for i, j: (sum[i, j] = 0;  sum[i, j] += x[i, k] * w[k, j];  y[i, j] = ...)
     """
-    return kernel.with_body(_block(kernel.body))
+    return kernel.with_body(_block(kernel.body, constant_buffers(kernel)))
 
 
-def _block(body: Body) -> Body:
+def _block(body: Body, constant: frozenset[Buffer]) -> Body:
     result: list[Statement] = []  # In reverse, like the two below.
     group: list[Generic] = []
     allocs: list[Statement] = []
@@ -45,14 +46,25 @@ def _block(body: Body) -> Body:
             allocs.append(statement)
         elif not isinstance(statement, Generic):
             close()
-            result.append(map_bodies(statement, _block))
-        elif group and (member := _as_member(statement, group)):
+            result.append(map_bodies(statement, lambda inner: _block(inner, constant)))
+        elif (
+            group
+            and _suits(statement, group[-1], constant)
+            and (member := _as_member(statement, group))
+        ):
             group.append(member)
         else:
             close()
             group.append(statement)
     close()
     return tuple(result[::-1])
+
+
+def _suits(producer: Generic, consumer: Generic, constant: frozenset[Buffer]) -> bool:
+    """Work that could be done once stays apart, and so do branches too large to copy."""
+    if written([producer]).issubset(constant) != written([consumer]).issubset(constant):
+        return False
+    return not any(find(branch, For) for branch in find([producer, consumer], If))
 
 
 def accumulates_in_place(generic: Generic) -> bool:

@@ -21,12 +21,13 @@ from kachel.lowering.fills import drop_dead_fills
 from kachel.lowering.frame import Memory
 from kachel.lowering.fuse import fuse
 from kachel.lowering.once import constant_buffers, run_once
+from kachel.lowering.pairs import pair_products
 from kachel.lowering.parallel_loops import share_accumulators, vectorise_scalar_loops
 from kachel.lowering.placement import check_levels, lay_out, place_buffers
 from kachel.lowering.plan import Plan, make_plan
 from kachel.lowering.simplify import simplify
 from kachel.lowering.tile_sizes import solve_tile_sizes
-from kachel.lowering.tiler import Decision, tile
+from kachel.lowering.tiler import Tiled, tile
 from kachel.lowering.to_llvm import to_llvm
 from kachel.lowering.vector.unroll import unroll
 from kachel.lowering.vector.vectorise import vectorise
@@ -40,7 +41,7 @@ class Lowering:
     def __init__(self, variant: Variant, hardware: Hardware) -> None:
         self.variant, self.hardware = variant, hardware
         self._sizes: dict[Param, int] = {}
-        self._decisions: list[Decision] = []
+        self._tiled = Tiled()
         self._allocation_faults: list[Fault] = []
 
     def _passes(self) -> Iterator[tuple[str, Callable[[Kernel], Kernel]]]:
@@ -48,6 +49,7 @@ class Lowering:
         yield "simplify", simplify
         # Before any loop is cut, while it is plain what each statement covers.
         yield "drop-dead-fills", drop_dead_fills
+        yield "pair-products", lambda kernel: pair_products(kernel, hardware)
         # Fused first, so that tiles are sized without the buffers that fusion removes.
         yield "fuse", fuse
         yield "solve-tile-sizes", self._solve
@@ -68,7 +70,7 @@ class Lowering:
         return kernel
 
     def _tile(self, kernel: Kernel) -> Kernel:
-        kernel, self._decisions = tile(kernel, self.hardware, constant_buffers(kernel))
+        kernel, self._tiled = tile(kernel, self.hardware, constant_buffers(kernel))
         return kernel
 
     @cached_property
@@ -102,7 +104,9 @@ class Lowering:
     @cached_property
     @deep_recursion()
     def _vector_text(self) -> str:
-        return vectorise(unroll(self._planned), lay_out(self._planned), self._out_of_memory)
+        return vectorise(
+            unroll(self._planned), lay_out(self._planned), self.hardware.isa, self._out_of_memory
+        )
 
     def _out_of_memory(self, buffer: Buffer) -> int:
         where = self._emitted.places.get(buffer.name, self.variant.program.where)
@@ -131,7 +135,7 @@ class Lowering:
     @deep_recursion()
     def plan(self) -> Plan:
         (_, written), *_, (_, planned) = self._planning
-        return make_plan(written, planned, self._sizes, self._decisions, self.hardware)
+        return make_plan(written, planned, self._sizes, self._tiled, self.hardware)
 
     @property
     def has_prepare(self) -> bool:

@@ -12,10 +12,10 @@ from kachel.dsl.expr import Apply, Param
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Parallel
 from kachel.hardware import Hardware, Level
-from kachel.lowering.estimate import loop_indices, trips, typical
+from kachel.lowering.estimate import loop_indices, trips, typical, whole_trips
 from kachel.lowering.placement import footprint, lay_out, live_buffers, most_bytes
 from kachel.lowering.register_tile import obstacle
-from kachel.lowering.tiler import Decision
+from kachel.lowering.tiler import Decision, Tiled
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,8 @@ class Plan:
     workspace_bytes: int
     bound_bytes: int
     flops: int
+    cycles: int
+    """The cost model's prediction for one call. It is good for comparing plans."""
     statements: list[StatementPlan]
 
     def to_dict(self) -> dict[str, Any]:
@@ -112,10 +114,10 @@ def make_plan(
     written: Kernel,
     planned: Kernel,
     sizes: Mapping[Param, int],
-    decisions: list[Decision],
+    tiled: Tiled,
     hardware: Hardware,
 ) -> Plan:
-    statements = list(map(_statement, decisions))
+    statements = list(map(_statement, tiled.decisions))
     cores, memory = _cores(planned, hardware), lay_out(planned).memory
     largest = max(statements, key=lambda s: math.prod(s.extents.values()), default=None)
     added = {**largest.extents, **largest.tile} if largest and not sizes else {}
@@ -128,6 +130,7 @@ def make_plan(
         memory.workspace(cores.used),
         memory.held,
         _flops(written),
+        round(tiled.cycles),
         statements,
     )
 
@@ -183,11 +186,5 @@ def _flops(kernel: Kernel) -> int:
         if isinstance(store, Store):
             ops = [a.op for a in find(store.value, Apply) if a.type != "index" and a.type != "bool"]
             each = sum({"fma": 2, "cast": 0, "bitcast": 0}.get(op, 1) for op in ops)
-            indices = loop_indices(around)
-            partial = math.prod(
-                typical(i.stop) / (trips([i]) * min(typical(i.step), typical(i.stop)) or 1)
-                for i in indices
-                if typical(i.step) > 1
-            )
-            total += each * trips(indices) * partial
+            total += each * whole_trips(loop_indices(around))
     return round(total)

@@ -13,7 +13,7 @@ from kachel.dsl.nodes import substitute
 from kachel.dsl.program import Body, Buffer, Parallel, Statement
 from kachel.hardware import Hardware
 from kachel.lowering.cache_tile import budget, fetch_cycles, home_level, makespan, rate_for
-from kachel.lowering.estimate import Sizes, size_of, trips, typical
+from kachel.lowering.estimate import Sizes, size_of, trips, typical, whole_trips
 from kachel.lowering.placement import overflow
 from kachel.lowering.private import private_buffers
 from kachel.lowering.register_tile import RegisterTile, best_tiles, cycles
@@ -127,8 +127,7 @@ class _Model:
         shares = isinstance(statement, Parallel)
         each = sum(self.block(b, sizes, rate, 1 if shares else cores) for b in bodies(statement))
         count = trips(indices, sizes)
-        whole = math.prod(max(1, typical(i.stop, sizes) / typical(i.step, sizes)) for i in indices)
-        total = each * (0.75 * min(whole, count) + 0.25 * count)
+        total = each * (0.75 * whole_trips(indices, sizes) + 0.25 * count)
         return makespan(count, each, total, cores) if shares else total
 
     def group(self, members: tuple[Generic, ...], sizes: Sizes, rate: float) -> float:

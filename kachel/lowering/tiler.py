@@ -33,11 +33,12 @@ from kachel.lowering.cache_tile import (
     Setting,
     Tiling,
     choose,
+    makespan,
     panel_axis,
     serial_order,
 )
 from kachel.lowering.collapse import collapse
-from kachel.lowering.estimate import loop_indices, size_of, trips
+from kachel.lowering.estimate import loop_indices, size_of, trips, whole_trips
 from kachel.lowering.packing import Packed, Range, layout, pack
 from kachel.lowering.private import private_buffers
 from kachel.lowering.simplify import runs_once, simplified
@@ -50,9 +51,13 @@ class Decision:
     tiling: Tiling
 
 
-def tile(
-    kernel: Kernel, hardware: Hardware, constant: frozenset[Buffer]
-) -> tuple[Kernel, list[Decision]]:
+@dataclass
+class Tiled:
+    decisions: list[Decision] = field(default_factory=list)
+    cycles: float = 0
+
+
+def tile(kernel: Kernel, hardware: Hardware, constant: frozenset[Buffer]) -> tuple[Kernel, Tiled]:
     """`constant` buffers depend on bound inputs alone, so packing them ahead is free.
 
     Before:  for m, n: (sum = 0;  sum += x[m, k] * w[k, n];  y[m, n] = sum)
@@ -60,7 +65,7 @@ def tile(
     """
     tiler = _Tiler(hardware, constant)
     body = tiler.block(kernel.body, _Place(hardware.cores))
-    return kernel.with_body(body), tiler.decisions
+    return kernel.with_body(body), Tiled(tiler.decisions, tiler.cycles)
 
 
 @dataclass(frozen=True)
@@ -104,11 +109,13 @@ class _Tiler:
         shares = shares and place.cores > 1 and trips(indices) > 1
         inside = place.inside(statement, 1 if shares else None)
         result = map_bodies(statement, lambda body: self.block(body, inside, record))
-        spent = (self.cycles - before + 1) * trips(indices)
+        each = self.cycles - before + 1
+        spent = each * whole_trips(indices)
+        if shares and spent > 2 * FORK_CYCLES:
+            self.cycles = before + makespan(trips(indices), each, spent, place.cores) + FORK_CYCLES
+            return (result,)
         self.cycles = before + spent
-        if isinstance(result, Parallel) and not (shares and spent > 2 * FORK_CYCLES):
-            return loops(indices, result.body)
-        return (result,)
+        return loops(indices, result.body) if isinstance(result, Parallel) else (result,)
 
     def group(
         self, members: tuple[Generic, ...], private: frozenset[Buffer], place: _Place, record: bool
@@ -121,10 +128,12 @@ class _Tiler:
             if (share := self.share_ahead(o, work, place)) is not None
         }
         tiling = choose(work, Setting(place.cores, shares), self.hardware)
-        self.cycles += tiling.cycles
+        before, body = self.cycles, _Nest(self, work, tiling, private, place).build()
+        self.cycles = before  # The tiling's own cycles include those of the statements it adds.
         if record:
             self.decisions.append(Decision(work, tiling))
-        return _Nest(self, work, tiling, private, place).build()
+            self.cycles += tiling.cycles * (not written(members) <= self.constant)
+        return body
 
     def share_ahead(self, operand: Operand, work: Work, place: _Place) -> float | None:
         """How much of packing an operand before all loops falls on one run. None if it cannot be."""
@@ -140,6 +149,8 @@ class _Tiler:
         if ends_early or trips(used) * operand.count(work.extents) > 2 * source:
             return None
         if any(not loop.stop.names.isdisjoint(used) for loop in used):
+            return None
+        if find([axis.stop for axis in (*used, *operand.axes)], Load):
             return None
         if {name for name in value.names if isinstance(name, Buffer)} <= self.constant:
             return 0.0

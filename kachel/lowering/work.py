@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 from kachel.dialect.access import affine
 from kachel.dialect.kernel import (
@@ -160,7 +161,8 @@ def _part(
     seen: set[Expr] = set()
     may_pack = bool(generic.serial) and accumulates_in_place(generic)
     for statement, around in walk(generic.body):
-        inner = loop_indices(around)
+        # A loop under a branch is taken to be a rare case.
+        inner = loop_indices(takewhile(lambda outer: not isinstance(outer, If), around))
         weight = trips(inner, sizes)
         has_loops |= bool(inner)
         roots = [statement.test] if isinstance(statement, If) else []
@@ -177,7 +179,9 @@ def _part(
                 elif not value.names & private:
                     is_number = value.type not in (Type.BOOL, Type.INDEX)
                     is_number = is_number and not value.names.isdisjoint(generic.axes)
-                    ahead = is_number and may_pack and not around and value.names.isdisjoint(changed)
+                    ahead = (
+                        is_number and may_pack and not around and value.names.isdisjoint(changed)
+                    )
                     operands[value, False] = _operand(value, generic, weight, sizes, ahead=ahead)
     return Part(generic, tuple(operands.values()), arithmetic, has_loops)
 
@@ -230,9 +234,7 @@ def _operand(
     accesses.sort(key=lambda access: -size_of(access.buffer, sizes))
     subscripts = {part for element in elements for part in find(element.indices, Expr)}
     arithmetic = sum(_cost(part) for part in find(value, Expr) if part not in subscripts)
-    coordinates = (
-        _coordinates(value, generic.axes) if ahead and accesses else None
-    )
+    coordinates = _coordinates(value, generic.axes) if ahead and accesses else None
     return Operand(value, axes, tuple(accesses), arithmetic, weight, is_target, coordinates)
 
 

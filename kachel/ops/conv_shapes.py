@@ -14,7 +14,7 @@ from kachel.ops.sources import hardware_key
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 
-ALGORITHMS = ("auto", "direct")
+ALGORITHMS = ("auto", "direct", "winograd")
 
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 _ACTIVATIONS = (None, "relu")

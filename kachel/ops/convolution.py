@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from kachel.ops.arguments import Shape, array, three_axes
+from kachel.ops.conv_algorithms import candidate_cells
 from kachel.ops.conv_shapes import Layer, describe_layer
 from kachel.ops.sources import library_op
 from kachel.runtime import Op, empty
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
+from kachel.runtime.specialise import magnitude
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[PerAxis]
@@ -92,17 +94,6 @@ def invocation(
     return launch.op, (source, *layer.operands(weight, bias)), {**launch.attributes, "out": target}
 
 
-def _choose_kernel(
-    layer: Layer, output: Shape, attributes: dict[str, Any], *, prepared: bool
-) -> tuple[Op, dict[str, Any]]:
-    """The op that computes a result of shape [N, G, O, OD, OH, OW], and its attributes.
-
-    This is the one place where `layer.algorithm` counts. It runs once for each shape of input.
-    Each op takes `x`, `w` and `bias` as conv.tile does; if `prepared`, the last two get bound.
-    """
-    return library_op("conv.tile", "conv", layer.hardware), attributes
-
-
 @dataclass(frozen=True)
 class _Launch:
     """A layer's call for one shape of input."""
@@ -126,10 +117,37 @@ class _Launch:
 
 @lru_cache(maxsize=4096)
 def _launch(layer: Layer, shape: Shape, dtype: np.dtype[Any], *, prepared: bool) -> _Launch:
+    """Batches of one order of magnitude share their code, so they share the algorithm too."""
+    layer.input_spatial(shape, dtype)
+    cell = _best_cell(layer, (magnitude(shape[0])[0], *shape[1:]), prepared=prepared)
+    return _launch_with(layer, shape, cell)
+
+
+@lru_cache(maxsize=4096)
+def _best_cell(layer: Layer, shape: Shape, *, prepared: bool) -> Shape | None:
+    """Plan each algorithm that may be used, and take the one predicted to be fastest."""
+
+    def cycles(cell: Shape | None) -> int:
+        launch = _launch_with(layer, shape, cell)
+        _, source, target = launch.views(np.empty(shape, layer.dtype))
+        weight = np.empty(
+            (layer.groups * layer.outputs, layer.channels, *layer.kernel), layer.dtype
+        )
+        operands = dict(zip(("w", "bias"), layer.operands(weight, None), strict=True))
+        op, operands = (launch.op.bind(**operands), {}) if prepared else (launch.op, operands)
+        return op.plan(source, **operands, out=target, **launch.attributes).cycles
+
+    cells = candidate_cells(layer, layer.output_spatial(layer.input_spatial(shape, layer.dtype)))
+    return min(cells, key=cycles) if len(cells) > 1 else cells[0]
+
+
+def _launch_with(layer: Layer, shape: Shape, cell: Shape | None) -> _Launch:
+    """With Winograd's method on cells of this size, or else directly."""
+
     def arranged(channels: Shape, spatial: Shape) -> Shape:
         return shape[:1] + (spatial + channels if layer.channels_last else channels + spatial)
 
-    inner = layer.input_spatial(shape, dtype)
+    inner = layer.input_spatial(shape, layer.dtype)
     outer = layer.output_spatial(inner)
     before, after = zip(*layer.pads(inner), strict=True)
     attributes = {
@@ -139,11 +157,12 @@ def _launch(layer: Layer, shape: Shape, dtype: np.dtype[Any], *, prepared: bool)
         "after": three_axes(after, 0),
         "relu": layer.relu,
     }
-    output = (shape[0], layer.groups, layer.outputs, *three_axes(outer))
+    file, name = ("winograd.tile", "winograd_conv") if cell else ("conv.tile", "conv")
     return _Launch(
-        *_choose_kernel(layer, output, attributes, prepared=prepared),
+        library_op(file, name, layer.hardware),
+        {**attributes, "cell": cell} if cell else attributes,
         layer,
         result=arranged((layer.groups * layer.outputs,), outer),
         source=arranged((layer.groups, layer.channels), three_axes(inner)),
-        target=arranged(output[1:3], output[3:]),
+        target=arranged((layer.groups, layer.outputs), three_axes(outer)),
     )

@@ -9,11 +9,14 @@ from kachel.dsl.program import Buffer, Role
 from kachel.dsl.types import Type
 from kachel.lowering.frame import Slot
 from kachel.lowering.placement import Arena, Space
-from kachel.lowering.vector.builder import Builder, Value
-from kachel.lowering.vector.memory import memref
+from kachel.lowering.vector.builder import Builder, Value, element_name
 from kachel.lowering.vector.values import FAIL
 
 _DESCRIPTOR = "!llvm.struct<(ptr, ptr, i64, array<1 x i64>, array<1 x i64>)>"
+
+
+def memref(buffer: Buffer) -> str:
+    return f"memref<?x{element_name(buffer.type)}>"
 
 
 def slot_address(array: str, position: int) -> str:
@@ -72,6 +75,11 @@ class Frame:
             return Value(word.name, Type.F64)
         word = self.slot(self.slots[param.name])
         return self.top(f"arith.index_cast {word} : i64 to index", Type.INDEX, param.label)
+
+    def surely_true(self) -> Value:
+        """But LLVM cannot know it."""
+        zero = self.builder.constant(0, Type.I64)
+        return self.top(f"arith.cmpi sgt, {self.slot(Slot.THREADS)}, {zero} : i64", Type.BOOL)
 
     def is_sound(self) -> Value:
         """Whether there has been no fault so far."""

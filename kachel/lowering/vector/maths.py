@@ -11,20 +11,24 @@ from kachel.dsl.expr import Apply, Const, Expr, Param, apply, cast, cond, const
 from kachel.dsl.module import Module, load_module
 from kachel.dsl.nodes import substitute
 from kachel.dsl.types import Type
+from kachel.hardware import Isa
 
 IN_PRELUDE = frozenset({"exp", "log", "sin", "cos", "tanh", "erf"})
 
-_ARGUMENT = Param("argument", Type.F32)
 
-
-def refined(node: Apply) -> Expr | None:
+def refined(node: Apply, isa: Isa) -> Expr | None:
     op, value = node.op, node.args[0]
+    if op == "cast" and isa.arch == "x86_64" and "f16c" not in isa.features:
+        if (value.type, node.type) == (Type.F16, Type.F32):
+            return _call("widen_f16", cast(_bits(value, Type.I16), Type.I32))
+        if (value.type, node.type) == (Type.F32, Type.F16):
+            return _bits(cast(_call("round_to_f16", value), Type.I16), Type.F16)
     if op == "cast":
         return _converted(value, node.type)
     if not node.type.is_float:
         return None
     if op in IN_PRELUDE and node.type is Type.F32:
-        return substitute(_function(op), {_ARGUMENT: value})
+        return _call(f"{op}_f32", value)
     if op in ("min", "max"):
         return _extreme(op, *node.args)
     return None
@@ -36,8 +40,13 @@ def _prelude() -> Module:
 
 
 @cache
-def _function(name: str) -> Expr:
-    return _prelude().function(f"{name}_f32", _ARGUMENT)
+def _function(name: str, argument: Param) -> Expr:
+    return _prelude().function(name, argument)
+
+
+def _call(name: str, value: Expr) -> Expr:
+    argument = Param("argument", value.type)
+    return substitute(_function(name, argument), {argument: value})
 
 
 def _extreme(op: str, left: Expr, right: Expr) -> Expr:

@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from kachel.dialect.kernel import Load, Store, update_of
 from kachel.dialect.text import region
 from kachel.dsl import bounds
 from kachel.dsl.expr import Apply, Expr, Index, factors_of, index, known, linear, product, terms_of
+from kachel.dsl.nodes import rewrite
 from kachel.dsl.program import Buffer
 from kachel.dsl.types import Type
 from kachel.lowering.register_tile import LONGEST_SHUFFLED_STEP
 from kachel.lowering.vector.builder import Builder, Value, element_name, shaped
+from kachel.lowering.vector.frame_access import Frame, memref
 from kachel.lowering.vector.lanes import is_register, varies
 from kachel.lowering.vector.values import Active, Values
-
-
-def memref(buffer: Buffer) -> str:
-    return f"memref<?x{element_name(buffer.type)}>"
 
 
 @dataclass(frozen=True)
@@ -36,10 +33,11 @@ class Memory:
         self,
         builder: Builder,
         values: Values,
-        array: Callable[[Buffer], Value],
+        frame: Frame,
         widths: dict[Buffer, int],
     ) -> None:
-        self.builder, self.values, self.array, self.widths = builder, values, array, widths
+        self.builder, self.values, self.frame, self.widths = builder, values, frame, widths
+        self.array = frame.array
         self.versions: dict[Buffer, Value] = {}
         """Stands for the last store to each buffer, which no load may pass."""
         self.delayed: dict[_Strided, dict[int, Value]] = {}
@@ -159,7 +157,7 @@ class Memory:
         step = stride and known(stride)
         update = update_of(node)
         if update and where.lane and not step:
-            self.update_in_order(node, *update, where)
+            self.update_in_order(node, update[1], where)
             return
         value = values(node.value, where)
         count = where.count and known(where.count)
@@ -195,6 +193,9 @@ class Memory:
     def store_vector(self, buffer: Buffer, at: Value, value: Value, mask: Value | None) -> None:
         place = f"{self.array(buffer)}[{at}]"
         if mask and mask.lanes:
+            if buffer.type.bytes < 4:
+                # LLVM 22 stores too many bytes if it sees that just one lane is set, so hide that.
+                mask = self.builder.both(self.frame.surely_true(), mask)
             types = f"{memref(buffer)}, {mask.mlir}, {value.mlir}"
             self.builder.line(f"vector.maskedstore {place}, {mask}, {value} : {types}")
         else:
@@ -206,11 +207,10 @@ class Memory:
             f" : {memref(buffer)}, {offsets.mlir}, {mask.mlir}, {value.mlir}"
         )
 
-    def update_in_order(self, node: Store, op: str, operand: Expr, where: Active) -> None:
+    def update_in_order(self, node: Store, operands: tuple[Expr, ...], where: Active) -> None:
         """Lanes that may update one element take turns."""
         builder, values = self.builder, self.values
-        fused = isinstance(node.value, Apply) and node.value.op == "fma"
-        parts = [values(part, where) for part in (operand.children if fused else (operand,))]  # type: ignore[arg-type]
+        parts = [values(operand, where) for operand in operands]
         offset, mask = (
             values(node.indices[0] if node.indices else index(0), where),
             self.full_mask(where),
@@ -222,16 +222,13 @@ class Memory:
             is_active = builder.extract(mask, lane)
             with builder.scope() as inner:
                 self.touch(node.buffer)
-                own = Load(
-                    node.buffer, (values.named(builder.extract(offset, lane)),)[: len(node.indices)]
-                )
-                given = [values.named(builder.extract(part, lane)) for part in parts]
-                value = (
-                    Apply("fma", (*given, own), own.type)
-                    if fused
-                    else Apply(op, (own, *given), own.type)
-                )
-                self.store(Store(own.buffer, own.indices, value), Active())
+                at = (values.named(builder.extract(offset, lane)),)[: len(node.indices)]
+                given = {
+                    operand: values.named(builder.extract(part, lane))
+                    for operand, part in zip(operands, parts, strict=True)
+                }
+                value = rewrite(node.value, {**given, node.target: Load(node.buffer, at)}.get)
+                self.store(Store(node.buffer, at, value), Active())
             builder.line(region(f"scf.if {is_active}", inner))
         builder.line(region(f"scf.for {lane} = {ends}", outer))
         self.touch(node.buffer)

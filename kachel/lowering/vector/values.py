@@ -10,12 +10,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from kachel.dialect.kernel import Check, Load
-from kachel.dialect.operations import spelling
+from kachel.dialect.operations import DOT, spelling
 from kachel.dialect.text import commas, operation, region
 from kachel.dsl import bounds
 from kachel.dsl.expr import ZERO, Apply, Cond, Const, Expr, Index, Param, Sum, known, terms_of
 from kachel.dsl.nodes import Node
 from kachel.dsl.types import Type
+from kachel.hardware import Isa
+from kachel.lowering.pairs import without_dot
 from kachel.lowering.vector.builder import Builder, Value, shaped
 from kachel.lowering.vector.lanes import Across
 from kachel.lowering.vector.maths import IN_PRELUDE, refined
@@ -43,10 +45,11 @@ class Values:
     def __init__(
         self,
         builder: Builder,
+        isa: Isa,
         param: Callable[[Param], Value],
         load: Callable[[Load, Active], Value],
     ) -> None:
-        self.builder, self.param, self.load = builder, param, load
+        self.builder, self.isa, self.param, self.load = builder, isa, param, load
         self.given: dict[Node, Value] = {}
         """The loop variables and the scalars."""
         self.done: dict[tuple[Expr, Active], Value] = {}
@@ -155,7 +158,7 @@ class Values:
 
     def apply(self, node: Apply, where: Active) -> Value:
         builder, source = self.builder, node.args[0].type
-        name = refined(node) or spelling(node)
+        name = refined(node, self.isa) or spelling(node)
         if isinstance(name, Expr):
             return self(name, where)
         if (
@@ -171,6 +174,9 @@ class Values:
         operands = [self(arg, where) for arg in node.args]
         if name == "arith.bitcast" and source.bytes < 4:
             return replace(operands[0], type=node.type)
+        if name == DOT:
+            lanes = max(operand.lanes for operand in operands)
+            return self.dot(operands, lanes) if lanes >= 4 else self(without_dot(node), where)
         if Type.F16 in (source, node.type):
             return self.half(operands[0], node.type)
         if name in _DIVISIONS and not known(node.args[1]):  # A lane out of use must not trap.
@@ -184,6 +190,18 @@ class Values:
             text = operation(name, list(map(str, operands)), operands[0].mlir, "")
             return builder.guarded(where.mask, text, node.type, lanes, operands)
         return builder.op(name, *operands, type=node.type)
+
+    def dot(self, operands: list[Value], lanes: int) -> Value:
+        builder, halves = self.builder, shaped("bf16", 2 * lanes)
+        *words, total = (builder.spread(operand, lanes) for operand in operands)
+        pairs = [
+            builder.emit(f"vector.bitcast {word} : {word.mlir} to {halves}", word.type, 0, [word])
+            for word in words
+        ]
+        name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}"
+        signature = f"({total.mlir}, {halves}, {halves}) -> {total.mlir}"
+        text = f'llvm.call_intrinsic "{name}"({total}, {commas(pairs)}) : {signature}'
+        return builder.emit(text, Type.F32, lanes, (total, *pairs))
 
     def half(self, value: Value, to: Type) -> Value:
         """Convert between `f32` and the bits of an `f16`."""

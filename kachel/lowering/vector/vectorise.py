@@ -13,23 +13,26 @@ from kachel.dsl.expr import ONE, ZERO, Const, Expr, Index, apply, identity_of, m
 from kachel.dsl.nodes import Node, find
 from kachel.dsl.program import Body, Buffer, For, If, Parallel, Role, Statement
 from kachel.dsl.types import Type
+from kachel.hardware import Isa
 from kachel.lowering import frame
 from kachel.lowering.placement import Arena
 from kachel.lowering.vector import threads
 from kachel.lowering.vector.builder import Builder, Value
-from kachel.lowering.vector.frame_access import Frame, fail_function
+from kachel.lowering.vector.frame_access import Frame, fail_function, memref
 from kachel.lowering.vector.lanes import Lanes, is_register, stored_in, varying_scalars
-from kachel.lowering.vector.memory import Memory, memref
+from kachel.lowering.vector.memory import Memory
 from kachel.lowering.vector.values import FAIL, Active, Values
 
 
-def vectorise(kernel: Kernel, arena: Arena, out_of_memory: Callable[[Buffer], int]) -> str:
+def vectorise(
+    kernel: Kernel, arena: Arena, isa: Isa, out_of_memory: Callable[[Buffer], int]
+) -> str:
     """`out_of_memory` gives the number of the fault to raise if a buffer cannot be allocated.
 
     Before:  lanes(16): a = fma(x[m], w[n + lane], a)
     After:   %a = vector.fma (vector.broadcast (memref.load %x)), (vector.load %w), %a
     """
-    module = _Module(kernel, arena, out_of_memory, varying_scalars(kernel.body))
+    module = _Module(kernel, arena, isa, out_of_memory, varying_scalars(kernel.body))
     for statement in kernel.body:
         if isinstance(statement, Once):
             module.entry(frame.PREPARE, statement.body)
@@ -56,6 +59,7 @@ def _table(buffer: Buffer) -> str:
 class _Module:
     kernel: Kernel
     arena: Arena
+    isa: Isa
     out_of_memory: Callable[[Buffer], int]
     widths: dict[Buffer, int]
     functions: list[str] = field(default_factory=list)
@@ -72,8 +76,10 @@ class _Function:
         for reserved in ("frame", "closure"):
             self.builder.names.new(reserved)
         self.frame = Frame(self.builder, module.kernel, module.arena)
-        self.values = Values(self.builder, self.frame.param, lambda *args: self.memory.load(*args))
-        self.memory = Memory(self.builder, self.values, self.frame.array, module.widths)
+        self.values = Values(
+            self.builder, module.isa, self.frame.param, lambda *args: self.memory.load(*args)
+        )
+        self.memory = Memory(self.builder, self.values, self.frame, module.widths)
 
     def finish(self, head: str) -> None:
         self.module.functions.append(region(head, [*self.builder.scopes[0].lines, "return"]))

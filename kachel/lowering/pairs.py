@@ -1,0 +1,80 @@
+"""Sum products of `bf16` two at a time, on a CPU that has an instruction for it."""
+
+from __future__ import annotations
+
+from kachel.dialect.access import affine
+from kachel.dialect.kernel import Generic, Kernel, Kind, Load, Store
+from kachel.dialect.operations import DOT, native
+from kachel.dsl.expr import Apply, Cond, Const, Expr, Index, apply, cast, ceil_div, cond, const
+from kachel.dsl.nodes import Node, find, substitute, transform
+from kachel.dsl.types import Type
+from kachel.hardware import Hardware
+from kachel.lowering.estimate import trips, typical
+
+_LEAST_REUSE = 8
+
+
+def pair_products(kernel: Kernel, hardware: Hardware) -> Kernel:
+    """The pairs are operands like any other, so the tiler packs them where that pays.
+
+    Before:  sum[m, n] = fma(f32(x[m, k]), f32(w[k, n]), sum[m, n]) for k in K
+    After:   sum[m, n] = dot(pair(x[m, 2k], x[m, 2k + 1]), pair(w[2k, n], w[2k + 1, n]), sum[m, n])
+    """
+    if "avx512bf16" not in hardware.isa.features or hardware.vector.bytes != 64:
+        return kernel
+    return kernel.with_body(transform(kernel.body, _paired))
+
+
+def without_dot(node: Apply) -> Expr:
+    """For vectors too short for the instruction."""
+    *words, total = node.args
+    for half in ("arith.andi", const(-1 << 16, Type.I32)), ("arith.shli", const(16, Type.I32)):
+        factors = (Apply("bitcast", (native(half[0], word, half[1]),), Type.F32) for word in words)
+        total = apply("fma", *factors, total)
+    return total
+
+
+def _paired(node: Node) -> Generic | None:
+    match node:
+        case Generic(body=(Store(value=Apply("fma", (left, right, own), Type.F32)) as store,)):
+            factors = [bits for factor in (left, right) if (bits := _bits(factor))]
+            axes = node.axes_of(Kind.REDUCTION)
+        case _:
+            return None
+    if len(factors) < 2 or own is not store.target or not axes or not own.names.isdisjoint(axes):
+        return None
+    others = [[a for a in node.parallel if a not in factor.names] for factor in factors]
+    if any(trips(others_of_one) < _LEAST_REUSE for others_of_one in others):
+        return None
+    usable = [axis for axis in axes if typical(axis.stop) >= 4 and _stands_alone(axis, node)]
+    if not usable:
+        return None
+    axis = max(usable, key=lambda axis: typical(axis.stop))
+    half = Index(axis.name, ceil_div(axis.stop, 2))
+
+    def pair(bits: Expr) -> Expr:
+        low, high = (substitute(bits, {axis: half * 2 + odd}) for odd in (0, 1))
+        high = cond(apply("lt", half * 2 + 1, axis.stop), high, const(0, Type.I32))
+        return apply("or", low, native("arith.shli", high, const(16, Type.I32)))
+
+    value = native(DOT, *map(pair, factors), own, type=Type.F32)
+    axes = tuple(half if other is axis else other for other in node.axes)
+    return node.but(axes=axes, body=(store.but(value=value),))
+
+
+def _bits(factor: Expr) -> Expr | None:
+    """A factor that is a widened `bf16`, as that number's bits in the low half of a word."""
+    match factor:
+        case Apply("cast", (narrow,)) if narrow.type is Type.BF16:
+            return native("arith.extui", Apply("bitcast", (narrow,), Type.I16), type=Type.I32)
+        case Cond(test, then, Const(0.0)) if bits := _bits(then):
+            return cond(test, bits, const(0, Type.I32))
+    return None
+
+
+def _stands_alone(axis: Index, generic: Generic) -> bool:
+    """Whether an axis is in no window, whose copy would have to hold both alignments of pairs."""
+    subscripts = [
+        subscript for element in find(generic.body, Load) for subscript in element.indices
+    ]
+    return all(len(affine(s, generic.axes).steps) <= 1 for s in subscripts if axis in s.names)
