@@ -78,6 +78,13 @@ class Store(Statement):
         return Load(self.buffer, self.indices)
 
 
+class Prefetch(Statement):
+    """Start to bring an element near. It may be outside the buffer."""
+
+    buffer: Buffer
+    indices: tuple[Expr, ...]
+
+
 class Kind(StrEnum):
     """How the iterations along an axis may be run."""
 
@@ -155,7 +162,7 @@ def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
     return buffer.strides or tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def address(access: Load | Store) -> Expr:
+def address(access: Load | Store | Prefetch) -> Expr:
     """The offset of an element in its buffer."""
     pairs = zip(access.indices, strides_of(access.buffer), strict=True)
     offset = linear((index * stride, 1) for index, stride in pairs)

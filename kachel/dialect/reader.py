@@ -15,6 +15,7 @@ from kachel.dialect.kernel import (
     Kind,
     Load,
     Once,
+    Prefetch,
     Schedule,
     Store,
     TileSize,
@@ -135,6 +136,8 @@ class _Reader:
                 return self.axes[facts["dim"].value]  # type: ignore[no-any-return]
             case "memref.load":
                 return Load(operands[0].buffer, tuple(operands[1:]))
+            case "memref.prefetch":
+                return Prefetch(operands[0].buffer, tuple(operands[1:]))
             case "memref.store":
                 return Store(operands[1].buffer, tuple(operands[2:]), operands[0])
             case "func.call" if facts["callee"].value == DOT:

@@ -15,11 +15,11 @@ from kachel.dialect.kernel import (
     Kind,
     Load,
     Once,
+    Prefetch,
     Store,
     always_evaluated,
     indices_of,
     strides_of,
-    walk,
     written,
 )
 from kachel.dialect.operations import DOT, literal, spelling, type_name
@@ -211,7 +211,7 @@ class _Writer:
             return self.value(term * factor)
         return self.let(f"arith.muli {self.value(term)}, {self.value(index(factor))} : index")
 
-    def element(self, access: Load | Store) -> str:
+    def element(self, access: Load | Store | Prefetch) -> str:
         indices = commas(map(self.value, access.indices))
         return f"{self.values[access.buffer]}[{indices}] : {memref(access.buffer)}"
 
@@ -250,6 +250,9 @@ class _Writer:
                 return self.alloc(buffer)
             case Store():
                 return f"memref.store {self.value(statement.value)}, {self.element(statement)}"
+            case Prefetch():
+                place, type = self.element(statement).split(" : ")
+                return f"memref.prefetch {place}, read, locality<3>, data : {type}"
             case If(test, then, otherwise):
                 head = f"scf.if {self.value(test)}"
                 tail = region(" else", self.block(otherwise)) if otherwise else ""
@@ -329,7 +332,8 @@ class _Writer:
                 self.values.update({element: name} if element else {})
             for position, axis in enumerate(axes):
                 self.values[axis] = self.let(f"linalg.index {position} : index", axis.label)
-            if output and isinstance(store := body[0], Store):
+            if output and isinstance(store := body[-1], Store):
+                self.statements(body[:-1])
                 lines.append(f"linalg.yield {self.value(store.value)} : {type_name(output.type)}")
             else:
                 self.statements(body)
@@ -403,8 +407,8 @@ def _operands(generic: Generic) -> tuple[list[Load], Load | None]:
     parts = (part for store in stores for part in always_evaluated(store.value))
     loads = [part for part in dict.fromkeys(parts) if isinstance(part, Load) and part.indices]
     inputs = [element for element in loads if element.buffer not in changed and is_operand(element)]
-    is_single = len(list(walk(generic.body))) == len(stores) == 1
-    return inputs, stores[0].target if is_single and is_operand(stores[0].target) else None
+    is_single = [s for s in generic.body[:-1] if isinstance(s, Prefetch)] + stores[:1] == [*generic.body]
+    return inputs, stores[0].target if stores and is_single and is_operand(stores[0].target) else None
 
 
 def _facts(generic: Generic) -> Iterator[str]:

@@ -57,6 +57,7 @@ class Frame:
         names = [name.name for name in (*kernel.arguments, *kernel.params)]
         self.slots = {name: Slot.ARGUMENTS + position for position, name in enumerate(names)}
         self.thread = builder.constant(0, Type.I64)
+        self.arrays: dict[Buffer, Value] = {}
         self.heap: dict[str, Value] = {}
         """The addresses of the buffers that `malloc` gave."""
 
@@ -102,6 +103,13 @@ class Frame:
         return self.builder.emit(text, Type.I64, 0, [v for v in (address, size) if v.depth])
 
     def array(self, buffer: Buffer) -> Value:
+        if buffer.name in self.heap:
+            return self.view(buffer)
+        if buffer not in self.arrays:
+            self.arrays[buffer] = self.view(buffer)
+        return self.arrays[buffer]
+
+    def view(self, buffer: Buffer) -> Value:
         if buffer.role is Role.TABLE:
             static = memref(buffer).replace("?", str(len(buffer.values)))
             table = self.top(f"memref.get_global @{string(buffer.name + '.table')} : {static}")

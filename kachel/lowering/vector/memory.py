@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kachel.dialect.kernel import Load, Store, update_of
+from kachel.dialect.kernel import Load, Prefetch, Store, update_of
 from kachel.dialect.text import region
 from kachel.dsl import bounds
 from kachel.dsl.expr import Apply, Expr, Index, factors_of, index, known, linear, product, terms_of
@@ -16,6 +16,9 @@ from kachel.lowering.vector.builder import Builder, Value, element_name, shaped
 from kachel.lowering.vector.frame_access import Frame, memref
 from kachel.lowering.vector.lanes import is_register, varies
 from kachel.lowering.vector.values import Active, Values
+
+
+_READ_SOON = "rw = 0 : i32, hint = 3 : i32, cache = 1 : i32"
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Memory:
             f"v{next(self.builder.numbers)}", Type.BOOL, 0, self.builder.depth
         )
 
-    def split(self, access: Load | Store, where: Active) -> tuple[Expr, Expr | None]:
+    def split(self, access: Load | Store | Prefetch, where: Active) -> tuple[Expr, Expr | None]:
         """An offset as what all lanes share, and their stride if they have one."""
         offset = access.indices[0] if access.indices else index(0)
         if where.lane is None:
@@ -148,6 +151,18 @@ class Memory:
             result = builder.shuffle(result or part, part, [*picks, *range(count, lanes)])
         assert result
         return result
+
+    def prefetch(self, node: Prefetch, where: Active) -> None:
+        builder = self.builder
+        base, stride = self.split(node, where)
+        offset = self.values(base if stride and known(stride) in (0, 1) else node.indices[0], where)
+        start, type = self.frame.address(node.buffer), element_name(node.buffer.type)
+        for lane in range(offset.lanes or 1):
+            at = builder.op("arith.index_cast", builder.extract(offset, builder.index(lane)), type=Type.I64)
+            text = f"llvm.getelementptr {start}[{at}] : (!llvm.ptr, i64) -> !llvm.ptr, {type}"
+            pointer = builder.emit(text, Type.I64, 0, (start, at))
+            text = f'"llvm.intr.prefetch"({pointer}) <{{{_READ_SOON}}}> : (!llvm.ptr) -> ()'
+            builder.emit(text, Type.BOOL, 0, [pointer], results=False)
 
     # Stores
 

@@ -14,6 +14,7 @@ from kachel.dialect.kernel import (
     Generic,
     Kernel,
     Load,
+    Prefetch,
     Schedule,
     Store,
     accesses,
@@ -86,6 +87,8 @@ def _flattened(node: Node) -> Node | None:
         node = map_children(node, lambda child: rewrite(child, _flattened))
         assert isinstance(node, Buffer)
         return node.but(shape=(_length(node),), strides=(ONE,))
+    if isinstance(node, Prefetch):
+        return Prefetch(rewrite(node.buffer, _flattened), (rewrite(address(node), _flattened),))
     if isinstance(node, Load | Store) and node.indices:
         buffer = rewrite(node.buffer, _flattened)
         offset = (rewrite(address(node), _flattened),) if buffer.shape else ()

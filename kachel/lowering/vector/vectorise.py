@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from kachel.dialect.kernel import Alloc, Check, Kernel, Load, Once, Store
+from kachel.dialect.kernel import Alloc, Check, Kernel, Load, Once, Prefetch, Store
 from kachel.dialect.operations import literal
 from kachel.dialect.text import commas, region, string
 from kachel.dsl import bounds
@@ -104,6 +104,8 @@ class _Function:
                 self.assign(buffer, self.values(statement.value, where), where)
             case Store():
                 self.memory.store(statement, where)
+            case Prefetch():
+                self.memory.prefetch(statement, where)
             case Lanes(lane, count, body):
                 for inner in body:
                     self.statement(inner, Active(lane, count))
@@ -175,7 +177,7 @@ class _Function:
             (statement.otherwise, self.builder.negate(test)),
         ):
             inside = self.values.under(where, holds)
-            if all(isinstance(inner, Store | Alloc) for inner in body):
+            if all(isinstance(inner, Store | Alloc | Prefetch) for inner in body):
                 self.block(body, inside)
             else:
                 self.choose(self.any_active(inside), [(body, inside)])
