@@ -19,11 +19,11 @@ from kachel.dsl.module import Definition
 from kachel.dsl.program import Program
 from kachel.dsl.rounding import float_limits
 from kachel.dsl.types import Type
-from kachel.ops.catalog import ENTRIES, Entry
+from kachel.ops.catalog import ENTRIES
+from kachel.ops.entry import Entry
 from kachel.runtime import Op, load
 from kachel.runtime.memory import Array
 
-_LIBRARY_TYPES = {"T": (Type.F32, Type.F16, Type.BF16, Type.F64)}
 _LIBRARY_ROUNDINGS = 256
 """A library operator may be off by this many ulps of its largest output, before it is narrowed."""
 
@@ -77,8 +77,11 @@ class Job:
             for name in self.guessed:
                 error.add_note(f"{name} was made up; give real values with --input {name}=FILE.npy")
             raise
-        values = result if isinstance(result, tuple) else (result,)
-        return dict(zip(self.output_names, values, strict=True))
+        return dict(zip(self.output_names, _as_tuple(result), strict=True))
+
+
+def _as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
 
 
 def job_for(name: str, hardware: str, choices: Choices, *, runs: bool) -> Job:
@@ -148,26 +151,39 @@ def _library_job(name: str, entry: Entry, hardware: str, choices: Choices, runs:
     sizes = entry.sizes | choices.sizes
     sizes |= invent.sizes_seen(lambda at: entry.input_shapes(at, settings), sizes, choices.inputs)
     _require_sizes(choices.sizes, sizes)
-    kinds = [types["T"] for types in _types(_LIBRARY_TYPES, choices)]
-    given = {type_of(array.dtype) for array in choices.inputs.values()}
-    suitable = [kind for kind in kinds if given <= {kind}]
-    if not suitable:
+    kinds = [types["T"] for types in _types({"T": entry.types}, choices)]
+    given = {
+        type_of(array.dtype)
+        for key, array in choices.inputs.items()
+        if key not in entry.makers or array.dtype.kind not in "biu"
+    }
+    kind = next((kind for kind in kinds if given <= {kind}), None)
+    if kind is None:
         raise TypeError(f"the inputs of {name} must have one type, out of {', '.join(kinds)}")
+    random = np.random.default_rng(1)
+    made = {
+        key: make(sizes, settings, kind.dtype, random)
+        for key, make in entry.makers.items()
+        if key not in choices.inputs
+    }
     inputs = invent.floats_of(
-        entry.input_shapes(sizes, settings), suitable[0], choices.inputs, runs
+        entry.input_shapes(sizes, settings), kind, made | choices.inputs, runs
     )
 
     def check(results: Sequence[Any]) -> float:
-        error = _relative_error(results[0], entry.reference(**inputs, **settings))
-        kind = suitable[0]
-        if error > float_limits(kind)[0] + _LIBRARY_ROUNDINGS * float_limits(kind.wide)[0]:
-            raise AssertionError(f"{name} is off by {error:.2g} of NumPy's largest output")
-        return error
+        expected = entry.reference(**inputs, **settings)
+        errors = [0.0]
+        for got, right in zip(results, _as_tuple(expected), strict=True):
+            errors.append(_relative_error(got, right))
+            allowed = float_limits(kind)[0] + _LIBRARY_ROUNDINGS * float_limits(kind.wide)[0]
+            if errors[-1] > allowed * (got.dtype.kind not in "biu"):
+                raise AssertionError(f"{name} is off by {errors[-1]:.2g} of NumPy's largest output")
+        return max(errors)
 
     op, args, kwargs = entry.invocation(inputs, settings, hardware)
     call = partial(entry.function, **inputs, **settings, hardware=hardware)
     shown = {key: value for key, value in settings.items() if value is not None}
-    return Job(name, inputs, shown, (), op.definition.output_names, call, check, op, args, kwargs)
+    return Job(name, inputs, shown, (), entry.outputs, call, check, op, args, kwargs)
 
 
 def _require_sizes(asked: Mapping[str, int], found: Mapping[str, Any]) -> None:

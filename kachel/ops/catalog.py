@@ -2,34 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
 
 from kachel.ops import convolution, reference
 from kachel.ops.arguments import Shape, integer, per_group
-from kachel.runtime import Op
+from kachel.ops.entry import Entry, Invocation, Settings
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
-
-Settings = Mapping[str, Any]
-Invocation = tuple[Op, tuple[Array, ...], dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Entry:
-    """The functions take whole sets of sizes and settings: these defaults, with any changes."""
-
-    summary: str
-    sizes: dict[str, int]
-    settings: dict[str, Any]
-    input_shapes: Callable[[Mapping[str, int], Settings], dict[str, Shape]]
-    function: Callable[..., Array]
-    """Takes the inputs, the settings and `hardware` by name."""
-    reference: Callable[..., Array]
-    """Takes the inputs and the settings by name."""
-    invocation: Callable[[Mapping[str, Array], Settings, Target], Invocation]
-    """The op that `function` calls, with its positional and keyword arguments."""
 
 
 def _conv(summary: str, channels: int, **spatial: int) -> Entry:
