@@ -72,8 +72,10 @@ def at_most(low: e.Expr, high: e.Expr, gap: int = 0) -> bool:
     """Whether `low + gap <= high` is proved, taking it that neither side wraps."""
     if low.interval[1] + gap <= high.interval[0]:
         return True
-    if low.interval[0] + gap > high.interval[1] or not (low.names and high.names):
+    if low.interval[0] + gap > high.interval[1]:
         return False
+    if not (low.names and high.names) and len(low.names | high.names) < 2:
+        return False  # Intervals lose nothing unless names depend on each other, as a tile's do.
     if max(map(abs, (*low.interval, *high.interval))) >= 2**62 and not _has_small_parts(low, high):
         return False
     return _is_nonnegative(high - low - gap, iter(range(_MOST_PROOF_STEPS)))
