@@ -6,24 +6,24 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from kachel.dsl.expr import Index
 from kachel.hardware import Hardware, Level
-from kachel.lowering.estimate import size_of
-from kachel.lowering.register_tile import RegisterTile, best_tiles, is_reused, must_stage
-from kachel.lowering.work import Access, Extents, Operand, Work
+from kachel.lowering.loop_order import parallel_order, serial_order
+from kachel.lowering.packing import layout
+from kachel.lowering.register_tile import PAGE, RegisterTile, best_tiles, is_reused, must_stage
+from kachel.lowering.search import descend
+from kachel.lowering.work import Access, Extents, Operand, Work, span
 
 FORK_CYCLES = 6000
 """What starting and joining the threads costs."""
 
 _TASK_CYCLES = 150
-_PAGE = 4096
-_STREAMS = 24
+STREAMS = 16
 """How many runs a prefetcher follows at once."""
 _RUN_START = 192
 """What starting a run costs, in bytes."""
-_EXPOSED = 0.4
-"""The share of a fetch that arithmetic does not hide."""
 
 
 class Packing(StrEnum):
@@ -43,6 +43,9 @@ class Setting:
 @dataclass(frozen=True)
 class Tiling:
     registers: RegisterTile
+    parallel: tuple[Index, ...]
+    serial: tuple[Index, ...]
+    """With `parallel`, the order of the loops."""
     sizes: dict[Index, int]
     packing: dict[Operand, Packing]
     threaded: bool
@@ -67,6 +70,11 @@ def rate_for(size: float, hardware: Hardware) -> float:
 
 def fetch_cycles(runs: tuple[int, int], rate: float) -> float:
     return runs[0] * (runs[1] + _RUN_START) / rate
+
+
+def overlapped(compute: float, fetch: float) -> float:
+    """The time for both at once: the shorter hides behind the longer, but never quite."""
+    return math.hypot(compute, fetch) + 0.1 * fetch
 
 
 def makespan(tasks: int, longest: float, total: float, cores: int) -> float:
@@ -96,29 +104,18 @@ def choose(work: Work, setting: Setting, hardware: Hardware) -> Tiling:
     return best
 
 
-def serial_order(work: Work, registers: RegisterTile) -> tuple[Index, ...]:
-    """Reduction axes follow the memory order of the operand that keeps its layout."""
-    if not work.regroups or not work.accumulates:
-        return work.serial
-    operands = [o for o in work.main.operands if o.accesses and not o.is_target]
-    operands.sort(key=lambda o: (not o.has_window, registers.vector in o.axes))
+class _Supply(NamedTuple):
+    """A way to bring an operand to one task, and its costs."""
 
-    def key(axis: Index) -> tuple[object, ...]:
-        strides = [abs(o.accesses[0].step(axis) or math.inf) for o in operands if axis in o.axes]
-        return registers.step(axis) > 1, axis is registers.vector, [-stride for stride in strides]
-
-    return tuple(sorted(work.serial, key=key))
-
-
-def panel_axis(operand: Operand, work: Work, registers: RegisterTile) -> Index | None:
-    """The axis along which a packed copy is cut into panels, each as wide as the register tile."""
-    plain = [axis for c in operand.coordinates or () if len(c) == 1 for axis in c]
-    if registers.vector in operand.axes:
-        is_cut = registers.vector in plain and registers.vector in work.parallel
-        return registers.vector if is_cut and not operand.has_window else None
-    rows = [a for a in plain if a in work.parallel and registers.step(a) > 1]
-    across = (axis for axis in rows if operand.accesses[0].step(axis) == 1)
-    return None if operand.has_window else next(across, None)
+    packing: Packing | None
+    fetch: float
+    """Cycles that arithmetic can hide."""
+    delay: float
+    """Cycles that it cannot."""
+    ahead: float = 0
+    """Cycles spent once, before all tasks."""
+    resident: float = 0
+    """Bytes that must stay near."""
 
 
 class _Model:
@@ -136,47 +133,35 @@ class _Model:
         self.reused = {o for o in work.main.operands if is_reused(o, work, registers)}
         accesses = [access for operand in self.operands for access in operand.accesses]
         touched = {a.buffer: math.prod(a.runs(work.extents)) for a in accesses}
-        whole = sum(size_of(buffer) for buffer in touched)
+        whole = sum({a.buffer: a.size for a in accesses}.values())
         self.home = home_level(hardware)
         self.rate = min(rate_for(whole, hardware), self.home.rate)
         self.traffic = sum(touched.values()) / self.rate
-        self.serial = serial_order(work, registers)
+        self.parallel, self.serial = parallel_order(work, registers), serial_order(work, registers)
+        self.ahead = {
+            operand: self.copy_cycles(operand, work.extents)
+            + 3 * math.prod(operand.accesses[0].runs(work.extents)) / self.rate
+            for operand in setting.ahead
+        }
         self.axes = [axis for axis in work.parallel if axis not in work.unrolled]
         if work.accumulates and self.serial[0] not in work.unrolled:
             self.axes += [
                 a for a in self.serial[:1] if registers.step(a) == 1 or a is registers.vector
             ]
-        self.volume = math.prod(work.extents[axis] for axis in work.main.generic.axes)
 
     def search(self, cores: int) -> Tiling:
-        """Change one size at a time for as long as that helps, starting from both extremes."""
         extents = self.work.extents
         options = {axis: list(self.sizes_along(axis)) for axis in self.axes}
-        known: dict[tuple[int, ...], Tiling] = {}
-
-        def tiling(sizes: dict[Index, int]) -> Tiling:
-            key = tuple(sizes.values())
-            if key not in known:
-                known[key] = self.evaluate({**extents, **sizes}, cores)
-            return known[key]
-
-        for end in (0, -1):
-            sizes = {a: options[a][end if a in self.work.parallel else 0] for a in self.axes}
-            while True:
-                moves = [sizes]
-                for axis in self.axes:
-                    at = options[axis].index(sizes[axis])
-                    near = {
-                        *options[axis][max(0, at - 2) : at + 3],
-                        options[axis][0],
-                        options[axis][-1],
-                    }
-                    moves += [{**sizes, axis: size} for size in sorted(near, reverse=True)]
-                move = min(moves, key=lambda sizes: tiling(sizes).cycles)
-                if move is sizes:
-                    break
-                sizes = move
-        return min(known.values(), key=lambda tiling: tiling.cycles)
+        largest, smallest = ({axis: options[axis][end] for axis in self.axes} for end in (0, -1))
+        starts = [largest]
+        for axis in (axis for axis in self.axes if axis in self.serial):
+            # Few rows at a time make long runs of an operand that is read across its rows.
+            few = next((size for size in options[axis] if size <= STREAMS), smallest[axis])
+            starts += [{**smallest, axis: largest[axis]}, {**largest, axis: few}]
+        best = descend(
+            options, starts, lambda sizes: self.evaluate({**extents, **sizes}, cores).cycles
+        )
+        return self.evaluate({**extents, **best}, cores)
 
     def sizes_along(self, axis: Index) -> Iterator[int]:
         """Even cuts, in whole register tiles, largest first."""
@@ -193,65 +178,67 @@ class _Model:
         tasks = math.prod([-(-extents[axis] // box[axis]) for axis in work.parallel])
         blocks = math.prod([-(-extents[axis] // box[axis]) for axis in work.serial])
         share = math.prod([box[axis] / extents[axis] for axis in work.parallel])
-        compute = self.compute * share / blocks
-        packing: dict[Operand, Packing] = {}
-        fetched = copied = ahead = resident = 0.0
-        for operand in self.operands:
-            times = 1 if operand.axes.isdisjoint(work.serial) else blocks
-            options = list(self.options(operand, box, compute, cores))
-            mode, fetch, copy, before, held = min(
-                options, key=lambda o: _EXPOSED * o[1] + o[2] + o[3] * cores / (tasks * times)
-            )
-            packing.update({operand: mode} if mode else {})
-            fetched, copied = fetched + fetch * times, copied + copy * times
-            ahead, resident = ahead + before, resident + held
-        if blocks > 1:
+        compute = self.compute * share
+
+        def burden(supply: _Supply) -> float:
+            return overlapped(compute, supply.fetch) + supply.delay + supply.ahead * cores / tasks
+
+        supplies = [
+            min(self.supplies(o, box, blocks, compute, cores), key=burden) for o in self.operands
+        ]
+        delay = sum([supply.delay for supply in supplies]) + _TASK_CYCLES * blocks
+        resident = sum([supply.resident for supply in supplies])
+        if blocks > 1:  # The sums go through memory, and so does all that comes before and after.
             results = math.prod([box[axis] for axis in work.parallel]) * work.element_bytes
             resident += results
-            copied += (blocks + 1) * 2 * results / rate_for(2 * results, self.hardware)
-        compute *= blocks
-        task = (
-            max(compute, fetched)
-            + _EXPOSED * min(compute, fetched)
-            + copied
-            + _TASK_CYCLES * blocks
-        )
+            delay += (blocks + 2) * 4 * results / self.hardware.vector.bytes
+        task = overlapped(compute, sum([supply.fetch for supply in supplies])) + delay
         task *= max(1, resident / budget(self.home)) ** 0.5
         total = task / share + (tasks - 1 / share) * (task - compute) / 2
-        cycles = ahead + makespan(tasks, task, total, cores) + FORK_CYCLES * (cores > 1)
-        return Tiling(self.registers, sizes, packing, cores > 1 and tasks > 1, cycles)
+        cycles = sum([supply.ahead for supply in supplies]) + makespan(tasks, task, total, cores)
+        packing = {o: s.packing for o, s in zip(self.operands, supplies, strict=True) if s.packing}
+        threaded = cores > 1 and tasks > 1
+        order = self.parallel, self.serial
+        return Tiling(
+            self.registers, *order, sizes, packing, threaded, cycles + FORK_CYCLES * (cores > 1)
+        )
 
-    def options(
-        self, operand: Operand, box: Extents, compute: float, cores: int
-    ) -> Iterator[tuple[Packing | None, float, float, float, float]]:
-        """Each way to supply an operand to one block, with what it costs.
-
-        These are the cycles of fetching, of copying and of packing ahead, and the bytes to keep near.
-        """
-        registers, vector = self.registers, self.registers.vector
-        again = any(box[a] > registers.step(a) for a in self.work.parallel if a not in operand.axes)
-        runs = [access.runs(box) for access in operand.accesses]
-        fetch = sum([fetch_cycles(run, self.rate) for run in runs])
-        size = sum([count * length for count, length in runs])
-        if operand not in self.reused or not must_stage(operand, vector):
-            slowing = 0.0
+    def supplies(
+        self, operand: Operand, box: Extents, blocks: int, compute: float, cores: int
+    ) -> Iterator[_Supply]:
+        times = 1 if operand.axes.isdisjoint(self.serial) else blocks
+        kept = self.reused_box(operand, box)
+        fetch = sum([fetch_cycles(access.runs(box), self.rate) for access in operand.accesses])
+        width = operand.value.type.bytes
+        if operand not in self.reused or not must_stage(operand, self.registers.vector):
+            direct, slowing = fetch * (1 + operand.is_target), 0.0
             if self.work.accumulates and operand.accesses and not operand.is_target:
-                fetch, slowing = self.in_place(operand.accesses[0], box, fetch, again)
-            yield None, fetch * (1 + operand.is_target), slowing * compute, 0, size * again
-        if operand not in self.reused:
-            return
-        packed = operand.count(box) * operand.value.type.bytes
-        copy = self.copy_cycles(operand, box)
-        fetch = sum([fetch_cycles(run, self.rate) for run in runs])
-        yield Packing.EACH_TILE, 0, copy + fetch, 0, packed
-        if operand in self.setting.ahead:
-            extents = self.work.extents
-            whole = (
-                self.copy_cycles(operand, extents)
-                + 3 * math.prod(operand.accesses[0].runs(extents)) / self.rate
+                direct, slowing = self.in_place(operand.accesses[0], box, fetch, bool(kept))
+            held = sum([math.prod(access.runs(kept)) for access in operand.accesses]) if kept else 0
+            yield _Supply(None, direct * times, slowing * compute, resident=held)
+        packed = operand.count(box) * width
+        if operand in self.reused:
+            delay = (self.copy_cycles(operand, box) + fetch) * times
+            # A window is used briefly, so its source and the results pass through the cache with it.
+            yield _Supply(
+                Packing.EACH_TILE, 0, delay, resident=packed * (1 + 2 * operand.has_window)
             )
-            before = self.setting.ahead[operand] * (whole / cores + FORK_CYCLES * (cores > 1))
-            yield Packing.AHEAD, packed / self.rate, 0, before, packed * again
+        if operand in self.setting.ahead:
+            ahead = self.setting.ahead[operand] * (
+                self.ahead[operand] / cores + FORK_CYCLES * (cores > 1)
+            )
+            held = operand.count(kept) * width if kept else 0
+            yield _Supply(Packing.AHEAD, packed * times / self.rate, 0, ahead, held)
+
+    def reused_box(self, operand: Operand, box: Extents) -> Extents | None:
+        """The part of a block whose share of an operand is needed again, and so should stay near."""
+        kept = dict(box)
+        for axis in self.parallel:
+            step = self.registers.step(axis)
+            if box[axis] > step and axis not in operand.axes:
+                return kept
+            kept[axis] = min(step, box[axis])
+        return None
 
     def in_place(
         self, access: Access, box: Extents, fetch: float, again: bool
@@ -264,21 +251,23 @@ class _Model:
         }
         count, length = access.runs(walked)
         is_vector = access.step(registers.vector) != 0
-        if count <= _STREAMS:
+        if count <= STREAMS:
             return fetch, 0.03 * is_vector * again
         total = math.prod(access.runs(box))
-        fetch = max(fetch, 2 * fetch_cycles((total // length, length), self.rate))
+        fetch = max(fetch, fetch_cycles((total // length, length), self.rate) * (1 if again else 2))
         stride = abs(access.step(self.serial[-1]) or 1) * access.buffer.type.bytes
         # Rows a power of two apart crowd into a few of a cache's sets.
-        occupied = count * max(length + first.alignment, math.gcd(stride, _PAGE))
-        return fetch, (0.03 if occupied <= budget(first) else 0.35 if is_vector else 0.2) * again
+        spacing = math.gcd(stride, PAGE)
+        if count * max(length + first.alignment, spacing) <= first.capacity:
+            return fetch, 0.03 * again
+        return fetch, (0.07 if is_vector and spacing < PAGE // 4 else 0.35) * again
 
     def copy_cycles(self, operand: Operand, box: Extents) -> float:
-        registers = self.registers
         lanes = self.hardware.vector.bytes // self.work.element_bytes or 1
-        access, panel = operand.accesses[0], panel_axis(operand, self.work, registers)
+        access = operand.accesses[0]
         width = min(lanes, access.runs(box)[1] // access.buffer.type.bytes)
-        if panel and access.step(panel) == 1:
-            width = min(width, registers.step(panel))
-        turned = registers.vector in operand.axes and access.step(registers.vector) != 1
-        return operand.count(box) / width * (2 + 3 * turned + operand.arithmetic / 2)
+        last = layout(operand, self.parallel + self.serial, self.registers)[-1]
+        turned = all(abs(access.step(axis) or math.inf) > 2 for axis in last)
+        if turned:
+            width = min(width, span(last, box))
+        return operand.count(box) / width * (3 + 5 * turned + operand.arithmetic / 2)

@@ -15,7 +15,7 @@ from kachel.dialect.kernel import Alloc, Load, Store, pointwise
 from kachel.dsl.expr import Expr, Index, ceil_div, const, index, known, linear, maximum, minimum
 from kachel.dsl.nodes import substitute
 from kachel.dsl.program import Body, Buffer, Parallel
-from kachel.lowering.register_tile import RegisterTile
+from kachel.lowering.register_tile import PAGE, RegisterTile
 from kachel.lowering.work import Operand, solve_window
 
 
@@ -35,18 +35,26 @@ class Packed:
 
 
 def layout(
-    operand: Operand, order: Sequence[Index], registers: RegisterTile, panel: Index | None
+    operand: Operand, order: Sequence[Index], registers: RegisterTile
 ) -> list[dict[Index, int]]:
-    """The coordinates of the copy, outermost first: as the loops run, or else as the source lies."""
+    """The coordinates of a copy, outermost first: as the loops run, with the lanes last.
+
+    Windows lie as in the source instead, since the loops go over them many times.
+    """
     access = operand.accesses[0]
 
     def key(coordinate: dict[Index, int]) -> tuple[bool, float]:
-        if panel:
-            return panel in coordinate, max(map(order.index, coordinate))
         steps = (abs(access.step(axis) or math.inf) for axis in coordinate)
-        return registers.vector in coordinate, -min(steps)
+        place = -min(steps) if operand.has_window else max(map(order.index, coordinate))
+        return registers.vector in coordinate, place
 
     return sorted(operand.coordinates or (), key=key)
+
+
+def has_panels(operand: Operand, parallel: Sequence[Index], registers: RegisterTile) -> bool:
+    """Whether its copy is cut along the lanes into panels, each as wide as the register tile."""
+    vector = registers.vector
+    return vector in operand.axes and vector in parallel and not operand.has_window
 
 
 def pack(
@@ -79,7 +87,9 @@ def pack(
     counts = tuple(maximum(loop.count, 0) for loop in loops)
     if panel_width is None:
         if (last := known(shape[-1])) and last > lanes > 1:
-            shape[-1] = index(-(-last // lanes) * lanes)
+            last = -(-last // lanes) * lanes
+            is_crowded = last * value.type.bytes % (PAGE // 4) == 0 and len(shape) > 1
+            shape[-1] = index(last + lanes * is_crowded)
         buffer = Buffer(name, value.type, (*counts, *shape))
         element = Load(buffer, (*outer, *positions))
         copies: Body = (pointwise(axes, Store(buffer, (*outer, *axes), value)),)

@@ -16,6 +16,11 @@ from kachel.lowering.work import Access, Extents, Operand, Part, Work
 LONGEST_SHUFFLED_STEP = 8
 """Up to this stride, a vector is loaded whole and shuffled rather than gathered."""
 
+PAGE = 4096
+"""Addresses this far apart compete for the ways of one set of the nearest cache."""
+
+_WAYS = 8
+_MOST_ROWS = 16
 _MOST_UNROLLED_TAPS = 9
 _MOST_ARITHMETIC = 256
 
@@ -43,12 +48,22 @@ class RegisterTile:
 
 
 def best_tiles(work: Work, hardware: Hardware) -> list[tuple[float, RegisterTile]]:
-    """For each possible vector axis, the cheapest tile and its cycles. The cheapest comes first."""
+    """For each possible vector axis, the cheapest tiles and their cycles. The cheapest comes first.
+
+    Tiles of other widths that cost about the same are kept, as they may need less from memory.
+    """
     best = []
     for vector in _vector_axes(work):
-        tiles = _candidates(work, vector, hardware)
-        costs = ((cycles(work, tile, work.extents, hardware), tile) for tile in tiles)
-        best.append(min(costs, key=lambda item: item[0]))
+        widths: dict[int, tuple[float, RegisterTile]] = {}
+        for tile in _candidates(work, vector, hardware):
+            cost, width = (
+                cycles(work, tile, work.extents, hardware),
+                tile.step(vector) if vector else 1,
+            )
+            if width not in widths or cost < widths[width][0]:
+                widths[width] = cost, tile
+        ranked = sorted(widths.values(), key=lambda item: item[0])[:3]
+        best += [item for item in ranked if item[0] <= 1.03 * ranked[0][0]]
     return sorted(best, key=lambda item: item[0])
 
 
@@ -78,19 +93,19 @@ def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterato
     lanes = min(lanes, max(2, 1 << (vector.stop.interval[1] - 1).bit_length()))
     vectors = -(-extents[vector] // lanes)
     rows = [a for a in work.parallel if a is not vector and a not in fixed and extents[a] > 1]
+    targets = [a for p in work.parts for o in p.operands if o.is_target for a in o.accesses[:1]]
     size = sum(part.arithmetic // max(1, _weight(part)) + 1 for part in work.parts)
     if not work.accumulates or fixed:
         longest = 4 if work.main.has_loops and size < 16 else 1
         for count in {1, min(longest, vectors)}:
             yield RegisterTile(vector, lanes, {**fixed, vector: count})
-        targets = [a for p in work.parts for o in p.operands if o.is_target for a in o.accesses[:1]]
         for axis in rows if not work.serial or work.accumulates else ():
             if any(access.step(axis) == 1 for access in targets):
                 yield RegisterTile(vector, lanes, {**fixed, axis: min(lanes, extents[axis])})
         return
     most = max(1, min(registers - 2, _MOST_ARITHMETIC // (work.main.arithmetic or 1)))
-    for count in {min(count, vectors, most) for count in (1, 2, 3, 4, 5, 6, 8)}:
-        room = max(1, (most - (count > 1) * (count - 1)) // count)
+    for count in sorted({min(count, vectors, most) for count in (1, 2, 3, 4, 5, 6, 8)}):
+        room = min(_MOST_ROWS, max(1, (most - count + 1) // count))
         for counts in _row_counts(rows, extents, room, 4 * (vector in work.serial)):
             for taps in _tap_counts(work, vector, counts):
                 yield RegisterTile(vector, lanes, {**counts, vector: count, **taps})
@@ -218,8 +233,10 @@ def _step_cycles(
             cost = min(cost, _access_cost(operand.accesses[0], operand, tile, counts, True))
         else:
             arithmetic += count * operand.arithmetic
+        if serial and operand.accesses and not _is_rearranged(operand, staged, vector):
+            cost *= max(1, _crowding(operand.accesses[0], counts) / _WAYS)
         loads += count * cost
-        streamed += count * (vector in operand.axes and not operand.has_window)
+        streamed += count * (vector in operand.axes) / (3 if operand.has_window else 1)
         kept.append(count if count < instances else 0)
     latency = 0.0
     if serial or part.has_loops:
@@ -237,7 +254,20 @@ def _step_cycles(
         loads / unit.loads,
         1.5 * streamed * unit.bytes / second.rate,
     )
-    return max(*limits, latency) + 0.1 * (limits[1] + limits[2]) + 0.3, once
+    return max(*limits, latency) + 0.06 * (limits[1] + limits[2]) + 0.3, once
+
+
+def _is_rearranged(operand: Operand, staged: set[Operand], vector: Index | None) -> bool:
+    return operand in staged and must_stage(operand, vector)
+
+
+def _crowding(access: Access, counts: Extents) -> float:
+    """How many of the rows that one step reads fall into the same set of the cache."""
+    crowding = 1.0
+    for axis, count in counts.items():
+        if count > 1 and (step := access.step(axis)):
+            crowding *= max(1, count * math.gcd(step * access.buffer.type.bytes, PAGE) / PAGE)
+    return crowding
 
 
 def _distinct(operand: Operand, counts: Extents, vector: Index | None) -> int:
@@ -274,4 +304,5 @@ def _access_cost(
     if step is None or width == 1:
         return 4 * lanes
     padded = 1 << (width - 1).bit_length()
-    return (padded * math.log2(padded) + 3 * lanes) / width
+    evicted = width < lanes and _crowding(access, {tile.vector: tile.step(tile.vector)}) > _WAYS
+    return (padded * math.log2(padded) + (24 if evicted else 4) * lanes) / width

@@ -12,12 +12,20 @@ from kachel.dsl.expr import Index, Param, index
 from kachel.dsl.nodes import substitute
 from kachel.dsl.program import Body, Buffer, Parallel, Statement
 from kachel.hardware import Hardware
-from kachel.lowering.cache_tile import budget, fetch_cycles, home_level, makespan, rate_for
+from kachel.lowering.cache_tile import (
+    budget,
+    fetch_cycles,
+    home_level,
+    makespan,
+    overlapped,
+    rate_for,
+)
 from kachel.lowering.estimate import Sizes, size_of, trips, typical, whole_trips
 from kachel.lowering.placement import overflow
 from kachel.lowering.private import private_buffers
 from kachel.lowering.register_tile import RegisterTile, best_tiles, cycles
-from kachel.lowering.work import Work, describe
+from kachel.lowering.search import descend
+from kachel.lowering.work import Extents, Work, describe
 
 _FIRST_GUESS = 192
 _STATEMENT_CYCLES = 30
@@ -38,21 +46,17 @@ def solve_tile_sizes(
         raise CompileError.at(
             places[buffer.name], message, *notes, *_advice(kernel, sizes, hardware)
         )
-    free = [tile for tile in tiles if not tile.pinned]
-    if free:
-        guess = {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}
-        model = _Model(kernel, guess, hardware)
-        for _ in range(3):
-            before = dict(sizes)
-            for tile in reversed(free):
-                options = model.sizes_for(
-                    tile, loops[tile.param], {**guess, **sizes, **{t.param: 2**40 for t in free}}
-                )
-                trials = [{**sizes, tile.param: size} for size in options]
-                fitting = (trial for trial in trials if not overflow(kernel.body, trial, hardware))
-                sizes = min(fitting, key=model.cycles, default=sizes)
-            if sizes == before:
-                break
+    if free := [tile for tile in tiles if not tile.pinned]:
+        model = _Model(kernel, {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}, hardware)
+        whole = {**sizes, **{tile.param: 2**40 for tile in free}}
+        options = {tile.param: model.sizes_for(tile, loops[tile.param], whole) for tile in free}
+
+        def cost(choice: Mapping[Param, int]) -> float:
+            trial = {**sizes, **choice}
+            return math.inf if overflow(kernel.body, trial, hardware) else model.cycles(trial)
+
+        ends = [{param: each[end] for param, each in options.items()} for end in (-1, 0)]
+        sizes |= descend(options, ends, cost)
     body = substitute(kernel.body, {param: index(size) for param, size in sizes.items()})
     return replace(kernel, tiles=(), body=body), {tile.param: sizes[tile.param] for tile in tiles}
 
@@ -79,6 +83,7 @@ class _Model:
     def __init__(self, kernel: Kernel, guess: Sizes, hardware: Hardware) -> None:
         self.body, self.hardware = kernel.body, hardware
         self.groups: dict[tuple[Generic, ...], _Group] = {}
+        self.known: dict[object, tuple[float, int]] = {}
         self.private: set[Buffer] = set()
         blocks = [kernel.body, *(body for s, _ in walk(kernel.body) for body in bodies(s))]
         for block in blocks:
@@ -105,11 +110,12 @@ class _Model:
             units = -(-extent // unit)
             sizes |= {unit * -(-units // count) for count in counts | {self.hardware.cores}}
             sizes |= {unit * count for count in counts if count < min(units, 16)}
-        return sorted(sizes)
+        whole = -(-extent // tile.align) * tile.align
+        return sorted({min(size, whole) for size in sizes}, reverse=True)
 
     def cycles(self, sizes: Sizes) -> float:
         near = sum(size_of(buffer, sizes) * buffer.copies for buffer in self.local)
-        pressure = max(1, near / budget(home_level(self.hardware))) ** 0.5
+        pressure = max(1, near / budget(home_level(self.hardware))) ** 0.08
         return pressure * self.block(
             self.body, sizes, rate_for(near, self.hardware), self.hardware.cores
         )
@@ -135,12 +141,21 @@ class _Model:
             return _STATEMENT_CYCLES
         work, registers = self.groups[members].work, self.groups[members].registers
         extents = {axis: max(1, typical(axis.stop, sizes)) for axis in work.extents}
-        total = _STATEMENT_CYCLES + cycles(work, registers, extents, self.hardware)
+        key = members, tuple(extents.values())
+        if key not in self.known:
+            self.known[key] = self.costs(work, registers, extents)
+        fixed, local_bytes = self.known[key]
+        return fixed + 0.5 * local_bytes / rate
+
+    def costs(self, work: Work, registers: RegisterTile, extents: Extents) -> tuple[float, int]:
+        """The cycles of a group apart from the tile's own buffers, and its traffic in those."""
+        fetch, local = 0.0, 0
+        nearest = home_level(self.hardware).rate
         for access in (a for part in work.parts for o in part.operands for a in o.accesses):
             runs = access.runs(extents)
             if access.buffer in self.local:
-                total += math.prod(runs) / rate
+                local += math.prod(runs)
             else:
-                far = rate_for(size_of(access.buffer, sizes), self.hardware)
-                total += 0.5 * fetch_cycles(runs, min(far, home_level(self.hardware).rate))
-        return total
+                fetch += fetch_cycles(runs, min(rate_for(access.size, self.hardware), nearest))
+        compute = cycles(work, registers, extents, self.hardware)
+        return _STATEMENT_CYCLES + overlapped(compute, fetch), local

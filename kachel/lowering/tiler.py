@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -34,12 +32,11 @@ from kachel.lowering.cache_tile import (
     Tiling,
     choose,
     makespan,
-    panel_axis,
-    serial_order,
 )
 from kachel.lowering.collapse import collapse
 from kachel.lowering.estimate import loop_indices, size_of, trips, whole_trips
-from kachel.lowering.packing import Packed, Range, layout, pack
+from kachel.lowering.packing import Packed, Range, has_panels, layout, pack
+from kachel.lowering.prefetch import prefetches
 from kachel.lowering.private import private_buffers
 from kachel.lowering.simplify import runs_once, simplified
 from kachel.lowering.work import Operand, Work, describe
@@ -170,8 +167,7 @@ class _Nest:
         self.tiler, self.work, self.tiling, self.place = tiler, work, tiling, place
         self.private, self.registers = private, tiling.registers
         self.name = f"t{next(tiler.numbers)}"
-        self.parallel = _parallel_order(work)
-        self.serial = serial_order(work, self.registers)
+        self.parallel, self.serial = tiling.parallel, tiling.serial
         cut = [axis for axis in (*self.parallel, *self.serial) if self.is_cut(axis)]
         self.tiles = {a: Index(f"{a.name}.tile", a.stop, index(tiling.sizes[a])) for a in cut}
         self.ranges = {
@@ -195,7 +191,9 @@ class _Nest:
         members = [part.generic for part in work.parts]
         at = work.parts.index(work.main)
         packed, copies = self.pack()
-        members[at] = rewrite(members[at], packed.get)
+        main = rewrite(members[at], packed.get)
+        early = prefetches(work, self.tiling, packed, self.tiler.hardware)
+        members[at] = main.but(body=(*early, *main.body))
         blocks = [self.tiles[axis] for axis in self.serial if axis in self.tiles]
         is_split = bool(blocks) or self.registers.vector in self.serial
         segments = (
@@ -215,9 +213,9 @@ class _Nest:
         tasks = tuple(self.tiles[axis] for axis in self.parallel if axis in self.tiles)
         return (Parallel(tasks, body),) if self.tiling.threaded and tasks else loops(tasks, body)
 
-    def pack(self) -> tuple[dict[Node, Expr], Body]:
+    def pack(self) -> tuple[dict[Node, Load], Body]:
         """Where each packed operand now is, and the copies that each tile makes."""
-        elements: dict[Node, Expr] = {}
+        elements: dict[Node, Load] = {}
         copies: list[Statement] = []
         for number, (operand, packing) in enumerate(self.tiling.packing.items()):
             packed = self.pack_operand(operand, packing, number)
@@ -229,11 +227,10 @@ class _Nest:
 
     def pack_operand(self, operand: Operand, packing: Packing, number: int) -> Packed:
         registers = self.registers
-        panel = panel_axis(operand, self.work, registers)
-        coordinates = layout(operand, self.parallel + self.serial, registers, panel)
+        coordinates = layout(operand, self.parallel + self.serial, registers)
         name = f"{operand.accesses[0].buffer.label}_packed.{self.name}.{number}"
-        width = panel and registers.step(panel)
-        lanes = registers.lanes if panel in (None, registers.vector) else 1
+        is_cut, lanes = has_panels(operand, self.parallel, registers), registers.lanes
+        width = registers.step(registers.vector) if registers.vector and is_cut else None
         if packing is Packing.EACH_TILE:
             return pack(name, operand.value, coordinates, self.ranges, width, lanes)
         whole = {axis: Range(ZERO, axis.stop) for axis in operand.axes}
@@ -271,7 +268,7 @@ class _Nest:
         """Panels are only affine within one register tile, so they need its loops spelled out."""
         registers, ranges = self.registers, dict(self.ranges)
         indices = []
-        if any(panel_axis(operand, self.work, registers) for operand in self.tiling.packing):
+        if any(has_panels(operand, self.parallel, registers) for operand in self.tiling.packing):
             for axis in self.parallel:
                 step = Index(f"{axis.name}.step", ranges[axis].length, index(registers.step(axis)))
                 if not runs_once(step):
@@ -294,21 +291,3 @@ def _restricted(generic: Generic, ranges: dict[Index, Range]) -> Generic:
     axes = {axis: Index(axis.name, part.length) for axis, part in parts.items()}
     body = substitute(generic.body, {axis: parts[axis].start + new for axis, new in axes.items()})
     return generic.but(axes=tuple(axes.values()), body=body)
-
-
-def _parallel_order(work: Work) -> tuple[Index, ...]:
-    """Loops follow the result of a reduction through memory, and otherwise the largest tensor."""
-    operands = [operand for part in work.parts for operand in part.operands if operand.accesses]
-    operands.sort(
-        key=lambda o: (
-            not o.axes.issuperset(work.parallel),
-            not (o.is_target and work.accumulates),
-            o.accesses[0].buffer.role == "local",
-            not o.is_target,
-        )
-    )
-
-    def strides(axis: Index) -> list[float]:
-        return [-abs(o.accesses[0].step(axis) or math.inf) for o in operands]
-
-    return tuple(sorted(work.parallel, key=strides))

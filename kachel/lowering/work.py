@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
 
 from kachel.dialect.access import affine
 from kachel.dialect.kernel import (
@@ -21,7 +20,7 @@ from kachel.dialect.kernel import (
 )
 from kachel.dsl.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, linear
 from kachel.dsl.nodes import find, substitute
-from kachel.dsl.program import Buffer, If
+from kachel.dsl.program import Buffer, For, If
 from kachel.dsl.types import Type
 from kachel.lowering.estimate import Sizes, loop_indices, size_of, trips, typical
 from kachel.lowering.fuse import accumulates_in_place
@@ -36,9 +35,15 @@ _COSTS |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "erf"), 16)
 class Access:
     """How one load or store moves through memory."""
 
-    buffer: Buffer
+    element: Load
+    size: int
+    """Of its buffer, in bytes."""
     steps: dict[Index, int | None]
     """In elements, for each axis that moves it, shortest first. None if the step is data."""
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.element.buffer
 
     def runs(self, extents: Extents) -> tuple[int, int]:
         """The number of contiguous runs that a box touches, and the bytes in each."""
@@ -161,8 +166,9 @@ def _part(
     seen: set[Expr] = set()
     may_pack = bool(generic.serial) and accumulates_in_place(generic)
     for statement, around in walk(generic.body):
-        # A loop under a branch is taken to be a rare case.
-        inner = loop_indices(takewhile(lambda outer: not isinstance(outer, If), around))
+        if around and isinstance(around[0], If) and find(around[0], For) and len(generic.body) == 1:
+            continue  # A filter that leads to loops is taken to pick out rare cases.
+        inner = loop_indices(around)
         weight = trips(inner, sizes)
         has_loops |= bool(inner)
         roots = [statement.test] if isinstance(statement, If) else []
@@ -200,6 +206,8 @@ def _split(
         return
     seen.add(value)
     elements = [element for element in find(value, Load) if element.indices]
+    if elements and all(element.buffer.values for element in find(value, Load)):
+        return  # Unrolling makes a constant of it.
     is_reused = bool(generic.serial) and not value.names.issuperset(generic.axes)
     if elements and (_is_element(value) or (is_reused and value.names.isdisjoint(changed))):
         yield value, True
@@ -230,15 +238,15 @@ def _operand(
 ) -> Operand:
     axes = frozenset(axis for axis in generic.axes if axis in value.names)
     elements = [e for e in find(value, Load) if e.indices and not e.buffer.values]
-    accesses = [_access(element, generic.axes, sizes) for element in elements]
-    accesses.sort(key=lambda access: -size_of(access.buffer, sizes))
+    accesses = [access_of(element, generic.axes, sizes) for element in elements]
+    accesses.sort(key=lambda access: -access.size)
     subscripts = {part for element in elements for part in find(element.indices, Expr)}
     arithmetic = sum(_cost(part) for part in find(value, Expr) if part not in subscripts)
     coordinates = _coordinates(value, generic.axes) if ahead and accesses else None
     return Operand(value, axes, tuple(accesses), arithmetic, weight, is_target, coordinates)
 
 
-def _access(element: Load, axes: tuple[Index, ...], sizes: Sizes) -> Access:
+def access_of(element: Load, axes: tuple[Index, ...], sizes: Sizes) -> Access:
     form = affine(address(element), axes)
     steps: dict[Index, int | None] = dict(form.steps)
     for term, factor in form.irregular:
@@ -251,7 +259,7 @@ def _access(element: Load, axes: tuple[Index, ...], sizes: Sizes) -> Access:
         else:
             steps.update({axis: None for axis in axes if axis in term.names})
     ordered = sorted(steps.items(), key=lambda item: abs(item[1] or math.inf))
-    return Access(element.buffer, dict(ordered))
+    return Access(element, size_of(element.buffer, sizes), dict(ordered))
 
 
 def _coordinates(value: Expr, axes: tuple[Index, ...]) -> tuple[dict[Index, int], ...]:

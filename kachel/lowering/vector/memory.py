@@ -158,7 +158,9 @@ class Memory:
         offset = self.values(base if stride and known(stride) in (0, 1) else node.indices[0], where)
         start, type = self.frame.address(node.buffer), element_name(node.buffer.type)
         for lane in range(offset.lanes or 1):
-            at = builder.op("arith.index_cast", builder.extract(offset, builder.index(lane)), type=Type.I64)
+            at = builder.op(
+                "arith.index_cast", builder.extract(offset, builder.index(lane)), type=Type.I64
+            )
             text = f"llvm.getelementptr {start}[{at}] : (!llvm.ptr, i64) -> !llvm.ptr, {type}"
             pointer = builder.emit(text, Type.I64, 0, (start, at))
             text = f'"llvm.intr.prefetch"({pointer}) <{{{_READ_SOON}}}> : (!llvm.ptr) -> ()'

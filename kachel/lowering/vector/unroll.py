@@ -194,7 +194,7 @@ class _Group:
             times, lanes = ceil_div(left, self.lanes), self.lanes
             yield from repeat(stop - left, times, lanes, lambda start: minimum(lanes, stop - start))
         else:
-            for size in sorted({step // 2, 1} - {0}, reverse=True):
+            for size in (1 << shift for shift in reversed(range((step - 1).bit_length()))):
                 yield from repeat(stop - left, left // size, size, lambda _, n=size: index(n))  # type: ignore[misc]
                 left %= size
 
@@ -337,6 +337,9 @@ def _possible_values(value: Expr) -> set[int] | None:
                 result = {known(apply(op, index(left), right)) or 0 for left in lefts}
         case Sum(((term, factor),), offset) if terms := _possible_values(term):
             result = {term * factor + offset for term in terms}
+    low, high = bounds.span_of(value)
+    if not result and high - max(low, 1) < _MOST_CASES and bounds.at_most(ONE, value):
+        result = set(range(max(low, 1), high + 1))
     return result if result and len(result) <= _MOST_CASES else None
 
 
