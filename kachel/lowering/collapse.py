@@ -52,7 +52,7 @@ def _outside_subscripts(group: tuple[Generic, ...]) -> frozenset[Node]:
 def _merged(generic: Generic, outer: Index, inner: Index) -> Generic:
     if inner not in generic.axes:
         return generic
-    both = Index(f"{outer.label}_{inner.name}", outer.stop * inner.stop)
+    both = Index(f"{outer.label}_{inner.name}.merged", outer.stop * inner.stop)
     kept = [
         (a, kind) for a, kind in zip(generic.axes, generic.kinds, strict=True) if a is not outer
     ]

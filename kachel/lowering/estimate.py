@@ -40,6 +40,8 @@ def _guess(value: Expr, sizes: Sizes) -> int | None:
             return offset + sum(known) if len(known) == len(parts) else None
         case Apply(op, args, Type.INDEX) if args[0].type is Type.INDEX:
             operands = [part for arg in args if (part := _guess(arg, sizes)) is not None]
+            if op == "min" and operands:  # A tile of a range that is data counts as whole.
+                return min(operands)
             if len(operands) == len(args) and (operands[-1] or op not in ("floordiv", "mod")):
                 result = compute(op, list(operands), Type.INDEX)
                 return None if result is None else int(result)

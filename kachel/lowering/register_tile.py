@@ -20,6 +20,7 @@ PAGE = 4096
 """Addresses this far apart compete for the ways of one set of the nearest cache."""
 
 _WAYS = 8
+_ADDRESS_REGISTERS = 8
 _MOST_ROWS = 16
 _MOST_UNROLLED_TAPS = 9
 _MOST_ARITHMETIC = 256
@@ -236,6 +237,11 @@ def _step_cycles(
         if serial and operand.accesses and not _is_rearranged(operand, staged, vector):
             cost *= max(1, _crowding(operand.accesses[0], counts) / _WAYS)
         loads += count * cost
+        if serial and not _is_rearranged(operand, staged, vector):
+            # Each gathered row takes a check, and a register for its address.
+            rows = math.prod([n for a, n in counts.items() if _is_gathered(operand, a)])
+            once += 6 * rows * (rows > 1)
+            loads += 2 * max(0, rows - _ADDRESS_REGISTERS)
         streamed += count * (vector in operand.axes) / (3 if operand.has_window else 1)
         kept.append(count if count < instances else 0)
     latency = 0.0
@@ -259,6 +265,10 @@ def _step_cycles(
 
 def _is_rearranged(operand: Operand, staged: set[Operand], vector: Index | None) -> bool:
     return operand in staged and must_stage(operand, vector)
+
+
+def _is_gathered(operand: Operand, axis: Index) -> bool:
+    return any(access.step(axis) is None for access in operand.accesses)
 
 
 def _crowding(access: Access, counts: Extents) -> float:

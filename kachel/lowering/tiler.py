@@ -96,7 +96,9 @@ class _Tiler:
                 new = () if item in shrunk else self.statement(item, place, record)
             if not place.around:
                 ahead, self.ahead = tuple(self.ahead), []
+                before = self.cycles  # Those who use the copies have counted them.
                 result += self.block(ahead, place, record=False)
+                self.cycles = before
             result += new
         return tuple(result)
 
@@ -129,7 +131,7 @@ class _Tiler:
         self.cycles = before  # The tiling's own cycles include those of the statements it adds.
         if record:
             self.decisions.append(Decision(work, tiling))
-            self.cycles += tiling.cycles * (not written(members) <= self.constant)
+        self.cycles += tiling.cycles * (not written(members) <= self.constant)
         return body
 
     def share_ahead(self, operand: Operand, work: Work, place: _Place) -> float | None:

@@ -15,6 +15,7 @@ from kachel.dialect.kernel import (
     Load,
     Store,
     address,
+    always_evaluated,
     walk,
     written,
 )
@@ -179,15 +180,14 @@ def _part(
                 seen.add(target)
                 operands[target, True] = _operand(target, generic, weight, sizes, is_target=True)
         for root in roots:
+            sure = set(always_evaluated(root)) if may_pack and not around else set()
             for value, is_operand in _split(root, generic, changed, seen):
                 if not is_operand:
                     arithmetic += weight * _cost(value)
                 elif not value.names & private:
                     is_number = value.type not in (Type.BOOL, Type.INDEX)
                     is_number = is_number and not value.names.isdisjoint(generic.axes)
-                    ahead = (
-                        is_number and may_pack and not around and value.names.isdisjoint(changed)
-                    )
+                    ahead = is_number and value in sure and value.names.isdisjoint(changed)
                     operands[value, False] = _operand(value, generic, weight, sizes, ahead=ahead)
     return Part(generic, tuple(operands.values()), arithmetic, has_loops)
 

@@ -51,7 +51,7 @@ from kachel.dsl.expr import (
 from kachel.dsl.nodes import Node, find, map_children, rewrite, substitute
 from kachel.dsl.program import Body, Buffer, For, If, Statement
 from kachel.dsl.types import Type
-from kachel.lowering.placement import is_on_heap
+from kachel.lowering.heap import is_on_heap
 from kachel.lowering.vector.lanes import Across, Lanes
 
 _MOST_CASES = 3

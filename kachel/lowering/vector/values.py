@@ -226,10 +226,10 @@ class Values:
         builder = self.builder
         test = self(node.test, where)
         details = [self(detail, where) for detail in (*node.details, ZERO, ZERO, ZERO)[:3]]
-        varies = test.lanes or any(detail.lanes for detail in details)
+        varies = any(value and value.lanes for value in (test, where.mask, *details))
         bad = builder.both(self.mask(where) if varies else where.mask, builder.negate(test))
         lines, arguments = [], [detail.name for detail in details]
-        if varies or bad.lanes:
+        if varies:
             bad = builder.spread(bad, where.lanes)
             word = f"i{bad.lanes}"
             lines = [
