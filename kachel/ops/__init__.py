@@ -2,6 +2,23 @@
 
 from kachel.ops import reference
 from kachel.ops.convolution import conv, prepare_conv
+from kachel.ops.deform import deform_conv2d, deform_conv2d_grad
 from kachel.ops.layouts import from_nc1hwc0, to_fractal_z, to_nc1hwc0
+from kachel.ops.scatter import gather_nd, scatter_nd, scatter_nd_update
+from kachel.ops.targets import draw_heatmap, gaussian_targets
 
-__all__ = ["conv", "from_nc1hwc0", "prepare_conv", "reference", "to_fractal_z", "to_nc1hwc0"]
+__all__ = [
+    "conv",
+    "deform_conv2d",
+    "deform_conv2d_grad",
+    "draw_heatmap",
+    "from_nc1hwc0",
+    "gather_nd",
+    "gaussian_targets",
+    "prepare_conv",
+    "reference",
+    "scatter_nd",
+    "scatter_nd_update",
+    "to_fractal_z",
+    "to_nc1hwc0",
+]
