@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kachel.cli.options import require_known
-from kachel.dsl.binding import _attribute_values
+from kachel.dsl.binding import attribute_values
 from kachel.dsl.expr import Expr, Index, Param, value_of
 from kachel.dsl.module import Definition
 from kachel.dsl.nodes import Node, find, names_in, rewrite
@@ -50,7 +50,7 @@ def sizes_and_settings(
     params = {param.name: param for param in (*program.sizes, *counts)}
     require_known("--size", sizes, params)
 
-    values = _attribute_values(
+    values = attribute_values(
         program, {**dict.fromkeys(params, 1), **definition.defaults, **settings}
     )
     for param in counts:

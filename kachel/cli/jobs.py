@@ -14,7 +14,7 @@ import numpy as np
 from kachel.cli import invent
 from kachel.cli.options import Pairs, read_array, read_size, read_value, require_known, split_pairs
 from kachel.dsl.binding import bind_call, type_of
-from kachel.dsl.compare import _relative_error, check_outputs
+from kachel.dsl.compare import check_outputs, relative_error
 from kachel.dsl.module import Definition
 from kachel.dsl.program import Program
 from kachel.dsl.rounding import float_limits
@@ -174,7 +174,7 @@ def _library_job(name: str, entry: Entry, hardware: str, choices: Choices, runs:
         expected = entry.reference(**inputs, **settings)
         errors = [0.0]
         for got, right in zip(results, _as_tuple(expected), strict=True):
-            errors.append(_relative_error(got, right))
+            errors.append(relative_error(got, right))
             allowed = float_limits(kind)[0] + _LIBRARY_ROUNDINGS * float_limits(kind.wide)[0]
             if errors[-1] > allowed * (got.dtype.kind not in "biu"):
                 raise AssertionError(f"{name} is off by {errors[-1]:.2g} of NumPy's largest output")

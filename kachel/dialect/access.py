@@ -52,7 +52,8 @@ def determined(subscripts: Iterable[Expr], axes: Collection[Index]) -> set[Index
         for term in list(told):
             if isinstance(term, Apply) and term.op == "mod":
                 whole, divisor = term.args
-                if whole not in pending and whole // divisor in told:
+                is_fixed = divisor.names.isdisjoint(free)
+                if is_fixed and whole not in pending and whole // divisor in told:
                     pending.append(whole)
         if before == (len(told), len(pending)):
             return {axis for axis in axes if axis in told}

@@ -14,7 +14,7 @@ _TILE_DIALECT = resources.files(__package__).joinpath("tile.mlir").read_text(enc
 
 def new_context() -> Any:
     """A context for one compilation. It starts no threads, which a forked child would wait for."""
-    context = ir.Context(load_on_create_dialects=[])  # type: ignore[call-arg]
+    context = ir.Context(load_on_create_dialects=[])
     context.enable_multithreading(False)
     return context
 

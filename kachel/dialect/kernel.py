@@ -20,6 +20,9 @@ from kachel.dsl.expr import (
     Expr,
     Index,
     Param,
+    apply,
+    cond,
+    index,
     known,
     linear,
     product,
@@ -165,7 +168,7 @@ def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
 def address(access: Load | Store | Prefetch) -> Expr:
     """The offset of an element in its buffer."""
     pairs = zip(access.indices, strides_of(access.buffer), strict=True)
-    offset = linear((index * stride, 1) for index, stride in pairs)
+    offset = linear((subscript * stride, 1) for subscript, stride in pairs)
     while whole := _rejoin(offset):
         offset = whole
     return offset
@@ -187,6 +190,11 @@ def load(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
     element = Load(buffer, indices)
     if buffer.values and isinstance(offset := address(element), Const):
         return buffer.values[int(offset.value) % len(buffer.values)]
+    if buffer.values and buffer.names != {buffer}:  # A dynamic `int[n]` is not in memory.
+        result, *others = buffer.values
+        for position, value in enumerate(others, 1):
+            result = cond(apply("eq", offset, index(position)), value, result)
+        return result
     return element
 
 

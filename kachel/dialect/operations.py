@@ -10,11 +10,12 @@ import struct
 
 from kachel.dsl import bounds
 from kachel.dsl.expr import Apply, Const, Expr, all_of, apply, cast, cond, const, known
+from kachel.dsl.scalars import FUNCTIONS
 from kachel.dsl.types import Type
 
 _ON_FLOATS = {
     **{op: f"arith.{op}f" for op in ("add", "sub", "mul", "div", "neg")},
-    **{op: f"math.{op}" for op in "exp log sqrt sin cos tanh erf floor ceil fma".split()},
+    **{op: f"math.{op}" for op in (*FUNCTIONS, "fma")},
     **{op: f"arith.cmpf o{op}," for op in ("lt", "le", "eq")},
     "ne": "arith.cmpf une,",
     "min": "arith.minimumf",
@@ -30,7 +31,8 @@ _ON_INTEGERS = {
     **{op: f"arith.{op}si" for op in ("min", "max")},
 }
 _ON_NATURALS = {"floordiv": "arith.divui", "mod": "arith.remui"}
-_CASTS = "extsi extui trunci index_cast index_castui sitofp uitofp extf truncf".split()
+_CASTS: tuple[str, ...] = ("extsi", "extui", "trunci", "index_cast", "index_castui")
+_CASTS += ("sitofp", "uitofp", "extf", "truncf")
 
 DOT = "kachel.dot"
 """`dot(a, b, c)` is `c` plus the products of the two `bf16` halves of the words `a` and `b`."""

@@ -27,9 +27,10 @@ from kachel.dsl.program import Body, Buffer, For, If, Parallel, Role, Statement
 from kachel.dsl.types import Type
 
 _PREDICATES = {
-    "arith.cmpi": "eq ne slt sle sgt sge ult ule ugt uge".split(),
-    "arith.cmpf": "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split(),
+    "arith.cmpi": {0: "eq", 1: "ne", 2: "slt", 3: "sle"},
+    "arith.cmpf": {1: "oeq", 4: "olt", 5: "ole", 13: "une"},
 }
+"""Those that the writer uses, by MLIR's numbers."""
 
 
 def read(module: Any) -> Kernel:
@@ -58,9 +59,16 @@ def _mixed(static: Any, dynamic: Any) -> tuple[Expr, ...]:
     return tuple(next(dynamic) if value == missing else index(value) for value in static)
 
 
+def _optional(facts: Any, name: str, default: Any = None) -> Any:
+    try:
+        return facts[name]
+    except KeyError:
+        return default
+
+
 def _subscript(expression: Any, axes: tuple[Index, ...]) -> Expr:
     if isinstance(expression, ir.AffineDimExpr):
-        return axes[expression.position]
+        return axes[int(expression.position)]
     if isinstance(expression, ir.AffineConstantExpr):
         return index(expression.value)
     left, right = _subscript(expression.lhs, axes), _subscript(expression.rhs, axes)
@@ -73,6 +81,7 @@ class _Reader:
         self.buffers: dict[str, Buffer] = {}
         self.tables: dict[str, Any] = {}
         self.tiles: list[TileSize] = []
+        self.axes: tuple[Index, ...] = ()
 
     def kernel(self, module: Any) -> Kernel:
         ops = [op.operation for op in module.body.operations]
@@ -118,9 +127,9 @@ class _Reader:
             result = self.operation(op, [self.values[operand] for operand in op.operands])
             if isinstance(result, Statement):
                 body.append(result)
-                result = _View.of(result.buffer) if isinstance(result, Alloc) else None
             if len(op.results):
-                self.values[op.results[0]] = result
+                value = _View.of(result.buffer) if isinstance(result, Alloc) else result
+                self.values[op.results[0]] = value
         return tuple(body), [self.values[operand] for operand in terminator.operands]
 
     def operation(self, op: Any, operands: list[Any]) -> Expr | Statement | _View:
@@ -133,7 +142,7 @@ class _Reader:
             case "linalg.generic":
                 return self.generic(op, operands)
             case "linalg.index":
-                return self.axes[facts["dim"].value]  # type: ignore[no-any-return]
+                return self.axes[int(facts["dim"].value)]
             case "memref.load":
                 return Load(operands[0].buffer, tuple(operands[1:]))
             case "memref.prefetch":
@@ -220,7 +229,7 @@ class _Reader:
         body, _ = self.block(blocks[-1])
         if op.name != "scf.parallel":
             return For(indices[0], body, running)
-        pairs = op.attributes["kachel.accumulated"] if "kachel.accumulated" in op.attributes else ()
+        pairs = _optional(op.attributes, "kachel.accumulated", ())
         accumulated = tuple((self.buffers[name.value], how.value) for name, how in pairs)
         return Parallel(indices, body, accumulated, op.attributes["kachel.line"].value)
 
@@ -250,7 +259,7 @@ class _Reader:
         )
         schedule = None
         if "kachel.steps" in facts:
-            vector, lanes = facts["kachel.vector"] if "kachel.vector" in facts else (None, 1)
+            vector, lanes = _optional(facts, "kachel.vector", (None, 1))
             schedule = Schedule(tuple(facts["kachel.steps"]), vector, lanes)
         return Generic(
             axes, kinds, body, facts["kachel.line"].value, schedule, "kachel.joined" in facts

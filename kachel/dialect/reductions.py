@@ -1,4 +1,4 @@
-"""Reductions in terms of updates."""
+"""Updates, and reductions in terms of them."""
 
 from __future__ import annotations
 
@@ -25,6 +25,20 @@ from kachel.dsl.program import Assign, Buffer, Declare, Read, Reduce, Role
 from kachel.dsl.types import Type
 
 _LABELS = {"add": "sum", "mul": "prod", "and": "all", "or": "any"}
+
+
+def new_value(statement: Assign) -> Expr:
+    """What a statement stores. An update that adds a product of floats is fused."""
+    op, value = statement.op, statement.value
+    if op is None:
+        return value
+    own = cast(statement.target, value.type)
+    match value if op == "add" and value.type.is_float else None:
+        case Apply("mul", (left, right)):
+            return apply("fma", left, right, own)
+        case Apply("neg", (Apply("mul", (left, right)),)):
+            return apply("fma", apply("neg", left), right, own)
+    return Apply(op, (own, value), value.type)
 
 
 def accumulator_type(type: Type) -> Type:

@@ -9,7 +9,7 @@ from kachel.dialect.access import determined, hull
 from kachel.dialect.elements import subscript_bounds
 from kachel.dialect.reductions import accumulator_type
 from kachel.dsl.errors import Where
-from kachel.dsl.expr import TRUE, Expr, Index, cast, const, maximum, minimum
+from kachel.dsl.expr import TRUE, Expr, Index, apply, cast, const, maximum, minimum
 from kachel.dsl.nodes import Node, find, rewrite
 from kachel.dsl.program import (
     Assign,
@@ -24,55 +24,72 @@ from kachel.dsl.program import (
 from kachel.dsl.types import Type
 
 
-def round_once(statement: Statement, fresh: Callable[[str], str], where: Where) -> Body | None:
+def round_once(
+    statement: Statement, fresh: Callable[[str], str], where: Where, in_parallel: bool
+) -> Body | None:
     """The same work with one of its targets widened, or None if none needs to be.
 
     Before:  y[ids[p]] += v[p]
     After:   wide: f32[N] = y;  wide[ids[p]] += v[p];  y = wide
     """
+    if not (widening := _needs_widening(statement)):
+        return None
+    buffer, type = widening
+    starts, shape = _touched(statement, buffer)
+    axes = tuple(Index(fresh(f"d{axis}"), extent) for axis, extent in enumerate(shape))
+    narrow = Read(buffer, tuple(start + axis for start, axis in zip(starts, axes, strict=True)))
+    before: list[Statement] = []
+
+    def copy_of(element: Read) -> Read:
+        copy = narrow.but(buffer=Buffer(fresh(buffer.label), type, shape, starts=starts))
+        before.append(Declare(copy.buffer, const(0, type), where))
+        before.append(Assign(axes, copy, None, cast(element, type), TRUE, where))
+        return copy
+
+    wide = copy_of(narrow)
+    # Some of the box may be another thread's, so only what has changed goes back.
+    changed = apply("ne", _bits(wide), _bits(copy_of(wide))) if in_parallel else TRUE
+    after = Assign(axes, narrow, None, cast(wide, buffer.type), changed, where)
+    return (*before, _redirected(statement, buffer, wide.buffer), after)
+
+
+def _bits(value: Expr) -> Expr:
+    if not value.type.is_float:
+        return value
+    return apply("bitcast", value, type=Type.I32 if value.type is Type.F32 else Type.I64)
+
+
+def _needs_widening(statement: Statement) -> tuple[Buffer, Type] | None:
     match statement:
         case Assign(axes, target, str(), value) if value.type is not target.type:
             if len(determined(target.subscripts, axes)) < len(axes):
-                return _widen(statement, target.buffer, accumulator_type(value.type), fresh, where)
+                return target.buffer, accumulator_type(value.type)
         case Parallel():
             for buffer, _ in statement.accumulated:
                 updates = [a for a in find(statement, Assign) if a.target.buffer is buffer]
                 types = [buffer.type, *(update.value.type for update in updates)]
                 type = accumulator_type(max(types, key=lambda type: type.bytes))
                 if any(other is not type for other in types):
-                    return _widen(statement, buffer, type, fresh, where)
+                    return buffer, type
     return None
 
 
-def _widen(
-    statement: Statement, buffer: Buffer, type: Type, fresh: Callable[[str], str], where: Where
-) -> Body:
-    starts, shape = _touched(statement, buffer)
-    wide = Buffer(fresh(buffer.label), type, shape, starts=starts)
-
+def _redirected(statement: Statement, buffer: Buffer, wide: Buffer) -> Statement:
     def redirect(node: Node) -> Node | None:
         if isinstance(node, Assign) and node.target.buffer is buffer:
             target, condition = node.target.but(buffer=wide), rewrite(node.condition, redirect)
-            value = cast(rewrite(node.value, redirect), type)
+            value = cast(rewrite(node.value, redirect), wide.type)
             return node.but(target=target, value=value, condition=condition)
         if isinstance(node, Read) and node.buffer is buffer:
             own = any(node.subscripts == a.target.subscripts for a in find(statement, Assign))
             return cast(node.but(buffer=wide, default=None), node.type) if own else node
         return wide if node is buffer else None
 
-    axes = tuple(Index(fresh(f"d{axis}"), extent) for axis, extent in enumerate(shape))
-    at = tuple(start + axis for start, axis in zip(starts, axes, strict=True))
-    narrow, copy = Read(buffer, at), Read(wide, at)
-    return (
-        Declare(wide, const(0, type), where),
-        Assign(axes, copy, None, cast(narrow, type), TRUE, where),
-        rewrite(statement, redirect),
-        Assign(axes, narrow, None, cast(copy, buffer.type), TRUE, where),
-    )
+    return rewrite(statement, redirect)
 
 
 def _touched(statement: Statement, buffer: Buffer) -> tuple[tuple[Expr, ...], tuple[Expr, ...]]:
-    """The starts and extents of a box around the updates. Another thread may own the rest."""
+    """The starts and extents of a box around the updates."""
     assigns = find(statement, Assign)
     moving = [axis for assign in assigns for axis in assign.axes]
     moving += [loop.index for loop in find(statement, For)]

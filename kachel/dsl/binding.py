@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from kachel.dsl import limits, sizes
+from kachel.dsl import sizes
 from kachel.dsl.checker.context import suggestion
 from kachel.dsl.module import Definition
 from kachel.dsl.nodes import deep_recursion
@@ -28,31 +28,11 @@ def bind_call(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, 
     equations = definition.equations(_infer_types(definition, inputs))
     program = equations.program
     arrays = tuple([_checked(program, *pair) for pair in zip(program.inputs, inputs, strict=True)])
-    values = _attribute_values(program, given)
+    values = attribute_values(program, given)
     with deep_recursion() if equations.is_deep else nullcontext():
         equations.solve([array.shape for array in arrays], values)
         shapes = tuple([sizes.shape_of(output, values) for output in program.outputs])
     return Call(program, arrays, values, shapes)
-
-
-def input_shapes(
-    definition: Definition,
-    size_values: Mapping[str, int],
-    attributes: Mapping[str, Any],
-    types: Mapping[str, Type] | None = None,
-) -> dict[str, tuple[int, ...]]:
-    """The shape of each input, given all of `definition.size_names` and the attributes."""
-    program = definition.program(types)
-    values = _attribute_values(program, {**definition.defaults, **attributes})
-    for size in program.sizes:
-        if size.name not in size_values:
-            raise TypeError(f"{program.name}: the size {size.name} is missing")
-        values[size] = _number(program, size.name, Type.INDEX, size_values[size.name])
-        if not 0 <= values[size] <= limits.SIZE:
-            raise ValueError(f"{program.name}: {size.name} must be 0 to 2**56, not {values[size]}")
-    with deep_recursion():
-        sizes.check(program.requires, values)
-        return {buffer.name: sizes.shape_of(buffer, values) for buffer in program.inputs}
 
 
 def name_arguments(
@@ -147,7 +127,7 @@ def _checked(program: Program, buffer: Buffer, value: Any) -> np.ndarray[Any, An
     return value if value.dtype.isnative else value.astype(buffer.type.dtype)
 
 
-def _attribute_values(program: Program, given: Mapping[str, Any]) -> sizes.Values:
+def attribute_values(program: Program, given: Mapping[str, Any]) -> sizes.Values:
     values: sizes.Values = {}
     for attribute in program.attributes:
         if attribute.name not in given:

@@ -119,9 +119,10 @@ def _is_nonnegative(value: e.Expr, steps: Iterator[int]) -> bool:
         case e.Apply("mul"):
             *others, last = sorted(e.factors_of(term), key=lambda part: part.depth)
             scale = e.product(others)
-            if isinstance(last, e.Index) and factor < 0 and span_of(scale)[0] >= 0:
-                if is_exact(term) and is_exact(last.stop) and holds_with((last.stop - 1) * scale):
-                    return True
+            is_subtracted = factor < 0 and span_of(scale)[0] >= 0 and is_exact(term)
+            stop = last.stop if isinstance(last, e.Index) else None
+            if is_subtracted and stop and is_exact(stop) and holds_with((stop - 1) * scale):
+                return True
     bound = span_of(term)[factor < 0]
     return abs(bound * factor) < 2**61 and _is_nonnegative(rest + bound * factor, steps)
 

@@ -1,7 +1,8 @@
 """Judge an op's outputs against its NumPy reference.
 
-Integers and bools must be equal. Floats must have NaN and infinity in the same places, and each may
-otherwise be off by a few ulps, plus what `rounding.py` shows that honest rounding can do to it.
+Floats must have NaN and infinity in the same places, and each may otherwise be off by a few ulps,
+plus what `rounding.py` shows that honest rounding can do to it. Integers and bools must be equal,
+unless such rounding moves them too, as it does the `argmax` of nearly equal sums.
 """
 
 from __future__ import annotations
@@ -59,7 +60,7 @@ def check_outputs(call: Call, got: Sequence[Array]) -> float:
                 if (complaint := _complaint(*parts))
             )
             if (first := next(complaints, None)) is None:
-                return max(map(_relative_error, got, expected), default=0.0)
+                return max(map(relative_error, got, expected), default=0.0)
     raise AssertionError(first)
 
 
@@ -101,7 +102,9 @@ def _complaint(output: Buffer, got: Array, expected: Array, spread: Array) -> st
         """Over 1 for an element that is wrong, and greater the worse it is."""
         if output.type.is_float:
             return np.asarray(_distance(one, other) / tolerance(other, spread))
-        return np.asarray((one != other) * (2 + _distance(one, other)))
+        distance = _distance(one, other)
+        is_wrong = (one != other) & ((spread == 0) | (distance > spread))
+        return np.asarray(is_wrong * (2 + distance))
 
     if all(excess(*piece).max() <= 1 for piece in _pieces(got, expected, spread)):
         return None
@@ -141,7 +144,7 @@ def _finite(values: Array) -> Array:
     return np.where(np.isfinite(values), values, 0)
 
 
-def _relative_error(got: Array, expected: Array) -> float:
+def relative_error(got: Array, expected: Array) -> float:
     error = largest = 0.0
     for one, other in _pieces(got, expected):
         error = max(error, _distance(one, other).max())

@@ -12,7 +12,7 @@ from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kachel.dsl import bounds, scalars
-from kachel.dsl.nodes import Node
+from kachel.dsl.nodes import Node, map_children
 from kachel.dsl.scalars import Number
 from kachel.dsl.types import Type
 
@@ -153,6 +153,12 @@ class Cond(Expr):
 
     def remake(self, *fields: Any) -> Expr:
         return cond(*fields)
+
+
+def map_operands(value: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    result = map_children(value, lambda part: change(part) if isinstance(part, Expr) else part)
+    assert isinstance(result, Expr)
+    return result
 
 
 def const(value: Number, type: Type) -> Const:
@@ -338,7 +344,10 @@ def product(values: Iterable[Expr]) -> Expr:
 
 def all_of(tests: Iterable[Expr]) -> Expr:
     """True if every test is. All are evaluated."""
-    return reduce(lambda left, right: apply("and", left, right), tests, const(True, Type.BOOL))
+    result: Expr = TRUE
+    for test in tests:
+        result = apply("and", result, test)
+    return result
 
 
 def negate(test: Expr) -> Expr:

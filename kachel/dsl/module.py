@@ -35,7 +35,6 @@ class Definition:
         program = self.program()
         self.input_names = tuple(buffer.name for buffer in program.inputs)
         self.output_names = tuple(buffer.name for buffer in program.outputs)
-        self.size_names = tuple(size.name for size in program.sizes)
         self.input_type_variables = self._input_type_variables()
         """For each input, the type variable that is its type, or None."""
         self.signature = self._signature(program)

@@ -76,7 +76,7 @@ class Node(metaclass=_Interned):
         return type(self)(*fields)
 
     def but(self: N, **changes: Any) -> N:
-        return dataclasses.replace(cast(Any, self), **changes)  # type: ignore[no-any-return]
+        return cast(N, dataclasses.replace(cast(Any, self), **changes))
 
     @cached_property
     def children(self) -> tuple[Node, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -69,13 +69,16 @@ def _lay_out(tokens: Iterable[Token], source: Source) -> Iterator[Token]:
     brackets: list[Token] = []
     starts_line = True
     token = end = Token("_NEWLINE", "", 0, 1, 1)
-    for token, following in pairwise([*tokens, end]):
+    tokens = list(tokens)
+    for position, (token, following) in enumerate(pairwise([*tokens, end])):
         if token.type == "_NEWLINE":
             if not (starts_line or brackets):
                 starts_line, end = True, token
                 yield token
             continue
+        is_keyword = token in _SOFT_KEYWORDS and following.type == "NAME"
         if starts_line:
+            is_keyword |= token == "parallel" and _opens_clauses(tokens, position + 1)
             where = _where(source, token)
             width = len(lines[where.line - 1][: where.column - 1].expandtabs())
             for kind in _indent(indents, width, where):
@@ -85,14 +88,20 @@ def _lay_out(tokens: Iterable[Token], source: Source) -> Iterator[Token]:
             brackets.append(token)
         elif brackets and token in _BRACKETS.values():
             brackets.pop()
-        elif brackets and token in _SOFT_KEYWORDS and following.type == "NAME":
+        elif brackets and is_keyword:
             break  # A statement starts here, so the bracket is at fault.
-        is_keyword = token in _SOFT_KEYWORDS and following.type == "NAME"
         yield token.update(type=_SOFT_KEYWORDS[token]) if is_keyword else token
     if brackets:
         message = f"syntax error: this '{brackets[-1]}' is never closed"
         raise CompileError.at(_where(source, brackets[-1]), message)
     yield from (Token.new_borrow_pos("_DEDENT", "", end) for _ in indents[1:])
+
+
+def _opens_clauses(tokens: list[Token], position: int) -> bool:
+    """Whether `(name in` comes here."""
+    following = (tokens[at] for at in range(position, len(tokens)))
+    words = list(islice((token for token in following if token.type != "_NEWLINE"), 3))
+    return words[::2] == ["(", "in"]
 
 
 def _indent(indents: list[int], width: int, where: Where) -> list[str]:

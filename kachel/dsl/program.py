@@ -46,7 +46,7 @@ class Buffer(Named):
 
 
 class Read(Expr):
-    """An element, of the buffer's own type. Outside the buffer it is `default`, or else an error."""
+    """An element, of the buffer's own type. Outside the buffer it is `default`, or an error."""
 
     buffer: Buffer
     subscripts: tuple[Expr, ...]
@@ -128,8 +128,8 @@ class Declare(Statement):
 class Assign(Statement):
     """For each point of `axes` in order, where `condition` holds: `target = value`.
 
-    With `op` (add, mul, min, max, and, or, xor) it is `target = op(target, value)`. Then `value` has
-    the type in which that is computed, and the target is rounded to its own once, at the end.
+    With `op` (add, mul, min, max, and, or, xor) it is `target = op(target, value)`. Then `value`
+    has the type in which that is computed, and the target is rounded to its own once, at the end.
     Otherwise `value` has the target's type. The range of an axis may depend on those before it.
     """
 
@@ -179,7 +179,7 @@ class Parallel(Statement):
 
 @dataclass(frozen=True)
 class Tile:
-    """The step of a loop over `tiles`: a positive multiple of `align`, for the planner to choose."""
+    """The step of a loop over `tiles`: a positive multiple of `align` that the planner chooses."""
 
     size: Param
     align: Expr

@@ -16,9 +16,14 @@ Number = bool | int | float
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 FUNCTIONS = frozenset({"exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "round"})
 
+_ON_NUMBERS = {
+    name: getattr(operator, name)
+    for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", *COMPARISONS)
+}
+
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in "add sub mul floordiv mod neg abs xor".split()},
-    **{name: getattr(operator, name) for name in COMPARISONS},
+    **_ON_NUMBERS,
+    "xor": operator.xor,
     "and": operator.and_,
     "or": operator.or_,
     "min": min,
@@ -28,8 +33,8 @@ _ON_INTEGERS: dict[str, Callable[..., Any]] = {
 }
 
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in "add sub mul floordiv mod neg abs pow".split()},
-    **{name: getattr(operator, name) for name in COMPARISONS},
+    **_ON_NUMBERS,
+    "pow": operator.pow,
     **{name: getattr(np, name) for name in FUNCTIONS - {"erf"}},
     "div": operator.truediv,
     "min": np.minimum,

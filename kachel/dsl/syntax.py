@@ -219,8 +219,8 @@ class From(Syntax):
 
 def children(tree: object) -> Iterator[Syntax]:
     """The nodes directly inside a node, or inside nested tuples."""
-    parts = vars(tree).values() if isinstance(tree, Syntax) else tree
-    for part in parts:  # type: ignore[attr-defined]
+    parts = tree if isinstance(tree, tuple) else vars(tree).values()
+    for part in parts:
         if isinstance(part, Syntax):
             yield part
         elif isinstance(part, tuple):

@@ -54,5 +54,6 @@ class Type(StrEnum):
         if self is Type.BF16:
             import ml_dtypes  # Slow to import, and most programs never need it.
 
-            return np.dtype(ml_dtypes.bfloat16)
+            scalar: type[np.generic] = ml_dtypes.bfloat16
+            return np.dtype(scalar)
         return np.dtype("?" if self is Type.BOOL else f"{self[0]}{self.bytes}")

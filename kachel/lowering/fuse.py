@@ -95,13 +95,9 @@ def _renaming(
 ) -> dict[Index, Expr] | None:
     renaming: dict[Index, Expr] = {}
     for left, right in zip(own.indices, other.indices, strict=True):
-        lefts, rights = (
-            [a for a in own_axes if a in left.names],
-            [a for a in axes if a in right.names],
-        )
-        for one, another in zip(lefts, rights, strict=False):
-            if maximum(one.stop, 0) is maximum(another.stop, 0):
-                renaming[one] = another
+        lefts = [axis for axis in own_axes if axis in left.names]
+        pairs = zip(lefts, [axis for axis in axes if axis in right.names], strict=False)
+        renaming |= {a: b for a, b in pairs if maximum(a.stop, 0) is maximum(b.stop, 0)}
     return renaming if len(set(renaming.values())) == len(axes) else None
 
 

@@ -6,14 +6,15 @@ from kachel.dialect.kernel import Alloc, Kernel, Load, Once, groups, redirect, w
 from kachel.dsl.expr import ONE, ZERO, Param
 from kachel.dsl.nodes import find, names_in
 from kachel.dsl.program import Body, Buffer, Role, Statement
+from kachel.lowering.heap import is_on_heap
 
 
 def constant_buffers(kernel: Kernel) -> frozenset[Buffer]:
-    """The bound inputs, the tables, and the top-level buffers that are computed from those alone."""
+    """The bound inputs, the tables, and the top-level buffers computed from those alone."""
     if not kernel.bound:
         return frozenset()
     tables = {buffer for buffer in find(kernel.body, Buffer) if buffer.role is Role.TABLE}
-    own = {s.buffer for s in kernel.body if isinstance(s, Alloc)}
+    own = {s.buffer for s in kernel.body if isinstance(s, Alloc) and _can_be_held(s.buffer)}
     items = [item for item in _items(kernel.body) if not isinstance(item[0], Alloc)]
     while True:
         constant = frozenset(own | tables | kernel.bound)
@@ -28,6 +29,10 @@ def constant_buffers(kernel: Kernel) -> frozenset[Buffer]:
         if own.isdisjoint(spoiled):
             return constant
         own -= spoiled
+
+
+def _can_be_held(buffer: Buffer) -> bool:
+    return not names_in(buffer.shape) and not is_on_heap(buffer)
 
 
 def _items(body: Body) -> list[Body]:

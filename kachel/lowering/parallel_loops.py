@@ -21,12 +21,12 @@ from kachel.dialect.kernel import (
     walk,
 )
 from kachel.dsl.expr import ONE, Apply, Expr, Index, ceil_div, identity_of, maximum
-from kachel.dsl.nodes import find, rewrite, substitute
+from kachel.dsl.nodes import Node, find, rewrite, substitute
 from kachel.dsl.program import Body, Buffer, Parallel, Statement
 from kachel.hardware import Hardware
 from kachel.lowering.estimate import operations, size_of, trips, typical
 
-_OPERATIONS_WORTH_SHARING = 1 << 18
+OPERATIONS_WORTH_SHARING = 1 << 18
 _LONG_REDUCTION = 16
 
 
@@ -77,15 +77,16 @@ def _share(index: Index, cores: int) -> Expr:
 
 def _is_worth_sharing(loop: Parallel, hardware: Hardware) -> bool:
     merging = hardware.cores * sum(size_of(buffer) for buffer, _ in loop.accumulated)
-    return hardware.cores > 1 and operations([loop]) > _OPERATIONS_WORTH_SHARING + merging
+    return hardware.cores > 1 and operations([loop]) > OPERATIONS_WORTH_SHARING + merging
 
 
 def _shared(loop: Parallel, cores: int) -> Iterator[Statement]:
     index = max(loop.indices, key=lambda index: trips([index]))
     share = Index(f"{index.name}.share", index.stop, _share(index, cores))
     inner = Index(index.name, share.length, index.step)
-    body = rewrite(loop.body, lambda n: inner.length if n is index.length is not ONE else None)
-    body = substitute(body, {index: share + inner})
+    # Later passes know a tile by the form of its length.
+    lengths: dict[Node, Node] = {index.length: inner.length} if index in index.length.names else {}
+    body = substitute(rewrite(loop.body, lengths.get), {index: share + inner})
     number, each = share // share.step, Index(f"{index.name}.each", share.count)
     fills, merges, parts = [], [], {}
     for buffer, op in loop.accumulated:

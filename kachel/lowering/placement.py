@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum
 
-from kachel.dialect.kernel import REGISTERS, Alloc, Kernel, Once, bodies, strides_of, walk, written
+from kachel.dialect.kernel import REGISTERS, Alloc, Kernel, Once, bodies, strides_of, written
 from kachel.dsl import bounds
 from kachel.dsl.errors import CompileError, Where
 from kachel.dsl.expr import Expr, Param, index
@@ -17,26 +16,17 @@ from kachel.hardware import Hardware, Level
 from kachel.lowering.cache_tile import budget
 from kachel.lowering.estimate import Sizes, size_of
 from kachel.lowering.frame import ALIGNMENT, Memory
+from kachel.lowering.heap import is_on_heap, most_bytes
 
 MAIN_MEMORY = "memory"
-
-_LARGEST_RESERVATION = 1 << 26
-"""A buffer of run-time size that may be larger than this is allocated when its size is known."""
-
-
-def most_bytes(buffer: Buffer) -> int:
-    return (
-        math.prod(max(1, bounds.span_of(extent)[1]) for extent in buffer.shape) * buffer.type.bytes
-    )
-
-
-def is_on_heap(buffer: Buffer) -> bool:
-    size = most_bytes(buffer)
-    return size > 2**47 or (size > _LARGEST_RESERVATION and any(e.names for e in buffer.shape))
 
 
 def _round_up(size: int, alignment: int) -> int:
     return -(-size // alignment) * alignment
+
+
+def _takes_memory(buffer: Buffer) -> bool:
+    return bool(buffer.shape) and buffer.level != REGISTERS
 
 
 def footprint(buffer: Buffer, level: Level, size: int) -> int:
@@ -46,10 +36,9 @@ def footprint(buffer: Buffer, level: Level, size: int) -> int:
 def live_buffers(body: Body, outer: tuple[Buffer, ...] = ()) -> Iterator[tuple[Buffer, ...]]:
     """At each declaration, the buffers that are alive, the new one last."""
     for statement in body:
-        if isinstance(statement, Alloc) and statement.buffer.shape:
-            if statement.buffer.level != REGISTERS:
-                outer = (*outer, statement.buffer)
-                yield outer
+        if isinstance(statement, Alloc) and _takes_memory(statement.buffer):
+            outer = (*outer, statement.buffer)
+            yield outer
         for inner in bodies(statement):
             yield from live_buffers(inner, outer)
 
@@ -134,7 +123,7 @@ class Arena:
 
 
 def lay_out(kernel: Kernel) -> Arena:
-    """Stack the buffers, so that no loop allocates and blocks that have ended give their space back.
+    """Stack the buffers, so that no loop allocates and a block that ends gives its space back.
 
     A thread's part starts with the counter of the tasks taken from its share.
     """
@@ -147,7 +136,7 @@ def lay_out(kernel: Kernel) -> Arena:
         for statement in body:
             if isinstance(statement, Alloc):
                 buffer = statement.buffer
-                if buffer.shape and buffer.level != REGISTERS and not is_on_heap(buffer):
+                if _takes_memory(buffer) and not is_on_heap(buffer):
                     own = Space.HELD if buffer in held and body is kernel.body else space
                     addresses[buffer.name] = own, tops[own]
                     end = tops[own] + _round_up(most_bytes(buffer), ALIGNMENT)

@@ -13,7 +13,8 @@ from kachel.dsl.nodes import find
 from kachel.dsl.program import Parallel
 from kachel.hardware import Hardware, Level
 from kachel.lowering.estimate import loop_indices, trips, typical, whole_trips
-from kachel.lowering.placement import footprint, lay_out, live_buffers, most_bytes
+from kachel.lowering.heap import most_bytes
+from kachel.lowering.placement import footprint, lay_out, live_buffers
 from kachel.lowering.register_tile import obstacle
 from kachel.lowering.tiler import Decision, Tiled
 

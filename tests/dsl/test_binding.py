@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
-from kachel.dsl.binding import bind_call, input_shapes
+from kachel.dsl.binding import bind_call
 from kachel.dsl.module import parse_module
 from kachel.dsl.types import Type
 
@@ -107,9 +107,3 @@ def test_a_mismatch_names_both_axes():
     dot = parse_module("op dot(a: f32[K], b: f32[K]) -> (s: f32): s = a[0] * b[0]").op()
     with pytest.raises(ValueError, match="axis 0 of b must be K = 3, like axis 0 of a, not 9"):
         bind_call(dot, (W, X[0]), {})
-
-
-def test_input_shapes_follow_from_sizes():
-    assert SOLVED.size_names == ("G", "K", "C", "M")
-    shapes = input_shapes(SOLVED, {"G": 2, "K": 3, "C": 6, "M": 4}, {})
-    assert shapes == {"shift": (12, 3), "w": (3, 6), "ends": (5,)}
