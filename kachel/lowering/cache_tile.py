@@ -23,7 +23,8 @@ _TASK_CYCLES = 150
 STREAMS = 16
 """How many runs a prefetcher follows at once."""
 _RUN_START = 192
-"""What starting a run costs, in bytes."""
+"""What starting a run costs, in bytes, in a level slower than `_NEAR_RATE` bytes a cycle."""
+_NEAR_RATE = 32
 
 
 class Packing(StrEnum):
@@ -69,7 +70,8 @@ def rate_for(size: float, hardware: Hardware) -> float:
 
 
 def fetch_cycles(runs: tuple[int, int], rate: float) -> float:
-    return runs[0] * (runs[1] + _RUN_START) / rate
+    count, length = runs
+    return count * (length + _RUN_START * (rate < _NEAR_RATE)) / rate
 
 
 def overlapped(compute: float, fetch: float) -> float:
@@ -135,7 +137,7 @@ class _Model:
         touched = {a.buffer: math.prod(a.runs(work.extents)) for a in accesses}
         whole = sum({a.buffer: a.size for a in accesses}.values())
         self.home = home_level(hardware)
-        self.rate = min(rate_for(whole, hardware), self.home.rate)
+        self.rate = rate_for(whole, hardware)
         self.traffic = sum(touched.values()) / self.rate
         self.parallel, self.serial = parallel_order(work, registers), serial_order(work, registers)
         self.ahead = {
@@ -186,7 +188,7 @@ class _Model:
         supplies = [
             min(self.supplies(o, box, blocks, compute, cores), key=burden) for o in self.operands
         ]
-        delay = sum([supply.delay for supply in supplies]) + _TASK_CYCLES * blocks
+        delay = sum([supply.delay for supply in supplies]) + _TASK_CYCLES * (blocks - 1 / tasks)
         resident = sum([supply.resident for supply in supplies])
         if blocks > 1:  # The sums go through memory, and so does all that comes before and after.
             results = math.prod([box[axis] for axis in work.parallel]) * work.element_bytes

@@ -46,7 +46,7 @@ def _paired(node: Node) -> Generic | None:
     others = [[a for a in node.parallel if a not in factor.names] for factor in factors]
     if any(trips(others_of_one) < _LEAST_REUSE for others_of_one in others):
         return None
-    usable = [axis for axis in axes if typical(axis.stop) >= 4 and _stands_alone(axis, node)]
+    usable = [axis for axis in axes if typical(axis.stop) >= 2 and _stands_alone(axis, node)]
     if not usable:
         return None
     axis = max(usable, key=lambda axis: typical(axis.stop))
@@ -66,7 +66,8 @@ def _bits(factor: Expr) -> Expr | None:
     """A factor that is a widened `bf16`, as that number's bits in the low half of a word."""
     match factor:
         case Apply("cast", (narrow,)) if narrow.type is Type.BF16:
-            return native("arith.extui", Apply("bitcast", (narrow,), Type.I16), type=Type.I32)
+            word = cast(Apply("bitcast", (narrow,), Type.I16), Type.I32)
+            return apply("and", word, const(0xFFFF, Type.I32))
         case Cond(test, then, Const(0.0)) if bits := _bits(then):
             return cond(test, bits, const(0, Type.I32))
     return None

@@ -10,6 +10,7 @@ from itertools import permutations, product
 from kachel.dialect.kernel import Alloc, Generic, Schedule
 from kachel.dsl.expr import Index
 from kachel.dsl.nodes import find
+from kachel.dsl.program import Role
 from kachel.hardware import Hardware
 from kachel.lowering.work import Access, Extents, Operand, Part, Work
 
@@ -219,7 +220,7 @@ def _step_cycles(
     unit, vector, serial = hardware.vector, tile.vector, part.generic.serial
     instances = math.prod(counts.values())
     results = math.prod([n for axis, n in counts.items() if axis not in serial or axis is vector])
-    arithmetic: float = part.arithmetic * instances
+    arithmetic = part.arithmetic * instances * (work.density if serial else 1)
     loads = once = streamed = 0.0
     kept = []
     for operand in part.operands:
@@ -246,14 +247,16 @@ def _step_cycles(
         kept.append(count if count < instances else 0)
     latency = 0.0
     if serial or part.has_loops:
-        latency = unit.fma_latency * _weight(part) * instances / results
+        latency = unit.fma_latency * _weight(part) * instances / results * (not work.unrolled)
     if serial and work.accumulates:
         if instances == results:
             needed = results + sum(kept) - max(kept, default=0) + 1 + (part.arithmetic > 1)
         else:
             needed = 2 * results + 2
         loads += 4 * max(0, needed - unit.registers) * instances / results
-        once += 8 + (results + 8 * results / counts.get(vector, 1) if vector in serial else 0)
+        once += 8 * (not work.unrolled) + (
+            results + 8 * results / counts.get(vector, 1) if vector in serial else 0
+        )
     second = hardware.levels[min(1, len(hardware.levels) - 1)]
     limits = (
         arithmetic / unit.fma_units,
@@ -307,7 +310,8 @@ def _access_cost(
             2 * lanes if operand.is_target and counts.get(tile.vector) and operand.weight > 1 else 1
         )
     if step == 1:
-        return 2.5 if operand.is_target else 1.7
+        is_aligned = access.buffer.role is Role.LOCAL
+        return (1 if is_aligned else 1.7) * (1.5 if operand.is_target else 1)
     if not operand.is_target:
         return 2.5 * abs(step) if step and abs(step) <= LONGEST_SHUFFLED_STEP else 2.5 * lanes
     width = max((min(n, lanes) for a, n in counts.items() if access.step(a) == 1), default=1)

@@ -19,7 +19,7 @@ from kachel.dialect.kernel import (
     walk,
     written,
 )
-from kachel.dsl.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, linear
+from kachel.dsl.expr import ZERO, Apply, Cond, Expr, Index, Sum, const, factors_of, linear
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Buffer, For, If
 from kachel.dsl.types import Type
@@ -114,6 +114,8 @@ class Work:
     extents: dict[Index, int]
     unrolled: frozenset[Index]
     """The axes that subscript a constant table."""
+    density: float
+    """The share of the arithmetic that is left once the zeros of those tables are skipped."""
 
     @cached_property
     def parallel(self) -> tuple[Index, ...]:
@@ -156,7 +158,11 @@ def describe(group: tuple[Generic, ...], private: frozenset[Buffer], sizes: Size
     unrolled = frozenset(a for a in extents if a in subscripts and not a.stop.names)
     if any(trips(unrolled.intersection(member.axes)) > _MOST_UNROLLED for member in group):
         unrolled = frozenset()
-    return Work(parts, main, extents, unrolled)
+    entries = [value for table in tables if unrolled for value in table.buffer.values]
+    density = (
+        sum(value is not const(0, value.type) for value in entries) / len(entries) if entries else 1
+    )
+    return Work(parts, main, extents, unrolled, density)
 
 
 def _part(

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+
+from kachel import hardware
 from kachel.ops.arguments import Shape, three_axes
 from kachel.ops.conv_shapes import Layer
 
@@ -39,3 +42,13 @@ def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
         for side in sides
     ]
     return [*[None] * (layer.algorithm == "auto"), *dict.fromkeys(cells)]
+
+
+def fewest_cycles(layer: Layer, batch: int, output: Shape, cell: Shape | None) -> float:
+    """The multiplications alone at the machine's peak. No plan can do better."""
+    machine = hardware.load(layer.hardware)
+    axes = zip(three_axes(output), three_axes(layer.kernel), three_axes(cell or ()), strict=True)
+    products = math.prod(-(-extent // side) * (side + taps - 1) for extent, taps, side in axes)
+    element = layer.dtype.itemsize if cell is None and layer.dtype.name == "bfloat16" else 4
+    peak = machine.cores * machine.vector.fma_units * machine.vector.bytes / element
+    return batch * layer.groups * layer.outputs * layer.channels * products / peak

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from kachel.ops.arguments import Shape, array, three_axes
-from kachel.ops.conv_algorithms import candidate_cells
+from kachel.ops.conv_algorithms import candidate_cells, fewest_cycles
 from kachel.ops.conv_shapes import Layer, describe_layer
 from kachel.ops.sources import library_op
 from kachel.runtime import Op, empty
@@ -119,13 +120,15 @@ class _Launch:
 def _launch(layer: Layer, shape: Shape, dtype: np.dtype[Any], *, prepared: bool) -> _Launch:
     """Batches of one order of magnitude share their code, so they share the algorithm too."""
     layer.input_spatial(shape, dtype)
-    cell = _best_cell(layer, (magnitude(shape[0])[0], *shape[1:]), prepared=prepared)
+    cell = _best_cell(
+        layer, (math.isqrt(math.prod(magnitude(shape[0]))), *shape[1:]), prepared=prepared
+    )
     return _launch_with(layer, shape, cell)
 
 
 @lru_cache(maxsize=4096)
 def _best_cell(layer: Layer, shape: Shape, *, prepared: bool) -> Shape | None:
-    """Plan each algorithm that may be used, and take the one predicted to be fastest."""
+    """Plan each algorithm that could win, and take the one predicted to be fastest."""
 
     def cycles(cell: Shape | None) -> int:
         launch = _launch_with(layer, shape, cell)
@@ -137,8 +140,17 @@ def _best_cell(layer: Layer, shape: Shape, *, prepared: bool) -> Shape | None:
         op, operands = (launch.op.bind(**operands), {}) if prepared else (launch.op, operands)
         return op.plan(source, **operands, out=target, **launch.attributes).cycles
 
-    cells = candidate_cells(layer, layer.output_spatial(layer.input_spatial(shape, layer.dtype)))
-    return min(cells, key=cycles) if len(cells) > 1 else cells[0]
+    output = layer.output_spatial(layer.input_spatial(shape, layer.dtype))
+    floors = {
+        cell: fewest_cycles(layer, shape[0], output, cell)
+        for cell in candidate_cells(layer, output)
+    }
+    best, *others = sorted(floors, key=floors.__getitem__)
+    least = cycles(best) if others else 0
+    for cell in others:
+        if floors[cell] < least and (predicted := cycles(cell)) < least:
+            best, least = cell, predicted
+    return best
 
 
 def _launch_with(layer: Layer, shape: Shape, cell: Shape | None) -> _Launch:

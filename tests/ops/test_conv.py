@@ -6,6 +6,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 from kachel import hardware, ops
+from kachel.ops import convolution
 from kachel.ops.conv_shapes import ALGORITHMS
 from kachel.runtime import compiler
 
@@ -30,7 +31,7 @@ def layer(rng):
     return normal(rng, (2, 3, 6, 7), (5, 3, 3, 3), 5)
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize("seed", [*range(48), 150, 175])
 def test_a_random_layer_agrees_with_the_reference(seed):
     rng = np.random.default_rng(seed)
     rank, dtype, last = 1 + seed % 3, list(TOLERANCES)[seed // 3 % 4], bool(seed // 12 % 2)
@@ -56,7 +57,7 @@ def test_a_random_layer_agrees_with_the_reference(seed):
         "groups": groups,
         "activation": [None, "relu"][rng.integers(2)],
         "channels_last": last,
-        "algorithm": ALGORITHMS[rng.integers(len(ALGORITHMS))],
+        "algorithm": ["auto", "direct"][rng.integers(2)],
     }
     target = ["host", "host", "avx2", "neon"][rng.integers(4)]
     if seed < 24:
@@ -64,6 +65,66 @@ def test_a_random_layer_agrees_with_the_reference(seed):
     else:
         y = ops.prepare_conv(weight, bias, **options, hardware=target)(x)
     assert_right(y, x, weight, bias, **options)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_winograd_agrees_with_the_reference(seed):
+    rng = np.random.default_rng(seed)
+    rank, dtype, last = 1 + seed % 3, list(TOLERANCES)[seed % 4], bool(seed // 3 % 2)
+    groups, channels, outputs = rng.choice([1, 1, 3]), *rng.choice([1, 5, 16, 37], 2)
+    kernel = (rng.integers(1, 4), *[(3, 3), (3, 3), (1, 3), (3, 1)][rng.integers(4)])[-rank:]
+    kernel = (3,) if rank == 1 else kernel
+    spatial = 5 + rng.integers(0, [90, 24, 7][rank - 1], rank)
+    image = (*spatial, groups * channels) if last else (groups * channels, *spatial)
+    shapes = (rng.integers(1, 4), *image), (groups * outputs, channels, *kernel), groups * outputs
+    x, weight, bias = normal(rng, *shapes, dtype=dtype)
+    options = {
+        "stride": (rng.integers(1, 3), 1, 1)[-rank:],
+        "dilation": (rng.integers(1, 3), 1, 1)[-rank:],
+        "padding": rng.integers(0, 4, (rank, 2)),
+        "groups": groups,
+        "activation": [None, "relu"][rng.integers(2)],
+        "channels_last": last,
+        "algorithm": "winograd",
+    }
+    target = ["host", "host", "avx2", "neon"][rng.integers(4)]
+    if seed % 2:
+        y = ops.conv(x, weight, bias, **options, hardware=target)
+    else:
+        y = ops.prepare_conv(weight, bias, **options, hardware=target)(x)
+    assert_right(y, x, weight, bias, **options)
+
+
+def test_winograd_keeps_its_error_bound_with_the_most_channels_that_auto_allows(rng):
+    x, weight = normal(rng, (1, 2048, 16, 16), (16, 2048, 3, 3))
+    assert_right(ops.conv(x, weight, algorithm="winograd"), x, weight)
+
+
+@pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}])
+def test_winograd_is_refused_where_it_does_not_apply(layer, options):
+    with pytest.raises(ValueError, match="no stride or dilation"):
+        ops.conv(*layer, algorithm="winograd", **options)
+
+
+def plan_of(x, weight, algorithm):
+    options = {"stride": 1, "padding": 1, "dilation": 1, "groups": 1, "activation": None}
+    op, args, kwargs = convolution.invocation(
+        x, weight, None, **options, channels_last=False, algorithm=algorithm, hardware="avx512"
+    )
+    return op.plan(*args, **kwargs)
+
+
+@pytest.mark.parametrize(("channels", "size", "op"), [(64, 56, "winograd_conv"), (512, 2, "conv")])
+def test_the_plan_shows_the_algorithm_that_the_cost_model_chose(channels, size, op):
+    shapes = (1, channels, size, size), (channels, channels, 3, 3)
+    assert plan_of(*(np.zeros(shape, np.float32) for shape in shapes), "auto").op == op
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "winograd"])
+def test_working_memory_does_not_grow_with_the_image(algorithm):
+    x, weight = np.empty((1, 32, 2048, 2048), np.float32), np.zeros((32, 32, 3, 3), np.float32)
+    plan = plan_of(x, weight, algorithm)
+    assert plan.workspace_bytes / plan.cores.used < x.nbytes / 100
 
 
 def test_a_kernel_longer_than_the_input_is_refused(rng):
