@@ -103,6 +103,8 @@ def _touched(statement: Statement, buffer: Buffer) -> tuple[tuple[Expr, ...], tu
             *(hull(subscript, moving, data) for subscript, _, _ in bounds), strict=True
         )
         _, start, stop = bounds[0]
-        starts.append(maximum(reduce(minimum, lows), start))
-        shape.append(maximum(minimum(reduce(maximum, highs) + 1, stop) - starts[-1], 0))
+        first = maximum(minimum(reduce(minimum, lows), stop), start)
+        last = maximum(minimum(reduce(maximum, highs), stop - 1), first - 1)
+        starts.append(first)
+        shape.append(last - first + 1)
     return tuple(starts), tuple(shape)

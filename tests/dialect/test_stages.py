@@ -1,0 +1,81 @@
+"""The text of the stages: it parses back, and upstream agrees on what it means."""
+
+import ctypes
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from mlir.execution_engine import ExecutionEngine
+from mlir.runtime import get_ranked_memref_descriptor
+
+import kachel
+from kachel.dialect.context import parse, run_passes
+from kachel.dialect.reader import read
+from kachel.dialect.writer import write
+from tests.fuzz.trial import Trial
+from tests.language import examples
+from tests.language.harness import assert_matches, compiled, integers, normal
+
+CASES = {
+    "linear": (examples.LINEAR, (normal(150, 130), normal(170, 130).T, normal(170)), {}),
+    "blur": (examples.BLUR, (normal(19, 23), normal(3, 3)), {"stride": 2, "pad": 1}),
+    "gather_matmul": (
+        examples.GATHER_MATMUL.replace("dynamic N, P", "pass"),
+        (normal(9, 40), integers(0, 9, 70), normal(40, 33)),
+        {},
+    ),
+    "attention": (
+        examples.ATTENTION.replace("scale * ", "").replace(", *, scale: float", ""),
+        (normal(2, 37, 8), normal(2, 41, 8), normal(2, 41, 5)),
+        {},
+    ),
+}
+
+UPSTREAM = (
+    "convert-linalg-to-loops,expand-strided-metadata,lower-affine,convert-scf-to-cf,"
+    "func.func(llvm-request-c-wrappers),convert-to-llvm,reconcile-unrealized-casts"
+)
+PASSING_CHECK = """func.func private @kachel.check(
+    %holds: i1, %fault: index, %value: index, %start: index, %stop: index) -> i1 {
+  return %holds : i1
+}"""
+
+
+def test_the_smallest_op():
+    op = kachel.compile("op double(x: f32[N]) -> (y: f32[N]):\n    y[i] = x[i] * 2\n")
+    assert op.ir(normal(8), stage="tile") == Path(__file__).with_name("smallest.mlir").read_text()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_pass_leaves_text_that_parses(name):
+    source, inputs, attributes = CASES[name]
+    passes = dict(compiled(source).passes(*inputs, **attributes))
+    assert all(parse(text).operation.verify() for text in passes.values())
+    assert '"tile.' not in passes["place-buffers"]
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("stage", ["tile", "linalg"])
+def test_reading_and_writing_change_nothing(seed, stage):
+    trial = Trial(seed)
+    op = compiled(trial.program.source, trial.hardware)
+    kernel = read(parse(op.ir(**trial.arrays, **trial.program.attributes, stage=stage)))
+    text = write(kernel)
+    assert write(read(parse(text))) == text
+    assert read(parse(str(parse(text)))) == read(parse(text))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_upstream_loops_give_the_same_result_from_the_linalg_stage(name):
+    source, inputs, attributes = CASES[name]
+    op = compiled(source)
+    text = op.ir(*inputs, **attributes, stage="linalg")
+    module = parse(re.sub(r"func.func private @kachel.check.*", PASSING_CHECK, text))
+    run_passes(module, UPSTREAM)
+    expected = op(*inputs, **attributes)
+    result = np.full_like(expected, np.nan)
+    descriptors = [get_ranked_memref_descriptor(array) for array in (*inputs, result)]
+    engine = ExecutionEngine(module, opt_level=0)
+    engine.invoke(op.name, *(ctypes.pointer(ctypes.pointer(each)) for each in descriptors))
+    assert_matches(result, expected)

@@ -1,0 +1,48 @@
+"""Try random programs: `python -m tests.fuzz FIRST_SEED COUNT [SECONDS]`.
+
+Each runs in a child process, so that a stray access or a hang costs only that one.
+"""
+
+import faulthandler
+import os
+import signal
+import sys
+import time
+import traceback
+
+import numpy as np
+
+import kachel
+from tests.fuzz.trial import Trial
+
+MOST_SECONDS = 20
+
+
+def passes(seed):
+    if child := os.fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        if status:
+            print(f"{Trial(seed)}\nseed {seed} ended with status {status}\n", flush=True)
+        return not status
+    faulthandler.enable()
+    faulthandler.register(signal.SIGALRM, chain=True)
+    signal.alarm(MOST_SECONDS)
+    try:
+        Trial(seed).run()
+    except Exception:
+        print(traceback.format_exc(limit=-4), flush=True)
+        os._exit(1)
+    os._exit(0)
+
+
+def main(first, count, seconds=10**9):
+    # What every child needs is loaded once.
+    kachel.compile("op warm(x: f32[N]) -> (y: f32[N]): y[i] = x[i]")(np.ones(3, np.float32))
+    deadline = time.monotonic() + seconds
+    results = [passes(seed) for seed in range(first, first + count) if time.monotonic() < deadline]
+    print(f"{sum(results)} of {len(results)} programs passed")
+    return not all(results)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

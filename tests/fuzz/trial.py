@@ -1,0 +1,110 @@
+"""One random program, on random arguments and a random machine, against the reference."""
+
+import random
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+
+import kachel
+from kachel import hardware
+from kachel.dsl.types import Type
+from kachel.lowering import parallel_loops
+from tests.fuzz.programs import random_program
+from tests.language.harness import fenced
+
+FAULTS = (IndexError, ZeroDivisionError)
+
+
+def random_hardware(choose):
+    """Slow, tiny caches make small problems worth threads, packing and blocking."""
+    base = hardware.load(choose(["host", "host", "avx2", "neon"]))
+    smaller, slower = choose([1, 8, 128]), choose([1, 1, 30])
+    levels = tuple(
+        replace(level, capacity=level.capacity // smaller, reserved=0, rate=level.rate / slower)
+        for level in base.levels
+    )
+    cores = choose([1, 2, 2, 3, 4, 7])
+    return replace(base, cores=cores, levels=levels, memory_rate=base.memory_rate / slower)
+
+
+def laid_out(array, chooser, plain):
+    """A copy between guard pages, perhaps transposed or strided."""
+    side = chooser.choice(["before", "after"])
+    if not array.ndim or chooser.random() < plain:
+        return fenced(array, side)
+    order = chooser.sample(range(array.ndim), array.ndim)
+    steps = [chooser.choice([1, 1, 1, 2]) for _ in order]
+    shape = [max(0, (array.shape[a] - 1) * step + 1) for a, step in zip(order, steps, strict=True)]
+    memory = fenced(np.full(shape, 77, array.dtype), side)
+    view = memory[tuple(slice(None, None, step) for step in steps)].transpose(np.argsort(order))
+    view[...] = array
+    return view
+
+
+class Trial:
+    def __init__(self, seed):
+        self.chooser = chooser = random.Random(seed)
+        self.program = program = random_program(chooser)
+        self.hardware = random_hardware(chooser.choice)
+        self.plain = chooser.choice([1, 1, 0.5])
+        numbers = np.random.default_rng(seed)
+        self.arrays = {}
+        for each in program.inputs:
+            shape = [eval(extent, {}, program.sizes) for extent in each.shape]
+            values = numbers.integers(*each.values, shape).astype(Type(each.type).dtype)
+            self.arrays[each.name] = laid_out(values, chooser, self.plain)
+        share = chooser.choice([0, 0, 0.6])
+        self.bound = [name for name in self.arrays if chooser.random() < share]
+        self.least_shared = chooser.choice([-(10**9), parallel_loops.OPERATIONS_WORTH_SHARING])
+
+    def __str__(self):
+        machine = self.hardware
+        return (
+            f"{self.program.source}\n{self.program.sizes}, bound {self.bound}, "
+            f"{machine.name} with {machine.cores} cores"
+        )
+
+    def run(self):
+        """Raises if the compiled code is wrong."""
+        op = kachel.compile(self.program.source, hardware=self.hardware)
+        arguments = self.arrays | self.program.attributes
+        try:
+            expected = _tuple(op.reference(**arguments))
+        except FAULTS:
+            expected = None
+        op = op.bind(**{name: arguments.pop(name) for name in self.bound})
+        with patch.object(parallel_loops, "OPERATIONS_WORTH_SHARING", self.least_shared):
+            if expected is None:
+                self.expect_fault(op, arguments)
+            else:
+                self.expect(op, arguments, expected)
+
+    def expect_fault(self, op, arguments):
+        try:
+            op(**arguments)
+        except FAULTS:
+            return
+        raise AssertionError("only the reference raises")
+
+    def expect(self, op, arguments, expected):
+        names = op.definition.output_names
+        outs = tuple(
+            laid_out(np.asarray(array), random.Random(name), self.plain)
+            for name, array in zip(names, expected, strict=True)
+        )
+        for threads in (3, 1):
+            kachel.set_num_threads(threads)
+            for out in outs:
+                out[...] = 55
+            op(**arguments, out=outs if len(outs) > 1 else outs[0])
+            for name, got, wanted in zip(names, outs, expected, strict=True):
+                np.testing.assert_array_equal(_plain(got), _plain(wanted), err_msg=name)
+
+
+def _plain(array):
+    return array if array.dtype.kind in "biu" else np.float64(array)
+
+
+def _tuple(result):
+    return result if isinstance(result, tuple) else (result,)

@@ -1,0 +1,167 @@
+"""Programs at the edge of what some pass may assume."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import kachel
+from kachel import hardware
+from tests.language.harness import assert_matches, compiled, fenced, integers, normal
+from tests.lowering.support import TWO_CORES
+
+
+@pytest.mark.parametrize(
+    "factor", ["(x[k - 5, n] ?? z[m, n])", "(x[k + 1, n] if w[m, k] > 9 else 1)"]
+)
+def test_a_guarded_operand_is_not_packed_without_its_guard(factor):
+    source = f"""
+    op f(x: f32[K, N], z: f32[M, N], w: f32[M, K]) -> (y: f32[M, N]):
+        y[m, n] = sum({factor} * w[m, k] for k in K)
+    """
+    compiled(source).check(fenced(normal(90, 70), "before").T, normal(50, 90), normal(50, 70))
+
+
+def test_a_range_from_data_is_not_packed_for_every_value_it_could_have():
+    op = compiled("""
+    op f(x: f32[M, 9, N], w: f32[9, N, O], ids: i64[M]) -> (y: f32[M, O]):
+        parallel i in M:
+            y[i, o] = sum(x[i, k, n] * w[k, n, o] for k in range(ids[i], 9), n in N)
+    """)
+    inputs = normal(50, 9, 40), normal(9, 70, 40).swapaxes(1, 2), integers(0, 9, 50, dtype="i8")
+    op.check(*inputs)
+    assert op.plan(*inputs).to_dict()["workspace_bytes"] < 2**22
+
+
+@pytest.mark.parametrize("value", ["7 // d[0]", "d[d[0] + 5]"])
+def test_lanes_past_the_end_raise_nothing(value):
+    source = f"op f(x: i32[N], d: i32[1]) -> (y: i32[N]): y[i] = {value} if x[i] == 0 else x[i]"
+    compiled(source).check(integers(1, 5, 21), np.zeros(1, np.int32))
+
+
+def test_a_statement_with_no_points_raises_nothing():
+    op = compiled("""
+    op f(x: f32[K], n: i64) -> (y: f32[4]):
+        y[m] = sum(x[k + 1] for k in K) for m in n
+    """)
+    assert not op(normal(5), 0).any()
+    with pytest.raises(IndexError):
+        op(normal(5), 1)
+
+
+def test_a_shared_accumulator_over_tiles_that_are_all_whole():
+    source = """
+    op f(x: f32[P, 16], ids: i32[P]) -> (y: f32[5, 16]):
+        parallel ps in tiles(P, size=16):
+            y[ids[p], c] += x[p, c] for p in ps
+    """
+    compiled(source, TWO_CORES).check(normal(16 * 1001, 16), integers(0, 5, 16 * 1001))
+
+
+@pytest.mark.parametrize("index_type", ["i16", "i32", "i64"])
+def test_a_narrow_scatter_takes_every_type_of_index(index_type):
+    source = f"op f(x: f16[P], ids: {index_type}[P]) -> (y: f16[5]): y[ids[p]] += x[p]"
+    ids = integers(0, 5, 40, dtype=f"int{index_type[1:]}")
+    compiled(source).check(normal(40, dtype=np.float16), ids)
+
+
+def test_a_narrow_update_writes_back_only_what_its_iteration_owns():
+    source = """
+    op f(x: f16[A], ids: i32[A, K], *, S: int) -> (y: f16[A * S]):
+        dynamic S
+        require S > 0
+        parallel i in A:
+            t = x[i]
+            y[i * S + ids[i, k] % S] += t for k in K
+    """
+    op = compiled(source, TWO_CORES)
+    inputs = np.full(4, 1 / 64, np.float16), integers(0, 50, 4, 60_000)
+    expected = op.reference(*inputs, S=10)
+    for _ in range(100):
+        np.testing.assert_array_equal(op(*inputs, S=10), expected)
+
+
+def test_a_buffer_whose_size_is_bound_data():
+    op = compiled("""
+    op f(x: f32[N], n: i64[1]) -> (y: f32[N]):
+        t: f32[n[0]]
+        t[j] = j
+        y[i] = x[i] + t[i]
+    """)
+    op.bind(n=np.array([50])).check(normal(20))
+
+
+def test_a_dynamic_list_attribute_is_a_table():
+    op = compiled("""
+    op f(x: f32[N], *, pad: int[3]) -> (y: f32[N]):
+        dynamic pad
+        y[i] = x[i] + pad[i % 3]
+    """)
+    op.check(normal(20), pad=(5, 17, -30))
+    op.check(normal(20), pad=(6, 18, -31))
+
+
+def test_names_that_the_compiler_also_uses_or_that_are_not_ascii():
+    op = compiled("""
+    op größe(frame: f32[N], closure: f32[N], é: f32[N], è: f32[N], *, 名: int) -> (tile: f32[N]):
+        dynamic 名
+        tåble = [1.0, 2.0]
+        point: f32[N]
+        parallel lane in N:
+            point[lane] = frame[lane] + é[lane] * è[lane] + tåble[lane % 2]
+        tile[d0] = point[N - 1 - d0] + closure[d0] + 名
+    """)
+    op.check(*(normal(70_000, seed=seed) for seed in range(4)), 名=3)
+
+
+def test_merged_axes_do_not_take_the_name_of_a_loop():
+    op = compiled("""
+    op f(x: f32[12, 3, 4]) -> (y: f32[12, 3, 4]):
+        for i_j in 12:
+            y[i_j, i, j] = x[i_j, i, j]
+    """)
+    op.check(normal(12, 3, 4))
+
+
+@pytest.mark.parametrize("length", [17, 49])
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16, np.int8])
+def test_a_tail_of_one_narrow_lane_stays_inside_its_array(length, dtype):
+    op = compiled("""
+    op f(x: T[N]) -> (y: T[N]):
+        T in (bf16, f16, i8)
+        y[i] = x[i] + 1
+    """)
+    x = fenced(integers(0, 9, length, dtype=dtype))
+    assert_matches(op(x, out=fenced(x)), x.astype(np.float32) + 1, exact=True)
+
+
+def test_offsets_past_32_bits(tmp_path):
+    op = compiled("""
+    op f(x: u8[N], at: i64[P]) -> (y: u8[P], z: u8[5]):
+        y[p] = x[at[p]]
+        z[i] = x[i * (N // 4)]
+    """)
+    x = np.memmap(tmp_path / "sparse", np.uint8, "w+", shape=2**32 + 3)
+    at = np.arange(5) * (len(x) // 4)
+    x[at] = [1, 2, 3, 4, 5]
+    y, z = op(np.asarray(x), np.tile(at, 7))
+    assert y.tolist() == z.tolist() * 7 == [1, 2, 3, 4, 5] * 7
+
+
+@pytest.mark.skipif(hardware.host().isa.arch != "x86_64", reason="only x86 can lack them")
+def test_f16_converts_exactly_without_its_instructions():
+    machine = replace(TWO_CORES, isa=replace(TWO_CORES.isa, features=("sse2",)))
+    op = kachel.compile(
+        "op f(x: f16[N], v: f32[M]) -> (y: f32[N], w: f16[M]): y[i] = x[i]; w[i] = v[i]",
+        hardware=machine,
+    )
+    every = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        exact = every.astype(np.float32)
+        ties = np.append(exact[:-1] / 2 + exact[1:] / 2, np.float32([65520, 1e30, 1e-40]))
+        values = np.concatenate([exact, ties, *(np.nextafter(ties, to) for to in (0, np.inf))])
+        assert "vcvtph2ps" not in op.ir(every, values, stage="asm")
+        y, w = op(every, values)
+        assert_matches(y, exact, exact=True)
+        assert_matches(w, values.astype(np.float16), exact=True)
