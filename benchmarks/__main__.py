@@ -5,10 +5,15 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from pathlib import Path
 
 from kachel import hardware
 
-FAMILIES = ("linear", "conv", "conv-direct", "conv-plain", "conv-bf16", "conv-nets", "calls")
+FAMILIES = (
+    *("linear", "conv", "conv-direct", "conv-plain", "conv-bf16", "conv-nets"),
+    *("sparse", "sparse-sdk", "sparse-large"),
+    "calls",
+)
 
 
 def main() -> int:
@@ -17,6 +22,7 @@ def main() -> int:
     parser.add_argument("-k", default="", metavar="SUBSTRING", help="only cases named with it")
     parser.add_argument("--threads", type=int, default=hardware.host().cores, metavar="N")
     parser.add_argument("--quick", action="store_true", help="fewer and shorter rounds")
+    parser.add_argument("--points", type=Path, metavar="FILE", help="a KITTI or nuScenes sweep")
     options = parser.parse_args()
     if options.threads < 1:
         parser.error("--threads must be at least 1")
@@ -28,10 +34,14 @@ def main() -> int:
         os.environ[f"{library}_NUM_THREADS"] = str(options.threads)
     os.environ["VECLIB_MAXIMUM_THREADS"] = str(options.threads)
 
-    from benchmarks.run import run
+    from benchmarks import run, sparse
 
+    try:
+        run.FAMILIES.update(sparse.families(options.points))
+    except (OSError, ValueError) as error:
+        parser.error(f"--points: {error}")
     families = [options.family] if options.family else FAMILIES
-    return run(families, options.k, options.threads, quick=options.quick)
+    return run.run(families, options.k, options.threads, quick=options.quick)
 
 
 if __name__ == "__main__":

@@ -9,14 +9,19 @@ from collections.abc import Sequence
 import numpy as np
 
 import kachel
-from benchmarks import calls, conv, linear
+from benchmarks import calls, conv, linear, sparse
 from benchmarks.case import KACHEL, Case, Contender, Setup
 from benchmarks.limits import Limits
 from benchmarks.report import Result, Table, summary
 from benchmarks.timing import median_times
 from kachel import hardware
 
-FAMILIES = {"linear": linear.FAMILY, **conv.FAMILIES, "calls": calls.FAMILY}
+FAMILIES = {
+    "linear": linear.FAMILY,
+    **conv.FAMILIES,
+    **sparse.families(),
+    "calls": calls.FAMILY,
+}
 
 _PEER_SLACK = 10
 """A peer is only checked to be computing the same thing."""

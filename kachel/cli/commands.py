@@ -94,7 +94,7 @@ def run(
     count = kachel.get_num_threads() if plan.cores.used > 1 else 1
     print(
         f"time: {show_time(median)} on {count} thread{'s' * (count > 1)}, "
-        f"{show_rate(plan.flops, median)} GFLOP/s"
+        f"{show_rate(job.flops or plan.flops, median)} GFLOP/s"
     )
 
 
@@ -189,7 +189,7 @@ def bench(
     results = job.results()
     if check:
         _print_error(job, results)
-    flops = job.op.plan(*job.args, **job.kwargs).flops
+    flops = job.flops or job.op.plan(*job.args, **job.kwargs).flops
     moved = job.input_bytes + sum(result.nbytes for result in results.values())
     row = "{:>7} {:>10} {:>10} {:>9} {:>9} {:>8}".format
     print("\n" + row("threads", "median", "best", "calls", "GFLOP/s", "GB/s"))

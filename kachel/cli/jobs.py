@@ -59,6 +59,8 @@ class Job:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     """With `op` and `args`, what `call` comes down to."""
+    flops: int | None = None
+    """Of `call`, if they are not the plan's."""
 
     @property
     def title(self) -> str:
@@ -183,7 +185,8 @@ def _library_job(name: str, entry: Entry, hardware: str, choices: Choices, runs:
     op, args, kwargs = entry.invocation(inputs, settings, hardware)
     call = partial(entry.function, **inputs, **settings, hardware=hardware)
     shown = {key: value for key, value in settings.items() if value is not None}
-    return Job(name, inputs, shown, (), entry.outputs, call, check, op, args, kwargs)
+    flops = entry.flops(inputs, settings) if entry.flops else None
+    return Job(name, inputs, shown, (), entry.outputs, call, check, op, args, kwargs, flops)
 
 
 def _require_sizes(asked: Mapping[str, int], found: Mapping[str, Any]) -> None:

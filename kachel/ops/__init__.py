@@ -4,10 +4,13 @@ from kachel.ops import reference
 from kachel.ops.convolution import conv, prepare_conv
 from kachel.ops.deform import deform_conv2d, deform_conv2d_grad
 from kachel.ops.layouts import from_nc1hwc0, to_fractal_z, to_nc1hwc0
+from kachel.ops.rulebook import Rulebook, sparse_rulebook
 from kachel.ops.scatter import gather_nd, scatter_nd, scatter_nd_update
+from kachel.ops.sparse import sparse_conv3d, sparse_conv3d_grad
 from kachel.ops.targets import draw_heatmap, gaussian_targets
 
 __all__ = [
+    "Rulebook",
     "conv",
     "deform_conv2d",
     "deform_conv2d_grad",
@@ -19,6 +22,9 @@ __all__ = [
     "reference",
     "scatter_nd",
     "scatter_nd_update",
+    "sparse_conv3d",
+    "sparse_conv3d_grad",
+    "sparse_rulebook",
     "to_fractal_z",
     "to_nc1hwc0",
 ]

@@ -12,6 +12,7 @@ from kachel.runtime.memory import Array
 Shape = tuple[int, ...]
 
 LARGEST_OPTION = 2**31 - 1
+FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
 def array(name: str, value: object) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from kachel.ops import convolution, indexed_entries, reference
+from kachel.ops import convolution, indexed_entries, reference, sparse_entries
 from kachel.ops.arguments import Shape, integer, per_group
 from kachel.ops.entry import Entry, Invocation, Settings
 from kachel.runtime.memory import Array
@@ -47,4 +47,5 @@ ENTRIES = {
     "conv2d": _conv("2-D convolution, sized as in ResNet's first stage", 64, H=56, W=56),
     "conv3d": _conv("3-D convolution, sized as in a 3-D U-Net", 32, D=32, H=64, W=64),
     **indexed_entries.ENTRIES,
+    **sparse_entries.ENTRIES,
 }

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from kachel.hardware import Hardware
-from kachel.ops.arguments import Shape, array, choice, integer, per_group, three_axes
+from kachel.ops.arguments import FLOATS, Shape, array, choice, integer, per_group, three_axes
 from kachel.ops.sources import hardware_key
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 
 ALGORITHMS = ("auto", "direct", "winograd")
 
-_FLOATS = ("float32", "float16", "bfloat16", "float64")
 _ACTIVATIONS = (None, "relu")
 
 Nested = int | tuple["Nested", ...]
@@ -139,8 +138,8 @@ def _layer(
     hardware: str | Hardware,
 ) -> Layer:
     shape, dtype = weight
-    if dtype.name not in _FLOATS:
-        raise TypeError(f"weight must be one of {', '.join(_FLOATS)}, not {dtype.name}")
+    if dtype.name not in FLOATS:
+        raise TypeError(f"weight must be one of {', '.join(FLOATS)}, not {dtype.name}")
     kernel = shape[2:]
     if not 1 <= len(kernel) <= 3 or 0 in kernel:
         raise ValueError(

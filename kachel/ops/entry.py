@@ -38,3 +38,5 @@ class Entry:
     """For the inputs that normal floats will not do for. The type given is that of the floats."""
     outputs: tuple[str, ...] = ("y",)
     types: tuple[Type, ...] = (Type.F32, Type.F16, Type.BF16, Type.F64)
+    flops: Callable[[Mapping[str, Array], Settings], int] | None = None
+    """Of one call of `function`, where the data decide that and so the plan cannot tell."""

@@ -4,9 +4,16 @@ from kachel.ops.reference.convolution import conv
 from kachel.ops.reference.deform import deform_conv2d, deform_conv2d_grad
 from kachel.ops.reference.layouts import from_nc1hwc0, to_fractal_z, to_nc1hwc0
 from kachel.ops.reference.scatter import gather_nd, scatter_nd, scatter_nd_update
+from kachel.ops.reference.sparse import (
+    Rulebook,
+    sparse_conv3d,
+    sparse_conv3d_grad,
+    sparse_rulebook,
+)
 from kachel.ops.reference.targets import draw_heatmap, gaussian_targets
 
 __all__ = [
+    "Rulebook",
     "conv",
     "deform_conv2d",
     "deform_conv2d_grad",
@@ -16,6 +23,9 @@ __all__ = [
     "gaussian_targets",
     "scatter_nd",
     "scatter_nd_update",
+    "sparse_conv3d",
+    "sparse_conv3d_grad",
+    "sparse_rulebook",
     "to_fractal_z",
     "to_nc1hwc0",
 ]

@@ -1,0 +1,230 @@
+"""Rulebooks: which input row meets which output row of a sparse convolution, at which tap."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from kachel.hardware import Hardware
+from kachel.ops.arguments import LARGEST_OPTION, Shape, array, choice, integer
+from kachel.ops.convolution import PerAxis
+from kachel.ops.sources import hardware_key
+from kachel.ops.sparse_search import Search, rules_op
+from kachel.runtime.memory import Array
+from kachel.runtime.op import Target
+
+BLOCK = 512
+"""The rows that one task owns. More use a tap's weights for longer; fewer make more tasks."""
+MOST_TAPS = 1 << 15
+
+
+class Groups(NamedTuple):
+    """Pairs in the order of their tap, and then of the block that their target is in."""
+
+    starts: Array
+    sources: Array
+    targets: Array
+
+
+@dataclass(frozen=True, eq=False)
+class _Side:
+    """The inputs or the outputs of some pairs."""
+
+    pairs: Array
+    """An input, an output and a tap in each row."""
+    column: int
+    taps: int
+    hardware: str | Hardware
+    count: int
+    coords: Array | None = None
+    shape: Shape | None = None
+
+    @cached_property
+    def groups(self) -> Groups:
+        """With this side as the targets."""
+        group = rules_op("group_pairs", self.hardware)
+        return Groups(*group(self.pairs, side=self.column, M=self.count, K=self.taps, block=BLOCK))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Rulebook:
+    """Made by `sparse_rulebook` or `from_sorted_pairs`, for any number of layers and gradients."""
+
+    kernel_size: Shape
+    _inputs: _Side
+    _outputs: _Side
+
+    @property
+    def num_inputs(self) -> int:
+        return self._inputs.count
+
+    @property
+    def num_outputs(self) -> int:
+        return self._outputs.count
+
+    @property
+    def num_pairs(self) -> int:
+        return len(self._outputs.pairs)
+
+    @property
+    def out_coords(self) -> Array | None:
+        """[num_outputs, 4]. Like `out_shape`, it is None if the rulebook was made from pairs."""
+        return self._outputs.coords
+
+    @property
+    def out_shape(self) -> Shape | None:
+        return self._outputs.shape
+
+    @property
+    def groups(self) -> Groups:
+        """The pairs as the kernels take them, from inputs to outputs. They are sorted once."""
+        return self._outputs.groups
+
+    def inverse(self) -> Rulebook:
+        """The same pairs at the same taps, with the inputs and the outputs swapped."""
+        return Rulebook(self.kernel_size, self._outputs, self._inputs)
+
+    def __repr__(self) -> str:
+        return (
+            f"<Rulebook: kernel {self.kernel_size}, {self.num_inputs} inputs, "
+            f"{self.num_outputs} outputs, {self.num_pairs} pairs>"
+        )
+
+    @classmethod
+    def from_sorted_pairs(
+        cls,
+        former_sorted_indices: Array,
+        indices_offset: Array,
+        *,
+        num_inputs: int,
+        kernel_size: PerAxis,
+        hardware: Target = "host",
+    ) -> Rulebook:
+        """From DrivingSDK's arrays, where a pair's id is `input * taps + tap`.
+
+        Output `j` has the ids `former_sorted_indices[indices_offset[j] : indices_offset[j + 1]]`.
+        """
+        kernel, key = _kernel(kernel_size), hardware_key(hardware)
+        inputs, taps = integer("num_inputs", num_inputs, 0), math.prod(kernel)
+        ids = _integers("former_sorted_indices", former_sorted_indices, 1)
+        offsets = _integers("indices_offset", indices_offset, 1)
+        _check_offsets(offsets, len(ids))
+        used = ids[offsets[0] : offsets[-1]]
+        if len(used) and not 0 <= int(used.min()) <= int(used.max()) < inputs * taps:
+            at = int(offsets[0]) + int(np.argmax((used < 0) | (used >= inputs * taps)))
+            raise ValueError(
+                f"former_sorted_indices[{at}] must be an id below {inputs * taps} "
+                f"({inputs} inputs at {taps} taps) and not negative, not {ids[at]}"
+            )
+        pairs = rules_op("unpack_ids", key)(used.astype(np.int64), offsets.astype(np.int64), K=taps)
+        return cls(
+            kernel, _Side(pairs, 0, taps, key, inputs), _Side(pairs, 1, taps, key, len(offsets) - 1)
+        )
+
+
+def sparse_rulebook(
+    coords: Array,
+    spatial_shape: PerAxis,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    submanifold: bool = False,
+    hardware: Target = "host",
+) -> Rulebook:
+    """The pairs with `input = output * stride - padding + tap * dilation` among some points.
+
+    `coords` is [N, 4]: a batch and three coordinates. The outputs are the cells that some point
+    reaches, in ascending order. With `submanifold` they are the points themselves, in their own
+    order, and the kernel is centred whatever the `padding`.
+    """
+    coords = _integers("coords", coords, 2)
+    if coords.shape[1] != 4:
+        raise ValueError(f"coords must have shape [N, 4], not {coords.shape}")
+    choice("submanifold", submanifold, (False, True))
+    shape, kernel = checked_shape(spatial_shape), _kernel(kernel_size)
+    steps, gaps = _three("stride", stride, 1), _three("dilation", dilation, 1)
+    pads = _three("padding", padding, 0)
+    if submanifold:
+        pads = _centring(kernel, steps, gaps)
+    search = Search(shape, kernel, steps, pads, gaps, hardware_key(hardware))
+    if min(search.out_shape) < 1:
+        raise ValueError(
+            f"spatial_shape {shape} with padding {pads} must hold a kernel_size of {kernel} "
+            f"at dilation {gaps}"
+        )
+    fits = np.can_cast(coords.dtype, np.int32) and max(search.out_shape) <= LARGEST_OPTION
+    coords = coords.astype(np.int32 if fits else np.int64, order="C")
+    if submanifold:
+        pairs, out_coords = search.submanifold(coords), coords
+    else:
+        pairs, out_coords = search.regular(coords)
+    taps, key = math.prod(kernel), search.hardware
+    return Rulebook(
+        kernel,
+        _Side(pairs, 0, taps, key, len(coords), coords, shape),
+        _Side(pairs, 1, taps, key, len(out_coords), out_coords, search.out_shape),
+    )
+
+
+def _integers(name: str, value: object, rank: int) -> Array:
+    result = array(name, value)
+    if result.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, not {result.dtype.name}")
+    if result.ndim != rank:
+        expected = "one axis" if rank == 1 else f"{rank} axes"
+        raise ValueError(f"{name} must have {expected}, not shape {result.shape}")
+    return result
+
+
+def _three(name: str, value: object, least: int) -> Shape:
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    entries = value if isinstance(value, tuple | list) else (value,) * 3
+    if len(entries) != 3:
+        raise ValueError(f"{name} must be one integer or three, not {reprlib.repr(value)}")
+    return tuple([integer(name, entry, least) for entry in entries])
+
+
+def checked_shape(spatial_shape: PerAxis) -> Shape:
+    return _three("spatial_shape", spatial_shape, 1)
+
+
+def _kernel(kernel_size: PerAxis) -> Shape:
+    kernel = _three("kernel_size", kernel_size, 1)
+    if math.prod(kernel) > MOST_TAPS:
+        raise ValueError(f"kernel_size must have at most {MOST_TAPS} taps, not {kernel}")
+    return kernel
+
+
+def _centring(kernel: Shape, stride: Shape, dilation: Shape) -> Shape:
+    if stride != (1, 1, 1):
+        raise ValueError(f"stride must be 1 for a submanifold rulebook, not {stride}")
+    if not all(taps % 2 for taps in kernel):
+        raise ValueError(f"kernel_size must be odd for a submanifold rulebook, not {kernel}")
+    return tuple(taps // 2 * gap for taps, gap in zip(kernel, dilation, strict=True))
+
+
+def _check_offsets(offsets: Array, ids: int) -> None:
+    if not 1 <= len(offsets) <= LARGEST_OPTION:
+        raise ValueError(
+            f"indices_offset must have an entry for each output and one more, from 1 to "
+            f"{LARGEST_OPTION} in all, not {len(offsets)}"
+        )
+    if (falls := offsets[1:] < offsets[:-1]).any():
+        at = int(falls.argmax()) + 1
+        raise ValueError(
+            f"indices_offset must not decrease, but entry {at} is {offsets[at]}, "
+            f"after {offsets[at - 1]}"
+        )
+    if offsets[0] < 0 or int(offsets[-1]) > ids:
+        raise ValueError(
+            f"indices_offset must lie between 0 and {ids}, the length of former_sorted_indices, "
+            f"not between {offsets[0]} and {offsets[-1]}"
+        )

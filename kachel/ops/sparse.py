@@ -1,0 +1,93 @@
+"""Sparse 3-D convolution and its gradients, over the pairs of a rulebook."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from kachel.ops.arguments import FLOATS, Shape, array
+from kachel.ops.entry import Invocation
+from kachel.ops.rulebook import BLOCK, Rulebook
+from kachel.ops.sources import hardware_key, library_op
+from kachel.runtime.memory import Array
+from kachel.runtime.op import Target
+
+
+def sparse_conv3d(
+    features: Array,
+    weight: Array,
+    rules: Rulebook,
+    bias: Array | None = None,
+    *,
+    hardware: Target = "host",
+) -> Array:
+    """[N, Ci] `features` through a [k0, k1, k2, Ci, Co] `weight`: one row for each output."""
+    return _run(forward(features, weight, rules, bias, hardware))
+
+
+def sparse_conv3d_grad(
+    features: Array, weight: Array, grad_out: Array, rules: Rulebook, *, hardware: Target = "host"
+) -> tuple[Array, Array]:
+    """The gradients of `features` and of `weight`, given that of the result of `sparse_conv3d`."""
+    grad_weight = _run(weight_gradient(features, weight, grad_out, rules, hardware))
+    grad_features = sparse_conv3d(
+        grad_out, weight.swapaxes(3, 4), rules.inverse(), hardware=hardware
+    )
+    return grad_features, grad_weight.reshape(weight.shape)
+
+
+def forward(
+    features: Array, weight: Array, rules: Rulebook, bias: Array | None, hardware: Target
+) -> Invocation:
+    features, matrices = _operands(features, weight, rules)
+    outputs = matrices.shape[2:]
+    if bias is None:
+        bias = np.zeros(outputs, features.dtype)
+    bias = _like("bias", bias, outputs, "the output channels of weight", matrices.dtype)
+    op = library_op("sparse.tile", "sparse_conv", hardware_key(hardware))
+    return op, (features, matrices, bias, *rules.groups), {"M": rules.num_outputs, "block": BLOCK}
+
+
+def weight_gradient(
+    features: Array, weight: Array, grad_out: Array, rules: Rulebook, hardware: Target
+) -> Invocation:
+    features, matrices = _operands(features, weight, rules)
+    shape = (rules.num_outputs, matrices.shape[2])
+    grad_out = _like("grad_out", grad_out, shape, "the result", matrices.dtype)
+    op = library_op("sparse.tile", "sparse_weight_grad", hardware_key(hardware))
+    return op, (features, grad_out, *rules.groups), {"K": len(matrices), "block": BLOCK}
+
+
+def _run(invocation: Invocation) -> Array:
+    op, args, attributes = invocation
+    result: Array = op(*args, **attributes)
+    return result
+
+
+def _operands(features: Array, weight: Array, rules: Rulebook) -> tuple[Array, Array]:
+    """The features, and the weight as one matrix for each tap."""
+    if not isinstance(rules, Rulebook):
+        raise TypeError(f"rules must be a Rulebook, not {type(rules).__name__}")
+    weight = array("weight", weight)
+    if weight.dtype.name not in FLOATS:
+        raise TypeError(f"weight must be one of {', '.join(FLOATS)}, not {weight.dtype.name}")
+    if weight.ndim != 5 or weight.shape[:3] != rules.kernel_size:
+        kernel = ", ".join(map(str, rules.kernel_size))
+        raise ValueError(
+            f"weight must have shape ({kernel}, Ci, Co) to match rules, not {weight.shape}"
+        )
+    shape = (rules.num_inputs, weight.shape[3])
+    source = "the inputs of rules and the input channels of weight"
+    features = _like("features", features, shape, source, weight.dtype)
+    return features, weight.reshape(math.prod(rules.kernel_size), *weight.shape[3:])
+
+
+def _like(name: str, value: object, shape: Shape, source: str, dtype: np.dtype[Any]) -> Array:
+    result = array(name, value)
+    if result.dtype.type is not dtype.type:
+        raise TypeError(f"{name} must be {dtype.name} like weight, not {result.dtype.name}")
+    if result.shape != shape:
+        raise ValueError(f"{name} must have shape {shape} to match {source}, not {result.shape}")
+    return result

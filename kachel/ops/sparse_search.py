@@ -1,0 +1,142 @@
+"""Finds the pairs of a sparse convolution, by sorting and merging 64-bit keys."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from kachel.hardware import Hardware
+from kachel.ops.arguments import LARGEST_OPTION, Shape
+from kachel.ops.sources import library_op
+from kachel.runtime import Op
+from kachel.runtime.memory import Array
+
+_MOST_CELLS = 2**63 - 1
+_CELLS_A_RUN = 1 << 13
+"""One task looks at about this many cells: its points times the taps."""
+_RUNS_A_CALL = 99
+"""A call needs room for a pair in every cell that it looks at, so this bounds that room."""
+
+
+def rules_op(name: str, hardware: str | Hardware) -> Op:
+    return library_op("sparse_rules.tile", name, hardware)
+
+
+@dataclass(frozen=True)
+class Search:
+    shape: Shape
+    kernel: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    hardware: str | Hardware
+
+    @cached_property
+    def out_shape(self) -> Shape:
+        axes = zip(self._padded, self.kernel, self.dilation, self.stride, strict=True)
+        return tuple((size - gap * (taps - 1) - 1) // step + 1 for size, taps, gap, step in axes)
+
+    @cached_property
+    def _padded(self) -> Shape:
+        return tuple(size + 2 * pad for size, pad in zip(self.shape, self.padding, strict=True))
+
+    def submanifold(self, coords: Array) -> Array:
+        """The pairs whose outputs are the points themselves."""
+        keys, rows = self._sorted_keys(coords)
+        rows = rows.astype(np.int32)
+        planes, lines, taps = self.kernel
+        units = _units(self._padded)
+        places = np.indices((planes, lines), np.int64).reshape(2, -1).T[: planes * lines // 2 + 1]
+        distances = places * self.dilation[:2] @ units[1:3] - units[1:] @ self.padding
+        run = -(-_CELLS_A_RUN // math.prod(self.kernel))
+        runs = min(-(-len(keys) // run), _RUNS_A_CALL)
+        find = rules_op("find_neighbours", self.hardware)
+        options = {"RUNS": runs, "run": run, "taps": taps, "dilation": self.dilation[2]}
+        found = [np.empty((0, 3), np.int32)]
+        for start in range(0, len(keys), run * _RUNS_A_CALL):
+            pairs, counts = find(keys, rows, distances, start, **options)
+            used = zip(pairs, counts.tolist(), strict=True)
+            found.append(np.concatenate([own[:count] for own, count in used]))
+        return found[1] if len(found) == 2 else np.concatenate(found)
+
+    def regular(self, coords: Array) -> tuple[Array, Array]:
+        """The pairs of every window that holds a point, and the outputs' coordinates."""
+        self._sorted_keys(coords)
+        window = {"kernel": self.kernel, "stride": self.stride, "dilation": self.dilation}
+        # The taps that reach an output from one point are evenly spaced.
+        axes = zip(self.kernel, self.stride, self.dilation, strict=True)
+        most = math.prod(-(-taps * math.gcd(step, gap) // step) for taps, step, gap in axes)
+        padding, units = _vector(0, *self.padding), _units(self.out_shape)
+        keys, ids, count = rules_op("reached_cells", self.hardware)(
+            coords, padding, _vector(0, *self.out_shape), units, **window, most=most
+        )
+        keys, ids = _sort(keys[:count], ids[:count])
+        number = rules_op("number_outputs", self.hardware)
+        pairs, samples, count = number(keys, ids, K=math.prod(self.kernel))
+        _check_rows("outputs", count)
+        locate = rules_op("output_coords", self.hardware)
+        return pairs, locate(coords, samples[:count], padding, **window)
+
+    def _sorted_keys(self, coords: Array) -> tuple[Array, Array]:
+        """The points' keys in the padded grid, ascending, and the row of each."""
+        _check_rows("inputs", len(coords))
+        batches = _MOST_CELLS // math.prod(self._padded)
+        if not batches:
+            raise ValueError(
+                f"spatial_shape must have under 2^63 cells with its padding, not {self._padded}"
+            )
+        keys = rules_op("point_keys", self.hardware)(
+            coords, _vector(batches, *self.shape), _vector(0, *self.padding), _units(self._padded)
+        )
+        rows = np.arange(len(keys), dtype=np.int64)
+        if keys.min(initial=0) < 0:
+            row = keys.argmin()
+            raise ValueError(
+                f"row {row} of coords, {coords[row].tolist()}, is outside the grid: it must have "
+                f"a batch from 0 to {batches - 1} and lie within spatial_shape {self.shape}"
+            )
+        if (keys[1:] > keys[:-1]).all():
+            return keys, rows
+        keys, rows = _sort(keys, rows)
+        if (repeats := keys[1:] == keys[:-1]).any():
+            first, second = rows[repeats.argmax() :][:2]
+            raise ValueError(
+                f"row {second} of coords, {coords[second].tolist()}, duplicates row {first}"
+            )
+        return keys, rows
+
+
+def _sort(keys: Array, values: Array) -> tuple[Array, Array]:
+    """Both in the order of the keys, and then of the values, which ascend. Neither is negative.
+
+    It overwrites its arguments. Sorting one word that holds both is much faster than `argsort`.
+    """
+    if not len(keys):
+        return keys, values
+    bits = int(values[-1]).bit_length()
+    if int(keys.max()).bit_length() + bits > 63:
+        order = keys.argsort(kind="stable")
+        return keys[order], values[order]
+    keys <<= bits
+    keys |= values
+    keys.sort()
+    np.bitwise_and(keys, (1 << bits) - 1, out=values)
+    keys >>= bits
+    return keys, values
+
+
+def _vector(*values: int) -> Array:
+    return np.array(values, np.int64)
+
+
+def _units(shape: Shape) -> Array:
+    """What a step along the batch, and along each spatial axis, adds to a key."""
+    return _vector(*(math.prod(shape[axis:]) for axis in range(4)))
+
+
+def _check_rows(side: str, count: int) -> None:
+    if count > LARGEST_OPTION:
+        raise ValueError(f"a rulebook must have at most {LARGEST_OPTION} {side}, not {count}")
