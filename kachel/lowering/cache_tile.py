@@ -12,7 +12,15 @@ from kachel.dsl.expr import Index
 from kachel.hardware import Hardware, Level
 from kachel.lowering.loop_order import parallel_order, serial_order
 from kachel.lowering.packing import layout
-from kachel.lowering.register_tile import PAGE, RegisterTile, best_tiles, is_reused, must_stage
+from kachel.lowering.register_tile import (
+    PAGE,
+    WAYS,
+    RegisterTile,
+    best_tiles,
+    crowding,
+    is_reused,
+    must_stage,
+)
 from kachel.lowering.search import descend
 from kachel.lowering.work import Access, Extents, Operand, Work, span
 
@@ -22,9 +30,8 @@ FORK_CYCLES = 6000
 _TASK_CYCLES = 150
 STREAMS = 16
 """How many runs a prefetcher follows at once."""
-_RUN_START = 192
-"""What starting a run costs, in bytes, in a level slower than `_NEAR_RATE` bytes a cycle."""
-_NEAR_RATE = 32
+_RUN_START = 1800
+"""Starting a run costs as much as reading this many bytes, divided by the level's rate."""
 
 
 class Packing(StrEnum):
@@ -60,7 +67,7 @@ def home_level(hardware: Hardware) -> Level:
 
 def budget(level: Level) -> float:
     """A cache also holds what streams through it, so only a part can be counted on."""
-    return 0.6 * (level.capacity - level.reserved)
+    return (0.4 if level.shared else 0.6) * (level.capacity - level.reserved)
 
 
 def rate_for(size: float, hardware: Hardware) -> float:
@@ -71,7 +78,7 @@ def rate_for(size: float, hardware: Hardware) -> float:
 
 def fetch_cycles(runs: tuple[int, int], rate: float) -> float:
     count, length = runs
-    return count * (length + _RUN_START * (rate < _NEAR_RATE)) / rate
+    return count * (length / rate + _RUN_START / rate**2)
 
 
 def overlapped(compute: float, fetch: float) -> float:
@@ -158,7 +165,7 @@ class _Model:
         starts = [largest]
         for axis in (axis for axis in self.axes if axis in self.serial):
             # Few rows at a time make long runs of an operand that is read across its rows.
-            few = next((size for size in options[axis] if size <= STREAMS), smallest[axis])
+            few = next((size for size in options[axis] if size <= WAYS), smallest[axis])
             starts += [{**smallest, axis: largest[axis]}, {**largest, axis: few}]
         best = descend(
             options, starts, lambda sizes: self.evaluate({**extents, **sizes}, cores).cycles
@@ -214,16 +221,30 @@ class _Model:
         width = operand.value.type.bytes
         if operand not in self.reused or not must_stage(operand, self.registers.vector):
             direct, slowing = fetch * (1 + operand.is_target), 0.0
-            if self.work.accumulates and operand.accesses and not operand.is_target:
+            if not operand.accesses:
+                pass
+            elif self.work.accumulates and not operand.is_target:
                 direct, slowing = self.in_place(operand.accesses[0], box, fetch, bool(kept))
+            elif self.work.accumulates and operand.accesses[0].step(self.registers.vector) not in (
+                0,
+                1,
+            ):
+                # Transposed results fill a line bit by bit, and nothing fetches it in advance.
+                rows = {axis: self.registers.step(axis) for axis in self.parallel}
+                is_crowded = crowding(operand.accesses[0], rows) > WAYS
+                slowing = fetch * (4 if is_crowded else 0.5) / compute
             held = sum([math.prod(access.runs(kept)) for access in operand.accesses]) if kept else 0
             yield _Supply(None, direct * times, slowing * compute, resident=held)
         packed = operand.count(box) * width
         if operand in self.reused:
-            delay = (self.copy_cycles(operand, box) + fetch) * times
+            # The fetch is prefetched during the tile before, if there is one.
+            delay = (self.copy_cycles(operand, box) + 0.5 * fetch) * times
             # A window is used briefly, so its source and the results pass through the cache with it.
             yield _Supply(
-                Packing.EACH_TILE, 0, delay, resident=packed * (1 + 2 * operand.has_window)
+                Packing.EACH_TILE,
+                fetch * times,
+                delay,
+                resident=packed * (1 + 2 * operand.has_window),
             )
         if operand in self.setting.ahead:
             ahead = self.setting.ahead[operand] * (
@@ -253,16 +274,20 @@ class _Model:
         }
         count, length = access.runs(walked)
         is_vector = access.step(registers.vector) != 0
+        if crowding(access, walked if count <= STREAMS else registers.counts) > WAYS:
+            return 2 * fetch, 0.25 * again
         if count <= STREAMS:
             return fetch, 0.03 * is_vector * again
         total = math.prod(access.runs(box))
-        fetch = max(fetch, fetch_cycles((total // length, length), self.rate) * (1 if again else 2))
+        fetch = max(
+            fetch, fetch_cycles((total // length, length), self.rate) * (1 if again else 1.3)
+        )
         stride = abs(access.step(self.serial[-1]) or 1) * access.buffer.type.bytes
         # Rows a power of two apart crowd into a few of a cache's sets.
         spacing = math.gcd(stride, PAGE)
         if count * max(length + first.alignment, spacing) <= first.capacity:
             return fetch, 0.03 * again
-        return fetch, (0.07 if is_vector and spacing < PAGE // 4 else 0.35) * again
+        return fetch, (0.15 if count * spacing < budget(self.home) else 0.35) * again
 
     def copy_cycles(self, operand: Operand, box: Extents) -> float:
         lanes = self.hardware.vector.bytes // self.work.element_bytes or 1

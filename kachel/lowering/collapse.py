@@ -6,9 +6,10 @@ from itertools import permutations
 
 from kachel.dialect.access import affine
 from kachel.dialect.kernel import Generic, Kind, Load, Store, accesses, address
-from kachel.dsl.expr import ZERO, Index, known
-from kachel.dsl.nodes import Node, names_in, rewrite, substitute
+from kachel.dsl.expr import ZERO, Apply, Expr, Index, apply, known
+from kachel.dsl.nodes import Node, find, rewrite, substitute
 from kachel.dsl.program import Buffer
+from kachel.dsl.types import Type
 
 
 def collapse(group: tuple[Generic, ...], private: frozenset[Buffer]) -> tuple[Generic, ...]:
@@ -21,23 +22,24 @@ def collapse(group: tuple[Generic, ...], private: frozenset[Buffer]) -> tuple[Ge
     pairs += [pair for member in group for pair in permutations(member.axes_of(Kind.REDUCTION), 2)]
     if not pairs:
         return group
-    used_bare = _outside_subscripts(group)
     offsets = [address(e) for e in accesses([m.body for m in group]) if e.buffer not in private]
     for outer, inner in pairs:
         length = known(inner.stop)
-        if not length or outer in used_bare or inner in used_bare:
+        if not length:
             continue
         forms = [affine(offset, (outer, inner)) for offset in offsets]
         if all(
             not form.irregular and form.steps.get(outer, 0) == form.steps.get(inner, 0) * length
             for form in forms
         ):
-            return collapse(tuple(_merged(member, outer, inner) for member in group), private)
+            merged = tuple(_merged(member, outer, inner) for member in group)
+            if len(_divisions(merged)) <= len(_divisions(group)):
+                return collapse(merged, private)
     return group
 
 
-def _outside_subscripts(group: tuple[Generic, ...]) -> frozenset[Node]:
-    """The names used other than in the subscripts of an argument or a buffer."""
+def _divisions(group: tuple[Generic, ...]) -> list[Apply]:
+    """Those that are computed. In the subscripts of an array they cancel."""
 
     def blank(node: Node) -> Node | None:
         if isinstance(node, Load) and not node.buffer.values:
@@ -46,18 +48,35 @@ def _outside_subscripts(group: tuple[Generic, ...]) -> frozenset[Node]:
             return Store(node.buffer, (), rewrite(node.value, blank))
         return None
 
-    return names_in(rewrite(tuple(member.body for member in group), blank))
+    operations = find(rewrite(tuple(member.body for member in group), blank), Apply)
+    return [operation for operation in operations if operation.op in ("floordiv", "mod")]
 
 
 def _merged(generic: Generic, outer: Index, inner: Index) -> Generic:
     if inner not in generic.axes:
         return generic
     both = Index(f"{outer.label}_{inner.name}.merged", outer.stop * inner.stop)
+    halves = {outer: both // inner.stop, inner: both % inner.stop}
+
+    def bounded(node: Node) -> Expr | None:
+        """A bound on the outer axis is one on the merged axis."""
+        if not (isinstance(node, Apply) and node.op in ("lt", "le") and outer in node.names):
+            return None
+        if node.args[0].type is not Type.INDEX or any(
+            max(map(abs, a.interval)) > 2**31 for a in node.args
+        ):
+            return None
+        slack = node.args[1] - node.args[0] - (node.op == "lt")
+        rest = affine(slack, (outer, inner)).base
+        if slack is rest + outer:
+            return apply("le", -rest * inner.stop, both)
+        return apply("lt", both, (rest + 1) * inner.stop) if slack is rest - outer else None
+
     kept = [
         (a, kind) for a, kind in zip(generic.axes, generic.kinds, strict=True) if a is not outer
     ]
     return generic.but(
         axes=tuple(both if axis is inner else axis for axis, _ in kept),
         kinds=tuple(kind for _, kind in kept),
-        body=substitute(generic.body, {outer: both // inner.stop, inner: both % inner.stop}),
+        body=substitute(rewrite(generic.body, bounded), halves),
     )

@@ -86,7 +86,7 @@ def pack(
     outer = tuple(loop // loop.step for loop in loops)
     counts = tuple(maximum(loop.count, 0) for loop in loops)
     if panel_width is None:
-        if (last := known(shape[-1])) and last > lanes > 1:
+        if (last := known(shape[-1])) and last > 2 * lanes > 2:
             last = -(-last // lanes) * lanes
             is_crowded = last * value.type.bytes % (PAGE // 4) == 0 and len(shape) > 1
             shape[-1] = index(last + lanes * is_crowded)

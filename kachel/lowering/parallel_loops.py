@@ -55,7 +55,7 @@ def _as_loop(generic: Generic, hardware: Hardware) -> Statement:
     """A reduction with few results as a loop that accumulates them."""
     axes = generic.axes_of(Kind.REDUCTION)
     stores = find(generic.body, Store)
-    if not axes or trips(axes) < _LONG_REDUCTION * trips(generic.parallel):
+    if not axes or trips(axes) < 2 * trips(generic.parallel):
         return generic
     updates = [
         (s.buffer, update[0])

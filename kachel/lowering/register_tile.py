@@ -20,7 +20,8 @@ LONGEST_SHUFFLED_STEP = 8
 PAGE = 4096
 """Addresses this far apart compete for the ways of one set of the nearest cache."""
 
-_WAYS = 8
+WAYS = 8
+
 _ADDRESS_REGISTERS = 8
 _MOST_ROWS = 16
 _MOST_UNROLLED_TAPS = 9
@@ -236,7 +237,7 @@ def _step_cycles(
         else:
             arithmetic += count * operand.arithmetic
         if serial and operand.accesses and not _is_rearranged(operand, staged, vector):
-            cost *= max(1, _crowding(operand.accesses[0], counts) / _WAYS)
+            cost *= max(1, crowding(operand.accesses[0], counts) / WAYS)
         loads += count * cost
         if serial and not _is_rearranged(operand, staged, vector):
             # Each gathered row takes a check, and a register for its address.
@@ -274,13 +275,13 @@ def _is_gathered(operand: Operand, axis: Index) -> bool:
     return any(access.step(axis) is None for access in operand.accesses)
 
 
-def _crowding(access: Access, counts: Extents) -> float:
+def crowding(access: Access, counts: Extents) -> float:
     """How many of the rows that one step reads fall into the same set of the cache."""
-    crowding = 1.0
+    share = 1.0
     for axis, count in counts.items():
-        if count > 1 and (step := access.step(axis)):
-            crowding *= max(1, count * math.gcd(step * access.buffer.type.bytes, PAGE) / PAGE)
-    return crowding
+        if count > 1 and abs(step := access.step(axis) or 0) > 1:
+            share *= max(1, count * math.gcd(step * access.buffer.type.bytes, PAGE) / PAGE)
+    return share
 
 
 def _distinct(operand: Operand, counts: Extents, vector: Index | None) -> int:
@@ -318,5 +319,5 @@ def _access_cost(
     if step is None or width == 1:
         return 4 * lanes
     padded = 1 << (width - 1).bit_length()
-    evicted = width < lanes and _crowding(access, {tile.vector: tile.step(tile.vector)}) > _WAYS
+    evicted = width < lanes and crowding(access, {tile.vector: tile.step(tile.vector)}) > WAYS
     return (padded * math.log2(padded) + (24 if evicted else 4) * lanes) / width

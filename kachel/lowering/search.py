@@ -33,8 +33,8 @@ def descend(
     def traded(choice: dict[K, int]) -> Iterator[dict[K, int]]:
         """Double one size and halve another, which keeps the volume."""
         for grown, shrunk in permutations(options, 2):
-            larger = min(options[grown], key=lambda size: abs(size - 2.1 * choice[grown]))  # noqa: B023
-            smaller = min(options[shrunk], key=lambda size: abs(size - choice[shrunk] / 2))  # noqa: B023
+            larger = min(options[grown], key=lambda size: abs(size - 2.1 * choice[grown]))
+            smaller = min(options[shrunk], key=lambda size: abs(size - choice[shrunk] / 2))
             yield {**choice, grown: larger, shrunk: smaller}
 
     def downhill(choice: dict[K, int]) -> dict[K, int]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from kachel.dialect.kernel import Alloc, Generic, Kernel, TileSize, bodies, groups, indices_of, walk
 from kachel.dsl.errors import CompileError, Where
 from kachel.dsl.expr import Index, Param, index
-from kachel.dsl.nodes import substitute
+from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Body, Buffer, Parallel, Statement
 from kachel.hardware import Hardware
 from kachel.lowering.cache_tile import (
@@ -38,30 +38,53 @@ def solve_tile_sizes(
 
     Larger tiles fetch shared operands less often; smaller ones keep buffers near and cores even.
     """
-    loops = {i.step: i for s, _ in walk(kernel.body) for i in indices_of(s)}
-    tiles = [tile for tile in kernel.tiles if tile.param in loops]
+    steps = {index.step for statement, _ in walk(kernel.body) for index in indices_of(statement)}
+    tiles = [tile for tile in kernel.tiles if tile.param in steps]
     sizes = {tile.param: tile.pinned or tile.align for tile in kernel.tiles}
     if problem := overflow(kernel.body, sizes, hardware):
         buffer, message, notes = problem
         raise CompileError.at(
-            places[buffer.name], message, *notes, *_advice(kernel, sizes, hardware)
+            places[buffer.name], message, *notes, *_advice(kernel, sizes, hardware, places)
         )
-    if free := [tile for tile in tiles if not tile.pinned]:
-        model = _Model(kernel, {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}, hardware)
-        whole = {**sizes, **{tile.param: 2**40 for tile in free}}
-        options = {tile.param: model.sizes_for(tile, loops[tile.param], whole) for tile in free}
-
-        def cost(choice: Mapping[Param, int]) -> float:
-            trial = {**sizes, **choice}
-            return math.inf if overflow(kernel.body, trial, hardware) else model.cycles(trial)
-
-        ends = [{param: each[end] for param, each in options.items()} for end in (-1, 0)]
-        sizes |= descend(options, ends, cost)
+    for nest in _nests(kernel.body):
+        if free := [tile for tile in tiles if not tile.pinned and tile.param in nest.names]:
+            sizes |= _solve(nest, free, sizes, kernel, hardware)
     body = substitute(kernel.body, {param: index(size) for param, size in sizes.items()})
     return replace(kernel, tiles=(), body=body), {tile.param: sizes[tile.param] for tile in tiles}
 
 
-def _advice(kernel: Kernel, sizes: Sizes, hardware: Hardware) -> Iterator[str]:
+def _nests(body: Body) -> Iterator[Statement]:
+    """The outermost statements that loop, whose tiles can be solved one statement at a time."""
+    for statement in body:
+        if indices_of(statement):
+            yield statement
+        else:
+            for inner in bodies(statement):
+                yield from _nests(inner)
+
+
+def _solve(
+    nest: Statement, free: list[TileSize], sizes: Sizes, kernel: Kernel, hardware: Hardware
+) -> dict[Param, int]:
+    loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
+    model = _Model((nest,), {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}, hardware)
+    whole = {**sizes, **{tile.param: 2**40 for tile in free}}
+    options = {tile.param: model.sizes_for(tile, loops[tile.param], whole) for tile in free}
+    has_pins = any(buffer.level for buffer in find(nest, Buffer))
+
+    def cost(choice: Mapping[Param, int]) -> float:
+        trial = {**sizes, **choice}
+        return (
+            math.inf if has_pins and overflow(kernel.body, trial, hardware) else model.cycles(trial)
+        )
+
+    ends = [{param: each[end] for param, each in options.items()} for end in (-1, 0)]
+    return descend(options, ends, cost)
+
+
+def _advice(
+    kernel: Kernel, sizes: Sizes, hardware: Hardware, places: Mapping[str, Where]
+) -> Iterator[str]:
     for tile in kernel.tiles:
         low, high = 0, (tile.pinned or 0) // tile.align
         while low < high:
@@ -69,8 +92,8 @@ def _advice(kernel: Kernel, sizes: Sizes, hardware: Hardware) -> Iterator[str]:
             fits = not overflow(kernel.body, {**sizes, tile.param: middle * tile.align}, hardware)
             low, high = (middle, high) if fits else (low, middle - 1)
         if low:
-            name = tile.param.label
-            yield f"{name} is pinned to {tile.pinned}; the largest size that fits is {low * tile.align}"
+            pin = f"{tile.param.label} is pinned to {tile.pinned} on line {places[tile.param.name].line}"
+            yield f"{pin}; the largest size that fits is {low * tile.align}"
 
 
 @dataclass(frozen=True)
@@ -80,19 +103,19 @@ class _Group:
 
 
 class _Model:
-    def __init__(self, kernel: Kernel, guess: Sizes, hardware: Hardware) -> None:
-        self.body, self.hardware = kernel.body, hardware
+    def __init__(self, body: Body, guess: Sizes, hardware: Hardware) -> None:
+        self.body, self.hardware = body, hardware
         self.groups: dict[tuple[Generic, ...], _Group] = {}
         self.known: dict[object, tuple[float, int]] = {}
         self.private: set[Buffer] = set()
-        blocks = [kernel.body, *(body for s, _ in walk(kernel.body) for body in bodies(s))]
+        blocks = [body, *(inner for s, _ in walk(body) for inner in bodies(s))]
         for block in blocks:
             for group, private in private_buffers(block).items():
                 self.private |= private
                 if not all(member.names.isdisjoint(guess) for member in group):
                     work = describe(group, private, guess)
                     self.groups[group] = _Group(work, best_tiles(work, hardware)[0][1])
-        inner = (s for s, around in walk(kernel.body) if around and isinstance(s, Alloc))
+        inner = (s for s, around in walk(body) if around and isinstance(s, Alloc))
         self.local = {alloc.buffer for alloc in inner} - self.private
 
     def sizes_for(self, tile: TileSize, loop: Index, largest: Sizes) -> list[int]:

@@ -15,7 +15,6 @@ from kachel.dialect.kernel import (
     groups,
     indices_of,
     join,
-    loaded,
     loops,
     map_bodies,
     redirect,
@@ -36,7 +35,7 @@ from kachel.lowering.cache_tile import (
 from kachel.lowering.collapse import collapse
 from kachel.lowering.estimate import loop_indices, size_of, trips, whole_trips
 from kachel.lowering.packing import Packed, Range, has_panels, layout, pack
-from kachel.lowering.prefetch import prefetches
+from kachel.lowering.prefetch import Prefetcher
 from kachel.lowering.private import private_buffers
 from kachel.lowering.simplify import runs_once, simplified
 from kachel.lowering.work import Operand, Work, describe
@@ -194,10 +193,12 @@ class _Nest:
         at = work.parts.index(work.main)
         packed, copies = self.pack()
         main = rewrite(members[at], packed.get)
-        early = prefetches(work, self.tiling, packed, self.tiler.hardware)
-        members[at] = main.but(body=(*early, *main.body))
+        prefetcher = Prefetcher(work, self.tiling, self.tiles, self.tiler.hardware)
+        members[at] = main.but(body=(*prefetcher.operands(packed), *main.body))
         blocks = [self.tiles[axis] for axis in self.serial if axis in self.tiles]
         is_split = bool(blocks) or self.registers.vector in self.serial
+        if at and not is_split and not members[0].serial:
+            members[0] = members[0].but(body=(*prefetcher.results(), *members[0].body))
         segments = (
             [members[:at], members[at : at + 1], members[at + 1 :]]
             if is_split

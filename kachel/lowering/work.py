@@ -46,22 +46,23 @@ class Access:
     def buffer(self) -> Buffer:
         return self.element.buffer
 
-    def runs(self, extents: Extents) -> tuple[int, int]:
-        """The number of contiguous runs that a box touches, and the bytes in each."""
-        blocks = [[1, 1]]  # A stride and a count.
-        scattered = 1
+    def blocks(self, extents: Extents) -> list[list[int]]:
+        """What a box touches, as nested runs: a stride and a count for each, the first dense."""
+        blocks = [[1, 1]]
         for axis, step in self.steps.items():
-            extent = extents.get(axis, 1)
-            if step is None:
-                scattered *= extent
-            elif extent > 1:
+            if step and (extent := extents.get(axis, 1)) > 1:
                 stride, count = blocks[-1]
-                if abs(step) <= stride * count or (len(blocks) == 1 and abs(step) <= count + 3):
+                if abs(step) <= stride * count + 3 * (stride == 1):
                     blocks[-1][1] += (extent - 1) * abs(step) // stride
                 else:
                     blocks.append([abs(step), extent])
-        count = scattered * math.prod(count for _, count in blocks[1:])
-        return count, blocks[0][1] * self.buffer.type.bytes
+        return blocks
+
+    def runs(self, extents: Extents) -> tuple[int, int]:
+        """The number of contiguous runs that a box touches, and the bytes in each."""
+        (_, length), *outer = self.blocks(extents)
+        scattered = [extents.get(axis, 1) for axis, step in self.steps.items() if step is None]
+        return math.prod([count for _, count in outer] + scattered), length * self.buffer.type.bytes
 
     def step(self, axis: Index | None) -> int | None:
         return self.steps.get(axis, 0) if axis else 0
@@ -124,6 +125,12 @@ class Work:
     @cached_property
     def serial(self) -> tuple[Index, ...]:
         return self.main.generic.serial
+
+    @cached_property
+    def inner(self) -> frozenset[Index]:
+        """The variables of all loops but those over the parallel axes."""
+        statements = (statement for statement, _ in walk(part.generic for part in self.parts))
+        return frozenset(loop_indices(statements)).difference(self.parallel)
 
     @cached_property
     def accumulates(self) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from kachel.dialect.kernel import Load, Prefetch, Store, update_of
 from kachel.dialect.text import region
 from kachel.dsl import bounds
-from kachel.dsl.expr import Apply, Expr, Index, factors_of, index, known, linear, product, terms_of
-from kachel.dsl.nodes import rewrite
+from kachel.dsl.expr import Expr, Index, factors_of, index, known, linear, product, terms_of
+from kachel.dsl.nodes import find, rewrite, substitute
 from kachel.dsl.program import Buffer
 from kachel.dsl.types import Type
 from kachel.lowering.register_tile import LONGEST_SHUFFLED_STEP
@@ -16,7 +16,6 @@ from kachel.lowering.vector.builder import Builder, Value, element_name, shaped
 from kachel.lowering.vector.frame_access import Frame, memref
 from kachel.lowering.vector.lanes import is_register, varies
 from kachel.lowering.vector.values import Active, Values
-
 
 _READ_SOON = "rw = 0 : i32, hint = 3 : i32, cache = 1 : i32"
 
@@ -155,7 +154,14 @@ class Memory:
     def prefetch(self, node: Prefetch, where: Active) -> None:
         builder = self.builder
         base, stride = self.split(node, where)
-        offset = self.values(base if stride and known(stride) in (0, 1) else node.indices[0], where)
+        if stride is None:  # Only elements that are gathered need a line for each lane.
+            is_gathered = find(node.indices, Load) or not where.lane
+            base = (
+                node.indices[0]
+                if is_gathered
+                else substitute(node.indices[0], {where.lane: index(0)})
+            )
+        offset = self.values(base, where)
         start, type = self.frame.address(node.buffer), element_name(node.buffer.type)
         for lane in range(offset.lanes or 1):
             at = builder.op(

@@ -250,7 +250,7 @@ class _Group:
                 for partial in partials[own]:
                     yield Alloc(partial)
                     yield Store(partial, (), identity_of(op, type))
-                total = reduce(lambda a, b: Apply(op, (a, b), type), map(Load, partials[own]))  # noqa: B023
+                total = reduce(lambda a, b: Apply(op, (a, b), type), map(Load, partials[own]))
                 ends.append(
                     Store(own, (), Apply(op, (Load(own), Across(op, total, self.lanes)), type))
                 )
@@ -292,6 +292,12 @@ class _Group:
             ):
                 own = substitute(statement.index, points[0].values)
                 yield For(own, tuple(self.jam(statement.body, points)))
+            elif (
+                isinstance(statement, Prefetch)
+                and len(points) > 2
+                and self.is_shared(statement, points)
+            ):
+                yield from self.jam((statement,), points[:1])
             elif len(points) > 1 and not isinstance(statement, Store):
                 for point in points:
                     yield from self.jam((statement,), [point])
@@ -299,6 +305,9 @@ class _Group:
                 for point in points:
                     own = substitute(statement, point.values)
                     yield Lanes(self.lane, point.count, (own,)) if point.count else own
+
+    def is_shared(self, prefetch: Prefetch, points: list[_Point]) -> bool:
+        return substitute(prefetch, points[0].values) is substitute(prefetch, points[-1].values)
 
     def common(self, value: Expr, points: list[_Point]) -> Expr | None:
         """An expression's value, if all lanes of all points agree on it."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from kachel.dialect.kernel import Alloc, Check, Kernel, Load, Once, Prefetch, Store
 from kachel.dialect.operations import literal
 from kachel.dialect.text import commas, region, string
 from kachel.dsl import bounds
-from kachel.dsl.expr import ONE, ZERO, Const, Expr, Index, apply, identity_of, maximum, product
-from kachel.dsl.nodes import Node, find
+from kachel.dsl.expr import ONE, Const, apply, known, maximum, product
+from kachel.dsl.nodes import find
 from kachel.dsl.program import Body, Buffer, For, If, Parallel, Role, Statement
 from kachel.dsl.types import Type
 from kachel.hardware import Isa
@@ -199,6 +199,9 @@ class _Function:
                 builder.op("arith.cmpi slt,", builder.index(0), stop), [((entered,), where)]
             )
             return
+        if known(index.count) == 2:
+            # LLVM makes a flag of such a counter, and then spills to compute addresses from it.
+            stop = builder.select(self.frame.surely_true(), stop, step)
         scalars = self.carried(loop.body)
         before = self.current(scalars)
         with builder.scope(always_runs=True) as lines:
