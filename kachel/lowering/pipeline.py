@@ -21,6 +21,7 @@ from kachel.lowering.fills import drop_dead_fills
 from kachel.lowering.frame import Memory
 from kachel.lowering.fuse import fuse
 from kachel.lowering.once import constant_buffers, run_once
+from kachel.lowering.owners import share_by_owner
 from kachel.lowering.pairs import pair_products
 from kachel.lowering.parallel_loops import share_accumulators, vectorise_scalar_loops
 from kachel.lowering.placement import check_levels, lay_out, place_buffers
@@ -59,6 +60,8 @@ class Lowering:
         yield "vectorise-scalar-loops", vectorise_scalar_loops
         # Single tiles are gone after this, and their statements may now be neighbours.
         yield "simplify-and-fuse", lambda kernel: fuse(simplify(kernel))
+        # Last before tiling, as it takes over the fill of its target, which must not fuse again.
+        yield "share-by-owner", lambda kernel: share_by_owner(kernel, hardware)
         yield "tile", self._tile
         # After tiling, which adds the packing of bound operands.
         yield "run-once", run_once

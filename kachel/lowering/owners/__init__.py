@@ -1,0 +1,70 @@
+"""Run an indexed update on all cores, and still in input order.
+
+Each row of the target has one owner, which runs the points that hit it in their order. So no result
+depends on who the owners are, and the code may choose them by looking at the data.
+"""
+
+from __future__ import annotations
+
+from itertools import count
+
+from kachel.dialect.kernel import Generic, Kernel, join, map_bodies
+from kachel.dsl.expr import FALSE
+from kachel.dsl.program import Body, If, Parallel, Statement
+from kachel.hardware import Hardware
+from kachel.lowering.estimate import typical
+from kachel.lowering.owners.scanning import by_scanning
+from kachel.lowering.owners.sorting import by_sorting
+from kachel.lowering.owners.survey import Survey
+from kachel.lowering.owners.update import Update, as_update
+
+_LEAST_BYTES = 1 << 18
+"""Of updates, in all. Fewer are done before a team has divided them."""
+_LEAST_POINTS = 64
+_LONG_SHARE = 1 << 13
+"""If each core can have this many bytes of a row, the tiler's split of the rows is enough."""
+_SCANNED_BYTES = 256
+"""Every core reads all the points in a scan. Past this many bytes for each, a sort costs less."""
+
+
+def share_by_owner(kernel: Kernel, hardware: Hardware) -> Kernel:
+    """Before:  for p in order: y[ids[p], c] += v[p, c]
+    After:   parallel rows: for p in order if ids[p] in rows: y[ids[p], c] += v[p, c]
+    """
+    numbers = count()
+
+    def block(body: Body) -> Body:
+        result: list[Statement] = []
+        for statement, following in zip(body, (*body[1:], None), strict=False):
+            stands_alone = not (isinstance(following, Generic) and following.joined)
+            update = as_update(statement, f"o{next(numbers)}") if stands_alone else None
+            if not update or not _is_worth_sharing(update, hardware):
+                is_inside = isinstance(statement, Parallel | Generic)
+                result.append(statement if is_inside else map_bodies(statement, block))
+            else:
+                result += _shared(update, result, hardware)
+        return tuple(result)
+
+    return kernel.with_body(block(kernel.body))
+
+
+def _shared(update: Update, before: list[Statement], hardware: Hardware) -> Body:
+    """It may take over the last statement `before` it."""
+    is_short = update.row_bytes * hardware.cores < _SCANNED_BYTES
+    survey = Survey(update, hardware, may_pick=is_short)
+    is_awkward, look = survey.take()
+    if is_short:
+        return (*look, by_scanning(survey, is_alone=is_awkward))
+    fills = (before.pop(),) if before and update.is_started_by(before[-1]) else ()
+    scan = (*join(fills), by_scanning(survey, is_alone=FALSE))
+    return (*look, If(is_awkward, by_sorting(update, fills[0] if fills else None, hardware), scan))
+
+
+def _is_worth_sharing(update: Update, hardware: Hardware) -> bool:
+    points = typical(update.points)
+    return (
+        hardware.cores > 1
+        and points >= _LEAST_POINTS
+        and points * update.row_bytes >= _LEAST_BYTES
+        and update.row_bytes < hardware.cores * _LONG_SHARE
+    )

@@ -1,0 +1,122 @@
+"""Owners for long rows: a stable counting sort lists the points of each bucket of rows."""
+
+from __future__ import annotations
+
+from kachel.dialect.kernel import Alloc, Load, pointwise
+from kachel.dsl import bounds
+from kachel.dsl.expr import ZERO, Expr, apply, cast, ceil_div, index, linear, maximum, minimum
+from kachel.dsl.program import Body, For, If, Parallel, Statement
+from kachel.dsl.types import Type
+from kachel.hardware import Hardware
+from kachel.lowering.estimate import typical
+from kachel.lowering.owners.update import Update, as_index, put
+
+_POINTS_A_BUCKET = 16
+_MOST_BUCKETS = 1024
+_MOST_PARTS = 16
+_TASKS_A_CORE = 8
+_PADDING = 64
+"""Keeps the counts of two parts out of one cache line."""
+_POINT, _ROW = index(0), index(1)
+
+
+def by_sorting(update: Update, fill: Statement | None, hardware: Hardware) -> Body:
+    """A bucket's rows get their `fill` just before their points, while they are in the cache.
+
+    parallel part of the points: sort it by bucket
+    parallel even share of the work: for bucket: (fill its rows; for part: run its points)
+    """
+    sort = _Sort(update, hardware.cores)
+    return Alloc(sort.starts), Alloc(sort.entries), sort.sort(), sort.run(fill)
+
+
+class _Sort:
+    def __init__(self, update: Update, cores: int) -> None:
+        self.update, self.tasks = update, _TASKS_A_CORE * cores
+        self.parts = min(cores, _MOST_PARTS)
+        self.part = update.index("part", self.parts)
+        most = max(2, min(_MOST_BUCKETS, typical(update.points) // _POINTS_A_BUCKET))
+        too_many = (apply("lt", index(most << n), update.rows) for n in range(52))
+        self.shift = linear((cast(test, Type.INDEX), 1) for test in too_many)
+        self.buckets = minimum(self.bucket_of(update.rows - 1) + 1, most)
+        largest = max(bounds.span_of(count)[1] for count in (update.points, update.rows))
+        type = Type.I32 if largest < 2**31 else Type.I64
+        self.entries = update.buffer("entries", type, update.points, 2)
+        """Each point with its row, by part, then by bucket, then in input order."""
+        self.starts = update.buffer("starts", type, self.parts, most + _PADDING)
+        """Where each bucket of a part starts in `entries`."""
+
+    def bucket_of(self, row: Expr) -> Expr:
+        return apply("shr", maximum(row, 0), self.shift)
+
+    def start_of(self, bucket: Expr) -> Load:
+        return Load(self.starts, (self.part, bucket))
+
+    def sort(self) -> Parallel:
+        """A bucket's count goes two places on, and its cursor one, which ends as the next start."""
+        update = self.update
+        share = ceil_div(update.points, self.parts)
+        first = minimum(self.part * share, update.points)
+        step = update.index("point", minimum(share, update.points - first))
+        row, find_row = update.let("row", update.row(first + step))
+        bucket, find_bucket = update.let("bucket", self.bucket_of(row))
+        count, cursor = self.start_of(bucket + 2), self.start_of(bucket + 1)
+        place, find_place = update.let("place", cast(cursor, Type.INDEX))
+        slot = update.index("slot", self.buckets + 2)
+        total, start_total = update.let("total", first)
+        body = (
+            pointwise([slot], put(self.start_of(slot), ZERO)),
+            For(step, (*find_row, *find_bucket, put(count, cast(count, Type.INDEX) + 1))),
+            *start_total,
+            For(
+                slot,
+                (
+                    put(total, total + cast(self.start_of(slot), Type.INDEX)),
+                    put(self.start_of(slot), total),
+                ),
+            ),
+            For(
+                step,
+                (
+                    *(*find_row, *find_bucket, *find_place),
+                    put(Load(self.entries, (place, _POINT)), first + step),
+                    put(Load(self.entries, (place, _ROW)), row),
+                    put(cursor, place + 1),
+                ),
+            ),
+        )
+        return Parallel((self.part,), body)
+
+    def run(self, fill: Statement | None) -> Parallel:
+        update = self.update
+        task = update.index("task", self.tasks)
+        first, find_first = self.buckets_before("first", task)
+        last, find_last = self.buckets_before("last", task + 1)
+        step = update.index("step", last - first)
+        bucket, find_bucket = update.let("own", first + step)
+        low, high = (apply("shl", end, self.shift) for end in (bucket, bucket + 1))
+        fills = (update.start_rows(fill, low, minimum(high, update.rows) - low),) if fill else ()
+        buckets = For(step, (*find_bucket, *fills, For(self.part, self.points_of(bucket))))
+        return Parallel((task,), (*find_first, *find_last, buckets), line=update.generic.line)
+
+    def buckets_before(self, label: str, task: Expr) -> tuple[Expr, Body]:
+        """Tasks are even in their work, to which each point and each row adds one."""
+        update = self.update
+        bucket = update.index("each", self.buckets)
+        work = apply("shl", bucket, self.shift)
+        for part in map(index, range(self.parts)):
+            work += as_index(self.starts, part, bucket) - as_index(self.starts, part, ZERO)
+        share = (update.points + update.rows) // self.tasks + 1
+        return update.tally(label, bucket, apply("lt", work, task * share))
+
+    def points_of(self, bucket: Expr) -> Body:
+        update = self.update
+        start, find_start = update.let("start", cast(self.start_of(bucket), Type.INDEX))
+        stop, find_stop = update.let("stop", cast(self.start_of(bucket + 1), Type.INDEX))
+        step = update.index("entry", stop - start)
+        later = minimum(start + step + update.lead, update.points - 1)
+        point, find_point = update.let("at", as_index(self.entries, start + step, _POINT))
+        row, find_row = update.let("hit", as_index(self.entries, start + step, _ROW))
+        ahead, find_ahead = update.let("ahead", as_index(self.entries, later, _POINT))
+        work = If(apply("le", ZERO, row), update.at(point, row, ahead), update.at(point))
+        return (*find_start, *find_stop, For(step, (*find_point, *find_row, *find_ahead, work)))

@@ -1,0 +1,234 @@
+"""A statement whose target moves with data, as a sequence of points that each hit one row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kachel.dialect.kernel import (
+    Alloc,
+    Check,
+    Generic,
+    Kind,
+    Load,
+    Prefetch,
+    Store,
+    accesses,
+    indices_of,
+    walk,
+    written,
+)
+from kachel.dsl import bounds
+from kachel.dsl.expr import (
+    ZERO,
+    Apply,
+    Cond,
+    Expr,
+    Index,
+    all_of,
+    cast,
+    cond,
+    const,
+    index,
+    known,
+    maximum,
+    product,
+    within,
+)
+from kachel.dsl.nodes import Node, find, names_in, rewrite, substitute, transform
+from kachel.dsl.program import Body, Buffer, Statement
+from kachel.dsl.types import Type
+from kachel.lowering.estimate import trips
+
+_LEAD_BYTES = 6 << 10
+
+
+@dataclass(frozen=True)
+class Update:
+    generic: Generic
+    store: Store
+    keyed: tuple[int, ...]
+    """The axes of the target that the data pick. Together they number its rows."""
+    suffix: str
+
+    @property
+    def points(self) -> Expr:
+        return product(maximum(axis.stop, 0) for axis in self.generic.serial)
+
+    @property
+    def rows(self) -> Expr:
+        return product(self.store.buffer.shape[axis] for axis in self.keyed)
+
+    @property
+    def row_bytes(self) -> int:
+        return trips(self.generic.parallel) * self.store.buffer.type.bytes
+
+    @property
+    def lead(self) -> int:
+        """How many points ahead of its use an operand is asked for."""
+        return -(-_LEAD_BYTES // max(self.row_bytes, 16))
+
+    def index(self, label: str, stop: Expr | int, step: int = 1) -> Index:
+        return Index(f"{label}.{self.suffix}", index(stop), index(step))
+
+    def buffer(self, label: str, type: Type, *shape: Expr | int) -> Buffer:
+        return Buffer(f"{label}.{self.suffix}", type, tuple(map(index, shape)))
+
+    def let(self, label: str, value: Expr) -> tuple[Load, Body]:
+        """A scalar, and the statements that declare it."""
+        scalar = self.buffer(label, value.type)
+        return Load(scalar), (Alloc(scalar), Store(scalar, (), value))
+
+    def tally(self, label: str, axis: Index, test: Expr) -> tuple[Expr, Body]:
+        """For how many values of `axis` a test holds, and the statements that count them."""
+        total, declare = self.let(label, const(0, Type.I64))
+        return cast(total, Type.INDEX), (*declare, reduction(total, "add", axis, test))
+
+    def row(self, point: Expr) -> Expr:
+        """The row that a point hits, or -1. It raises nothing: that is left to the point itself."""
+        row, tests = index(0), []
+        for axis in self.keyed:
+            subscript = transform(_unclamped(self.store.indices[axis]), _unchecked)
+            extent = self.store.buffer.shape[axis]
+            row = row * extent + subscript
+            tests.append(within(subscript, ZERO, extent))
+        return substitute(cond(all_of(tests), row, index(-1)), self._axes_at(point))
+
+    def at(self, point: Expr, row: Expr | None = None, ahead: Expr | None = None) -> Body:
+        """The work of one point. It starts to fetch the operands of the point `ahead`."""
+        return self._over((), point, row, ahead)
+
+    def run(self, start: Expr, length: Expr, row: Expr | None = None) -> Body:
+        """The work of consecutive points. If all hit one `row`, that can stay in registers."""
+        step = self.index("point", length)
+        return self._over((step,), start + step, row, start + step + self.lead)
+
+    def _over(
+        self, steps: tuple[Index, ...], point: Expr, row: Expr | None, ahead: Expr | None
+    ) -> Body:
+        """A `row` that is given must be the point's own, and not -1."""
+        body = self.generic.body
+        if row and not find(list(map(_unclamped, self.store.indices)), Check):
+            body = self._aimed_at(row)
+        early = substitute(self._streams(body), self._axes_at(ahead)) if ahead else ()
+        body = (*early, *substitute(body, self._axes_at(point)))
+        axes = self.generic.parallel
+        kinds = (Kind.ORDERED,) * len(steps) + (Kind.PARALLEL,) * len(axes)
+        return (Generic(steps + axes, kinds, body, self.generic.line),) if kinds else body
+
+    def prefetches(self, point: Expr) -> Body:
+        """For the start of each operand of a point."""
+        at = {**self._axes_at(point), **dict.fromkeys(self.generic.parallel, ZERO)}
+        return substitute(self._streams(self.generic.body), at)
+
+    def _streams(self, body: Body) -> Body:
+        """A prefetch for each element that is read in step with the points."""
+        local = written([self.generic])
+        return tuple(
+            Prefetch(element.buffer, element.indices)
+            for element in find(body, Load)
+            if element.names.isdisjoint(local)
+            and not element.names.isdisjoint(self.generic.serial)
+            and not find(element.indices, Load)
+            and set(find(element.indices, Index)) <= set(self.generic.axes)
+        )
+
+    def _aimed_at(self, row: Expr) -> Body:
+        target, indices = self.store.target, list(self.store.indices)
+        extents = [target.buffer.shape[axis] for axis in self.keyed]
+        for axis, digit in zip(self.keyed, _digits(row, extents), strict=True):
+            indices[axis] = digit
+        moved = Load(target.buffer, tuple(indices))
+        store = Store(moved.buffer, moved.indices, rewrite(self.store.value, {target: moved}.get))
+        moves: dict[Node, Node] = {self.store: store, target: moved}
+        return rewrite(self.generic.body, moves.get)
+
+    def _axes_at(self, point: Expr) -> dict[Index, Expr]:
+        axes = self.generic.serial
+        return dict(zip(axes, _digits(point, [axis.stop for axis in axes]), strict=True))
+
+    def is_started_by(self, statement: Statement) -> bool:
+        """Whether a statement only sets the whole target, so that each owner can do its part."""
+        target = self.store.buffer
+        match statement:
+            case Generic(axes, _, (Store(buffer, indices, value),)) if buffer is target:
+                row = indices[self.keyed[0]]
+                own = [e for e in accesses(self.generic.body) if e.buffer is target]
+                return (
+                    len(self.keyed) == len(own) == 1
+                    and row in axes
+                    and axes[axes.index(row)].stop is self.rows
+                    and not statement.serial
+                    and target not in value.names
+                )
+        return False
+
+    def start_rows(self, fill: Statement, first: Expr, count: Expr) -> Generic:
+        """A statement that this `is_started_by`, on some of the rows."""
+        assert isinstance(fill, Generic)
+        axis, row = find(fill, Store)[0].indices[self.keyed[0]], self.index("row", count)
+        axes = tuple(row if other is axis else other for other in fill.axes)
+        return fill.but(axes=axes, body=substitute(fill.body, {axis: first + row}), joined=False)
+
+
+def as_update(statement: Statement, suffix: str) -> Update | None:
+    """`suffix` makes the names of new variables unique."""
+    if not isinstance(statement, Generic) or statement.joined:
+        return None
+    serial, declared = statement.serial, {alloc.buffer for alloc in find(statement, Alloc)}
+    stores = [
+        (store, around)
+        for store, around in walk(statement.body)
+        if isinstance(store, Store) and store.buffer not in declared
+    ]
+    if len(stores) != 1 or not serial or Kind.REDUCTION in statement.kinds:
+        return None
+    store = stores[0][0]
+    keyed = tuple(n for n, at in enumerate(store.indices) if not at.names.isdisjoint(serial))
+    subscripts = [store.indices[axis] for axis in keyed]
+    is_keyed_by_points = (
+        bool(find(subscripts, Load))
+        and names_in(subscripts).isdisjoint(written([statement]))
+        and set(find(subscripts, Index)).isdisjoint(_inner_indices(statement))
+    )
+    has_cheap_numbers = all(known(axis.stop) for axis in serial[1:])
+    update = Update(statement, store, keyed, suffix)
+    is_countable = bounds.span_of(update.points)[1] + bounds.span_of(update.rows)[1] < 2**56
+    return update if is_keyed_by_points and has_cheap_numbers and is_countable else None
+
+
+def _inner_indices(generic: Generic) -> set[Index]:
+    return {*generic.parallel, *(i for s, _ in walk(generic.body) for i in indices_of(s))}
+
+
+def _digits(number: Expr, bases: list[Expr]) -> list[Expr]:
+    """Most significant first."""
+    digits = []
+    for base in bases[:0:-1]:
+        digits.append(number % base)
+        number = number // base
+    return [number, *digits[::-1]]
+
+
+def _unclamped(subscript: Expr) -> Expr:
+    """A subscript that is data is replaced by 0 if its check fails."""
+    match subscript:
+        case Cond(Check(), inner, otherwise) if otherwise is ZERO:
+            return inner
+    return subscript
+
+
+def _unchecked(node: Node) -> Node | None:
+    return node.test if isinstance(node, Check) else None
+
+
+def as_index(buffer: Buffer, *indices: Expr) -> Expr:
+    return cast(Load(buffer, indices), Type.INDEX)
+
+
+def put(element: Load, value: Expr) -> Store:
+    return Store(element.buffer, element.indices, cast(value, element.type))
+
+
+def reduction(total: Load, op: str, axis: Index, value: Expr) -> Generic:
+    combined = Apply(op, (total, cast(value, total.type)), total.type)
+    return Generic((axis,), (Kind.REDUCTION,), (put(total, combined),))
