@@ -21,6 +21,8 @@ class Contender:
     call: Callable[[], Any]
     """The public call, which is timed. It allocates its result."""
     to_numpy: Callable[[Any], Array] = np.asarray
+    is_right: bool = True
+    """If not, it is timed without a check."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Family:
     summary: str
     peers: tuple[str, ...]
     cases: list[Case]
+    shows_memory: bool = False
 
 
 def random_array(seed: int, *shape: int, type: Type = Type.F32, terms: int = 1) -> Array:

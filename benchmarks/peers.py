@@ -40,24 +40,46 @@ def tensor(array: Array) -> Any:
 
 def onnx_runtime(chain: Sequence[Node], x: Array, constants: Mapping[str, Array]) -> Contender:
     """A session that passes an `x` of fixed shape through a chain of nodes."""
-    import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import helper
 
     nodes = [
         helper.make_node(operator, [f"x{step}", *inputs], [f"x{step + 1}"], **attributes)
         for step, (operator, inputs, attributes) in enumerate(chain)
     ]
+    return _session(nodes, {"x0": x}, constants)
+
+
+def onnx_node(
+    operator: str, inputs: Mapping[str, Array], constant: Sequence[str], **attributes: Any
+) -> Contender:
+    """A session of one node. Its `inputs` are in order, and those named `constant` are built in."""
+    from onnx import helper
+
+    node = helper.make_node(operator, list(inputs), ["result"], **attributes)
+    fed = {name: value for name, value in inputs.items() if name not in constant}
+    return _session([node], fed, {name: inputs[name] for name in constant})
+
+
+def _session(
+    nodes: Sequence[Any], fed: Mapping[str, Array], constants: Mapping[str, Array]
+) -> Contender:
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
     graph = helper.make_graph(
         nodes,
         "benchmark",
-        [helper.make_tensor_value_info("x0", TensorProto.FLOAT, x.shape)],
-        [helper.make_tensor_value_info(f"x{len(chain)}", TensorProto.FLOAT, None)],
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in fed.items()
+        ],
+        [helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = kachel.get_num_threads()
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
-    return Contender(partial(session.run, None, {"x0": x}), lambda outputs: outputs[0])
+    return Contender(partial(session.run, None, fed), lambda outputs: outputs[0])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from benchmarks.case import KACHEL, Case
 
@@ -22,6 +22,8 @@ class Result:
     least: float = 0.0
     """The time at the machine's limit, or 0 where there is none to speak of."""
     bound: str = ""
+    peaks: dict[str, int] = field(default_factory=dict)
+    """The most memory that each contender's call takes, in bytes."""
 
     @property
     def ratio(self) -> float | None:
@@ -85,6 +87,14 @@ def summary(results: Sequence[Result], cases: int) -> str:
         f"Of {cases} cases, {sum(ratio > 1 for ratio in ratios)} are ahead of every peer "
         f"and {sum(result.met for result in results)} are met."
     )
+
+
+def memory_table(results: Sequence[Result], contenders: Sequence[str]) -> str:
+    rows = [["peak memory, MB", *contenders], ["---", *["---:"] * len(contenders)]]
+    for result in results:
+        sizes = {name: f"{size / 1e6:.1f}" for name, size in result.peaks.items()}
+        rows.append([result.case.name, *(sizes.get(name, "") for name in contenders)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def _duration(seconds: float | None) -> str:

@@ -9,16 +9,19 @@ from collections.abc import Sequence
 import numpy as np
 
 import kachel
-from benchmarks import calls, conv, linear, sparse
+from benchmarks import calls, conv, deform, linear, memory, scatter, sparse, targets
 from benchmarks.case import KACHEL, Case, Contender, Setup
 from benchmarks.limits import Limits
-from benchmarks.report import Result, Table, summary
+from benchmarks.report import Result, Table, memory_table, summary
 from benchmarks.timing import median_times
 from kachel import hardware
 
 FAMILIES = {
     "linear": linear.FAMILY,
     **conv.FAMILIES,
+    **deform.FAMILIES,
+    "scatter": scatter.FAMILY,
+    "targets": targets.FAMILY,
     **sparse.families(),
     "calls": calls.FAMILY,
 }
@@ -56,19 +59,23 @@ def _run_family(name: str, cases: Sequence[Case], limits: Limits, quick: bool) -
     missing: dict[str, str] = {}
     for case in cases:
         try:
-            results.append(_measure(case, limits, missing, quick))
+            results.append(_measure(case, limits, missing, quick, family.shows_memory))
         except Exception:  # One broken case should not cost the figures of the others.
             traceback.print_exc()
             print(table.failure(case), flush=True)
         else:
             print(table.row(results[-1]), flush=True)
     print(f"\n{summary(results, len(cases))}")
+    if any(result.peaks for result in results):
+        print(f"\n{memory_table(results, [KACHEL, *family.peers])}")
     for peer, reason in missing.items():
         print(f"{peer} was left out: {reason}.")
     return len(cases) - len(results)
 
 
-def _measure(case: Case, limits: Limits, missing: dict[str, str], quick: bool) -> Result:
+def _measure(
+    case: Case, limits: Limits, missing: dict[str, str], quick: bool, weigh: bool
+) -> Result:
     setup = case.setup()
     contenders = {KACHEL: setup.contenders[KACHEL]()}
     for name in [name for name in setup.contenders if name != KACHEL]:
@@ -77,11 +84,14 @@ def _measure(case: Case, limits: Limits, missing: dict[str, str], quick: bool) -
         except ImportError as error:
             missing[name] = str(error)
     for name, contender in contenders.items():
-        check(name, contender, setup)
+        if contender.is_right:
+            check(name, contender, setup)
     seconds = median_times({name: each.call for name, each in contenders.items()}, quick=quick)
+    weighed = contenders if weigh and memory.is_measurable() else {}
+    peaks = {name: memory.peak_bytes(each.call) for name, each in weighed.items()}
     if setup.work is None:
-        return Result(case, seconds)
-    return Result(case, seconds, setup.work.flops, *limits.least_seconds(setup.work))
+        return Result(case, seconds, peaks=peaks)
+    return Result(case, seconds, setup.work.flops, *limits.least_seconds(setup.work), peaks)
 
 
 def check(name: str, contender: Contender, setup: Setup) -> None:

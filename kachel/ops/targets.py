@@ -75,7 +75,11 @@ def invocation(
         "flip_angle": flip_angle,
         "max_objs": (len(boxes) if boxes.ndim else 0) if max_objs is None else max_objs,
     }
-    return library_op("targets.tile", "gaussian_targets", hardware_key(hardware)), (boxes,), attributes
+    return (
+        library_op("targets.tile", "gaussian_targets", hardware_key(hardware)),
+        (boxes,),
+        attributes,
+    )
 
 
 def draw_heatmap(

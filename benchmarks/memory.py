@@ -1,0 +1,42 @@
+"""How much memory a call touches, on Linux."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from kachel.runtime import memory
+
+_CONTROL = Path("/proc/self/clear_refs")
+_RESET_PEAK = "5"
+
+
+def is_measurable() -> bool:
+    return os.access(_CONTROL, os.W_OK)
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The rise in resident memory during a call that has run before, its result included.
+
+    It runs on a new thread and with an empty pool, so that it finds no workspace to reuse.
+    """
+    memory._pool.blocks = {}
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    with ThreadPoolExecutor(1) as pool:
+        _CONTROL.write_text(_RESET_PEAK, encoding="ascii")
+        before = _status("VmRSS")
+        result = pool.submit(call).result()
+        peak = _status("VmHWM")
+    del result
+    return peak - before
+
+
+def _status(field: str) -> int:
+    text = Path("/proc/self/status").read_text(encoding="utf-8")
+    return int(re.findall(rf"{field}:\s*(\d+) kB", text)[0]) << 10
