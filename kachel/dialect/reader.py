@@ -32,6 +32,8 @@ _PREDICATES = {
 }
 """Those that the writer uses, by MLIR's numbers."""
 
+_UNSIGNED = ("arith.extui", "arith.uitofp", "arith.index_castui")
+
 
 def read(module: Any) -> Kernel:
     return _Reader().kernel(module)
@@ -169,7 +171,9 @@ class _Reader:
             return cond(*operands)
         if name in _PREDICATES:
             name += f" {_PREDICATES[name][op.attributes['predicate'].value]},"
-        match MEANINGS.get(name):
+        # The casts of a kernel extend the sign of everything but a bool.
+        is_unsigned = name in _UNSIGNED and operands[0].type is not Type.BOOL
+        match None if is_unsigned else MEANINGS.get(name):
             case None:
                 return native(name, *operands, type=type)
             case "cast":

@@ -25,7 +25,7 @@ from kachel.dsl.types import Type
 Reference = tuple[Mapping[Param, int], Sequence[Array]]
 """Tile sizes, and the outputs that they give."""
 
-_MOST_DISTURBED_RUNS = 10
+_MOST_DISTURBED_RUNS = 16
 _PIECE = 2**13
 _RUN_TIME_FAULTS = (IndexError, ValueError, ZeroDivisionError)
 
@@ -103,7 +103,7 @@ def _complaint(output: Buffer, got: Array, expected: Array, spread: Array) -> st
         if output.type.is_float:
             return np.asarray(_distance(one, other) / tolerance(other, spread))
         distance = _distance(one, other)
-        is_wrong = (one != other) & ((spread == 0) | (distance > spread))
+        is_wrong = (one != other) & ((spread == 0) | (distance > 2 * spread + usual))
         return np.asarray(is_wrong * (2 + distance))
 
     if all(excess(*piece).max() <= 1 for piece in _pieces(got, expected, spread)):

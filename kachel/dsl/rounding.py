@@ -8,6 +8,7 @@ a pseudo-random error of its worst size, and running the disturbed program shows
 from __future__ import annotations
 
 import random
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 from kachel.dsl import expr as e
 from kachel.dsl.evaluator.arithmetic import APPROXIMATE
 from kachel.dsl.evaluator.reductions import conditions_of, factors_of
-from kachel.dsl.expr import Apply, Expr
+from kachel.dsl.expr import Apply, Expr, Index
 from kachel.dsl.nodes import Node, find, substitute, transform
 from kachel.dsl.program import Assign, Body, For, Parallel, Reduce
 from kachel.dsl.types import Type
@@ -38,10 +39,12 @@ def disturb(body: Body, seed: int) -> Body:
     generator = random.Random(seed)
     blurred: set[Node] = set()
 
-    def blur(value: Expr, error: Expr) -> Expr:
-        """`value` plus or minus up to `error`, an f64."""
+    def blur(value: Expr, error: Expr, places: Iterable[Expr] = ()) -> Expr:
+        """`value` plus or minus up to `error`, an f64, by a hash of it and of `places`."""
         precise = _f64(value)
         bits = e.apply("xor", e.apply("bitcast", precise, type=Type.I64), _draw(generator))
+        for place in places:
+            bits = e.apply("xor", _scramble(bits, generator), e.cast(place, Type.I64))
         moved = e.apply("add", precise, _times(2.0**-63, _f64(_scramble(bits, generator)), error))
         is_finite = e.apply("lt", error, _f64(np.inf))
         result = e.cond(is_finite, e.cast(moved, value.type), value)
@@ -55,7 +58,7 @@ def disturb(body: Body, seed: int) -> Body:
             case Apply("cast", (value,), type) if _is_narrowing(value.type, type):
                 return e.cast(blur(value, _ulps(0.5, value, type)), type)
             case Reduce("add") if node.type.is_float:
-                return blur(node, _sum_error(node))
+                return blur(node, _sum_error(node), _outer_variables(node))
             case Reduce("mul") if node.type.is_float:
                 return blur(node, _ulps(_count(node), node, node.type))
             case Assign(_, target, "add" | "mul", value) if value.type.is_float:
@@ -84,6 +87,15 @@ def _sum_error(total: Reduce) -> Expr:
     walk = _times(0.5, e.apply("add", e.apply("sqrt", count), _f64(2)), mass)
     drift = _times(1 / 16, count, e.apply("div", _f64(total), mass), _f64(total))
     return _times(spacing, e.apply("add", walk, drift))
+
+
+def _outer_variables(total: Reduce) -> list[Index]:
+    """Those that it depends on. Equal sums of different terms need not round alike."""
+    inner = {loop.index for loop in find(total, For)}
+    inner.update(axis for node in find(total, Assign) for axis in node.axes)
+    inner.update(axis for node in find(total, Reduce) for axis in node.axes)
+    inner.update(index for loop in find(total, Parallel) for index in loop.indices)
+    return [index for index in find(total, Index) if index not in inner]
 
 
 def _drift(loop: Parallel) -> Node:

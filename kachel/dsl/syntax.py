@@ -253,18 +253,20 @@ def leaves(target: Syntax) -> list[Syntax]:
     return [target]
 
 
-def assigned_names(statement: Syntax) -> list[str]:
-    """The names that a statement assigns to, in the blocks inside it too."""
+def targets(statement: Syntax) -> list[Syntax]:
+    """The names and elements that a statement assigns to, in the blocks inside it too."""
     match statement:
         case Assign():
-            targets = [leaf for target in statement.chain[:-1] for leaf in leaves(target)]
+            return [leaf for target in statement.chain[:-1] for leaf in leaves(target)]
         case Update():
-            targets = [statement.target]
+            return [statement.target]
         case If() | While() | For() | Parallel():
-            return [word for child in children(statement) for word in assigned_names(child)]
-        case _:
-            return []
-    return [target.word for target in targets if isinstance(target, Name)]
+            return [target for child in children(statement) for target in targets(child)]
+    return []
+
+
+def assigned_names(statement: Syntax) -> list[str]:
+    return [target.word for target in targets(statement) if isinstance(target, Name)]
 
 
 def defined_names(statement: Syntax) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kachel.lowering.pipeline import Lowering
 
 MOST_KERNELS = 128
+MOST_INSPECTED = 4
 VALUES_BEFORE_WARNING = 8
 
 _lock = threading.RLock()
@@ -53,7 +54,20 @@ class Compiler:
         self._hardware = hardware
         self._warn = warn
         self._kernels: OrderedDict[Form, Kernel] = OrderedDict()
+        self._inspected: deque[tuple[Form, Lowering]] = deque(maxlen=MOST_INSPECTED)
         self._constants: defaultdict[str, set[Limits | None]] = defaultdict(set)
+
+    def inspect(self, program: Program, form: Form) -> Lowering:
+        """The lowering for the description itself. A call that follows does not plan again."""
+        with compiling():
+            lowering = self._lowering(program, form, self._hardware)
+            if (form, lowering) not in self._inspected:
+                self._inspected.append((form, lowering))
+            return lowering
+
+    def _lowering(self, program: Program, form: Form, hardware: Hardware) -> Lowering:
+        known = dict(self._inspected).get(form)
+        return known if known and known.hardware == hardware else lower(program, form, hardware)
 
     def kernel(self, program: Program, form: Form) -> Kernel:
         with suppress(KeyError):
@@ -62,7 +76,7 @@ class Compiler:
         with compiling():
             if form in self._kernels:
                 return self._kernels[form]
-            kernel = Kernel(program, lower(program, form, for_host(self._hardware)))
+            kernel = Kernel(program, self._lowering(program, form, for_host(self._hardware)))
             self._kernels[form] = kernel
             if len(self._kernels) > MOST_KERNELS:
                 self._kernels.popitem(last=False)

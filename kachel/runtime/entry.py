@@ -22,6 +22,7 @@ from kachel.runtime.record import MOST_SLOTS, Header, Pointer, Record
 
 _OPT_LEVEL = 0  # Optimising doubles the time to compile, and saves none in a call.
 _TAKES_ARGS_AND_KWARGS = 0x1 | 0x2
+_NEW = 65  # Py_tp_new
 _DECLINED = 1
 _MOST_WORDS = 512
 _LONGEST_ITEM = 3 + 2 * 64
@@ -86,6 +87,7 @@ class _Generator(Builder):
     def module(self) -> str:
         self.define_describe()
         self.define_key()
+        self.define_result()
         self.define_launch()
         self.define_fingerprint()
         self.define_enter()
@@ -173,7 +175,7 @@ class _Generator(Builder):
     def define_launch(self) -> None:
         """Repeat a record's call on `arrays`: a new result, `_DECLINED`, or null after an error.
 
-        The arrays that it allocates are added to `owned`.
+        The objects that it allocates are added to `owned`.
         """
         with self.function("launch", 3) as (record, arrays, owned):
             frame, placed, packed = self.stack(MOST_SLOTS), self.stack(MOST_SLOTS), self.stack(2)
@@ -210,11 +212,31 @@ class _Generator(Builder):
             self.run_kernel(record, frame, packed)
             with self.when(frame[Slot.FAULT]):
                 self.give(_DECLINED)
-            finish = record[Header.FINISH]
-            with self.when(finish):
-                outputs = record[Header.OUTPUTS]
-                self.give(self.python("PyObject_Vectorcall", finish, placed, outputs, 0))
-            self.give_object(placed[0])
+            with self.when(record[Header.RESULT_TYPE]):
+                self.give_tuple(record[Header.RESULT_TYPE], placed, record[Header.OUTPUTS], owned)
+            self.give(self.call("result", placed[0]))
+
+    def define_result(self) -> None:
+        """A new reference to an array, or to its one number if it has no axes."""
+        with self.function("result", 1) as (array,):
+            with self.when(array.field(ArrayField.RANK, 32)):
+                self.give_object(array)
+            self.give(self.python("PyObject_GetItem", array, id(())))
+
+    def give_tuple(self, kind: Value, arrays: Value, count: Value, owned: Value) -> None:
+        """As `tuple.__new__(kind, results)` does."""
+
+        def new_tuple(length: Operand) -> Value:
+            items = self.python("PyTuple_New", length)
+            self.give_unless(items, 0)
+            return items
+
+        _append(owned, arguments := new_tuple(1))
+        self.python("PyTuple_SetItem", arguments, 0, results := new_tuple(count))
+        with self.loop(count) as number:
+            self.give_unless(result := self.call("result", arrays[number]), 0)
+            self.python("PyTuple_SetItem", results, number, result)
+        self.give(self.call(self.python("PyType_GetSlot", id(tuple), _NEW), kind, arguments, 0))
 
     def run_kernel(self, record: Value, frame: Value, packed: Value) -> None:
         packed[0] = packed + WORD

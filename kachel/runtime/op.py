@@ -17,7 +17,7 @@ from kachel.dsl.module import Definition, load_module, parse_module
 from kachel.hardware import Hardware
 from kachel.runtime.arrays import copy_of
 from kachel.runtime.caller import Args, Caller, Kwargs
-from kachel.runtime.compiler import Compiler, compiling, lower
+from kachel.runtime.compiler import Compiler, compiling
 from kachel.runtime.entry import shared_entry
 from kachel.runtime.results import deliver
 
@@ -144,4 +144,4 @@ class Op:
 
     def _lower(self, args: Args, kwargs: Kwargs) -> Lowering:
         request = self._caller.request(args, kwargs)
-        return lower(request.call.program, request.form, self.hardware)
+        return self._caller.compiler.inspect(request.call.program, request.form)

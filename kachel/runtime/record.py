@@ -13,7 +13,7 @@ from kachel.runtime import memory
 from kachel.runtime.arrays import span
 from kachel.runtime.kernel import Kernel
 from kachel.runtime.memory import Array
-from kachel.runtime.results import finisher
+from kachel.runtime.results import result_type
 
 MOST_SLOTS = 256
 _BRIEF_BYTES = 16 << 10
@@ -24,8 +24,8 @@ class Header(IntEnum):
 
     KERNEL = 0
     KEEPS_GIL = 1
-    FINISH = 2
-    """The `finisher`, or 0."""
+    RESULT_TYPE = 2
+    """The named tuple, or 0."""
     SLOTS = 3
     POINTERS = 4
     OUTPUTS = 5
@@ -70,14 +70,14 @@ def record_of(
     if size := kernel.memory.workspace(frame[Slot.THREADS]):
         pointers.append((Slot.WORKSPACE, partial(memory.workspace, size), 0, 0))
 
-    finish = finisher(kernel.program)
+    kind = result_type(kernel.program)
     keeps_gil = kernel.is_brief and sum(array.nbytes for array in arrays) <= _BRIEF_BYTES
-    header = kernel.address, keeps_gil, _id(finish), len(frame), len(pointers), len(arrays) - inputs
+    header = kernel.address, keeps_gil, _id(kind), len(frame), len(pointers), len(arrays) - inputs
     rows = [word for slot, allocate, *rest in pointers for word in (slot, _id(allocate), *rest)]
     words = [*header, *frame, *rows]
     fixed = [arrays[number] for number in range(inputs) if number not in positions]
-    return Record(struct.pack(f"{len(words)}q", *words), (kernel, finish, pointers, fixed, alive))
+    return Record(struct.pack(f"{len(words)}q", *words), (kernel, kind, pointers, fixed, alive))
 
 
-def _id(function: object) -> int:
-    return 0 if function is None else id(function)
+def _id(item: object) -> int:
+    return 0 if item is None else id(item)

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 from collections import namedtuple
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
-from operator import itemgetter
 from typing import Any
 
 from kachel.dsl.program import Program
 from kachel.runtime.memory import Array
 
 
-def finisher(program: Program) -> Callable[..., Any] | None:
-    """The function from the output arrays to the result, unless the result is the one array."""
-    outputs = program.outputs
-    if len(outputs) == 1:
-        return None if outputs[0].shape else itemgetter(())
-    kind = _named_tuple(tuple(output.label for output in outputs))
-    if all(output.shape for output in outputs):
-        return lambda *arrays: tuple.__new__(kind, arrays)
-    return lambda *arrays: tuple.__new__(kind, [x if x.ndim else x[()] for x in arrays])
+def result_type(program: Program) -> type[tuple[Any, ...]] | None:
+    """None if the result is the one output."""
+    names = tuple(output.label for output in program.outputs)
+    return _named_tuple(names) if len(names) > 1 else None
 
 
 def deliver(program: Program, outputs: Sequence[Array], outs: Sequence[Array | None]) -> Any:
@@ -30,8 +24,9 @@ def deliver(program: Program, outputs: Sequence[Array], outs: Sequence[Array | N
         if out is not None and out is not arrays[number]:
             out[...] = arrays[number]
             arrays[number] = out
-    finish = finisher(program)
-    return finish(*arrays) if finish else arrays[0]
+    results = [array if array.ndim else array[()] for array in arrays]
+    kind = result_type(program)
+    return tuple.__new__(kind, results) if kind else results[0]
 
 
 @cache

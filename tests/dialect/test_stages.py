@@ -79,3 +79,10 @@ def test_upstream_loops_give_the_same_result_from_the_linalg_stage(name):
     engine = ExecutionEngine(module, opt_level=0)
     engine.invoke(op.name, *(ctypes.pointer(ctypes.pointer(each)) for each in descriptors))
     assert_matches(result, expected)
+
+
+@pytest.mark.parametrize("name", ["arith.extui", "arith.extsi"])
+def test_a_widening_keeps_its_kind_of_sign(name):
+    op = compiled("op f(x: i16[N]) -> (y: i32[N]): y[i] = x[i]")
+    text = op.ir(integers(0, 9, 4, dtype=np.int16), stage="tile").replace("arith.extsi", name)
+    assert name in write(read(parse(text)))

@@ -167,3 +167,17 @@ def test_a_program_that_depends_on_its_tiles_is_told_so(value):
     x = normal(9)
     with pytest.raises(AssertionError, match="depends on its tile sizes: ns = 2 against ns = 9"):
         check_outputs(call_of(source, x), [np.full(9, x[0])])
+
+
+def test_rounding_may_move_the_argmax_of_nearly_equal_sums_but_no_other():
+    source = """
+    op best(x: f32[B, K, D]) -> (y: i64[B]):
+        y[b] = argmax(sum(x[b, k, d] for d in D) for k in K)
+    """
+    x = np.random.default_rng(0).permuted(np.tile(normal(50, 1, 300), (1, 4, 1)), axis=2)
+    got = sum_in_order(x.transpose(2, 0, 1)).argmax(1)
+    assert got.any()
+    check_outputs(call_of(source, x), [got])
+    x[7, (got[7] + 1) % 4] += 1
+    with pytest.raises(AssertionError, match=r"y\[7\] is .* 1 of 50"):
+        check_outputs(call_of(source, x), [got])

@@ -238,7 +238,7 @@ class Expressions:
                 return Value(f"{type}({op}({term} {clauses}))", terms)
         return Value(f"{op}({term} {clauses})", math.inf)
 
-    def contraction(self, type, scope):
+    def contraction(self, type, scope, scale=None):
         """A sum of products that reuses both factors, large enough to be packed and blocked."""
         summed = self.some_variables(scope, self.one_of(1, 1, 2), 30 * MOST_POINTS)
         inner, stored = scope.over(summed), self.random.choice(self.types)
@@ -249,7 +249,9 @@ class Expressions:
             factor = self.input_element(stored, inner, 0, own[-2:] + summed)
             factors.append(converted(factor, stored, type).within(3))
         clauses = ", ".join(f"{v.name} in {v.range.text}" for v in summed)
-        return Value(f"sum({factors[0]} * {factors[1]} for {clauses})", 9 * inner.points)
+        left = f"({factors[0]} + {scale})" if scale and self.chance(0.5) else factors[0]
+        right = f"({factors[1]} * abs({scale}))" if scale and self.chance(0.5) else factors[1]
+        return Value(f"sum({left} * {right} for {clauses})", 54 * inner.points)
 
 
 def converted(value, source, type):

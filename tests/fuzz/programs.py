@@ -53,6 +53,7 @@ def _stored(value, type):
 class _Writer(Expressions):
     def __init__(self, random):
         super().__init__(random)
+        self.scalar_loops = self.chance(0.3)
         self.outputs = []
         self.finished = []
         """The outputs that loops have made, for later statements to read."""
@@ -61,8 +62,8 @@ class _Writer(Expressions):
         lines = []
         for _ in range(self.one_of(1, 1, 2, 3) if depth == 2 else self.one_of(0, 0, 1, 2)):
             kinds = [self.define] * 3 + [self.update, self.scatter, self.scalar]
-            kinds += [self.accumulate] * bool(scope.owners)
-            if depth > 0 and self.chance(0.45):
+            kinds += [self.accumulate] * bool(scope.owners) + [self.pieces, self.chain]
+            if depth > 0 and self.chance(0.7 if self.scalar_loops else 0.25):
                 lines += self.one_of(*[self.loop] * 5, self.branch, self.repeat)(scope, depth - 1)
             else:
                 lines += self.random.choice(kinds)(scope)
@@ -96,7 +97,9 @@ class _Writer(Expressions):
         type = self.random.choice(self.types)
         axes = [v.range for v in self.some_variables(scope, self.one_of(0, 1, 2, 2, 2, 3), 40_000)]
         axes = [*scope.tiles, *axes][:3] if self.chance(0.8) else axes
-        if scope.readable and self.chance(0.6):
+        if scope.variables and self.scalar_loops:
+            axes = []
+        elif scope.readable and self.chance(0.6):
             axes = list(scope.readable[-1].axes)
         axes = axes if self.chance(0.7) else axes[::-1]
         lines = []
@@ -189,13 +192,46 @@ class _Writer(Expressions):
         scope.writable.append(tensor)
         return [line]
 
+    def pieces(self, scope):
+        """A buffer written in parts that may leave a gap, and so may need its fill."""
+        axis, type = self.some_range(300), self.random.choice(self.types)
+        tensor, cut = (
+            Tensor(self.name("t"), type, (axis,)),
+            self.one_of("1", "E", f"{axis.size} // 2"),
+        )
+        lines = [_declared(tensor.name, type, [axis.size]) + self.fill(type)]
+        for part in (
+            f"min({cut}, {axis.size})",
+            f"range({cut} + {self.one_of(0, 0, 1)}, {axis.size})",
+        ):
+            variable = Variable(self.name("i"), axis)
+            value = _stored(self.value(wide(type), scope.over([variable]), 1), type)
+            lines.append(f"{tensor.at([variable.name])} = {value} for {variable.name} in {part}")
+        scope.readable.append(tensor)
+        return lines
+
+    def chain(self, scope):
+        """Statements on the same axes, each using the one before, which invites fusion."""
+        type = wide(self.random.choice(self.types))
+        variables = self.some_variables(scope, self.one_of(1, 2, 2, 3), 20_000)
+        axes, names = tuple(v.range for v in variables), [v.name for v in variables]
+        inner, lines, last = scope.over(variables), [], Value("1", 1)
+        for _ in range(self.one_of(2, 2, 3)):
+            value = self.contraction(type, inner, last.within(3))
+            tensor = Tensor(self.name("t"), type, axes)
+            lines += [_declared(tensor.name, type, [axis.size for axis in axes])]
+            lines += [f"{tensor.at(names)} = {_stored(value, type)}"]
+            last = Value(tensor.at(names), value.bound)
+        scope.readable.append(tensor)
+        return lines
+
     # Control
 
     def inside(self, scope, depth):
         return _indented([*self.block(scope, depth), *self.define(scope, is_output=True)])
 
     def loop(self, scope, depth):
-        is_parallel, is_tiled = self.chance(0.65), self.chance(0.45)
+        is_parallel, is_tiled = self.chance(0.65), not self.scalar_loops and self.chance(0.6)
         inner, clauses, owners = scope.block(), [], []
         for _ in range(self.one_of(1, 1, 2)):
             most = 2000 if is_tiled and inner.trips == 1 else MOST_TRIPS // inner.trips

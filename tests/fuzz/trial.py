@@ -1,31 +1,17 @@
 """One random program, on random arguments and a random machine, against the reference."""
 
 import random
-from dataclasses import replace
-from unittest.mock import patch
+from contextlib import nullcontext
 
 import numpy as np
 
 import kachel
-from kachel import hardware
 from kachel.dsl.types import Type
-from kachel.lowering import parallel_loops
+from tests.fuzz.plans import erratic_planner, random_hardware
 from tests.fuzz.programs import random_program
 from tests.language.harness import fenced
 
 FAULTS = (IndexError, ZeroDivisionError)
-
-
-def random_hardware(choose):
-    """Slow, tiny caches make small problems worth threads, packing and blocking."""
-    base = hardware.load(choose(["host", "host", "avx2", "neon"]))
-    smaller, slower = choose([1, 8, 128]), choose([1, 1, 30])
-    levels = tuple(
-        replace(level, capacity=level.capacity // smaller, reserved=0, rate=level.rate / slower)
-        for level in base.levels
-    )
-    cores = choose([1, 2, 2, 3, 4, 7])
-    return replace(base, cores=cores, levels=levels, memory_rate=base.memory_rate / slower)
 
 
 def laid_out(array, chooser, plain):
@@ -44,19 +30,23 @@ def laid_out(array, chooser, plain):
 
 class Trial:
     def __init__(self, seed):
-        self.chooser = chooser = random.Random(seed)
+        self.seed, chooser = seed, random.Random(seed)
         self.program = program = random_program(chooser)
         self.hardware = random_hardware(chooser.choice)
         self.plain = chooser.choice([1, 1, 0.5])
         numbers = np.random.default_rng(seed)
+        oddities = chooser.choice([0, 0, 0.3])  # NaN, infinity, and indices that are too large.
         self.arrays = {}
         for each in program.inputs:
             shape = [eval(extent, {}, program.sizes) for extent in each.shape]
             values = numbers.integers(*each.values, shape).astype(Type(each.type).dtype)
+            if values.size and chooser.random() < oddities:
+                odd = [np.nan, np.inf, -np.inf] if "f" in each.type else [each.values[1], 1]
+                values.flat[chooser.randrange(values.size)] = chooser.choice(odd)
             self.arrays[each.name] = laid_out(values, chooser, self.plain)
         share = chooser.choice([0, 0, 0.6])
         self.bound = [name for name in self.arrays if chooser.random() < share]
-        self.least_shared = chooser.choice([-(10**9), parallel_loops.OPERATIONS_WORTH_SHARING])
+        self.is_erratic = chooser.random() < 0.7
 
     def __str__(self):
         machine = self.hardware
@@ -74,7 +64,7 @@ class Trial:
         except FAULTS:
             expected = None
         op = op.bind(**{name: arguments.pop(name) for name in self.bound})
-        with patch.object(parallel_loops, "OPERATIONS_WORTH_SHARING", self.least_shared):
+        with erratic_planner(random.Random(self.seed)) if self.is_erratic else nullcontext():
             if expected is None:
                 self.expect_fault(op, arguments)
             else:

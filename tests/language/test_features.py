@@ -345,3 +345,26 @@ def test_one_op_serves_both_layouts_through_views():
     by = normal(19)
     for x in (normal(19, 5, 21), normal(5, 21, 19).transpose(2, 0, 1)):
         expect(source, (x, by), x * by[:, None, None], x.mean((1, 2)))
+
+
+def test_a_loop_header_may_be_in_parentheses():
+    source = """
+    op f(x: f32[M, N]) -> (y: f32[M, N]):
+        parallel (
+            m in M,
+            n in N,
+        ):
+            for (k in 3, j in 2 if j < k):
+                y[m, n] += x[m, n]
+    """
+    expect(source, (normal(3, 4),), normal(3, 4) * 3)
+
+
+def test_an_output_may_be_assigned_only_in_a_branch_that_is_never_taken():
+    source = """
+    DEBUG = False
+    op f(x: f32[N]) -> (y: f32[N]):
+        if DEBUG:
+            y[i] = x[i]
+    """
+    expect(source, (normal(3),), np.zeros(3))

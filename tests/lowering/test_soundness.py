@@ -165,3 +165,12 @@ def test_f16_converts_exactly_without_its_instructions():
         y, w = op(every, values)
         assert_matches(y, exact, exact=True)
         assert_matches(w, values.astype(np.float16), exact=True)
+
+
+def test_a_prefetch_raises_nothing():
+    op = compiled("""
+    op f(x: f32[Q, M, N], w: f32[M], *, q: int) -> (y: f32[M, 100]):
+        dynamic q
+        y[m, n] = x[q, m, n] if w[m] > 9 else 0
+    """)
+    assert not op(np.zeros((3, 3000, 1000), np.float32), normal(3000), q=5).any()

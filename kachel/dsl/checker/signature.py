@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import chain, compress
+from itertools import chain, compress, islice
 
 from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
@@ -83,9 +83,9 @@ def check_op(
     given = tuple(filter(None, found))
     dynamic = frozenset(_dynamic(op, sizes, given))
     body = _body(context, op, arguments)
-    written = {write.target.buffer for write in find(body, Assign)}
+    written = _written_names(op, body)
     for node, buffer in zip(outputs, outs, strict=True):
-        if buffer not in written and node.default is None:
+        if buffer.name not in written and node.default is None:
             raise CompileError.at(node.name.where, f"the output '{buffer.name}' is never assigned")
     used = names_in(body)
     program = Program(
@@ -194,6 +194,14 @@ def _dynamic(
             message = f"'{name.word}' is not a size or an int attribute"
             raise CompileError.at(name.where, message + suggestion(name.word, known))
         yield from (param for param in known[name.word] if param.type is Type.INDEX)
+
+
+def _written_names(op: syntax.Op, body: Body) -> set[str]:
+    """`body` has what `def`s write, and the source has the branches that can never be taken."""
+    names = {write.target.buffer.name for write in find(body, Assign)}
+    for target in (target for statement in op.body for target in syntax.targets(statement)):
+        names.update(name.word for name in islice(syntax.free_names(target), 1))
+    return names
 
 
 def _body(context: Context, op: syntax.Op, arguments: list[syntax.Parameter]) -> Body:
