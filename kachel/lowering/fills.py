@@ -87,6 +87,12 @@ def _contains(outer: Box, inner: Box) -> bool:
     )
 
 
+def _holds(box: Box, element: Load) -> bool:
+    """A subscript is in range where it is evaluated, so a whole axis holds any."""
+    axes = zip(box, element.indices, element.buffer.shape, strict=True)
+    return all(side == (ZERO, n) or _contains((side,), ((at, ONE),)) for side, at, n in axes)
+
+
 def _written_boxes(body: Body, buffer: Buffer, before: list[Box]) -> list[Box]:
     """The boxes sure to be written by the end of a block, given those written before it."""
     boxes = list(before)
@@ -96,8 +102,7 @@ def _written_boxes(body: Body, buffer: Buffer, before: list[Box]) -> list[Box]:
         own = [part for part in statement.children if isinstance(part, Expr)]
         own += [index.stop for index in indices_of(statement)]
         for element in find(own, Load):
-            point = tuple((index, ONE) for index in element.indices)
-            if element.buffer is buffer and not any(_contains(box, point) for box in boxes):
+            if element.buffer is buffer and not any(_holds(box, element) for box in boxes):
                 raise _ReadsFillError
         for box in _new_boxes(statement, buffer, boxes):
             # A box that is given by data may be somewhere else by the time it is read.
