@@ -170,13 +170,24 @@ class Builder:
         return self.emit(text, left.type, len(picks), (left, right))
 
     def guarded(
-        self, test: Value | None, text: str, type: Type, lanes: int, uses: Sequence[Value]
+        self,
+        test: Value | None,
+        text: str,
+        type: Type,
+        lanes: int,
+        uses: Sequence[Value],
+        *,
+        is_slow: bool = False,
     ) -> Value:
-        """Like `emit`, but zero unless `test` holds in some lane."""
+        """Like `emit`, but zero unless `test` holds in some lane.
+
+        LLVM takes a maths function for cheap and would run it regardless, unless it `is_slow`.
+        """
         if test is None:
             return self.emit(text, type, lanes, uses)
         test, zero = self.any(test), self.constant(0, type, lanes)
         then = [f"%.guarded = {text}", f"scf.yield %.guarded : {zero.mlir}"]
+        then[:0] = ['llvm.call_intrinsic "llvm.sideeffect"() : () -> ()'] * is_slow
         otherwise = region(" else", [f"scf.yield {zero} : {zero.mlir}"])
         return self.emit(
             region(f"scf.if {test} -> ({zero.mlir})", then, otherwise), type, lanes, (*uses, test)
