@@ -23,6 +23,8 @@ class Contender:
     to_numpy: Callable[[Any], Array] = np.asarray
     is_right: bool = True
     """If not, it is timed without a check."""
+    keeps_memory: bool = False
+    """If so, a later call does not show how much it needs."""
 
 
 @dataclass(frozen=True)

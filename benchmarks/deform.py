@@ -91,7 +91,7 @@ def _forward(layer: _Layer) -> Setup:
 
 def _backward(layer: _Layer) -> Setup:
     x, offset, weight, mask = layer.data()
-    # A peer that adds the offset to the position may round it to a whole pixel, where the slope jumps.
+    # A peer may round a position to a whole pixel, where the slope jumps.
     offset[...] = np.floor(offset) + np.clip(offset % 1, 0.001, 0.999)
     grad_out = random_array(4, len(x), layer.outputs, *mask.shape[2:])
     options = {"stride": layer.stride, "padding": 1}

@@ -7,7 +7,6 @@ import gc
 import os
 import re
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kachel.runtime import memory
@@ -23,16 +22,16 @@ def is_measurable() -> bool:
 def peak_bytes(call: Callable[[], object]) -> int:
     """The rise in resident memory during a call that has run before, its result included.
 
-    It runs on a new thread and with an empty pool, so that it finds no workspace to reuse.
+    First Kachel and the C library give back what they keep between calls.
     """
     memory._pool.blocks = {}
+    memory._local.workspace = memory.aligned(0)
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
-    with ThreadPoolExecutor(1) as pool:
-        _CONTROL.write_text(_RESET_PEAK, encoding="ascii")
-        before = _status("VmRSS")
-        result = pool.submit(call).result()
-        peak = _status("VmHWM")
+    _CONTROL.write_text(_RESET_PEAK, encoding="ascii")
+    before = _status("VmRSS")
+    result = call()
+    peak = _status("VmHWM")
     del result
     return peak - before
 

@@ -82,4 +82,4 @@ def _session(
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), options, providers=["CPUExecutionProvider"]
     )
-    return Contender(partial(session.run, None, fed), lambda outputs: outputs[0])
+    return Contender(partial(session.run, None, fed), lambda outputs: outputs[0], keeps_memory=True)

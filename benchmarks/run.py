@@ -88,7 +88,11 @@ def _measure(
             check(name, contender, setup)
     seconds = median_times({name: each.call for name, each in contenders.items()}, quick=quick)
     weighed = contenders if weigh and memory.is_measurable() else {}
-    peaks = {name: memory.peak_bytes(each.call) for name, each in weighed.items()}
+    peaks = {
+        name: memory.peak_bytes(each.call)
+        for name, each in weighed.items()
+        if not each.keeps_memory
+    }
     if setup.work is None:
         return Result(case, seconds, peaks=peaks)
     return Result(case, seconds, setup.work.flops, *limits.least_seconds(setup.work), peaks)

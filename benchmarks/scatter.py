@@ -103,7 +103,7 @@ def _case(sizes: _Sizes, kind: str) -> Case:
 
 
 FAMILY = Family(
-    "scatter_nd in f32, which must equal np.add.at exactly. A name gives the points and the result.",
+    "scatter_nd in f32, equal to np.add.at. A name gives the points and the result.",
     (PYTORCH, NUMPY, NUMBA, ONNX_RUNTIME),
     [_case(sizes, kind) for sizes in _CORE for kind in ("random", "equal", "sorted", "zipf")]
     + [_case(sizes, "random") for sizes in _NEIGHBOURS],

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.case import KACHEL, Case, Contender, Family, Setup
+from benchmarks.case import KACHEL, Case, Contender, Family, Setup, Work
 from benchmarks.peers import NUMBA, NUMPY
 from kachel import ops
 from kachel.ops.catalog import ENTRIES
@@ -111,7 +111,9 @@ def _setup(count: int, peer: str) -> Setup:
         return Contender(partial(function, boxes, classes), _joined)
 
     own = partial(Contender, partial(_both, ops, boxes, classes), _joined)
-    return Setup({KACHEL: own, peer: with_peer}, _joined(_both(ops.reference, boxes, classes)))
+    expected = _both(ops.reference, boxes, classes)
+    work = Work(0, boxes.nbytes, sum(result.nbytes for result in expected))
+    return Setup({KACHEL: own, peer: with_peer}, _joined(expected), work)
 
 
 FAMILY = Family(

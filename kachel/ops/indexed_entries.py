@@ -58,6 +58,14 @@ def _boxes(sizes: Sizes, settings: Settings, dtype: np.dtype[Any], random: _Rand
     return boxes.astype(dtype)
 
 
+def _targets_invocation(
+    inputs: Mapping[str, Array], settings: Settings, hardware: Target
+) -> Invocation:
+    options, boxes = dict(settings), inputs["boxes"]
+    attributes = {"max_objs": targets.slots(boxes, options.pop("max_objs"))}
+    return targets.encoder(**options, hardware=hardware), (boxes,), attributes
+
+
 def _heatmap_shapes(sizes: Sizes, settings: Settings) -> dict[str, Shape]:
     each = (sizes["N"],)
     return {"center": (*each, 2), "radius": each, "classes": each, "mask": each}
@@ -115,7 +123,7 @@ ENTRIES = {
         lambda sizes, _: {"boxes": (sizes["N"], sizes["D"])},
         targets.gaussian_targets,
         reference.gaussian_targets,
-        _by_name(targets.invocation),
+        _targets_invocation,
         makers={"boxes": _boxes},
         outputs=targets.Targets._fields,
         types=(Type.F32,),

@@ -169,6 +169,5 @@ def _first_bad_tuple(indices: Array, shape: Shape, wraps: bool) -> IndexError | 
     if not is_bad.any():
         return None
     at = [int(i) for i in np.unravel_index(is_bad.argmax(), is_bad.shape)]
-    return IndexError(
-        f"indices{at or ''} is {tuple(indices[*at].tolist())}, which is out of range for shape {shape}"
-    )
+    found = tuple(indices[*at].tolist())
+    return IndexError(f"indices{at or ''} is {found}, which is out of range for shape {shape}")

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from kachel.ops.arguments import array
-from kachel.ops.entry import Invocation
+import numpy as np
+
+from kachel.hardware import Hardware
 from kachel.ops.sources import hardware_key, library_op
+from kachel.runtime import Op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
+
+_GRID = ("voxel_x", "voxel_y", "range_x", "range_y")
+_OPTIONS = ("stride", "overlap", "min_radius", "norm_bbox", "flip_angle")
 
 
 class Targets(NamedTuple):
@@ -40,13 +46,27 @@ def gaussian_targets(
     `boxes` is f32 [n, D]: x, y, z, three sizes, the yaw and any extras. `voxel_size`, `range_min`
     and `map_size` are (x, y) pairs. Only the first `max_objs` boxes count.
     """
-    options = stride, overlap, min_radius, voxel_size, range_min, map_size, norm_bbox, flip_angle
-    op, operands, attributes = invocation(boxes, *options, max_objs, hardware)
-    return Targets._make(op(*operands, **attributes))
+    op = encoder(
+        stride,
+        overlap,
+        min_radius,
+        voxel_size,
+        range_min,
+        map_size,
+        norm_bbox,
+        flip_angle,
+        hardware,
+    )
+    return tuple.__new__(Targets, op(boxes, max_objs=slots(boxes, max_objs)))
 
 
-def invocation(
-    boxes: Array,
+def slots(boxes: Array, max_objs: int | None) -> int:
+    if max_objs is not None:
+        return max_objs
+    return len(boxes) if isinstance(boxes, np.ndarray) and boxes.ndim else 0
+
+
+def encoder(
     stride: float,
     overlap: float,
     min_radius: int,
@@ -55,31 +75,25 @@ def invocation(
     map_size: Sequence[int],
     norm_bbox: bool,
     flip_angle: bool,
-    max_objs: int | None,
     hardware: Target,
-) -> Invocation:
-    """The op that `gaussian_targets` calls, and the arguments of that call."""
-    boxes = array("boxes", boxes)
-    voxel_x, voxel_y = _pair("voxel_size", voxel_size)
-    range_x, range_y = _pair("range_min", range_min)
-    attributes = {
-        "stride": stride,
-        "overlap": overlap,
-        "min_radius": min_radius,
-        "voxel_x": voxel_x,
-        "voxel_y": voxel_y,
-        "range_x": range_x,
-        "range_y": range_y,
-        "map_size": _pair("map_size", map_size),
-        "norm_bbox": norm_bbox,
-        "flip_angle": flip_angle,
-        "max_objs": (len(boxes) if boxes.ndim else 0) if max_objs is None else max_objs,
-    }
-    return (
-        library_op("targets.tile", "gaussian_targets", hardware_key(hardware)),
-        (boxes,),
-        attributes,
-    )
+) -> Op:
+    """The op that `gaussian_targets` calls, with all but `boxes` and `max_objs` bound."""
+    try:
+        (voxel_x, voxel_y), (range_x, range_y), (width, height) = voxel_size, range_min, map_size
+    except (TypeError, ValueError):
+        pairs = {"voxel_size": voxel_size, "range_min": range_min, "map_size": map_size}
+        for name, value in pairs.items():
+            _pair(name, value)
+        raise
+    grid = voxel_x, voxel_y, range_x, range_y
+    options = stride, overlap, min_radius, norm_bbox, flip_angle
+    return _bound(hardware_key(hardware), width, height, *grid, *options)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _bound(hardware: str | Hardware, width: int, height: int, *values: Any) -> Op:
+    op = library_op("targets.tile", "gaussian_targets", hardware)
+    return op.bind(map_size=(width, height), **dict(zip(_GRID + _OPTIONS, values, strict=True)))
 
 
 def draw_heatmap(

@@ -9,7 +9,7 @@ from kachel.runtime import compiler
 
 
 def awkward_copies(array):
-    """The same values: sliced, reversed, Fortran-ordered, byte-swapped, misaligned and read-only."""
+    """Its values sliced, reversed, Fortran-ordered, byte-swapped, misaligned and read-only."""
     return [
         np.repeat(array, 2, axis=-1)[..., ::2],
         np.flip(np.flip(array).copy()),

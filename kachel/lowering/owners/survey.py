@@ -20,8 +20,8 @@ _FEW = 8
 class Survey:
     """A block is awkward if it is spread over the rows, and not worth picking points from.
 
-    Picking out a point costs as much as running it, unless that misses the cache. So it does not pay
-    if the target is small, or if neighbouring points often hit one row.
+    Picking out a point costs as much as running it, unless that misses the cache. So it does not
+    pay if the target is small, or if neighbouring points often hit one row.
     """
 
     def __init__(self, update: Update, hardware: Hardware, *, may_pick: bool) -> None:
