@@ -11,6 +11,7 @@ The others, such as those under a condition or over a range that is data, are lo
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -28,7 +29,8 @@ from kachel.dialect.kernel import (
 )
 from kachel.dialect.reductions import as_updates, find_position, new_value
 from kachel.dialect.rounding import round_once
-from kachel.dsl.errors import Fault, Where
+from kachel.dsl import bounds
+from kachel.dsl.errors import CompileError, Fault, Where
 from kachel.dsl.expr import (
     FALSE,
     ONE,
@@ -64,6 +66,12 @@ from kachel.dsl.program import (
 
 def _is_empty(axes: tuple[Index, ...]) -> bool:
     return any(axis.stop.interval[1] <= 0 for axis in axes)
+
+
+def _is_too_large(buffer: Buffer) -> bool:
+    """For MLIR's types. An extent that is data is tested when the buffer is allocated."""
+    fixed = [e for e in buffer.shape if not any(isinstance(name, Buffer) for name in e.names)]
+    return math.prod(max(1, bounds.span_of(extent)[1]) for extent in fixed) >= 2**62
 
 
 def _has_loops(value: Expr) -> bool:
@@ -141,6 +149,8 @@ class Emitter:
 
     def declare(self, buffer: Buffer, fill: Expr) -> None:
         target = self.elements.declare(buffer)
+        if _is_too_large(target):
+            raise CompileError.at(self.where, f"{target.label} has 2**62 elements or more")
         self.places[target.name] = self.where
         if target.role == "local":
             self.out.append(Alloc(target))

@@ -34,6 +34,8 @@ from kachel.dsl.types import Type
 
 T = TypeVar("T")
 
+_QUOTIENTS = {"mod": "floordiv", "arith.remsi": "arith.divsi"}
+
 REGISTERS = "registers"
 """The level of a buffer that joined statements pass values through. It takes no memory."""
 
@@ -175,11 +177,11 @@ def address(access: Load | Store | Prefetch) -> Expr:
 
 
 def _rejoin(offset: Expr) -> Expr | None:
-    """Undo a division: `t // 7 * 7 + t % 7` is `t`."""
+    """Undo a division: `t // 7 * 7 + t % 7` is `t`, whichever way the division rounds."""
     terms = dict(terms_of(offset)[0])
     for term, factor in terms.items():
-        if isinstance(term, Apply) and term.op == "mod" and (divisor := known(term.args[1])):
-            quotient = term.args[0] // divisor
+        if isinstance(term, Apply) and term.op in _QUOTIENTS and (divisor := known(term.args[1])):
+            quotient = apply(_QUOTIENTS[term.op], *term.args)
             if terms.get(quotient) == factor * divisor:
                 return offset + (term.args[0] - quotient * divisor - term) * factor
     return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from kachel.dialect.kernel import Alloc, Kernel, Load, Once, groups, redirect, written
 from kachel.dsl.expr import ONE, ZERO, Param
 from kachel.dsl.nodes import find, names_in
-from kachel.dsl.program import Body, Buffer, Role, Statement
+from kachel.dsl.program import Body, Buffer, For, Role, Statement
 from kachel.lowering.heap import is_on_heap
 
 
@@ -15,6 +15,7 @@ def constant_buffers(kernel: Kernel) -> frozenset[Buffer]:
         return frozenset()
     tables = {buffer for buffer in find(kernel.body, Buffer) if buffer.role is Role.TABLE}
     own = {s.buffer for s in kernel.body if isinstance(s, Alloc) and _can_be_held(s.buffer)}
+    own -= {loop.running for loop in find(kernel.body, For)}  # A loop needs its flag as a scalar.
     items = [item for item in _items(kernel.body) if not isinstance(item[0], Alloc)]
     while True:
         constant = frozenset(own | tables | kernel.bound)

@@ -20,6 +20,7 @@ from kachel.hardware import Hardware
 from kachel.lowering.fills import drop_dead_fills
 from kachel.lowering.frame import Memory
 from kachel.lowering.fuse import fuse
+from kachel.lowering.give_up import give_up_after_faults
 from kachel.lowering.once import constant_buffers, run_once
 from kachel.lowering.owners import share_by_owner
 from kachel.lowering.pairs import pair_products
@@ -107,9 +108,8 @@ class Lowering:
     @cached_property
     @deep_recursion()
     def _vector_text(self) -> str:
-        return vectorise(
-            unroll(self._planned), lay_out(self._planned), self.hardware.isa, self._out_of_memory
-        )
+        loops = give_up_after_faults(unroll(self._planned))
+        return vectorise(loops, lay_out(self._planned), self.hardware.isa, self._out_of_memory)
 
     def _out_of_memory(self, buffer: Buffer) -> int:
         where = self._emitted.places.get(buffer.name, self.variant.program.where)

@@ -174,3 +174,47 @@ def test_a_prefetch_raises_nothing():
         y[m, n] = x[q, m, n] if w[m] > 9 else 0
     """)
     assert not op(np.zeros((3, 3000, 1000), np.float32), normal(3000), q=5).any()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y[n] = sum(x[z, n] for z in range(ends[0], ends[1]))",
+        "for z in ends[1]: y[n] += x[z, n]",
+        "parallel zs in tiles(ends[1]): y[z] = x[z, 0] for z in zs",
+        "parallel n in N: y[n] = x[n, sum(ends[z] for z in ends[1])]",
+    ],
+)
+def test_a_bad_bound_raises_without_running_to_its_end(body):
+    op = compiled(f"op f(x: f32[Z, N], ends: i64[2]) -> (y: f32[N]):\n    {body}")
+    op.check(normal(20, 20), np.array([0, 2]))
+    with pytest.raises(IndexError):
+        op(normal(20, 20), np.array([0, 2**60]))
+
+
+def test_a_long_loop_misses_no_iteration_between_its_stretches():
+    op = compiled("op f(x: i64[3], n: i64) -> (y: i64): y = sum(i + x[n % 4] for i in n)")
+    count = 2**26 + 5
+    assert op(np.zeros(3, np.int64), count) == count * (count - 1) // 2
+
+
+def test_a_loop_whose_break_is_compiled_out_beside_bound_work():
+    op = compiled("""
+    op f(x: f32[N], w: f32[N], *, early: bool = False) -> (y: f32[N]):
+        scale = sum(w[i] for i in N)
+        for i in N:
+            y[i] = x[i] * scale
+            if early:
+                break
+    """)
+    op.bind(w=normal(9)).check(normal(9))
+
+
+def test_a_buffer_whose_size_overflows_is_refused():
+    op = compiled("""
+    op f(x: f32[4], *, n: int) -> (y: f32[4]):
+        t: f32[n, n]
+        y[i] = t[i, i] + x[i]
+    """)
+    with pytest.raises(kachel.CompileError, match=r"3:5: t has 2\*\*62 elements"):
+        op(normal(4), n=2**40)
