@@ -6,10 +6,13 @@ from itertools import permutations
 
 from kachel.dialect.access import affine
 from kachel.dialect.kernel import Generic, Kind, Load, Store, accesses, address
+from kachel.dialect.operations import native
 from kachel.dsl.expr import ZERO, Apply, Expr, Index, apply, known
 from kachel.dsl.nodes import Node, find, rewrite, substitute
 from kachel.dsl.program import Buffer
 from kachel.dsl.types import Type
+
+_QUOTIENT, _REMAINDER = "arith.divsi", "arith.remsi"
 
 
 def collapse(group: tuple[Generic, ...], private: frozenset[Buffer]) -> tuple[Generic, ...]:
@@ -49,14 +52,18 @@ def _divisions(group: tuple[Generic, ...]) -> list[Apply]:
         return None
 
     operations = find(rewrite(tuple(member.body for member in group), blank), Apply)
-    return [operation for operation in operations if operation.op in ("floordiv", "mod")]
+    return [operation for operation in operations if operation.op in (_QUOTIENT, _REMAINDER)]
 
 
 def _merged(generic: Generic, outer: Index, inner: Index) -> Generic:
     if inner not in generic.axes:
         return generic
     both = Index(f"{outer.label}_{inner.name}.merged", outer.stop * inner.stop)
-    halves = {outer: both // inner.stop, inner: both % inner.stop}
+    # Unlike `//` and `%`, these are never simplified apart, so an address can always rejoin them.
+    halves = {
+        outer: native(_QUOTIENT, both, inner.stop),
+        inner: native(_REMAINDER, both, inner.stop),
+    }
 
     def bounded(node: Node) -> Expr | None:
         """A bound on the outer axis is one on the merged axis."""

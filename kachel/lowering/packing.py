@@ -6,102 +6,100 @@ copy, once for each value.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kachel.dialect.access import hull
-from kachel.dialect.kernel import Alloc, Load, Store, pointwise
-from kachel.dsl.expr import Expr, Index, ceil_div, const, index, known, linear, maximum, minimum
-from kachel.dsl.nodes import substitute
-from kachel.dsl.program import Body, Buffer, Parallel
-from kachel.lowering.register_tile import PAGE, RegisterTile
-from kachel.lowering.work import Operand, solve_window
+from kachel.dialect.kernel import Alloc, Check, Load, Store, pointwise
+from kachel.dsl.expr import (
+    ZERO,
+    Expr,
+    Index,
+    all_of,
+    apply,
+    ceil_div,
+    const,
+    index,
+    known,
+    linear,
+    maximum,
+    minimum,
+)
+from kachel.dsl.nodes import find, substitute
+from kachel.dsl.program import Body, Buffer, If, Parallel
+from kachel.lowering.cost.cache_tile import Tiling
+from kachel.lowering.cost.loop_order import has_panels, layout
+from kachel.lowering.cost.machine import PAGE
+from kachel.lowering.cost.operands import Coordinate, Operand, placing
+from kachel.lowering.simplify import simplified
 
 
 @dataclass(frozen=True)
 class Range:
-    """The part of an axis that a copy covers."""
+    """A part of an axis."""
 
     start: Expr
     length: Expr
 
-
-@dataclass(frozen=True)
-class Packed:
-    element: Load
-    """Where the operand now is, in terms of the group's axes."""
-    statements: Body
-
-
-def layout(
-    operand: Operand, order: Sequence[Index], registers: RegisterTile
-) -> list[dict[Index, int]]:
-    """The coordinates of a copy, outermost first: as the loops run, with the lanes last.
-
-    Windows lie as in the source instead, since the loops go over them many times.
-    """
-    access = operand.accesses[0]
-
-    def key(coordinate: dict[Index, int]) -> tuple[bool, float]:
-        steps = (abs(access.step(axis) or math.inf) for axis in coordinate)
-        place = -min(steps) if operand.has_window else max(map(order.index, coordinate))
-        return registers.vector in coordinate, place
-
-    return sorted(operand.coordinates or (), key=key)
-
-
-def has_panels(operand: Operand, parallel: Sequence[Index], registers: RegisterTile) -> bool:
-    """Whether its copy is cut along the lanes into panels, each as wide as the register tile."""
-    vector = registers.vector
-    return vector in operand.axes and vector in parallel and not operand.has_window
+    @classmethod
+    def whole(cls, axis: Index) -> Range:
+        return cls(ZERO, axis.stop)
 
 
 def pack(
     name: str,
-    value: Expr,
-    coordinates: list[dict[Index, int]],
+    operand: Operand,
+    tiling: Tiling,
     ranges: Mapping[Index, Range],
-    panel_width: int | None,
-    lanes: int,
     loops: Sequence[Index] = (),
-) -> Packed:
-    """Copy `value` over `ranges`, and for each iteration of `loops`.
+) -> tuple[Load, Body]:
+    """Copy an operand over `ranges`, for each iteration of `loops`.
 
-    With a `panel_width`, the last coordinate is cut into panels, which become the outermost.
+    Returns where it then is, in terms of the group's axes, and the statements that put it there.
     """
-    axes, positions, values = [], [], {}
-    for number, coordinate in enumerate(coordinates):
-        ends = [(a, step, ranges[a]) for a, step in coordinate.items()]
-        low = linear((r.start if step > 0 else r.start + r.length - 1, step) for _, step, r in ends)
-        length = linear(((r.length - 1, abs(step)) for _, step, r in ends), 1)
-        if len(ends) > 1:  # An empty axis must leave the window empty.
-            for _, _, part in ends:
-                length = length * minimum(maximum(part.length, 0), 1)
-        axes.append(Index(f"{next(iter(coordinate)).label}.{name}.{number}", length))
-        positions.append(linear(coordinate.items()) - low)
-        values.update(solve_window(coordinate, low + axes[-1]) or {})
-    value = substitute(value, values)
-    shape = [maximum(hull(axis.stop, loops)[1], 0) for axis in axes]
+    registers, axes, positions, moves = tiling.registers, [], [], {}
+    for number, coordinate in enumerate(
+        layout(operand, tiling.parallel + tiling.serial, registers)
+    ):
+        covered = _covered(coordinate, ranges)
+        axes.append(Index(f"{next(iter(coordinate)).label}.{name}.{number}", covered.length))
+        positions.append(linear(coordinate.items()) - covered.start)
+        moves.update(placing(coordinate, covered.start + axes[-1]))
+    value = substitute(operand.value, moves)
+    *shape, last = (maximum(hull(axis.stop, loops)[1], 0) for axis in axes)
     outer = tuple(loop // loop.step for loop in loops)
     counts = tuple(maximum(loop.count, 0) for loop in loops)
-    if panel_width is None:
-        if (last := known(shape[-1])) and last > 2 * lanes > 2:
-            last = -(-last // lanes) * lanes
-            is_crowded = last * value.type.bytes % (PAGE // 4) == 0 and len(shape) > 1
-            shape[-1] = index(last + lanes * is_crowded)
-        buffer = Buffer(name, value.type, (*counts, *shape))
-        element = Load(buffer, (*outer, *positions))
-        copies: Body = (pointwise(axes, Store(buffer, (*outer, *axes), value)),)
+    if has_panels(operand, tiling.work, registers):
+        width = registers.width
+        buffer = Buffer(name, value.type, (*counts, ceil_div(last, width), *shape, index(width)))
+        positions = [positions[-1] // width, *positions[:-1], positions[-1] % width]
+        copies = _panel_copies(buffer, outer, axes, value, width, registers.lanes)
     else:
-        panels = ceil_div(shape[-1], panel_width)
-        buffer = Buffer(name, value.type, (*counts, panels, *shape[:-1], index(panel_width)))
-        number, lane = positions[-1] // panel_width, positions[-1] % panel_width
-        element = Load(buffer, (*outer, number, *positions[:-1], lane))
-        copies = _panel_copies(buffer, outer, axes, value, panel_width, lanes)
-    return Packed(
-        element, (Alloc(buffer), *([Parallel(tuple(loops), copies)] if loops else copies))
-    )
+        pitch = _pitch(last, registers.lanes, value.type.bytes) if shape else last
+        buffer = Buffer(name, value.type, (*counts, *shape, pitch))
+        copies = (pointwise(axes, Store(buffer, (*outer, *axes), value)),)
+    if find(value, Check):  # The copy must raise nothing if the statement does not run.
+        copies = (If(all_of(apply("lt", ZERO, part.length) for part in ranges.values()), copies),)
+    statements = simplified((Alloc(buffer), Parallel(tuple(loops), copies)))
+    return Load(buffer, (*outer, *positions)), statements or (Alloc(buffer),)
+
+
+def _covered(coordinate: Coordinate, ranges: Mapping[Index, Range]) -> Range:
+    parts = [(ranges[axis], step) for axis, step in coordinate.items()]
+    start = linear((r.start if step > 0 else r.start + r.length - 1, step) for r, step in parts)
+    length = linear(((part.length - 1, abs(step)) for part, step in parts), 1)
+    for part, _ in parts if len(parts) > 1 else ():  # An empty axis leaves a window empty.
+        length *= minimum(maximum(part.length, 0), 1)
+    return Range(start, length)
+
+
+def _pitch(length: Expr, lanes: int, width: int) -> Expr:
+    """Long rows start on whole vectors, and not so far apart that they share a cache's sets."""
+    count = known(length)
+    if not count or not count > 2 * lanes > 2:
+        return length
+    count = -(-count // lanes) * lanes
+    return index(count + lanes if count * width % (PAGE // 4) == 0 else count)
 
 
 def _panel_copies(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kachel.dialect.access import affine
-from kachel.dialect.kernel import Generic, Kernel, Kind, Load, Store
+from kachel.dialect.kernel import Generic, Kernel, Kind, Load, Store, address
 from kachel.dialect.operations import DOT, native
 from kachel.dsl.expr import Apply, Cond, Const, Expr, Index, apply, cast, ceil_div, cond, const
 from kachel.dsl.nodes import Node, find, substitute, transform
@@ -34,6 +34,20 @@ def without_dot(node: Apply) -> Expr:
     return total
 
 
+def as_word(value: Expr) -> Load | None:
+    """The first element of a pair that lies side by side in memory, and needs no guard."""
+    match find(value, Load):
+        case [low, high] if low.type is Type.BF16 and low.buffer is high.buffer:
+            halves = [_bits(cast(element, Type.F32)) for element in (low, high)]
+            if address(high) is address(low) + 1 and value is _pair(*filter(None, halves)):
+                return low
+    return None
+
+
+def _pair(low: Expr, high: Expr) -> Expr:
+    return apply("or", low, native("arith.shli", high, const(16, Type.I32)))
+
+
 def _paired(node: Node) -> Generic | None:
     match node:
         case Generic(body=(Store(value=Apply("fma", (left, right, own), Type.F32)) as store,)):
@@ -55,7 +69,7 @@ def _paired(node: Node) -> Generic | None:
     def pair(bits: Expr) -> Expr:
         low, high = (substitute(bits, {axis: half * 2 + odd}) for odd in (0, 1))
         high = cond(apply("lt", half * 2 + 1, axis.stop), high, const(0, Type.I32))
-        return apply("or", low, native("arith.shli", high, const(16, Type.I32)))
+        return _pair(low, high)
 
     value = native(DOT, *map(pair, factors), own, type=Type.F32)
     axes = tuple(half if other is axis else other for other in node.axes)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -134,11 +134,12 @@ class Lowering:
         planning = [(name, write(kernel)) for name, kernel in self._planning]
         return [*planning, ("vectorise", self._vector_text), ("to-llvm", self.text("llvm"))]
 
-    @cached_property
     @deep_recursion()
-    def plan(self) -> Plan:
+    def plan(self, params: Sequence[int] = ()) -> Plan:
+        """With the values of the variant's `params` in one call, or else with typical ones."""
+        values = dict(zip(self.variant.params, params, strict=False))
         (_, written), *_, (_, planned) = self._planning
-        return make_plan(written, planned, self._sizes, self._tiled, self.hardware)
+        return make_plan(written, planned, self._sizes, self._tiled, self.hardware, values)
 
     @property
     def has_prepare(self) -> bool:

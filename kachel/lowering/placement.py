@@ -13,7 +13,7 @@ from kachel.dsl.expr import Expr, Param, index
 from kachel.dsl.nodes import Node, find, substitute, transform
 from kachel.dsl.program import Body, Buffer, Parallel
 from kachel.hardware import Hardware, Level
-from kachel.lowering.cache_tile import budget
+from kachel.lowering.cost.machine import budget
 from kachel.lowering.estimate import Sizes, size_of
 from kachel.lowering.frame import ALIGNMENT, Memory
 from kachel.lowering.heap import is_on_heap, most_bytes

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from kachel.dialect.kernel import Kernel, Store, walk
-from kachel.dsl.expr import Apply, Param
+from kachel.dialect.kernel import Kernel, Store, indices_of, walk
+from kachel.dsl.expr import Apply
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Parallel
 from kachel.hardware import Hardware, Level
-from kachel.lowering.estimate import loop_indices, trips, typical, whole_trips
+from kachel.lowering.cost.cache_tile import Tiling
+from kachel.lowering.estimate import Sizes, loop_indices, operations, trips, typical, whole_trips
 from kachel.lowering.heap import most_bytes
 from kachel.lowering.placement import footprint, lay_out, live_buffers
-from kachel.lowering.register_tile import obstacle
-from kachel.lowering.tiler import Decision, Tiled
+from kachel.lowering.tiler import Tiled
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,15 @@ class StatementPlan:
     threaded: bool
     not_vectorised: str | None
 
+    def rows(self) -> list[tuple[str, str]]:
+        along = f"{_pairs(self.registers)}, {self.lanes} lanes along {self.vector}"
+        return [
+            (f"line {self.line}" if self.line else "added", _pairs(self.extents)),
+            ("  tasks" if self.threaded else "  tiles", _pairs(self.tile)),
+            ("  scalar", self.not_vectorised) if self.not_vectorised else ("  registers", along),
+            ("  packed", ", ".join(f"{name} {how}" for name, how in self.packed.items())),
+        ]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -81,30 +90,21 @@ class Plan:
         return "\n".join(self._lines())
 
     def _lines(self) -> Iterator[str]:
-        yield f"plan for {self.op} on {self.hardware}"
-        if self.tiles:
-            yield f"  tiles      {_pairs(self.tiles)}"
         cores = self.cores
         shares = f", {cores.main:,} iterations each, {cores.tail:,} on the last" * (cores.used > 1)
-        yield f"  cores      {cores.used}{shares}"
+        rows = [("tiles", _pairs(self.tiles)), ("cores", f"{cores.used}{shares}")]
         for statement in self.statements:
-            yield f"  {f'line {statement.line}' if statement.line else 'added':<10} {_pairs(statement.extents)}"
-            if statement.tile:
-                yield f"    {'tasks' if statement.threaded else 'tiles':<10} {_pairs(statement.tile)}"
-            if statement.vector:
-                along = f"{statement.lanes} lanes along {statement.vector}"
-                yield f"    registers  {_pairs(statement.registers)}, {along}"
-            else:
-                yield f"    scalar     {statement.not_vectorised}"
-            if statement.packed:
-                yield "    packed     " + ", ".join(f"{k} {v}" for k, v in statement.packed.items())
+            rows += statement.rows()
         for name, level in self.levels.items():
-            if level.buffers:
-                buffers = ", ".join(f"{k} {use.bytes:,}" for k, use in level.buffers.items())
-                yield f"  {name:<10} {level.used:,} of {level.capacity - level.reserved:,} bytes: {buffers}"
-        yield f"  workspace  {self.workspace_bytes:,} bytes"
-        if self.bound_bytes:
-            yield f"  bound      {self.bound_bytes:,} bytes, computed once"
+            buffers = ", ".join(f"{label} {use.bytes:,}" for label, use in level.buffers.items())
+            room = level.capacity - level.reserved
+            rows.append((name, buffers and f"{level.used:,} of {room:,} bytes: {buffers}"))
+        rows.append(("workspace", f"{self.workspace_bytes:,} bytes"))
+        rows.append(
+            ("bound", f"{self.bound_bytes:,} bytes, computed once" * bool(self.bound_bytes))
+        )
+        yield f"plan for {self.op} on {self.hardware}"
+        yield from (f"  {label:<12} {text}" for label, text in rows if text)
 
 
 def _pairs(sizes: Mapping[str, int]) -> str:
@@ -112,60 +112,55 @@ def _pairs(sizes: Mapping[str, int]) -> str:
 
 
 def make_plan(
-    written: Kernel,
-    planned: Kernel,
-    sizes: Mapping[Param, int],
-    tiled: Tiled,
-    hardware: Hardware,
+    written: Kernel, planned: Kernel, solved: Sizes, tiled: Tiled, hardware: Hardware, values: Sizes
 ) -> Plan:
-    statements = list(map(_statement, tiled.decisions))
-    cores, memory = _cores(planned, hardware), lay_out(planned).memory
+    """`solved` has the sizes of the program's tiles, and `values` the dynamic sizes of a call."""
+    statements = [_statement(tiling, values) for tiling in tiled.tilings]
+    cores, memory = _cores(planned, hardware, values), lay_out(planned).memory
     largest = max(statements, key=lambda s: math.prod(s.extents.values()), default=None)
-    added = {**largest.extents, **largest.tile} if largest and not sizes else {}
+    added = {**largest.extents, **largest.tile} if largest and not solved else {}
     return Plan(
         planned.name,
         hardware.name,
-        {**added, **{param.label: size for param, size in sizes.items()}},
+        {**added, **{param.label: size for param, size in solved.items()}},
         cores,
         {level.name: _level(planned, level) for level in hardware.levels},
         memory.workspace(cores.used),
         memory.held,
-        _flops(written),
+        _flops(written, {**solved, **values}),
         round(tiled.cycles),
         statements,
     )
 
 
-def _statement(decision: Decision) -> StatementPlan:
-    work, tiling = decision.work, decision.tiling
-    registers, axes = tiling.registers, work.main.generic.axes
+def _statement(tiling: Tiling, values: Sizes) -> StatementPlan:
+    work, registers, axes = tiling.work, tiling.registers, tiling.work.main.generic.axes
+    reason = work.obstacle or "no axis is long and contiguous enough to gain"
     return StatementPlan(
         max(part.generic.line for part in work.parts),
-        {axis.label: work.extents[axis] for axis in axes},
+        {axis.label: typical(axis.stop, values) for axis in axes},
         {a.label: tiling.sizes[a] for a in axes if tiling.sizes[a] < work.extents[a]},
         {axis.label: registers.step(axis) for axis in axes if registers.step(axis) > 1},
-        registers.vector and registers.vector.label,
+        registers.vector.label if registers.vector else None,
         registers.lanes,
-        {o.accesses[0].buffer.label: str(how) for o, how in tiling.packing.items()},
+        {operand.access.buffer.label: str(how) for operand, how in tiling.packing.items()},
         tiling.threaded,
-        None
-        if registers.vector
-        else obstacle(work) or "no axis is long and contiguous enough to gain",
+        None if registers.vector else reason,
     )
 
 
-def _cores(kernel: Kernel, hardware: Hardware) -> Cores:
-    threaded = [loop.indices for loop, _ in walk(kernel.body) if isinstance(loop, Parallel)]
-    if not threaded:
-        loops = [loop_indices(around[:1]) for _, around in walk(kernel.body)]
-        total = max((math.prod(typical(i.stop) for i in indices) for indices in loops), default=1)
-        return Cores(1, total, total)
-    indices = threaded[-1]
-    tasks, total = trips(indices), math.prod(typical(index.stop) for index in indices)
-    used = min(hardware.cores, tasks)
-    main = -(-tasks // used) * math.prod(min(typical(i.step), typical(i.stop)) for i in indices)
-    main = min(main, total)
-    used = min(used, -(-total // max(1, main)))
+def _cores(kernel: Kernel, hardware: Hardware, values: Sizes) -> Cores:
+    threaded = [loop for loop, _ in walk(kernel.body) if isinstance(loop, Parallel)]
+    candidates = threaded or [statement for statement in kernel.body if indices_of(statement)]
+    if not candidates:
+        return Cores(1, 1, 1)
+    indices = indices_of(max(candidates, key=lambda loop: operations([loop])))
+    stops = [max(1, typical(index.stop, values)) for index in indices]
+    steps = [typical(index.step, values) for index in indices]
+    tasks_each = -(-trips(indices, values) // (hardware.cores if threaded else 1))
+    total = math.prod(stops)
+    main = min(total, tasks_each * math.prod(map(min, steps, stops)))
+    used = -(-total // main)
     return Cores(used, main, total - main * (used - 1))
 
 
@@ -180,12 +175,12 @@ def _level(kernel: Kernel, level: Level) -> LevelUse:
     return LevelUse(level.capacity, level.reserved, sum(u.bytes for u in fullest.values()), fullest)
 
 
-def _flops(kernel: Kernel) -> int:
+def _flops(kernel: Kernel, sizes: Sizes) -> int:
     """The arithmetic of the op as written, a multiply-add counting as two."""
     total = 0.0
     for store, around in walk(kernel.body):
         if isinstance(store, Store):
             ops = [a.op for a in find(store.value, Apply) if a.type != "index" and a.type != "bool"]
             each = sum({"fma": 2, "cast": 0, "bitcast": 0}.get(op, 1) for op in ops)
-            total += each * whole_trips(loop_indices(around))
+            total += each * whole_trips(loop_indices(around), sizes)
     return round(total)

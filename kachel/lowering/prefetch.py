@@ -6,69 +6,80 @@ A prefetch cannot fault, so these run past the ends of rows and arrays without a
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from kachel.dialect.kernel import Load, Prefetch, strides_of
-from kachel.dsl.expr import ONE, ZERO, Expr, Index
-from kachel.dsl.nodes import Node, find, substitute
+from kachel.dialect.kernel import Check, Load, Prefetch, strides_of
+from kachel.dsl.expr import ONE, ZERO, Expr, Index, index
+from kachel.dsl.nodes import find, substitute
+from kachel.dsl.program import For
 from kachel.hardware import Hardware
-from kachel.lowering.cache_tile import STREAMS, Packing, Tiling, budget, home_level
-from kachel.lowering.packing import has_panels
-from kachel.lowering.work import Access, Work, access_of
+from kachel.lowering.cost.cache_tile import Tiling
+from kachel.lowering.cost.loop_order import has_panels
+from kachel.lowering.cost.machine import STREAMS, budget, home_level
+from kachel.lowering.cost.operands import Access, Operand
+from kachel.lowering.cost.supply import Packing
 
-_PANEL_LEAD = 4096
-"""In bytes. A panel is read at nearly the rate of the level that it comes from."""
 _LEAD = 2048
+"""In bytes. Panels get twice this, as they are read at nearly the rate that they come at."""
 _LONG_RUN = 4096
 _MOST_PER_STEP = 64
 
 
 @dataclass(frozen=True)
 class Prefetcher:
-    work: Work
     tiling: Tiling
     tiles: Mapping[Index, Index]
     """The start of the present tile, for each axis that is cut, outermost first."""
     hardware: Hardware
 
-    def operands(self, packed: Mapping[Node, Load]) -> Iterator[Prefetch]:
+    def operands(self, packed: Mapping[Operand, Load]) -> Iterator[Prefetch]:
         """For the main part's body. `packed` has the elements that stand for packed operands."""
-        work, near = self.work, budget(home_level(self.hardware))
-        for operand in work.main.operands if not work.main.has_loops else ():
-            far = [access for access in operand.accesses if access.size > near]
-            affine = [access for access in far if not find(access.element.indices, Load)]
-            element = packed.get(operand.value)
-            if not far or operand.is_target:
+        work = self.tiling.work
+        for operand in work.main.operands:
+            if operand.is_target or work.main.repeats > 1 or not self.is_far(operand.access):
                 continue
+            accesses = self.regular(operand.accesses)
             if self.tiling.packing.get(operand) is Packing.EACH_TILE:
-                yield from (prefetch for access in affine for prefetch in self.next_tile(access))
-            elif element and has_panels(operand, work.parallel, self.tiling.registers):
-                yield _beyond(element, ONE * (_PANEL_LEAD // element.type.bytes))
-            else:
-                for access in (
-                    [access_of(element, work.main.generic.axes, {})] if element else affine
-                ):
-                    if moves := self.lead(access):
-                        yield Prefetch(access.buffer, substitute(access.element.indices, moves))
+                yield from (prefetch for access in accesses for prefetch in self.next_tile(access))
+                continue
+            if element := packed.get(operand):
+                if has_panels(operand, work, self.tiling.registers):
+                    yield _beyond(element, index(2 * _LEAD // element.type.bytes))
+                    continue
+                accesses = [Access.of(element, work.main.generic.axes, {})]
+            for access in accesses:
+                if moves := self.soon(access):
+                    yield Prefetch(access.buffer, substitute(access.element.indices, moves))
 
     def results(self) -> Iterator[Prefetch]:
         """For the start of a register tile: where its results will go once its sum is done."""
-        work, near = self.work, budget(home_level(self.hardware))
-        for operand in (o for part in work.parts for o in part.operands if o.is_target):
-            for access in operand.accesses if work.accumulates and not work.unrolled else ():
-                is_plain = access.step(self.tiling.registers.vector) == 1 and not find(
-                    access.element.indices, Load
-                )
-                if access.size > near and is_plain and access.element.names.isdisjoint(work.inner):
-                    yield Prefetch(access.buffer, access.element.indices)
+        work, vector = self.tiling.work, self.tiling.registers.vector
+        if not work.accumulates or work.unrolled:
+            return
+        parts = (part for part in work.parts if not part.generic.serial)
+        targets = (o.access for part in parts for o in part.operands if o.is_target)
+        for access in self.regular(targets):
+            is_outside_loops = access.element.names.isdisjoint(
+                loop.index for part in work.parts for loop in find(part.generic, For)
+            )
+            if access.step(vector) == 1 and is_outside_loops:
+                yield Prefetch(access.buffer, access.element.indices)
+
+    def is_far(self, access: Access) -> bool:
+        return access.size > budget(home_level(self.hardware))
+
+    def regular(self, accesses: Iterable[Access]) -> list[Access]:
+        """Those that are far, and whose subscripts can be computed anywhere without a fault."""
+        far = filter(self.is_far, accesses)
+        return [a for a in far if not any(find(a.element.indices, kind) for kind in (Load, Check))]
 
     def per_line(self, access: Access) -> int:
         return max(1, self.hardware.levels[0].alignment // access.buffer.type.bytes)
 
-    def lead(self, access: Access) -> dict[Index, Expr] | None:
+    def soon(self, access: Access) -> dict[Index, Expr] | None:
         """The axes of an element that will be needed soon, in terms of those of the present one."""
-        work, sizes, registers = self.work, self.tiling.sizes, self.tiling.registers
+        work, sizes, registers = self.tiling.work, self.tiling.sizes, self.tiling.registers
         vector, width = registers.vector, access.buffer.type.bytes
         if work.accumulates and access.step(vector) == 0:
             return self.next_rows(access)
@@ -76,10 +87,10 @@ class Prefetcher:
             return None
         if work.accumulates and vector in work.parallel:
             along = self.tiling.serial[-1]
-            if 0 < (stride := abs(access.step(along) or 0) * width) <= _LEAD // 4:
-                return {along: along + _LEAD // stride}
+            if (stride := access.stride(along) * width) <= _LEAD // 4:
+                return {along: along + int(_LEAD // stride)}
             rows, _ = access.runs({axis: sizes[axis] for axis in work.serial})
-            return {vector: vector + max(registers.step(vector), _LEAD // width // rows)}
+            return {vector: vector + max(registers.width, _LEAD // width // rows)}
         # Short runs end before the prefetcher has found them, so ask for a later run.
         count, length = access.runs(sizes)
         for axis, step in access.steps.items() if count > STREAMS and length < _LONG_RUN else ():
@@ -89,55 +100,54 @@ class Prefetcher:
 
     def next_rows(self, access: Access) -> dict[Index, Expr] | None:
         """While a register tile walks along its rows, the next tile's, a line at each step."""
-        registers, along, per_line = (
-            self.tiling.registers,
-            self.tiling.serial[-1],
-            self.per_line(access),
-        )
-        unrolled = [a for a in self.work.parallel if registers.step(a) > 1 and access.step(a)]
-        if access.step(along) != 1 or len(unrolled) != 1:
+        registers, along = self.tiling.registers, self.tiling.serial[-1]
+        rows = [a for a in self.tiling.parallel if registers.step(a) > 1 and access.step(a)]
+        if (pace := access.step(along)) not in (1, 2) or len(rows) != 1:
             return None
-        row, step = unrolled[0], registers.step(unrolled[0])
-        turn = along % min(per_line, 1 << (step - 1).bit_length())
-        return {row: (row // step + 1) * step + turn, along: along // per_line * per_line}
+        row, count, per_line = (
+            rows[0],
+            registers.step(rows[0]),
+            max(1, self.per_line(access) // pace),
+        )
+        turn = along % min(per_line, 1 << (count - 1).bit_length())
+        return {row: (row // count + 1) * count + turn, along: along // per_line * per_line}
 
     def next_tile(self, access: Access) -> Iterator[Prefetch]:
-        """What the next tile will copy, spread evenly over the steps of this one."""
+        """What the next tile will copy, a batch of lines at a time over the steps of this one."""
         sizes, per_line = self.tiling.sizes, self.per_line(access)
         moving = [axis for axis in self.tiles if access.step(axis)]
         (_, length), *blocks = access.blocks(sizes)
-        strides = strides_of(access.buffer)
-        if not moving or None in access.steps.values() or ONE not in strides or length < per_line:
+        is_dense = ONE in strides_of(access.buffer) and None not in access.steps.values()
+        if not moving or not is_dense or length < per_line:
             return
-        step, steps = ZERO + 0, 1
-        for axis in (*self.tiling.parallel, *self.tiling.serial):
-            size = self.tiling.registers.step(axis)
-            if (count := -(-sizes[axis] // size)) > 1:
-                step, steps = (
-                    step * count + (axis - self.tiles.get(axis, ZERO)) // size,
-                    steps * count,
-                )
+        step, steps = self.progress()
         lines, runs = length // per_line + 1, math.prod(count for _, count in blocks)
         batch = min(lines, -(-lines * runs // steps), _MOST_PER_STEP)
         batches = -(-lines // batch)
         number = step // (1 << max(1, steps // (batches * runs)).bit_length() - 1)
-        offset, number = (
-            (number % batches * (batch * per_line), number // batches)
-            if blocks
-            else (number * (batch * per_line), ZERO)
-        )
-        for stride, count in blocks:
+        offset: Expr = ZERO
+        for stride, count in [[batch * per_line, batches], *blocks]:
             offset, number = offset + number % count * stride, number // count
-        starts = {axis: self.tiles.get(axis, ZERO) + 0 for axis in self.work.main.generic.axes}
-        starts[moving[-1]] += sizes[moving[-1]]
-        corner = Load(access.buffer, substitute(access.element.indices, starts))
+        corner: dict[Index, Expr] = {axis: self.tiles.get(axis, ZERO) for axis in sizes}
+        corner[moving[-1]] += sizes[moving[-1]]
+        first = Load(access.buffer, substitute(access.element.indices, corner))
         for line in range(batch):
-            yield _beyond(corner, offset + line * per_line)
+            yield _beyond(first, offset + line * per_line)
+
+    def progress(self) -> tuple[Expr, int]:
+        """The number of the present step in its tile, and how many steps a tile takes."""
+        step: Expr = ZERO
+        steps = 1
+        for axis in (*self.tiling.parallel, *self.tiling.serial):
+            size = self.tiling.registers.step(axis)
+            if (count := -(-self.tiling.sizes[axis] // size)) > 1:
+                step = step * count + (axis - self.tiles.get(axis, ZERO)) // size
+                steps *= count
+        return step, steps
 
 
 def _beyond(element: Load, distance: Expr) -> Prefetch:
     """So many elements further on in memory."""
-    strides = strides_of(element.buffer)
-    last = max(axis for axis, stride in enumerate(strides) if stride is ONE)
+    last = max(axis for axis, stride in enumerate(strides_of(element.buffer)) if stride is ONE)
     indices = (at + distance if axis == last else at for axis, at in enumerate(element.indices))
     return Prefetch(element.buffer, tuple(indices))

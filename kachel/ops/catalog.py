@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 from kachel.ops import convolution, indexed_entries, reference, sparse_entries
@@ -23,6 +24,11 @@ def _conv(summary: str, channels: int, **spatial: int) -> Entry:
         operands = inputs["x"], inputs["weight"], inputs.get("bias")
         return convolution.invocation(*operands, **settings, hardware=hardware)
 
+    def flops(inputs: Mapping[str, Array], settings: Settings) -> int:
+        """Of the direct sum, whichever algorithm runs."""
+        _, (_, weight, _), options = invocation(inputs, settings, "host")
+        return 2 * int(options["out"].size) * math.prod(weight.shape[2:])
+
     return Entry(
         summary,
         {"N": 1, "C": channels, "O": channels, **spatial, **{f"K{axis}": 3 for axis in spatial}},
@@ -39,6 +45,7 @@ def _conv(summary: str, channels: int, **spatial: int) -> Entry:
         convolution.conv,
         reference.conv,
         invocation,
+        flops=flops,
     )
 
 

@@ -39,4 +39,4 @@ class Entry:
     outputs: tuple[str, ...] = ("y",)
     types: tuple[Type, ...] = (Type.F32, Type.F16, Type.BF16, Type.F64)
     flops: Callable[[Mapping[str, Array], Settings], int] | None = None
-    """Of one call of `function`, where the data decide that and so the plan cannot tell."""
+    """Of one call of `function`, where those of the plan are not the work that users count."""

@@ -30,7 +30,7 @@ class Kernel:
         self.memory = lowering.memory
         self._faults = lowering.faults
         may_go_on = any(loop.running for loop in find(program.body, For))
-        self.is_brief = lowering.plan.flops <= _BRIEF_FLOPS and not may_go_on
+        self.is_brief = lowering.plan().flops <= _BRIEF_FLOPS and not may_go_on
 
     def frame(self, arrays: Sequence[Array], params: Sequence[int]) -> list[int]:
         """The slots of a call, all but `WORKSPACE` and `HELD`."""

@@ -116,7 +116,7 @@ class Op:
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The tiles, buffers and shares of the cores that these arguments get."""
         with compiling():
-            return self._lower(args, kwargs).plan
+            return self._lower(args, kwargs).plan(self._caller.request(args, kwargs).params)
 
     def ir(self, /, *args: Any, stage: str = "linalg", **kwargs: Any) -> str:
         """The code for these arguments at a stage: tile, linalg, vector, llvm or asm."""

@@ -7,7 +7,7 @@ from kachel.dsl.expr import TRUE, ZERO, Expr, apply, index, minimum
 from kachel.dsl.program import Body, If, Parallel
 from kachel.dsl.types import Type
 from kachel.hardware import Hardware
-from kachel.lowering.cache_tile import budget, home_level
+from kachel.lowering.cost.machine import budget, home_level
 from kachel.lowering.owners.update import Update, as_index, put, reduction
 
 BLOCK = 1024

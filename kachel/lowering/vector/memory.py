@@ -11,7 +11,7 @@ from kachel.dsl.expr import Expr, Index, factors_of, index, known, linear, produ
 from kachel.dsl.nodes import find, rewrite, substitute
 from kachel.dsl.program import Buffer
 from kachel.dsl.types import Type
-from kachel.lowering.register_tile import LONGEST_SHUFFLED_STEP
+from kachel.lowering.cost.register_tile import LONGEST_SHUFFLED_STEP
 from kachel.lowering.vector.builder import Builder, Value, element_name, shaped
 from kachel.lowering.vector.frame_access import Frame, memref
 from kachel.lowering.vector.lanes import is_register, varies

@@ -7,7 +7,7 @@ taken from touching memory or raising.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kachel.dialect.kernel import Check, Load
 from kachel.dialect.operations import DOT, spelling
@@ -35,6 +35,8 @@ class Active:
     lane: Index | None = None
     count: Expr | None = None
     mask: Value | None = None
+    outer: Active | None = field(default=None, compare=False)
+    """The lanes before the last test narrowed them. What was computed there holds here."""
 
     @property
     def lanes(self) -> int:
@@ -59,7 +61,7 @@ class Values:
         self.done = {}
 
     def under(self, where: Active, test: Value) -> Active:
-        return replace(where, mask=self.builder.both(where.mask, test))
+        return replace(where, mask=self.builder.both(where.mask, test), outer=where)
 
     def mask(self, where: Active) -> Value | None:
         """The mask of a vector access."""
@@ -79,9 +81,14 @@ class Values:
         return name
 
     def __call__(self, node: Expr, where: Active) -> Value:
-        if (value := self.done.get((node, where))) is None:
+        if (value := self.earlier(node, where)) is None:
             value = self.done[node, where] = self.compute(node, where)
         return value
+
+    def earlier(self, node: Expr, where: Active | None) -> Value | None:
+        while where and (node, where) not in self.done:
+            where = where.outer
+        return self.done[node, where] if where else None
 
     def compute(self, node: Expr, where: Active) -> Value:
         builder = self.builder
@@ -120,7 +127,7 @@ class Values:
         seen, stack = set(), [node]
         while stack:
             part = stack.pop()
-            if part in seen or part.is_name or (part, where) in self.done:
+            if part in seen or part.is_name or self.earlier(part, where):
                 continue
             if isinstance(part, Check) or (isinstance(part, Load) and part.indices):
                 return False
@@ -188,7 +195,7 @@ class Values:
             lanes = max(operand.lanes for operand in operands)
             operands = [builder.spread(operand, lanes) for operand in operands]
             text = operation(name, list(map(str, operands)), operands[0].mlir, "")
-            return builder.guarded(where.mask, text, node.type, lanes, operands)
+            return builder.guarded(where.mask, text, node.type, lanes, operands, is_slow=True)
         return builder.op(name, *operands, type=node.type)
 
     def dot(self, operands: list[Value], lanes: int) -> Value:

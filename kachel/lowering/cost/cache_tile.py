@@ -1,0 +1,111 @@
+"""Choose the tiles that threads take and caches hold, and with them all else about a group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kachel.dsl.expr import Index
+from kachel.hardware import Hardware
+from kachel.lowering.cost.machine import FORK_CYCLES, WAYS, budget, home_level, makespan, overlapped
+from kachel.lowering.cost.operands import Operand
+from kachel.lowering.cost.register_choice import best_tiles
+from kachel.lowering.cost.register_tile import RegisterTile
+from kachel.lowering.cost.search import descend
+from kachel.lowering.cost.supply import Packing, Supplier, Supply, Task
+from kachel.lowering.cost.work import Work
+
+_TASK_CYCLES = 150
+
+
+@dataclass(frozen=True)
+class Tiling:
+    work: Work
+    registers: RegisterTile
+    parallel: tuple[Index, ...]
+    serial: tuple[Index, ...]
+    """With `parallel`, the order of the loops."""
+    sizes: dict[Index, int]
+    packing: dict[Operand, Packing]
+    threaded: bool
+    cycles: float
+
+
+def choose(work: Work, cores: int, ahead: Mapping[Operand, float], hardware: Hardware) -> Tiling:
+    """`ahead` is as for `Supplier`."""
+    best: Tiling | None = None
+    for compute, registers in best_tiles(work, hardware):
+        if best and compute / cores > best.cycles:
+            break
+        supplier = Supplier(work, registers, ahead, hardware)
+        is_large = compute + supplier.traffic > 2 * FORK_CYCLES
+        for team in sorted({1, cores if is_large else 1}):
+            tiling = _search(supplier, compute, team)
+            best = tiling if not best or tiling.cycles < best.cycles else best
+    assert best
+    return best
+
+
+def _search(supplier: Supplier, compute: float, cores: int) -> Tiling:
+    work, registers = supplier.work, supplier.registers
+    # Only the outermost serial axis is cut, which keeps the order of a sum.
+    blocked = [
+        axis
+        for axis in supplier.serial[:1]
+        if work.accumulates and (registers.step(axis) == 1 or axis is registers.vector)
+    ]
+    axes = [axis for axis in (*work.parallel, *blocked) if axis not in work.unrolled]
+    options = {axis: _even_cuts(work.extents[axis], registers.step(axis), cores) for axis in axes}
+    largest, smallest = ({axis: options[axis][end] for axis in axes} for end in (0, -1))
+    starts = [largest]
+    for axis in (axis for axis in blocked if axis in options):
+        # Few rows at a time make long runs of an operand that is read across its rows.
+        few = next((size for size in options[axis] if size <= WAYS), smallest[axis])
+        starts += [{**smallest, axis: largest[axis]}, {**largest, axis: few}]
+
+    def tiling(sizes: dict[Index, int]) -> Tiling:
+        return _evaluate(supplier, {**work.extents, **sizes}, compute, cores)
+
+    return tiling(descend(options, starts, lambda sizes: tiling(sizes).cycles))
+
+
+def _even_cuts(extent: int, step: int, cores: int) -> list[int]:
+    """Sizes that are whole register tiles, largest first."""
+    units = -(-extent // step)
+    parts = {base << shift for base in (1, 3, cores) for shift in range(units.bit_length() + 1)}
+    return sorted({-(-units // part) * step for part in parts}, reverse=True)
+
+
+def _evaluate(supplier: Supplier, sizes: dict[Index, int], compute: float, cores: int) -> Tiling:
+    work, hardware, extents = supplier.work, supplier.hardware, supplier.work.extents
+    box = {axis: min(size, extents[axis]) for axis, size in sizes.items()}
+    tasks = math.prod([-(-extents[axis] // box[axis]) for axis in work.parallel])
+    whole_tasks = math.prod([extents[axis] / box[axis] for axis in work.parallel])
+    blocks = math.prod([-(-extents[axis] // box[axis]) for axis in work.serial])
+    task = Task(box, blocks, compute / whole_tasks, cores)
+
+    def burden(supply: Supply) -> float:
+        return overlapped(task.compute, supply.fetch) + supply.delay + supply.ahead * cores / tasks
+
+    supplies = {operand: min(supplier.ways(operand, task), key=burden) for operand in work.operands}
+    _, *costs = zip(Supply(None, 0, 0, 0), *supplies.values(), strict=True)
+    fetch, delay, resident, ahead = map(sum, costs)
+    delay += _TASK_CYCLES * (blocks - 1 / tasks)
+    if blocks > 1:  # The sums go through memory, and so does all that comes before and after.
+        results = math.prod([box[axis] for axis in work.parallel]) * work.element_bytes
+        resident += results
+        delay += (blocks + 2) * 4 * results / hardware.vector.bytes
+    each = overlapped(task.compute, fetch) + delay
+    each *= max(1, resident / budget(home_level(hardware))) ** 0.5
+    total = each * whole_tasks + (tasks - whole_tasks) * (each - task.compute) / 2
+    return Tiling(
+        work,
+        supplier.registers,
+        supplier.parallel,
+        supplier.serial,
+        sizes,
+        {operand: supply.packing for operand, supply in supplies.items() if supply.packing},
+        threaded=cores > 1 and tasks > 1,
+        cycles=ahead + makespan(tasks, each, total, cores) + FORK_CYCLES * (cores > 1),
+    )

@@ -1,0 +1,110 @@
+"""The vector axes and register tiles worth considering for a group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from itertools import permutations
+
+from kachel.dsl.expr import Index
+from kachel.hardware import Hardware
+from kachel.lowering.cost.operands import Extents
+from kachel.lowering.cost.register_tile import RegisterTile, cycles
+from kachel.lowering.cost.work import Work
+
+_MOST_ROWS = 16
+_MOST_UNROLLED_TAPS = 9
+_MOST_ARITHMETIC = 256
+"""In one unrolled step, to keep code small."""
+
+
+def best_tiles(work: Work, hardware: Hardware) -> list[tuple[float, RegisterTile]]:
+    """For each possible vector axis, the cheapest tiles and their cycles. The cheapest comes first.
+
+    Tiles of other widths that cost about the same are kept, as they may need less from memory.
+    """
+    axes = () if work.obstacle else work.parallel + work.serial * work.regroups
+    best = []
+    for vector in (*(axis for axis in reversed(axes) if axis not in work.unrolled), None):
+        widths: dict[int, tuple[float, RegisterTile]] = {}
+        for tile in _candidates(work, vector, hardware):
+            cost = cycles(work, tile, work.extents, hardware)
+            if tile.width not in widths or cost < widths[tile.width][0]:
+                widths[tile.width] = cost, tile
+        ranked = sorted(widths.values(), key=lambda item: item[0])[:3]
+        best += [item for item in ranked if item[0] <= 1.03 * ranked[0][0]]
+    return sorted(best, key=lambda item: item[0])
+
+
+def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterator[RegisterTile]:
+    extents = work.extents
+    fixed = {axis: extents[axis] for axis in extents if axis in work.unrolled}
+    if vector is None:
+        yield RegisterTile(None, 1, fixed)
+        return
+    enough = 1 << (vector.stop.interval[1] - 1).bit_length()
+    lanes = max(2, min(hardware.vector.bytes // work.element_bytes, enough))
+    vectors = -(-extents[vector] // lanes)
+    rows = [a for a in work.parallel if a is not vector and a not in fixed and extents[a] > 1]
+    if fixed or not work.accumulates:
+        for counts in _plain_counts(work, vector, vectors, lanes, rows):
+            yield RegisterTile(vector, lanes, {**fixed, **counts})
+        return
+    most = max(
+        1, min(hardware.vector.registers - 2, _MOST_ARITHMETIC // (work.main.arithmetic or 1))
+    )
+    for count in sorted({min(count, vectors, most) for count in (1, 2, 3, 4, 5, 6, 8)}):
+        room = min(_MOST_ROWS, max(1, (most - count + 1) // count))
+        for counts in _row_counts(rows, extents, room, 4 * (vector in work.serial)):
+            for taps in _tap_counts(work, vector, counts):
+                yield RegisterTile(vector, lanes, {**counts, vector: count, **taps})
+
+
+def _plain_counts(
+    work: Work, vector: Index, vectors: int, lanes: int, rows: list[Index]
+) -> Iterator[dict[Index, int]]:
+    """With no sums to hold, unrolling only hides the latency of a loop, or transposes stores."""
+    yield {vector: 1}
+    size = sum(part.arithmetic // part.repeats + 1 for part in work.parts)
+    if work.main.repeats > 1 and size < 16:
+        yield {vector: min(4, vectors)}
+    for axis in rows if not work.serial or work.accumulates else ():
+        if any(operand.is_target and operand.access.step(axis) == 1 for operand in work.operands):
+            yield {vector: 1, axis: min(lanes, work.extents[axis])}
+
+
+def _row_counts(
+    rows: list[Index], extents: Extents, room: int, side: int
+) -> Iterator[dict[Index, int]]:
+    """Ways to spend `room` rows of registers. `side` asks for tiles about that wide as well."""
+
+    def even(axis: Index, most: int) -> int:
+        return -(-extents[axis] // -(-extents[axis] // most))
+
+    yield {}
+    for axis in rows:
+        limits = {room, max(1, room - 1), max(1, room // 2), max(1, room // 3)}
+        for count in sorted({min(room, extents[axis]), *(even(axis, most) for most in limits)}):
+            yield {axis: count}
+    for inner, outer in permutations(rows, 2):
+        for count in {extents[inner], min(side, extents[inner])}:
+            if 1 < count <= room // 2:
+                yield {outer: even(outer, room // count), inner: count}
+
+
+def _tap_counts(work: Work, vector: Index, rows: Extents) -> Iterator[dict[Index, int]]:
+    """Unrolling the short axis of a window lets neighbouring rows share their loads."""
+    yield {}
+    if vector in work.serial:
+        return
+    short = [a for a in work.serial if not a.stop.names and work.extents[a] <= _MOST_UNROLLED_TAPS]
+    choices = [short]
+    if (
+        len(short) < len(work.serial)
+        or math.prod(map(work.extents.__getitem__, short)) > _MOST_UNROLLED_TAPS
+    ):
+        windows = (c for o in work.main.operands if vector in o.axes for c in o.coordinates)
+        choices = [[a for a in short if a in window] for window in windows if window.keys() & rows]
+    for axes in choices:
+        if axes and work.may_unroll(frozenset(axes)):
+            yield {axis: work.extents[axis] for axis in axes}

@@ -1,0 +1,141 @@
+"""The loops that carry out the tiling of one group."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from kachel.dialect.kernel import REGISTERS, Alloc, Generic, Kind, Load, join, loops, redirect
+from kachel.dsl.expr import Index, index, maximum
+from kachel.dsl.nodes import Node, names_in, rewrite, substitute
+from kachel.dsl.program import Body, Buffer, Parallel
+from kachel.hardware import Hardware
+from kachel.lowering.cost.cache_tile import Tiling
+from kachel.lowering.cost.loop_order import has_panels
+from kachel.lowering.cost.operands import Operand
+from kachel.lowering.cost.supply import Packing
+from kachel.lowering.fuse import accumulates_in_place
+from kachel.lowering.packing import Range, pack
+from kachel.lowering.prefetch import Prefetcher
+from kachel.lowering.simplify import runs_once, simplified
+
+Members = tuple[Generic, ...]
+
+
+class Nest:
+    """Builds this:
+
+    for each task:                        on threads, if that pays
+        what comes before the main part   only if that is split off
+        for each block of its serial axis:
+            copies of packed operands
+            for each register tile: the main part, with the others unless it is split off
+        what comes after it
+
+    `plan` schedules statements that are added inside a task, given those around them.
+    """
+
+    def __init__(
+        self, tiling: Tiling, hardware: Hardware, plan: Callable[[Body, Body], Body]
+    ) -> None:
+        self.tiling, self.work, self.registers = tiling, tiling.work, tiling.registers
+        self.hardware, self.plan = hardware, plan
+        cut = filter(self.is_cut, tiling.parallel + tiling.serial)
+        self.tiles = {a: Index(f"{a.name}.tile", a.stop, index(tiling.sizes[a])) for a in cut}
+        self.ranges = {axis: Range.whole(axis) for axis in self.work.main.generic.axes}
+        self.ranges |= {axis: Range(tile, tile.length) for axis, tile in self.tiles.items()}
+
+    def is_cut(self, axis: Index) -> bool:
+        """A dynamic axis is cut even if its typical extent is one tile, where size matters."""
+        size = self.tiling.sizes[axis]
+        if size < self.work.extents[axis]:
+            return True
+        grows = axis.stop.interval[1] > 2 * size and size % self.registers.step(axis) == 0
+        matters = self.tiling.threaded or Packing.EACH_TILE in self.tiling.packing.values()
+        return grows and matters and axis in self.work.parallel
+
+    def build(
+        self,
+        names: Mapping[Operand, str],
+        ahead: Mapping[Operand, Load],
+        private: frozenset[Buffer],
+    ) -> Body:
+        """`names` are for the copies to make here, and `ahead` has those that are made already."""
+        own = {o: pack(name, o, self.tiling, self.ranges) for o, name in names.items()}
+        packed = {**ahead, **{operand: element for operand, (element, _) in own.items()}}
+        copies = tuple(statement for _, statements in own.values() for statement in statements)
+        allocs, (before, main, after) = self.shrink(self.segments(packed), private)
+        around = (*allocs, Parallel(tuple(self.tiles.values()), ()))
+        blocks = [self.tiles[axis] for axis in self.tiling.serial if axis in self.tiles]
+        body = (
+            *allocs,
+            *self.plan(self.on_task(before), around),
+            *loops(blocks, (*self.plan(copies, around), *self.register_tiles(main))),
+            *self.plan(self.on_task(after), around),
+        )
+        tasks = tuple(self.tiles[axis] for axis in self.tiling.parallel if axis in self.tiles)
+        return (Parallel(tasks, body),) if self.tiling.threaded and tasks else loops(tasks, body)
+
+    def segments(self, packed: Mapping[Operand, Load]) -> list[Members]:
+        """The members before, in and after the register tiles. They read the packed copies.
+
+        The main part is split off if its sums do not last from start to end in their lanes.
+        """
+        members = [part.generic for part in self.work.parts]
+        at = self.work.parts.index(self.work.main)
+        prefetcher = Prefetcher(self.tiling, self.tiles, self.hardware)
+        elements: dict[Node, Node] = {operand.value: element for operand, element in packed.items()}
+        body = rewrite(members[at].body, elements.get)
+        members[at] = members[at].but(body=(*prefetcher.operands(packed), *body))
+        if any(axis in self.tiles or axis is self.registers.vector for axis in self.work.serial):
+            return [tuple(members[:at]), (members[at],), tuple(members[at + 1 :])]
+        if not members[0].serial:
+            members[0] = members[0].but(body=(*prefetcher.results(), *members[0].body))
+        return [(), tuple(members), ()]
+
+    def shrink(
+        self, segments: list[Members], private: frozenset[Buffer]
+    ) -> tuple[Body, list[Members]]:
+        """Cut private buffers down to a task, or to registers if only register tiles use them."""
+        axes = sorted(self.tiling.parallel, key=lambda axis: axis is self.registers.vector)
+        shape = tuple(maximum(self.ranges[axis].length, 0) for axis in axes)
+        position = tuple(axis - self.ranges[axis].start for axis in axes)
+        outside = names_in([segments[0], segments[2]])
+        smaller = {
+            buffer: buffer.but(shape=shape, level=None if buffer in outside else REGISTERS)
+            for buffer in sorted(private, key=lambda buffer: buffer.name)
+        }
+        moves = {old: (lambda _, new=new: Load(new, position)) for old, new in smaller.items()}
+        return tuple(map(Alloc, smaller.values())), [redirect(each, moves) for each in segments]
+
+    def on_task(self, members: Members) -> Body:
+        ranges = {axis: self.ranges[axis] for axis in self.work.parallel}
+        return simplified(tuple(_restricted(member, ranges) for member in join(members)))
+
+    def register_tiles(self, members: Members) -> Body:
+        """Panels are only affine within one register tile, so they need its loops spelled out."""
+        registers, ranges, steps = self.registers, dict(self.ranges), []
+        if any(has_panels(operand, self.work, registers) for operand in self.tiling.packing):
+            for axis in self.tiling.parallel:
+                step = Index(f"{axis.name}.step", ranges[axis].length, index(registers.step(axis)))
+                if not runs_once(step):
+                    ranges[axis] = Range(ranges[axis].start + step, step.length)
+                    steps.append(step)
+        return loops(steps, join(_restricted(self.scheduled(member), ranges) for member in members))
+
+    def scheduled(self, member: Generic) -> Generic:
+        """Serial axes go innermost, except those that move the target, as in a scatter."""
+        parallel, serial = self.tiling.parallel, self.tiling.serial
+        if set(member.serial) != set(serial) or Kind.ORDERED in member.kinds:
+            serial = member.serial
+        order = parallel + serial if accumulates_in_place(member) else serial + parallel
+        ordered = member.but(
+            axes=order, kinds=tuple(member.kinds[member.axes.index(a)] for a in order)
+        )
+        return ordered.but(schedule=self.registers.schedule(ordered))
+
+
+def _restricted(generic: Generic, ranges: Mapping[Index, Range]) -> Generic:
+    parts = {axis: ranges.get(axis) or Range.whole(axis) for axis in generic.axes}
+    axes = {axis: Index(axis.name, part.length) for axis, part in parts.items()}
+    body = substitute(generic.body, {axis: parts[axis].start + new for axis, new in axes.items()})
+    return generic.but(axes=tuple(axes.values()), body=body)
