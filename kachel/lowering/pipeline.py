@@ -31,6 +31,7 @@ from kachel.lowering.simplify import simplify
 from kachel.lowering.tile_sizes import solve_tile_sizes
 from kachel.lowering.tiler import Tiled, tile
 from kachel.lowering.to_llvm import to_llvm
+from kachel.lowering.vector.flatten import flatten
 from kachel.lowering.vector.unroll import unroll
 from kachel.lowering.vector.vectorise import vectorise
 
@@ -108,7 +109,7 @@ class Lowering:
     @cached_property
     @deep_recursion()
     def _vector_text(self) -> str:
-        loops = give_up_after_faults(unroll(self._planned))
+        loops = give_up_after_faults(unroll(flatten(self._planned)))
         return vectorise(loops, lay_out(self._planned), self.hardware.isa, self._out_of_memory)
 
     def _out_of_memory(self, buffer: Buffer) -> int:

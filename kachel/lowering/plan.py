@@ -10,7 +10,7 @@ from typing import Any
 from kachel.dialect.kernel import Kernel, Store, indices_of, walk
 from kachel.dsl.expr import Apply
 from kachel.dsl.nodes import find
-from kachel.dsl.program import Parallel
+from kachel.dsl.program import Parallel, Statement
 from kachel.hardware import Hardware, Level
 from kachel.lowering.cost.cache_tile import Tiling
 from kachel.lowering.estimate import Sizes, loop_indices, operations, trips, typical, whole_trips
@@ -150,7 +150,9 @@ def _statement(tiling: Tiling, values: Sizes) -> StatementPlan:
 
 
 def _cores(kernel: Kernel, hardware: Hardware, values: Sizes) -> Cores:
-    threaded = [loop for loop, _ in walk(kernel.body) if isinstance(loop, Parallel)]
+    threaded: list[Statement] = [
+        loop for loop, _ in walk(kernel.body) if isinstance(loop, Parallel)
+    ]
     candidates = threaded or [statement for statement in kernel.body if indices_of(statement)]
     if not candidates:
         return Cores(1, 1, 1)

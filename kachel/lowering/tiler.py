@@ -143,7 +143,7 @@ class _Tiler:
 
 
 def _may_go_ahead(operand: Operand, work: Work, place: _Place) -> bool:
-    """Whether an operand can be computed before all loops, into about as much room as its source."""
+    """Whether an operand can be computed before all loops, in about the room of its source."""
     outermost, used = place.around[:1], place.loops_of(operand)
     if not operand.coordinates or operand.has_window or find(operand.value, Check):
         return False

@@ -9,7 +9,7 @@ from kachel.ops.arguments import Shape, three_axes
 from kachel.ops.conv_shapes import Layer
 
 _MOST_TERMS = 2048
-"""Winograd's error grows with the root of the terms summed: here it is 1e-5 of the largest output."""
+"""Winograd's error grows with the root of the terms summed. Here it is 1e-5 of the largest."""
 _FEWEST_CHANNELS = 8
 """With fewer, the transforms cost more than they save, and planning them is wasted."""
 

@@ -89,9 +89,10 @@ def _evaluate(supplier: Supplier, sizes: dict[Index, int], compute: float, cores
         return overlapped(task.compute, supply.fetch) + supply.delay + supply.ahead * cores / tasks
 
     supplies = {operand: min(supplier.ways(operand, task), key=burden) for operand in work.operands}
-    _, *costs = zip(Supply(None, 0, 0, 0), *supplies.values(), strict=True)
-    fetch, delay, resident, ahead = map(sum, costs)
-    delay += _TASK_CYCLES * (blocks - 1 / tasks)
+    chosen = supplies.values()
+    fetch, ahead = sum([s.fetch for s in chosen]), sum([s.ahead for s in chosen])
+    delay = sum([s.delay for s in chosen]) + _TASK_CYCLES * (blocks - 1 / tasks)
+    resident = sum([s.resident for s in chosen])
     if blocks > 1:  # The sums go through memory, and so does all that comes before and after.
         results = math.prod([box[axis] for axis in work.parallel]) * work.element_bytes
         resident += results

@@ -107,7 +107,7 @@ class _Body:
         self.inside = {o: self.registers(o) for o in part.operands if o not in self.outside}
 
     def step_cycles(self) -> float:
-        """One step along the serial axes: the tightest of the limits, and a little of the others."""
+        """One step along the serial axes: the tightest limit, and a little of the others."""
         work, unit, levels = self.work, self.hardware.vector, self.hardware.levels
         arithmetic = self.part.arithmetic * self.copies * (work.density if self.serial else 1)
         loads, streamed = 4.0 * self.spills() * self.copies / self.results, 0.0

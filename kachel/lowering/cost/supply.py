@@ -113,7 +113,7 @@ class Supplier:
         return 4 if is_crowded(access, tile) else 0.5
 
     def in_place(self, access: Access, box: Extents, *, is_reused: bool) -> tuple[float, float]:
-        """If an operand is read where it lies: a factor on its fetch, and the share of compute lost.
+        """For an operand read where it lies: a factor on its fetch, and the share of time lost.
 
         What counts is the rows that one register tile walks over.
         """

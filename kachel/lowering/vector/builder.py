@@ -73,6 +73,10 @@ class Builder:
         """A name for something that is defined here."""
         return Value(self.names.new(label), type, lanes, self.depth)
 
+    def token(self) -> Value:
+        """Something with no value, that whatever uses it must come after."""
+        return Value(f"token{next(self.numbers)}", Type.BOOL, 0, self.depth)
+
     def line(self, text: str) -> None:
         self.scopes[-1].lines.append(text)
 
@@ -120,6 +124,10 @@ class Builder:
         text = f"arith.constant dense<[{items}]> : {shaped(element_name(type), len(numbers))}"
         return self.emit(text, type, len(numbers), (), label="cst")
 
+    def prefix(self, count: int, lanes: int) -> Value:
+        """The mask of the first lanes."""
+        return self.vector([lane < count for lane in range(lanes)], Type.BOOL)
+
     def spread(self, value: Value, lanes: int) -> Value:
         if value.lanes or not lanes:
             return value
@@ -138,6 +146,10 @@ class Builder:
             name, list(map(str, spread)), spread[0].mlir, shaped(element_name(type), lanes)
         )
         return self.emit(text, type, lanes, spread)
+
+    def convert(self, value: Value, type: Type) -> Value:
+        """Between `index` and an integer, if the types differ."""
+        return value if value.type is type else self.op("arith.index_cast", value, type=type)
 
     def select(self, test: Value, then: Value, otherwise: Value) -> Value:
         lanes = max(test.lanes, then.lanes, otherwise.lanes)

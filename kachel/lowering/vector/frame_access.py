@@ -129,7 +129,9 @@ class Frame:
         if buffer.role is not Role.LOCAL:
             return self.slot(self.slots[buffer.name], "!llvm.ptr")
         if buffer.name in self.heap:
-            return self.heap[buffer.name]
+            address = self.heap[buffer.name]
+            text = f"llvm.inttoptr {address} : i64 to !llvm.ptr"
+            return self.builder.emit(text, Type.I64, 0, [address] * bool(address.depth))
         space, offset = self.arena.addresses[buffer.name]
         if space is Space.THREAD:
             start = self.thread_part(self.thread)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import count
+from typing import Any
 
 from kachel.dialect.kernel import (
     REGISTERS,
@@ -13,48 +14,25 @@ from kachel.dialect.kernel import (
     Check,
     Generic,
     Kernel,
+    Kind,
     Load,
     Prefetch,
     Schedule,
     Store,
     accesses,
-    address,
     groups,
     indices_of,
-    load,
     map_bodies,
     redirect,
-    strides_of,
     update_of,
     walk,
 )
-from kachel.dsl import bounds
-from kachel.dsl.expr import (
-    ONE,
-    TRUE,
-    ZERO,
-    Apply,
-    Const,
-    Expr,
-    Index,
-    Sum,
-    apply,
-    cast,
-    ceil_div,
-    const,
-    identity_of,
-    index,
-    known,
-    linear,
-    minimum,
-)
-from kachel.dsl.nodes import Node, find, map_children, rewrite, substitute
+from kachel.dsl.expr import ONE, TRUE, Const, Expr, Index, apply, identity_of, index, known, minimum
+from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Body, Buffer, For, If, Statement
-from kachel.dsl.types import Type
-from kachel.lowering.heap import is_on_heap
 from kachel.lowering.vector.lanes import Across, Lanes
+from kachel.lowering.vector.tails import cover, when
 
-_MOST_CASES = 3
 _MOST_TABLE_STEPS = 16
 
 
@@ -65,61 +43,32 @@ def unroll(kernel: Kernel) -> Kernel:
     After:   for m step 2, n step 16: a = y[m, n + lane]; b = y[m + 1, n + lane]
                  for k: a += x[m, k] * w[k, n + lane]; b += x[m + 1, k] * w[k, n + lane]
                  y[m, n + lane] = a; y[m + 1, n + lane] = b
-
-    Every buffer now has one axis, so a subscript is an offset.
     """
-    names = count()
+    numbers = count()
 
     def block(body: Body) -> Iterator[Statement]:
         for item in groups(body):
             if isinstance(item, tuple):
-                yield from _Group(item, lambda label: f"{label}.u{next(names)}").loops()
+                yield from _Group(item, lambda label: f"{label}.u{next(numbers)}").loops()
             elif not (isinstance(item, Alloc) and item.buffer.level == REGISTERS):
                 yield map_bodies(item, block)
 
-    return kernel.with_body(block(rewrite(kernel.body, _flattened)))
-
-
-def _flattened(node: Node) -> Node | None:
-    if isinstance(node, Buffer) and node.shape:
-        if node.level == REGISTERS:
-            return node.but(shape=(), strides=())
-        node = map_children(node, lambda child: rewrite(child, _flattened))
-        assert isinstance(node, Buffer)
-        return node.but(shape=(_length(node),), strides=(ONE,))
-    if isinstance(node, Prefetch):
-        return Prefetch(rewrite(node.buffer, _flattened), (rewrite(address(node), _flattened),))
-    if isinstance(node, Load | Store) and node.indices:
-        buffer = rewrite(node.buffer, _flattened)
-        offset = (rewrite(address(node), _flattened),) if buffer.shape else ()
-        return (
-            load(buffer, offset)
-            if isinstance(node, Load)
-            else Store(buffer, offset, rewrite(node.value, _flattened))
-        )
-    return None
-
-
-def _length(buffer: Buffer) -> Expr:
-    if buffer.role == "local" and is_on_heap(buffer):  # In floats, a huge size does not wrap.
-        extents = (cast(extent, Type.F64) for extent in buffer.shape)
-        size = reduce(lambda left, right: apply("mul", left, right), extents)
-        return cast(apply("min", size, const(2**56, Type.F64)), Type.INDEX)
-    pairs = zip(buffer.shape, strides_of(buffer), strict=True)
-    return linear((((extent - 1) * stride, 1) for extent, stride in pairs), 1)
+    return kernel.with_body(block(kernel.body))
 
 
 @dataclass(frozen=True)
 class _Point:
     """One copy of a body."""
 
-    values: dict[Node, Node]
+    values: dict[Any, Any]
     """What stands for each axis and each private scalar."""
     count: Expr | None = None
     """The number of lanes in use, once the vector axis has a value."""
+    vector: int = 0
+    """Which of the tile's vectors along that axis it is."""
 
 
-Rest = Callable[[list[_Point]], Iterator[Statement]]
+Points = list[_Point]
 
 
 class _Group:
@@ -139,177 +88,147 @@ class _Group:
         first = self.members[0]
         shared = first.axes[: max(map(first.axes.index, first.parallel), default=-1) + 1]
 
-        def tile(points: list[_Point]) -> Iterator[Statement]:
-            private = [b for b in find(self.members, Buffer) if b.level == REGISTERS]
+        def tile(points: Points) -> Iterator[Statement]:
+            private = [buffer for buffer in find(self.members, Buffer) if buffer.level == REGISTERS]
             points = yield from self.declare(private, points)
             for member in self.members:
                 yield from self.member(member, member.axes[len(shared) :], points)
 
         return self.nest(shared, [_Point({})], tile)
 
+    def scalar_like(self, buffer: Buffer) -> Buffer:
+        return Buffer(self.fresh(buffer.label), buffer.type, ())
+
     def declare(
-        self, scalars: Sequence[Buffer], points: list[_Point]
-    ) -> Generator[Statement, None, list[_Point]]:
+        self, scalars: Sequence[Buffer], points: Points
+    ) -> Generator[Statement, None, Points]:
         """Give each point its own copy of some scalars."""
         result = []
         for point in points:
-            own = {scalar: Buffer(self.fresh(scalar.label), scalar.type, ()) for scalar in scalars}
+            own = {scalar: self.scalar_like(scalar) for scalar in scalars}
             yield from map(Alloc, own.values())
             result.append(replace(point, values={**point.values, **own}))
         return result
 
-    # Loops
-
-    def nest(self, axes: Sequence[Index], points: list[_Point], rest: Rest) -> Iterator[Statement]:
-        """Loops over whole tiles, each followed by code for what is left of its axis."""
+    def nest(
+        self, axes: Sequence[Index], points: Points, inside: Callable[[Points], Iterator[Statement]]
+    ) -> Iterator[Statement]:
         if not axes:
-            yield from rest(points)
-            return
-        axis, step = axes[0], self.steps[axes[0]]
+            return inside(points)
+        axis = axes[0]
 
         def piece(start: Expr, length: Expr) -> Body:
-            return tuple(self.nest(axes[1:], self.spread(axis, start, length, points), rest))
+            return tuple(self.nest(axes[1:], self.spread(axis, start, length, points), inside))
 
-        def repeat(start: Expr, times: Expr, size: int, length: Callable[[Expr], Expr]) -> Body:
-            if bounds.span_of(times)[1] <= 0:
-                return ()
-            if bounds.span_of(times)[1] == 1:
-                return _when(apply("lt", ZERO, times), piece(start, length(start)))
-            number = Index(self.fresh(axis.label), times)
-            return (For(number, piece(start + number * size, length(start + number * size))),)
+        lanes = self.lanes if axis is self.vector else 1
+        return iter(
+            cover(axis.stop, self.steps[axis], lanes, piece, partial(self.fresh, axis.label))
+        )
 
-        stop = axis.stop
-        cases = _possible_values(stop)
-        if cases and max(cases) <= step and step > 1:
-            yield from _switch(stop, {case: piece(ZERO, index(case)) for case in cases if case > 0})
-            return
-        yield from repeat(ZERO, stop // step, step, lambda _: index(step))
-        if step == 1:
-            return
-        left = apply("max", stop, ZERO) % step
-        if cases:
-            lefts = sorted({case % step for case in cases if case > 0} - {0})
-            yield from _switch(left, {n: piece(stop - n, index(n)) for n in lefts})
-        elif axis is self.vector:
-            times, lanes = ceil_div(left, self.lanes), self.lanes
-            yield from repeat(stop - left, times, lanes, lambda start: minimum(lanes, stop - start))
-        else:
-            for size in (1 << shift for shift in reversed(range((step - 1).bit_length()))):
-                yield from repeat(stop - left, left // size, size, lambda _, n=size: index(n))  # type: ignore[misc]
-                left %= size
+    def spread(self, axis: Index, start: Expr, length: Expr, points: Points) -> Points:
+        """The points of a tile. Where their order is free, it keeps the fewest values alive."""
 
-    def spread(self, axis: Index, start: Expr, length: Expr, points: list[_Point]) -> list[_Point]:
-        """The points of a tile, ordered so that the fewest values need to stay in registers."""
-        if axis is not self.vector:
-            more = [({axis: start + at}, None) for at in range(known(length) or 0)]
-        else:
-            offsets = range(0, known(length) or 1, self.lanes)
-            more = [
-                ({axis: start + at + self.lane}, minimum(self.lanes, length - at)) for at in offsets
-            ]  # type: ignore[misc]
-        pairs = [(point, extra) for extra in more for point in points]
-        if axis in self.members[0].parallel and len(more) <= len(points):
-            pairs = [(point, extra) for point in points for extra in more]
-        return [_Point({**p.values, **values}, lanes or p.count) for p, (values, lanes) in pairs]
+        def moved(point: _Point, offset: int) -> _Point:
+            if axis is not self.vector:
+                return replace(point, values={**point.values, axis: start + offset})
+            values = {**point.values, axis: start + offset + self.lane}
+            return _Point(values, minimum(self.lanes, length - offset), offset // self.lanes)
 
-    # Bodies
+        offsets = range(0, known(length) or 1, self.lanes if axis is self.vector else 1)
+        is_ordered = any(axis in member.axes_of(Kind.ORDERED) for member in self.members)
+        if is_ordered or (axis in self.members[0].parallel and len(offsets) <= len(points)):
+            return [moved(point, offset) for point in points for offset in offsets]
+        return [moved(point, offset) for offset in offsets for point in points]
 
     def member(
-        self, generic: Generic, serial: Sequence[Index], points: list[_Point]
+        self, generic: Generic, serial: Sequence[Index], points: Points
     ) -> Iterator[Statement]:
         """Run the serial axes, with the elements that they update held in registers."""
         kept = {
-            e: Buffer(self.fresh(e.buffer.label), e.type, ())
-            for e in _stationary(generic.body, serial)
+            element: self.scalar_like(element.buffer)
+            for element in _stationary(generic.body, serial)
         }
         body = redirect(generic.body, {e.buffer: lambda _, s=s: Load(s) for e, s in kept.items()})
+        loads = tuple(Store(scalar, (), element) for element, scalar in kept.items())
+        stores = tuple(Store(e.buffer, e.indices, Load(scalar)) for e, scalar in kept.items())
         points = yield from self.declare(list(kept.values()), points)
-        yield from self.jam(tuple(Store(scalar, (), e) for e, scalar in kept.items()), points)
-        if self.vector in serial:
-            yield from self.horizontal(body, serial, list(kept.values()), points)
+        yield from self.jam(loads, points)
+        if self.vector and self.vector in serial:
+            vectors = self.steps[self.vector] // self.lanes
+            yield from self.horizontal(body, serial, list(kept.values()), points, vectors)
         else:
-            yield from self.nest(serial, points, lambda points: self.jam(body, points))
-        yield from self.jam(
-            tuple(Store(e.buffer, e.indices, Load(s)) for e, s in kept.items()), points
-        )
+            yield from self.nest(serial, points, partial(self.jam, body))
+        yield from self.jam(stores, points)
 
     def horizontal(
-        self, body: Body, serial: Sequence[Index], scalars: list[Buffer], points: list[_Point]
+        self,
+        body: Body,
+        serial: Sequence[Index],
+        scalars: list[Buffer],
+        points: Points,
+        vectors: int,
     ) -> Iterator[Statement]:
         """Reduce along the lanes: a partial result for each lane of each vector, combined last."""
-        assert self.vector
-        ops = {s.buffer: update[0] for s in find(body, Store) if (update := update_of(s))}
-        vectors = range(max(1, self.steps[self.vector] // self.lanes))
-        partials: dict[Node, list[Buffer]] = {}
-        ends = []
-        for point in points:
-            for scalar in scalars:
-                own, op, type = point.values[scalar], ops[scalar], scalar.type
-                assert isinstance(own, Buffer)
-                partials[own] = [Buffer(self.fresh(scalar.label), type, ()) for _ in vectors]
-                for partial in partials[own]:
-                    yield Alloc(partial)
-                    yield Store(partial, (), identity_of(op, type))
-                total = reduce(lambda a, b: Apply(op, (a, b), type), map(Load, partials[own]))
-                ends.append(
-                    Store(own, (), Apply(op, (Load(own), Across(op, total, self.lanes)), type))
-                )
+        ops = {
+            store.buffer: update[0] for store in find(body, Store) if (update := update_of(store))
+        }
+        totals = {point.values[scalar]: ops[scalar] for point in points for scalar in scalars}
+        parts = {total: [self.scalar_like(total) for _ in range(vectors)] for total in totals}
+        for total, op in totals.items():
+            for part in parts[total]:
+                yield from (Alloc(part), Store(part, (), identity_of(op, part.type)))
 
-        def step(points: list[_Point]) -> Iterator[Statement]:
-            positions = list(dict.fromkeys(point.values[self.vector] for point in points))  # type: ignore[index]
+        def step(points: Points) -> Iterator[Statement]:
             for point in points:
-                number = positions.index(point.values[self.vector])  # type: ignore[index]
-                own = {scalar: partials[point.values[scalar]][number] for scalar in scalars}
+                own = {scalar: parts[point.values[scalar]][point.vector] for scalar in scalars}
                 # Lanes out of use must keep their partial results.
-                guarded = _when(apply("lt", self.lane, point.count or ONE), body)
+                guarded = when(apply("lt", self.lane, point.count or ONE), body)
                 yield from self.jam(guarded, [_Point({**point.values, **own}, self.lane.stop)])
 
         yield from self.nest(serial, points, step)
-        yield from ends
+        for total, op in totals.items():
+            each: list[Expr] = list(map(Load, parts[total]))
+            lanes = reduce(partial(apply, op), each)
+            yield Store(total, (), apply(op, Load(total), Across(op, lanes, self.lanes)))
 
-    def jam(self, body: Body, points: list[_Point]) -> Iterator[Statement]:
+    def jam(self, body: Body, points: Points) -> Iterator[Statement]:
         """A body at all points. They share each loop and branch that is the same for all."""
-        if any(isinstance(s, Alloc) and s.buffer.shape for s in body):
+        if any(isinstance(statement, Alloc) and statement.buffer.shape for statement in body):
             yield from (If(TRUE, substitute(body, point.values)) for point in points)
             return
         for statement in body:
             if isinstance(statement, Alloc):
                 points = yield from self.declare([statement.buffer], points)
-            elif isinstance(statement, For) and _indexes_table(statement):
-                for value in range(known(statement.index.stop) or 0):
-                    yield from self.jam(
-                        substitute(statement.body, {statement.index: index(value)}), points
-                    )
-            elif isinstance(statement, If) and (test := self.common(statement.test, points)):
-                arms = [
-                    tuple(self.jam(arm, points)) for arm in (statement.then, statement.otherwise)
-                ]
-                yield from arms[not test.value] if isinstance(test, Const) else [If(test, *arms)]
-            elif (
-                isinstance(statement, For)
-                and not statement.running
-                and self.common(statement.index.stop, points)
-            ):
-                own = substitute(statement.index, points[0].values)
-                yield For(own, tuple(self.jam(statement.body, points)))
-            elif (
-                isinstance(statement, Prefetch)
-                and len(points) > 2
-                and self.is_shared(statement, points)
-            ):
-                yield from self.jam((statement,), points[:1])
-            elif len(points) > 1 and not isinstance(statement, Store):
-                for point in points:
-                    yield from self.jam((statement,), [point])
             else:
+                yield from self.jam_one(statement, points)
+
+    def jam_one(self, statement: Statement, points: Points) -> Iterator[Statement]:
+        def at(point: _Point) -> Statement:
+            return substitute(statement, point.values)
+
+        match statement:
+            case For(loop, body) if _indexes_table(statement):
+                for value in range(known(loop.stop) or 0):
+                    yield from self.jam(substitute(body, {loop: index(value)}), points)
+            case For(loop, body, None) if self.common(loop.stop, points):
+                yield For(substitute(loop, points[0].values), tuple(self.jam(body, points)))
+            case If(test, then, otherwise) if shared := self.common(test, points):
+                if isinstance(shared, Const):
+                    yield from self.jam(then if shared.value else otherwise, points)
+                else:
+                    yield If(
+                        shared, tuple(self.jam(then, points)), tuple(self.jam(otherwise, points))
+                    )
+            case Prefetch() if len(points) > 2 and at(points[0]) is at(points[-1]):
+                yield from self.jam_one(statement, points[:1])
+            case If() | For() if len(points) > 1:
                 for point in points:
-                    own = substitute(statement, point.values)
-                    yield Lanes(self.lane, point.count, (own,)) if point.count else own
+                    yield from self.jam_one(statement, [point])
+            case _:
+                for point in points:
+                    yield Lanes(self.lane, point.count, (at(point),)) if point.count else at(point)
 
-    def is_shared(self, prefetch: Prefetch, points: list[_Point]) -> bool:
-        return substitute(prefetch, points[0].values) is substitute(prefetch, points[-1].values)
-
-    def common(self, value: Expr, points: list[_Point]) -> Expr | None:
+    def common(self, value: Expr, points: Points) -> Expr | None:
         """An expression's value, if all lanes of all points agree on it."""
         if any(isinstance(name, Buffer) and name in points[0].values for name in value.names):
             return None
@@ -317,46 +236,12 @@ class _Group:
         return None if len(values) > 1 or self.lane in (only := values.pop()).names else only
 
 
-def _when(test: Expr, body: Body) -> Body:
-    return body if test is TRUE else (If(test, body),)
-
-
-def _switch(value: Expr, cases: dict[int, Body]) -> Body:
-    result: Body = ()
-    for case, body in sorted(cases.items()):
-        test = apply("eq", value, index(case))
-        result = body if test is TRUE else (If(test, body, result),)
-    return result
-
-
-def _possible_values(value: Expr) -> set[int] | None:
-    """The few values that an extent can take: a tile of a known axis is whole, or the last."""
-    result = None
-    match value:
-        case Const():
-            result = {int(value.value)}
-        case Apply("min", (Const(), _)):
-            tile = next((i for i in find(value, Index) if i.length is value), None)
-            if tile and (stops := _possible_values(tile.stop)) and (step := known(tile.step)):
-                result = {min(stop, step) for stop in stops} | {
-                    stop % step or step for stop in stops if stop > 0
-                }
-        case Apply("floordiv" | "mod" | "max" as op, (left, Const() as right), Type.INDEX):
-            if lefts := _possible_values(left):
-                result = {known(apply(op, index(left), right)) or 0 for left in lefts}
-        case Sum(((term, factor),), offset) if terms := _possible_values(term):
-            result = {term * factor + offset for term in terms}
-    low, high = bounds.span_of(value)
-    if not result and high - max(low, 1) < _MOST_CASES and bounds.at_most(ONE, value):
-        result = set(range(max(low, 1), high + 1))
-    return result if result and len(result) <= _MOST_CASES else None
-
-
 def _indexes_table(loop: For) -> bool:
+    """Whether unrolling a short loop folds the entries of a table."""
     tables = (element for element in find(loop.body, Load) if element.buffer.values)
-    is_short = (known(loop.index.stop) or _MOST_TABLE_STEPS + 1) <= _MOST_TABLE_STEPS
+    is_short = 0 < (known(loop.index.stop) or 0) <= _MOST_TABLE_STEPS
     is_plain = loop.index.step is ONE and not loop.running
-    depth = max(len(around) for _, around in walk(loop.body)) if loop.body else 0
+    depth = max((len(around) for _, around in walk(loop.body)), default=0)
     return is_short and is_plain and depth < 4 and any(loop.index in e.names for e in tables)
 
 
@@ -364,11 +249,10 @@ def _stationary(body: Body, serial: Sequence[Index]) -> list[Load]:
     """The elements that are written, and can be read before the loops and written after them."""
     if not serial:
         return []
-    inner = {s.buffer for s in find(body, Alloc)} | {
-        i for s, _ in walk(body) for i in indices_of(s)
-    }
+    moving = {*serial, *(alloc.buffer for alloc in find(body, Alloc))}
+    moving.update(index for statement, _ in walk(body) for index in indices_of(statement))
     elements = accesses(body)
-    unsure = {
+    checked = {
         store.buffer
         for store, around in walk(body)
         if isinstance(store, Store)
@@ -378,7 +262,7 @@ def _stationary(body: Body, serial: Sequence[Index]) -> list[Load]:
     return [
         target
         for target in dict.fromkeys(store.target for store in find(body, Store))
-        if target.names.isdisjoint({*serial, *inner})
-        and target.buffer not in unsure
+        if target.names.isdisjoint(moving)
+        and target.buffer not in checked
         and sum(element.buffer is target.buffer for element in elements) == 1
     ]

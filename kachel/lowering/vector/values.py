@@ -68,7 +68,7 @@ class Values:
         if where.lane is None or where.count is None or where.count is where.lane.stop:
             return where.mask
         if (count := known(where.count)) is not None:
-            first = self.builder.vector([at < count for at in range(where.lanes)], Type.BOOL)
+            first = self.builder.prefix(count, where.lanes)
         else:
             ends = [self.narrow(end, Active(where.lane)) for end in (where.lane, where.count)]
             first = self.builder.op("arith.cmpi slt,", *ends)
@@ -158,7 +158,7 @@ class Values:
         def term(part: Expr) -> Value:
             if part is where.lane:
                 return self.builder.vector(range(where.lanes), Type.I32)
-            return self.builder.op("arith.index_cast", self(part, where), type=Type.I32)
+            return self.builder.convert(self(part, where), Type.I32)
 
         terms, offset = terms_of(node)
         return self.total(((term(part), factor) for part, factor in terms), offset, Type.I32)
@@ -177,7 +177,7 @@ class Values:
                 return builder.op(name, *(self.narrow(arg, where) for arg in node.args))
             if name in _DIVISIONS and known(node.args[1]):
                 result = builder.op(name, *(self.narrow(arg, where) for arg in node.args))
-                return builder.op("arith.index_cast", result, type=Type.INDEX)
+                return builder.convert(result, Type.INDEX)
         operands = [self(arg, where) for arg in node.args]
         if name == "arith.bitcast" and source.bytes < 4:
             return replace(operands[0], type=node.type)
@@ -247,9 +247,8 @@ class Values:
             for at, detail in enumerate(details):
                 if detail.lanes:
                     arguments[at] = f"%.detail{at}"
-                    lines.append(
-                        f"{arguments[at]} = vector.extract {detail}[%.lane] : index from {detail.mlir}"
-                    )
+                    extract = f"vector.extract {detail}[%.lane] : index from {detail.mlir}"
+                    lines.append(f"{arguments[at]} = {extract}")
         failed = builder.any(bad)
         lines.append(
             f"func.call @{FAIL}(%frame, {builder.index(node.fault)}, {commas(arguments)})"
