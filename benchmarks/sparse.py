@@ -142,7 +142,10 @@ def _with_spconv(
         arguments = features, weight, grad_out, *rules[1:]
         return spconv.indice_conv_backward(*arguments, False, submanifold)
 
-    calls = {_WHOLE: lambda: forward(build()), _FORWARD: lambda: forward(rules)}
+    calls: dict[str, Callable[[], Any]] = {
+        _WHOLE: lambda: forward(build()),
+        _FORWARD: lambda: forward(rules),
+    }
     call = calls.get(mode, gradients)
 
     def on_one_thread(_: Any) -> Array:
@@ -222,5 +225,7 @@ def families(path: Path | None = None) -> dict[str, Family]:
             (SPCONV,),
             sdk,
         ),
-        "sparse-large": Family(f"Batches of copies of {source}.", (SPCONV,), large),
+        "sparse-large": Family(
+            f"Batches of copies of {source}.", (SPCONV,), large, shows_memory=True
+        ),
     }

@@ -57,3 +57,14 @@ def test_a_wrong_result_fails_the_run_and_a_missing_peer_does_not(monkeypatch, c
     assert any(line.startswith("| right |") and " us |" in line for line in lines)
     assert any(line.startswith("| wrong | failed |") for line in lines)
     assert "Absent was left out: No module named 'no_such_peer'." in lines
+
+
+def test_both_sparse_gradients_are_checked():
+    (case,) = [case for case in run.FAMILIES["sparse"].cases if case.name.endswith("4>4 gradients")]
+    setup = case.setup()
+    contender = setup.contenders[KACHEL]()
+    run.check(KACHEL, contender, setup)
+    by_row, by_tap = contender.call()
+    for wrong in ((by_row * 1.001, by_tap), (by_row, by_tap * 1.001)):
+        with pytest.raises(AssertionError, match="Kachel is wrong"):
+            run.check(KACHEL, Contender(wrong.__iter__, contender.to_numpy), setup)
