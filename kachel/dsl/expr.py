@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, reduce
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kachel.dsl import bounds, scalars
+from kachel.dsl import algebra, bounds, scalars
 from kachel.dsl.nodes import Node, map_children
 from kachel.dsl.scalars import Number
 from kachel.dsl.types import Type
 
-_MOST_PRODUCT_TERMS = 16
+MOST_PRODUCT_TERMS = 16
 
 
 class Expr(Node):
@@ -230,100 +230,26 @@ def apply(op: str, *args: Expr, type: Type | None = None) -> Expr:
     if len(values) == len(args) and (value := scalars.compute(op, values, type)) is not None:
         return Const(value, type)
     simpler = None
-    if args[0].type is Type.INDEX:
-        simpler = _simplify_index(op, *args)
+    if args[0].type is Type.INDEX and op == "neg":
+        simpler = -args[0]
+    elif args[0].type is Type.INDEX and len(args) == 2:
+        simpler = algebra.index_arithmetic(op, *args)
     elif op in ("and", "or") and type is Type.BOOL:
-        simpler = _simplify_logic(op, *args)
+        simpler = algebra.logic(op, *args)
     return simpler or Apply(op, args, type)
-
-
-def _simplify_logic(op: str, left: Expr, right: Expr) -> Expr | None:
-    neutral = TRUE if op == "and" else FALSE
-    for one, other in ((left, right), (right, left)):
-        if isinstance(one, Const):
-            return other if one is neutral else one
-    return left if left is right else None
-
-
-def _simplify_index(op: str, left: Expr, right: Expr = ZERO) -> Expr | None:
-    match op:
-        case "add":
-            return left + right
-        case "sub":
-            return left - right
-        case "neg":
-            return -left
-        case "mul":
-            return _multiply(left, right)
-    if not (bounds.is_exact(left) and bounds.is_exact(right)):
-        return None
-    match op:
-        case "floordiv" | "mod" if isinstance(right, Const) and right.value > 0:
-            return _divide(op, left, int(right.value))
-        case "min" | "max":
-            for low, high in ((left, right), (right, left)):
-                if bounds.at_most(low, high):
-                    return low if op == "min" else high
-        case "lt" | "le":
-            if bounds.at_most(left, right, gap=op == "lt"):
-                return TRUE
-            if bounds.at_most(right, left, gap=op == "le"):
-                return FALSE
-        case "eq" | "ne":
-            if left is right or bounds.at_most(left, right, 1) or bounds.at_most(right, left, 1):
-                return const((left is right) == (op == "eq"), Type.BOOL)
-    return None
 
 
 def factors_of(term: Expr) -> list[Expr]:
     """A very long product counts as one factor: n squarings would give 2**n of them."""
     factors: list[Expr] = []
     pending = [term]
-    while pending and len(factors) <= 4 * _MOST_PRODUCT_TERMS:
+    while pending and len(factors) <= 4 * MOST_PRODUCT_TERMS:
         part = pending.pop()
         if isinstance(part, Apply) and part.op == "mul":
             pending += part.args[::-1]
         else:
             factors.append(part)
     return [term] if pending else factors
-
-
-def _multiply(left: Expr, right: Expr) -> Expr | None:
-    """Multiply out, so that `(i + 1) * S` and `S * i + S` meet."""
-    (lefts, left_offset), (rights, right_offset) = terms_of(left), terms_of(right)
-    if lefts and rights and len(lefts) * len(rights) * left.depth > _MOST_PRODUCT_TERMS**2:
-        return None
-    parts = [(left, right_offset), *((term, factor * left_offset) for term, factor in rights)]
-    for one, one_factor in lefts:
-        for other, other_factor in rights:
-            factors = sorted(factors_of(one) + factors_of(other), key=lambda term: term.digest)
-            if len(factors) > _MOST_PRODUCT_TERMS:
-                return None
-            term = reduce(lambda a, b: Apply("mul", (a, b), Type.INDEX), factors)
-            parts.append((term, one_factor * other_factor))
-    return linear(parts)
-
-
-def _divide(op: str, value: Expr, divisor: int) -> Expr | None:
-    """Take the multiples of `divisor` out: `(4 * i + j) // 4` is `i + j // 4`."""
-    terms, offset = terms_of(value)
-    whole = linear([(t, f // divisor) for t, f in terms if f % divisor == 0], offset // divisor)
-    rest = value - whole * divisor
-    for term, factor in terms_of(rest)[0]:
-        step = known(term.step) or 1 if isinstance(term, Index) else 1
-        if step > 1 and step * factor % divisor == 0:
-            number = Apply("floordiv", (term, index(step)), Type.INDEX)
-            whole, rest = whole + number * (step * factor // divisor), rest - term * factor
-    if not bounds.is_exact(rest):
-        return None
-    low, high = rest.interval
-    if low // divisor == high // divisor:
-        return whole + low // divisor if op == "floordiv" else rest - low // divisor * divisor
-    match op, rest:
-        case "floordiv", Apply("floordiv", (top, Const(int(inner)))) if 0 < inner * divisor < 2**62:
-            return whole + top // (inner * divisor)
-    part = Apply(op, (rest, index(divisor)), Type.INDEX)
-    return whole + part if op == "floordiv" else part
 
 
 def minimum(left: Expr | int, right: Expr | int) -> Expr:

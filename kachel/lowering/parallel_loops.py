@@ -26,7 +26,7 @@ from kachel.dsl.program import Body, Buffer, Parallel, Statement
 from kachel.hardware import Hardware
 from kachel.lowering.estimate import operations, size_of, trips, typical
 
-OPERATIONS_WORTH_SHARING = 1 << 18
+_OPERATIONS_WORTH_SHARING = 1 << 18
 _LONG_REDUCTION = 16
 
 
@@ -77,7 +77,7 @@ def _share(index: Index, cores: int) -> Expr:
 
 def _is_worth_sharing(loop: Parallel, hardware: Hardware) -> bool:
     merging = hardware.cores * sum(size_of(buffer) for buffer, _ in loop.accumulated)
-    return hardware.cores > 1 and operations([loop]) > OPERATIONS_WORTH_SHARING + merging
+    return hardware.cores > 1 and operations([loop]) > _OPERATIONS_WORTH_SHARING + merging
 
 
 def _shared(loop: Parallel, cores: int) -> Iterator[Statement]:

@@ -6,7 +6,7 @@ from itertools import count
 from tests.fuzz.model import EXACT, TYPES, Input, Range, Value, Variable, wide
 
 MOST_POINTS = 400_000
-SIZES = [0, 1, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 16, 17, 24, 31, 32, 33, 49, 64, 70, 129, 300, 1025]
+SIZES = [0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 49, 64, 70, 129, 300, 1025, 2100]
 
 HELPERS = """\
 TABLE = [[1, 0, -2], [0, 3, 1], [-1, 2, 0]]

@@ -1,11 +1,24 @@
 """Ways to make the planner choose what it seldom would."""
 
+import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from unittest.mock import patch
 
 from kachel import hardware
-from kachel.lowering import cache_tile, parallel_loops, register_tile, search, tiler
+from kachel.lowering import pipeline  # noqa: F401 (It imports every pass.)
+from kachel.lowering.cost import cache_tile, register_choice, register_tile, search
+
+THRESHOLDS = {
+    "FORK_CYCLES": [0],
+    "_OPERATIONS_WORTH_SHARING": [0, -(10**9)],
+    "_LEAST_BYTES": [0],
+    "_LEAST_POINTS": [0],
+    "_SCANNED_BYTES": [0, 256],
+    "_LARGEST_RESERVATION": [64, 2**26],
+    "_STRETCH": [3, 2**20, 2**20],
+}
+"""Other values for the constants that keep a transformation to large problems."""
 
 
 def random_hardware(choose):
@@ -29,17 +42,22 @@ def erratic_planner(chooser):
             options["key"] = lambda _: chooser.random()
         return min(*items, **options)
 
-    def any_cycles(*arguments, true_cycles=register_tile.cycles):
-        return true_cycles(*arguments) * chooser.lognormvariate(0, 1.5)
+    def any_cycles(*arguments):
+        return register_tile.cycles(*arguments) * chooser.lognormvariate(0, 1.5)
 
     with ExitStack() as stack:
-        for module, name, value in [
-            (register_tile, "cycles", any_cycles),
-            (cache_tile, "min", any_item),
-            (search, "min", any_item),
-            (cache_tile, "FORK_CYCLES", 0),
-            (tiler, "FORK_CYCLES", 0),
-            (parallel_loops, "OPERATIONS_WORTH_SHARING", chooser.choice([0, -(10**9)])),
-        ]:
-            stack.enter_context(patch.object(module, name, value, create=True))
+        stack.enter_context(patch.object(register_choice, "cycles", any_cycles))
+        for module in cache_tile, search:
+            stack.enter_context(patch.object(module, "min", any_item, create=True))
+        for name, values in THRESHOLDS.items():
+            value = chooser.choice(values)
+            for module in _modules_with(name):
+                stack.enter_context(patch.object(module, name, value))
         yield
+
+
+def _modules_with(name):
+    passes = [module for path, module in sys.modules.items() if path.startswith("kachel.lowering")]
+    modules = [module for module in passes if name in vars(module)]
+    assert modules, f"no pass has a constant {name}"
+    return modules

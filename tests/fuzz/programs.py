@@ -54,6 +54,14 @@ class _Writer(Expressions):
     def __init__(self, random):
         super().__init__(random)
         self.scalar_loops = self.chance(0.3)
+        kinds = [self.define] * 3 + [
+            self.update,
+            self.scatter,
+            self.scalar,
+            self.pieces,
+            self.chain,
+        ]
+        self.kinds = random.sample(kinds, self.one_of(1, 2, len(kinds)))
         self.outputs = []
         self.finished = []
         """The outputs that loops have made, for later statements to read."""
@@ -61,8 +69,7 @@ class _Writer(Expressions):
     def block(self, scope, depth):
         lines = []
         for _ in range(self.one_of(1, 1, 2, 3) if depth == 2 else self.one_of(0, 0, 1, 2)):
-            kinds = [self.define] * 3 + [self.update, self.scatter, self.scalar]
-            kinds += [self.accumulate] * bool(scope.owners) + [self.pieces, self.chain]
+            kinds = self.kinds + [self.accumulate] * bool(scope.owners)
             if depth > 0 and self.chance(0.7 if self.scalar_loops else 0.25):
                 lines += self.one_of(*[self.loop] * 5, self.branch, self.repeat)(scope, depth - 1)
             else:
@@ -153,17 +160,17 @@ class _Writer(Expressions):
         other = self.random.choice(scope.variables).name
         return self.one_of(
             self.index_input(scope, axis.count),
+            self.index_input(replace(scope, variables=(variable,)), axis.count),
             f"({variable.name} + {other}) % {axis.size}",
             f"{variable.name} // 2",
             f"{axis.size} - 1 - {variable.name}",
         )
 
     def update(self, scope, subscripts=None):
-        if not scope.writable:
-            return self.define(scope)
+        lines = [] if scope.writable else self.define(scope)
         tensor = self.random.choice(scope.writable[-3:])
         op = self.one_of("=", self.operator(tensor.type), self.operator(tensor.type))
-        return [self.assignment(tensor, scope, op, self.extra(tensor, scope), subscripts)]
+        return [*lines, self.assignment(tensor, scope, op, self.extra(tensor, scope), subscripts)]
 
     def scatter(self, scope):
         return self.update(scope, self.scattered)
@@ -219,8 +226,9 @@ class _Writer(Expressions):
         for _ in range(self.one_of(2, 2, 3)):
             value = self.contraction(type, inner, last.within(3))
             tensor = Tensor(self.name("t"), type, axes)
+            as_update = f"+= {value.text.removeprefix('sum(').removesuffix(')')}"
             lines += [_declared(tensor.name, type, [axis.size for axis in axes])]
-            lines += [f"{tensor.at(names)} = {_stored(value, type)}"]
+            lines += [f"{tensor.at(names)} {self.one_of(f'= {value}', as_update)}"]
             last = Value(tensor.at(names), value.bound)
         scope.readable.append(tensor)
         return lines

@@ -10,9 +10,8 @@ from tests.language import examples
 from tests.language.harness import fenced, integers, normal
 
 REUSED_SUM = """
-op f(x: f32[M, K], w: f32[K, N], v: f32[L]) -> (y: f32[M, N]):
-    t: f32[M, N]
-    t[m, n] = sum(x[m, k] * w[k, n] for k in K)
+op f(x: f32[M, K], w: f32[K, N], v: f32[L]) -> (t: f32[M, N], y: f32[M, N]):
+    t[m, n] += x[m, k] * w[k, n] for k in K
     y[m, n] = sum(abs(t[m, n]) * v[l] for l in L)
 """
 

@@ -218,3 +218,11 @@ def test_a_buffer_whose_size_overflows_is_refused():
     """)
     with pytest.raises(kachel.CompileError, match=r"3:5: t has 2\*\*62 elements"):
         op(normal(4), n=2**40)
+
+
+def test_the_prefetches_of_a_threaded_scatter_raise_nothing():
+    source = """
+    op f(v: f32[P], ids: i32[P]) -> (y: f32[90000]):
+        y[ids[p]] += (v[p + 3] if p + 3 < P else 2) for p in P
+    """
+    compiled(source, TWO_CORES).check(normal(100_000), integers(0, 90_000, 100_000))
