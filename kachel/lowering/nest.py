@@ -16,6 +16,7 @@ from kachel.lowering.cost.supply import Packing
 from kachel.lowering.fuse import accumulates_in_place
 from kachel.lowering.packing import Range, pack
 from kachel.lowering.prefetch import Prefetcher
+from kachel.lowering.prefetch_gathers import for_each_step, for_each_tile
 from kachel.lowering.simplify import runs_once, simplified
 
 Members = tuple[Generic, ...]
@@ -31,12 +32,10 @@ class Nest:
             for each register tile: the main part, with the others unless it is split off
         what comes after it
 
-    `plan` schedules statements that are added inside a task, given those around them.
+    `plan` schedules statements that are added inside a task.
     """
 
-    def __init__(
-        self, tiling: Tiling, hardware: Hardware, plan: Callable[[Body, Body], Body]
-    ) -> None:
+    def __init__(self, tiling: Tiling, hardware: Hardware, plan: Callable[[Body], Body]) -> None:
         self.tiling, self.work, self.registers = tiling, tiling.work, tiling.registers
         self.hardware, self.plan = hardware, plan
         cut = filter(self.is_cut, tiling.parallel + tiling.serial)
@@ -64,13 +63,12 @@ class Nest:
         packed = {**ahead, **{operand: element for operand, (element, _) in own.items()}}
         copies = tuple(statement for _, statements in own.values() for statement in statements)
         allocs, (before, main, after) = self.shrink(self.segments(packed), private)
-        around = (*allocs, Parallel(tuple(self.tiles.values()), ()))
         blocks = [self.tiles[axis] for axis in self.tiling.serial if axis in self.tiles]
         body = (
             *allocs,
-            *self.plan(self.on_task(before), around),
-            *loops(blocks, (*self.plan(copies, around), *self.register_tiles(main))),
-            *self.plan(self.on_task(after), around),
+            *self.plan(self.on_task(before)),
+            *loops(blocks, (*self.plan(copies), *self.register_tiles(main))),
+            *self.plan(self.on_task(after)),
         )
         tasks = tuple(self.tiles[axis] for axis in self.tiling.parallel if axis in self.tiles)
         return (Parallel(tasks, body),) if self.tiling.threaded and tasks else loops(tasks, body)
@@ -85,11 +83,13 @@ class Nest:
         prefetcher = Prefetcher(self.tiling, self.tiles, self.hardware)
         elements: dict[Node, Node] = {operand.value: element for operand, element in packed.items()}
         body = rewrite(members[at].body, elements.get)
-        members[at] = members[at].but(body=(*prefetcher.operands(packed), *body))
+        early = (*prefetcher.operands(packed), *for_each_step(prefetcher))
+        members[at] = members[at].but(body=(*early, *body))
         if any(axis in self.tiles or axis is self.registers.vector for axis in self.work.serial):
             return [tuple(members[:at]), (members[at],), tuple(members[at + 1 :])]
         if not members[0].serial:
-            members[0] = members[0].but(body=(*prefetcher.results(), *members[0].body))
+            early = (*prefetcher.results(), *for_each_tile(prefetcher))
+            members[0] = members[0].but(body=(*early, *members[0].body))
         return [(), tuple(members), ()]
 
     def shrink(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 
 from kachel.dialect.kernel import (
@@ -79,7 +80,7 @@ class _Tiler:
                 new = self.group(item, private.get(item, frozenset()), place)
             else:
                 new = () if item in shrunk else self.statement(item, place)
-            if self.ahead and not place.around:
+            if self.ahead and not (place.around or place.is_added):
                 ahead, self.ahead = tuple(self.ahead), []
                 result += self.added(ahead, place)
             result += new
@@ -129,10 +130,7 @@ class _Tiler:
             whole = {axis: Range.whole(axis) for axis in operand.axes}
             ahead[operand], copies = pack(name, operand, tiling, whole, place.loops_of(operand))
             self.ahead += copies
-
-        def plan(body: Body, around: Body) -> Body:
-            return self.added(body, _Place(1, place.around + around))
-
+        plan = partial(self.added, place=replace(place, cores=1))
         return Nest(tiling, self.hardware, plan).build(names, ahead, private)
 
     def share(self, operand: Operand, place: _Place) -> float:
@@ -145,7 +143,12 @@ class _Tiler:
 def _may_go_ahead(operand: Operand, work: Work, place: _Place) -> bool:
     """Whether an operand can be computed before all loops, in about the room of its source."""
     outermost, used = place.around[:1], place.loops_of(operand)
-    if not operand.coordinates or operand.has_window or find(operand.value, Check):
+    if (
+        place.is_added
+        or not operand.coordinates
+        or operand.has_window
+        or find(operand.value, Check)
+    ):
         return False
     unsettled = written(outermost) | {alloc.buffer for alloc in find(outermost, Alloc)}
     ends_early = any(isinstance(s, For) and s.running and s.index in used for s in place.around)

@@ -96,7 +96,7 @@ class Operand:
     value: Expr
     axes: frozenset[Index]
     accesses: tuple[Access, ...]
-    """At least one, that of the largest buffer first."""
+    """At least one, that of the largest buffer first and those in subscripts last."""
     arithmetic: int
     weight: int
     """How often the body uses it, loops within the body included."""
@@ -111,7 +111,8 @@ class Operand:
         arithmetic = sum(instructions(part) for part in find(value, Expr) if part not in subscripts)
         if first := as_word(value):  # LLVM makes one load of it.
             elements, arithmetic = [first], 0
-        accesses = sorted((Access.of(e, axes, sizes) for e in elements), key=lambda a: -a.size)
+        accesses = [Access.of(element, axes, sizes) for element in elements]
+        accesses.sort(key=lambda access: (access.element in subscripts, -access.size))
         used = frozenset(axis for axis in axes if axis in value.names)
         return cls(value, used, tuple(accesses), arithmetic, weight)
 

@@ -45,12 +45,16 @@ class RegisterTile:
         """Whether an operand's values are loaded again and again, so that a copy may pay."""
         others = (axis for axis in work.main.generic.axes if axis not in operand.axes)
         is_repeated = operand.has_window or any(work.extents[a] > self.step(a) for a in others)
-        return bool(operand.coordinates) and is_repeated
+        # A copy computes in vectors what the tile would compute one scalar at a time.
+        is_scalar_work = operand.arithmetic > 0 and self.vector not in (None, *operand.axes)
+        return bool(operand.coordinates) and (is_repeated or is_scalar_work)
 
     def must_pack(self, operand: Operand, work: Work) -> bool:
         """Whether a reused operand takes more than a plain load where it lies."""
         is_scattered = any(access.step(self.vector) not in (0, 1) for access in operand.accesses)
-        return (operand.arithmetic > 0 or is_scattered) and self.reuses(operand, work)
+        is_gathered = any(operand.access.step(axis) is None for axis in work.serial)
+        is_awkward = operand.arithmetic > 0 or is_scattered or is_gathered
+        return is_awkward and self.reuses(operand, work)
 
 
 def cycles(work: Work, tile: RegisterTile, extents: Extents, hardware: Hardware) -> float:

@@ -117,7 +117,8 @@ class Supplier:
 
         What counts is the rows that one register tile walks over.
         """
-        if not self.work.accumulates:
+        # Gathered rows are prefetched, however many a sum runs over.
+        if not self.work.accumulates or access.step(self.serial[-1]) is None:
             return 1, 0
         registers, nearest = self.registers, self.hardware.levels[0]
         walked = {**box, **{axis: min(box[axis], registers.step(axis)) for axis in self.parallel}}

@@ -1,0 +1,92 @@
+"""Ask early for the gathered rows of a contraction, which no hardware prefetcher can foresee."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kachel.dialect.kernel import Check, Load, Prefetch
+from kachel.dsl.expr import TRUE, ZERO, Apply, Expr, Index, maximum, minimum
+from kachel.dsl.nodes import Node, find, substitute, transform
+from kachel.dsl.program import Role
+from kachel.lowering.cost.operands import Access
+from kachel.lowering.prefetch import Prefetcher
+
+_LEAD = 32
+"""In rows."""
+_LONGEST_LEAD = 256
+_MOST_LINES = 16
+"""Of one row. The hardware follows a longer one by itself."""
+_NEVER_TRAP = frozenset({"cast", "and", "le", "lt", "add", "sub", "mul", "min", "max"})
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """`x[ids[across], along]`, where the data decide the row and `along` is contiguous."""
+
+    access: Access
+    across: Index
+    along: Index
+    start: Expr
+    per_line: int
+    lines: int
+
+    def prefetch(self, lead: int, line: Expr) -> Prefetch:
+        moves = {self.across: self.across + lead, self.along: self.start + line * self.per_line}
+        indices = substitute(self.access.element.indices, moves)
+        return Prefetch(self.access.buffer, transform(indices, self._harmless))
+
+    def _harmless(self, node: Node) -> Node | None:
+        """Rows beyond the last are asked for too, so no test may fail and no read may stray."""
+        if isinstance(node, Check):
+            return TRUE if self.across in node.names else node.test
+        if isinstance(node, Load) and node.indices:
+            pairs = zip(node.indices, node.buffer.shape, strict=True)
+            return Load(node.buffer, tuple(maximum(minimum(at, n - 1), 0) for at, n in pairs))
+        return None
+
+
+def for_each_tile(plan: Prefetcher) -> Iterator[Prefetch]:
+    """For the start of a register tile whose rows are gathered: those of a later one."""
+    for rows in _gathered(plan):
+        if rows.across in plan.tiling.work.parallel:
+            yield from (rows.prefetch(_LEAD, ZERO + line) for line in range(rows.lines))
+
+
+def for_each_step(plan: Prefetcher) -> Iterator[Prefetch]:
+    """For a sum over gathered rows: the next ones. Each register tile asks for other lines."""
+    tiling = plan.tiling
+    number, tiles = ZERO + 0, 1
+    for axis in tiling.parallel:
+        step = tiling.registers.step(axis)
+        if (count := -(-tiling.sizes[axis] // step)) > 1:
+            number = number * count + (axis - plan.tiles.get(axis, ZERO)) // step
+            tiles *= count
+    for rows in _gathered(plan):
+        if rows.across in plan.tiling.work.serial:
+            lead = min(max(tiling.sizes[rows.across], _LEAD), _LONGEST_LEAD)
+            each = -(-rows.lines // tiles)
+            first = number * rows.lines // tiles
+            yield from (rows.prefetch(lead, first + line) for line in range(each))
+
+
+def _gathered(plan: Prefetcher) -> Iterator[_Rows]:
+    work = plan.tiling.work
+    operands = work.main.operands if work.accumulates and work.main.repeats == 1 else ()
+    # Only an operand that is surely evaluated has coordinates.
+    for access in (a for operand in operands if operand.coordinates for a in operand.accesses):
+        if not plan.is_far(access) or list(access.steps.values()) != [1, None]:
+            continue
+        along, across = access.steps
+        per_line = plan.per_line(access)
+        lines = min(-(-plan.tiling.sizes[along] // per_line), _MOST_LINES)
+        if across is not plan.tiling.registers.vector and _can_look_ahead(access, across):
+            yield _Rows(access, across, along, plan.tiles.get(along, ZERO) + 0, per_line, lines)
+
+
+def _can_look_ahead(access: Access, across: Index) -> bool:
+    subscripts = access.element.indices
+    tables = [element.buffer for element in find(subscripts, Load) if element.indices]
+    steps = [part.op for part in find(subscripts, Apply) if across in part.names]
+    are_inputs = all(table.role is Role.INPUT and ZERO not in table.shape for table in tables)
+    return are_inputs and _NEVER_TRAP.issuperset(steps)
