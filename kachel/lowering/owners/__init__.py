@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from itertools import count
 
-from kachel.dialect.kernel import Generic, Kernel, join, map_bodies
+from kachel.dialect.kernel import Generic, Kernel, map_bodies
 from kachel.dsl.expr import FALSE
 from kachel.dsl.program import Body, If, Parallel, Statement
 from kachel.hardware import Hardware
@@ -53,11 +53,11 @@ def _shared(update: Update, before: list[Statement], hardware: Hardware) -> Body
     is_short = update.row_bytes * hardware.cores < _SCANNED_BYTES
     survey = Survey(update, hardware, may_pick=is_short)
     is_awkward, look = survey.take()
+    fill = before.pop() if before and update.is_started_by(before[-1]) else None
     if is_short:
-        return (*look, by_scanning(survey, is_alone=is_awkward))
-    fills = (before.pop(),) if before and update.is_started_by(before[-1]) else ()
-    scan = (*join(fills), by_scanning(survey, is_alone=FALSE))
-    return (*look, If(is_awkward, by_sorting(update, fills[0] if fills else None, hardware), scan))
+        return *look, by_scanning(survey, fill, is_alone=is_awkward)
+    scan = by_scanning(survey, fill, is_alone=FALSE)
+    return *look, If(is_awkward, by_sorting(update, fill, hardware), (scan,))
 
 
 def _is_worth_sharing(update: Update, hardware: Hardware) -> bool:

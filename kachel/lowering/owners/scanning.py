@@ -16,10 +16,11 @@ from kachel.dsl.expr import (
     cast,
     ceil_div,
     cond,
+    maximum,
     minimum,
     within,
 )
-from kachel.dsl.program import Body, For, If, Parallel
+from kachel.dsl.program import Body, For, If, Parallel, Statement
 from kachel.dsl.types import Type
 from kachel.lowering.owners.survey import BLOCK, Survey
 from kachel.lowering.owners.update import Update, as_index, put
@@ -28,7 +29,7 @@ _UNROLLED = 8
 _LINE = 64
 
 
-def by_scanning(survey: Survey, is_alone: Expr) -> Parallel:
+def by_scanning(survey: Survey, fill: Statement | None, is_alone: Expr) -> Parallel:
     """The rows are shared evenly, or all go to the first owner if it `is_alone`.
 
     That one also has row -1, which stands for the points that hit no row.
@@ -38,7 +39,8 @@ def by_scanning(survey: Survey, is_alone: Expr) -> Parallel:
     share = cond(is_alone, update.rows, ceil_div(update.rows, cores))
     start, find_start = update.let("start", cond(apply("eq", owner, ZERO), -ONE, owner * share))
     stop, find_stop = update.let("stop", minimum((owner + 1) * share, update.rows))
-    work = If(apply("lt", start, stop), (For(survey.block, _own_part(survey, start, stop)),))
+    fills = update.start_rows(fill, maximum(start, 0), stop)
+    work = If(apply("lt", start, stop), (*fills, For(survey.block, _own_part(survey, start, stop))))
     return Parallel((owner,), (*find_start, *find_stop, work), line=update.generic.line)
 
 
@@ -47,13 +49,15 @@ def _own_part(survey: Survey, start: Expr, stop: Expr) -> Body:
     update, block = survey.update, survey.block
     low, find_low = update.let("least", cast(survey.low, Type.INDEX))
     high, find_high = update.let("most", cast(survey.high, Type.INDEX))
-    every = update.run(block, block.length)
-    if not update.generic.parallel:
+    if update.generic.parallel:
+        step = update.index("point", block.length)
+        every: Body = (For(step, update.at(block + step, ahead=block + step + update.lead)),)
+    else:
         every = _each_point(update, block, update.lead, lambda at: update.at(block + at))
     has_one_row = all_of([apply("le", ZERO, low), apply("eq", low, high)])
     has_all = all_of([apply("le", start, low), apply("lt", high, stop)])
     has_some = all_of([apply("le", start, high), apply("lt", low, stop)])
-    whole = If(has_one_row, update.run(block, block.length, low), every)
+    whole = If(has_one_row, (update.run(block, block.length, low),), every)
     some = If(has_some, _picked(update, block, start, stop))
     return (*find_low, *find_high, If(has_all, (whole,), (some,)))
 

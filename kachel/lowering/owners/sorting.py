@@ -12,7 +12,7 @@ from kachel.lowering.estimate import typical
 from kachel.lowering.owners.update import Update, as_index, put
 
 _POINTS_A_BUCKET = 16
-_MOST_BUCKETS = 1024
+_MOST_BUCKETS = 512
 _MOST_PARTS = 16
 _TASKS_A_CORE = 8
 _PADDING = 64
@@ -95,7 +95,7 @@ class _Sort:
         step = update.index("step", last - first)
         bucket, find_bucket = update.let("own", first + step)
         low, high = (apply("shl", end, self.shift) for end in (bucket, bucket + 1))
-        fills = (update.start_rows(fill, low, minimum(high, update.rows) - low),) if fill else ()
+        fills = update.start_rows(fill, low, minimum(high, update.rows))
         buckets = For(step, (*find_bucket, *fills, For(self.part, self.points_of(bucket))))
         return Parallel((task,), (*find_first, *find_last, buckets), line=update.generic.line)
 

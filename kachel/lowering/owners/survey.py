@@ -7,7 +7,7 @@ from kachel.dsl.expr import TRUE, ZERO, Expr, apply, index, minimum
 from kachel.dsl.program import Body, If, Parallel
 from kachel.dsl.types import Type
 from kachel.hardware import Hardware
-from kachel.lowering.cost.machine import budget, home_level
+from kachel.lowering.cost.machine import budget
 from kachel.lowering.owners.update import Update, as_index, put, reduction
 
 BLOCK = 1024
@@ -20,8 +20,8 @@ _FEW = 8
 class Survey:
     """A block is awkward if it is spread over the rows, and not worth picking points from.
 
-    Picking out a point costs as much as running it, unless that misses the cache. So it does not
-    pay if the target is small, or if neighbouring points often hit one row.
+    Picking out a point costs as much as running it, unless that misses every cache. So it does not
+    pay if the target fits one, or if neighbouring points often hit one row.
     """
 
     def __init__(self, update: Update, hardware: Hardware, *, may_pick: bool) -> None:
@@ -77,5 +77,5 @@ class Survey:
         point = update.index("point", sample - 1)
         rows = (update.row(self.block + point + step) for step in (0, 1))
         repeats, tally = update.tally("repeats", point, apply("eq", *rows))
-        near_rows = index(budget(home_level(self.hardware)) // update.row_bytes)
+        near_rows = index(budget(self.hardware.levels[-1]) // update.row_bytes)
         return apply("or", apply("le", update.rows, near_rows), apply("lt", ZERO, repeats)), tally

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kachel.dialect.kernel import (
@@ -38,8 +39,10 @@ from kachel.dsl.nodes import Node, find, names_in, rewrite, substitute, transfor
 from kachel.dsl.program import Body, Buffer, Statement
 from kachel.dsl.types import Type
 from kachel.lowering.estimate import trips
+from kachel.lowering.simplify import simplified
 
 _LEAD_BYTES = 6 << 10
+_LONGEST_TAIL = 16
 
 
 @dataclass(frozen=True)
@@ -95,25 +98,26 @@ class Update:
 
     def at(self, point: Expr, row: Expr | None = None, ahead: Expr | None = None) -> Body:
         """The work of one point. It starts to fetch the operands of the point `ahead`."""
-        return self._over((), point, row, ahead)
+        body, axes = self._body(point, row, ahead), self.generic.parallel
+        if not axes:
+            return body
+        whole = Generic(axes, (Kind.PARALLEL,) * len(axes), body, self.generic.line)
+        return tuple(_without_masks(whole))
 
-    def run(self, start: Expr, length: Expr, row: Expr | None = None) -> Body:
-        """The work of consecutive points. If all hit one `row`, that can stay in registers."""
-        step = self.index("point", length)
-        return self._over((step,), start + step, row, start + step + self.lead)
+    def run(self, start: Expr, length: Expr, row: Expr) -> Generic:
+        """The work of consecutive points that all hit one row, which can stay in registers."""
+        step, axes = self.index("point", length), self.generic.parallel
+        kinds = (Kind.ORDERED,) + (Kind.PARALLEL,) * len(axes)
+        body = self._body(start + step, row, start + step + self.lead)
+        return Generic((step, *axes), kinds, body, self.generic.line)
 
-    def _over(
-        self, steps: tuple[Index, ...], point: Expr, row: Expr | None, ahead: Expr | None
-    ) -> Body:
+    def _body(self, point: Expr, row: Expr | None, ahead: Expr | None) -> Body:
         """A `row` that is given must be the point's own, and not -1."""
         body = self.generic.body
         if row and not find(list(map(_unclamped, self.store.indices)), Check):
             body = self._aimed_at(row)
         early = substitute(self._streams(body), self._axes_at(ahead)) if ahead else ()
-        body = (*early, *substitute(body, self._axes_at(point)))
-        axes = self.generic.parallel
-        kinds = (Kind.ORDERED,) * len(steps) + (Kind.PARALLEL,) * len(axes)
-        return (Generic(steps + axes, kinds, body, self.generic.line),) if kinds else body
+        return *early, *substitute(body, self._axes_at(point))
 
     def prefetches(self, point: Expr) -> Body:
         """For the start of each operand of a point."""
@@ -162,12 +166,13 @@ class Update:
                 )
         return False
 
-    def start_rows(self, fill: Statement, first: Expr, count: Expr) -> Generic:
+    def start_rows(self, fill: Statement | None, start: Expr, stop: Expr) -> Body:
         """A statement that this `is_started_by`, on some of the rows."""
-        assert isinstance(fill, Generic)
-        axis, row = find(fill, Store)[0].indices[self.keyed[0]], self.index("row", count)
+        if not isinstance(fill, Generic):
+            return ()
+        axis, row = find(fill, Store)[0].indices[self.keyed[0]], self.index("row", stop - start)
         axes = tuple(row if other is axis else other for other in fill.axes)
-        return fill.but(axes=axes, body=substitute(fill.body, {axis: first + row}), joined=False)
+        return (fill.but(axes=axes, body=substitute(fill.body, {axis: start + row}), joined=False),)
 
 
 def as_update(statement: Statement, suffix: str) -> Update | None:
@@ -198,6 +203,26 @@ def as_update(statement: Statement, suffix: str) -> Update | None:
 
 def _inner_indices(generic: Generic) -> set[Index]:
     return {*generic.parallel, *(i for s, _ in walk(generic.body) for i in indices_of(s))}
+
+
+def _without_masks(row: Generic) -> Iterator[Statement]:
+    """A load waits for any recent masked store near it, so cut a row's tail into powers of two."""
+    *outer, axis = row.axes
+    length = known(axis.stop)
+    if outer or not length:
+        yield row
+        return
+    tail = length % _LONGEST_TAIL
+    start = 0
+    for size in filter(
+        None, (length - tail, *(tail & 1 << n for n in range(tail.bit_length())[::-1]))
+    ):
+        piece = Index(axis.name, index(size))
+        body = substitute(row.body, {axis: piece + start})
+        if start:
+            body = tuple(s for s in body if not isinstance(s, Prefetch) or start == length - tail)
+        yield from simplified((row.but(axes=(piece,), body=body),))
+        start += size
 
 
 def _digits(number: Expr, bases: list[Expr]) -> list[Expr]:
