@@ -56,7 +56,7 @@ def deform_conv2d_grad(
     op, operands, attributes = call.backward(grad_out)
     of_x, of_offset, of_weight, of_mask = op(*operands, **attributes)
     return (
-        of_x,
+        of_x.reshape(x.shape),
         of_offset.reshape(offset.shape),
         of_weight.reshape(weight.shape),
         None if mask is None else of_mask.reshape(mask.shape),
