@@ -86,6 +86,9 @@ class Prefetcher:
         if not vector or access.step(vector) not in (1, 2):
             return None
         if work.accumulates and vector in work.parallel:
+            for row in (axis for axis in work.parallel if axis is not vector):
+                if registers.step(row) > 1 and access.stride(row) * width < _LEAD:
+                    return {row: row + 2 * registers.step(row)}
             along = self.tiling.serial[-1]
             if (stride := access.stride(along) * width) <= _LEAD // 4:
                 return {along: along + int(_LEAD // stride)}

@@ -108,7 +108,9 @@ class Operand:
     def of(cls, value: Expr, axes: tuple[Index, ...], weight: int, sizes: Sizes) -> Operand:
         elements = [e for e in find(value, Load) if e.indices and not e.buffer.values]
         subscripts = {part for element in elements for part in find(element.indices, Expr)}
-        arithmetic = sum(instructions(part) for part in find(value, Expr) if part not in subscripts)
+        # Tests on axes alone are shared by many elements, and mostly leave the inner loops.
+        parts = (part for part in find(value, Expr) if part not in subscripts and find(part, Load))
+        arithmetic = sum(map(instructions, parts))
         if first := as_word(value):  # LLVM makes one load of it.
             elements, arithmetic = [first], 0
         accesses = [Access.of(element, axes, sizes) for element in elements]

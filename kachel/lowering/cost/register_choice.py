@@ -56,7 +56,7 @@ def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterato
     for count in sorted({min(count, vectors, most) for count in (1, 2, 3, 4, 5, 6, 8)}):
         room = min(_MOST_ROWS, max(1, (most - count + 1) // count))
         for counts in _row_counts(rows, extents, room, 4 * (vector in work.serial)):
-            for taps in _tap_counts(work, vector, counts):
+            for taps in _tap_counts(work, vector, {**counts, vector: count}):
                 yield RegisterTile(vector, lanes, {**counts, vector: count, **taps})
 
 
@@ -92,19 +92,21 @@ def _row_counts(
                 yield {outer: even(outer, room // count), inner: count}
 
 
-def _tap_counts(work: Work, vector: Index, rows: Extents) -> Iterator[dict[Index, int]]:
+def _tap_counts(work: Work, vector: Index, counts: Extents) -> Iterator[dict[Index, int]]:
     """Unrolling the short axis of a window lets neighbouring rows share their loads."""
     yield {}
     if vector in work.serial:
         return
     short = [a for a in work.serial if not a.stop.names and work.extents[a] <= _MOST_UNROLLED_TAPS]
-    choices = [short]
+    choices, rows = [short], counts.keys() - {vector}
     if (
         len(short) < len(work.serial)
         or math.prod(map(work.extents.__getitem__, short)) > _MOST_UNROLLED_TAPS
     ):
         windows = (c for o in work.main.operands if vector in o.axes for c in o.coordinates)
         choices = [[a for a in short if a in window] for window in windows if window.keys() & rows]
+    elif math.prod(counts.values()) > _MOST_ROWS // 2:
+        return  # So little arithmetic cannot hide that many streams.
     for axes in choices:
         if axes and work.may_unroll(frozenset(axes)):
             yield {axis: work.extents[axis] for axis in axes}

@@ -43,7 +43,9 @@ class RegisterTile:
 
     def reuses(self, operand: Operand, work: Work) -> bool:
         """Whether an operand's values are loaded again and again, so that a copy may pay."""
-        others = (axis for axis in work.main.generic.axes if axis not in operand.axes)
+        others = [axis for axis in work.main.generic.axes if axis not in operand.axes]
+        if not others and operand.access.stride(self.vector) <= 2:
+            return False  # A stencil: registers and the nearest cache catch its reuse.
         is_repeated = operand.has_window or any(work.extents[a] > self.step(a) for a in others)
         # A copy computes in vectors what the tile would compute one scalar at a time.
         is_scalar_work = operand.arithmetic > 0 and self.vector not in (None, *operand.axes)

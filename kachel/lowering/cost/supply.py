@@ -144,4 +144,4 @@ class Supplier:
         transposes = min(map(access.stride, innermost)) > 2
         if transposes:
             width = min(width, span(innermost, box))
-        return operand.count(box) / width * (3 + 5 * transposes + operand.arithmetic / 2)
+        return operand.count(box) / width * (3 + 5 * transposes + operand.arithmetic * 1.5)

@@ -65,7 +65,8 @@ class Memory:
         buffer = node.buffer
         base, stride = self.split(node, where)
         step = known(stride) if stride else None
-        loading = Active(where.lane, where.lane and where.lane.stop) if _is_inside(node) else where
+        everywhere = Active(where.lane, where.lane and where.lane.stop)
+        loading = everywhere if where == everywhere or _is_inside(node) else where
         if step == 0:
             at = self.values(base, where)
             text = f"memref.load {self.place(buffer, at)} : {memref(buffer)}"
@@ -148,5 +149,6 @@ def _is_inside(node: Load) -> bool:
     """Whether an element exists even where the program does not read it."""
     if not node.indices:
         return True
-    low, high = bounds.span_of(node.indices[0])
-    return low >= 0 and high < bounds.span_of(node.buffer.shape[0])[0]
+    (offset,), (length,) = node.indices, node.buffer.shape
+    are_exact = bounds.is_exact(offset) and bounds.is_exact(length)
+    return are_exact and offset.interval[0] >= 0 and bounds.at_most(offset, length, 1)
