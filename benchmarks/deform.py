@@ -31,6 +31,9 @@ class _Layer:
         named = [f"{key}{value}" for key, value in extras.items() if value > 1]
         return " ".join(["x".join(map(str, self.x)), f"o{self.outputs}", *named])
 
+    def options(self) -> dict[str, Any]:
+        return {"stride": self.stride, "padding": 1}
+
     def data(self) -> tuple[Array, Array, Array, Array]:
         """`x`, `offset`, `weight` and `mask`."""
         batch, channels, *image = self.x
@@ -60,7 +63,7 @@ _LAYERS = [
 
 def _forward(layer: _Layer) -> Setup:
     x, offset, weight, mask = layer.data()
-    bias, options = random_array(4, layer.outputs), {"stride": layer.stride, "padding": 1}
+    bias, options = random_array(4, layer.outputs), layer.options()
 
     def with_torchvision() -> Contender:
         from torchvision.ops import deform_conv2d
@@ -94,7 +97,7 @@ def _backward(layer: _Layer) -> Setup:
     # A peer may round a position to a whole pixel, where the slope jumps.
     offset[...] = np.floor(offset) + np.clip(offset % 1, 0.001, 0.999)
     grad_out = random_array(4, len(x), layer.outputs, *mask.shape[2:])
-    options = {"stride": layer.stride, "padding": 1}
+    options = layer.options()
 
     def with_torchvision() -> Contender:
         from torchvision.ops import deform_conv2d

@@ -16,7 +16,7 @@ op segment_sum(values: f32[P, C], ids: i64[P], *, rows: int) -> (y: f32[rows, C]
     y[ids[p], c] += values[p, c] for p in P if ids[p] != -1
 """
 THREE_CORES = replace(TWO_CORES, cores=3, levels=TWO_CORES.levels[:2])
-"""With no last cache, these targets are large enough for owners to pick their points."""
+"""With no last cache, these targets are large enough for short rows to be sorted."""
 SIZES = {
     "scalars": (100_003, 1, 300_007),
     "short": (20_011, 3, 100_003),

@@ -9,9 +9,10 @@ from __future__ import annotations
 from itertools import count
 
 from kachel.dialect.kernel import Generic, Kernel, map_bodies
-from kachel.dsl.expr import FALSE
+from kachel.dsl.expr import FALSE, Expr, all_of, apply, index, negate
 from kachel.dsl.program import Body, If, Parallel, Statement
 from kachel.hardware import Hardware
+from kachel.lowering.cost.machine import budget
 from kachel.lowering.estimate import typical
 from kachel.lowering.owners.scanning import by_scanning
 from kachel.lowering.owners.sorting import by_sorting
@@ -24,7 +25,7 @@ _LEAST_POINTS = 64
 _LONG_SHARE = 1 << 13
 """If each core can have this many bytes of a row, the tiler's split of the rows is enough."""
 _SCANNED_BYTES = 256
-"""Every core reads all the points in a scan. Past this many bytes for each, a sort costs less."""
+"""A row is short if its bytes times the number of cores are fewer than this."""
 
 
 def share_by_owner(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -49,15 +50,21 @@ def share_by_owner(kernel: Kernel, hardware: Hardware) -> Kernel:
 
 
 def _shared(update: Update, before: list[Statement], hardware: Hardware) -> Body:
-    """It may take over the last statement `before` it."""
-    is_short = update.row_bytes * hardware.cores < _SCANNED_BYTES
-    survey = Survey(update, hardware, may_pick=is_short)
-    is_awkward, look = survey.take()
+    """Choose the method as it runs. It may take over the last statement `before` it.
+
+    Points that come nearly in the order of their rows need no sort. Nor do short rows that seldom
+    miss the cache: running such a point costs less than finding its owner, so one core runs all.
+    """
+    survey = Survey(update, hardware.cores)
+    is_spread, is_crowded, look = survey.take()
+    is_alone: Expr = FALSE
+    if update.row_bytes * hardware.cores < _SCANNED_BYTES:
+        near_rows = index(int(budget(hardware.levels[-1])) // update.row_bytes)
+        is_near = apply("or", apply("le", update.rows, near_rows), is_crowded)
+        is_alone = all_of([is_spread, is_near])
     fill = before.pop() if before and update.is_started_by(before[-1]) else None
-    if is_short:
-        return *look, by_scanning(survey, fill, is_alone=is_awkward)
-    scan = by_scanning(survey, fill, is_alone=FALSE)
-    return *look, If(is_awkward, by_sorting(update, fill, hardware), (scan,))
+    sort, scan = by_sorting(update, fill, hardware.cores), by_scanning(survey, fill, is_alone)
+    return *look, If(all_of([is_spread, negate(is_alone)]), sort, (scan,))
 
 
 def _is_worth_sharing(update: Update, hardware: Hardware) -> bool:

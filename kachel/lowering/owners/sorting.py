@@ -1,4 +1,4 @@
-"""Owners for long rows: a stable counting sort lists the points of each bucket of rows."""
+"""Owners for points in any order: a stable counting sort groups them by bucket of rows."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from kachel.dsl import bounds
 from kachel.dsl.expr import ZERO, Expr, apply, cast, ceil_div, index, linear, maximum, minimum
 from kachel.dsl.program import Body, For, If, Parallel, Statement
 from kachel.dsl.types import Type
-from kachel.hardware import Hardware
 from kachel.lowering.estimate import typical
 from kachel.lowering.owners.update import Update, as_index, put
 
@@ -20,13 +19,13 @@ _PADDING = 64
 _POINT, _ROW = index(0), index(1)
 
 
-def by_sorting(update: Update, fill: Statement | None, hardware: Hardware) -> Body:
+def by_sorting(update: Update, fill: Statement | None, cores: int) -> Body:
     """A bucket's rows get their `fill` just before their points, while they are in the cache.
 
     parallel part of the points: sort it by bucket
     parallel even share of the work: for bucket: (fill its rows; for part: run its points)
     """
-    sort = _Sort(update, hardware.cores)
+    sort = _Sort(update, cores)
     return Alloc(sort.starts), Alloc(sort.entries), sort.sort(), sort.run(fill)
 
 

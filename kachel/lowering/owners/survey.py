@@ -3,46 +3,44 @@
 from __future__ import annotations
 
 from kachel.dialect.kernel import Alloc, Generic, Load
-from kachel.dsl.expr import TRUE, ZERO, Expr, apply, index, minimum
+from kachel.dsl.expr import ZERO, Expr, apply, cond, index, minimum
 from kachel.dsl.program import Body, If, Parallel
 from kachel.dsl.types import Type
-from kachel.hardware import Hardware
-from kachel.lowering.cost.machine import budget
 from kachel.lowering.owners.update import Update, as_index, put, reduction
 
-BLOCK = 1024
-
+_BLOCK = 1024
 _SAMPLE = 32
 _FEW = 8
-"""One block in this many may be awkward without changing the method."""
+"""One block in this many may be of some kind without changing the method."""
+_CLOSE, _SPREAD, _CROWDED = map(index, range(3))
 
 
 class Survey:
-    """A block is awkward if it is spread over the rows, and not worth picking points from.
+    """A block's rows are close together, or spread, or spread with neighbours that repeat."""
 
-    Picking out a point costs as much as running it, unless that misses every cache. So it does not
-    pay if the target fits one, or if neighbouring points often hit one row.
-    """
-
-    def __init__(self, update: Update, hardware: Hardware, *, may_pick: bool) -> None:
-        self.update, self.hardware, self.may_pick = update, hardware, may_pick
-        self.block = update.index("block", update.points, BLOCK)
-        self.low, self.high, self.awkward = (
-            Load(update.buffer(label, Type.I64, self.block.count), (self.block // BLOCK,))
-            for label in ("lows", "highs", "awkward")
+    def __init__(self, update: Update, cores: int) -> None:
+        self.update, self.cores = update, cores
+        self.block = update.index("block", update.points, _BLOCK)
+        self.low, self.high, self.kind = (
+            Load(update.buffer(label, Type.I64, self.block.count), (self.block // _BLOCK,))
+            for label in ("lows", "highs", "kinds")
         )
 
-    def take(self) -> tuple[Expr, Body]:
-        """Whether many blocks are awkward, and the statements that find out."""
+    def take(self) -> tuple[Expr, Expr, Body]:
+        """Whether many blocks are spread, whether many are crowded, and the work of finding out."""
         number = self.update.index("number", self.block.count)
-        is_awkward = apply("ne", as_index(self.awkward.buffer, number), ZERO)
-        count, tally = self.update.tally("awkward_blocks", number, is_awkward)
-        allocs = [Alloc(element.buffer) for element in (self.low, self.high, self.awkward)]
-        body = (*allocs, Parallel((self.block,), self.look()), *tally)
-        return apply("lt", number.stop, count * _FEW), body
+        kind = as_index(self.kind.buffer, number)
+        spread, count_spread = self.update.tally("spread", number, apply("le", _SPREAD, kind))
+        crowded, count_crowded = self.update.tally("crowded", number, apply("eq", _CROWDED, kind))
+        allocs = [Alloc(element.buffer) for element in (self.low, self.high, self.kind)]
+        return (
+            apply("lt", number.stop, spread * _FEW),
+            apply("lt", number.stop, crowded * _FEW),
+            (*allocs, Parallel((self.block,), self.look()), *count_spread, *count_crowded),
+        )
 
     def look(self) -> Body:
-        """If the first points of a block are spread out, the rest are not read."""
+        """If the first points of a block are spread, the rest are not read."""
         update, block = self.update, self.block
         low, start_low = update.let("low", update.rows)
         high, start_high = update.let("high", index(-1))
@@ -54,28 +52,18 @@ class Survey:
             return least.but(body=least.body + most.body)
 
         sample = minimum(block.length, _SAMPLE)
-        close = (
-            bound(block.length),
-            put(self.awkward, ZERO),
-            put(self.low, low),
-            put(self.high, high),
-        )
-        is_awkward, judge = self.judge(sample)
-        spread = (
-            put(self.awkward, is_awkward),
-            put(self.low, index(-1)),
-            put(self.high, update.rows - 1),
-        )
-        is_close = apply("le", high - low, update.rows // (4 * self.hardware.cores))
-        return (*start_low, *start_high, bound(sample), If(is_close, close, (*judge, *spread)))
+        is_close = apply("le", high - low, update.rows // (4 * self.cores))
+        close = bound(block.length), *self.note(_CLOSE, low, high)
+        return (*start_low, *start_high, bound(sample), If(is_close, close, self.judge(sample)))
 
-    def judge(self, sample: Expr) -> tuple[Expr, Body]:
-        """Whether a block that is spread out is awkward."""
-        if not self.may_pick:
-            return TRUE, ()
+    def judge(self, sample: Expr) -> Body:
+        """Of a block that is spread."""
         update = self.update
         point = update.index("point", sample - 1)
         rows = (update.row(self.block + point + step) for step in (0, 1))
-        repeats, tally = update.tally("repeats", point, apply("eq", *rows))
-        near_rows = index(budget(self.hardware.levels[-1]) // update.row_bytes)
-        return apply("or", apply("le", update.rows, near_rows), apply("lt", ZERO, repeats)), tally
+        repeats, count_repeats = update.tally("repeats", point, apply("eq", *rows))
+        kind = cond(apply("lt", ZERO, repeats), _CROWDED, _SPREAD)
+        return *count_repeats, *self.note(kind, index(-1), update.rows - 1)
+
+    def note(self, kind: Expr, low: Expr, high: Expr) -> Body:
+        return put(self.kind, kind), put(self.low, low), put(self.high, high)

@@ -116,18 +116,13 @@ class Update:
         body = self.generic.body
         if row and not find(list(map(_unclamped, self.store.indices)), Check):
             body = self._aimed_at(row)
-        early = substitute(self._streams(body), self._axes_at(ahead)) if ahead else ()
+        early = self.prefetches(body, ahead) if ahead else ()
         return *early, *substitute(body, self._axes_at(point))
 
-    def prefetches(self, point: Expr) -> Body:
-        """For the start of each operand of a point."""
-        at = {**self._axes_at(point), **dict.fromkeys(self.generic.parallel, ZERO)}
-        return substitute(self._streams(self.generic.body), at)
-
-    def _streams(self, body: Body) -> Body:
-        """A prefetch for each element that is read in step with the points."""
+    def prefetches(self, body: Body, point: Expr) -> Body:
+        """For the elements of a point that `body` reads in step with the points."""
         local = written([self.generic])
-        return tuple(
+        streams = tuple(
             Prefetch(element.buffer, element.indices)
             for element in find(body, Load)
             if element.names.isdisjoint(local)
@@ -135,6 +130,7 @@ class Update:
             and not find(element.indices, Load)
             and set(find(element.indices, Index)) <= set(self.generic.axes)
         )
+        return substitute(streams, self._axes_at(point))
 
     def _aimed_at(self, row: Expr) -> Body:
         target, indices = self.store.target, list(self.store.indices)
@@ -142,8 +138,8 @@ class Update:
         for axis, digit in zip(self.keyed, _digits(row, extents), strict=True):
             indices[axis] = digit
         moved = Load(target.buffer, tuple(indices))
-        store = Store(moved.buffer, moved.indices, rewrite(self.store.value, {target: moved}.get))
-        moves: dict[Node, Node] = {self.store: store, target: moved}
+        moves: dict[Node, Node] = {target: moved}
+        moves[self.store] = Store(moved.buffer, moved.indices, rewrite(self.store.value, moves.get))
         return rewrite(self.generic.body, moves.get)
 
     def _axes_at(self, point: Expr) -> dict[Index, Expr]:
@@ -180,14 +176,10 @@ def as_update(statement: Statement, suffix: str) -> Update | None:
     if not isinstance(statement, Generic) or statement.joined:
         return None
     serial, declared = statement.serial, {alloc.buffer for alloc in find(statement, Alloc)}
-    stores = [
-        (store, around)
-        for store, around in walk(statement.body)
-        if isinstance(store, Store) and store.buffer not in declared
-    ]
+    stores = [store for store in find(statement, Store) if store.buffer not in declared]
     if len(stores) != 1 or not serial or Kind.REDUCTION in statement.kinds:
         return None
-    store = stores[0][0]
+    store = stores[0]
     keyed = tuple(n for n, at in enumerate(store.indices) if not at.names.isdisjoint(serial))
     subscripts = [store.indices[axis] for axis in keyed]
     is_keyed_by_points = (
@@ -213,14 +205,13 @@ def _without_masks(row: Generic) -> Iterator[Statement]:
         yield row
         return
     tail = length % _LONGEST_TAIL
+    sizes = length - tail, *(tail & 1 << n for n in reversed(range(tail.bit_length())))
     start = 0
-    for size in filter(
-        None, (length - tail, *(tail & 1 << n for n in range(tail.bit_length())[::-1]))
-    ):
+    for size in filter(None, sizes):
         piece = Index(axis.name, index(size))
         body = substitute(row.body, {axis: piece + start})
-        if start:
-            body = tuple(s for s in body if not isinstance(s, Prefetch) or start == length - tail)
+        if start > length - tail:  # One prefetch serves the whole tail.
+            body = tuple(statement for statement in body if not isinstance(statement, Prefetch))
         yield from simplified((row.but(axes=(piece,), body=body),))
         start += size
 
