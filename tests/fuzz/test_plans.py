@@ -7,7 +7,7 @@ import pytest
 import kachel
 from tests.fuzz.plans import erratic_planner, random_hardware
 from tests.language import examples
-from tests.language.harness import fenced, integers, normal
+from tests.language.harness import dirty_workspace, fenced, integers, normal
 
 REUSED_SUM = """
 op f(x: f32[M, K], w: f32[K, N], v: f32[L]) -> (t: f32[M, N], y: f32[M, N]):
@@ -54,5 +54,5 @@ def test_every_plan_gives_the_same_result(name, seed):
     chooser = random.Random(f"{name}{seed}")
     op = kachel.compile(source, hardware=random_hardware(chooser.choice))
     side = chooser.choice(["before", "after"])
-    with erratic_planner(chooser):
+    with erratic_planner(chooser), dirty_workspace():
         op.check(*(fenced(array, side) for array in inputs), **attributes)

@@ -9,7 +9,7 @@ import kachel
 from kachel.dsl.types import Type
 from tests.fuzz.plans import erratic_planner, random_hardware
 from tests.fuzz.programs import random_program
-from tests.language.harness import fenced
+from tests.language.harness import dirty_workspace, fenced
 
 FAULTS = (IndexError, ZeroDivisionError)
 
@@ -64,7 +64,8 @@ class Trial:
         except FAULTS:
             expected = None
         op = op.bind(**{name: arguments.pop(name) for name in self.bound})
-        with erratic_planner(random.Random(self.seed)) if self.is_erratic else nullcontext():
+        planner = erratic_planner(random.Random(self.seed)) if self.is_erratic else nullcontext()
+        with planner, dirty_workspace():
             if expected is None:
                 self.expect_fault(op, arguments)
             else:

@@ -4,11 +4,13 @@ import ctypes
 import functools
 import mmap
 import textwrap
+from unittest.mock import patch
 
 import numpy as np
 from ml_dtypes import bfloat16
 
 import kachel
+from kachel.runtime import memory as runtime_memory
 
 TOLERANCES = {np.float16: 2e-3, bfloat16: 1.6e-2, np.float32: 2e-5, np.float64: 1e-12}
 
@@ -65,3 +67,14 @@ def fenced(array, side="after"):
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
+
+
+def dirty_workspace():
+    """A context in which every call finds its workspace full of NaN, or -1."""
+
+    def dirty(size, take=runtime_memory.workspace):
+        workspace = take(size)
+        workspace[:size] = 0xFF
+        return workspace
+
+    return patch.object(runtime_memory, "workspace", dirty)

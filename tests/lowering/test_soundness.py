@@ -8,7 +8,14 @@ from ml_dtypes import bfloat16
 
 import kachel
 from kachel import hardware
-from tests.language.harness import assert_matches, compiled, fenced, integers, normal
+from tests.language.harness import (
+    assert_matches,
+    compiled,
+    dirty_workspace,
+    fenced,
+    integers,
+    normal,
+)
 from tests.lowering.support import TWO_CORES
 
 
@@ -226,3 +233,14 @@ def test_the_prefetches_of_a_threaded_scatter_raise_nothing():
         y[ids[p]] += (v[p + 3] if p + 3 < P else 2) for p in P
     """
     compiled(source, TWO_CORES).check(normal(100_000), integers(0, 90_000, 100_000))
+
+
+def test_a_parallel_loop_with_no_tasks_runs_none():
+    source = """
+    op f(x: f32[N], n: i64) -> (y: f32[4, N]):
+        parallel b in min(n, 4):
+            top = max(x[i] for i in N)
+            y[b, i] = x[i] - top
+    """
+    with dirty_workspace():
+        assert not compiled(source, TWO_CORES)(normal(100_000), 0).any()
