@@ -80,6 +80,8 @@ class Supplier:
             resident = sum([access.bytes(kept) for access in operand.accesses]) if kept else 0
             if operand.is_target:
                 yield Supply(None, 2 * fetch, fetch * self.store_stalls(operand.access), resident)
+            elif operand.has_window and operand not in self.reused:  # A stencil streams.
+                yield Supply(None, fetch, 0, resident)
             else:
                 factor, slowing = self.in_place(operand.access, task.box, is_reused=bool(kept))
                 yield Supply(None, factor * fetch, slowing * task.compute, resident)
