@@ -31,6 +31,7 @@ def fork(frame: Frame, worker: str, tasks: Value, captured: Sequence[Value]) -> 
     size = builder.constant(2 + len(captured), Type.I64)
     closure = frame.top(f"llvm.alloca {size} x i64 : (i64) -> !llvm.ptr", label="closure")
     team = builder.op("arith.minsi", frame.slot(Slot.THREADS), builder.convert(tasks, Type.I64))
+    team = builder.op("arith.maxsi", team, builder.constant(1, Type.I64))
     builder.line(f"llvm.store %frame, {closure} : !llvm.ptr, !llvm.ptr")
     for position, value in enumerate([team, *captured], 1):
         word, slot = (
@@ -76,7 +77,6 @@ def each_task(frame: Frame, team: Value, tasks: Value) -> Iterator[Value]:
         partial(builder.op, f"arith.{name}") for name in ("addi", "subi", "muli", "divui", "minsi")
     )
     one, total = builder.constant(1, Type.I64), builder.convert(tasks, Type.I64)
-    team = builder.op("arith.maxsi", team, one)
     share = divide(add(total, subtract(team, one)), team)
     grain = add(divide(share, builder.constant(_TAKES_PER_THREAD, Type.I64)), one)
     with _each(builder, team) as turn:
