@@ -237,10 +237,19 @@ def test_the_prefetches_of_a_threaded_scatter_raise_nothing():
 
 def test_a_parallel_loop_with_no_tasks_runs_none():
     source = """
-    op f(x: f32[N], n: i64) -> (y: f32[4, N]):
+    op f(x: f32[N], n: i64) -> (y: f32[4]):
         parallel b in min(n, 4):
-            top = max(x[i] for i in N)
-            y[b, i] = x[i] - top
+            top = max(x[i] + b for i in N)
+            y[b] = top
     """
     with dirty_workspace():
         assert not compiled(source, TWO_CORES)(normal(100_000), 0).any()
+
+
+def test_a_threaded_scatter_may_read_a_table():
+    source = """
+    op f(v: f32[P], ids: i32[P]) -> (y: f32[90000]):
+        shifts = [1, 5, 2]
+        y[ids[p]] += v[p] + shifts[p % 3] for p in P
+    """
+    compiled(source, TWO_CORES).check(normal(100_000), integers(0, 90_000, 100_000))
