@@ -178,6 +178,8 @@ class Values:
             if name in _DIVISIONS and known(node.args[1]):
                 result = builder.op(name, *(self.narrow(arg, where) for arg in node.args))
                 return builder.convert(result, Type.INDEX)
+        if where.lane not in node.names and (ends := _as_unsigned(node)):
+            return builder.op("arith.cmpi ult,", *(self(end, where) for end in ends))
         operands = [self(arg, where) for arg in node.args]
         if name == "arith.bitcast" and source.bytes < 4:
             return replace(operands[0], type=node.type)
@@ -258,6 +260,15 @@ class Values:
             region(f"scf.if {failed}", lines), Type.BOOL, 0, (failed, *details), results=False
         )
         return test
+
+
+def _as_unsigned(test: Apply) -> tuple[Expr, Expr] | None:
+    """`0 <= i < n` is one comparison, but LLVM does not know that a size is never negative."""
+    match test:
+        case Apply("and", (Apply("le", (low, value)), Apply("lt", (same, stop)))):
+            if low is ZERO and value is same and bounds.span_of(stop)[0] >= 0:
+                return value, stop
+    return None
 
 
 def _is_small(value: Expr) -> bool:
