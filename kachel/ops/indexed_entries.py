@@ -79,6 +79,14 @@ def _integers(name: str, type: Type, stop: Callable[[Settings], Any]) -> Maker:
     return make
 
 
+def _map_size(settings: Settings) -> list[int]:
+    return [integer("map_size", side, 0) for side in targets.pair("map_size", settings["map_size"])]
+
+
+def _class_count(settings: Settings) -> int:
+    return integer("num_classes", settings["num_classes"], 0)
+
+
 def _heatmap_invocation(
     inputs: Mapping[str, Array], settings: Settings, hardware: Target
 ) -> Invocation:
@@ -137,9 +145,9 @@ ENTRIES = {
         reference.draw_heatmap,
         _heatmap_invocation,
         makers={
-            "center": _integers("center", Type.I32, lambda settings: settings["map_size"]),
+            "center": _integers("center", Type.I32, _map_size),
             "radius": _integers("radius", Type.I32, lambda _: 7),
-            "classes": _integers("classes", Type.I64, lambda settings: settings["num_classes"]),
+            "classes": _integers("classes", Type.I64, _class_count),
             "mask": _integers("mask", Type.U8, lambda _: 2),
         },
         outputs=("heatmap",),

@@ -83,7 +83,7 @@ def encoder(
     except (TypeError, ValueError):
         pairs = {"voxel_size": voxel_size, "range_min": range_min, "map_size": map_size}
         for name, value in pairs.items():
-            _pair(name, value)
+            pair(name, value)
         raise
     grid = voxel_x, voxel_y, range_x, range_y
     options = stride, overlap, min_radius, norm_bbox, flip_angle
@@ -108,12 +108,12 @@ def draw_heatmap(
 ) -> Array:
     """f32 [num_classes, map_y, map_x]: the maximum of the Gaussians of the boxes in `mask`."""
     op = library_op("targets.tile", "draw_heatmap", hardware_key(hardware))
-    size = _pair("map_size", map_size)
+    size = pair("map_size", map_size)
     heatmap: Array = op(center, radius, classes, mask, num_classes=num_classes, map_size=size)
     return heatmap
 
 
-def _pair(name: str, value: Any) -> tuple[Any, Any]:
+def pair(name: str, value: Any) -> tuple[Any, Any]:
     try:
         x, y = value
     except (TypeError, ValueError) as error:

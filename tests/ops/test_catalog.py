@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
+from kachel.cli.commands import app
 from kachel.ops.catalog import ENTRIES
 
 
@@ -26,3 +28,17 @@ def test_the_three_faces_of_an_entry_agree(name, changes, rng):
     op, args, kwargs = entry.invocation(inputs, settings, "host")
     assert op.check(*args, **kwargs) < 1e-5
     np.testing.assert_array_equal(kwargs["out"].ravel("K"), y.ravel())
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("deform_conv2d", "--size C=4 --size O=6 --size H=5 --size W=6 --size DG=2 --set stride=2"),
+        ("scatter_nd", "--size P=50 --size R=1 --set shape=7,3 --type T=f16"),
+        ("gaussian_targets", "--size N=30 --set max_objs=40"),
+        ("draw_heatmap", "--size N=30 --set num_classes=2 --set map_size=20,9"),
+    ],
+)
+def test_the_command_makes_valid_indices_and_checks_every_output(name, options):
+    result = CliRunner().invoke(app, ["run", name, *options.split()], catch_exceptions=False)
+    assert "error against NumPy" in result.output

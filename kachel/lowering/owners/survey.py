@@ -9,6 +9,8 @@ from kachel.dsl.types import Type
 from kachel.lowering.owners.update import Update, as_index, put, reduction
 
 _BLOCK = 1024
+_BLOCK_BYTES = 16 << 10
+"""A block has at least this many bytes of updates, so that a sample costs little."""
 _SAMPLE = 32
 _FEW = 8
 """One block in this many may be of some kind without changing the method."""
@@ -20,9 +22,10 @@ class Survey:
 
     def __init__(self, update: Update, cores: int) -> None:
         self.update, self.cores = update, cores
-        self.block = update.index("block", update.points, _BLOCK)
+        size = max(_BLOCK, _BLOCK_BYTES // update.row_bytes)
+        self.block = update.index("block", update.points, size)
         self.low, self.high, self.kind = (
-            Load(update.buffer(label, Type.I64, self.block.count), (self.block // _BLOCK,))
+            Load(update.buffer(label, Type.I64, self.block.count), (self.block // size,))
             for label in ("lows", "highs", "kinds")
         )
 

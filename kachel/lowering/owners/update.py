@@ -127,6 +127,7 @@ class Update:
             for element in find(body, Load)
             if element.names.isdisjoint(local)
             and not element.names.isdisjoint(self.generic.serial)
+            and not element.buffer.values
             and not find(element.indices, Load)
             and set(find(element.indices, Index)) <= set(self.generic.axes)
         )
