@@ -30,6 +30,7 @@ from kachel.dialect.kernel import (
 from kachel.dialect.reductions import as_updates, find_position, new_value
 from kachel.dialect.rounding import round_once
 from kachel.dsl import bounds
+from kachel.dsl.bounds import span_of
 from kachel.dsl.errors import CompileError, Fault, Where
 from kachel.dsl.expr import (
     FALSE,
@@ -62,6 +63,9 @@ from kachel.dsl.program import (
     Require,
     Statement,
 )
+
+_MOST_INNER_RESULTS = 1 << 26
+"""A reduction inside another gets a buffer up to this size, which later shrinks to a few rows."""
 
 
 def _is_empty(axes: tuple[Index, ...]) -> bool:
@@ -221,6 +225,11 @@ class Emitter:
 
     def reduce(self, node: Reduce, axes: tuple[Index, ...]) -> Expr:
         """Emit a reduction for each point of `axes`. The result is still to be translated."""
+        every = (*axes, *node.axes)
+        is_box = all(axis.stop.names.isdisjoint(every) for axis in every)
+        points = math.prod(span_of(axis.stop)[1] for axis in every)
+        if axes and is_box and node.condition is TRUE and points <= _MOST_INNER_RESULTS:
+            node = node.but(value=self.hoist(node.value, every, ()))
         if node.op.startswith("arg"):
             return find_position(node, lambda part: self.reduce(part, axes))
         for axis in axes:

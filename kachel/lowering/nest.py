@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from kachel.dialect.kernel import REGISTERS, Alloc, Generic, Kind, Load, join, loops, redirect
 from kachel.dsl.expr import Index, index, maximum
-from kachel.dsl.nodes import Node, names_in, rewrite, substitute
+from kachel.dsl.nodes import Node, names_in, rewrite
 from kachel.dsl.program import Body, Buffer, Parallel
 from kachel.hardware import Hardware
 from kachel.lowering.cost.cache_tile import Tiling
@@ -14,7 +14,7 @@ from kachel.lowering.cost.loop_order import has_panels
 from kachel.lowering.cost.operands import Operand
 from kachel.lowering.cost.supply import Packing
 from kachel.lowering.fuse import accumulates_in_place
-from kachel.lowering.packing import Range, pack
+from kachel.lowering.packing import Range, pack, restricted
 from kachel.lowering.prefetch import Prefetcher
 from kachel.lowering.prefetch_gathers import for_each_step, for_each_tile
 from kachel.lowering.simplify import runs_once, simplified
@@ -109,7 +109,7 @@ class Nest:
 
     def on_task(self, members: Members) -> Body:
         ranges = {axis: self.ranges[axis] for axis in self.work.parallel}
-        return simplified(tuple(_restricted(member, ranges) for member in join(members)))
+        return simplified(tuple(restricted(member, ranges) for member in join(members)))
 
     def register_tiles(self, members: Members) -> Body:
         """Panels are only affine within one register tile, so they need its loops spelled out."""
@@ -120,7 +120,7 @@ class Nest:
                 if not runs_once(step):
                     ranges[axis] = Range(ranges[axis].start + step, step.length)
                     steps.append(step)
-        return loops(steps, join(_restricted(self.scheduled(member), ranges) for member in members))
+        return loops(steps, join(restricted(self.scheduled(member), ranges) for member in members))
 
     def scheduled(self, member: Generic) -> Generic:
         """Serial axes go innermost, except those that move the target, as in a scatter."""
@@ -132,10 +132,3 @@ class Nest:
             axes=order, kinds=tuple(member.kinds[member.axes.index(a)] for a in order)
         )
         return ordered.but(schedule=self.registers.schedule(ordered))
-
-
-def _restricted(generic: Generic, ranges: Mapping[Index, Range]) -> Generic:
-    parts = {axis: ranges.get(axis) or Range.whole(axis) for axis in generic.axes}
-    axes = {axis: Index(axis.name, part.length) for axis, part in parts.items()}
-    body = substitute(generic.body, {axis: parts[axis].start + new for axis, new in axes.items()})
-    return generic.but(axes=tuple(axes.values()), body=body)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kachel.dialect.access import hull
-from kachel.dialect.kernel import Alloc, Check, Load, Store, pointwise
+from kachel.dialect.kernel import Alloc, Check, Generic, Load, Store, pointwise
 from kachel.dsl.expr import (
     ZERO,
     Expr,
@@ -44,6 +44,14 @@ class Range:
     @classmethod
     def whole(cls, axis: Index) -> Range:
         return cls(ZERO, axis.stop)
+
+
+def restricted(generic: Generic, ranges: Mapping[Index, Range]) -> Generic:
+    """The same statement on a part of some of its axes."""
+    parts = {axis: ranges.get(axis) or Range.whole(axis) for axis in generic.axes}
+    axes = {axis: Index(axis.name, part.length) for axis, part in parts.items()}
+    body = substitute(generic.body, {axis: parts[axis].start + new for axis, new in axes.items()})
+    return generic.but(axes=tuple(axes.values()), body=body)
 
 
 def pack(

@@ -20,6 +20,7 @@ from kachel.hardware import Hardware
 from kachel.lowering.fills import drop_dead_fills
 from kachel.lowering.frame import Memory
 from kachel.lowering.fuse import fuse
+from kachel.lowering.fuse_rows import fuse_rows
 from kachel.lowering.give_up import give_up_after_faults
 from kachel.lowering.once import constant_buffers, run_once
 from kachel.lowering.owners import share_by_owner
@@ -55,6 +56,7 @@ class Lowering:
         yield "pair-products", lambda kernel: pair_products(kernel, hardware)
         # Fused first, so that tiles are sized without the buffers that fusion removes.
         yield "fuse", fuse
+        yield "fuse-rows", lambda kernel: fuse_rows(kernel, hardware)
         yield "solve-tile-sizes", self._solve
         # Shares are whole tiles, so this needs their sizes.
         yield "share-accumulators", lambda kernel: share_accumulators(kernel, hardware)

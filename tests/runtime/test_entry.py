@@ -104,7 +104,9 @@ def test_calls_leak_nothing(add, stats, gather):
 
     calls(10)
     before = calls(10)
-    assert abs(calls(20_000) - before).max() < 100
+    blocks, *references = calls(20_000) - before
+    assert blocks < 100
+    assert max(map(abs, references)) < 100
 
 
 def test_records_are_bounded_and_may_be_dropped_during_a_call(add, monkeypatch):

@@ -41,6 +41,8 @@ def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterato
     fixed = {axis: extents[axis] for axis in extents if axis in work.unrolled}
     if vector is None:
         yield RegisterTile(None, 1, fixed)
+        if work.main.repeats > 1 and not work.obstacle and not work.serial and not fixed:
+            yield RegisterTile(None, 1, {work.parallel[-1]: 4})  # It hides a loop's latency.
         return
     enough = 1 << (vector.stop.interval[1] - 1).bit_length()
     lanes = max(2, min(hardware.vector.bytes // work.element_bytes, enough))

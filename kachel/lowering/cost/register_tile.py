@@ -183,6 +183,8 @@ class _Body:
             cost = self.stores_at(operand.access)
         else:
             cost = sum([self.loads_at(access.step(vector), access) for access in operand.accesses])
+        if operand.weight > 1 and vector:  # A loop in the body walks along each lane's row.
+            return cost * crowding(operand.access, {vector: self.tile.width})
         is_walked = operand in self.inside and self.stays_put(operand)
         return cost * crowding(operand.access, self.counts) if is_walked else cost
 
