@@ -5,8 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from kachel.cli.commands import app
+from kachel.cli import commands
+from kachel.cli.application import app
 from kachel.dsl.errors import CompileError
+
+COMMAND_MODULES = (commands,)
+"""Importing one registers its commands."""
 
 _BAD_INPUT = (
     TypeError,

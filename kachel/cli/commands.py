@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import kachel
+from kachel.cli.application import app, examples, read_job
 from kachel.cli.options import (
     Check,
     HardwareName,
@@ -30,34 +31,8 @@ if TYPE_CHECKING:
 _RUN_SECONDS = 0.25
 
 
-def _examples(*lines: str) -> str:
-    return "\n".join(["\b", "Examples:", *(f"  kachel {line}" for line in lines)])
-
-
-app = typer.Typer(
-    help="Compile, run and inspect tensor operators written in Kachel's tiling language.",
-    epilog=_examples(
-        "run conv2d",
-        "run linear.tile --size M=512 --size K=256 --size N=1024",
-        "dump linear.tile --stage vector",
-        "plan conv2d --hardware avx2 --json",
-    ),
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-
-def _job(op: str, hardware: str, *pairs: list[str] | None, runs: bool) -> "Job":
-    from kachel.cli.jobs import Choices, job_for
-
-    return job_for(op, hardware, Choices.read(*pairs), runs=runs)
-
-
 @app.command(
-    epilog=_examples(
+    epilog=examples(
         "run conv2d --size C=128 --set stride=2 --type T=f16",
         "run ops.tile:linear --size M=512 --threads 1",
         "run linear.tile --input x=x.npy --output y=y.npy",
@@ -80,7 +55,7 @@ def run(
     """
     if threads is not None:
         kachel.set_num_threads(threads)
-    job = _job(op, hardware, sizes, settings, types, inputs, runs=True)
+    job = read_job(op, hardware, sizes, settings, types, inputs, runs=True)
     paths = split_pairs("--output", outputs)
     require_known("--output", paths, job.output_names)
     plan = job.op.plan(*job.args, **job.kwargs)
@@ -104,7 +79,7 @@ def _print_error(job: "Job", results: dict[str, object]) -> None:
 
 
 @app.command(
-    epilog=_examples(
+    epilog=examples(
         "dump linear.tile --stage tile",
         "dump conv2d --stage asm --hardware neon",
         "dump linear.tile --to passes",
@@ -129,7 +104,7 @@ def dump(
     """Show an op's code, at one stage or after every pass."""
     if to is not None and stage is not None:
         raise ValueError("--to writes every stage: leave out --stage")
-    job = _job(op, hardware, sizes, settings, types, inputs, runs=False)
+    job = read_job(op, hardware, sizes, settings, types, inputs, runs=False)
     if to is None:
         print(job.op.ir(*job.args, stage=stage or "linalg", **job.kwargs).rstrip("\n"))
         return
@@ -142,7 +117,7 @@ def dump(
         print(path)
 
 
-@app.command(epilog=_examples("plan conv2d", "plan linear.tile --hardware avx2 --json"))
+@app.command(epilog=examples("plan conv2d", "plan linear.tile --hardware avx2 --json"))
 def plan(
     op: OpName,
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
@@ -153,13 +128,13 @@ def plan(
     hardware: HardwareName = "host",
 ) -> None:
     """Print an op's tiles, buffers and shares of the cores."""
-    job = _job(op, hardware, sizes, settings, types, inputs, runs=False)
+    job = read_job(op, hardware, sizes, settings, types, inputs, runs=False)
     chosen = job.op.plan(*job.args, **job.kwargs)
     print(json.dumps(chosen.to_dict(), indent=2) if as_json else f"{job.title}\n\n{chosen}")
 
 
 @app.command(
-    epilog=_examples("bench conv2d --size N=8", "bench linear.tile --threads 2 --seconds 5")
+    epilog=examples("bench conv2d --size N=8", "bench linear.tile --threads 2 --seconds 5")
 )
 def bench(
     op: OpName,
@@ -183,7 +158,7 @@ def bench(
         kachel.set_num_threads(threads)
     most = kachel.get_num_threads()
     counts = [threads] if threads else [*(2**n for n in range((most - 1).bit_length())), most]
-    job = _job(op, hardware, sizes, settings, types, inputs, runs=True)
+    job = read_job(op, hardware, sizes, settings, types, inputs, runs=True)
     print(job.title, end="\n\n", flush=True)
     print(f"first call, with compilation: {show_time(time_calls(job.results))}")
     results = job.results()
@@ -201,7 +176,7 @@ def bench(
         print(row(count, *times, timing.calls, *rates), flush=True)
 
 
-@app.command(epilog=_examples("hardware", "hardware avx2", "hardware my-cpu.toml"))
+@app.command(epilog=examples("hardware", "hardware avx2", "hardware my-cpu.toml"))
 def hardware(
     name: Annotated[
         str | None,

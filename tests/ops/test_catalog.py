@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from kachel.cli.commands import app
+from kachel.cli.application import app
 from kachel.ops.catalog import ENTRIES
 
 
