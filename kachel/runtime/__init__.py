@@ -3,6 +3,7 @@
 from kachel.runtime.compiler import RecompileWarning
 from kachel.runtime.memory import empty
 from kachel.runtime.op import Op, compile, load
+from kachel.runtime.tensors import takes_tensors
 from kachel.runtime.threads import get_num_threads, set_num_threads
 
 __all__ = [
@@ -13,4 +14,5 @@ __all__ = [
     "get_num_threads",
     "load",
     "set_num_threads",
+    "takes_tensors",
 ]

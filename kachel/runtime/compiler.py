@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import threading
 import warnings
@@ -97,4 +98,12 @@ class Compiler:
             f"{program.name} keeps recompiling, for {VALUES_BEFORE_WARNING} values of {names} "
             f"so far; add the line `dynamic {names}` to it"
         )
-        warnings.warn(message, RecompileWarning, stacklevel=4)
+        warnings.warn(message, RecompileWarning, stacklevel=_frames_in_runtime())
+
+
+def _frames_in_runtime() -> int:
+    """The `stacklevel`, for the caller of this, of the code that called the op."""
+    level, frame = 0, inspect.currentframe()
+    while frame and frame.f_globals.get("__package__") == __package__:
+        level, frame = level + 1, frame.f_back
+    return level

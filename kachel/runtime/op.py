@@ -6,7 +6,7 @@ import copy
 import inspect
 import os
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +16,11 @@ from kachel import hardware as descriptions
 from kachel.dsl.module import Definition, load_module, parse_module
 from kachel.hardware import Hardware
 from kachel.runtime.arrays import copy_of
-from kachel.runtime.caller import Args, Caller, Kwargs
+from kachel.runtime.caller import Args, Caller, Kwargs, Request
 from kachel.runtime.compiler import Compiler, compiling
 from kachel.runtime.entry import shared_entry
 from kachel.runtime.results import deliver
+from kachel.runtime.tensors import Views, call_on_arrays, has_tensors, takes_tensors
 
 if TYPE_CHECKING:
     from kachel.lowering.pipeline import Lowering
@@ -54,7 +55,7 @@ def load(
 
 
 class Op:
-    """An op, for one hardware description. Call it with NumPy arrays, then attributes by name.
+    """An op, for one hardware description. Call it with arrays or tensors, then attributes by name.
 
     `out=` takes an array, or a tuple with an array or None for each output.
     """
@@ -77,7 +78,11 @@ class Op:
     def _function(self) -> Callable[..., Any]:
         with compiling():
             entry = shared_entry()
-        return entry.before(self._caller, self._caller.records) if entry else self._caller
+        caller = self._caller
+        if entry is None:
+            return partial(_call_with_anything, caller, caller)
+        on_arrays = entry.before(caller, caller.records)
+        return entry.before(partial(_call_with_anything, caller, on_arrays), caller.records)
 
     def bind(self, /, **arguments: Any) -> Op:
         """This op with copies of some arguments fixed. Work on them alone is done only once."""
@@ -85,6 +90,7 @@ class Op:
         for name in arguments:
             if name not in caller.signature.parameters:
                 raise TypeError(f"{self.name} has no argument {name!r} to bind")
+        _, arguments = Views(self.name).of_arguments((), arguments)
         copies = {
             name: copy_of(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
             for name, value in arguments.items()
@@ -94,6 +100,7 @@ class Op:
         op._caller = Caller(self.definition, caller.compiler, {**caller.bound, **copies})
         return op
 
+    @takes_tensors
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """The same result, evaluated by NumPy with no MLIR."""
         from kachel.dsl.evaluator import evaluate
@@ -108,6 +115,7 @@ class Op:
         """
         from kachel.dsl.compare import check_outputs
 
+        args, kwargs = Views(self.name, detach=True).of_arguments(args, kwargs)
         call, _ = self._caller.checked(args, kwargs)
         result = self(*args, **kwargs)
         outputs = result if isinstance(result, tuple) else (result,)
@@ -116,7 +124,7 @@ class Op:
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The tiles, buffers and shares of the cores that these arguments get."""
         with compiling():
-            return self._lower(args, kwargs).plan(self._caller.request(args, kwargs).params)
+            return self._lower(args, kwargs).plan(self._request(args, kwargs).params)
 
     def ir(self, /, *args: Any, stage: str = "linalg", **kwargs: Any) -> str:
         """The code for these arguments at a stage: tile, linalg, vector, llvm or asm."""
@@ -143,5 +151,16 @@ class Op:
         return f"<kachel op {self.name}{self.__signature__} for {self.hardware.name}>"
 
     def _lower(self, args: Args, kwargs: Kwargs) -> Lowering:
-        request = self._caller.request(args, kwargs)
+        request = self._request(args, kwargs)
         return self._caller.compiler.inspect(request.call.program, request.form)
+
+    def _request(self, args: Args, kwargs: Kwargs) -> Request:
+        return self._caller.request(*Views(self.name, detach=True).of_arguments(args, kwargs))
+
+
+def _call_with_anything(
+    caller: Caller, on_arrays: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if has_tensors(args, kwargs):
+        return call_on_arrays(on_arrays, caller.definition.name, args, kwargs)
+    return caller(*args, **kwargs)

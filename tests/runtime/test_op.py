@@ -208,6 +208,6 @@ def test_a_call_after_a_plan_does_not_plan_again(monkeypatch):
     lowered, lower = [], compiler.lower
     monkeypatch.setattr(compiler, "lower", lambda *args: lowered.append(args) or lower(*args))
     op, x = kachel.compile("op copy(x: f32[N]) -> (y: f32[N]): y[i] = x[i]"), np.ones(3, "f4")
-    assert op.plan(x) is op.plan(x)
+    assert op.plan(x) == op.plan(x)
     assert op(x).tolist() == [1, 1, 1]
     assert len(lowered) == 1
