@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -18,11 +19,13 @@ from kachel.runtime import Op, empty
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 from kachel.runtime.specialise import magnitude
+from kachel.runtime.tensors import takes_tensors
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[PerAxis]
 
 
+@takes_tensors
 def conv(
     x: Array,
     weight: Array,
@@ -52,6 +55,7 @@ def conv(
     return y
 
 
+@takes_tensors
 def prepare_conv(
     weight: Array,
     bias: Array | None = None,
@@ -66,22 +70,32 @@ def prepare_conv(
     hardware: Target = "host",
 ) -> Callable[[Array], Array]:
     """`conv` as a function of `x` alone. It copies the weights now, and packs them only once."""
-    weight = array("weight", weight)
     options = stride, padding, dilation, groups, activation, channels_last, algorithm, hardware
-    layer = describe_layer(weight, bias, *options)
-    kept_weight, kept_bias = (operand.copy() for operand in layer.operands(weight, bias))
-    bound: dict[Op, Callable[..., object]] = {}
+    return _Prepared(weight, bias, options)
 
-    def prepared(x: Array) -> Array:
+
+class _Prepared:
+    def __init__(self, weight: Array, bias: Array | None, options: tuple[Any, ...]) -> None:
+        weight = array("weight", weight).copy()
+        bias = None if bias is None else array("bias", bias).copy()
+        self._layer = describe_layer(weight, bias, *options)
+        self._arguments = weight, bias, (*deepcopy(options[:-1]), self._layer.hardware)
+        self._bound: dict[Op, Op] = {}
+
+    @takes_tensors
+    def __call__(self, x: Array) -> Array:
         x = array("x", x)
-        launch = _launch(layer, x.shape, x.dtype, prepared=True)
-        if launch.op not in bound:
-            bound[launch.op] = launch.op.bind(w=kept_weight, bias=kept_bias)
+        launch = _launch(self._layer, x.shape, x.dtype, prepared=True)
+        if launch.op not in self._bound:
+            weight, bias = self._layer.operands(*self._arguments[:2])
+            self._bound[launch.op] = launch.op.bind(w=weight, bias=bias)
         y, source, target = launch.views(x)
-        bound[launch.op](source, out=target, **launch.attributes)
+        self._bound[launch.op](source, out=target, **launch.attributes)
         return y
 
-    return prepared
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Packed weights suit one CPU, so another process packs its own."""
+        return _Prepared, self._arguments
 
 
 def invocation(

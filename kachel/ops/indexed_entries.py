@@ -94,6 +94,14 @@ def _heatmap_invocation(
     return op, tuple(inputs.values()), dict(settings)
 
 
+def _heatmap_flops(inputs: Mapping[str, Array], settings: Settings) -> int:
+    """A product and a maximum for each cell of each square that is drawn."""
+    center, radius = inputs["center"].astype(float), inputs["radius"].astype(float)[:, None]
+    ends = np.clip([center - radius, center + radius + 1], 0, _map_size(settings))
+    cells = np.maximum(ends[1] - ends[0], 0).prod(axis=1)
+    return 2 * int(cells @ (inputs["mask"][: len(cells)] != 0))
+
+
 ENTRIES = {
     "deform_conv2d": Entry(
         "modulated deformable convolution, sized as in CenterNet's last upsampling stage",
@@ -151,6 +159,7 @@ ENTRIES = {
             "mask": _integers("mask", Type.U8, lambda _: 2),
         },
         outputs=("heatmap",),
+        flops=_heatmap_flops,
         types=(Type.F32,),
     ),
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import reprlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,16 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from kachel.hardware import Hardware
-from kachel.ops.arguments import LARGEST_OPTION, Shape, array, choice, integer
+from kachel.ops.arguments import LARGEST_OPTION, Shape, array, integer
 from kachel.ops.convolution import PerAxis
 from kachel.ops.sources import hardware_key
-from kachel.ops.sparse_search import Search, rules_op
+from kachel.ops.sparse_options import checked_kernel, checked_search
+from kachel.ops.sparse_search import rules_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
+from kachel.runtime.tensors import Views, as_tensor, takes_tensors
 
 BLOCK = 512
 """The rows that one task owns. More use a tap's weights for longer; fewer make more tasks."""
-MOST_TAPS = 1 << 15
 
 
 class Groups(NamedTuple):
@@ -53,7 +53,7 @@ class _Side:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rulebook:
-    """Made by `sparse_rulebook` or `from_sorted_pairs`, for any number of layers and gradients."""
+    """Made by `sparse_rulebook` or from pairs, for any number of layers and gradients."""
 
     kernel_size: Shape
     _inputs: _Side
@@ -81,6 +81,12 @@ class Rulebook:
         return self._outputs.shape
 
     @property
+    def pairs(self) -> Array:
+        """i32 [num_pairs, 3]: an input, an output and a tap in each row. Do not change it."""
+        pairs = self._inputs.pairs
+        return pairs[:, [1, 0, 2]] if self._inputs.column else pairs
+
+    @property
     def groups(self) -> Groups:
         """The pairs as the kernels take them, from inputs to outputs. They are sorted once."""
         return self._outputs.groups
@@ -96,6 +102,32 @@ class Rulebook:
         )
 
     @classmethod
+    @takes_tensors
+    def from_pairs(
+        cls,
+        pairs: Array,
+        *,
+        num_inputs: int,
+        num_outputs: int,
+        kernel_size: PerAxis,
+        hardware: Target = "host",
+    ) -> Rulebook:
+        """From a copy of `pairs`, which has an input, an output and a tap in each row."""
+        kernel, pairs = checked_kernel(kernel_size), _integers("pairs", pairs, 2)
+        counts = integer("num_inputs", num_inputs, 0), integer("num_outputs", num_outputs, 0)
+        if pairs.shape[1] != 3:
+            raise ValueError(f"pairs must have shape [P, 3], not {pairs.shape}")
+        limits = *counts, math.prod(kernel)
+        if (is_bad := (pairs < 0) | (pairs >= limits)).any():
+            row = int(is_bad.argmax()) // 3
+            raise ValueError(
+                f"row {row} of pairs, {pairs[row].tolist()}, must hold an input, an output and a "
+                f"tap below {limits} and not negative"
+            )
+        return cls._unplaced(pairs.astype(np.int32, order="C"), *counts, kernel, hardware)
+
+    @classmethod
+    @takes_tensors
     def from_sorted_pairs(
         cls,
         former_sorted_indices: Array,
@@ -109,7 +141,7 @@ class Rulebook:
 
         Output `j` has the ids `former_sorted_indices[indices_offset[j] : indices_offset[j + 1]]`.
         """
-        kernel, key = _kernel(kernel_size), hardware_key(hardware)
+        kernel, key = checked_kernel(kernel_size), hardware_key(hardware)
         inputs, taps = integer("num_inputs", num_inputs, 0), math.prod(kernel)
         ids = _integers("former_sorted_indices", former_sorted_indices, 1)
         offsets = _integers("indices_offset", indices_offset, 1)
@@ -122,9 +154,14 @@ class Rulebook:
                 f"({inputs} inputs at {taps} taps) and not negative, not {ids[at]}"
             )
         pairs = rules_op("unpack_ids", key)(used.astype(np.int64), offsets.astype(np.int64), K=taps)
-        return cls(
-            kernel, _Side(pairs, 0, taps, key, inputs), _Side(pairs, 1, taps, key, len(offsets) - 1)
-        )
+        return cls._unplaced(pairs, inputs, len(offsets) - 1, kernel, key)
+
+    @classmethod
+    def _unplaced(
+        cls, pairs: Array, inputs: int, outputs: int, kernel: Shape, hardware: Target
+    ) -> Rulebook:
+        taps, key = math.prod(kernel), hardware_key(hardware)
+        return cls(kernel, _Side(pairs, 0, taps, key, inputs), _Side(pairs, 1, taps, key, outputs))
 
 
 def sparse_rulebook(
@@ -144,31 +181,24 @@ def sparse_rulebook(
     reaches, in ascending order. With `submanifold` they are the points themselves, in their own
     order, and the kernel is centred whatever the `padding`.
     """
-    coords = _integers("coords", coords, 2)
+    views = Views("sparse_rulebook")
+    coords = _integers("coords", views.of(coords, "coords"), 2)
     if coords.shape[1] != 4:
         raise ValueError(f"coords must have shape [N, 4], not {coords.shape}")
-    choice("submanifold", submanifold, (False, True))
-    shape, kernel = checked_shape(spatial_shape), _kernel(kernel_size)
-    steps, gaps = _three("stride", stride, 1), _three("dilation", dilation, 1)
-    pads = _three("padding", padding, 0)
-    if submanifold:
-        pads = _centring(kernel, steps, gaps)
-    search = Search(shape, kernel, steps, pads, gaps, hardware_key(hardware))
-    if min(search.out_shape) < 1:
-        raise ValueError(
-            f"spatial_shape {shape} with padding {pads} must hold a kernel_size of {kernel} "
-            f"at dilation {gaps}"
-        )
+    window = spatial_shape, kernel_size, stride, padding, dilation
+    search = checked_search(*window, submanifold, hardware_key(hardware))
     fits = np.can_cast(coords.dtype, np.int32) and max(search.out_shape) <= LARGEST_OPTION
     coords = coords.astype(np.int32 if fits else np.int64, order="C")
     if submanifold:
         pairs, out_coords = search.submanifold(coords), coords
     else:
         pairs, out_coords = search.regular(coords)
-    taps, key = math.prod(kernel), search.hardware
+    if views.saw_torch:
+        coords, out_coords = as_tensor(coords), as_tensor(out_coords)
+    taps, key = math.prod(search.kernel), search.hardware
     return Rulebook(
-        kernel,
-        _Side(pairs, 0, taps, key, len(coords), coords, shape),
+        search.kernel,
+        _Side(pairs, 0, taps, key, len(coords), coords, search.shape),
         _Side(pairs, 1, taps, key, len(out_coords), out_coords, search.out_shape),
     )
 
@@ -181,34 +211,6 @@ def _integers(name: str, value: object, rank: int) -> Array:
         expected = "one axis" if rank == 1 else f"{rank} axes"
         raise ValueError(f"{name} must have {expected}, not shape {result.shape}")
     return result
-
-
-def _three(name: str, value: object, least: int) -> Shape:
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    entries = value if isinstance(value, tuple | list) else (value,) * 3
-    if len(entries) != 3:
-        raise ValueError(f"{name} must be one integer or three, not {reprlib.repr(value)}")
-    return tuple([integer(name, entry, least) for entry in entries])
-
-
-def checked_shape(spatial_shape: PerAxis) -> Shape:
-    return _three("spatial_shape", spatial_shape, 1)
-
-
-def _kernel(kernel_size: PerAxis) -> Shape:
-    kernel = _three("kernel_size", kernel_size, 1)
-    if math.prod(kernel) > MOST_TAPS:
-        raise ValueError(f"kernel_size must have at most {MOST_TAPS} taps, not {kernel}")
-    return kernel
-
-
-def _centring(kernel: Shape, stride: Shape, dilation: Shape) -> Shape:
-    if stride != (1, 1, 1):
-        raise ValueError(f"stride must be 1 for a submanifold rulebook, not {stride}")
-    if not all(taps % 2 for taps in kernel):
-        raise ValueError(f"kernel_size must be odd for a submanifold rulebook, not {kernel}")
-    return tuple(taps // 2 * gap for taps, gap in zip(kernel, dilation, strict=True))
 
 
 def _check_offsets(offsets: Array, ids: int) -> None:

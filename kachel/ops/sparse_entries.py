@@ -11,7 +11,8 @@ import numpy as np
 from kachel.ops import reference, sparse
 from kachel.ops.arguments import Shape
 from kachel.ops.entry import Entry, Invocation, Settings, Sizes
-from kachel.ops.rulebook import Rulebook, checked_shape, sparse_rulebook
+from kachel.ops.rulebook import Rulebook, sparse_rulebook
+from kachel.ops.sparse_options import checked_shape
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -34,12 +33,12 @@ class Search:
     dilation: Shape
     hardware: str | Hardware
 
-    @cached_property
+    @property
     def out_shape(self) -> Shape:
         axes = zip(self._padded, self.kernel, self.dilation, self.stride, strict=True)
         return tuple((size - gap * (taps - 1) - 1) // step + 1 for size, taps, gap, step in axes)
 
-    @cached_property
+    @property
     def _padded(self) -> Shape:
         return tuple(size + 2 * pad for size, pad in zip(self.shape, self.padding, strict=True))
 

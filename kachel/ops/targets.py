@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kachel.hardware import Hardware
 from kachel.ops.sources import hardware_key, library_op
 from kachel.runtime import Op
@@ -63,7 +61,7 @@ def gaussian_targets(
 def slots(boxes: Array, max_objs: int | None) -> int:
     if max_objs is not None:
         return max_objs
-    return len(boxes) if isinstance(boxes, np.ndarray) and boxes.ndim else 0
+    return boxes.shape[0] if getattr(boxes, "ndim", 0) else 0
 
 
 def encoder(
@@ -87,7 +85,11 @@ def encoder(
         raise
     grid = voxel_x, voxel_y, range_x, range_y
     options = stride, overlap, min_radius, norm_bbox, flip_angle
-    return _bound(hardware_key(hardware), width, height, *grid, *options)
+    values = hardware_key(hardware), width, height, *grid, *options
+    try:
+        return _bound(*values)
+    except TypeError:  # One cannot be hashed. The op takes it, or says what is wrong with it.
+        return _bound.__wrapped__(*values)
 
 
 @lru_cache(maxsize=256, typed=True)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from kachel import ops
 from kachel.cli.application import app
 from kachel.ops.catalog import ENTRIES
 
@@ -28,6 +29,16 @@ def test_the_three_faces_of_an_entry_agree(name, changes, rng):
     op, args, kwargs = entry.invocation(inputs, settings, "host")
     assert op.check(*args, **kwargs) < 1e-5
     np.testing.assert_array_equal(kwargs["out"].ravel("K"), y.ravel())
+
+
+def test_every_operator_has_a_reference():
+    assert {*ops.reference.__all__, "reference"} == set(ops.__all__)
+
+
+def test_a_heatmap_counts_the_cells_that_are_drawn():
+    center, radius = np.int32([[0, 0], [4, 2], [4, 2], [-9, 0]]), np.int32([1, 1, 2, 1])
+    inputs = {"center": center, "radius": radius, "mask": np.uint8([1, 1, 0, 1, 1])}
+    assert ENTRIES["draw_heatmap"].flops(inputs, {"map_size": (8, 4)}) == 2 * (4 + 9)
 
 
 @pytest.mark.parametrize(

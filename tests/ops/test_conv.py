@@ -1,3 +1,4 @@
+import pickle
 import re
 from dataclasses import replace
 
@@ -160,6 +161,16 @@ def test_changed_weights_count_for_conv_and_not_for_a_prepared_one(layer):
     bias += 1
     assert_right(ops.conv(*layer, padding=1), *layer, padding=1)
     assert_right(prepared(x), x, *old, padding=1)
+
+
+def test_a_prepared_conv_pickles_with_the_options_that_it_was_given(layer):
+    x, weight, bias = layer
+    padding = [1, 1]
+    prepared = ops.prepare_conv(weight, bias, padding=padding)
+    padding[0] = 0
+    y = prepared(x)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(prepared))(x), y)
+    np.testing.assert_allclose(ops.reference.prepare_conv(weight, bias, padding=1)(x), y, atol=1e-4)
 
 
 def test_a_prepared_conv_pads_each_size_of_input_afresh(rng):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+import kachel
 from kachel import ops
 from kachel.ops import deform, reference
 from tests.language.harness import assert_matches, fenced, normal
@@ -102,6 +103,19 @@ def test_gradients_agree_with_finite_differences(rng):
             )
             change = np.vdot(up - down, grad_out) / 2
             assert change == pytest.approx(np.vdot(gradient, step), rel=1e-6, abs=1e-13)
+
+
+def test_the_bits_do_not_depend_on_the_threads():
+    arguments = layer(3, channels=32, outputs=16, image=(30, 30), kernel=(3, 3), padding=1)
+    grad_out, before, runs = normal(3, 16, 30, 30), kachel.get_num_threads(), set()
+    try:
+        for threads in (1, 2, 7):
+            kachel.set_num_threads(threads)
+            gradients = ops.deform_conv2d_grad(**arguments, grad_out=grad_out)
+            runs.add(b"".join(x.tobytes() for x in (ops.deform_conv2d(**arguments), *gradients)))
+    finally:
+        kachel.set_num_threads(before)
+    assert len(runs) == 1
 
 
 @pytest.mark.parametrize("side", ["before", "after"])

@@ -1,4 +1,5 @@
 import math
+import pickle
 import tracemalloc
 
 import ml_dtypes
@@ -110,6 +111,25 @@ def test_the_inverse_leads_back_to_the_inputs(rng):
     assert (up.out_shape, up.inverse().out_shape) == (SHAPE, down.out_shape)
     arguments = operands(rng, up)
     assert_close(results(ops, up, *arguments), results(reference, plain, *arguments))
+
+
+def test_a_rulebook_pickles_and_can_be_made_again_from_its_pairs(rng):
+    down = ops.sparse_rulebook(points(rng), SHAPE, 3, **HALVING)
+    for rules in (down, down.inverse()):
+        arguments = operands(rng, rules)
+        expected = results(ops, rules, *arguments)
+        counts = {"num_inputs": rules.num_inputs, "num_outputs": rules.num_outputs}
+        copy = pickle.loads(pickle.dumps(rules))
+        np.testing.assert_array_equal(copy.out_coords, rules.out_coords)
+        for same in (copy, ops.Rulebook.from_pairs(rules.pairs, **counts, kernel_size=3)):
+            assert_close(results(ops, same, *arguments), expected, 0)
+
+
+@pytest.mark.parametrize("row", [[2, 0, 0], [0, 3, 0], [0, 0, 27], [-1, 0, 0], [2**32, 0, 0]])
+def test_a_bad_pair_is_named(row):
+    pairs = np.array([[1, 2, 26], row])
+    with pytest.raises(ValueError, match=r"row 1 of pairs.*below \(2, 3, 27\)"):
+        ops.Rulebook.from_pairs(pairs, num_inputs=2, num_outputs=3, kernel_size=3)
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,7 @@ def test_x_comes_first_in_a_size_and_last_in_a_heatmap(library):
         (37, 21, {"voxel_size": np.array([0.075, 0.2]), "stride": 4, "overlap": 0.7}),
         (0, 9, {"max_objs": 5}),
         (0, 9, {}),
+        (503, 9, {"stride": np.array(8)}),
     ],
 )
 def test_targets_follow_the_reference(count, width, changes, rng):
@@ -144,6 +145,7 @@ def test_counts_of_one_magnitude_share_their_code(rng):
         ({"map_size": (-1, 2)}, ValueError, "map_size"),
         ({"max_objs": -1}, ValueError, "max_objs"),
         ({"min_radius": 1.5}, TypeError, "min_radius"),
+        ({"stride": [8]}, TypeError, "stride must be a number"),
     ],
 )
 def test_bad_boxes_and_settings_are_named(changes, error, message):

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,6 +53,12 @@ def conv(
             y = np.maximum(y, 0)
         y = np.moveaxis(y, 1, -1) if channels_last else y
         return y.astype(x.dtype.newbyteorder("="), order="C")
+
+
+def prepare_conv(
+    weight: NDArray[Any], bias: NDArray[Any] | None = None, **options: Any
+) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    return partial(conv, weight=weight.copy(), bias=copy(bias), **options)
 
 
 def pads_of(padding: Any, size: Any, window: Any, stride: Any) -> list[Any]:
