@@ -10,9 +10,13 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True, scope="session")
 def private_cache(tmp_path_factory):
-    """Tests neither read nor fill the user's cache."""
+    """Tests neither read nor fill the user's cache.
+
+    Many patch the planner or count compilations, so it is off except in those that turn it on.
+    """
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KACHEL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("KACHEL_CACHE_BYTES", "0")
         yield
 
 

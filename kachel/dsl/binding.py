@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from kachel.dsl import sizes
-from kachel.dsl.checker.context import suggestion
-from kachel.dsl.module import Definition
+from kachel.dsl.definition import Definition
 from kachel.dsl.nodes import deep_recursion
 from kachel.dsl.program import Attribute, Buffer, Call, Program
 from kachel.dsl.scalars import Number, convert
@@ -47,6 +46,8 @@ def name_arguments(
     given = dict(zip(positional, args, strict=False))
     for name in kwargs:
         if name not in known:
+            from kachel.dsl.checker.context import suggestion
+
             raise TypeError(f"{op}: unknown argument '{name}'{suggestion(name, known)}")
         if name in given:
             raise TypeError(f"{op}: the argument '{name}' is given twice")

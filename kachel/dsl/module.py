@@ -12,100 +12,94 @@ from kachel.dsl import limits, syntax
 from kachel.dsl.checker import calls, expressions, files, parameters, signature
 from kachel.dsl.checker.context import Context, settle, suggestion
 from kachel.dsl.checker.values import Function, Scalar, Strength, Value
+from kachel.dsl.definition import Definition, Types
 from kachel.dsl.errors import CompileError, Where
 from kachel.dsl.expr import Expr
+from kachel.dsl.origin import Origin, Text, read_text
 from kachel.dsl.parser import parse
 from kachel.dsl.program import Program
 from kachel.dsl.scalars import Number
 from kachel.dsl.sizes import Equations
 from kachel.dsl.types import Type
 
+__all__ = ["Definition", "Module", "load_module", "parse_module"]
 
-class Definition:
-    """An op whose types may still be open. Making one checks it, with the first choice of each."""
 
-    def __init__(self, file: files.File, node: syntax.Op) -> None:
-        self._file, self._node = file, node
-        self.name, self.where = node.name.word, node.name.where
-        self.type_choices = settle(
-            lambda context: signature.type_choices(context, file, node), self.where
-        )
-        self._checked: dict[tuple[Type, ...], Equations] = {}
-        self.defaults: dict[str, Number | tuple[Number, ...]] = {}
-        program = self.program()
-        self.input_names = tuple(buffer.name for buffer in program.inputs)
-        self.output_names = tuple(buffer.name for buffer in program.outputs)
-        self.input_type_variables = self._input_type_variables()
-        """For each input, the type variable that is its type, or None."""
-        self.signature = self._signature(program)
+def _define(origin: Origin, file: files.File, node: syntax.Op) -> Definition:
+    where = node.name.where
+    choices = settle(lambda context: signature.type_choices(context, file, node), where)
 
-    def program(self, types: Mapping[str, Type] | None = None) -> Program:
-        """The checked op. A type variable that is left out takes its first choice."""
-        return self.equations(types or {}).program
+    def check(types: Types) -> tuple[Program, Mapping[str, Number]]:
+        named = dict(zip(choices, types, strict=True))
+        return settle(lambda context: signature.check_op(context, file, node, named), where)
 
-    def equations(self, types: Mapping[str, Type]) -> Equations:
-        """The checked op, with the way to find its sizes."""
-        key = tuple([types.get(word, choices[0]) for word, choices in self.type_choices.items()])
-        if key not in self._checked:
-            self._checked.setdefault(
-                key, self._check(dict(zip(self.type_choices, key, strict=True)))
-            )
-        return self._checked[key]
+    first = tuple(each[0] for each in choices.values())
+    program, input_defaults = check(first)
+    checked = {first: Equations(program)}
+    variables = _type_variables(node, choices)
+    defaults: dict[str, Number | tuple[Number, ...]] = dict(input_defaults)
+    for word, value in input_defaults.items():
+        may_be_integer = word in variables and not all(x.is_float for x in choices[variables[word]])
+        if may_be_integer and isinstance(value, float) and value.is_integer():
+            defaults[word] = int(value)
+    for attribute in program.attributes:
+        if (default := attribute.default) is not None:
+            defaults[attribute.name] = default if attribute.is_list else default[0]
+    inputs = tuple(buffer.name for buffer in program.inputs)
+    return Definition(
+        origin,
+        node.name.word,
+        where,
+        _signature(node, defaults),
+        defaults,
+        input_names=inputs,
+        output_names=tuple(buffer.name for buffer in program.outputs),
+        type_choices=choices,
+        input_type_variables=tuple(map(variables.get, inputs)),
+        check=lambda types: Equations(check(types)[0]),
+        checked=checked,
+    )
 
-    def _check(self, types: dict[str, Type]) -> Equations:
-        for word, type in types.items():
-            if type not in self.type_choices[word]:
-                raise TypeError(
-                    f"{word} must be {' or '.join(self.type_choices[word])}, not {type}"
-                )
-        program, defaults = settle(
-            lambda context: signature.check_op(context, self._file, self._node, types), self.where
-        )
-        self.defaults.update(defaults)
-        return Equations(program)
 
-    def _input_type_variables(self) -> tuple[str | None, ...]:
-        heads = {}
-        for node in parameters.split(self._node.parameters)[0]:
-            head = (
-                node.annotation.base
-                if isinstance(node.annotation, syntax.Subscript)
-                else node.annotation
-            )
-            if isinstance(head, syntax.Name) and head.word in self.type_choices:
-                heads[node.name.word] = head.word
-        for word, choices in self.type_choices.items():
-            if word not in heads.values() and len(choices) > 1:
-                raise CompileError.at(
-                    self.where, f"no input has the type {word}, so it is not known"
-                )
-        return tuple(map(heads.get, self.input_names))
+def _type_variables(op: syntax.Op, choices: Mapping[str, Types]) -> dict[str, str]:
+    """The inputs whose type is a variable, with that variable."""
+    heads = {}
+    for node in parameters.split(op.parameters)[0]:
+        annotation = node.annotation
+        head = annotation.base if isinstance(annotation, syntax.Subscript) else annotation
+        if isinstance(head, syntax.Name) and head.word in choices:
+            heads[node.name.word] = head.word
+    for word, types in choices.items():
+        if word not in heads.values() and len(types) > 1:
+            message = f"no input has the type {word}, so it is not known"
+            raise CompileError.at(op.name.where, message)
+    return heads
 
-    def _signature(self, program: Program) -> inspect.Signature:
-        for attribute in program.attributes:
-            if attribute.default is not None:
-                default = attribute.default
-                self.defaults[attribute.name] = default if attribute.is_list else default[0]
-        nodes, positional = parameters.split(self._node.parameters)
-        found: list[inspect.Parameter] = []
-        for at, node in enumerate(nodes):
-            word = node.name.word
-            if keyword.iskeyword(word) or not word.isidentifier():
-                raise CompileError.at(node.name.where, f"Python cannot name an argument '{word}'")
-            if 0 < at < positional and nodes[at - 1].default and not node.default:
-                message = f"'{word}' follows an argument with a default, so it needs one too"
-                raise CompileError.at(node.name.where, message)
-            kinds = inspect.Parameter
-            kind = kinds.POSITIONAL_OR_KEYWORD if at < positional else kinds.KEYWORD_ONLY
-            found.append(
-                inspect.Parameter(word, kind, default=self.defaults.get(word, kinds.empty))
-            )
-        return inspect.Signature(found)
+
+def _signature(op: syntax.Op, defaults: Mapping[str, object]) -> inspect.Signature:
+    nodes, positional = parameters.split(op.parameters)
+    found: list[inspect.Parameter] = []
+    for at, node in enumerate(nodes):
+        word = node.name.word
+        if keyword.iskeyword(word) or not word.isidentifier():
+            raise CompileError.at(node.name.where, f"Python cannot name an argument '{word}'")
+        if 0 < at < positional and nodes[at - 1].default and not node.default:
+            message = f"'{word}' follows an argument with a default, so it needs one too"
+            raise CompileError.at(node.name.where, message)
+        kinds = inspect.Parameter
+        kind = kinds.POSITIONAL_OR_KEYWORD if at < positional else kinds.KEYWORD_ONLY
+        found.append(inspect.Parameter(word, kind, default=defaults.get(word, kinds.empty)))
+    return inspect.Signature(found)
 
 
 class Module:
-    def __init__(self, name: str, file: files.File) -> None:
-        self.name, self._file = name, file
+    def __init__(self, origin: Origin) -> None:
+        loader = _Loader(dict(origin.imports))
+        self.name = origin.name
+        file = loader.load(origin.text, origin.name, origin.folder)
+        assert file
+        self._file = file
+        self._origin = origin._replace(imports=tuple(loader.texts.items()))
         self._ops = {word: x for word, x in file.names.items() if isinstance(x, syntax.Op)}
         self._definitions: dict[str, Definition] = {}
         self.op_names = tuple(self._ops)
@@ -121,7 +115,7 @@ class Module:
         if name not in self._ops:
             raise CompileError(f"{self.name} has no op '{name}', only {listed}")
         if name not in self._definitions:
-            self._definitions[name] = Definition(self._file, self._ops[name])
+            self._definitions[name] = _define(self._origin, self._file, self._ops[name])
         return self._definitions[name]
 
     def function(self, name: str, *args: Expr) -> Expr:
@@ -143,37 +137,36 @@ class Module:
 
 def parse_module(text: str, name: str = "<source>", folder: Path | None = None) -> Module:
     """A source whose imports are in `folder`, or else in the current directory."""
-    return Module(name, _Loader().file(text, name, folder or Path()))
+    return Module(Origin(name, Text(text), folder or Path()))
 
 
 def load_module(path: str | os.PathLike[str]) -> Module:
-    return Module(str(path), _Loader().load(Path(path)))
+    return Module(Origin.of_file(path))
 
 
 class _Loader:
     """Reads a file and those that it imports, each once."""
 
-    def __init__(self) -> None:
-        self.files: dict[Path, files.File | None] = {}
+    def __init__(self, texts: dict[Path, Text]) -> None:
+        self.texts = texts
+        self.files: dict[str, files.File | None] = {}
 
-    def load(self, path: Path) -> files.File:
-        try:
-            with path.open(encoding="utf-8-sig") as stream:
-                text = stream.read(limits.SOURCE_CHARACTERS + 1)
-        except UnicodeDecodeError as error:
-            raise CompileError(f"{path} is not UTF-8 text: {error.reason}") from None
-        self.files[path.resolve()] = None
-        self.files[path.resolve()] = file = self.file(text, str(path), path.parent)
-        return file
+    def load(self, text: Text, name: str, folder: Path) -> files.File | None:
+        """None for a file that is still being read."""
+        if text.real_path not in self.files:
+            self.files[text.real_path] = None
+            self.files[text.real_path] = self.file(text.characters, name, folder)
+        return self.files[text.real_path]
 
     def imported(self, names: tuple[syntax.Name, ...], folder: Path, where: Where) -> files.File:
         path = folder.joinpath(*[name.word for name in names]).with_suffix(".tile")
         if len(self.files) > limits.IMPORTED_FILES:
             raise CompileError.at(where, f"more than {limits.IMPORTED_FILES} files are imported")
         try:
-            file = self.files[path.resolve()] if path.resolve() in self.files else self.load(path)
+            text = self.texts[path] = self.texts.get(path) or read_text(path)
         except OSError as error:
             raise CompileError.at(where, f"cannot import {path}: {error.strerror}") from None
+        file = self.load(text, str(path), path.parent)
         if file is None:
             raise CompileError.at(where, f"the imports form a cycle through {path}")
         return file

@@ -152,7 +152,7 @@ def _best_cell(layer: Layer, shape: Shape, *, prepared: bool) -> Shape | None:
         )
         operands = dict(zip(("w", "bias"), layer.operands(weight, None), strict=True))
         op, operands = (launch.op.bind(**operands), {}) if prepared else (launch.op, operands)
-        return op.plan(source, **operands, out=target, **launch.attributes).cycles
+        return op.cycles(source, **operands, out=target, **launch.attributes)
 
     output = layer.output_spatial(layer.input_spatial(shape, layer.dtype))
     floors = {

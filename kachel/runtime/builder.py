@@ -95,8 +95,13 @@ class Builder:
         pointer = self.emit(f"llvm.alloca {self.value(words).name} x i64 : (i64) -> !llvm.ptr")
         return self._address(pointer)
 
-    def address_of(self, function: str) -> Value:
-        return self._address(self.emit(f"llvm.mlir.addressof @{function} : !llvm.ptr"))
+    def global_words(self, name: str, count: int) -> None:
+        """Outside any function: an array of zeros."""
+        zeros = f"dense<0> : tensor<{count}xi64>"
+        self.write(f"llvm.mlir.global internal @{name}({zeros}) : !llvm.array<{count} x i64>")
+
+    def address_of(self, symbol: str) -> Value:
+        return self._address(self.emit(f"llvm.mlir.addressof @{symbol} : !llvm.ptr"))
 
     def call(self, function: Operand | str, *operands: Operand, bits: int = 64) -> Value:
         """Call an address, or a function of this module. `bits` is the width of its result."""

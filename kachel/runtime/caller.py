@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from kachel.dsl.binding import bind_call
-from kachel.dsl.module import Definition
+from kachel.dsl.definition import Definition
 from kachel.dsl.program import Call
 from kachel.lowering.frame import Slot
 from kachel.runtime import memory

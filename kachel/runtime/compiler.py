@@ -7,14 +7,17 @@ import os
 import threading
 import warnings
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from kachel.dsl.nodes import deep_recursion
+from kachel.dsl.origin import Origin
 from kachel.dsl.program import Program
 from kachel.hardware import Hardware, for_host
-from kachel.runtime.kernel import Kernel
+from kachel.runtime import cache
+from kachel.runtime.code import code_for
+from kachel.runtime.kernel import Kernel, build_kernel
 from kachel.runtime.specialise import Form, Limits, params_of, variant_of
 
 if TYPE_CHECKING:
@@ -51,9 +54,8 @@ def lower(program: Program, form: Form, hardware: Hardware) -> Lowering:
 class Compiler:
     """Keeps the kernels that were used last. An op shares it with those bound from it."""
 
-    def __init__(self, hardware: Hardware, warn: bool) -> None:
-        self._hardware = hardware
-        self._warn = warn
+    def __init__(self, origin: Origin, hardware: Hardware, warn: bool) -> None:
+        self._origin, self._hardware, self._warn = origin, hardware, warn
         self._kernels: OrderedDict[Form, Kernel] = OrderedDict()
         self._inspected: deque[tuple[Form, Lowering]] = deque(maxlen=MOST_INSPECTED)
         self._constants: defaultdict[str, set[Limits | None]] = defaultdict(set)
@@ -66,6 +68,17 @@ class Compiler:
                 self._inspected.append((form, lowering))
             return lowering
 
+    def cycles(self, program: Program, form: Form, params: Sequence[int]) -> int:
+        key = "cycles", *self._key(program, form, self._hardware), params
+        with compiling():
+            return cache.remembered(key, lambda: self.inspect(program, form).plan(params).cycles)
+
+    def _key(self, program: Program, form: Form, hardware: Hardware) -> cache.Key:
+        """All that a `Lowering` is made from."""
+        types = [buffer.type for buffer in program.inputs]
+        variant = program.name, types, form.values, form.arrays, sorted(form.bound)
+        return self._origin, variant, hardware.to_dict()
+
     def _lowering(self, program: Program, form: Form, hardware: Hardware) -> Lowering:
         known = dict(self._inspected).get(form)
         return known if known and known.hardware == hardware else lower(program, form, hardware)
@@ -77,8 +90,12 @@ class Compiler:
         with compiling():
             if form in self._kernels:
                 return self._kernels[form]
-            kernel = Kernel(program, self._lowering(program, form, for_host(self._hardware)))
-            self._kernels[form] = kernel
+            hardware = for_host(self._hardware)
+            code = code_for(
+                ("kernel", *self._key(program, form, hardware)),
+                lambda: build_kernel(self._lowering(program, form, hardware)),
+            )
+            self._kernels[form] = kernel = Kernel(program, code)
             if len(self._kernels) > MOST_KERNELS:
                 self._kernels.popitem(last=False)
             if self._warn:

@@ -22,6 +22,11 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
+def capsule_pointer(capsule: object) -> int:
+    pointer: int = _pointer_of(capsule, _name_of(capsule))
+    return pointer
+
+
 def view(producer: Any) -> Array:
     """An array on the producer's memory."""
     relabelled = _Relabelled(producer)
@@ -40,7 +45,7 @@ class _Relabelled:
         capsule = self._producer.__dlpack__(**options)
         name = _name_of(capsule)
         if name in _TYPE_CODE_AT:
-            at = _pointer_of(capsule, name) + _TYPE_CODE_AT[name]
+            at = capsule_pointer(capsule) + _TYPE_CODE_AT[name]
             code_and_bits = (ctypes.c_uint8 * 2).from_address(at)
             self.is_bf16 = code_and_bits[:] == [_BFLOAT, 16]
             if self.is_bf16:

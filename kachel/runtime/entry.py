@@ -1,4 +1,4 @@
-"""The fast call path: one Python builtin, generated here, that serves every op.
+"""The fast call path: one Python builtin, written by `entry_code.py`, that serves every op.
 
 It checks nothing itself. It reduces the arguments to a fingerprint of all that the checks of the
 slow path depend on, and if the slow path has left a `Record` under that fingerprint, repeats the
@@ -12,21 +12,11 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import numpy as np
+from kachel.runtime import objects
+from kachel.runtime.code import Build, code_for
+from kachel.runtime.record import Record
 
-from kachel.lowering.frame import Slot
-from kachel.runtime import objects, threads
-from kachel.runtime.builder import WORD, Builder, Operand, Value
-from kachel.runtime.objects import ArrayField, DtypeField
-from kachel.runtime.record import MOST_SLOTS, Header, Pointer, Record
-
-_OPT_LEVEL = 0  # Optimising doubles the time to compile, and saves none in a call.
 _TAKES_ARGS_AND_KWARGS = 0x1 | 0x2
-_NEW = 65  # Py_tp_new
-_DECLINED = 1
-_MOST_WORDS = 512
-_LONGEST_ITEM = 3 + 2 * 64
-"""The words that describe an array with all the axes that NumPy allows."""
 
 
 class _MethodDef(ctypes.Structure):
@@ -42,11 +32,13 @@ class Entry:
     """Makes builtins, each of which takes the arguments of an op."""
 
     def __init__(self) -> None:
-        from kachel.dialect.context import parse
-        from kachel.runtime.engine import Engine
-
-        self._engine = Engine(parse(_Generator().module()), _OPT_LEVEL)
-        self._methods = {name: self._method(name) for name in ("fingerprint", "enter")}
+        self._code = code = code_for(("entry",), _build)
+        table = (ctypes.c_int64 * len(code.facts)).from_address(self._locate("table"))
+        table[:] = [objects.address_of(name) for name in code.facts]
+        self._methods = {
+            name: _MethodDef(name.encode(), self._locate(name), _TAKES_ARGS_AND_KWARGS, None)
+            for name in ("fingerprint", "enter")
+        }
         self.fingerprint: Callable[..., bytes | None] = self._builtin("fingerprint", None)
         # A builtin points into this object without owning it, even while Python shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
@@ -55,11 +47,11 @@ class Entry:
         """The function that repeats the calls in `records`, and passes the others on to `slow`."""
         return self._builtin("enter", (records, slow))
 
-    def _method(self, name: str) -> _MethodDef:
-        address = ctypes.c_void_p()
-        locate = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._engine.address(f"locate_{name}"))
+    def _locate(self, name: str) -> int:
+        address = ctypes.c_int64()
+        locate = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._code.addresses[f"locate_{name}"])
         locate(ctypes.byref(ctypes.pointer(address)))
-        return _MethodDef(name.encode(), address, _TAKES_ARGS_AND_KWARGS, None)
+        return address.value
 
     def _builtin(self, name: str, owner: object) -> Callable[..., Any]:
         kind = ctypes.PYFUNCTYPE(
@@ -70,204 +62,13 @@ class Entry:
         return builtin
 
 
+def _build() -> Build[list[str]]:
+    from kachel.runtime.entry_code import build_entry
+
+    return build_entry()
+
+
 @cache
 def shared_entry() -> Entry | None:
     """None where Python's objects are laid out otherwise. Every call is then checked afresh."""
     return Entry() if objects.offsets_hold() else None
-
-
-def _append(items: Value, item: Operand) -> None:
-    """A list is its length, then its items."""
-    length = items[0] + 1
-    items[0] = length
-    items[length] = item
-
-
-class _Generator(Builder):
-    def module(self) -> str:
-        self.define_describe()
-        self.define_key()
-        self.define_result()
-        self.define_launch()
-        self.define_fingerprint()
-        self.define_enter()
-        for name in ("fingerprint", "enter"):
-            with self.function(f"locate_{name}", 0):
-                self.give(self.address_of(name))
-        return self.text()
-
-    def python(self, name: str, *operands: Operand, bits: int = 64) -> Value:
-        address = ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
-        return self.call(address, *operands, bits=bits)
-
-    def new_list(self, capacity: int) -> Value:
-        items = self.stack(1 + capacity)
-        items[0] = 0
-        return items
-
-    def give_object(self, borrowed: Operand) -> None:
-        self.python("Py_IncRef", borrowed)
-        self.give(borrowed)
-
-    def give_unless(self, value: Value, result: Operand) -> None:
-        with self.when(value.equals(0)):
-            self.give(result)
-
-    def define_describe(self) -> None:
-        """Add an object to the lists `words` and, if it is one, `arrays`. 0 if it is unusual."""
-        with self.function("describe", 3) as (item, words, arrays):
-            scratch = self.stack(1)
-            self.give_unless(words[0] < _MOST_WORDS - _LONGEST_ITEM, 0)
-            kind = item.field(objects.TYPE)
-            with self.when(kind.equals(id(str)) | kind.equals(id(bool)) | item.equals(id(None))):
-                _append(words, item)
-                self.give(1)
-            _append(words, kind)
-            with self.when(kind.equals(id(np.ndarray))):
-                _append(arrays, item)
-                self.describe_array(item, words)
-                self.give(1)
-            with self.when(kind.equals(id(tuple))):
-                length = self.python("PyTuple_Size", item)
-                _append(words, length)
-                with self.loop(length) as position:
-                    inner = self.python("PyTuple_GetItem", item, position)
-                    self.give_unless(self.call("describe", inner, words, arrays), 0)
-                self.give(1)
-            with self.when(kind.equals(id(int))):
-                _append(words, self.python("PyLong_AsLongLongAndOverflow", item, scratch))
-                self.give(scratch.field(0, 32).equals(0))
-            for number, bits in objects.NUMBER_BITS.items():
-                with self.when(kind.equals(id(number))):
-                    _append(words, item.field(objects.NUMBER, bits))
-                    self.give(1)
-            self.give(0)
-
-    def describe_array(self, array: Value, words: Value) -> None:
-        dtype, rank = array.field(ArrayField.DTYPE), array.field(ArrayField.RANK, 32)
-        flags = array.field(ArrayField.FLAGS, 32) & (objects.ALIGNED | objects.WRITEABLE)
-        byte_order = dtype.field(DtypeField.BYTE_ORDER, 8)
-        _append(
-            words, dtype.field(DtypeField.NUMBER, 32) * 2**32 | byte_order * 2**16 | flags | rank
-        )
-        with self.loop(rank) as axis:
-            _append(words, array.field(ArrayField.SHAPE)[axis])
-            _append(words, array.field(ArrayField.STRIDES)[axis])
-
-    def define_key(self) -> None:
-        """The fingerprint of `args` and `kwargs` as new bytes, None, or null after an error."""
-        with self.function("key", 3) as (args, kwargs, arrays):
-            words, cursor = self.new_list(_MOST_WORDS), self.stack(3)
-            _append(words, self.value(ctypes.addressof(threads.epoch))[0])
-
-            def describe(item: Value) -> None:
-                with self.when(self.call("describe", item, words, arrays).equals(0)):
-                    self.give_object(id(None))
-
-            describe(args)
-            cursor[0] = 0
-            with self.when(kwargs), self.loop(self.python("PyDict_Size", kwargs)):
-                self.python("PyDict_Next", kwargs, cursor, cursor + WORD, cursor + 2 * WORD)
-                describe(cursor[1])
-                describe(cursor[2])
-            self.give(self.python("PyBytes_FromStringAndSize", words + WORD, words[0] * WORD))
-
-    def define_launch(self) -> None:
-        """Repeat a record's call on `arrays`: a new result, `_DECLINED`, or null after an error.
-
-        The objects that it allocates are added to `owned`.
-        """
-        with self.function("launch", 3) as (record, arrays, owned):
-            frame, placed, packed = self.stack(MOST_SLOTS), self.stack(MOST_SLOTS), self.stack(2)
-            template = record + len(Header) * WORD
-            with self.loop(record[Header.SLOTS]) as slot:
-                frame[slot] = template[slot]
-
-            def pointer(number: Value) -> Value:
-                return template + (record[Header.SLOTS] + number * len(Pointer)) * WORD
-
-            with self.loop(record[Header.POINTERS]) as number:
-                row = pointer(number)
-                allocator = row[Pointer.ALLOCATOR]
-                with self.when(allocator):
-                    placed[number] = array = self.python("PyObject_CallNoArgs", allocator)
-                    self.give_unless(array, 0)
-                    _append(owned, array)
-                with self.when(allocator.equals(0)):
-                    placed[number] = arrays[row[Pointer.POSITION] + 1]
-                frame[row[Pointer.SLOT]] = placed[number].field(ArrayField.DATA)
-
-            def extent(number: Value) -> tuple[Value, Value]:
-                row = pointer(number)
-                start = frame[row[Pointer.SLOT]]
-                return start, start + row[Pointer.SPAN]
-
-            with self.loop(record[Header.OUTPUTS]) as output:
-                start, stop = extent(output)
-                with self.loop(record[Header.POINTERS]) as other:
-                    other_start, other_stop = extent(other)
-                    with self.when((output < other) & (start < other_stop) & (other_start < stop)):
-                        self.give(_DECLINED)
-
-            self.run_kernel(record, frame, packed)
-            with self.when(frame[Slot.FAULT]):
-                self.give(_DECLINED)
-            with self.when(record[Header.RESULT_TYPE]):
-                self.give_tuple(record[Header.RESULT_TYPE], placed, record[Header.OUTPUTS], owned)
-            self.give(self.call("result", placed[0]))
-
-    def define_result(self) -> None:
-        """A new reference to an array, or to its one number if it has no axes."""
-        with self.function("result", 1) as (array,):
-            with self.when(array.field(ArrayField.RANK, 32)):
-                self.give_object(array)
-            self.give(self.python("PyObject_GetItem", array, id(())))
-
-    def give_tuple(self, kind: Value, arrays: Value, count: Value, owned: Value) -> None:
-        """As `tuple.__new__(kind, results)` does."""
-
-        def new_tuple(length: Operand) -> Value:
-            items = self.python("PyTuple_New", length)
-            self.give_unless(items, 0)
-            return items
-
-        _append(owned, arguments := new_tuple(1))
-        self.python("PyTuple_SetItem", arguments, 0, results := new_tuple(count))
-        with self.loop(count) as number:
-            self.give_unless(result := self.call("result", arrays[number]), 0)
-            self.python("PyTuple_SetItem", results, number, result)
-        self.give(self.call(self.python("PyType_GetSlot", id(tuple), _NEW), kind, arguments, 0))
-
-    def run_kernel(self, record: Value, frame: Value, packed: Value) -> None:
-        packed[0] = packed + WORD
-        packed[1] = frame
-        keeps_gil = record[Header.KEEPS_GIL]
-        with self.when(keeps_gil):
-            self.call(record[Header.KERNEL], packed)
-        with self.when(keeps_gil.equals(0)):
-            state = self.python("PyEval_SaveThread")
-            self.call(record[Header.KERNEL], packed)
-            self.python("PyEval_RestoreThread", state)
-
-    def define_fingerprint(self) -> None:
-        with self.function("fingerprint", 3) as (_, args, kwargs):
-            self.give(self.call("key", args, kwargs, self.new_list(_MOST_WORDS)))
-
-    def define_enter(self) -> None:
-        with self.function("enter", 3) as (owner, args, kwargs):
-            arrays, owned = self.new_list(_MOST_WORDS), self.new_list(MOST_SLOTS)
-            key = self.call("key", args, kwargs, arrays)
-            self.give_unless(key, 0)
-            record = self.python("PyDict_GetItem", self.python("PyTuple_GetItem", owner, 0), key)
-            self.python("Py_DecRef", key)
-            with self.when(record):
-                self.python("Py_IncRef", record)  # Another thread may drop it from the records.
-                _append(owned, record)
-                words = self.python("PyBytes_AsString", self.python("PyTuple_GetItem", record, 0))
-                result = self.call("launch", words, arrays, owned)
-                with self.loop(owned[0]) as position:
-                    self.python("Py_DecRef", owned[position + 1])
-                with self.when(result.equals(_DECLINED).equals(0)):
-                    self.give(result)
-            slow = self.python("PyTuple_GetItem", owner, 1)
-            self.give(self.python("PyObject_Call", slow, args, kwargs))

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+from kachel.dsl.errors import Fault
 from kachel.dsl.nodes import find
 from kachel.dsl.program import For, Program
-from kachel.lowering.frame import PREPARE, RUN, Slot
+from kachel.lowering.frame import PREPARE, RUN, Memory, Slot
 from kachel.runtime import memory, threads
+from kachel.runtime.code import Build, Code
 from kachel.runtime.memory import Array
 
 if TYPE_CHECKING:
@@ -19,18 +21,25 @@ _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _BRIEF_FLOPS = 20_000
 
 
-class Kernel:
-    def __init__(self, program: Program, lowering: Lowering) -> None:
-        from kachel.runtime.engine import Engine
+class Facts(NamedTuple):
+    memory: Memory
+    faults: tuple[Fault, ...]
+    is_brief: bool
 
-        self.program = program
-        self._engine = Engine(lowering.module())
-        self.address = self._engine.address(RUN)
-        self._prepare = self._engine.address(PREPARE) if lowering.has_prepare else None
-        self.memory = lowering.memory
-        self._faults = lowering.faults
-        may_go_on = any(loop.running for loop in find(program.body, For))
-        self.is_brief = lowering.plan().flops <= _BRIEF_FLOPS and not may_go_on
+
+def build_kernel(lowering: Lowering) -> Build[Facts]:
+    module = lowering.module()
+    may_go_on = any(loop.running for loop in find(lowering.variant.program.body, For))
+    is_brief = lowering.plan().flops <= _BRIEF_FLOPS and not may_go_on
+    functions = (RUN, PREPARE) if lowering.has_prepare else (RUN,)
+    return Build(module, functions, Facts(lowering.memory, lowering.faults, is_brief))
+
+
+class Kernel:
+    def __init__(self, program: Program, code: Code[Facts]) -> None:
+        self.program, self._code = program, code
+        self.address, self._prepare = code.addresses[RUN], code.addresses.get(PREPARE)
+        self.memory, self._faults, self.is_brief = code.facts
 
     def frame(self, arrays: Sequence[Array], params: Sequence[int]) -> list[int]:
         """The slots of a call, all but `WORKSPACE` and `HELD`."""

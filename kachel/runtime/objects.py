@@ -8,6 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 
+from kachel.runtime import threads
 from kachel.runtime.memory import address
 
 TYPE = 8
@@ -30,6 +31,17 @@ class ArrayField(IntEnum):
 class DtypeField(IntEnum):
     BYTE_ORDER = 26
     NUMBER = 28
+
+
+def address_of(name: str) -> int:
+    """Of a type, a constant or a function of Python's C interface, or of the threads' epoch."""
+    kinds = {kind.__name__: kind for kind in (str, bool, int, tuple, np.ndarray, *NUMBER_BITS)}
+    known = {**kinds, "None": None, "()": ()}
+    if name in known:
+        return id(known[name])
+    if name == "epoch":
+        return ctypes.addressof(threads.epoch)
+    return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
 
 
 def offsets_hold() -> bool:

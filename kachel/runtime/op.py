@@ -6,18 +6,20 @@ import copy
 import inspect
 import os
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from kachel import hardware as descriptions
-from kachel.dsl.module import Definition, load_module, parse_module
+from kachel.dsl.definition import Definition
+from kachel.dsl.origin import Origin
 from kachel.hardware import Hardware
 from kachel.runtime.arrays import copy_of
 from kachel.runtime.caller import Args, Caller, Kwargs, Request
 from kachel.runtime.compiler import Compiler, compiling
+from kachel.runtime.definitions import definition_of
 from kachel.runtime.entry import shared_entry
 from kachel.runtime.results import deliver
 from kachel.runtime.tensors import Views, call_on_arrays, has_tensors, takes_tensors
@@ -40,7 +42,7 @@ def compile(
     """
     if not isinstance(source, str):
         raise TypeError(f"source must be a str, not {type(source).__name__}; `load` takes a path")
-    return Op(parse_module(source).op(name), hardware, warn=warn)
+    return Op(definition_of(Origin.of_source(source), name), hardware, warn=warn)
 
 
 def load(
@@ -51,7 +53,7 @@ def load(
     warn: bool = True,
 ) -> Op:
     """Like `compile`, for a `.tile` file."""
-    return Op(load_module(path).op(name), hardware, warn=warn)
+    return Op(definition_of(Origin.of_file(path), name), hardware, warn=warn)
 
 
 class Op:
@@ -64,7 +66,8 @@ class Op:
         self.definition = definition
         self.name = definition.name
         self.hardware = descriptions.load(hardware)
-        self._caller = Caller(definition, Compiler(self.hardware, warn), {})
+        self._warn = warn
+        self._caller = Caller(definition, Compiler(definition.origin, self.hardware, warn), {})
 
     if TYPE_CHECKING:
 
@@ -74,15 +77,10 @@ class Op:
         # A method written in Python would cost as much as a whole small call.
         __call__ = property(attrgetter("_function"))
 
-    @cached_property
-    def _function(self) -> Callable[..., Any]:
-        with compiling():
-            entry = shared_entry()
-        caller = self._caller
-        if entry is None:
-            return partial(_call_with_anything, caller, caller)
-        on_arrays = entry.before(caller, caller.records)
-        return entry.before(partial(_call_with_anything, caller, on_arrays), caller.records)
+        def _function(self, /, *args, **kwargs):
+            """The first call. It leaves an attribute that hides this method."""
+            self._function = _function_of(self._caller)
+            return self._function(*args, **kwargs)
 
     def bind(self, /, **arguments: Any) -> Op:
         """This op with copies of some arguments fixed. Work on them alone is done only once."""
@@ -95,8 +93,8 @@ class Op:
             name: copy_of(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
             for name, value in arguments.items()
         }
-        op = copy.copy(self)
-        vars(op).pop("_function", None)
+        op = object.__new__(type(self))
+        vars(op).update((name, x) for name, x in vars(self).items() if name != "_function")
         op._caller = Caller(self.definition, caller.compiler, {**caller.bound, **copies})
         return op
 
@@ -126,6 +124,11 @@ class Op:
         with compiling():
             return self._lower(args, kwargs).plan(self._request(args, kwargs).params)
 
+    def cycles(self, /, *args: Any, **kwargs: Any) -> int:
+        """`plan(...).cycles`, to choose among ops by. Unlike a plan, it is cached on disk."""
+        request = self._request(args, kwargs)
+        return self._caller.compiler.cycles(request.call.program, request.form, request.params)
+
     def ir(self, /, *args: Any, stage: str = "linalg", **kwargs: Any) -> str:
         """The code for these arguments at a stage: tile, linalg, vector, llvm or asm."""
         from kachel.runtime.engine import assembly
@@ -147,6 +150,12 @@ class Op:
     def __signature__(self) -> inspect.Signature:
         return self._caller.signature
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As its source, imports included. An op for this host becomes one for the other's."""
+        hardware = "host" if self.hardware == descriptions.host() else self.hardware
+        recipe = self.definition.origin, self.name, hardware, self._warn
+        return _unpickle, (recipe, self._caller.bound)
+
     def __repr__(self) -> str:
         return f"<kachel op {self.name}{self.__signature__} for {self.hardware.name}>"
 
@@ -156,6 +165,26 @@ class Op:
 
     def _request(self, args: Args, kwargs: Kwargs) -> Request:
         return self._caller.request(*Views(self.name, detach=True).of_arguments(args, kwargs))
+
+
+def _unpickle(recipe: tuple[Any, ...], bound: Kwargs) -> Op:
+    op = _shared_op(*recipe)
+    return op.bind(**bound) if bound else op
+
+
+@lru_cache(maxsize=64)
+def _shared_op(origin: Origin, name: str, hardware: str | Hardware, warn: bool) -> Op:
+    """A worker may be sent the same op with every task."""
+    return Op(definition_of(origin, name), hardware, warn=warn)
+
+
+def _function_of(caller: Caller) -> Callable[..., Any]:
+    with compiling():
+        entry = shared_entry()
+    if entry is None:
+        return partial(_call_with_anything, caller, caller)
+    on_arrays = entry.before(caller, caller.records)
+    return entry.before(partial(_call_with_anything, caller, on_arrays), caller.records)
 
 
 def _call_with_anything(

@@ -1,5 +1,6 @@
 """Ways to make the planner choose what it seldom would."""
 
+import os
 import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -46,6 +47,7 @@ def erratic_planner(chooser):
         return register_tile.cycles(*arguments) * chooser.lognormvariate(0, 1.5)
 
     with ExitStack() as stack:
+        stack.enter_context(patch.dict(os.environ, KACHEL_CACHE_BYTES="0"))
         stack.enter_context(patch.object(register_choice, "cycles", any_cycles))
         for module in cache_tile, search:
             stack.enter_context(patch.object(module, "min", any_item, create=True))

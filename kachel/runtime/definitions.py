@@ -1,0 +1,37 @@
+"""Checked ops from the disk cache. With these, the parser and the checker are never imported."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from kachel.dsl.definition import Definition, Types
+from kachel.dsl.origin import Origin
+from kachel.dsl.sizes import Equations
+from kachel.runtime import cache
+from kachel.runtime.compiler import compiling
+
+
+def definition_of(origin: Origin, name: str | None) -> Definition:
+    key = "definition", origin, name
+    with compiling():
+        found: Definition | None = cache.get(key)
+        # Which files a source imports is not known before it is parsed, so the key may lack them.
+        if found and (found.origin == origin or found.origin.is_current()):
+            return found
+        fresh = _checked(origin, name)
+        check = partial(_check, fresh.origin, fresh.name)
+        cache.put(key, lambda: replace(fresh, check=check))
+        return replace(fresh, check=partial(check, fresh=fresh))
+
+
+def _checked(origin: Origin, name: str | None) -> Definition:
+    from kachel.dsl.module import Module
+
+    return Module(origin).op(name)
+
+
+def _check(origin: Origin, name: str, types: Types, fresh: Definition | None = None) -> Equations:
+    with compiling():
+        key = "program", origin, name, types
+        return cache.remembered(key, lambda: (fresh or _checked(origin, name)).check(types))
