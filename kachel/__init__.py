@@ -29,3 +29,8 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+def load_ipython_extension(shell: object) -> None:
+    """For `%load_ext kachel`."""
+    import_module("kachel.authoring.notebook").load(shell)
