@@ -35,11 +35,10 @@ def get(key: Key) -> Any:
     return pickle.loads(content) if content else None
 
 
-def put(key: Key, make: Callable[[], object]) -> None:
-    """Keep what `make` returns, unless that is None. It is not called if the cache is off."""
+def put(key: Key, value: object) -> None:
     store = _store()
     # Passes are imported late, so after an edit this process may run a mixture of two versions.
-    if store and _compiler() == _COMPILER and (value := make()) is not None:
+    if store and _compiler() == _COMPILER:
         with suppress(RecursionError):
             store.write(_name(key), pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
 
@@ -48,7 +47,7 @@ def remembered(key: Key, make: Callable[[], T]) -> T:
     value: T | None = get(key)
     if value is None:
         value = make()
-        put(key, lambda: value)
+        put(key, value)
     return value
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -35,21 +34,25 @@ class Code(Generic[F]):
 
 def code_for(key: cache.Key, build: Callable[[], Build[F]]) -> Code[F]:
     key = (*key, hardware.host().isa)  # The engine writes its wrappers for the host.
-    if found := cache.get(key):
-        code, functions, facts = found
-        with suppress(LinkError, OSError):
-            linked = Linked(code)
-            return Code({name: linked.address(name) for name in functions}, facts, linked)
+    found = cache.get(key)
+    if found and (code := _linked(*found)):
+        return code
 
     from kachel.runtime.engine import Engine
 
     built = build()
     engine = Engine(built.module, built.opt_level)
     addresses = {name: engine.address(name) for name in built.functions}
+    # An engine holds 1.5 MB, ten times as much as its object does when it is linked alone.
+    entry = engine.object_code(), built.functions, built.facts
+    if code := _linked(*entry):
+        cache.put(key, entry)
+    return code or Code(addresses, built.facts, engine)
 
-    def entry() -> object:
-        code = engine.object_code()
-        return (code, built.functions, built.facts) if code else None
 
-    cache.put(key, entry)
-    return Code(addresses, built.facts, engine)
+def _linked(object_code: bytes, functions: Sequence[str], facts: F) -> Code[F] | None:
+    try:
+        linked = Linked(object_code)
+        return Code({name: linked.address(name) for name in functions}, facts, linked)
+    except (LinkError, OSError):
+        return None

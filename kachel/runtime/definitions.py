@@ -21,7 +21,7 @@ def definition_of(origin: Origin, name: str | None) -> Definition:
             return found
         fresh = _checked(origin, name)
         check = partial(_check, fresh.origin, fresh.name)
-        cache.put(key, lambda: replace(fresh, check=check))
+        cache.put(key, replace(fresh, check=check))
         return replace(fresh, check=partial(check, fresh=fresh))
 
 

@@ -107,14 +107,14 @@ def test_an_edited_import_is_never_answered_from_the_cache(tmp_path, monkeypatch
 
 
 def test_an_edited_compiler_finds_nothing_and_a_stale_one_writes_nothing(tmp_path, monkeypatch):
-    cache.put(("key",), lambda: 1)
+    cache.put(("key",), 1)
     ignored = shutil.ignore_patterns("__pycache__")
     package = shutil.copytree(cache._PACKAGE, tmp_path / "kachel", ignore=ignored)
     monkeypatch.setattr(cache, "_PACKAGE", package)
     assert cache._compiler() == cache._COMPILER
     with (package / "lowering" / "prelude.tile").open("a") as file:
         file.write("\n")
-    cache.put(("key",), lambda: 2)
+    cache.put(("key",), 2)
     assert cache.get(("key",)) == 1
     monkeypatch.setattr(cache, "_COMPILER", cache._compiler())
     assert cache.get(("key",)) is None
@@ -147,6 +147,13 @@ def test_a_cache_that_cannot_be_written(folder, lowered):
     shifts()
     shifts(2)
     assert len(lowered) == 3
+
+
+def test_an_op_runs_from_its_engine_if_its_object_cannot_be_had(folder, monkeypatch, lowered):
+    monkeypatch.setattr("kachel.runtime.engine.Engine.object_code", lambda _: b"")
+    shifts()
+    shifts()
+    assert len(lowered) == 2
 
 
 def test_it_can_be_turned_off(folder, monkeypatch):
