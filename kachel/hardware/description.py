@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from enum import StrEnum
 from typing import Any
 
 FORMAT = 1
+
+CPU_ONLY = {"registers": 32, "fma_latency": 4, "loads": 2}
+"""The figures of a vector unit that a chip with scratchpads may leave out, and their defaults."""
 
 
 class HardwareError(ValueError):
@@ -34,43 +39,116 @@ class VectorUnit:
 
 
 @dataclass(frozen=True)
+class Loader:
+    """The largest windows that can be spread into a matrix on their way to a cube."""
+
+    padding: int
+    stride: int
+    dilation: int
+    side: int
+    width: int
+    """A tile spans several rows of the output only if their width is a multiple of this."""
+
+
+@dataclass(frozen=True)
+class Cube:
+    """Cores that multiply an `m` by `k` matrix with a `k` by `n` one in each cycle."""
+
+    count: int
+    m: int
+    n: int
+    k_bytes: int
+    types: tuple[str, ...]
+    """Of the factors."""
+    finishes: tuple[str, ...]
+    """The operations that sums can pass through on their way out, with no vector core."""
+    loader: Loader | None = None
+
+
+class Holds(StrEnum):
+    """What a scratchpad is for. All but the first belong to a cube core."""
+
+    VECTORS = "vectors"
+    FACTORS = "factors"
+    """Those of a contraction, on their way from memory to `LEFT` and `RIGHT`."""
+    LEFT = "left"
+    RIGHT = "right"
+    SUMS = "sums"
+    BIAS = "bias"
+
+
+@dataclass(frozen=True)
 class Level:
     name: str
     capacity: int
     reserved: int
     alignment: int
     rate: float
-    """At which a core reads from this level."""
+    """At which a core reads from a cache, or fills a scratchpad."""
     shared: bool
     """Whether all cores divide `capacity` among them."""
+    holds: Holds | None = None
+    """None for a cache."""
+    write_rate: float | None = None
+
+    @property
+    def free(self) -> int:
+        return self.capacity - self.reserved
 
 
 @dataclass(frozen=True)
 class Hardware:
     name: str
     cores: int
+    """The vector cores."""
     ghz: float
     isa: Isa
+    """For a chip with scratchpads, that of the host, which runs its plans."""
     vector: VectorUnit
     levels: tuple[Level, ...]
     """Nearest first."""
     memory_rate: float
+    memory_capacity: int | None = None
+    cube: Cube | None = None
+
+    @property
+    def scratchpads(self) -> dict[str, Level]:
+        return {level.name: level for level in self.levels if level.holds}
+
+    def holder(self, what: Holds) -> Level | None:
+        return next((level for level in self.levels if level.holds == what), None)
 
     def to_dict(self) -> dict[str, Any]:
         """The description under the keys of its TOML file."""
-        return {
+        isa = {**asdict(self.isa), "features": list(self.isa.features)}
+        implied = CPU_ONLY.items() if self.scratchpads else ()
+        vector = dict(item for item in asdict(self.vector).items() if item not in implied)
+        table = {
             "format": FORMAT,
             "name": self.name,
             "ghz": self.ghz,
-            "isa": {**asdict(self.isa), "features": list(self.isa.features)},
-            "cores": {"vector": {"count": self.cores, **asdict(self.vector)}},
+            "isa": None if self.scratchpads else isa,
+            "cores": {
+                "vector": {"count": self.cores, **vector},
+                "cube": self.cube and asdict(self.cube),
+            },
             "levels": [asdict(level) for level in self.levels],
-            "memory": {"rate": self.memory_rate},
+            "memory": {"rate": self.memory_rate, "capacity": self.memory_capacity},
         }
+        return dict(_plain(table))
 
     def __str__(self) -> str:
         """TOML that loads back equal."""
         return "\n\n".join(_sections(self.to_dict()))
+
+
+def _plain(value: Any) -> Any:
+    """As TOML would give it, with no key for what is absent or has no limit."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items() if item not in (None, math.inf)}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.value if isinstance(value, Holds) else value
 
 
 def _sections(table: dict[str, Any], path: str = "", header: str = "") -> Iterator[str]:

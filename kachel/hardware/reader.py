@@ -2,69 +2,70 @@
 
 from __future__ import annotations
 
-import difflib
-import re
-import reprlib
+import math
 import tomllib
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 
 from kachel.hardware.architectures import ARCHITECTURES
-from kachel.hardware.description import FORMAT, Hardware, HardwareError, Isa, Level, VectorUnit
+from kachel.hardware.description import (
+    CPU_ONLY,
+    FORMAT,
+    Cube,
+    Hardware,
+    HardwareError,
+    Holds,
+    Isa,
+    Level,
+    Loader,
+    VectorUnit,
+)
+from kachel.hardware.table import Table, read_bytes, show
 
 MAX_FILE_BYTES = 1 << 14
 MAX_CORES = 1024
 MAX_LEVELS = 8
 MIN_CAPACITY = 256
+MAX_SCRATCHPAD = 1 << 26
+"""Each thread of the host gets an arena of this size."""
 
-_T = TypeVar("_T")
-_KINDS: dict[type, str] = {
-    bool: "true or false",
-    int: "an integer",
-    float: "a number",
-    str: "a string",
-    list: "an array",
-    dict: "a table",
-}
+_CUBE_TYPES = ("i8", "i16", "i32", "f16", "bf16", "f32", "f64")
+_FINISHES = ("add", "sub", "mul", "min", "max")
+_CUBE_NEEDS = (Holds.FACTORS, Holds.LEFT, Holds.RIGHT, Holds.SUMS)
+_TAKEN = ("memory", "registers")
 
 
-def suggestion(word: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(known)}"
-
-
-def read_file(path: Path) -> Hardware:
+def read_toml(path: Path) -> dict[str, Any]:
+    data = read_bytes(path, MAX_FILE_BYTES)
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise HardwareError(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise HardwareError(f"{path}: a description is limited to {MAX_FILE_BYTES:,} bytes")
-    try:
-        table = tomllib.loads(data.decode("utf-8-sig"))
+        return tomllib.loads(data.decode("utf-8-sig"))
     except ValueError as error:
         raise HardwareError(f"{path}: not TOML in UTF-8: {error}") from None
     except RecursionError:
         raise HardwareError(f"{path}: nested too deeply") from None
-    return read_table(table, str(path))
 
 
-def read_table(values: dict[str, Any], source: str) -> Hardware:
-    top = _Table(values, source)
+def read_table(values: dict[str, Any], source: str, host: Callable[[], Hardware]) -> Hardware:
+    """`host` lends its instructions to a chip with scratchpads."""
+    top = Table(values, source)
     if (version := top.get("format", int)) != FORMAT:  # First, as other formats have other keys.
-        top.fail("format", f"is {_show(version)}, and this version of Kachel reads {FORMAT}")
+        top.fail("format", f"is {show(version)}, and this version of Kachel reads {FORMAT}")
     top.allow("format name ghz isa cores levels memory")
-    core = top.table("cores", "vector").table(
-        "vector", "count bytes registers fma_units fma_latency loads"
-    )
+    cores = top.table("cores", "vector cube")
+    core = cores.table("vector", "count bytes registers fma_units fma_latency loads")
+    name = top.word("name", r"\w[\w .+-]{0,63}", "1 to 64 letters, digits, spaces or _.+-")
+    levels, memory = _levels(top), top.table("memory", "rate capacity")
+    held = [level.holds for level in levels if level.holds]
+    _check_scratchpads(top, held, has_cube="cube" in cores)
+    if held:
+        core = replace(core, values={**CPU_ONLY, **core.values})
     return Hardware(
-        name=top.word("name", r"\w[\w .+-]{0,63}", "1 to 64 letters, digits, spaces or _.+-"),
+        name=name,
         cores=core.integer("count", 1, MAX_CORES),
         ghz=top.number("ghz", 0.01, 100),
-        isa=_isa(top.table("isa", "arch cpu features")),
+        isa=host().isa if held else _isa(top.table("isa", "arch cpu features")),
         vector=VectorUnit(
             bytes=core.power_of_two("bytes", 8, 256),
             registers=core.integer("registers", 8, 64),
@@ -72,107 +73,74 @@ def read_table(values: dict[str, Any], source: str) -> Hardware:
             fma_latency=core.integer("fma_latency", 1, 16),
             loads=core.integer("loads", 1, 8),
         ),
-        levels=_levels(top),
-        memory_rate=top.table("memory", "rate").rate(),
+        levels=levels,
+        memory_rate=memory.rate(),
+        memory_capacity=memory.integer("capacity", 1, 1 << 56) if "capacity" in memory else None,
+        cube=_cube(cores) if "cube" in cores else None,
     )
 
 
-def _isa(table: _Table) -> Isa:
+def _isa(table: Table) -> Isa:
     arch = table.choice("arch", ARCHITECTURES)
     known = ARCHITECTURES[arch]
-    listed = table.array("features")
-    features = known.closure(listed.choice(key, known.features) for key in listed.values)
+    features = known.closure(table.choices("features", known.features))
     return Isa(arch, table.choice("cpu", known.cpus, "generic"), features)
 
 
-def _levels(top: _Table) -> tuple[Level, ...]:
+def _cube(cores: Table) -> Cube:
+    table, limits = cores.table("cube", "count m n k_bytes types finishes loader"), None
+    if "loader" in table:
+        keys = "padding stride dilation side width"
+        loader = table.table("loader", keys)
+        limits = Loader(*(loader.integer(key, key != "padding", 1 << 31) for key in keys.split()))
+    return Cube(
+        count=table.integer("count", 1, MAX_CORES),
+        m=table.power_of_two("m", 1, 256),
+        n=table.power_of_two("n", 1, 256),
+        k_bytes=table.power_of_two("k_bytes", 1, 1024),
+        types=table.choices("types", _CUBE_TYPES),
+        finishes=table.choices("finishes", _FINISHES) if "finishes" in table else (),
+        loader=limits,
+    )
+
+
+def _levels(top: Table) -> tuple[Level, ...]:
     listed = top.array("levels")
     if not 1 <= len(listed.values) <= MAX_LEVELS:
         top.fail("levels", f"must have 1 to {MAX_LEVELS} entries, not {len(listed.values)}")
     levels: dict[str, Level] = {}
     for key in listed.values:
-        table = listed.table(key, "name capacity reserved alignment rate shared")
-        name = table.word("name", r"[A-Za-z]\w{0,15}", "a name of 1 to 16 characters, like L1")
-        if name in levels:
-            table.fail("name", f"repeats {name!r}")
-        capacity = table.integer("capacity", MIN_CAPACITY, 1 << 40)
-        reserved = table.integer("reserved", 0, capacity - MIN_CAPACITY, 0)
-        alignment = table.power_of_two("alignment", 1, min(4096, capacity - reserved), 64)
-        shared = table.get("shared", bool, default=False)
-        levels[name] = Level(name, capacity, reserved, alignment, table.rate(), shared)
+        table = listed.table(key, "name capacity reserved alignment rate shared holds write_rate")
+        level = _level(table)
+        if level.name in levels:
+            table.fail("name", f"repeats {level.name!r}")
+        if level.holds and level.holds in (other.holds for other in levels.values()):
+            table.fail("holds", f"repeats '{level.holds}'")
+        levels[level.name] = level
     return tuple(levels.values())
 
 
-def _show(value: object) -> str:
-    if isinstance(value, int) and value.bit_length() > 64:  # Python refuses to print the longest.
-        return f"an integer of {value.bit_length()} bits"
-    return _KINDS[type(value)] if type(value) in (list, dict) else reprlib.repr(value)
+def _level(table: Table) -> Level:
+    name = table.word("name", r"[A-Za-z]\w{0,15}", "a name of 1 to 16 characters, like L1")
+    holds = Holds(table.choice("holds", list(map(str, Holds)))) if "holds" in table else None
+    capacity = table.integer("capacity", MIN_CAPACITY, MAX_SCRATCHPAD if holds else 1 << 40)
+    reserved = table.integer("reserved", 0, capacity - MIN_CAPACITY, 0)
+    alignment = table.power_of_two("alignment", 1, min(4096, capacity - reserved), 64)
+    shared = table.get("shared", bool, default=False)
+    if holds and shared:
+        table.fail("shared", "must be false: a scratchpad belongs to one core")
+    if holds and name in _TAKEN:
+        table.fail("name", f"cannot be {name!r} for a scratchpad")
+    rate = math.inf if holds and "rate" not in table else table.rate()
+    write_rate = table.rate("write_rate") if "write_rate" in table else None
+    return Level(name, capacity, reserved, alignment, rate, shared, holds, write_rate)
 
 
-@dataclass(frozen=True)
-class _Table:
-    """Part of a file. Each method reads one key, or fails naming it."""
-
-    values: dict[str, Any]
-    source: str
-    prefix: str = ""
-
-    def fail(self, key: str, problem: str) -> NoReturn:
-        raise HardwareError(f"{self.source}: {self.prefix}{key} {problem}")
-
-    def allow(self, keys: str) -> _Table:
-        for key in self.values:
-            if key not in keys.split():
-                self.fail(key, f"is not a known key; {suggestion(key, keys.split())}")
-        return self
-
-    def get(self, key: str, kind: type[_T], default: _T | None = None) -> _T:
-        value: Any = self.values.get(key, default)
-        if value is None:
-            self.fail(key, "is missing")
-        if type(value) is not kind and (type(value), kind) != (int, float):
-            self.fail(key, f"must be {_KINDS[kind]}, not {_show(value)}")
-        result: _T = value
-        return result
-
-    def table(self, key: str, keys: str) -> _Table:
-        return _Table(self.get(key, dict), self.source, f"{self.prefix}{key}.").allow(keys)
-
-    def array(self, key: str) -> _Table:
-        items = {f"[{position}]": item for position, item in enumerate(self.get(key, list))}
-        return _Table(items, self.source, self.prefix + key)
-
-    def integer(self, key: str, low: int, high: int, default: int | None = None) -> int:
-        value = self.get(key, int, default)
-        self._within(key, value, low, high)
-        return value
-
-    def number(self, key: str, low: float, high: float) -> float:
-        value = self.get(key, float)
-        self._within(key, value, low, high)
-        return value
-
-    def rate(self) -> float:
-        return self.number("rate", 0.01, 65536)
-
-    def power_of_two(self, key: str, low: int, high: int, default: int | None = None) -> int:
-        value = self.integer(key, low, high, default)
-        if value.bit_count() != 1:
-            self.fail(key, f"must be a power of two, not {value}")
-        return value
-
-    def word(self, key: str, pattern: str, meaning: str) -> str:
-        value = self.get(key, str)
-        if not re.fullmatch(pattern, value, re.ASCII):
-            self.fail(key, f"must be {meaning}, not {_show(value)}")
-        return value
-
-    def choice(self, key: str, known: Collection[str], default: str | None = None) -> str:
-        value = self.get(key, str, default)
-        if value not in known:
-            self.fail(key, f"cannot be {_show(value)}; {suggestion(value, known)}")
-        return value
-
-    def _within(self, key: str, value: float, low: float, high: float) -> None:
-        if not low <= value <= high:
-            self.fail(key, f"must be from {low:,} to {high:,}, not {_show(value)}")
+def _check_scratchpads(top: Table, held: list[Holds], *, has_cube: bool) -> None:
+    if held and "isa" in top:
+        top.fail("isa", "must be left out: plans for scratchpads run in the host's instructions")
+    for what in (*[Holds.VECTORS] * bool(held), *_CUBE_NEEDS * has_cube):
+        if what not in held:
+            top.fail("levels", f"must have one with holds = '{what}'")
+    if not has_cube and len(held) > 1:
+        top.fail("cores.cube", "is missing, and only a cube has more than one scratchpad")
