@@ -14,7 +14,7 @@ from kachel.dialect.variant import Variant
 from kachel.dialect.writer import write
 from kachel.dsl.errors import Fault
 from kachel.dsl.expr import Param
-from kachel.dsl.nodes import deep_recursion
+from kachel.dsl.nodes import deep_recursion, find
 from kachel.dsl.program import Buffer
 from kachel.hardware import Hardware
 from kachel.lowering.fills import drop_dead_fills
@@ -26,10 +26,18 @@ from kachel.lowering.once import constant_buffers, run_once
 from kachel.lowering.owners import share_by_owner
 from kachel.lowering.pairs import pair_products
 from kachel.lowering.parallel_loops import share_accumulators, vectorise_scalar_loops
-from kachel.lowering.placement import check_levels, lay_out, place_buffers
-from kachel.lowering.plan import Plan, make_plan
+from kachel.lowering.placement import Arena, lay_out, place_buffers
+from kachel.lowering.plan import Plan
+from kachel.lowering.refusals import check_levels, require_memory
+from kachel.lowering.report.caches import plan_for_caches
+from kachel.lowering.report.scratchpads import plan_for_scratchpads
 from kachel.lowering.simplify import simplify
-from kachel.lowering.tile_sizes import solve_tile_sizes
+from kachel.lowering.staging.by_use import place_by_use
+from kachel.lowering.staging.cube_shapes import shape_for_cube
+from kachel.lowering.staging.shares import share_among_cores, share_sums
+from kachel.lowering.staging.stand_in import stand_in
+from kachel.lowering.staging.statements import stage_statements
+from kachel.lowering.tile_sizes import Solution, solve_tile_sizes
 from kachel.lowering.tiler import Tiled, tile
 from kachel.lowering.to_llvm import to_llvm
 from kachel.lowering.vector.flatten import flatten
@@ -38,25 +46,35 @@ from kachel.lowering.vector.vectorise import vectorise
 
 STAGES = ("tile", "linalg", "vector", "llvm")
 
+Passes = Iterator[tuple[str, Callable[[Kernel], Kernel]]]
+
 
 class Lowering:
     """One variant of an op on its way to one machine. Each stage is computed when it is needed."""
 
     def __init__(self, variant: Variant, hardware: Hardware) -> None:
         self.variant, self.hardware = variant, hardware
-        self._sizes: dict[Param, int] = {}
+        self._solution: Solution
+        self._own: frozenset[str] = frozenset()
+        self._reasons: dict[Param, str] = {}
+        self._notes: list[str] = []
         self._tiled = Tiled()
         self._allocation_faults: list[Fault] = []
 
-    def _passes(self) -> Iterator[tuple[str, Callable[[Kernel], Kernel]]]:
+    def _passes(self) -> Passes:
         hardware = self.hardware
         yield "simplify", simplify
         # Before any loop is cut, while it is plain what each statement covers.
         yield "drop-dead-fills", drop_dead_fills
-        yield "pair-products", lambda kernel: pair_products(kernel, hardware)
+        if not hardware.scratchpads:
+            yield "pair-products", lambda kernel: pair_products(kernel, hardware)
         # Fused first, so that tiles are sized without the buffers that fusion removes.
         yield "fuse", fuse
         yield "fuse-rows", lambda kernel: fuse_rows(kernel, hardware)
+        yield from self._for_scratchpads() if hardware.scratchpads else self._for_caches()
+
+    def _for_caches(self) -> Passes:
+        hardware = self.hardware
         yield "solve-tile-sizes", self._solve
         # Shares are whole tiles, so this needs their sizes.
         yield "share-accumulators", lambda kernel: share_accumulators(kernel, hardware)
@@ -71,10 +89,43 @@ class Lowering:
         yield "run-once", run_once
         yield "place-buffers", lambda kernel: place_buffers(kernel, hardware)
 
-    def _solve(self, kernel: Kernel) -> Kernel:
-        check_levels(kernel, self.hardware, self._emitted.places)
-        kernel, self._sizes = solve_tile_sizes(kernel, self.hardware, self._emitted.places)
+    def _for_scratchpads(self) -> Passes:
+        """Sizes are solved last, when every buffer that must fit is there to be counted."""
+        hardware = self.hardware
+        # First, so that the statements on partial results are staged too.
+        yield "share-accumulators", lambda kernel: share_sums(kernel, hardware)
+        yield "place-by-use", lambda kernel: place_by_use(kernel, hardware)
+        yield "stage-statements", self._stage
+        yield "shape-for-cube", self._shape
+        # Shares start where a tile may, so this needs the cube's alignments.
+        yield "share-among-cores", lambda kernel: share_among_cores(kernel, hardware, self._own)
+        yield "solve-tile-sizes", self._solve
+
+    def _for_host(self) -> Passes:
+        """What it takes to run a plan for scratchpads here. The plan is complete without it."""
+        if self.hardware.scratchpads:
+            yield "stand-in", lambda kernel: stand_in(kernel, self.hardware)
+            yield "place-buffers", lambda kernel: place_buffers(kernel, self.hardware)
+
+    @cached_property
+    def _pinned(self) -> frozenset[str]:
+        buffers = find(self._emitted.kernel.body, Buffer)
+        return frozenset(b.name for b in buffers if b.level in self.hardware.scratchpads)
+
+    def _stage(self, kernel: Kernel) -> Kernel:
+        self._own = frozenset(buffer.name for buffer in find(kernel.body, Buffer))
+        kernel, self._notes = stage_statements(kernel, self.hardware, self._pinned)
         return kernel
+
+    def _shape(self, kernel: Kernel) -> Kernel:
+        places = self._emitted.places
+        kernel, self._reasons = shape_for_cube(kernel, self.hardware, self._pinned, places)
+        return kernel
+
+    def _solve(self, kernel: Kernel) -> Kernel:
+        places = self._emitted.places
+        self._solution = solve_tile_sizes(kernel, self.hardware, places, self._own, self._reasons)
+        return self._solution.solved()
 
     def _tile(self, kernel: Kernel) -> Kernel:
         kernel, self._tiled = tile(kernel, self.hardware, constant_buffers(kernel))
@@ -93,15 +144,19 @@ class Lowering:
     @cached_property
     @deep_recursion()
     def _planning(self) -> list[tuple[str, Kernel]]:
-        steps = [("emit", read(parse(self._tile_text)))]
-        for name, run in self._passes():
-            steps.append((name, run(steps[-1][1])))
-        return steps
+        kernel = read(parse(self._tile_text))
+        check_levels(kernel, self.hardware, self._emitted.places)
+        return _run([("emit", kernel)], self._passes())
+
+    @cached_property
+    @deep_recursion()
+    def _steps(self) -> list[tuple[str, Kernel]]:
+        return _run(self._planning, self._for_host())
 
     @cached_property
     @deep_recursion()
     def _linalg_text(self) -> str:
-        return write(self._planning[-1][1])
+        return write(self._steps[-1][1])
 
     @cached_property
     @deep_recursion()
@@ -110,9 +165,14 @@ class Lowering:
 
     @cached_property
     @deep_recursion()
+    def _arena(self) -> Arena:
+        return lay_out(self._planned, self._solution.spots())
+
+    @cached_property
+    @deep_recursion()
     def _vector_text(self) -> str:
         loops = give_up_after_faults(unroll(flatten(self._planned)))
-        return vectorise(loops, lay_out(self._planned), self.hardware.isa, self._out_of_memory)
+        return vectorise(loops, self._arena, self.hardware.isa, self._out_of_memory)
 
     def _out_of_memory(self, buffer: Buffer) -> int:
         where = self._emitted.places.get(buffer.name, self.variant.program.where)
@@ -134,7 +194,7 @@ class Lowering:
     @deep_recursion()
     def passes(self) -> list[tuple[str, str]]:
         """The name of each pass, and the IR after it."""
-        planning = [(name, write(kernel)) for name, kernel in self._planning]
+        planning = [(name, write(kernel)) for name, kernel in self._steps]
         return [*planning, ("vectorise", self._vector_text), ("to-llvm", self.text("llvm"))]
 
     @deep_recursion()
@@ -142,7 +202,13 @@ class Lowering:
         """With the values of the variant's `params` in one call, or else with typical ones."""
         values = dict(zip(self.variant.params, params, strict=False))
         (_, written), *_, (_, planned) = self._planning
-        return make_plan(written, planned, self._sizes, self._tiled, self.hardware, values)
+        hardware, solution = self.hardware, self._solution
+        if not hardware.scratchpads:
+            return plan_for_caches(written, planned, solution, self._tiled, hardware, values)
+        plan = plan_for_scratchpads(written, solution, self._notes, hardware, values)
+        if len(values) == len(self.variant.params):
+            require_memory(plan, hardware, self.variant.program.where)
+        return plan
 
     @property
     def has_prepare(self) -> bool:
@@ -150,9 +216,15 @@ class Lowering:
 
     @property
     def memory(self) -> Memory:
-        return lay_out(self._planned).memory
+        return self._arena.memory
 
     @property
     def faults(self) -> tuple[Fault, ...]:
         _ = self._vector_text
         return (*self._emitted.faults, *self._allocation_faults)
+
+
+def _run(steps: list[tuple[str, Kernel]], passes: Passes) -> list[tuple[str, Kernel]]:
+    for name, run in passes:
+        steps = [*steps, (name, run(steps[-1][1]))]
+    return steps

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 
 from kachel.dialect.kernel import REGISTERS, Alloc, Kernel, Once, bodies, strides_of, written
 from kachel.dsl import bounds
-from kachel.dsl.errors import CompileError, Where
 from kachel.dsl.expr import Expr, Param, index
-from kachel.dsl.nodes import Node, find, substitute, transform
+from kachel.dsl.nodes import Node, find, transform
 from kachel.dsl.program import Body, Buffer, Parallel
 from kachel.hardware import Hardware, Level
 from kachel.lowering.cost.machine import budget
-from kachel.lowering.estimate import Sizes, size_of
+from kachel.lowering.estimate import size_of
 from kachel.lowering.frame import ALIGNMENT, Memory
 from kachel.lowering.heap import is_on_heap, most_bytes
+from kachel.lowering.scratchpads import Spot, height
 
 MAIN_MEMORY = "memory"
 
@@ -29,10 +29,6 @@ def _takes_memory(buffer: Buffer) -> bool:
     return bool(buffer.shape) and buffer.level != REGISTERS
 
 
-def footprint(buffer: Buffer, level: Level, size: int) -> int:
-    return _round_up(size, level.alignment) * buffer.copies
-
-
 def live_buffers(body: Body, outer: tuple[Buffer, ...] = ()) -> Iterator[tuple[Buffer, ...]]:
     """At each declaration, the buffers that are alive, the new one last."""
     for statement in body:
@@ -41,40 +37,6 @@ def live_buffers(body: Body, outer: tuple[Buffer, ...] = ()) -> Iterator[tuple[B
             yield outer
         for inner in bodies(statement):
             yield from live_buffers(inner, outer)
-
-
-def check_levels(kernel: Kernel, hardware: Hardware, places: Mapping[str, Where]) -> None:
-    names = [level.name for level in hardware.levels]
-    for *_, buffer in live_buffers(kernel.body):
-        if buffer.level and buffer.level not in names:
-            message = (
-                f"{hardware.name} has no memory level {buffer.level}; it has {', '.join(names)}"
-            )
-            raise CompileError.at(places[buffer.name], message)
-
-
-def overflow(body: Body, sizes: Sizes, hardware: Hardware) -> tuple[Buffer, str, list[str]] | None:
-    """The first pinned buffer that does not fit its level, with a message and its notes."""
-    for alive in live_buffers(body):
-        level = next((level for level in hardware.levels if level.name == alive[-1].level), None)
-        if level is None:
-            continue
-        constants = {param: index(size) for param, size in sizes.items()}
-        pinned = [substitute(buffer, constants) for buffer in alive if buffer.level == level.name]
-        needs = [footprint(buffer, level, most_bytes(buffer)) for buffer in pinned]
-        if sum(needs) > (free := level.capacity - level.reserved):
-            message = (
-                f"the tiles do not fit {level.name} on {hardware.name}: "
-                f"{sum(needs):,} bytes needed, {free:,} free"
-            )
-            return alive[-1], message, list(map(_describe, pinned, needs))
-    return None
-
-
-def _describe(buffer: Buffer, size: int) -> str:
-    shape = " x ".join(str(bounds.span_of(extent)[1]) for extent in buffer.shape)
-    copies = f" x {buffer.copies} copies" * (buffer.copies > 1)
-    return f"{buffer.label}  {shape} x {buffer.type}{copies} = {size:,}"
 
 
 def place_buffers(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -106,7 +68,8 @@ def _padded(extent: Expr) -> Expr:
 def _level(alive: tuple[Buffer, ...], hardware: Hardware) -> str:
     size = size_of(alive[-1])
     nearer = sum(size_of(buffer) for buffer in alive if size_of(buffer) <= size)
-    return next((lv.name for lv in hardware.levels if nearer <= budget(lv)), MAIN_MEMORY)
+    caches = (level for level in hardware.levels if not level.holds)
+    return next((level.name for level in caches if nearer <= budget(level)), MAIN_MEMORY)
 
 
 class Space(Enum):
@@ -122,21 +85,29 @@ class Arena:
     memory: Memory
 
 
-def lay_out(kernel: Kernel) -> Arena:
+def lay_out(kernel: Kernel, spots: Iterable[tuple[Level, list[Spot]]] = ()) -> Arena:
     """Stack the buffers, so that no loop allocates and a block that ends gives its space back.
 
-    A thread's part starts with the counter of the tasks taken from its share.
+    A thread's part starts with the counter of the tasks taken from its share. Then comes an arena
+    for each scratchpad, of exactly its capacity. Code outside threads has such arenas too.
     """
     held = written(statement for statement in kernel.body if isinstance(statement, Once))
     has_threads = bool(find(kernel.body, Parallel))
-    peaks = {Space.SHARED: 0, Space.THREAD: ALIGNMENT * has_threads, Space.HELD: 0}
+    fixed, start = dict[str, int](), ALIGNMENT * has_threads
+    for level, own in spots:
+        assert height(own) <= level.free
+        fixed |= {spot.life.buffer.name: start + spot.offset for spot in own}
+        start += _round_up(level.capacity, ALIGNMENT)
+    peaks = {Space.SHARED: start * bool(fixed), Space.THREAD: start * has_threads, Space.HELD: 0}
     addresses: dict[str, tuple[Space, int]] = {}
 
     def block(body: Body, space: Space, tops: dict[Space, int]) -> None:
         for statement in body:
             if isinstance(statement, Alloc):
                 buffer = statement.buffer
-                if _takes_memory(buffer) and not is_on_heap(buffer):
+                if buffer.name in fixed:
+                    addresses[buffer.name] = space, fixed[buffer.name]
+                elif _takes_memory(buffer) and not is_on_heap(buffer):
                     own = Space.HELD if buffer in held and body is kernel.body else space
                     addresses[buffer.name] = own, tops[own]
                     end = tops[own] + _round_up(most_bytes(buffer), ALIGNMENT)

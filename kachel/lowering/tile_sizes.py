@@ -1,86 +1,137 @@
-"""Solve the sizes of the program's own `tiles`."""
+"""Solve the sizes of `tiles`: the program's own, and those that passes have added."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from kachel.dialect.kernel import Kernel, TileSize, bodies, indices_of, walk
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.expr import Param, index
-from kachel.dsl.nodes import find, substitute
-from kachel.dsl.program import Body, Buffer, Statement
-from kachel.hardware import Hardware
+from kachel.dsl.expr import Expr, Index, Param, index
+from kachel.dsl.nodes import Node, substitute
+from kachel.dsl.program import Body, Parallel, Statement
+from kachel.hardware import Hardware, Level
 from kachel.lowering.cost.loops import LoopModel
 from kachel.lowering.cost.search import descend
 from kachel.lowering.estimate import Sizes
-from kachel.lowering.placement import overflow
+from kachel.lowering.extents import most
+from kachel.lowering.refusals import Places, Room, require_fit
+from kachel.lowering.scratchpads import Spot, smallest_sizes
+from kachel.lowering.staging.shares import runs_on_cube
+from kachel.lowering.staging.solve import solve_for_scratchpads
+from kachel.lowering.staging.timing import PipeModel
+
+WHOLE_AXIS = "the whole axis"
+PREDICTED = "the predicted time"
 
 _FIRST_GUESS = 192
 
 
+@dataclass(frozen=True)
+class Solution:
+    kernel: Kernel
+    """With its sizes still unknown."""
+    hardware: Hardware
+    places: Places
+    own: frozenset[str]
+    """The names of the buffers that were not added to stage a statement."""
+    room: Room
+    sizes: dict[Param, int]
+    reasons: Mapping[Param, str]
+    """For the sizes that a pass pinned."""
+
+    def spots(self) -> Iterator[tuple[Level, list[Spot]]]:
+        return self.room.scratchpads.spots({**smallest_sizes(self.kernel), **self.sizes})
+
+    def solved(self) -> Kernel:
+        """A buffer in a scratchpad gets the very shape that was counted."""
+        sizes = {**smallest_sizes(self.kernel), **self.sizes}
+        values: dict[Node, Node] = {param: index(size) for param, size in sizes.items()}
+        for buffer in (spot.life.buffer for _, spots in self.spots() for spot in spots):
+            values[buffer] = buffer.but(
+                shape=tuple(index(most(n, sizes) or 1) for n in buffer.shape)
+            )
+        return replace(self.kernel, tiles=(), body=substitute(self.kernel.body, values))
+
+    def limits(self) -> dict[Param, str]:
+        """What keeps each tile from being larger."""
+        sizes = {**smallest_sizes(self.kernel), **self.sizes}
+        loops: dict[Expr, Index] = {}
+        ends: dict[Expr, tuple[Index, str]] = {}
+        for statement, _ in walk(self.kernel.body) if self.sizes else ():
+            for loop in indices_of(statement):
+                loops[loop.step] = loop
+                if loop not in loop.length.names:
+                    continue
+                if isinstance(statement, Parallel) and self.hardware.scratchpads:
+                    ends[loop.length] = loop, "a core's share"
+                elif isinstance(loop.step, Param) and loop.step in sizes:
+                    ends[loop.length] = loop, f"the tile {loop.step.label} around it"
+
+        def limit(tile: TileSize) -> str:
+            param, stop = tile.param, loops[tile.param].stop
+            if tile.pinned:
+                return self.reasons.get(param) or f"size= on line {self.places[param.name].line}"
+            if sizes[param] >= most(stop, sizes):
+                is_all = most(stop, sizes) >= _whole(stop, ends, sizes)
+                return WHOLE_AXIS if is_all else ends[stop][1]
+            level = self.room.overfull({**sizes, param: sizes[param] + tile.align})
+            return f"the capacity of {level.name}" if level else PREDICTED
+
+        return {tile.param: limit(tile) for tile in self.kernel.tiles if tile.param in self.sizes}
+
+
+def _whole(stop: Expr, ends: Mapping[Expr, tuple[Index, str]], sizes: Sizes) -> int:
+    return _whole(ends[stop][0].stop, ends, sizes) if stop in ends else most(stop, sizes)
+
+
 def solve_tile_sizes(
-    kernel: Kernel, hardware: Hardware, places: Mapping[str, Where]
-) -> tuple[Kernel, dict[Param, int]]:
-    """Replace each `tile.size` by the constant that the cost model likes best.
+    kernel: Kernel,
+    hardware: Hardware,
+    places: Places,
+    own: frozenset[str],
+    reasons: Mapping[Param, str],
+) -> Solution:
+    """Choose for each `tile.size` the constant that the cost model likes best, of those that fit.
 
     Larger tiles fetch shared operands less often; smaller ones keep buffers near and cores even.
     """
     steps = {index.step for statement, _ in walk(kernel.body) for index in indices_of(statement)}
     tiles = [tile for tile in kernel.tiles if tile.param in steps]
-    sizes = {tile.param: tile.pinned or tile.align for tile in kernel.tiles}
-    if problem := overflow(kernel.body, sizes, hardware):
-        buffer, message, notes = problem
-        raise CompileError.at(
-            places[buffer.name], message, *notes, *_advice(kernel, sizes, hardware, places)
-        )
-    for nest in _nests(kernel.body):
-        if free := [tile for tile in tiles if not tile.pinned and tile.param in nest.names]:
-            sizes |= _solve(nest, free, sizes, kernel, hardware)
-    body = substitute(kernel.body, {param: index(size) for param, size in sizes.items()})
-    return replace(kernel, tiles=(), body=body), {tile.param: sizes[tile.param] for tile in tiles}
+    sizes, room = smallest_sizes(kernel), Room(kernel, hardware)
+    require_fit(kernel, room, sizes, hardware, places)
+    for nest in nests(kernel.body):
+        free = [tile for tile in tiles if not tile.pinned and tile.param in nest.names]
+        if free and hardware.scratchpads:
+            model = PipeModel(nest, sizes, hardware, on_cube=runs_on_cube(nest, hardware, own))
+            sizes = sizes | solve_for_scratchpads(nest, free, sizes, room, model)
+        elif free:
+            sizes = sizes | _solve_for_caches(nest, free, sizes, room, hardware)
+    solved = {tile.param: sizes[tile.param] for tile in tiles}
+    return Solution(kernel, hardware, places, own, room, solved, reasons)
 
 
-def _nests(body: Body) -> Iterator[Statement]:
+def nests(body: Body) -> Iterator[Statement]:
     """The outermost statements that loop, whose tiles can be solved one statement at a time."""
     for statement in body:
         if indices_of(statement):
             yield statement
         else:
             for inner in bodies(statement):
-                yield from _nests(inner)
+                yield from nests(inner)
 
 
-def _solve(
-    nest: Statement, free: list[TileSize], sizes: Sizes, kernel: Kernel, hardware: Hardware
+def _solve_for_caches(
+    nest: Statement, free: list[TileSize], sizes: Sizes, room: Room, hardware: Hardware
 ) -> dict[Param, int]:
     loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
     model = LoopModel((nest,), {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}, hardware)
     whole = {**sizes, **{tile.param: 2**40 for tile in free}}
     options = {tile.param: model.sizes_for(tile, loops[tile.param], whole) for tile in free}
-    has_pins = any(buffer.level for buffer in find(nest, Buffer))
 
     def cost(choice: Mapping[Param, int]) -> float:
         trial = {**sizes, **choice}
-        return (
-            math.inf if has_pins and overflow(kernel.body, trial, hardware) else model.cycles(trial)
-        )
+        return math.inf if room.overfull(trial) else model.cycles(trial)
 
     ends = [{param: each[end] for param, each in options.items()} for end in (-1, 0)]
     return descend(options, ends, cost)
-
-
-def _advice(
-    kernel: Kernel, sizes: Sizes, hardware: Hardware, places: Mapping[str, Where]
-) -> Iterator[str]:
-    for tile in kernel.tiles:
-        low, high = 0, (tile.pinned or 0) // tile.align
-        while low < high:
-            middle = (low + high + 1) // 2
-            fits = not overflow(kernel.body, {**sizes, tile.param: middle * tile.align}, hardware)
-            low, high = (middle, high) if fits else (low, middle - 1)
-        if low:
-            line = places[tile.param.name].line
-            pin = f"{tile.param.label} is pinned to {tile.pinned} on line {line}"
-            yield f"{pin}; the largest size that fits is {low * tile.align}"

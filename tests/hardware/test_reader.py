@@ -21,7 +21,15 @@ def load_text(tmp_path):
 
 
 def test_builtin_names():
-    assert hardware.builtin_names() == ("host", "avx2", "avx512", "neon")
+    assert hardware.builtin_names() == (
+        "host",
+        "ascend910_93",
+        "ascend910b",
+        "ascend950",
+        "avx2",
+        "avx512",
+        "neon",
+    )
 
 
 @pytest.mark.parametrize("name", hardware.builtin_names())
@@ -72,7 +80,7 @@ def test_the_editor_makes_no_difference(text, load_text):
         ("format = 1", "", "format is missing"),
         ("registers", "regsters", "cores.vector.regsters is not a known key; did you mean 'regis"),
         ("[memory]", "[ram]", "ram is not a known key; expected one of format, name"),
-        ("[cores.vector]", "[cores.cube]", "cores.cube is not a known key"),
+        ("[cores.vector]", "[cores.tensor]", "cores.tensor is not a known key"),
         ("count = 8", "count = 0", "cores.vector.count must be from 1 to 1,024, not 0"),
         ("count = 8", "count = true", "cores.vector.count must be an integer, not True"),
         ("count = 8", "count = 8.0", "cores.vector.count must be an integer, not 8.0"),

@@ -1,0 +1,108 @@
+"""Extents as functions of the tile sizes, quick enough for a search."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import islice
+
+from kachel.dsl import bounds
+from kachel.dsl.expr import Apply, Cond, Expr, Index, Param, Sum, terms_of
+from kachel.dsl.types import Type
+from kachel.lowering.estimate import Sizes
+
+WHOLE = 2**40
+"""A size that leaves any axis in one piece."""
+
+_MOST_CEILINGS = 8
+
+
+def most(value: Expr, sizes: Sizes) -> int:
+    """A bound on an extent in every iteration, if these parameters have these values."""
+    return max(0, _span(value, sizes)[1])
+
+
+class Remembered:
+    """A measure of extents, computed once for each value of the tile sizes that they use."""
+
+    def __init__(self, measure: Callable[[Expr, Sizes], int]) -> None:
+        self.measure = measure
+        self.known: dict[Expr, tuple[list[Param], dict[tuple[int, ...], int]]] = {}
+
+    def __call__(self, value: Expr, sizes: Sizes) -> int:
+        if value not in self.known:
+            self.known[value] = [param for param in sizes if param in value.names], {}
+        params, results = self.known[value]
+        key = tuple([sizes[param] for param in params])
+        if key not in results:
+            results[key] = self.measure(value, sizes)
+        return results[key]
+
+
+def _span(value: Expr, sizes: Sizes) -> tuple[int, int]:
+    if not value.names or value.type is not Type.INDEX:
+        return bounds.span_of(value)
+    low, high = _unwrapped(value, sizes)
+    least, greatest = Type.INDEX.limits
+    return (low, high) if least <= low and high <= greatest else (least, greatest)
+
+
+def _unwrapped(value: Expr, sizes: Sizes) -> tuple[int, int]:
+    match value:
+        case Param() if value in sizes:
+            return sizes[value], sizes[value]
+        case Index():
+            return 0, max(0, _span(value.stop, sizes)[1] - 1)
+        case Apply("min" | "max" as op, (left, right)):
+            low, high = map(min if op == "min" else max, _span(left, sizes), _span(right, sizes))
+            return low, high
+        case Sum():
+            low, high = _sum(value, sizes)
+            if max(-low, high) < 2**62:
+                high = min([high, *[_sum(each, sizes)[1] for each in _ceilings(value)]])
+            return low, high
+        case Cond(_, then, otherwise):
+            ends = [*_span(then, sizes), *_span(otherwise, sizes)]
+            return min(ends), max(ends)
+        case Apply("mul" | "floordiv" as op, (left, right)):
+            lefts, rights = _span(left, sizes), _span(right, sizes)
+            if op == "mul" or rights[0] > 0:
+                corners = [a * b if op == "mul" else a // b for a in lefts for b in rights]
+                return min(corners), max(corners)
+    return bounds.span_of(value)
+
+
+def _sum(value: Expr, sizes: Sizes) -> tuple[int, int]:
+    terms, low = terms_of(value)
+    high = low
+    for term, factor in terms:
+        ends = _span(term, sizes)
+        low, high = low + factor * ends[factor < 0], high + factor * ends[factor > 0]
+    return low, high
+
+
+@lru_cache(maxsize=256)
+def _ceilings(value: Sum) -> tuple[Expr, ...]:
+    """Upper bounds in which a position cancels.
+
+    `min(start + 5, H) - max(start - 1, 0)`, a halo clipped to its input, is at most 6.
+    """
+
+    def expand(part: Expr) -> Iterator[Expr]:
+        for term, factor in terms_of(part)[0]:
+            if isinstance(term, Apply) and term.op == ("min" if factor > 0 else "max"):
+                for operand in filter(bounds.is_exact, term.args):
+                    yield from expand(part + (operand - term) * factor)
+                return
+        yield part
+
+    has_two_ends = {factor > 0 for term, factor in value.terms if _moves(term)} == {True, False}
+    is_small = all(abs(number) < 2**20 for number in (value.offset, *dict(value.terms).values()))
+    is_clipped = any(isinstance(term, Apply) for term, _ in value.terms)
+    if has_two_ends and is_small and is_clipped:
+        return tuple(islice(expand(value), _MOST_CEILINGS))
+    return ()
+
+
+def _moves(term: Expr) -> bool:
+    return not all(isinstance(name, Param) for name in term.names)

@@ -1,0 +1,1 @@
+"""Reads a `Plan` off the kernels that the passes leave."""

@@ -1,0 +1,67 @@
+"""The search for tile sizes where every buffer must fit a scratchpad."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+from kachel.dialect.kernel import TileSize, indices_of, walk
+from kachel.dsl.expr import Param
+from kachel.dsl.program import Statement
+from kachel.lowering.cost.search import descend
+from kachel.lowering.estimate import Sizes
+from kachel.lowering.extents import WHOLE, most
+from kachel.lowering.refusals import Room, largest
+from kachel.lowering.staging.timing import PipeModel
+
+_AT_ONCE = 7
+"""The most sizes that are searched together. Neighbours belong to one statement."""
+
+
+def solve_for_scratchpads(
+    nest: Statement, free: list[TileSize], smallest: Sizes, room: Room, model: PipeModel
+) -> dict[Param, int]:
+    """Start from tiles that fill the scratchpads evenly, go downhill, then take what is left."""
+    stops = {i.step: i.stop for statement, _ in walk([nest]) for i in indices_of(statement)}
+    whole = {**smallest, **{tile.param: WHOLE for tile in free}}
+    options = {tile.param: _options(tile, most(stops[tile.param], whole)) for tile in free}
+    sizes = dict(smallest)
+
+    def cost(choice: Mapping[Param, int]) -> float:
+        trial = {**sizes, **choice}
+        return math.inf if room.overfull(trial) else model.cycles(trial)
+
+    growing = list(options)
+    while growing:
+        param = min(growing, key=sizes.__getitem__)
+        larger = min(
+            (n for n in options[param] if n >= 2 * sizes[param]), default=options[param][0]
+        )
+        if larger == sizes[param] or room.overfull({**sizes, param: larger}):
+            growing.remove(param)
+        else:
+            sizes[param] = larger
+    for first in range(0, len(free), _AT_ONCE):
+        some = {tile.param: options[tile.param] for tile in free[first : first + _AT_ONCE]}
+        sizes |= descend(some, [{param: sizes[param] for param in some}], cost)
+    least = cost({})
+    for tile in free:
+        extent = min(options[tile.param][0], _aligned(most(stops[tile.param], sizes), tile))
+        fits = partial(room.fits, sizes, tile.param)
+        size = largest(fits, tile.align, min(extent, sizes[tile.param]), extent)
+        if size != sizes[tile.param] and (cycles := cost({tile.param: size})) <= least * 1.000001:
+            sizes[tile.param], least = size, cycles
+    return {tile.param: sizes[tile.param] for tile in free}
+
+
+def _aligned(extent: int, tile: TileSize) -> int:
+    return -(-min(max(1, extent), WHOLE) // tile.align) * tile.align
+
+
+def _options(tile: TileSize, extent: int) -> list[int]:
+    """Even cuts, and small multiples of the alignment, largest first."""
+    whole = _aligned(extent, tile)
+    sizes = {_aligned(-(-extent // parts), tile) for parts in (1, 2, 3, 4)}
+    sizes |= {tile.align * base << shift for base in (1, 3) for shift in range(20)}
+    return sorted((size for size in sizes if size <= whole), reverse=True)

@@ -1,0 +1,88 @@
+"""A plan as text for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from kachel.lowering.plan import Plan, StatementPlan
+from kachel.lowering.views import words
+
+Row = tuple[str, str]
+
+
+def table(plan: Plan) -> str:
+    rows = [*_tiles(plan), *_cores(plan)]
+    for statement in plan.statements:
+        rows += _statement(statement)
+    rows += _scratchpads(plan) if plan.layout else _caches(plan)
+    rows.append(("workspace", f"{plan.workspace_bytes:,} bytes"))
+    rows.append(("bound", f"{plan.bound_bytes:,} bytes, computed once" * bool(plan.bound_bytes)))
+    rows.append(("time", words.predicted(plan)))
+    rows += (("note", note) for note in plan.notes)
+    lines = (f"  {label:<12} {text}" for label, text in rows if text)
+    return "\n".join([f"plan for {plan.op} on {plan.hardware}", *lines])
+
+
+def _columns(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            f"{cell:{side}{width}}"
+            for cell, side, width in zip(row, alignments, widths, strict=True)
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def _tiles(plan: Plan) -> Iterator[Row]:
+    yield "tiles", words.pairs(plan.tiles)
+    limited: dict[str, list[str]] = {}
+    for name, limit in plan.limits.items():
+        limited.setdefault(limit, []).append(name)
+    rows = [(", ".join(names), limit) for limit, names in limited.items()]
+    for number, line in enumerate(_columns(rows, "<<")):
+        yield "  limited by" * (not number), line
+
+
+def _cores(plan: Plan) -> Iterator[Row]:
+    for number, loop in enumerate(plan.loops):
+        line = f"line {loop.line}: " * (len(plan.loops) > 1 and loop.line > 0)
+        yield "cores" * (not number), line + words.shares(loop)
+        yield "", words.grid(loop) and f"  {words.grid(loop)}" * (len(loop.axes) > 1)
+
+
+def _statement(plan: StatementPlan) -> list[Row]:
+    along = f"{words.pairs(plan.registers)}, {plan.lanes} lanes along {plan.vector}"
+    return [
+        (f"line {plan.line}" if plan.line else "added", words.pairs(plan.extents)),
+        ("  tasks" if plan.threaded else "  tiles", words.pairs(plan.tile)),
+        ("  scalar", plan.not_vectorised) if plan.not_vectorised else ("  registers", along),
+        ("  packed", ", ".join(f"{name} {how}" for name, how in plan.packed.items())),
+    ]
+
+
+def _caches(plan: Plan) -> Iterator[Row]:
+    for name, level in plan.levels.items():
+        buffers = ", ".join(f"{label} {use.bytes:,}" for label, use in level.buffers.items())
+        room = level.capacity - level.reserved
+        yield name, buffers and f"{level.used:,} of {room:,} bytes: {buffers}"
+
+
+def _scratchpads(plan: Plan) -> Iterator[Row]:
+    cells = [
+        (
+            place.buffer,
+            f"{words.shape(place.shape)} x {place.type}",
+            f"{place.copies} copies" * (place.copies > 1),
+            f"{place.bytes:,}",
+            f"at {place.offset:,}",
+        )
+        for place in plan.layout
+    ]
+    lines = list(zip(plan.layout, _columns(cells, "<<<><"), strict=True))
+    for name, level in plan.levels.items():
+        if level.buffers:
+            room = level.capacity - level.reserved
+            reserve = f", besides {level.reserved:,} reserved" * bool(level.reserved)
+            yield name, f"{level.used:,} of {room:,} bytes ({level.used / room:.0%}){reserve}"
+            yield from (("", f"  {line}") for place, line in lines if place.level == name)
