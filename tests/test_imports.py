@@ -14,6 +14,7 @@ LAYERS = ["dsl", "dialect", "lowering", "runtime", "ops", "cli"]
 MAY_IMPORT = {
     "hardware": {"hardware"},
     **{layer: {"hardware", *LAYERS[: depth + 1]} for depth, layer in enumerate(LAYERS)},
+    "torch": {"hardware", *LAYERS[:-1], "torch"},
 }
 
 
@@ -44,7 +45,7 @@ def test_a_layer_imports_only_those_below_it(layer):
 
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_no_layer_imports_a_peer(layer):
-    peers = {"torch", "onnx", "onnxruntime", "numba", "benchmarks"}
+    peers = {"torch", "onnx", "onnxruntime", "numba", "benchmarks"} - {layer}
     assert [place for place, parts in imports(layer) if parts[0] in peers] == []
 
 

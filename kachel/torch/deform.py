@@ -1,0 +1,119 @@
+"""Deformable convolution, with torchvision's interface."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kachel import ops
+from kachel.ops.arguments import integer, per_group
+from kachel.ops.convolution import PerAxis
+from kachel.torch.common import Layer, per_axis
+from kachel.torch.operators import operator
+
+
+def deform_conv2d(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: PerAxis = (1, 1),
+    padding: PerAxis = (0, 0),
+    dilation: PerAxis = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`torchvision.ops.deform_conv2d`. Every tensor has a gradient."""
+    window = per_axis(stride, 2), per_axis(padding, 2), per_axis(dilation, 2)
+    return _forward(input, offset, weight, bias, mask, *window)
+
+
+class DeformConv2d(Layer):
+    """`torchvision.ops.DeformConv2d`, with the same state dict."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+    ) -> None:
+        each = per_group("in_channels", in_channels, integer("groups", groups, 1))
+        per_group("out_channels", out_channels, groups)
+        kernel = per_axis(kernel_size, 2)
+        super().__init__((out_channels, each, *kernel), bias)
+        self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
+        self.kernel_size, self.stride = kernel, per_axis(stride, 2)
+        self.padding, self.dilation = per_axis(padding, 2), per_axis(dilation, 2)
+
+    def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
+        window = self.stride, self.padding, self.dilation
+        return deform_conv2d(input, offset, self.weight, self.bias, *window, mask)
+
+    def extra_repr(self) -> str:
+        return self.describe("kernel_size", "stride", "padding", "dilation", "groups")
+
+
+@operator("deform_conv2d")
+def _forward(
+    x: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    mask: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> Tensor:
+    return ops.deform_conv2d(
+        x, offset, weight, bias, stride=stride, padding=padding, dilation=dilation, mask=mask
+    )
+
+
+@operator("deform_conv2d_grad")
+def _gradients(
+    x: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    mask: Tensor | None,
+    grad: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+) -> list[Tensor]:
+    """Those of the first three arguments, and of the mask if there is one."""
+    gradients = ops.deform_conv2d_grad(
+        x, offset, weight, grad, stride=stride, padding=padding, dilation=dilation, mask=mask
+    )
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+@_forward.custom.register_fake
+def _result(x: Tensor, offset: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[:-3].numel(), *offset.shape[2:])
+
+
+@_gradients.custom.register_fake
+def _gradient_results(*arguments: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in arguments[:4] if tensor is not None]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, offset, weight, _, mask, *ctx.window = inputs
+    ctx.save_for_backward(x, offset, weight, mask)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    of_x, of_offset, of_weight, *of_mask = _gradients(
+        *ctx.saved_tensors, grad.contiguous(), *ctx.window
+    )
+    of_bias = grad.sum((0, 2, 3)) if ctx.needs_input_grad[3] else None
+    return of_x, of_offset, of_weight, of_bias, *(of_mask or [None]), None, None, None
+
+
+_forward.custom.register_autograd(_backward, setup_context=_save)
+_forward.custom.register_autocast("cpu", torch.float32)

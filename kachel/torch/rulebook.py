@@ -1,0 +1,144 @@
+"""Rulebooks made of tensors, so that `torch.compile` can build them and pass them on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from kachel import ops
+from kachel.ops.arguments import Shape
+from kachel.ops.convolution import PerAxis
+from kachel.ops.sparse_options import checked_search
+from kachel.runtime.tensors import Views
+from kachel.torch.operators import operator
+
+
+class Points(NamedTuple):
+    """The inputs or the outputs of a rulebook. One made from pairs may know only their number."""
+
+    rows: int
+    coords: Tensor | None = None
+    shape: Shape | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Rulebook:
+    """Like `ops.Rulebook`. Its tensors must not be changed."""
+
+    kernel_size: Shape
+    inputs: Points
+    outputs: Points
+    pairs: Tensor
+    is_inverse: bool = False
+    """If so, `pairs` has the outputs in its first column."""
+
+    @property
+    def num_inputs(self) -> int:
+        return self.inputs.rows
+
+    @property
+    def num_outputs(self) -> int:
+        return self.outputs.rows
+
+    @property
+    def out_coords(self) -> Tensor | None:
+        return self.outputs.coords
+
+    @property
+    def out_shape(self) -> Shape | None:
+        return self.outputs.shape
+
+    def inverse(self) -> Rulebook:
+        """The same pairs at the same taps, with the inputs and the outputs swapped."""
+        return Rulebook(
+            self.kernel_size, self.outputs, self.inputs, self.pairs, not self.is_inverse
+        )
+
+    @classmethod
+    def from_numpy(cls, rules: ops.Rulebook) -> Rulebook:
+        """It shares the memory of `rules`, and the work of sorting its pairs."""
+        if not isinstance(rules, ops.Rulebook):
+            raise TypeError(f"rules must be a Rulebook, not {type(rules).__name__}")
+        return cls(rules.kernel_size, _outputs(rules.inverse()), _outputs(rules), _pairs(rules))
+
+
+def sparse_rulebook(
+    coords: Tensor,
+    spatial_shape: PerAxis,
+    kernel_size: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    submanifold: bool = False,
+) -> Rulebook:
+    """`ops.sparse_rulebook`, for `int32` or `int64` coordinates."""
+    search = checked_search(spatial_shape, kernel_size, stride, padding, dilation, submanifold)
+    window = search.shape, search.kernel, search.stride, search.padding, search.dilation
+    pairs, out_coords = _search(coords, *window, submanifold)
+    inputs = Points(coords.shape[0], coords, search.shape)
+    outputs = inputs if submanifold else Points(out_coords.shape[0], out_coords, search.out_shape)
+    return Rulebook(search.kernel, inputs, outputs, pairs)
+
+
+@operator("sparse_rulebook")
+def _search(
+    coords: Tensor,
+    spatial_shape: Sequence[int],
+    kernel_size: Sequence[int],
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    submanifold: bool,
+) -> tuple[Tensor, Tensor]:
+    window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
+    array = Views("sparse_rulebook").of(coords, "coords")
+    rules = ops.sparse_rulebook(
+        array, spatial_shape, kernel_size, **window, submanifold=submanifold
+    )
+    out_coords = torch.from_numpy(rules.out_coords)
+    if out_coords.dtype != coords.dtype:
+        raise TypeError(f"coords must be {out_coords.dtype}, not {coords.dtype}")
+    return _pairs(rules), out_coords
+
+
+@_search.custom.register_fake
+def _results(coords: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    unknown, submanifold = torch.library.get_ctx().new_dynamic_size, options[-1]
+    pairs = coords.new_empty(unknown(), 3, dtype=torch.int32)
+    return pairs, coords.new_empty(coords.shape[0] if submanifold else unknown(), 4)
+
+
+_sorted: WeakKeyDictionary[Any, ops.Rulebook] = WeakKeyDictionary()
+"""By the storage of their pairs. An operator takes only tensors, but no layer should sort again."""
+
+
+def sorted_rules(
+    pairs: Tensor, inputs: int, outputs: int, kernel_size: Sequence[int], is_inverse: bool
+) -> ops.Rulebook:
+    """The library's form of the rulebook that has these parts."""
+    if is_inverse:
+        return sorted_rules(pairs, outputs, inputs, kernel_size, False).inverse()
+    rules = _sorted.get(pairs.untyped_storage())
+    known = rules and (rules.num_pairs, rules.num_inputs, rules.num_outputs, *rules.kernel_size)
+    if rules is None or known != (pairs.shape[0], inputs, outputs, *kernel_size):
+        rules = _sorted[pairs.untyped_storage()] = ops.Rulebook.from_pairs(
+            pairs, num_inputs=inputs, num_outputs=outputs, kernel_size=kernel_size
+        )
+    return rules
+
+
+def _pairs(rules: ops.Rulebook) -> Tensor:
+    pairs = torch.from_numpy(rules.pairs)
+    _sorted[pairs.untyped_storage()] = rules
+    return pairs
+
+
+def _outputs(rules: ops.Rulebook) -> Points:
+    coords = None if rules.out_coords is None else torch.as_tensor(rules.out_coords)
+    return Points(rules.num_outputs, coords, rules.out_shape)

@@ -1,0 +1,74 @@
+"""The shapes of an op's outputs, from sizes that PyTorch may know only as symbols."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kachel.dsl import expr as e
+from kachel.dsl.module import Definition
+from kachel.dsl.program import NonZero
+from kachel.dsl.sizes import Equations
+from kachel.dsl.types import Type
+
+DTYPES: dict[Type, Any] = {
+    type: getattr(torch, type.dtype.name) for type in Type if type is not Type.INDEX
+}
+
+_TYPES = {dtype: type for type, dtype in DTYPES.items()}
+_SYMBOLIC: dict[str, Callable[..., Any]] = {
+    "mul": operator.mul,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "min": torch.sym_min,
+    "max": torch.sym_max,
+}
+
+
+def empty_outputs(definition: Definition, given: Mapping[str, Any]) -> tuple[Tensor, ...]:
+    """It tests no size, as that would tie the graph to the answer. The call itself does."""
+    inputs = [given[name] for name in definition.input_names]
+    variables = zip(definition.input_type_variables, inputs, strict=True)
+    types = {word: _TYPES.get(x.dtype, x.dtype) for word, x in variables if word}
+    equations = definition.equations(types)
+    values: dict[e.Expr, Any] = {}
+    for attribute in equations.program.attributes:
+        items = given[attribute.name] if attribute.is_list else [given[attribute.name]]
+        values.update(zip(attribute.params, items, strict=True))
+    _solve(equations, [x.shape for x in inputs], values)
+    device = inputs[0].device if inputs else None
+    return tuple(
+        torch.empty([_value(n, values) for n in y.shape], dtype=DTYPES[y.type], device=device)
+        for y in equations.program.outputs
+    )
+
+
+def _solve(equations: Equations, shapes: Sequence[Any], values: dict[e.Expr, Any]) -> None:
+    for place in equations._plain:
+        values.setdefault(place.extent, shapes[place.input][place.axis])
+    for size, forms in equations._steps:
+        values[size] = 1
+        for place, *parts in forms:
+            scale, rest = (_value(part, values) for part in parts)
+            if not isinstance(scale, int) or scale:
+                values[size] = (shapes[place.input][place.axis] - rest) // scale
+                break
+
+
+def _value(extent: e.Expr, values: Mapping[Any, Any]) -> Any:
+    """What has no symbolic form is computed from this call's numbers, which ties it to them."""
+    match extent:
+        case e.Param():
+            return values[extent]
+        case e.Sum():
+            return extent.offset + sum(_value(term, values) * n for term, n in extent.terms)
+        case e.Apply(type=Type.INDEX) if extent.op in _SYMBOLIC:
+            return _SYMBOLIC[extent.op](*(_value(operand, values) for operand in extent.args))
+        case NonZero():
+            return _value(extent.value, values)
+    used = [param for param in values if param in extent.names]
+    return e.value_of(extent, {x: (float if x.type.is_float else int)(values[x]) for x in used})

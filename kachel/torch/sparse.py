@@ -1,0 +1,69 @@
+"""Sparse 3-D convolution over a rulebook."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kachel import ops
+from kachel.torch.operators import operator
+from kachel.torch.rulebook import Rulebook, sorted_rules
+
+
+def sparse_conv3d(
+    features: Tensor, weight: Tensor, rules: Rulebook | ops.Rulebook, bias: Tensor | None = None
+) -> Tensor:
+    """`ops.sparse_conv3d`, with `weight` as [k0, k1, k2, Ci, Co]. Every tensor has a gradient."""
+    if not isinstance(rules, Rulebook):
+        rules = Rulebook.from_numpy(rules)
+    sizes = rules.num_inputs, rules.num_outputs, rules.kernel_size
+    return _forward(features, weight, bias, rules.pairs, *sizes, rules.is_inverse)
+
+
+@operator("sparse_conv3d")
+def _forward(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    pairs: Tensor,
+    inputs: int,
+    outputs: int,
+    kernel_size: Sequence[int],
+    is_inverse: bool,
+) -> Tensor:
+    rules = sorted_rules(pairs, inputs, outputs, kernel_size, is_inverse)
+    return ops.sparse_conv3d(features, weight, rules, bias)
+
+
+@operator("sparse_conv3d_grad")
+def _gradients(
+    features: Tensor, weight: Tensor, pairs: Tensor, grad: Tensor, is_inverse: bool
+) -> tuple[Tensor, Tensor]:
+    rules = sorted_rules(pairs, features.shape[0], grad.shape[0], weight.shape[:3], is_inverse)
+    return ops.sparse_conv3d_grad(features, weight, grad, rules)
+
+
+@_forward.custom.register_fake
+def _result(features: Tensor, weight: Tensor, *others: Any) -> Tensor:
+    _, _, _, outputs, _, _ = others
+    return features.new_empty(outputs, weight.shape[-1])
+
+
+@_gradients.custom.register_fake
+def _gradient_results(features: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return features.new_empty(features.shape), weight.new_empty(weight.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    features, weight, _, pairs, *_, ctx.is_inverse = inputs
+    ctx.save_for_backward(features, weight, pairs)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    of_features, of_weight = _gradients(*ctx.saved_tensors, grad.contiguous(), ctx.is_inverse)
+    return of_features, of_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 5
+
+
+_forward.custom.register_autograd(_backward, setup_context=_save)
+_forward.custom.register_autocast("cpu", torch.float32)
