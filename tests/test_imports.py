@@ -14,6 +14,7 @@ LAYERS = ["dsl", "dialect", "lowering", "runtime", "ops", "cli"]
 MAY_IMPORT = {
     "hardware": {"hardware"},
     **{layer: {"hardware", *LAYERS[: depth + 1]} for depth, layer in enumerate(LAYERS)},
+    "authoring": {"dsl", "runtime", "authoring"},
     "torch": {"hardware", *LAYERS[:-1], "torch"},
 }
 

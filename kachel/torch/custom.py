@@ -7,14 +7,16 @@ from collections import Counter
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kachel.dsl.binding import name_arguments
-from kachel.dsl.module import Definition
+from kachel.dsl.definition import Definition
 from kachel.dsl.types import Type
 from kachel.runtime import Op
 from kachel.runtime.results import result_type
+from kachel.runtime.tensors import as_tensor
 from kachel.torch.common import per_axis
 from kachel.torch.operators import Operator
 from kachel.torch.shapes import DTYPES, empty_outputs
@@ -121,6 +123,8 @@ def _define(name: str, op: Op) -> Operator:
     def run(*args: Any) -> Any:
         values = [tuple(value) if isinstance(value, list) else value for value in args]
         result = op(**dict(zip(words, values, strict=True)))
+        if not program.inputs:  # No tensor told the op to give tensors.
+            result = _as_tensors(result)
         return tuple(result) if isinstance(result, tuple) else result
 
     def pretend(*args: Any) -> Any:
@@ -130,6 +134,12 @@ def _define(name: str, op: Op) -> Operator:
     defined = Operator(name, run, f"({takes}) -> ({gives})")
     defined.custom.register_fake(pretend)
     return defined
+
+
+def _as_tensors(result: Any) -> Any:
+    if isinstance(result, tuple):
+        return tuple(map(_as_tensors, result))
+    return as_tensor(np.asarray(result))
 
 
 def _check_names(forward: Definition, backward: Definition) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kachel.dsl import expr as e
-from kachel.dsl.module import Definition
+from kachel.dsl.definition import Definition
 from kachel.dsl.program import NonZero
 from kachel.dsl.sizes import Equations
 from kachel.dsl.types import Type

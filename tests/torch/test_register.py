@@ -68,6 +68,12 @@ def test_a_missing_gradient_is_an_error_and_not_a_zero():
         kt.register(POOL)(x, window=(3, 2), power=0.5).y.sum().backward()
 
 
+def test_an_op_may_have_no_input():
+    ramp = kt.register(kachel.compile("op ramp(*, n: int) -> (y: i64[n]):\n    y[i] = i"))
+    assert torch.equal(ramp(n=3), torch.arange(3))
+    opcheck(ramp.operator, 3)
+
+
 def test_ops_of_one_name_stay_apart():
     source = "op größe(x: f64[N]) -> (y: f64[N]):\n    y[i] = x[i] + {}"
     one, two = (kt.register(kachel.compile(source.format(n))) for n in (1, 2))
