@@ -84,7 +84,8 @@ def require_fit(
         return
     level, buffers = found.level, found.buffers
     # A buffer that the planner added is blamed on the op, which is where outputs are declared.
-    names = [buffer.name for buffer in (*kernel.arguments, *buffers) if buffer.name in places]
+    ranked = sorted(buffers, key=lambda buffer: bytes_at(buffer, sizes) * buffer.copies)
+    names = [buffer.name for buffer in (*kernel.arguments, *ranked) if buffer.name in places]
     raise CompileError.at(
         places[names[-1]],
         f"the tiles do not fit {level.name} on {hardware.name}: "

@@ -9,16 +9,15 @@ from kachel.dialect.kernel import (
     Alloc,
     Generic,
     Kernel,
-    Store,
+    accesses,
     bodies,
     groups,
     join,
     map_bodies,
-    walk,
     written,
 )
 from kachel.dsl.expr import ONE, Apply, const
-from kachel.dsl.nodes import find, substitute
+from kachel.dsl.nodes import find, rewrite, substitute
 from kachel.dsl.program import Body, Buffer, For, Parallel, Statement
 from kachel.hardware import Hardware, Holds, Level
 from kachel.lowering.estimate import Sizes
@@ -123,16 +122,15 @@ def _use(
     buffer: Buffer, nest: Statement, members: list[Generic], hardware: Hardware
 ) -> Holds | None:
     """For the sums of contractions, or for a copy that only they read."""
-    for statement, around in walk((nest,)):
-        is_scalar = isinstance(statement, Store) and not isinstance(around[-1], Generic)
-        if is_scalar and buffer in statement.names and not any(map(_is_generic, around)):
-            return None
+    outside = rewrite(nest, lambda node: node.but(body=()) if isinstance(node, Generic) else None)
+    if any(element.buffer is buffer for element in accesses(outside)):
+        return None
     sums = factors = others = 0
     for member in (member for member in members if buffer in member.names):
         writes = buffer in written([member])
         if Contraction.of(member, hardware):
             sums, factors = sums + writes, factors + (not writes)
-        elif writes and not (is_fill(member) or moved_by(member)):
+        elif not (is_fill(member) or moved_by(member) if writes else _is_pointwise(member)):
             return None
         else:
             others += not writes
@@ -141,8 +139,8 @@ def _use(
     return Holds.FACTORS if factors and not others else None
 
 
-def _is_generic(statement: Statement) -> bool:
-    return isinstance(statement, Generic)
+def _is_pointwise(member: Generic) -> bool:
+    return bool(only_store(member)) and not member.serial
 
 
 def _sum_in_place(body: Body, sums: set[Buffer], hardware: Hardware) -> Body:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from textwrap import wrap
 
 from kachel.lowering.plan import Plan, StatementPlan
 from kachel.lowering.views import words
 
 Row = tuple[str, str]
+
+_TILES_WIDTH = 44
 
 
 def table(plan: Plan) -> str:
@@ -35,13 +38,15 @@ def _columns(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
 
 
 def _tiles(plan: Plan) -> Iterator[Row]:
-    yield "tiles", words.pairs(plan.tiles)
-    limited: dict[str, list[str]] = {}
-    for name, limit in plan.limits.items():
-        limited.setdefault(limit, []).append(name)
-    rows = [(", ".join(names), limit) for limit, names in limited.items()]
-    for number, line in enumerate(_columns(rows, "<<")):
-        yield "  limited by" * (not number), line
+    limited: dict[str, dict[str, int]] = {}
+    for name, size in plan.tiles.items():
+        limited.setdefault(plan.limits[name], {})[name] = size
+    rows = []
+    for limit, sizes in limited.items():
+        first, *others = wrap(words.pairs(sizes), _TILES_WIDTH)
+        rows += [(first, f"limited by {limit}"), *((line, "") for line in others)]
+    for number, line in enumerate(_columns(rows, "<<") if rows else ()):
+        yield "tiles" * (not number), line
 
 
 def _cores(plan: Plan) -> Iterator[Row]:
