@@ -19,7 +19,7 @@ _MOST_CEILINGS = 8
 
 def most(value: Expr, sizes: Sizes) -> int:
     """A bound on an extent in every iteration, if these parameters have these values."""
-    return max(0, _span(value, sizes)[1])
+    return max(0, _Spans(sizes)(value)[1])
 
 
 class Remembered:
@@ -39,46 +39,53 @@ class Remembered:
         return results[key]
 
 
-def _span(value: Expr, sizes: Sizes) -> tuple[int, int]:
-    if not value.names or value.type is not Type.INDEX:
+class _Spans:
+    """Like `bounds.span_of`, with no new nodes."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.known: dict[Expr, tuple[int, int]] = {}
+
+    def __call__(self, value: Expr) -> tuple[int, int]:
+        if not value.names or value.type is not Type.INDEX:
+            return bounds.span_of(value)
+        if value not in self.known:
+            (low, high), (least, greatest) = self.unwrapped(value), Type.INDEX.limits
+            is_exact = least <= low and high <= greatest
+            self.known[value] = (low, high) if is_exact else (least, greatest)
+        return self.known[value]
+
+    def unwrapped(self, value: Expr) -> tuple[int, int]:
+        match value:
+            case Param() if value in self.sizes:
+                return self.sizes[value], self.sizes[value]
+            case Index():
+                return 0, max(0, self(value.stop)[1] - 1)
+            case Apply("min" | "max" as op, (left, right)):
+                low, high = map(min if op == "min" else max, self(left), self(right))
+                return low, high
+            case Sum():
+                low, high = self.sum(value)
+                if max(-low, high) < 2**62:
+                    high = min([high, *[self.sum(each)[1] for each in _ceilings(value)]])
+                return low, high
+            case Cond(_, then, otherwise):
+                ends = [*self(then), *self(otherwise)]
+                return min(ends), max(ends)
+            case Apply("mul" | "floordiv" as op, (left, right)):
+                lefts, rights = self(left), self(right)
+                if op == "mul" or rights[0] > 0:
+                    corners = [a * b if op == "mul" else a // b for a in lefts for b in rights]
+                    return min(corners), max(corners)
         return bounds.span_of(value)
-    low, high = _unwrapped(value, sizes)
-    least, greatest = Type.INDEX.limits
-    return (low, high) if least <= low and high <= greatest else (least, greatest)
 
-
-def _unwrapped(value: Expr, sizes: Sizes) -> tuple[int, int]:
-    match value:
-        case Param() if value in sizes:
-            return sizes[value], sizes[value]
-        case Index():
-            return 0, max(0, _span(value.stop, sizes)[1] - 1)
-        case Apply("min" | "max" as op, (left, right)):
-            low, high = map(min if op == "min" else max, _span(left, sizes), _span(right, sizes))
-            return low, high
-        case Sum():
-            low, high = _sum(value, sizes)
-            if max(-low, high) < 2**62:
-                high = min([high, *[_sum(each, sizes)[1] for each in _ceilings(value)]])
-            return low, high
-        case Cond(_, then, otherwise):
-            ends = [*_span(then, sizes), *_span(otherwise, sizes)]
-            return min(ends), max(ends)
-        case Apply("mul" | "floordiv" as op, (left, right)):
-            lefts, rights = _span(left, sizes), _span(right, sizes)
-            if op == "mul" or rights[0] > 0:
-                corners = [a * b if op == "mul" else a // b for a in lefts for b in rights]
-                return min(corners), max(corners)
-    return bounds.span_of(value)
-
-
-def _sum(value: Expr, sizes: Sizes) -> tuple[int, int]:
-    terms, low = terms_of(value)
-    high = low
-    for term, factor in terms:
-        ends = _span(term, sizes)
-        low, high = low + factor * ends[factor < 0], high + factor * ends[factor > 0]
-    return low, high
+    def sum(self, value: Expr) -> tuple[int, int]:
+        terms, low = terms_of(value)
+        high = low
+        for term, factor in terms:
+            ends = self(term)
+            low, high = low + factor * ends[factor < 0], high + factor * ends[factor > 0]
+        return low, high
 
 
 @lru_cache(maxsize=256)

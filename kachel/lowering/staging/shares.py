@@ -27,6 +27,7 @@ _SHORT_SIDE = 64
 def share_sums(kernel: Kernel, hardware: Hardware) -> Kernel:
     """As on a CPU, each core gets a partial result. Its share need not be whole tiles."""
     tiles: Tiles = {tile.param: tile for tile in kernel.tiles}
+    ones: dict[Node, Node] = {}
 
     def block(body: Body) -> Iterator[Statement]:
         for statement in body:
@@ -34,13 +35,21 @@ def share_sums(kernel: Kernel, hardware: Hardware) -> Kernel:
                 yield map_bodies(statement, block)
             elif isinstance(statement, Parallel) and statement.accumulated and _is_tiled(statement):
                 longest = max(statement.indices, key=lambda each: _units(each, tiles))
-                counts = {longest: hardware.cores}
-                yield _split(statement, counts, tiles)
+                loop = _split(statement, {longest: hardware.cores}, tiles)
+                # No core gets two shares, though that cannot be proved of a dynamic size.
+                ones[maximum(ceil_div(loop.indices[0].count, hardware.cores), 1)] = ONE
+                yield loop
             else:
                 yield statement
 
     kernel = share_accumulators(kernel.with_body(block(kernel.body)), hardware)
+    kernel = kernel.with_body(rewrite(kernel.body, ones.get)) if ones else kernel
     return fuse(simplify(vectorise_scalar_loops(kernel)))
+
+
+def _keeps_partial_results(statement: Statement) -> bool:
+    """Whether `share_sums` has already given each vector core an iteration of a loop."""
+    return isinstance(statement, Parallel) and statement.indices[0].name.endswith(".share")
 
 
 def _is_tiled(loop: Parallel) -> bool:
@@ -61,6 +70,8 @@ def share_among_cores(kernel: Kernel, hardware: Hardware, own: frozenset[str]) -
                 yield map_bodies(statement, block)
             elif statement.accumulated or _writes_outer_scratchpad(statement, hardware):
                 yield from _in_turn((statement,))
+            elif _keeps_partial_results(statement):
+                yield statement.but(body=tuple(_in_turn(statement.body)))
             else:
                 on_cube = runs_on_cube(statement, hardware, own)
                 cores = hardware.cube.count if hardware.cube and on_cube else hardware.cores
@@ -72,6 +83,8 @@ def share_among_cores(kernel: Kernel, hardware: Hardware, own: frozenset[str]) -
 
 def runs_on_cube(nest: Statement, hardware: Hardware, own: frozenset[str]) -> bool:
     """A loop with buffers of its own on a vector core runs there, and takes turns at a cube."""
+    if _keeps_partial_results(nest):
+        return False
     kinds = {buffer: holds(buffer, hardware) for buffer in find(nest, Buffer)}
     kept = [kind for buffer, kind in kinds.items() if buffer.name in own and kind]
     return any(kind not in (None, Holds.VECTORS) for kind in kept or kinds.values())
@@ -146,7 +159,7 @@ def _split(loop: Parallel, counts: Mapping[Index, int], tiles: Tiles) -> Paralle
         unit = _unit(each, tiles) if _may_start_anywhere(each, loop.body) else each.step
         count = counts.get(each, 1)
         size = maximum(ceil_div(ceil_div(each.stop, unit), count), 1) * unit
-        share = Index(f"{each.name}.share", each.stop, size if count > 1 else maximum(each.stop, 1))
+        share = Index(f"{each.name}.core", each.stop, size if count > 1 else maximum(each.stop, 1))
         shares += [share] * (each in counts)
         inner.append(Index(each.name, share.length, each.step) if count > 1 else each)
         if count > 1:

@@ -22,6 +22,12 @@ class Lanes(Statement):
     body: Body
 
 
+class Origin(Statement):
+    """What follows comes from this line of the source. It is only a comment."""
+
+    line: int
+
+
 class Across(Expr):
     """All the lanes of `value`, combined with `op`."""
 

@@ -30,7 +30,7 @@ from kachel.dialect.kernel import (
 from kachel.dsl.expr import ONE, TRUE, Const, Expr, Index, apply, identity_of, index, known, minimum
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Body, Buffer, For, If, Statement
-from kachel.lowering.vector.lanes import Across, Lanes
+from kachel.lowering.vector.lanes import Across, Lanes, Origin
 from kachel.lowering.vector.tails import cover, when
 
 _MOST_TABLE_STEPS = 16
@@ -49,6 +49,7 @@ def unroll(kernel: Kernel) -> Kernel:
     def block(body: Body) -> Iterator[Statement]:
         for item in groups(body):
             if isinstance(item, tuple):
+                yield Origin(item[0].line)
                 yield from _Group(item, lambda label: f"{label}.u{next(numbers)}").loops()
             elif not (isinstance(item, Alloc) and item.buffer.level == REGISTERS):
                 yield map_bodies(item, block)
@@ -92,6 +93,7 @@ class _Group:
             private = [buffer for buffer in find(self.members, Buffer) if buffer.level == REGISTERS]
             points = yield from self.declare(private, points)
             for member in self.members:
+                yield from [Origin(member.line)] * (member.line != first.line)
                 yield from self.member(member, member.axes[len(shared) :], points)
 
         return self.nest(shared, [_Point({})], tile)

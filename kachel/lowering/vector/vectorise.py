@@ -18,7 +18,7 @@ from kachel.lowering.placement import Arena
 from kachel.lowering.vector import threads
 from kachel.lowering.vector.builder import Builder, Value
 from kachel.lowering.vector.frame_access import Frame, fail_function, memref
-from kachel.lowering.vector.lanes import Lanes, is_register, varying_scalars
+from kachel.lowering.vector.lanes import Lanes, Origin, is_register, varying_scalars
 from kachel.lowering.vector.memory import Memory
 from kachel.lowering.vector.regions import Regions
 from kachel.lowering.vector.stores import Stores
@@ -109,6 +109,8 @@ class _Function:
                 self.assign(buffer, self.values(statement.value, where), where)
             case Store():
                 self.stores.store(statement, where)
+            case Origin(line):
+                self.builder.line(f"// line {line}")
             case Prefetch():
                 self.memory.prefetch(statement, where)
             case Lanes(lane, count, body):
