@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,12 +25,21 @@ def bind_call(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, 
     inputs = [_array_or_number(definition, name, given[name]) for name in definition.input_names]
     equations = definition.equations(_infer_types(definition, inputs))
     program = equations.program
-    arrays = tuple([_checked(program, *pair) for pair in zip(program.inputs, inputs, strict=True)])
-    values = attribute_values(program, given)
-    with deep_recursion() if equations.is_deep else nullcontext():
-        equations.solve([array.shape for array in arrays], values)
-        shapes = tuple([sizes.shape_of(output, values) for output in program.outputs])
-    return Call(program, arrays, values, shapes)
+    arrays = tuple(map(partial(checked_input, program), program.inputs, inputs))
+    return call_of(equations, arrays, attribute_values(program, given))
+
+
+def call_of(equations: sizes.Equations, arrays: tuple[Any, ...], values: sizes.Values) -> Call:
+    """For inputs of the right types and ranks. It adds the sizes to the attributes in `values`."""
+    solve = deep_recursion()(_solve) if equations.is_deep else _solve
+    return Call(equations.program, arrays, values, solve(equations, arrays, values))
+
+
+def _solve(
+    equations: sizes.Equations, arrays: tuple[Any, ...], values: sizes.Values
+) -> tuple[sizes.Shape, ...]:
+    equations.solve([array.shape for array in arrays], values)
+    return tuple([sizes.shape_of(output, values) for output in equations.program.outputs])
 
 
 def name_arguments(
@@ -108,7 +116,7 @@ def _describe(dtype: np.dtype[Any]) -> str:
     return f"{type} ({dtype.name})" if type and type != dtype.name else dtype.name
 
 
-def _checked(program: Program, buffer: Buffer, value: Any) -> np.ndarray[Any, Any]:
+def checked_input(program: Program, buffer: Buffer, value: Any) -> np.ndarray[Any, Any]:
     """An argument as an array of its input's type and rank, in this machine's byte order."""
     if not isinstance(value, np.ndarray):
         if buffer.shape:

@@ -8,11 +8,11 @@ written. An `Index` carries its own range, so what `bounds.py` proves needs no c
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, reduce
+from functools import reduce
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kachel.dsl import algebra, bounds, scalars
-from kachel.dsl.nodes import Node, map_children
+from kachel.dsl.nodes import Node, cached_property, map_children
 from kachel.dsl.scalars import Number
 from kachel.dsl.types import Type
 

@@ -7,13 +7,13 @@ Expressions are therefore graphs: a traversal must remember what it has visited,
 from __future__ import annotations
 
 import dataclasses
+import os
 import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
-from typing import Any, ClassVar, TypeVar, cast, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, dataclass_transform
 from weakref import WeakValueDictionary
 
 T = TypeVar("T")
@@ -21,9 +21,29 @@ N = TypeVar("N", bound="Node")
 
 _nodes: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 _lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 _EXTRA_FRAMES = 10_000
 _outer_limits: list[int] = []
+
+
+if TYPE_CHECKING:
+    from functools import cached_property as cached_property  # noqa: PLC0414
+else:
+
+    class cached_property:  # noqa: N801
+        """That of `functools` without Python 3.11's lock, which a forked child can find held."""
+
+        def __init__(self, compute):
+            self.compute, self.__doc__ = compute, compute.__doc__
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            value = instance.__dict__[self.compute.__name__] = self.compute(instance)
+            return value
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from kachel.dsl import expr as e
 from kachel.dsl import limits
 from kachel.dsl.checker import polynomials
 from kachel.dsl.errors import CompileError
+from kachel.dsl.formulas import formula
 from kachel.dsl.nodes import deep_recursion
 from kachel.dsl.program import Buffer, Program, Require
 from kachel.dsl.scalars import Number
@@ -96,7 +97,8 @@ class Equations:
         self, size: e.Param, forms: list[_Linear], shapes: Sequence[Shape], values: Values
     ) -> int:
         for place, *parts in forms:
-            scale, rest = (_value(x, values, self.program.inputs[place.input]) for x in parts)
+            buffer = self.program.inputs[place.input]
+            scale, rest = _value(parts[0], values, buffer), _value(parts[1], values, buffer)
             if scale:
                 found, remainder = divmod(shapes[place.input][place.axis] - rest, scale)
                 if remainder or not 0 <= found <= limits.SIZE:
@@ -123,13 +125,15 @@ class Equations:
 
 def check(requires: Iterable[Require], values: Mapping[e.Param, Number]) -> None:
     for requirement in requires:
-        if not e.value_of(requirement.test, values):
+        if not formula(requirement.test, False)(values):
             given = _given(requirement.test, values).strip(" ()")
             raise ValueError(requirement.where.show(requirement.message, *[given] * bool(given)))
 
 
 def shape_of(buffer: Buffer, values: Mapping[e.Param, Number]) -> Shape:
     shape = tuple([_value(extent, values, buffer) for extent in buffer.shape])
+    if 0 < math.prod(shape) <= limits.SIZE and (len(shape) < 2 or min(shape) > 0):
+        return shape
     if min(shape, default=0) < 0:
         given = _given(buffer, values)
         raise ValueError(f"{buffer.name} would have the negative shape {shape}{given}")
@@ -140,10 +144,8 @@ def shape_of(buffer: Buffer, values: Mapping[e.Param, Number]) -> Shape:
 
 
 def _value(extent: e.Expr, values: Mapping[e.Param, Number], buffer: Buffer) -> int:
-    if isinstance(extent, e.Param):
-        return int(values[extent])
     try:
-        return int(e.value_of(extent, values, exact=True))
+        return int(formula(extent, True)(values))
     except OverflowError:
         given = _given(extent, values)
         raise ValueError(f"the shape of {buffer.name} overflows 64 bits{given}") from None

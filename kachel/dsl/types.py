@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from enum import StrEnum
-from functools import cached_property
 from typing import Any
 
 import numpy as np
+
+from kachel.dsl.nodes import cached_property
 
 
 class Type(StrEnum):

@@ -14,9 +14,10 @@ _MOST_OVERLAP_WORK: Any = 100_000  # NumPy's stubs admit only 0 and -1.
 
 
 def is_usable(array: Array) -> bool:
-    if not (array.flags.aligned and array.dtype.isnative):
+    flags = array.flags
+    if not (flags.aligned and array.dtype.isnative):
         return False
-    return array.flags.c_contiguous or all(
+    return flags.c_contiguous or all(
         stride >= 0 and stride % array.itemsize == 0 for stride, _ in _axes(array)
     )
 
@@ -74,7 +75,7 @@ def _check_out(
         raise ValueError(f"{subject} must have shape {shape}, not {array.shape}")
     if not array.flags.writeable:
         raise ValueError(f"{subject} is read-only")
-    if _may_overlap_itself(array):
+    if may_overlap_itself(array):
         raise ValueError(f"{subject} may overlap itself: its strides are {array.strides}")
     for name, other in others:
         if _may_overlap(array, other):
@@ -86,8 +87,10 @@ def _axes(array: Array) -> list[tuple[int, int]]:
     return [axis for axis in zip(array.strides, array.shape, strict=True) if axis[1] > 1]
 
 
-def _may_overlap_itself(array: Array) -> bool:
+def may_overlap_itself(array: Array) -> bool:
     """False if each axis steps over all the faster ones, as in every slice of a dense array."""
+    if array.flags.c_contiguous:
+        return False
     reach = array.itemsize
     for stride, extent in sorted((abs(stride), extent) for stride, extent in _axes(array)):
         if stride < reach:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,12 +19,14 @@ from kachel.runtime.compiler import Compiler
 from kachel.runtime.entry import shared_entry
 from kachel.runtime.kernel import Kernel
 from kachel.runtime.memory import Array
+from kachel.runtime.outline import Outline
 from kachel.runtime.record import MOST_SLOTS, Record, record_of
 from kachel.runtime.results import deliver
 from kachel.runtime.specialise import Form, form_of
 
 MOST_RECORDS = 1024
 
+T = TypeVar("T")
 Args = tuple[Any, ...]
 Kwargs = Mapping[str, Any]
 
@@ -41,6 +43,13 @@ class Request(NamedTuple):
     params: list[int]
 
 
+class _Known(NamedTuple):
+    outline: Outline
+    positions: dict[int, int]
+    names: tuple[str, ...]
+    """A key holds the addresses of the keywords, so they must stay alive with it."""
+
+
 class Caller:
     """Calls a definition with some arguments bound."""
 
@@ -49,6 +58,8 @@ class Caller:
         free = [each for name, each in definition.signature.parameters.items() if name not in bound]
         self.signature = inspect.Signature(free)
         self.records: dict[bytes, Record] = {}
+        self._outlines: dict[bytes, _Known] = {}
+        self._replay: Callable[..., Any] | None = None
         self._positional = [each.name for each in free if each.kind != each.KEYWORD_ONLY]
         self._bound_inputs = frozenset(bound).intersection(definition.input_names)
         self._held: WeakKeyDictionary[Kernel, Array] = WeakKeyDictionary()
@@ -75,7 +86,41 @@ class Caller:
         form, params = form_of(call, [*inputs, *outputs], self._bound_inputs)
         return Request(call, outs, inputs, outputs, form, params)
 
+    def forget(self) -> None:
+        """Drop the records, so that each call asks the compiler for its kernel again."""
+        self.records.clear()
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        entry = shared_entry()
+        # Taken before any frame is, so that a change in the threads leaves no stale record.
+        key = entry.fingerprint(*args, **kwargs) if entry else None
+        if entry is None or key is None or key in self.records:
+            return self._check_and_run(args, kwargs, None)
+        outline = entry.outline(*args, **kwargs)
+        known = self._outlines.get(outline)
+        if known and self._record_like(known, key, args, kwargs):
+            self._replay = self._replay or entry.before(_decline, self.records)
+            if (result := self._replay(*args, **kwargs)) is not NotImplemented:
+                return result
+        return self._check_and_run(args, kwargs, (key, outline))
+
+    def _record_like(self, known: _Known, key: bytes, args: Args, kwargs: Kwargs) -> bool:
+        """Record a call without running it, if it differs from an earlier one in numbers alone."""
+        checked = known.outline.checked((*args, *kwargs.values()))
+        if checked is None:
+            return False
+        call, arrays = checked
+        form, params = form_of(call, arrays, self._bound_inputs)
+        kernel = self.compiler.kernel(call.program, form)
+        held = self._held.get(kernel)
+        if held is None or Slot.ARGUMENTS + len(arrays) + len(params) > MOST_SLOTS:
+            return False
+        record = record_of(kernel, call, arrays, params, known.positions, held, known.names)
+        _add(self.records, key, record)
+        return True
+
+    def _check_and_run(self, args: Args, kwargs: Kwargs, keys: tuple[bytes, bytes] | None) -> Any:
+        """With `keys`, the fingerprint and the outline, it records the call under both."""
         call, outs, inputs, usable, form, params = self.request(args, kwargs)
         outputs = [
             memory.empty(shape, output.type.dtype) if array is None else array
@@ -83,21 +128,22 @@ class Caller:
                 usable, call.output_shapes, call.program.outputs, strict=True
             )
         ]
-        arrays = [*inputs, *outputs]
         kernel = self.compiler.kernel(call.program, form)
-        entry = shared_entry()
-        # Taken before the frame is, so that a change in the threads leaves no stale record.
-        key = entry.fingerprint(*args, **kwargs) if entry else None
-        frame = kernel.frame(arrays, params)
+        frame = kernel.frame(map(memory.address, inputs + outputs), params)
         held = self._held.get(kernel)
         if held is None:
             held = self._held.setdefault(kernel, kernel.prepare(frame))
         frame[Slot.HELD] = memory.address(held)
         kernel.run(frame)
 
-        positions = self._positions(args, kwargs, arrays, outs)
-        if key and positions is not None and len(frame) <= MOST_SLOTS:
-            self._remember(key, record_of(kernel, frame, arrays, positions, (held, *kwargs)))
+        positions = self._positions(args, kwargs, inputs + outputs, outs)
+        if keys and positions is not None and len(frame) <= MOST_SLOTS:
+            names = (*self._positional[: len(args)], *kwargs)
+            record = record_of(kernel, call, [*inputs, *usable], params, positions, held, names)
+            _add(self.records, keys[0], record)
+            outline = Outline(self.definition, call, inputs, names, (*args, *kwargs.values()))
+            if outline.is_complete:
+                _add(self._outlines, keys[1], _Known(outline, positions, names))
         return deliver(call.program, outputs, outs)
 
     def _positions(
@@ -116,11 +162,16 @@ class Caller:
             return None
         return {number: position for position, number in enumerate(numbers)}
 
-    def _remember(self, key: bytes, record: Record) -> None:
-        if len(self.records) >= MOST_RECORDS:
-            for oldest in list(self.records)[: MOST_RECORDS // 4]:
-                self.records.pop(oldest, None)
-        self.records[key] = record
+
+def _add(table: dict[bytes, T], key: bytes, value: T) -> None:
+    if len(table) >= MOST_RECORDS:
+        for oldest in list(table)[: MOST_RECORDS // 4]:
+            table.pop(oldest, None)
+    table[key] = value
+
+
+def _decline(*args: Any, **kwargs: Any) -> Any:
+    return NotImplemented
 
 
 def _arrays_in(value: Any) -> list[Array]:

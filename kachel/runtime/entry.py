@@ -37,9 +37,11 @@ class Entry:
         table[:] = [objects.address_of(name) for name in code.facts]
         self._methods = {
             name: _MethodDef(name.encode(), self._locate(name), _TAKES_ARGS_AND_KWARGS, None)
-            for name in ("fingerprint", "enter")
+            for name in ("fingerprint", "outline", "enter")
         }
         self.fingerprint: Callable[..., bytes | None] = self._builtin("fingerprint", None)
+        self.outline: Callable[..., bytes] = self._builtin("outline", None)
+        """For arguments that have a fingerprint: the same without shapes, strides and numbers."""
         # A builtin points into this object without owning it, even while Python shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 

@@ -16,7 +16,7 @@ _DECLINED = 1
 _MOST_WORDS = 512
 _LONGEST_ITEM = 3 + 2 * 64
 """The words that describe an array with all the axes that NumPy allows."""
-_LOCATED = ("fingerprint", "enter", "table")
+_LOCATED = ("fingerprint", "outline", "enter", "table")
 
 
 def build_entry() -> Build[list[str]]:
@@ -70,8 +70,11 @@ class _Generator(Builder):
             self.give(result)
 
     def define_describe(self) -> None:
-        """Add an object to the lists `words` and, if it is one, `arrays`. 0 if it is unusual."""
-        with self.function("describe", 3) as (item, words, arrays):
+        """Add an object to the lists `words` and, if it is one, `arrays`. 0 if it is unusual.
+
+        `exact` is 1, or else 0 to leave out shapes, strides and numbers.
+        """
+        with self.function("describe", 4) as (item, words, arrays, exact):
             scratch = self.stack(1)
             self.give_unless(words[0] < _MOST_WORDS - _LONGEST_ITEM, 0)
             kind = item.field(objects.TYPE)
@@ -86,43 +89,43 @@ class _Generator(Builder):
             _append(words, kind)
             with self.when(kind.equals(self.outside("ndarray"))):
                 _append(arrays, item)
-                self.describe_array(item, words)
+                self.describe_array(item, words, exact)
                 self.give(1)
             with self.when(kind.equals(self.outside("tuple"))):
                 length = self.python("PyTuple_Size", item)
                 _append(words, length)
                 with self.loop(length) as position:
                     inner = self.python("PyTuple_GetItem", item, position)
-                    self.give_unless(self.call("describe", inner, words, arrays), 0)
+                    self.give_unless(self.call("describe", inner, words, arrays, exact), 0)
                 self.give(1)
             with self.when(kind.equals(self.outside("int"))):
-                _append(words, self.python("PyLong_AsLongLongAndOverflow", item, scratch))
+                _append(words, self.python("PyLong_AsLongLongAndOverflow", item, scratch) * exact)
                 self.give(scratch.field(0, 32).equals(0))
             for number, bits in objects.NUMBER_BITS.items():
                 with self.when(kind.equals(self.outside(number.__name__))):
-                    _append(words, item.field(objects.NUMBER, bits))
+                    _append(words, item.field(objects.NUMBER, bits) * exact)
                     self.give(1)
             self.give(0)
 
-    def describe_array(self, array: Value, words: Value) -> None:
+    def describe_array(self, array: Value, words: Value, exact: Value) -> None:
         dtype, rank = array.field(ArrayField.DTYPE), array.field(ArrayField.RANK, 32)
         flags = array.field(ArrayField.FLAGS, 32) & (objects.ALIGNED | objects.WRITEABLE)
         byte_order = dtype.field(DtypeField.BYTE_ORDER, 8)
         _append(
             words, dtype.field(DtypeField.NUMBER, 32) * 2**32 | byte_order * 2**16 | flags | rank
         )
-        with self.loop(rank) as axis:
+        with self.loop(rank * exact) as axis:
             _append(words, array.field(ArrayField.SHAPE)[axis])
             _append(words, array.field(ArrayField.STRIDES)[axis])
 
     def define_key(self) -> None:
         """The fingerprint of `args` and `kwargs` as new bytes, None, or null after an error."""
-        with self.function("key", 3) as (args, kwargs, arrays):
+        with self.function("key", 4) as (args, kwargs, arrays, exact):
             words, cursor = self.new_list(_MOST_WORDS), self.stack(3)
             _append(words, self.outside("epoch")[0])
 
             def describe(item: Value) -> None:
-                with self.when(self.call("describe", item, words, arrays).equals(0)):
+                with self.when(self.call("describe", item, words, arrays, exact).equals(0)):
                     self.give_object(self.outside("None"))
 
             describe(args)
@@ -215,13 +218,14 @@ class _Generator(Builder):
             self.python("PyEval_RestoreThread", state)
 
     def define_fingerprint(self) -> None:
-        with self.function("fingerprint", 3) as (_, args, kwargs):
-            self.give(self.call("key", args, kwargs, self.new_list(_MOST_WORDS)))
+        for name, exact in (("fingerprint", 1), ("outline", 0)):
+            with self.function(name, 3) as (_, args, kwargs):
+                self.give(self.call("key", args, kwargs, self.new_list(_MOST_WORDS), exact))
 
     def define_enter(self) -> None:
         with self.function("enter", 3) as (owner, args, kwargs):
             arrays, owned = self.new_list(_MOST_WORDS), self.new_list(MOST_SLOTS)
-            key = self.call("key", args, kwargs, arrays)
+            key = self.call("key", args, kwargs, arrays, 1)
             self.give_unless(key, 0)
             record = self.python("PyDict_GetItem", self.python("PyTuple_GetItem", owner, 0), key)
             self.python("Py_DecRef", key)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from kachel.dsl.errors import Fault
@@ -41,9 +41,9 @@ class Kernel:
         self.address, self._prepare = code.addresses[RUN], code.addresses.get(PREPARE)
         self.memory, self._faults, self.is_brief = code.facts
 
-    def frame(self, arrays: Sequence[Array], params: Sequence[int]) -> list[int]:
+    def frame(self, addresses: Iterable[int], params: Sequence[int]) -> list[int]:
         """The slots of a call, all but `WORKSPACE` and `HELD`."""
-        frame = [*[0] * Slot.ARGUMENTS, *map(memory.address, arrays), *params]
+        frame = [*[0] * Slot.ARGUMENTS, *addresses, *params]
         frame[Slot.THREADS], frame[Slot.FORK], frame[Slot.THREAD_NUMBER] = threads.team()
         return frame
 

@@ -25,6 +25,7 @@ POOL_SIZES = 32
 BLOCKS_A_SIZE = 4
 WORKSPACE_BYTES = 64 << 20
 """The most that a thread keeps to itself. A larger workspace comes from the pool."""
+_MOST_BYTES = sys.maxsize // 2
 
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
@@ -34,9 +35,9 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
     """`empty` with its decisions made in advance."""
-    if math.prod(filter(None, shape)) * dtype.itemsize > sys.maxsize // 2:
-        raise MemoryError(f"cannot allocate an array of shape {shape} and type {dtype}")
     size = math.prod(shape) * dtype.itemsize
+    if (size or math.prod(filter(None, shape)) * dtype.itemsize) > _MOST_BYTES:
+        raise MemoryError(f"cannot allocate an array of shape {shape} and type {dtype}")
     if size <= SMALL_BYTES:
         return partial(np.empty, shape, dtype)
     step = 1 << (size.bit_length() - 4)  # Sizes within an eighth of each other share blocks.

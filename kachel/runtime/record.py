@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import partial
 from typing import Any, NamedTuple
 
+from kachel.dsl.program import Call
 from kachel.lowering.frame import Slot
 from kachel.runtime import memory
 from kachel.runtime.arrays import span
@@ -41,43 +43,55 @@ class Pointer(IntEnum):
     SPAN = 3
 
 
+_POINTER_WORDS = len(Pointer)
+
+
 class Record(NamedTuple):
     words: bytes
-    alive: tuple[Any, ...]
+    alive: list[Any]
     """Everything that `words`, or the fingerprint that leads here, holds the address of."""
 
 
 def record_of(
     kernel: Kernel,
-    frame: Sequence[int],
-    arrays: Sequence[Array],
-    positions: dict[int, int],
+    call: Call,
+    arrays: Sequence[Array | None],
+    params: Sequence[int],
+    positions: Mapping[int, int],
+    held: Array,
     alive: Any,
 ) -> Record:
     """`positions` says which of `arrays`, the inputs and then the outputs, are arguments.
 
-    The other inputs, which are bound or were given as numbers, stay where `frame` has them.
-    The other outputs are allocated.
+    The other inputs, which are bound or were given as numbers, stay where they are. The outputs
+    that are None are allocated.
     """
-    pointers: list[tuple[int, Callable[[], Array] | None, int, int]] = []
-    inputs = len(kernel.program.inputs)
+    program, inputs = call.program, len(call.arrays)
+    frame = kernel.frame([0] * len(arrays), params)
+    frame[Slot.HELD] = memory.address(held) if kernel.memory.held else 0
+    kind = result_type(program)
+    kept = [kernel, kind, held, alive]
+    pointers: list[int] = []
+    total, first_slot = 0, int(Slot.ARGUMENTS)
     for number in (*range(inputs, len(arrays)), *range(inputs)):
-        array, slot = arrays[number], Slot.ARGUMENTS + number
+        array, slot = arrays[number], first_slot + number
+        if array is None:
+            shape, type = call.output_shapes[number - inputs], program.outputs[number - inputs].type
+            kept.append(memory.allocator(shape, type.dtype))
+            pointers += slot, id(kept[-1]), 0, 0
+            total += math.prod(shape) * type.bytes
+            continue
         if number in positions:
-            pointers.append((slot, None, positions[number], span(array)))
-        elif number >= inputs:
-            pointers.append((slot, memory.allocator(array.shape, array.dtype), 0, 0))
+            pointers += slot, 0, positions[number], span(array)
+        else:
+            kept.append(array)
+            frame[slot] = memory.address(array)
+        total += array.nbytes
     if size := kernel.memory.workspace(frame[Slot.THREADS]):
-        pointers.append((Slot.WORKSPACE, partial(memory.workspace, size), 0, 0))
+        kept.append(partial(memory.workspace, size))
+        pointers += Slot.WORKSPACE, id(kept[-1]), 0, 0
 
-    kind = result_type(kernel.program)
-    keeps_gil = kernel.is_brief and sum(array.nbytes for array in arrays) <= _BRIEF_BYTES
-    header = kernel.address, keeps_gil, _id(kind), len(frame), len(pointers), len(arrays) - inputs
-    rows = [word for slot, allocate, *rest in pointers for word in (slot, _id(allocate), *rest)]
-    words = [*header, *frame, *rows]
-    fixed = [arrays[number] for number in range(inputs) if number not in positions]
-    return Record(struct.pack(f"{len(words)}q", *words), (kernel, kind, pointers, fixed, alive))
-
-
-def _id(item: object) -> int:
-    return 0 if item is None else id(item)
+    keeps_gil = kernel.is_brief and total <= _BRIEF_BYTES
+    counts = len(frame), len(pointers) // _POINTER_WORDS, len(program.outputs)
+    words = [kernel.address, keeps_gil, id(kind) if kind else 0, *counts, *frame, *pointers]
+    return Record(struct.pack(f"{len(words)}q", *words), kept)

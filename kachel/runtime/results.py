@@ -13,8 +13,9 @@ from kachel.runtime.memory import Array
 
 def result_type(program: Program) -> type[tuple[Any, ...]] | None:
     """None if the result is the one output."""
-    names = tuple(output.label for output in program.outputs)
-    return _named_tuple(names) if len(names) > 1 else None
+    if len(program.outputs) < 2:
+        return None
+    return _named_tuple(tuple([output.label for output in program.outputs]))
 
 
 def deliver(program: Program, outputs: Sequence[Array], outs: Sequence[Array | None]) -> Any:

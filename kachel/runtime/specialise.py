@@ -7,6 +7,7 @@ is turned into the expressions of a variant.
 from __future__ import annotations
 
 import struct
+from bisect import bisect
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -19,6 +20,10 @@ from kachel.dsl.types import Type
 from kachel.runtime.memory import Array
 
 Limits = tuple[int, int]
+
+_POWERS = [10**digits for digits in range(1, 19)]
+_STARTS = sorted([-(2**63), *(1 - power for power in _POWERS), -1, 0, 1, 2, *_POWERS])
+MAGNITUDES = [(start, stop - 1) for start, stop in pairwise([*_STARTS, 2**63])]
 
 
 class Stride(NamedTuple):
@@ -43,18 +48,16 @@ class Form(NamedTuple):
     bound: frozenset[str]
 
 
+_DENSE = ArrayForm(None, ())
+
+
 def params_of(program: Program) -> list[Param]:
     return [*program.sizes, *(param for each in program.attributes for param in each.params)]
 
 
 def magnitude(value: int) -> Limits:
     """The values that share code with this one: 0, 1, 2 to 9, 10 to 99, and so on."""
-    if abs(value) <= 1:
-        return value, value
-    power = 10 ** (len(str(abs(value))) - 1)
-    low, high = max(2, power), 10 * power - 1
-    least, greatest = Type.INDEX.limits
-    return (low, min(high, greatest)) if value > 0 else (max(-high, least), -low)
+    return MAGNITUDES[bisect(_STARTS, value) - 1]
 
 
 def form_of(
@@ -64,40 +67,49 @@ def form_of(
 
     `arrays` has the usable inputs, then the outputs; None is an output that will be row-major.
     """
-    program = call.program
+    program, dynamic = call.program, call.program.dynamic
     slots: list[int] = []
-
-    def limits_of(value: int, is_dynamic: bool) -> Limits:
-        low, high = magnitude(value) if is_dynamic else (value, value)
-        if low != high:
-            slots.append(value)
-        return low, high
-
     values: list[Limits | None] = []
     for param in params_of(program):
-        if param.type.is_float:
-            slots += struct.unpack("q", struct.pack("d", call.values[param]))
+        value = call.values[param]
+        if isinstance(value, float):
+            slots += struct.unpack("q", struct.pack("d", value))
             values.append(None)
         else:
-            values.append(limits_of(int(call.values[param]), param in program.dynamic))
+            values.append(_limits(int(value), param in dynamic, slots))
 
     forms = []
-    buffers = (*program.inputs, *program.outputs)
-    shapes = (*(array.shape for array in call.arrays), *call.output_shapes)
-    for buffer, shape, array in zip(buffers, shapes, arrays, strict=True):
+    first_output = len(call.arrays)
+    for number, array in enumerate(arrays):
+        shape = call.output_shapes[number - first_output] if array is None else array.shape
         strides = None
         if array is not None and not array.flags.c_contiguous:
-            dense_on = _dense_axes(array)
-            is_dynamic = not buffer.names.isdisjoint(program.dynamic)
-            strides = tuple(
-                Stride(dense_on=dense_on[axis])
-                if axis in dense_on
-                else Stride(limits_of(stride // array.itemsize, is_dynamic))
-                for axis, stride in enumerate(array.strides)
-            )
-        empty_axes = tuple(axis for axis, extent in enumerate(shape) if not extent)
-        forms.append(ArrayForm(strides, empty_axes))
+            buffer = (program.inputs + program.outputs)[number]
+            strides = _strides(array, not buffer.names.isdisjoint(dynamic), slots)
+        if strides or 0 in shape:
+            empty_axes = tuple([axis for axis, extent in enumerate(shape) if not extent])
+            forms.append(ArrayForm(strides, empty_axes))
+        else:
+            forms.append(_DENSE)
     return Form(id(program), tuple(values), tuple(forms), bound), slots
+
+
+def _limits(value: int, is_dynamic: bool, slots: list[int]) -> Limits:
+    """A value that they leave open is added to `slots`."""
+    if not is_dynamic or -1 <= value <= 1:
+        return value, value
+    slots.append(value)
+    return magnitude(value)
+
+
+def _strides(array: Array, is_dynamic: bool, slots: list[int]) -> tuple[Stride, ...]:
+    dense_on = _dense_axes(array)
+    return tuple(
+        Stride(dense_on=dense_on[axis])
+        if axis in dense_on
+        else Stride(_limits(stride // array.itemsize, is_dynamic, slots))
+        for axis, stride in enumerate(array.strides)
+    )
 
 
 def _row_major(rank: int) -> dict[int, int | None]:

@@ -52,7 +52,9 @@ def call_on_arrays(
     arrays, named = views.of_arguments(args, kwargs)
     if "out" not in kwargs:
         result = function(*arrays, **named)
-        return _restored(result, {}) if views.saw_torch else result
+        if not views.saw_torch:
+            return result
+        return as_tensor(result) if type(result) is np.ndarray else _restored(result, {})
     outs = _outs(kwargs)
     torch = sys.modules.get("torch")
     for out in outs:
@@ -72,10 +74,13 @@ class Views:
     def of_arguments(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        arrays = tuple(map(self.of, args, range(1, len(args) + 1)))
+        if not kwargs:
+            return arrays, {}
         named = {name: self.of(value, name) for name, value in kwargs.items()}
         if type(named.get("out")) is tuple:
             named["out"] = tuple([self.of(value, "out") for value in named["out"]])
-        return tuple([self.of(value, number) for number, value in enumerate(args, 1)]), named
+        return arrays, named
 
     def of(self, value: Any, argument: str | int) -> Any:
         """Anything but a tensor stays as it is."""

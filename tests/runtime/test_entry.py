@@ -73,6 +73,50 @@ def test_bound_ops_and_dynamic_sizes_are_repeated_too(add, slow_calls):
     assert len(slow_calls) == 3
 
 
+def test_new_sizes_and_numbers_need_few_checks_and_give_the_same_bits(monkeypatch, rng):
+    op = kachel.compile(
+        "op cut(x: f32[N + 1, 2], a: f32, *, ends: int[2], scale: float = 1, flip: bool = False)"
+        " -> (y: f32[N - ends[0] - ends[1]], total: f32):\n"
+        "    dynamic N, ends\n"
+        "    require ends[0] < 8, 'too much'\n"
+        "    y[i] = x[i + ends[0], 1 if flip else 0] * scale + a\n"
+        "    total = sum(x[i, 0] for i in N)\n"
+    )
+    x, y = rng.standard_normal((99, 3), np.float32)[:, :2], np.empty(99, np.float32)
+
+    def call(op, n, start=2, spare=0):
+        out = y[: n - start - 4 + spare], None
+        result = op(x[:n], n / 2, ends=(start, np.int64(3)), out=out, scale=n / 8)
+        return result.y.tobytes(), result.total
+
+    cases = [(20, 2), (31, 3), (99, 7), (47, 2)]
+    expected = [call(op.bind(), *case) for case in cases]
+    checks, check = [], caller.Caller.checked
+    monkeypatch.setattr(caller.Caller, "checked", lambda *x: checks.append(x) or check(*x))
+    assert [call(op, *case) for case in cases] == expected
+    assert len(checks) == 1
+    with pytest.raises(ValueError, match="too much"):
+        call(op, 50, start=8)
+    with pytest.raises(ValueError, match=r"must have shape \(44,\)"):
+        call(op, 50, spare=1)
+    with pytest.raises(ValueError, match="axis 1 of x must be 2"):
+        op(x[:50, :1], 1.0, ends=(2, np.int64(3)), out=(y[:44], None), scale=1.0)
+
+
+def test_new_sizes_still_meet_faults_overlaps_and_arrays_to_copy(add, gather):
+    rows = np.arange(7)
+    gather(A, rows[:3])
+    with pytest.raises(IndexError, match=r"index 5 is out of range\(0, 5\)"):
+        gather(A[:5], rows)
+    assert_array_equal(gather(A[5::-1], rows[:4]), [5, 4, 3, 2])
+    x = np.ones(9, np.float32)
+    add(x[:2], x[:2], out=x[3:5])
+    with pytest.raises(ValueError, match="overlaps a"):
+        add(x[:4], x[:4], out=x[3:7])
+    with pytest.raises(ValueError, match="may overlap itself"):
+        add(x[:4], x[:4], out=np.lib.stride_tricks.as_strided(x[8:], (4,), (0,)))
+
+
 def test_attributes_that_can_change_unseen_are_read_each_time(add):
     scale = np.array(1.0)
     for value in (1, 2):

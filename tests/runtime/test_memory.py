@@ -1,9 +1,13 @@
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+import kachel
 from kachel.runtime import empty, memory
+from kachel.runtime.linker import Linked
 from kachel.runtime.memory import address
 
 
@@ -66,3 +70,15 @@ def test_each_thread_keeps_a_workspace_up_to_a_cap(monkeypatch):
 def test_too_much_is_a_memory_error(shape):
     with pytest.raises(MemoryError):
         empty(shape, "u1")
+
+
+def test_an_op_that_is_dropped_frees_its_code():
+    op = kachel.compile("op gone(x: f32[N]) -> (y: f32[N]):\n    dynamic N\n    y[i] = x[i]\n")
+    for size in (3, 3, 4):
+        op(np.ones(size, np.float32))
+    [kernel] = op._caller.compiler._kernels.values()
+    assert isinstance(kernel._code.owner, Linked)
+    watched = [weakref.ref(kernel._code.owner), weakref.ref(kernel.program.body[0])]
+    del op, kernel
+    gc.collect()
+    assert [each() for each in watched] == [None, None]
