@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kachel.dsl import expr as e
 from kachel.dsl import limits
 from kachel.dsl.checker import polynomials
 from kachel.dsl.errors import CompileError
 from kachel.dsl.formulas import formula
-from kachel.dsl.nodes import deep_recursion
+from kachel.dsl.nodes import deep_recursion, substitute
 from kachel.dsl.program import Buffer, Program, Require
 from kachel.dsl.scalars import Number
 
@@ -92,6 +92,21 @@ class Equations:
             expected = _value(place.extent, values, self.program.inputs[place.input])
             if shapes[place.input][place.axis] != expected:
                 raise self._mismatch(place, shapes, f"{expected}{_given(place.extent, values)}")
+
+    def solution(self, shapes: Sequence[Sequence[e.Expr]]) -> dict[e.Param, e.Expr]:
+        """The sizes that `solve` finds, as expressions. Whether the shapes agree is not tested."""
+        sizes: dict[Any, e.Expr] = {}
+        for place in self._plain:
+            sizes.setdefault(place.extent, shapes[place.input][place.axis])
+        for size, forms in self._steps:
+            found: e.Expr = e.ONE
+            for place, *parts in reversed(forms):
+                scale, rest = substitute(tuple(parts), sizes)
+                is_zero = e.apply("eq", scale, e.ZERO)
+                quotient = (shapes[place.input][place.axis] - rest) // e.cond(is_zero, e.ONE, scale)
+                found = e.cond(is_zero, found, quotient)
+            sizes[size] = e.minimum(e.maximum(found, 0), limits.SIZE)
+        return sizes
 
     def _solve_size(
         self, size: e.Param, forms: list[_Linear], shapes: Sequence[Shape], values: Values

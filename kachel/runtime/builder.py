@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -30,6 +30,9 @@ class Value:
     def __mul__(self, other: Operand) -> Value:
         return self._apply("mul", other)
 
+    def __floordiv__(self, other: Operand) -> Value:
+        return self._apply("udiv", other)
+
     def __and__(self, other: Operand) -> Value:
         return self._apply("and", other)
 
@@ -44,6 +47,10 @@ class Value:
 
     def equals(self, other: Operand) -> Value:
         return self._compare("eq", other)
+
+    def within(self, low: int, high: int) -> Value:
+        """Unlike `<` and `>`, it takes this as signed. Both ends are included."""
+        return self._compare("sge", low) & self._compare("sle", high)
 
     def __getitem__(self, position: Operand) -> Value:
         return self.field(position * WORD)
@@ -93,15 +100,18 @@ class Builder:
     def stack(self, words: int) -> Value:
         """The address of uninitialised words that last until the function returns."""
         pointer = self.emit(f"llvm.alloca {self.value(words).name} x i64 : (i64) -> !llvm.ptr")
-        return self._address(pointer)
+        return self.address(pointer)
 
     def global_words(self, name: str, count: int) -> None:
         """Outside any function: an array of zeros."""
         zeros = f"dense<0> : tensor<{count}xi64>"
         self.write(f"llvm.mlir.global internal @{name}({zeros}) : !llvm.array<{count} x i64>")
 
+    def address(self, pointer: Value) -> Value:
+        return self.emit(f"llvm.ptrtoint {pointer.name} : !llvm.ptr to i64")
+
     def address_of(self, symbol: str) -> Value:
-        return self._address(self.emit(f"llvm.mlir.addressof @{symbol} : !llvm.ptr"))
+        return self.address(self.emit(f"llvm.mlir.addressof @{symbol} : !llvm.ptr"))
 
     def call(self, function: Operand | str, *operands: Operand, bits: int = 64) -> Value:
         """Call an address, or a function of this module. `bits` is the width of its result."""
@@ -119,10 +129,19 @@ class Builder:
         self.write(f"{self._new_label()}:")
 
     @contextmanager
-    def function(self, name: str, arity: int) -> Iterator[list[Value]]:
+    def function(
+        self, name: str, arity: int, *, floats: Collection[int] = (), private: bool = False
+    ) -> Iterator[list[Value]]:
+        """The arguments at `floats` are doubles to a caller, and their bits to the body."""
         arguments = [self._new_value() for _ in range(arity)]
-        declared = ", ".join(f"{argument.name}: i64" for argument in arguments)
-        self.write(f"llvm.func @{name}({declared}) -> i64 attributes {{no_inline}} {{")
+        declared = ", ".join(
+            f"{argument.name}: {'f64' if at in floats else 'i64'}"
+            for at, argument in enumerate(arguments)
+        )
+        linkage = "internal " if private else ""
+        self.write(f"llvm.func {linkage}@{name}({declared}) -> i64 attributes {{no_inline}} {{")
+        for at in floats:
+            arguments[at] = self.emit(f"llvm.bitcast {arguments[at].name} : f64 to i64")
         yield arguments
         self.write("llvm.unreachable }")
 
@@ -146,9 +165,6 @@ class Builder:
         bit = self.emit(f'llvm.icmp "ne" {condition.name}, {self.value(0).name} : i64')
         self.write(f"llvm.cond_br {bit.name}, {inside}, {after} {inside}:")
         return after
-
-    def _address(self, pointer: Value) -> Value:
-        return self.emit(f"llvm.ptrtoint {pointer.name} : !llvm.ptr to i64")
 
     def _new_value(self) -> Value:
         return Value(self, f"%v{next(self._numbers)}")

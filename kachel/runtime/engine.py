@@ -6,8 +6,9 @@ import ctypes
 import os
 import signal
 import subprocess
+import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -78,16 +79,27 @@ def _same_signal_handlers() -> Iterator[None]:
 
 def assembly(module: Any, hardware: Hardware) -> str:
     """What the engine would make of a module, on a machine with this description's instructions."""
+    return _compiled(module, f"{hardware.isa.arch}-unknown-linux-gnu").decode()
+
+
+def object_file(module: Any, hardware: Hardware) -> bytes:
+    """Position-independent code for this description's instructions and this operating system."""
+    system = "apple-macos11" if sys.platform == "darwin" else "unknown-linux-gnu"
+    triple = f"{hardware.isa.arch}-{system}"
+    return _compiled(module, triple, "-filetype=obj", "-relocation-model=pic")
+
+
+def _compiled(module: Any, triple: str, *options: str) -> bytes:
     from mlir.dialects.llvm import translate_module_to_llvmir
 
-    options = [f"-O{OPT_LEVEL}", f"-mtriple={hardware.isa.arch}-unknown-linux-gnu"]
-    text = translate_module_to_llvmir(module.operation)
-    return _run_tool("llc", options, _run_tool("opt", [*options, "-S"], text))
+    common = f"-O{OPT_LEVEL}", f"-mtriple={triple}"
+    text = translate_module_to_llvmir(module.operation).encode()
+    return _run_tool("llc", [*common, *options], _run_tool("opt", common, text))
 
 
-def _run_tool(name: str, options: list[str], text: str) -> str:
+def _run_tool(name: str, options: Sequence[str], data: bytes) -> bytes:
     tool = llvm_folder() / "bin" / name
-    done = subprocess.run([tool, *options], input=text, capture_output=True, text=True, check=False)
+    done = subprocess.run([tool, *options], input=data, capture_output=True, check=False)
     if done.returncode:
-        raise RuntimeError(f"{name} failed: {done.stderr}")
+        raise RuntimeError(f"{name} failed: {done.stderr.decode(errors='replace')}")
     return done.stdout

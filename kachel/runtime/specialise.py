@@ -85,7 +85,7 @@ def form_of(
         strides = None
         if array is not None and not array.flags.c_contiguous:
             buffer = (program.inputs + program.outputs)[number]
-            strides = _strides(array, not buffer.names.isdisjoint(dynamic), slots)
+            strides = strides_of(array, not buffer.names.isdisjoint(dynamic), slots)
         if strides or 0 in shape:
             empty_axes = tuple([axis for axis, extent in enumerate(shape) if not extent])
             forms.append(ArrayForm(strides, empty_axes))
@@ -102,7 +102,7 @@ def _limits(value: int, is_dynamic: bool, slots: list[int]) -> Limits:
     return magnitude(value)
 
 
-def _strides(array: Array, is_dynamic: bool, slots: list[int]) -> tuple[Stride, ...]:
+def strides_of(array: Array, is_dynamic: bool, slots: list[int]) -> tuple[Stride, ...]:
     dense_on = _dense_axes(array)
     return tuple(
         Stride(dense_on=dense_on[axis])

@@ -1,0 +1,96 @@
+"""`kachel export`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kachel.cli.application import app, examples
+from kachel.cli.options import (
+    HardwareName,
+    Inputs,
+    OpName,
+    Pairs,
+    Settings,
+    Sizes,
+    Types,
+    split_pairs,
+)
+
+if TYPE_CHECKING:
+    from kachel.cli.jobs import Job
+
+
+@app.command(
+    epilog=examples(
+        "export linear.tile --size M=512 --size K=256 --size N=1024",
+        "export conv2d --size C=128 --range N=1:8 --hardware avx2 --to build",
+    )
+)
+def export(
+    op: OpName,
+    to: Annotated[
+        Path, typer.Option(metavar="FOLDER", help="Where to write NAME.o and NAME.h.")
+    ] = Path(),
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="Of the function. By default, kachel_OP."),
+    ] = None,
+    ranges: Annotated[
+        Pairs,
+        typer.Option(
+            "--range",
+            metavar="NAME=LOW:HIGH",
+            help="The values that a dynamic size can take. May be repeated.",
+        ),
+    ] = None,
+    sizes: Sizes = None,
+    settings: Settings = None,
+    types: Types = None,
+    inputs: Inputs = None,
+    hardware: HardwareName = "host",
+) -> None:
+    """Write an op as an object file and a C header that need no Python."""
+    import numpy as np
+
+    from kachel.cli.jobs import Choices, job_for
+    from kachel.ops.catalog import ENTRIES
+    from kachel.runtime.export import export
+    from kachel.runtime.export.header import c_name
+
+    limits = {key: _read_range(key, text) for key, text in split_pairs("--range", ranges).items()}
+    choices = Choices.read(sizes, settings, types, inputs)
+    row_major = {key: np.asarray(array, order="C") for key, array in choices.inputs.items()}
+    job = job_for(op, hardware, replace(choices, inputs=row_major), runs=op in ENTRIES)
+    symbol = f"kachel_{c_name(job.name)}" if name is None else name
+    shapes = dict(_public_shapes(job)) if op in ENTRIES else {}
+    exported = export(job.op, job.args, job.kwargs, symbol, limits, shapes)
+    to.mkdir(parents=True, exist_ok=True)
+    (to / f"{symbol}.o").write_bytes(exported.object)
+    (to / f"{symbol}.h").write_text(exported.header, encoding="utf-8")
+    variants = f"{exported.variants} variant{'s' * (exported.variants > 1)}"
+    print(f"{job.title}\n\n{to / symbol}.h\n{to / symbol}.o, with {variants}")
+
+
+def _read_range(name: str, text: str) -> tuple[int, int]:
+    low, _, high = text.partition(":")
+    try:
+        return int(low), int(high)
+    except ValueError:
+        raise ValueError(f"--range {name} takes LOW:HIGH, such as 1:999, not {text!r}") from None
+
+
+def _public_shapes(job: "Job") -> Iterator[tuple[str, tuple[int, ...]]]:
+    """A library operator gives its kernel views. These are the shapes that its caller sees."""
+    import numpy as np
+
+    definition = job.op.definition
+    for name, view in zip(definition.input_names, job.args, strict=False):
+        for array in job.inputs.values():
+            if np.may_share_memory(view, array):
+                yield name, array.shape
+    if len(definition.output_names) == len(job.output_names):
+        for name, result in zip(definition.output_names, job.results().values(), strict=True):
+            yield name, result.shape

@@ -1,0 +1,56 @@
+"""An op as an object file and a C header that need no Python.
+
+`interface.py` says what the C function takes, `variants.py` which variants of the op stand behind
+it, `entry.py` writes the function itself, and `header.py` its declaration.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from kachel.dialect.context import parse
+from kachel.dsl.sizes import Shape
+from kachel.runtime.compiler import compiling
+from kachel.runtime.engine import object_file
+from kachel.runtime.export.entry import entry_module
+from kachel.runtime.export.header import checked_symbol, header_of
+from kachel.runtime.export.interface import interface_of
+from kachel.runtime.export.sizing import Sizing
+from kachel.runtime.export.variants import cases_of, ranges_of
+from kachel.runtime.op import Op
+from kachel.runtime.specialise import Limits
+
+
+class Exported(NamedTuple):
+    header: str
+    object: bytes
+    variants: int
+
+
+def export(
+    op: Op,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    symbol: str,
+    ranges: Mapping[str, Limits] | None = None,
+    shapes: Mapping[str, Shape] | None = None,
+) -> Exported:
+    """The C function `symbol`, for calls that differ from this one only in what is dynamic.
+
+    `ranges` has limits for dynamic sizes and attributes. `shapes` has shapes for the function to
+    take in place of the op's own; one that is not the op's with some axes merged is ignored.
+    """
+    checked_symbol(symbol)
+    request, compiler = op._request(tuple(args), kwargs), op._caller.compiler
+    if request.form.bound:
+        raise ValueError(f"{op.name} has bound inputs, which cannot be exported")
+    with compiling():
+        interface = interface_of(request, shapes or {})
+        limits = ranges_of(interface, ranges or {})
+        cases = cases_of(interface, limits)
+        lowerings = [compiler.inspect(interface.program, case.form) for case in cases]
+        sizing = Sizing(interface, limits, op.hardware)
+        module = parse(entry_module(symbol, sizing, cases, lowerings))
+        code = object_file(module, op.hardware)
+    return Exported(header_of(symbol, interface, limits, cases, op.hardware), code, len(cases))

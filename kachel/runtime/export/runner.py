@@ -1,0 +1,135 @@
+"""The parts of an exported module that serve every op: messages, memory, threads and faults."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+from kachel.dialect.text import string
+from kachel.dsl.errors import Fault
+from kachel.lowering.frame import ALIGNMENT, Memory, Slot
+from kachel.runtime.builder import WORD, Builder, Operand, Value
+from kachel.runtime.threads import MOST_THREADS
+
+MESSAGE_BYTES = 1024
+LIBC = {
+    "malloc": "(i64) -> !llvm.ptr",
+    "free": "(!llvm.ptr)",
+    "snprintf": "(!llvm.ptr, i64, !llvm.ptr, ...) -> i32",
+}
+_MARKS = (7_000_000_000_000_000_001, 7_000_000_000_000_000_002, 7_000_000_000_000_000_003)
+"""Numbers that stand for those of a fault while its message is made into a format."""
+
+
+class Status(IntEnum):
+    OK = 0
+    VALUE_ERROR = 1
+    INDEX_ERROR = 2
+    ZERO_DIVISION_ERROR = 3
+    MEMORY_ERROR = 4
+
+
+class Context(IntEnum):
+    """The words of `kachel_context`."""
+
+    THREADS = 0
+    FORK = 1
+    THREAD_NUMBER = 2
+    MESSAGE = 3
+
+
+_STATUS_OF = {
+    ValueError: Status.VALUE_ERROR,
+    IndexError: Status.INDEX_ERROR,
+    ZeroDivisionError: Status.ZERO_DIVISION_ERROR,
+    MemoryError: Status.MEMORY_ERROR,
+}
+
+
+class Runner(Builder):
+    context: Value
+    """Of the function being written. It may be null."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._formats: dict[str, str] = {}
+        self._define_report()
+        self._define_launch()
+
+    def text(self) -> str:
+        lines = [super().text(), *(f"llvm.func @{name}{type}" for name, type in LIBC.items())]
+        for text, name in self._formats.items():
+            lines.append(f"llvm.mlir.global internal constant @{name}({string(text + chr(0))})")
+        return "\n".join(lines)
+
+    def fail(self, status: Status, message: str, *numbers: Operand) -> None:
+        """Return a status, after formatting a message with a `%lld` for each of three numbers."""
+        name = self._formats.setdefault(message, f"kachel.format{len(self._formats)}")
+        padded = [*numbers, 0, 0, 0][:3]
+        self.call("kachel.report", self.context, self.address_of(name), *padded)
+        self.give(status)
+
+    def require(self, test: Value, message: str, *numbers: Operand) -> None:
+        with self.when(test.equals(0)):
+            self.fail(Status.VALUE_ERROR, message, *numbers)
+
+    def run(
+        self, function: str, arguments: Sequence[Operand], memory: Memory, faults: Sequence[Fault]
+    ) -> None:
+        """Call a lowering's code, and return from the function being written if it fails."""
+        frame = self.stack(Slot.ARGUMENTS + len(arguments))
+        for slot, argument in enumerate(arguments, Slot.ARGUMENTS):
+            frame[slot] = argument
+        code = self.address_of(function)
+        ran = self.call(
+            "kachel.launch", self.context, code, frame, memory.shared, memory.per_thread
+        )
+        with self.when(ran.equals(0)):
+            self.fail(Status.MEMORY_ERROR, "no memory for the workspace")
+        for number, fault in enumerate(faults, 1):
+            message = str(fault.error(*_MARKS)).replace("%", "%%").replace("\0", " ")
+            for mark in _MARKS if fault.kind is IndexError else ():
+                message = message.replace(str(mark), "%lld", 1)
+            with self.when(frame[Slot.FAULT].equals(number)):
+                numbers = (frame[slot] for slot in (Slot.VALUE, Slot.START, Slot.STOP))
+                self.fail(_STATUS_OF[fault.kind], message, *numbers)
+
+    def _define_report(self) -> None:
+        with self.function("kachel.report", 5, private=True) as (context, text, *numbers):
+            with self.when(context):
+                buffer = (context + Context.MESSAGE * WORD).pointer()
+                operands = [buffer, self.value(MESSAGE_BYTES).name, text.pointer()]
+                self.emit(
+                    f"llvm.call @snprintf({', '.join(operands + [x.name for x in numbers])}) "
+                    "vararg(!llvm.func<i32 (ptr, i64, ptr, ...)>) "
+                    ": (!llvm.ptr, i64, !llvm.ptr, i64, i64, i64) -> i32"
+                )
+            self.give(0)
+
+    def _define_launch(self) -> None:
+        """It completes a frame and runs code on it. 0 if there is no memory."""
+        with self.function("kachel.launch", 5, private=True) as arguments:
+            context, code, frame, shared, per_thread = arguments
+            for slot in Slot:
+                if slot < Slot.ARGUMENTS:
+                    frame[slot] = int(slot == Slot.THREADS)
+            with self.when(context):
+                threads, fork, number = (context[word] for word in range(Context.MESSAGE))
+                with self.when((fork > 0) & (number > 0) & threads.within(2, 2**63 - 1)):
+                    frame[Slot.THREADS] = threads
+                    frame[Slot.FORK], frame[Slot.THREAD_NUMBER] = fork, number
+                    with self.when(threads > MOST_THREADS):
+                        frame[Slot.THREADS] = MOST_THREADS
+            size = shared + per_thread * frame[Slot.THREADS] + ALIGNMENT
+            block = self.emit(f"llvm.call @malloc({size.name}) : (i64) -> !llvm.ptr")
+            with self.when(self.address(block).equals(0)):
+                self.give(0)
+            frame[Slot.WORKSPACE] = (self.address(block) + ALIGNMENT) & -ALIGNMENT
+            call = f"llvm.call {code.pointer()}({frame.pointer()}) : !llvm.ptr, (!llvm.ptr) -> ()"
+            self.write(call)
+            # Only one thread is sure to report the first fault.
+            with self.when((frame[Slot.FAULT] > 0) & (frame[Slot.THREADS] > 1)):
+                frame[Slot.FAULT], frame[Slot.THREADS] = 0, 1
+                self.write(call)
+            self.write(f"llvm.call @free({block.name}) : (!llvm.ptr) -> ()")
+            self.give(1)

@@ -1,0 +1,66 @@
+"""The arithmetic on shapes that Python does before a call, as an op that can be compiled."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kachel.dialect.variant import Layout, Variant
+from kachel.dsl import expr as e
+from kachel.dsl import limits
+from kachel.dsl.nodes import substitute
+from kachel.dsl.program import Assign, Buffer, Read, Role
+from kachel.dsl.sizes import Equations
+from kachel.dsl.types import Type
+from kachel.hardware import Hardware
+from kachel.lowering.pipeline import Lowering
+from kachel.runtime.export.interface import Interface
+from kachel.runtime.export.variants import Box
+
+
+class Sizing:
+    """Tests the `require`s, and computes each of `results` into an array of that length.
+
+    Its params are the extents of the inputs, as C passes them, and then the open attributes.
+    """
+
+    def __init__(self, interface: Interface, ranges: Box, hardware: Hardware) -> None:
+        self.interface, self.ranges = interface, ranges
+        program = interface.program
+        shapes = (extent for argument in interface.arguments for extent in argument.shape)
+        wanted = dict.fromkeys([*interface.dynamic, *interface.open_extents, *shapes])
+        self.results = [value for value in wanted if e.known(value) is None]
+
+        given = [
+            [
+                e.Param(f"{argument.buffer.name}.extent{axis}", Type.INDEX, (0, limits.SIZE))
+                for axis in range(len(argument.shape))
+            ]
+            for argument in interface.inputs
+        ]
+        attributes = {param: param.but(limits=ranges.get(param)) for param in interface.attributes}
+        seen_from_c = replace(
+            program,
+            inputs=tuple(each.buffer.but(shape=each.shape) for each in interface.inputs),
+            sizes=tuple(size for size in program.sizes if size in program.dynamic),
+        )
+        sizes = Equations(seen_from_c).solution(given).items()
+        values = {**interface.fixed, **attributes}
+        values |= {size: substitute(value, attributes) for size, value in sizes}
+
+        layout = Layout((e.index(1 + len(self.results)),), (e.ONE,))
+        target = Buffer("results.sizing", Type.INDEX, layout.shape, Role.OUTPUT)
+        stores = (
+            Assign(
+                (),
+                Read(target, (e.index(at),), None, program.where),
+                None,
+                value,
+                e.TRUE,
+                program.where,
+            )
+            for at, value in enumerate(self.results)
+        )
+        body = (*program.requires, *stores)
+        own = replace(program, inputs=(), outputs=(target,), fills=(e.ZERO,), tiles=(), body=body)
+        params = (*(extent for shape in given for extent in shape), *attributes.values())
+        self.lowering = Lowering(Variant(own, tuple(values.items()), params, (layout,)), hardware)

@@ -1,0 +1,164 @@
+"""The variants of an op that an exported function chooses among.
+
+Python compiles for each order of magnitude of each dynamic value. Where the combinations are few,
+all are exported. Otherwise the example's is, with general code for the rest.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, product
+from typing import TypeVar
+
+import numpy as np
+
+from kachel.dsl import bounds
+from kachel.dsl import expr as e
+from kachel.dsl.nodes import find, substitute
+from kachel.dsl.types import Type
+from kachel.runtime.export.interface import Argument, Interface
+from kachel.runtime.specialise import (
+    MAGNITUDES,
+    ArrayForm,
+    Form,
+    Limits,
+    magnitude,
+    params_of,
+    strides_of,
+)
+
+LARGEST = 10**9 - 1
+"""Of a dynamic value for which no range is given."""
+MOST_EXACT = 24
+MOST_VARIANTS = 100
+_MOST_BOXES = 1000
+_NARROW = "give narrower ranges"
+
+T = TypeVar("T")
+Box = Mapping[e.Param, Limits]
+"""Limits for each dynamic size and attribute."""
+
+
+@dataclass(frozen=True)
+class Case:
+    box: Box
+    empty: Mapping[e.Expr, bool]
+    """For each of the interface's open extents, whether it is 0."""
+    form: Form
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether Python has the same variant."""
+        return all(limits in MAGNITUDES for limits in self.box.values())
+
+
+def ranges_of(interface: Interface, asked: Mapping[str, Limits]) -> Box:
+    """The values to accept: whole orders of magnitude, since a variant is planned for one."""
+    names = dict.fromkeys(param.label for param in interface.dynamic)
+    for name, (low, high) in asked.items():
+        if name not in names:
+            known = f"those are {', '.join(names)}" if names else "it has none"
+            raise ValueError(f"{name} is not a dynamic value of {interface.program.name}; {known}")
+        if not -(2**63) <= low <= high < 2**63:
+            raise ValueError(f"the range of {name} must ascend within 64 bits, not {low}:{high}")
+    box = {}
+    for param in interface.dynamic:
+        example = int(interface.example[param])
+        usual = min(example, -LARGEST), max(example, LARGEST)
+        low, high = asked.get(param.label, usual)
+        if param in interface.program.sizes:
+            low, high = max(low, 0), max(high, 0)
+        box[param] = magnitude(low)[0], magnitude(high)[1]
+    shapes = [argument.shape for argument in interface.arguments]
+    if any(map(_overflows, find(_within(tuple(shapes), box), e.Expr))):
+        raise ValueError(f"a shape of {interface.program.name} could overflow 64 bits; {_NARROW}")
+    return box
+
+
+def cases_of(interface: Interface, ranges: Box) -> list[Case]:
+    """In the order in which to try them."""
+    magnitudes = [
+        [each for each in MAGNITUDES if low <= each[0] <= high] for low, high in ranges.values()
+    ]
+    cases = []
+    if math.prod(map(len, magnitudes)) <= _MOST_BOXES:
+        cases = list(islice(_cases(interface, magnitudes), MOST_EXACT + 1))
+    if not 0 < len(cases) <= MOST_EXACT:
+        example = [
+            {magnitude(int(interface.example[param]))}.intersection(choices)
+            for param, choices in zip(ranges, magnitudes, strict=True)
+        ]
+        signs = [_by_sign(*limits) for limits in ranges.values()]
+        if math.prod(map(len, signs)) > _MOST_BOXES:
+            raise ValueError(f"{interface.program.name} has too many dynamic values; {_NARROW}")
+        general = islice(_cases(interface, signs), MOST_VARIANTS + 1)
+        cases = [*_cases(interface, list(map(list, example))), *general]
+    if not cases:
+        raise ValueError(f"{interface.program.name} accepts no values in these ranges")
+    if len(cases) > MOST_VARIANTS:
+        raise ValueError(f"{interface.program.name} needs over {MOST_VARIANTS} variants; {_NARROW}")
+    return cases
+
+
+def _by_sign(low: int, high: int) -> list[Limits]:
+    parts = [(max(low, 1), high), (max(low, 0), min(high, 0)), (low, min(high, -1))]
+    return [(start, stop) for start, stop in parts if start <= stop]
+
+
+def _cases(interface: Interface, choices: Sequence[Sequence[Limits]]) -> Iterator[Case]:
+    """Those combinations of limits that some call could have."""
+    tests = substitute(tuple(each.test for each in interface.program.requires), interface.fixed)
+    extents = tuple(interface.open_extents)
+    for limits in product(*choices):
+        box = dict(zip(interface.dynamic, limits, strict=True))
+        if e.FALSE in _within(tests, box):
+            continue
+        within = dict(zip(extents, _within(extents, box), strict=True))
+        for flags in product(*map(_emptiness, within.values())):
+            empty = dict(zip(extents, flags, strict=True))
+            forms = tuple(_array_form(each, within, empty) for each in interface.arguments)
+            values = tuple(
+                box.get(param) or _limits_of(interface.fixed.get(param))
+                for param in params_of(interface.program)
+            )
+            yield Case(box, empty, Form(id(interface.program), values, forms, frozenset()))
+
+
+def _within(tree: tuple[T, ...], box: Box) -> tuple[T, ...]:
+    values = {
+        param: e.index(low) if low == high else param.but(limits=(low, high))
+        for param, (low, high) in box.items()
+    }
+    return substitute(tree, values)
+
+
+def _limits_of(value: e.Const | None) -> Limits | None:
+    return None if value is None else (int(value.value), int(value.value))
+
+
+def _emptiness(extent: e.Expr) -> list[bool]:
+    low, high = bounds.span_of(extent)
+    return [False] * (high > 0) + [True] * (low <= 0 <= high)
+
+
+def _array_form(
+    argument: Argument, within: Mapping[e.Expr, e.Expr], empty: Mapping[e.Expr, bool]
+) -> ArrayForm:
+    """Read off a small array with the same order of axes, and the same axes of 0 and of 1."""
+    extents = [e.ZERO if empty.get(each) else within.get(each, each) for each in argument.extents]
+    lengths = [{0: 0, 1: 1, None: 2}.get(e.known(extents[axis]), 2) for axis in argument.order]
+    strides = None
+    if list(argument.order) != sorted(argument.order):
+        model = np.empty(lengths, np.uint8).transpose(np.argsort(argument.order))
+        strides = None if model.flags.c_contiguous else strides_of(model, False, [])
+    return ArrayForm(strides, tuple(axis for axis, each in enumerate(extents) if each is e.ZERO))
+
+
+def _overflows(value: e.Expr) -> bool:
+    """Whether an index can wrap here, although the limits of its operands are known."""
+    if value.type is not Type.INDEX or bounds.is_exact(value):
+        return False
+    operands = [child for child in value.children if isinstance(child, e.Expr)]
+    return all(each.type is Type.INDEX and each.interval != each.type.limits for each in operands)
