@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from kachel.cli.jobs import Job
 
 _RUN_SECONDS = 0.25
+_IR_STAGES = ("tile", "linalg", "vector", "llvm")
 
 
 @app.command(
@@ -117,10 +118,27 @@ def dump(
         print(path)
 
 
-@app.command(epilog=examples("plan conv2d", "plan linear.tile --hardware avx2 --json"))
+@app.command(
+    epilog=examples(
+        "plan conv2d",
+        "plan linear.tile --hardware avx2 --json",
+        "plan conv2d --hardware ascend910b --html plan.html",
+        "plan linear.tile --hardware Ascend910B1.ini --header tiling.h",
+    )
+)
 def plan(
     op: OpName,
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[FILE]", help="Write the JSON or the header here instead."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+    as_header: Annotated[
+        bool, typer.Option("--header", help="Print the tiling data as a C struct.")
+    ] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also draw it on a self-contained page.")
+    ] = None,
     sizes: Sizes = None,
     settings: Settings = None,
     types: Types = None,
@@ -128,9 +146,26 @@ def plan(
     hardware: HardwareName = "host",
 ) -> None:
     """Print an op's tiles, buffers and shares of the cores."""
+    if as_json and as_header:
+        raise ValueError("give --json or --header, not both")
+    if file and not (as_json or as_header):
+        raise ValueError(f"unexpected argument {file}: a FILE goes with --json or --header")
+    for path in file, html:
+        if path and path.suffix.lower() in (".tile", ".toml", ".ini", ".npy"):
+            raise ValueError(f"{path} is named like an input, and will not be overwritten")
     job = read_job(op, hardware, sizes, settings, types, inputs, runs=False)
     chosen = job.op.plan(*job.args, **job.kwargs)
-    print(json.dumps(chosen.to_dict(), indent=2) if as_json else f"{job.title}\n\n{chosen}")
+    if html:
+        stages = {name: job.op.ir(*job.args, stage=name, **job.kwargs) for name in _IR_STAGES}
+        page = chosen.to_html(job.op.definition.where.source.text, stages)
+        html.write_text(page, encoding="utf-8")
+    text = f"{job.title}\n\n{chosen}\n"
+    if as_json or as_header:
+        text = chosen.to_header() if as_header else json.dumps(chosen.to_dict(), indent=2) + "\n"
+    if file:
+        file.write_text(text, encoding="utf-8")
+    else:
+        print(text, end="")
 
 
 @app.command(
@@ -176,11 +211,13 @@ def bench(
         print(row(count, *times, timing.calls, *rates), flush=True)
 
 
-@app.command(epilog=examples("hardware", "hardware avx2", "hardware my-cpu.toml"))
+@app.command(epilog=examples("hardware", "hardware avx2", "hardware Ascend910B1.ini"))
 def hardware(
     name: Annotated[
         str | None,
-        typer.Argument(metavar="[NAME]", help="A built-in description, or a TOML file."),
+        typer.Argument(
+            metavar="[NAME]", help="A built-in description, a TOML file or a CANN .ini."
+        ),
     ] = None,
 ) -> None:
     """Print a hardware description. With no name, print the host's and list the others."""

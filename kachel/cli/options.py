@@ -31,7 +31,7 @@ Types = Annotated[Pairs, _pairs("--type", "NAME=TYPE", "A type variable, such as
 Inputs = Annotated[Pairs, _pairs("--input", "NAME=FILE", "Read an input from a .npy file.")]
 Outputs = Annotated[Pairs, _pairs("--output", "NAME=FILE", "Write an output to a .npy file.")]
 HardwareName = Annotated[
-    str, typer.Option(metavar="NAME", help="A built-in description, or a TOML file.")
+    str, typer.Option(metavar="NAME", help="A built-in description, a TOML file or a CANN .ini.")
 ]
 Threads = Annotated[
     int | None, typer.Option(metavar="N", help="The number of threads. By default, every core.")

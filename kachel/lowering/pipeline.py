@@ -23,6 +23,7 @@ from kachel.lowering.fuse import fuse
 from kachel.lowering.fuse_rows import fuse_rows
 from kachel.lowering.give_up import give_up_after_faults
 from kachel.lowering.once import constant_buffers, run_once
+from kachel.lowering.origins import with_origins
 from kachel.lowering.owners import share_by_owner
 from kachel.lowering.pairs import pair_products
 from kachel.lowering.parallel_loops import share_accumulators, vectorise_scalar_loops
@@ -187,7 +188,7 @@ class Lowering:
 
     def text(self, stage: str) -> str:
         if stage == "llvm":
-            return str(self.module())
+            return with_origins(self.module(), self._vector_text)
         text: str = getattr(self, f"_{stage}_text")
         return text
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -31,7 +32,7 @@ class LoopPlan:
 
     line: int
     unit: str
-    """`vector` or `cube`."""
+    """`CPU`, `vector` or `cube`."""
     available: int
     cores: Cores
     axes: dict[str, AxisShare]
@@ -139,6 +140,17 @@ class Plan:
         from kachel.lowering.views.header import header
 
         return header(self)
+
+    def to_html(self, source: str = "", stages: Mapping[str, str] | None = None) -> str:
+        """One self-contained page. With the op's source and IR by stage, it links the two."""
+        from kachel.lowering.views.page import page
+
+        return page(self, source, stages or {})
+
+    def _repr_html_(self) -> str:
+        from kachel.lowering.views.page import fragment
+
+        return fragment(self)
 
     def __str__(self) -> str:
         from kachel.lowering.views.table import table

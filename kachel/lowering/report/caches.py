@@ -55,7 +55,7 @@ def plan_for_caches(
         round(tiled.cycles),
         common.prediction(tiled.cycles, None, moved, peak, hardware.cores, hardware),
         common.tensors(written, uses, values),
-        [LoopPlan(largest.line if largest else 0, "vector", hardware.cores, cores, {})],
+        [LoopPlan(largest.line if largest else 0, "CPU", hardware.cores, cores, {})],
         statements,
     )
 

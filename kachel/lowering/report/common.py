@@ -68,7 +68,7 @@ def tensors(
     result = {}
     for buffer in kernel.arguments:
         shape = [typical(extent, values) for extent in buffer.shape]
-        tile, gathered = list(shape), []
+        tile, gathered = [min(1, extent) for extent in shape], []
         element, extents = first.get(buffer.name, (Load(buffer), {}))
         for axis, subscript in enumerate(element.indices):
             if (reach := _reach(subscript, extents)) is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from textwrap import wrap
 
-from kachel.lowering.plan import Plan, StatementPlan
+from kachel.lowering.plan import Plan
 from kachel.lowering.views import words
 
 Row = tuple[str, str]
@@ -16,7 +16,7 @@ _TILES_WIDTH = 44
 def table(plan: Plan) -> str:
     rows = [*_tiles(plan), *_cores(plan)]
     for statement in plan.statements:
-        rows += _statement(statement)
+        rows += words.statement(statement)
     rows += _scratchpads(plan) if plan.layout else _caches(plan)
     rows.append(("workspace", f"{plan.workspace_bytes:,} bytes"))
     rows.append(("bound", f"{plan.bound_bytes:,} bytes, computed once" * bool(plan.bound_bytes)))
@@ -54,16 +54,6 @@ def _cores(plan: Plan) -> Iterator[Row]:
         line = f"line {loop.line}: " * (len(plan.loops) > 1 and loop.line > 0)
         yield "cores" * (not number), line + words.shares(loop)
         yield "", words.grid(loop) and f"  {words.grid(loop)}" * (len(loop.axes) > 1)
-
-
-def _statement(plan: StatementPlan) -> list[Row]:
-    along = f"{words.pairs(plan.registers)}, {plan.lanes} lanes along {plan.vector}"
-    return [
-        (f"line {plan.line}" if plan.line else "added", words.pairs(plan.extents)),
-        ("  tasks" if plan.threaded else "  tiles", words.pairs(plan.tile)),
-        ("  scalar", plan.not_vectorised) if plan.not_vectorised else ("  registers", along),
-        ("  packed", ", ".join(f"{name} {how}" for name, how in plan.packed.items())),
-    ]
 
 
 def _caches(plan: Plan) -> Iterator[Row]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 
-from kachel.lowering.plan import LoopPlan, Plan
+from kachel.lowering.plan import LoopPlan, Plan, StatementPlan
 
 
 def pairs(sizes: Mapping[str, int]) -> str:
@@ -28,6 +29,8 @@ def shares(loop: LoopPlan) -> str:
     if cores.used == 1:
         return text
     each = "each" if sum(axis.count > 1 for axis in loop.axes.values()) < 2 else "at most"
+    if cores.main == cores.tail:
+        return f"{text}, {cores.main:,} iteration{'s' * (cores.main > 1)} each"
     return f"{text}, {cores.main:,} iterations {each}, {cores.tail:,} on the last"
 
 
@@ -39,3 +42,21 @@ def grid(loop: LoopPlan) -> str:
 def predicted(plan: Plan) -> str:
     limit = f", limited by {plan.predicted.limit}" * bool(plan.predicted.limit)
     return f"{duration(plan.predicted.seconds)}{limit} (a prediction, not a measurement)"
+
+
+def amount(value: float) -> str:
+    """With a metric prefix, ready for its unit: `1.5 G`."""
+    power = min(6, max(0, math.floor(math.log10(value * 1.0005) / 3))) if value > 0 else 0
+    return f"{value / 1000**power:.3g} {' kMGTPE'[power].strip()}"
+
+
+def statement(plan: StatementPlan) -> list[tuple[str, str]]:
+    along = f"{pairs(plan.registers)}, {plan.lanes} lanes along {plan.vector}"
+    return [
+        (f"line {plan.line}" if plan.line else "added", pairs(plan.extents)),
+        ("  tasks" if plan.threaded else "  tiles", pairs(plan.tile)),
+        ("  scalar", plan.not_vectorised) if plan.not_vectorised else ("  registers", along),
+        ("  packed", ", ".join(f"{name} {how}" for name, how in plan.packed.items())),
+    ]
+
+
