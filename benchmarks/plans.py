@@ -1,20 +1,23 @@
 """Plans for Ascend chips: the busiest core against hand-written plans, and the time to plan.
 
 python -m benchmarks.plans
+python -m benchmarks.plans --check    run every library operator for every chip, against NumPy
 """
 
 from __future__ import annotations
 
 import gc
+import sys
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain, product
 from pathlib import Path
 
 import numpy as np
 
 import kachel
-from kachel.cli.jobs import Choices, job_for
+from kachel.cli.jobs import Choices, Job, job_for
 from kachel.lowering.pipeline import Lowering
 from kachel.lowering.plan import Plan
 from kachel.ops.catalog import ENTRIES
@@ -28,6 +31,37 @@ DRIVING_SDK = {
     (100, 16, 32, 27): 100,
 }
 """The points on its busiest core of ascend910b, by points, channels in and out, and taps."""
+
+
+CHIPS = ("ascend910b", "ascend910_93", "ascend950")
+
+SMALL = {
+    "conv1d": {"C": 20, "O": 33, "W": 70},
+    "conv2d": {"N": 2, "C": 5, "O": 20, "H": 9, "W": 16},
+    "conv3d": {"C": 3, "O": 17, "D": 4, "H": 5, "W": 7},
+    "deform_conv2d": {"C": 8, "O": 6, "H": 9, "W": 7},
+    "scatter_nd": {"P": 700},
+    "gaussian_targets": {"N": 130},
+    "draw_heatmap": {"N": 40},
+    "sparse_conv3d": {"N": 900, "C": 5, "O": 18},
+    "sparse_conv3d_grad": {"N": 900, "C": 5, "O": 18},
+}
+
+
+def library_job(name: str, chip: str, sizes: dict[str, int], turn: int) -> Job:
+    """The operator's types take turns."""
+    types = ENTRIES[name].types
+    return job_for(name, chip, Choices(sizes, {}, {"T": types[turn % len(types)]}, {}), runs=True)
+
+
+def checks() -> Iterator[str]:
+    """Each case has other sizes, from 1 to three times the small ones."""
+    random = np.random.default_rng(0)
+    for name, chip in product(SMALL, CHIPS):
+        for turn in range(4):
+            sizes = {key: int(random.integers(1, 3 * n)) for key, n in SMALL[name].items()}
+            job = library_job(name, chip, sizes, turn)
+            yield f"{chip} {job.title}: error {job.check(list(job.results().values())):.1e}"
 
 
 def sparse_grad_plan(points: int, inputs: int, outputs: int, taps: int) -> Plan:
@@ -80,4 +114,5 @@ def planning_times() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    print(*shares(), "", *planning_times(), sep="\n")
+    for line in checks() if "--check" in sys.argv else chain(shares(), [""], planning_times()):
+        print(line, flush=True)

@@ -151,6 +151,15 @@ def test_plan(command):
     assert "on neon" in command("plan conv2d --hardware neon")
 
 
+def test_plan_for_scratchpads_in_every_form(command):
+    line = f"plan ops.tile:linear {SMALL} --hardware ascend910b"
+    assert "L0C" in command(f"{line} --html plan.html")
+    assert 'data-stage="llvm"' in Path("plan.html").read_text(encoding="utf-8")
+    assert command(f"{line} --header tiling.h") == ""
+    assert Path("tiling.h").read_text() == command(f"{line} --header")
+    assert json.loads(command(f"{line} --json"))["levels"]["L0C"]["used"] == 16 * 16 * 4
+
+
 def test_bench_times_each_number_of_threads(command):
     kachel.set_num_threads(3)
     text = command(f"bench ops.tile:linear {SMALL} --seconds 0")
@@ -201,6 +210,10 @@ def test_help_has_examples(command, name):
         ("dump conv2d --stage ptx", "stage must be one of"),
         ("dump conv2d --stage tile --to passes", "leave out --stage"),
         ("plan conv2d --hardware avx3", "avx3"),
+        ("plan conv2d --json --header", "not both"),
+        ("plan conv2d plan.json", "goes with --json or --header"),
+        ("plan conv2d --header ops.tile", "will not be overwritten"),
+        (f"plan ops.tile:linear {SMALL} --html missing/plan.html", "missing/plan.html"),
         ("bench conv2d --seconds nan", "--seconds"),
         ("hardware ops.tile", "ops.tile"),
     ],

@@ -9,10 +9,15 @@ from kachel.dsl.expr import Apply, Cond, Expr, Index, cast
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Body, Buffer, Statement
 from kachel.hardware import Holds
-from kachel.lowering.extents import WHOLE, most
 from kachel.lowering.packing import restricted
 from kachel.lowering.staging.boxes import Box
-from kachel.lowering.staging.forms import Contraction, arrays_in, element_of, only_store
+from kachel.lowering.staging.forms import (
+    Contraction,
+    arrays_in,
+    element_of,
+    least_padded,
+    only_store,
+)
 from kachel.lowering.staging.site import COPIES, Cuts, Site, Transfer, copy, moved, within
 from kachel.lowering.staging.vector import on_vector_core, shrunk
 
@@ -92,21 +97,13 @@ def _is_in(factor: Expr, what: Holds, site: Site) -> bool:
     return all(site.holds(element.buffer) is what for element in arrays_in(factor))
 
 
-def _least_padded(axes: Sequence[Index], multiple: int, site: Site) -> Index:
-    def waste(axis: Index) -> float:
-        extent = max(1, most(axis.stop, dict.fromkeys(site.smallest, WHOLE)))
-        return -(-extent // multiple) * multiple / extent
-
-    return min(reversed(axes), key=waste)
-
-
 def _result_cuts(product: Contraction, site: Site, *, spread: bool) -> Cuts:
     """A short axis stays whole, and so does one that is a tile of the program's own."""
     cube, rows, columns = site.hardware.cube, product.rows, product.columns
     assert cube
     tiles = {a: site.each(a) for a in product.generic.parallel if a not in rows + columns}
     for side, multiple, has_window in (rows, cube.m, product.windows), (columns, cube.n, False):
-        aligned = side[-1] if has_window else _least_padded(side, multiple, site)
+        aligned = side[-1] if has_window else least_padded(side, multiple, site.whole)
         for axis in side if spread or has_window else site.too_long(side, multiple):
             tiles[axis] = site.tile(axis, multiple if axis is aligned else 1)
     return Cuts({axis: tiles[axis] for axis in product.generic.parallel if axis in tiles})
@@ -133,8 +130,8 @@ def _in_blocks(product: Contraction, site: Site) -> Body:
     assert cube
     if _is_in(product.left, Holds.LEFT, site) and _is_in(product.right, Holds.RIGHT, site):
         return (generic,)
-    multiple = max(1, cube.k_bytes // product.left.type.bytes)
-    depth = _least_padded(generic.serial, multiple, site)
+    *_, (_, multiple) = product.sides(cube)
+    depth = least_padded(generic.serial, multiple, site.whole)
     taps = [axis for axis in generic.serial if axis is not depth]
     most_taps = site.level(Holds.FACTORS).free // (8 * COPIES * cube.k_bytes * cube.n)
     outer = Cuts({axis: site.tile(axis) for axis in site.too_long(taps, max(1, most_taps))})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
 
@@ -12,14 +12,16 @@ from kachel.dsl.errors import CompileError
 from kachel.dsl.expr import Expr, Index, Param, ceil_div
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Buffer
-from kachel.hardware import Cube, Hardware, Holds
+from kachel.hardware import Cube, Hardware, Holds, Loader
 from kachel.lowering.extents import WHOLE, most
 from kachel.lowering.refusals import Places, describe, pin_of
 from kachel.lowering.scratchpads import Scratchpads, lifetimes, smallest_sizes
 from kachel.lowering.staging.forms import (
     Contraction,
     arrays_in,
+    element_of,
     holds,
+    least_padded,
     moved_by,
     only_store,
     windows,
@@ -71,18 +73,13 @@ class _Shaper:
         self.reasons: dict[Param, str] = {}
 
     def shape(self, product: Contraction) -> None:
-        cube = self.cube
         elements = [
             element
             for element in (*arrays_in((product.left, product.right)), product.target)
             if holds(element.buffer, self.hardware) in (Holds.LEFT, Holds.RIGHT, Holds.SUMS)
         ]
-        for axes, multiple in (
-            (product.rows, cube.m),
-            (product.columns, cube.n),
-            (product.generic.serial, max(1, cube.k_bytes // product.left.type.bytes)),
-        ):
-            axis = self.least_padded(axes, multiple)
+        for axes, multiple in product.sides(self.cube):
+            axis = least_padded(axes, multiple, self.smallest, self.whole)
             own = [element for element in elements if axis in element.names]
             self.align(axis, multiple, [element.buffer for element in own])
             for element in own:
@@ -90,14 +87,8 @@ class _Shaper:
                 for position, subscript in enumerate(element.indices):
                     if axis in subscript.names:
                         shape[position] = ceil_div(shape[position], multiple) * multiple
-        self.obey_loader(product)
-
-    def least_padded(self, axes: Sequence[Index], multiple: int) -> Index:
-        def waste(axis: Index) -> list[float]:
-            extents = (max(1, most(axis.stop, sizes)) for sizes in (self.smallest, self.whole))
-            return [-(-extent // multiple) * multiple / extent for extent in extents]
-
-        return min(reversed(axes), key=waste)
+        if self.cube.loader:
+            self.obey_loader(product, self.cube.loader)
 
     def nested_tiles(self, axis: Index) -> Iterator[Index]:
         """The loop whose tile an axis runs over, then the loop of whose tile that is a part."""
@@ -118,27 +109,25 @@ class _Shaper:
                 advice = f"{pin_of(tile, self.places)}; the nearest size that fits is {nearest}"
                 self.refuse(by_hand[0], f"{tile.pinned} is no multiple of {multiple}", advice)
 
-    def obey_loader(self, product: Contraction) -> None:
-        """The copy that spreads windows out into the left factor."""
-        loader = self.cube.loader
-        for left in arrays_in(product.left) if loader else ():
-            for copy in find(self.kernel.body, Generic):
-                store, source = only_store(copy), moved_by(copy)
-                if not (loader and store and source and store.buffer is left.buffer):
-                    continue
-                pairs = zip(left.indices, store.indices, strict=True)
-                rows = {own: at for own, at in pairs if own in product.rows and at in copy.axes}
-                found = list(windows(source, find(list(rows.values()), Index)))
-                if holds(left.buffer, self.hardware) is not Holds.LEFT or not found:
-                    continue
-                for excess in filter(None, (window.excess(loader) for window in found)):
-                    if left.buffer.name in self.pinned:
-                        advice = f"spread the window out in {source.buffer.level or 'memory'} first"
-                        self.refuse(left.buffer, excess, advice)
+    def obey_loader(self, product: Contraction, loader: Loader) -> None:
+        """It makes the copy that spreads windows out into the left factor."""
+        left = element_of(product.left)
+        if not left or holds(left.buffer, self.hardware) is not Holds.LEFT:
+            return
+        for copy in find(self.kernel.body, Generic):
+            store = only_store(copy)
+            if not (store and store.buffer is left.buffer and (source := moved_by(copy))):
+                continue
+            pairs = zip(left.indices, store.indices, strict=True)
+            rows = find([at for own, at in pairs if own in product.rows], Index)
+            for window in windows(source, rows):
+                if (excess := window.excess(loader)) and left.buffer.name in self.pinned:
+                    advice = f"spread the window out in {source.buffer.level or 'memory'} first"
+                    self.refuse(left.buffer, excess, advice)
                 self.one_row(product.rows, loader.width, left.buffer)
 
     def one_row(self, axes: list[Index], multiple: int, buffer: Buffer) -> None:
-        across = self.least_padded(axes, self.cube.m)
+        across = least_padded(axes, self.cube.m, self.smallest, self.whole)
         if (width := most(across.stop, self.whole)) % multiple == 0:
             return
         reason = f"the loader takes one row at a time, as {width} is no multiple of {multiple}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from kachel.dialect.access import affine
@@ -11,8 +11,9 @@ from kachel.dsl import bounds
 from kachel.dsl.expr import ONE, Apply, Cond, Const, Expr, Index, apply, cast, cond, terms_of
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Buffer, Role
-from kachel.hardware import Hardware, Holds, Loader
-from kachel.lowering.estimate import typical
+from kachel.hardware import Cube, Hardware, Holds, Loader
+from kachel.lowering.estimate import Sizes, typical
+from kachel.lowering.extents import most
 
 
 def holds(buffer: Buffer, hardware: Hardware) -> Holds | None:
@@ -65,6 +66,16 @@ def moved_by(generic: Generic) -> Load | None:
 def is_fill(generic: Generic) -> bool:
     store = only_store(generic)
     return store is not None and not generic.serial and not store.value.names
+
+
+def least_padded(axes: Sequence[Index], multiple: int, *sizes: Sizes) -> Index:
+    """The axis that loses least if it is rounded up. Later sizes break ties, and then the order."""
+
+    def waste(axis: Index) -> list[float]:
+        extents = (max(1, most(axis.stop, each)) for each in sizes)
+        return [-(-extent // multiple) * multiple / extent for extent in extents]
+
+    return min(reversed(axes), key=waste)
 
 
 @dataclass(frozen=True)
@@ -160,6 +171,11 @@ class Contraction:
     def windows(self) -> list[Window]:
         element = element_of(self.left)
         return list(windows(element, self.rows)) if element else []
+
+    def sides(self, cube: Cube) -> list[tuple[Sequence[Index], int]]:
+        """The axes of its rows, columns and depth, each with the multiple that the cube takes."""
+        depth = max(1, cube.k_bytes // self.left.type.bytes)
+        return [(self.rows, cube.m), (self.columns, cube.n), (self.generic.serial, depth)]
 
     def update(self, target: Load, left: Expr, right: Expr) -> Generic:
         """The same statement on other operands."""

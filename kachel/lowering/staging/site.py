@@ -14,7 +14,7 @@ from kachel.dsl.nodes import Node, find, rewrite
 from kachel.dsl.program import Body, Buffer, If, Parallel, Statement
 from kachel.dsl.types import Type
 from kachel.hardware import Hardware, Holds, Level
-from kachel.lowering.extents import most
+from kachel.lowering.extents import WHOLE, most
 from kachel.lowering.packing import Range
 from kachel.lowering.scratchpads import bytes_at, footprint, smallest_sizes
 from kachel.lowering.staging.forms import holds
@@ -35,6 +35,10 @@ class Site:
         self.room = 0
         """What is left of the vector core's scratchpad, with the smallest tiles."""
         self.notes: list[str] = []
+
+    @property
+    def whole(self) -> dict[Param, int]:
+        return dict.fromkeys(self.smallest, WHOLE)
 
     def level(self, what: Holds) -> Level:
         level = self.hardware.holder(what)

@@ -6,8 +6,9 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
-from kachel.dialect.kernel import TileSize, indices_of, walk
+from kachel.dialect.kernel import Generic, TileSize, indices_of, walk
 from kachel.dsl.expr import Param
+from kachel.dsl.nodes import find, names_in
 from kachel.dsl.program import Statement
 from kachel.lowering.cost.search import descend
 from kachel.lowering.estimate import Sizes
@@ -22,7 +23,7 @@ _AT_ONCE = 7
 def solve_for_scratchpads(
     nest: Statement, free: list[TileSize], smallest: Sizes, room: Room, model: PipeModel
 ) -> dict[Param, int]:
-    """Start from tiles that fill the scratchpads evenly, go downhill, then take what is left."""
+    """Start from tiles that fill the scratchpads, go downhill, then take what is left."""
     stops = {i.step: i.stop for statement, _ in walk([nest]) for i in indices_of(statement)}
     whole = {**smallest, **{tile.param: WHOLE for tile in free}}
     options = {tile.param: _options(tile, most(stops[tile.param], whole)) for tile in free}
@@ -32,16 +33,11 @@ def solve_for_scratchpads(
         trial = {**sizes, **choice}
         return math.inf if room.overfull(trial) else model.cycles(trial)
 
-    growing = list(options)
-    while growing:
-        param = min(growing, key=sizes.__getitem__)
-        larger = min(
-            (n for n in options[param] if n >= 2 * sizes[param]), default=options[param][0]
-        )
-        if larger == sizes[param] or room.overfull({**sizes, param: larger}):
-            growing.remove(param)
-        else:
-            sizes[param] = larger
+    # Long sums only save on starting transfers, whereas wide results save the transfers.
+    summed = names_in([axis.stop for generic in find(nest, Generic) for axis in generic.serial])
+    wide = {param: each for param, each in options.items() if param not in summed}
+    starts = [sizes, _filled(sizes, wide, room)] if len(wide) < len(options) else [sizes]
+    sizes |= min((_filled(start, options, room) for start in starts), key=cost)
     for first in range(0, len(free), _AT_ONCE):
         some = {tile.param: options[tile.param] for tile in free[first : first + _AT_ONCE]}
         sizes |= descend(some, [{param: sizes[param] for param in some}], cost)
@@ -53,6 +49,20 @@ def solve_for_scratchpads(
         if size != sizes[tile.param] and (cycles := cost({tile.param: size})) <= least * 1.000001:
             sizes[tile.param], least = size, cycles
     return {tile.param: sizes[tile.param] for tile in free}
+
+
+def _filled(start: Sizes, options: Mapping[Param, list[int]], room: Room) -> dict[Param, int]:
+    """Double the smallest size that still can be."""
+    sizes, growing = dict(start), list(options)
+    while growing:
+        param = min(growing, key=sizes.__getitem__)
+        whole = options[param][0]
+        larger = min((size for size in options[param] if size >= 2 * sizes[param]), default=whole)
+        if larger > sizes[param] and room.fits(sizes, param, larger):
+            sizes[param] = larger
+        else:
+            growing.remove(param)
+    return sizes
 
 
 def _aligned(extent: int, tile: TileSize) -> int:

@@ -13,7 +13,6 @@ from kachel.hardware import Hardware, Holds
 from kachel.lowering.estimate import trips
 from kachel.lowering.private import private_buffers
 from kachel.lowering.scratchpads import Scratchpads, Spot, height, lifetimes
-from kachel.lowering.simplify import simplified
 from kachel.lowering.staging.by_use import is_core_nest
 from kachel.lowering.staging.cube import contraction_in, finished, on_cube
 from kachel.lowering.staging.forms import is_fill
@@ -47,7 +46,7 @@ def stage_statements(
                 inside = partial(block, outer=outer, on_core=on_core or is_core_nest(item))
                 yield map_bodies(item, inside)
 
-    body = simplified(tuple(block(kernel.body, [], on_core=False)))
+    body = tuple(block(kernel.body, [], on_core=False))
     return replace(kernel, body=body, tiles=tuple(site.tiles)), site.notes
 
 

@@ -7,7 +7,6 @@ to wait for because their buffers have no second copy.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -20,7 +19,7 @@ from kachel.hardware import Hardware, Holds
 from kachel.lowering.cost.operands import Access, instructions
 from kachel.lowering.estimate import Sizes, loop_indices, trips, typical
 from kachel.lowering.extents import Remembered
-from kachel.lowering.staging.forms import Contraction, holds, moved_by
+from kachel.lowering.staging.forms import Contraction, holds, least_padded, moved_by
 
 # Descriptions leave these out. They are guesses that favour long transfers, not measurements.
 _START_CYCLES = 40
@@ -101,11 +100,9 @@ class PipeModel:
         target = stores[-1].buffer if stores else None
         product = Contraction.of(statement, hardware)
         if cube and product and holds(product.target.buffer, hardware) is Holds.SUMS:
-            depth = max(1, cube.k_bytes // product.left.type.bytes)
             sharing = 1 if self.on_cube else max(1, hardware.cores / cube.count)
-            sides = (product.rows, cube.m), (product.columns, cube.n), (statement.serial, depth)
-            padded = {max(reversed(axes), key=self._fullness(n)): n for axes, n in sides}
-            return Pipe.CUBE, sharing / (cube.m * cube.n * depth), padded
+            padded = {least_padded(axes, n, self.guess): n for axes, n in product.sides(cube)}
+            return Pipe.CUBE, sharing / math.prod(padded.values()), padded
         kinds = {holds(buffer, hardware) for buffer in near}
         if target and (moved_by(statement) or (kinds and Holds.VECTORS not in kinds)):
             level = hardware.scratchpads.get(target.level or "")
@@ -122,13 +119,6 @@ class PipeModel:
             operations * width / hardware.vector.bytes / hardware.vector.fma_units,
             {},
         )
-
-    def _fullness(self, multiple: int) -> Callable[[Index], float]:
-        def share(axis: Index) -> float:
-            extent = max(1, typical(axis.stop, self.guess))
-            return extent / (-(-extent // multiple) * multiple)
-
-        return share
 
     def pipes(self, sizes: Sizes) -> dict[Pipe, float]:
         measure, counts = self.typical, {}

@@ -58,5 +58,3 @@ def statement(plan: StatementPlan) -> list[tuple[str, str]]:
         ("  scalar", plan.not_vectorised) if plan.not_vectorised else ("  registers", along),
         ("  packed", ", ".join(f"{name} {how}" for name, how in plan.packed.items())),
     ]
-
-
