@@ -114,7 +114,7 @@ def _results(coords: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     return pairs, coords.new_empty(coords.shape[0] if submanifold else unknown(), 4)
 
 
-_sorted: WeakKeyDictionary[Any, ops.Rulebook] = WeakKeyDictionary()
+_sorted: WeakKeyDictionary[Any, tuple[Shape, ops.Rulebook]] = WeakKeyDictionary()
 """By the storage of their pairs. An operator takes only tensors, but no layer should sort again."""
 
 
@@ -124,19 +124,28 @@ def sorted_rules(
     """The library's form of the rulebook that has these parts."""
     if is_inverse:
         return sorted_rules(pairs, outputs, inputs, kernel_size, False).inverse()
-    rules = _sorted.get(pairs.untyped_storage())
-    known = rules and (rules.num_pairs, rules.num_inputs, rules.num_outputs, *rules.kernel_size)
-    if rules is None or known != (pairs.shape[0], inputs, outputs, *kernel_size):
-        rules = _sorted[pairs.untyped_storage()] = ops.Rulebook.from_pairs(
+    known, rules = _sorted.get(pairs.untyped_storage(), (None, None))
+    if rules is None or known != _identity(pairs, inputs, outputs, kernel_size):
+        rules = ops.Rulebook.from_pairs(
             pairs, num_inputs=inputs, num_outputs=outputs, kernel_size=kernel_size
         )
+        _remember(pairs, rules)
     return rules
 
 
-def _pairs(rules: ops.Rulebook) -> Tensor:
-    pairs = torch.from_numpy(rules.pairs)
-    _sorted[pairs.untyped_storage()] = rules
+def _identity(pairs: Tensor, inputs: int, outputs: int, kernel_size: Sequence[int]) -> Shape:
+    """One storage may hold the pairs of several rulebooks."""
+    return pairs.storage_offset(), *pairs.shape, *pairs.stride(), inputs, outputs, *kernel_size
+
+
+def _remember(pairs: Tensor, rules: ops.Rulebook) -> Tensor:
+    identity = _identity(pairs, rules.num_inputs, rules.num_outputs, rules.kernel_size)
+    _sorted[pairs.untyped_storage()] = identity, rules
     return pairs
+
+
+def _pairs(rules: ops.Rulebook) -> Tensor:
+    return _remember(torch.from_numpy(rules.pairs), rules)
 
 
 def _outputs(rules: ops.Rulebook) -> Points:

@@ -1,6 +1,7 @@
 import gc
 import pickle
 import weakref
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -121,7 +122,7 @@ def test_pairs_are_found_and_sorted_once_and_then_freed():
         y = model(x)
         y.features.sum().backward()
     assert (search.call_count, sort_again.call_count) == (2, 0)
-    kept = weakref.ref(rulebook._sorted[y.indice_dict["down"].pairs.untyped_storage()])
+    kept = weakref.ref(rulebook._sorted[y.indice_dict["down"].pairs.untyped_storage()][1])
     del y
     gc.collect()
     assert kept() is None
@@ -138,6 +139,15 @@ def test_every_form_of_a_rulebook_gives_the_same_result():
         assert torch.equal(kt.sparse_conv3d(x, weight, same), expected)
     with compiled(kt.sparse_conv3d) as function:
         assert torch.equal(function(x, weight, kt.Rulebook.from_numpy(plain)), expected)
+
+
+def test_rulebooks_that_share_a_storage_stay_apart():
+    rules = kt.sparse_rulebook(cloud().indices, SHAPE, 3, submanifold=True)
+    x, weight = normal((150, 3), (3, 3, 3, 3, 3))
+    both = torch.stack([rules.pairs, rules.pairs[:, [1, 0, 2]]])
+    for pairs, same in zip(both, (rules, rules.inverse()), strict=True):
+        y = kt.sparse_conv3d(x, weight, replace(rules, pairs=pairs))
+        torch.testing.assert_close(y, kt.sparse_conv3d(x, weight, same))
 
 
 def test_a_shared_key_does_not_outlive_its_points():
