@@ -16,7 +16,7 @@ from kachel.dsl.program import For
 from kachel.hardware import Hardware
 from kachel.lowering.cost.cache_tile import Tiling
 from kachel.lowering.cost.loop_order import has_panels
-from kachel.lowering.cost.machine import STREAMS, budget, home_level
+from kachel.lowering.cost.machine import STREAMS, budget, home_level, is_crowded
 from kachel.lowering.cost.operands import Access, Operand
 from kachel.lowering.cost.supply import Packing
 
@@ -37,7 +37,7 @@ class Prefetcher:
         """For the main part's body. `packed` has the elements that stand for packed operands."""
         work = self.tiling.work
         for operand in work.main.operands:
-            if operand.is_target or work.main.repeats > 1 or not self.is_far(operand.access):
+            if operand.is_target or work.main.repeats > 1 or not self.pays(operand.access):
                 continue
             accesses = self.regular(operand.accesses)
             if self.tiling.packing.get(operand) is Packing.EACH_TILE:
@@ -55,7 +55,7 @@ class Prefetcher:
     def results(self) -> Iterator[Prefetch]:
         """For the start of a register tile: where its results will go once its sum is done."""
         work, vector = self.tiling.work, self.tiling.registers.vector
-        if not work.accumulates or work.unrolled:
+        if not work.accumulates or work.unrolled or not self.are_cheap:
             return
         parts = (part for part in work.parts if not part.generic.serial)
         targets = (o.access for part in parts for o in part.operands if o.is_target)
@@ -65,6 +65,21 @@ class Prefetcher:
             )
             if access.step(vector) == 1 and is_outside_loops:
                 yield Prefetch(access.buffer, access.element.indices)
+
+    @property
+    def are_cheap(self) -> bool:
+        """With less than a line to a vector, a loop has no slots to spare for prefetches."""
+        return self.hardware.vector.bytes >= self.hardware.levels[0].alignment
+
+    def pays(self, access: Access) -> bool:
+        """Dear prefetches pay only where memory and arithmetic take about as long as each other."""
+        if self.are_cheap:
+            return self.is_far(access)
+        work, hardware = self.tiling.work, self.hardware
+        points = math.prod(work.extents[axis] for axis in work.main.generic.axes)
+        compute = points / self.tiling.registers.lanes / hardware.vector.fma_units
+        fetch = access.bytes(work.extents) / hardware.memory_rate
+        return access.size > budget(hardware.levels[-1]) and compute / 4 <= fetch <= 2 * compute
 
     def is_far(self, access: Access) -> bool:
         return access.size > budget(home_level(self.hardware))
@@ -112,6 +127,8 @@ class Prefetcher:
             registers.step(rows[0]),
             max(1, self.per_line(access) // pace),
         )
+        if is_crowded(access, {row: 2 * count}):  # They would evict the rows in use.
+            return None
         turn = along % min(per_line, 1 << (count - 1).bit_length())
         return {row: (row // count + 1) * count + turn, along: along // per_line * per_line}
 
@@ -123,7 +140,7 @@ class Prefetcher:
         is_dense = ONE in strides_of(access.buffer) and None not in access.steps.values()
         if not moving or not is_dense or length < per_line:
             return
-        step, steps = self.progress()
+        step, steps = self.progress(self.tiling.parallel + self.tiling.serial)
         lines, runs = length // per_line + 1, math.prod(count for _, count in blocks)
         batch = min(lines, -(-lines * runs // steps), _MOST_PER_STEP)
         batches = -(-lines // batch)
@@ -137,11 +154,11 @@ class Prefetcher:
         for line in range(batch):
             yield _beyond(first, offset + line * per_line)
 
-    def progress(self) -> tuple[Expr, int]:
-        """The number of the present step in its tile, and how many steps a tile takes."""
+    def progress(self, axes: Iterable[Index]) -> tuple[Expr, int]:
+        """The number of the present step along some axes, and how many steps a tile takes."""
         step: Expr = ZERO
         steps = 1
-        for axis in (*self.tiling.parallel, *self.tiling.serial):
+        for axis in axes:
             size = self.tiling.registers.step(axis)
             if (count := -(-self.tiling.sizes[axis] // size)) > 1:
                 step = step * count + (axis - self.tiles.get(axis, ZERO)) // size

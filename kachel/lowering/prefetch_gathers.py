@@ -56,12 +56,7 @@ def for_each_tile(plan: Prefetcher) -> Iterator[Prefetch]:
 def for_each_step(plan: Prefetcher) -> Iterator[Prefetch]:
     """For a sum over gathered rows: the next ones. Each register tile asks for other lines."""
     tiling = plan.tiling
-    number, tiles = ZERO + 0, 1
-    for axis in tiling.parallel:
-        step = tiling.registers.step(axis)
-        if (count := -(-tiling.sizes[axis] // step)) > 1:
-            number = number * count + (axis - plan.tiles.get(axis, ZERO)) // step
-            tiles *= count
+    number, tiles = plan.progress(tiling.parallel)
     for rows in _gathered(plan):
         if rows.across in plan.tiling.work.serial:
             lead = min(max(tiling.sizes[rows.across], _LEAD), _LONGEST_LEAD)
