@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, TypeVar
 
-from kachel.dialect.operations import DOT
+from kachel.dialect.operations import DOTS
 from kachel.dsl.expr import (
     TRUE,
     Apply,
@@ -314,7 +314,7 @@ def always_evaluated(value: Expr, opaque: type | tuple[type, ...] = ()) -> list[
 def update_of(store: Store) -> tuple[str, tuple[Expr, ...]] | None:
     """The operation and its other operands, if a store combines the element with a value."""
     match store.value:
-        case Apply(op, (*factors, own)) if op in ("fma", DOT) and own is store.target:
+        case Apply(op, (*factors, own)) if op in ("fma", *DOTS.values()) and own is store.target:
             return "add", tuple(factors)
         case Apply("add" | "mul" | "min" | "max" | "and" | "or" | "xor" as op, (own, operand)):
             return (op, (operand,)) if own is store.target else None

@@ -21,7 +21,7 @@ from kachel.dialect.kernel import (
     TileSize,
     strides_of,
 )
-from kachel.dialect.operations import DOT, MEANINGS, native
+from kachel.dialect.operations import DOTS, MEANINGS, native
 from kachel.dsl.expr import ZERO, Expr, Index, Param, apply, cast, cond, const, index, known
 from kachel.dsl.program import Body, Buffer, For, If, Parallel, Role, Statement
 from kachel.dsl.types import Type
@@ -151,8 +151,8 @@ class _Reader:
                 return Prefetch(operands[0].buffer, tuple(operands[1:]))
             case "memref.store":
                 return Store(operands[1].buffer, tuple(operands[2:]), operands[0])
-            case "func.call" if facts["callee"].value == DOT:
-                return native(DOT, *operands, type=Type.F32)
+            case "func.call" if facts["callee"].value in DOTS.values():
+                return native(facts["callee"].value, *operands, type=operands[-1].type)
             case "func.call":
                 return Check(operands[0], known(operands[1]) or 0, tuple(operands[2:]))
             case "tile.size":

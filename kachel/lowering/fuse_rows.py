@@ -37,7 +37,7 @@ Column = tuple[Index, ...]
 _ROWS_A_CORE = 8
 _ROWS_A_CORE_TO_REUSE = 256
 """Each tile fetches again what no row changes, such as weights, so tiles must then be tall."""
-_MOST_GROUPS = 16
+MOST_GROUPS = 16
 
 
 def fuse_rows(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -88,7 +88,7 @@ class _Run:
     def extend(self, group: Group, hardware: Hardware) -> bool:
         """Take a group in, if enough rows of the whole run stay independent."""
         members = [*self.groups, group]
-        if len(members) > _MOST_GROUPS or not all(map(accumulates_in_place, (*group, *members[0]))):
+        if len(members) > MOST_GROUPS or not all(map(accumulates_in_place, (*group, *members[0]))):
             return False
         longer = [(*column, axis) for column in self.columns for axis in group[0].parallel]
         columns = list({c[-1]: c for c in longer if _are_rows(c, members)}.values())
@@ -113,11 +113,7 @@ class _Run:
         self.allocs, self.groups, self.columns = [], [], []
         if len(members) < 2:
             return (*allocs, *(member for group in members for member in group))
-        loops = []
-        for first, *_ in columns:
-            size = Param(f"{first.label}.rows{len(tiles)}", Type.INDEX, (1, 2**56))
-            tiles.append(TileSize(size, 1, None))
-            loops.append(Index(f"{size.name}.tile", first.stop, size))
+        loops = [new_tile(column[0], tiles) for column in columns]
         moves, inner = {}, []
         for buffer in (alloc.buffer for alloc in allocs if not alloc.buffer.level):
             cut = {
@@ -136,6 +132,13 @@ class _Run:
         ]
         outer = (alloc for alloc in allocs if alloc.buffer not in moves)
         return (*outer, Parallel(tuple(loops), (*inner, *body), line=members[0][0].line))
+
+
+def new_tile(axis: Index, tiles: list[TileSize]) -> Index:
+    """A loop over tiles of an axis, whose size is added to those to be solved."""
+    size = Param(f"{axis.label}.fused{len(tiles)}", Type.INDEX, (1, 2**56))
+    tiles.append(TileSize(size, 1, None))
+    return Index(f"{size.name}.tile", axis.stop, size)
 
 
 def _in_tile(buffer: Buffer, cut: dict[int | None, Index], indices: tuple[Expr, ...]) -> Load:

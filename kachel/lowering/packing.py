@@ -69,10 +69,10 @@ def pack(
     for number, coordinate in enumerate(
         layout(operand, tiling.parallel + tiling.serial, registers)
     ):
-        covered = _covered(coordinate, ranges)
-        axes.append(Index(f"{next(iter(coordinate)).label}.{name}.{number}", covered.length))
-        positions.append(linear(coordinate.items()) - covered.start)
-        moves.update(placing(coordinate, covered.start + axes[-1]))
+        part = covered(coordinate, ranges)
+        axes.append(Index(f"{next(iter(coordinate)).label}.{name}.{number}", part.length))
+        positions.append(linear(coordinate.items()) - part.start)
+        moves.update(placing(coordinate, part.start + axes[-1]))
     value = substitute(operand.value, moves)
     *shape, last = (maximum(hull(axis.stop, loops)[1], 0) for axis in axes)
     outer = tuple(loop // loop.step for loop in loops)
@@ -92,7 +92,8 @@ def pack(
     return Load(buffer, (*outer, *positions)), statements or (Alloc(buffer),)
 
 
-def _covered(coordinate: Coordinate, ranges: Mapping[Index, Range]) -> Range:
+def covered(coordinate: Coordinate, ranges: Mapping[Index, Range]) -> Range:
+    """The values that a sum of multiples of axes takes."""
     parts = [(ranges[axis], step) for axis, step in coordinate.items()]
     start = linear((r.start if step > 0 else r.start + r.length - 1, step) for r, step in parts)
     length = linear(((part.length - 1, abs(step)) for part, step in parts), 1)

@@ -1,17 +1,25 @@
-"""Sum products of `bf16` two at a time, on a CPU that has an instruction for it."""
+"""Sum products of `bf16` or of short integers two at a time, on a CPU that has an instruction for it."""
 
 from __future__ import annotations
 
 from kachel.dialect.access import affine
 from kachel.dialect.kernel import Generic, Kernel, Kind, Load, Store, address
-from kachel.dialect.operations import DOT, native
+from kachel.dialect.operations import DOTS, native
+from kachel.dsl import bounds
 from kachel.dsl.expr import Apply, Cond, Const, Expr, Index, apply, cast, ceil_div, cond, const
 from kachel.dsl.nodes import Node, find, substitute, transform
 from kachel.dsl.types import Type
-from kachel.hardware import Hardware
+from kachel.hardware import Hardware, Isa
 from kachel.lowering.estimate import trips, typical
 
 _LEAST_REUSE = 8
+_INSTRUCTIONS = {
+    **{(Type.F32, n): ("avx512bf16", f"avx512bf16.dpbf16ps.{32 * n}") for n in (4, 8, 16)},
+    (Type.I32, 4): ("sse2", "sse2.pmadd.wd"),
+    (Type.I32, 8): ("avx2", "avx2.pmadd.wd"),
+    (Type.I32, 16): ("avx512bw", "avx512.pmaddw.d.512"),
+}
+"""By the type of the sum and its lanes: the feature that is needed, and LLVM's intrinsic."""
 
 
 def pair_products(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -20,17 +28,27 @@ def pair_products(kernel: Kernel, hardware: Hardware) -> Kernel:
     Before:  sum[m, n] = fma(f32(x[m, k]), f32(w[k, n]), sum[m, n]) for k in K
     After:   sum[m, n] = dot(pair(x[m, 2k], x[m, 2k + 1]), pair(w[2k, n], w[2k + 1, n]), sum[m, n])
     """
-    if "avx512bf16" not in hardware.isa.features or hardware.vector.bytes != 64:
-        return kernel
-    return kernel.with_body(transform(kernel.body, _paired))
+    lanes = hardware.vector.bytes // 4
+    types = [type for type in DOTS if dot_instruction(type, lanes, hardware.isa)]
+    return kernel.with_body(transform(kernel.body, lambda node: _paired(node, types)))
+
+
+def dot_instruction(type: Type, lanes: int, isa: Isa) -> str | None:
+    feature, name = _INSTRUCTIONS.get((type, lanes), (None, None))
+    return f"llvm.x86.{name}" if feature in isa.features else None
 
 
 def without_dot(node: Apply) -> Expr:
     """For vectors too short for the instruction."""
     *words, total = node.args
-    for half in ("arith.andi", const(-1 << 16, Type.I32)), ("arith.shli", const(16, Type.I32)):
-        factors = (Apply("bitcast", (native(half[0], word, half[1]),), Type.F32) for word in words)
-        total = apply("fma", *factors, total)
+    sixteen = const(16, Type.I32)
+    for half in ("arith.andi", const(-1 << 16, Type.I32)), ("arith.shli", sixteen):
+        highs = [native(half[0], word, half[1]) for word in words]
+        if total.type.is_float:
+            total = apply("fma", *(Apply("bitcast", (high,), Type.F32) for high in highs), total)
+        else:
+            factors = (native("arith.shrsi", high, sixteen) for high in highs)
+            total = apply("add", total, apply("mul", *factors))
     return total
 
 
@@ -48,13 +66,18 @@ def _pair(low: Expr, high: Expr) -> Expr:
     return apply("or", low, native("arith.shli", high, const(16, Type.I32)))
 
 
-def _paired(node: Node) -> Generic | None:
-    match node:
-        case Generic(body=(Store(value=Apply("fma", (left, right, own), Type.F32)) as store,)):
-            factors = [bits for factor in (left, right) if (bits := _bits(factor))]
-            axes = node.axes_of(Kind.REDUCTION)
+def _paired(node: Node, types: list[Type]) -> Generic | None:
+    if not isinstance(node, Generic):
+        return None
+    match node.body:
+        case (Store(value=Apply("fma", (left, right, own))) as store,):
+            pass
+        case (Store(value=Apply("add", (own, Apply("mul", (left, right))), Type.I32)) as store,):
+            pass
         case _:
             return None
+    factors = [bits for factor in (left, right) if own.type in types and (bits := _bits(factor))]
+    axes = node.axes_of(Kind.REDUCTION)
     if len(factors) < 2 or own is not store.target or not axes or not own.names.isdisjoint(axes):
         return None
     others = [[a for a in node.parallel if a not in factor.names] for factor in factors]
@@ -71,13 +94,17 @@ def _paired(node: Node) -> Generic | None:
         high = cond(apply("lt", half * 2 + 1, axis.stop), high, const(0, Type.I32))
         return _pair(low, high)
 
-    value = native(DOT, *map(pair, factors), own, type=Type.F32)
+    value = native(DOTS[own.type], *map(pair, factors), own, type=own.type)
     axes = tuple(half if other is axis else other for other in node.axes)
     return node.but(axes=axes, body=(store.but(value=value),))
 
 
 def _bits(factor: Expr) -> Expr | None:
-    """A factor that is a widened `bf16`, as that number's bits in the low half of a word."""
+    """A factor that is a widened `bf16` or fits an `i16`, as its bits in the low half of a word."""
+    if factor.type is Type.I32:
+        low, high = bounds.span_of(factor)
+        fits = -(2**15) <= low and high < 2**15
+        return apply("and", factor, const(0xFFFF, Type.I32)) if fits else None
     match factor:
         case Apply("cast", (narrow,)) if narrow.type is Type.BF16:
             word = cast(Apply("bitcast", (narrow,), Type.I16), Type.I32)

@@ -20,6 +20,7 @@ from kachel.hardware import Hardware
 from kachel.lowering.fills import drop_dead_fills
 from kachel.lowering.frame import Memory
 from kachel.lowering.fuse import fuse
+from kachel.lowering.fuse_halos import fuse_halos
 from kachel.lowering.fuse_rows import fuse_rows
 from kachel.lowering.give_up import give_up_after_faults
 from kachel.lowering.once import constant_buffers, run_once
@@ -71,6 +72,8 @@ class Lowering:
             yield "pair-products", lambda kernel: pair_products(kernel, hardware)
         # Fused first, so that tiles are sized without the buffers that fusion removes.
         yield "fuse", fuse
+        # Before rows, which would take a part of a chain of stencils.
+        yield "fuse-halos", lambda kernel: fuse_halos(kernel, hardware)
         yield "fuse-rows", lambda kernel: fuse_rows(kernel, hardware)
         yield from self._for_scratchpads() if hardware.scratchpads else self._for_caches()
 

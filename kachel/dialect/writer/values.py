@@ -7,14 +7,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kachel.dialect.kernel import Check, Load, Prefetch, Store, strides_of, written
-from kachel.dialect.operations import DOT, literal, spelling, type_name
+from kachel.dialect.operations import DOTS, literal, spelling, type_name
 from kachel.dialect.text import Names, commas, operation, region
 from kachel.dsl.expr import ONE, ZERO, Apply, Cond, Const, Expr, Index, Param, Sum, index, known
 from kachel.dsl.nodes import Node
 from kachel.dsl.program import Buffer, Statement
 
 CHECK = "kachel.check"
-FUNCTIONS = {CHECK: "(i1, index, index, index, index) -> i1", DOT: "(i32, i32, f32) -> f32"}
+FUNCTIONS = {
+    CHECK: "(i1, index, index, index, index) -> i1",
+    **{name: f"(i32, i32, {type}) -> {type}" for type, name in DOTS.items()},
+}
 
 _DIVISIONS = ("floordiv", "mod", "arith.divsi", "arith.remsi")
 
@@ -118,8 +121,8 @@ class Values:
         match node:
             case Sum():
                 return self.total(node)
-            case Apply(op, args) if op == DOT:
-                return self.call(DOT, args)
+            case Apply(op, args) if op in FUNCTIONS:
+                return self.call(op, args)
             case Apply(_, args):
                 name = spelling(node)
                 if isinstance(name, Expr):

@@ -9,9 +9,11 @@ from functools import cached_property
 
 from kachel.dialect.access import affine
 from kachel.dialect.kernel import Check, Load, address
+from kachel.dialect.operations import DOTS
 from kachel.dsl.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, linear
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Buffer
+from kachel.dsl.types import Type
 from kachel.lowering.estimate import Sizes, size_of, typical
 from kachel.lowering.pairs import as_word
 
@@ -20,6 +22,7 @@ Coordinate = dict[Index, int]
 """An axis by itself, or a window: a sum of multiples of axes, such as `2 * i + r`."""
 
 _COSTS = {"div": 6, "sqrt": 6, "floordiv": 8, "mod": 8, "min": 2, "max": 2, "pow": 200}
+_COSTS[DOTS[Type.I32]] = 2
 _COSTS |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "erf"), 16)
 
 

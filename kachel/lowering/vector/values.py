@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from kachel.dialect.kernel import Check, Load
-from kachel.dialect.operations import DOT, spelling
+from kachel.dialect.operations import DOTS, spelling
 from kachel.dialect.text import commas, operation, region
 from kachel.dsl import bounds
 from kachel.dsl.expr import ZERO, Apply, Cond, Const, Expr, Index, Param, Sum, known, terms_of
 from kachel.dsl.nodes import Node
 from kachel.dsl.types import Type
 from kachel.hardware import Isa
-from kachel.lowering.pairs import without_dot
+from kachel.lowering.pairs import dot_instruction, without_dot
 from kachel.lowering.vector.builder import Builder, Value, shaped
 from kachel.lowering.vector.lanes import Across
 from kachel.lowering.vector.maths import IN_PRELUDE, refined
@@ -183,9 +183,10 @@ class Values:
         operands = [self(arg, where) for arg in node.args]
         if name == "arith.bitcast" and source.bytes < 4:
             return replace(operands[0], type=node.type)
-        if name == DOT:
+        if name in DOTS.values():
             lanes = max(operand.lanes for operand in operands)
-            return self.dot(operands, lanes) if lanes >= 4 else self(without_dot(node), where)
+            intrinsic = dot_instruction(node.type, lanes, self.isa)
+            return self.dot(intrinsic, operands) if intrinsic else self(without_dot(node), where)
         if Type.F16 in (source, node.type):
             return self.half(operands[0], node.type)
         if name in _DIVISIONS and not known(node.args[1]):  # A lane out of use must not trap.
@@ -200,17 +201,20 @@ class Values:
             return builder.guarded(where.mask, text, node.type, lanes, operands, is_slow=True)
         return builder.op(name, *operands, type=node.type)
 
-    def dot(self, operands: list[Value], lanes: int) -> Value:
-        builder, halves = self.builder, shaped("bf16", 2 * lanes)
+    def dot(self, intrinsic: str, operands: list[Value]) -> Value:
+        """The instruction for floats adds to the total itself."""
+        builder, lanes = self.builder, max(operand.lanes for operand in operands)
         *words, total = (builder.spread(operand, lanes) for operand in operands)
+        halves = shaped("bf16" if total.type.is_float else "i16", 2 * lanes)
         pairs = [
             builder.emit(f"vector.bitcast {word} : {word.mlir} to {halves}", word.type, 0, [word])
             for word in words
         ]
-        name = f"llvm.x86.avx512bf16.dpbf16ps.{32 * lanes}"
-        signature = f"({total.mlir}, {halves}, {halves}) -> {total.mlir}"
-        text = f'llvm.call_intrinsic "{name}"({total}, {commas(pairs)}) : {signature}'
-        return builder.emit(text, Type.F32, lanes, (total, *pairs))
+        first = [total] * total.type.is_float
+        signature = f"({commas([*(v.mlir for v in first), halves, halves])}) -> {total.mlir}"
+        text = f'llvm.call_intrinsic "{intrinsic}"({commas(first + pairs)}) : {signature}'
+        result = builder.emit(text, total.type, lanes, first + pairs)
+        return result if first else builder.op("arith.addi", total, result)
 
     def half(self, value: Value, to: Type) -> Value:
         """Convert between `f32` and the bits of an `f16`."""
