@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Setup:
-    contenders: dict[str, Callable[[], Contender]]
+    contenders: Mapping[str, Callable[[], Contender]]
     """Kachel and its peers. Making a peer that is not installed raises `ImportError`."""
     expected: Array
     work: Work | None = None

@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from kachel.cli import commands, export
+from kachel.cli import check, commands, export, tune
 from kachel.cli.application import app
 from kachel.dsl.errors import CompileError
 
-COMMAND_MODULES = (commands, export)
+COMMAND_MODULES = (commands, tune, export, check)
 """Importing one registers its commands."""
 
 _BAD_INPUT = (

@@ -23,7 +23,7 @@ from kachel.cli.options import (
     split_pairs,
     write_array,
 )
-from kachel.cli.timing import measure, show_rate, show_time, time_calls
+from kachel.runtime.timing import measure, show_rate, show_time, time_calls
 
 if TYPE_CHECKING:
     from kachel.cli.jobs import Job

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, starmap
 
 import numpy as np
 
@@ -30,38 +30,53 @@ _PIECE = 2**13
 _RUN_TIME_FAULTS = (IndexError, ValueError, ZeroDivisionError)
 
 
-@deep_recursion()
 def check_outputs(call: Call, got: Sequence[Array]) -> float:
-    """The largest error, relative to the largest element of its output.
+    return Judge(call).check(got)
 
-    Raises AssertionError, with the worst element, if `got` is not what the reference gives, or if
-    the reference gives something else with small, uneven tiles.
+
+class Judge:
+    """Evaluates the reference of a call once, for any number of results.
+
+    Raises AssertionError if the reference gives something else with small, uneven tiles.
     """
-    name, large, small = call.program.name, large_tiles(call), small_tiles(call)
-    expected = evaluate(call, large)
-    references: list[Reference] = [(large, expected)]
-    claims = [(f"{name} differs from its NumPy reference", got)]
-    if small != large:
-        heading = (
-            f"the result of {name} depends on its tile sizes: {_show(small)} against {_show(large)}"
-        )
+
+    @deep_recursion()
+    def __init__(self, call: Call) -> None:
+        large, small = large_tiles(call), small_tiles(call)
+        self._program, self._expected = call.program, evaluate(call, large)
+        references: list[Reference] = [(large, self._expected)]
+        self._runs = _spreads(call, references)
+        self._spreads = next(self._runs)
+        if small == large:
+            return
+        sizes = f"{_show(small)} against {_show(large)}"
+        heading = f"the result of {call.program.name} depends on its tile sizes: {sizes}"
         try:
             references.insert(0, (small, evaluate(call, small)))
         except _RUN_TIME_FAULTS as error:
             raise AssertionError(f"{heading}\n{error}") from error
-        claims.insert(0, (heading, references[0][1]))
-    outputs = call.program.outputs
-    with np.errstate(all="ignore"):
-        for spreads in _spreads(call, references):
-            complaints = (
-                f"{heading}\n  {complaint}"
-                for heading, arrays in claims
-                for parts in zip(outputs, map(np.asarray, arrays), expected, spreads, strict=True)
-                if (complaint := _complaint(*parts))
-            )
-            if (first := next(complaints, None)) is None:
-                return max(map(relative_error, got, expected), default=0.0)
-    raise AssertionError(first)
+        self._require(heading, references[0][1])
+
+    @deep_recursion()
+    def check(self, got: Sequence[Array]) -> float:
+        """The largest error, relative to the largest element of its output.
+
+        Raises AssertionError, with the worst element, if `got` is not what the reference gives.
+        """
+        self._require(f"{self._program.name} differs from its NumPy reference", got)
+        with np.errstate(all="ignore"):
+            return max(map(relative_error, got, self._expected), default=0.0)
+
+    @np.errstate(all="ignore")
+    def _require(self, heading: str, got: Sequence[Array]) -> None:
+        outputs, arrays = self._program.outputs, list(map(np.asarray, got))
+        while True:
+            each = zip(outputs, arrays, self._expected, self._spreads, strict=True)
+            complaint = next(filter(None, starmap(_complaint, each)), None)
+            if complaint is None:
+                return
+            if next(self._runs, None) is None:
+                raise AssertionError(f"{heading}\n  {complaint}")
 
 
 def _show(tiles: Mapping[Param, int]) -> str:

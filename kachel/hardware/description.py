@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from typing import Any
+
+from kachel.hardware.tuned import Tuned
 
 FORMAT = 1
 
@@ -110,6 +112,12 @@ class Hardware:
     memory_rate: float
     memory_capacity: int | None = None
     cube: Cube | None = None
+    tuned: tuple[Tuned, ...] = ()
+
+    def with_records(self, *records: Tuned) -> Hardware:
+        """They take the place of any for the same op and arguments."""
+        kept = (old for old in self.tuned if not any(new.replaces(old) for new in records))
+        return replace(self, tuned=(*kept, *records))
 
     @property
     def scratchpads(self) -> dict[str, Level]:
@@ -134,6 +142,7 @@ class Hardware:
             },
             "levels": [asdict(level) for level in self.levels],
             "memory": {"rate": self.memory_rate, "capacity": self.memory_capacity},
+            "tuned": [record.to_dict() for record in self.tuned] or None,
         }
         return dict(_plain(table))
 
@@ -151,17 +160,26 @@ def _plain(value: Any) -> Any:
     return value.value if isinstance(value, Holds) else value
 
 
+def _literal(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)  # TOML has no escapes for halves of a character.
+
+
 def _sections(table: dict[str, Any], path: str = "", header: str = "") -> Iterator[str]:
     lines: list[str] = []
     inner: list[str] = []
     for key, value in table.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and path.startswith("tuned."):
+            pairs = ", ".join(
+                f"{_literal(name)} = {_literal(item)}" for name, item in value.items()
+            )
+            lines.append(f"{key} = {{{pairs}}}")
+        elif isinstance(value, dict):
             inner += _sections(value, f"{path}{key}.", f"[{path}{key}]\n")
         elif value and isinstance(value, list) and isinstance(value[0], dict):
             for item in value:
                 inner += _sections(item, f"{path}{key}.", f"[[{path}{key}]]\n")
         else:
-            lines.append(f"{key} = {json.dumps(value)}")
+            lines.append(f"{key} = {_literal(value)}")
     if lines:
         yield header + "\n".join(lines)
     yield from inner

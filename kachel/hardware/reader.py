@@ -23,8 +23,11 @@ from kachel.hardware.description import (
     VectorUnit,
 )
 from kachel.hardware.table import Table, read_bytes, show
+from kachel.hardware.tuned import PACKINGS, Choice, Sizes, Tuned
 
-MAX_FILE_BYTES = 1 << 14
+MAX_FILE_BYTES = 1 << 18
+MAX_DOTS = 200
+"""In a line. The time to read a dotted key grows with the square of its parts."""
 MAX_CORES = 1024
 MAX_LEVELS = 8
 MIN_CAPACITY = 256
@@ -39,6 +42,8 @@ _TAKEN = ("memory", "registers")
 
 def read_toml(path: Path) -> dict[str, Any]:
     data = read_bytes(path, MAX_FILE_BYTES)
+    if any(line.count(b".") > MAX_DOTS for line in data.split(b"\n") if line[:1] != b"#"):
+        raise HardwareError(f"{path}: nested too deeply: a line has over {MAX_DOTS} dots")
     try:
         return tomllib.loads(data.decode("utf-8-sig"))
     except ValueError as error:
@@ -52,7 +57,7 @@ def read_table(values: dict[str, Any], source: str, host: Callable[[], Hardware]
     top = Table(values, source)
     if (version := top.get("format", int)) != FORMAT:  # First, as other formats have other keys.
         top.fail("format", f"is {show(version)}, and this version of Kachel reads {FORMAT}")
-    top.allow("format name ghz isa cores levels memory")
+    top.allow("format name ghz isa cores levels memory tuned")
     cores = top.table("cores", "vector cube")
     core = cores.table("vector", "count bytes registers fma_units fma_latency loads")
     name = top.word("name", r"\w[\w .+-]{0,63}", "1 to 64 letters, digits, spaces or _.+-")
@@ -77,6 +82,7 @@ def read_table(values: dict[str, Any], source: str, host: Callable[[], Hardware]
         memory_rate=memory.rate(),
         memory_capacity=memory.integer("capacity", 1, 1 << 56) if "capacity" in memory else None,
         cube=_cube(cores) if "cube" in cores else None,
+        tuned=tuple(map(_tuned, top.tables("tuned", "op arguments tiles statements"))),
     )
 
 
@@ -102,6 +108,29 @@ def _cube(cores: Table) -> Cube:
         finishes=table.choices("finishes", _FINISHES) if "finishes" in table else (),
         loader=limits,
     )
+
+
+def _tuned(table: Table) -> Tuned:
+    statements = table.tables("statements", "statement vector registers tile packed threaded")
+    names = table.get("op", str), table.get("arguments", str)
+    return Tuned(*names, _sizes(table, "tiles"), tuple(map(_choice, statements)))
+
+
+def _choice(table: Table) -> Choice:
+    packed = table.mapping("packed")
+    return Choice(
+        table.get("statement", str),
+        table.get("vector", str),
+        _sizes(table, "registers"),
+        _sizes(table, "tile"),
+        tuple((name, packed.choice(name, PACKINGS)) for name in packed.values),
+        table.get("threaded", bool),
+    )
+
+
+def _sizes(table: Table, key: str) -> Sizes:
+    sizes = table.mapping(key)
+    return tuple((name, sizes.integer(name, 1, 1 << 62)) for name in sizes.values)
 
 
 def _levels(top: Table) -> tuple[Level, ...]:

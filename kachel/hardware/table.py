@@ -77,6 +77,15 @@ class Table:
     def table(self, key: str, keys: str) -> Table:
         return Table(self.get(key, dict), self.source, f"{self.prefix}{key}.").allow(keys)
 
+    def mapping(self, key: str) -> Table:
+        """A table with any keys, which may be left out."""
+        return Table(self.get(key, dict, {}), self.source, f"{self.prefix}{key}.")
+
+    def tables(self, key: str, keys: str) -> list[Table]:
+        """An array of tables, which may be left out."""
+        listed = self.array(key) if key in self else Table({}, self.source)
+        return [listed.table(position, keys) for position in listed.values]
+
     def array(self, key: str) -> Table:
         items = {f"[{position}]": item for position, item in enumerate(self.get(key, list))}
         return Table(items, self.source, self.prefix + key)

@@ -1,4 +1,4 @@
-"""Sum products of `bf16` or of short integers two at a time, on a CPU that has an instruction for it."""
+"""Sum products of `bf16` or short integers two at a time, where an instruction does that."""
 
 from __future__ import annotations
 
@@ -103,7 +103,7 @@ def _bits(factor: Expr) -> Expr | None:
     """A factor that is a widened `bf16` or fits an `i16`, as its bits in the low half of a word."""
     if factor.type is Type.I32:
         low, high = bounds.span_of(factor)
-        fits = -(2**15) <= low and high < 2**15
+        fits = low >= -(2**15) and high < 2**15
         return apply("and", factor, const(0xFFFF, Type.I32)) if fits else None
     match factor:
         case Apply("cast", (narrow,)) if narrow.type is Type.BF16:

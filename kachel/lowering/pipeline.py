@@ -17,6 +17,8 @@ from kachel.dsl.expr import Param
 from kachel.dsl.nodes import deep_recursion, find
 from kachel.dsl.program import Buffer
 from kachel.hardware import Hardware
+from kachel.hardware.tuned import Tuned
+from kachel.lowering.choices import Choices
 from kachel.lowering.fills import drop_dead_fills
 from kachel.lowering.frame import Memory
 from kachel.lowering.fuse import fuse
@@ -61,6 +63,7 @@ class Lowering:
         self._reasons: dict[Param, str] = {}
         self._notes: list[str] = []
         self._tiled = Tiled()
+        self._choices = Choices(variant, hardware)
         self._allocation_faults: list[Fault] = []
 
     def _passes(self) -> Passes:
@@ -128,11 +131,13 @@ class Lowering:
 
     def _solve(self, kernel: Kernel) -> Kernel:
         places = self._emitted.places
-        self._solution = solve_tile_sizes(kernel, self.hardware, places, self._own, self._reasons)
+        self._solution = solve_tile_sizes(
+            kernel, self.hardware, places, self._own, self._reasons, self._choices
+        )
         return self._solution.solved()
 
     def _tile(self, kernel: Kernel) -> Kernel:
-        kernel, self._tiled = tile(kernel, self.hardware, constant_buffers(kernel))
+        kernel, self._tiled = tile(kernel, self.hardware, constant_buffers(kernel), self._choices)
         return kernel
 
     @cached_property
@@ -213,6 +218,12 @@ class Lowering:
         if len(values) == len(self.variant.params):
             require_memory(plan, hardware, self.variant.program.where)
         return plan
+
+    @deep_recursion()
+    def alternatives(self) -> list[Tuned]:
+        """The tuning records of other plans, the most promising first."""
+        _ = self._planning
+        return self._choices.alternatives()
 
     @property
     def has_prepare(self) -> bool:

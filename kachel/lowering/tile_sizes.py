@@ -11,6 +11,7 @@ from kachel.dsl.expr import Expr, Index, Param, index
 from kachel.dsl.nodes import Node, substitute
 from kachel.dsl.program import Body, Parallel, Statement
 from kachel.hardware import Hardware, Level
+from kachel.lowering.choices import Choices
 from kachel.lowering.cost.loops import LoopModel
 from kachel.lowering.cost.search import descend
 from kachel.lowering.estimate import Sizes
@@ -91,6 +92,7 @@ def solve_tile_sizes(
     places: Places,
     own: frozenset[str],
     reasons: Mapping[Param, str],
+    choices: Choices,
 ) -> Solution:
     """Choose for each `tile.size` the constant that the cost model likes best, of those that fit.
 
@@ -106,7 +108,7 @@ def solve_tile_sizes(
             model = PipeModel(nest, sizes, hardware, on_cube=runs_on_cube(nest, hardware, own))
             sizes = sizes | solve_for_scratchpads(nest, free, sizes, room, model)
         elif free:
-            sizes = sizes | _solve_for_caches(nest, free, sizes, room, hardware)
+            sizes = sizes | _solve_for_caches(nest, free, sizes, room, hardware, choices)
     solved = {tile.param: sizes[tile.param] for tile in tiles}
     return Solution(kernel, hardware, places, own, room, solved, reasons)
 
@@ -122,7 +124,12 @@ def nests(body: Body) -> Iterator[Statement]:
 
 
 def _solve_for_caches(
-    nest: Statement, free: list[TileSize], sizes: Sizes, room: Room, hardware: Hardware
+    nest: Statement,
+    free: list[TileSize],
+    sizes: Sizes,
+    room: Room,
+    hardware: Hardware,
+    choices: Choices,
 ) -> dict[Param, int]:
     loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
     model = LoopModel((nest,), {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}, hardware)
@@ -134,4 +141,4 @@ def _solve_for_caches(
         return math.inf if room.overfull(trial) else model.cycles(trial)
 
     ends = [{param: each[end] for param, each in options.items()} for end in (-1, 0)]
-    return descend(options, ends, cost)
+    return choices.tile_sizes(descend(options, ends, cost), options, cost)

@@ -22,8 +22,9 @@ from kachel.dsl.expr import Index
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Body, Buffer, For, Parallel, Statement
 from kachel.hardware import Hardware
+from kachel.lowering.choices import Choices
 from kachel.lowering.collapse import collapse
-from kachel.lowering.cost.cache_tile import Tiling, choose
+from kachel.lowering.cost.cache_tile import Problem, Tiling
 from kachel.lowering.cost.machine import FORK_CYCLES, makespan
 from kachel.lowering.cost.operands import Operand
 from kachel.lowering.cost.supply import Packing
@@ -41,13 +42,15 @@ class Tiled:
     cycles: float = 0
 
 
-def tile(kernel: Kernel, hardware: Hardware, constant: frozenset[Buffer]) -> tuple[Kernel, Tiled]:
+def tile(
+    kernel: Kernel, hardware: Hardware, constant: frozenset[Buffer], choices: Choices | None = None
+) -> tuple[Kernel, Tiled]:
     """`constant` buffers depend on bound inputs alone, so packing them ahead is free.
 
     Before:  for m, n: (sum = 0;  sum += x[m, k] * w[k, n];  y[m, n] = sum)
     After:   parallel ms, ns: (panels = w[:, ns];  for each register tile: (sum = 0;  ...))
     """
-    tiler = _Tiler(hardware, constant)
+    tiler = _Tiler(hardware, constant, choices)
     return kernel.with_body(tiler.block(kernel.body, _Place(hardware.cores))), tiler.result
 
 
@@ -64,8 +67,10 @@ class _Place:
 
 
 class _Tiler:
-    def __init__(self, hardware: Hardware, constant: frozenset[Buffer]) -> None:
-        self.hardware, self.constant = hardware, constant
+    def __init__(
+        self, hardware: Hardware, constant: frozenset[Buffer], choices: Choices | None
+    ) -> None:
+        self.hardware, self.constant, self.choices = hardware, constant, choices
         self.result = Tiled()
         self.ahead: list[Statement] = []
         """Packing that is to go before the current outermost statement."""
@@ -118,9 +123,14 @@ class _Tiler:
         work = describe(collapse(members, private), private, {})
         movable = [operand for operand in work.main.operands if _may_go_ahead(operand, work, place)]
         shares = {operand: self.share(operand, place) for operand in movable}
-        tiling = choose(work, place.cores, shares, self.hardware)
+        problem = Problem(work, place.cores, shares, self.hardware)
+        is_constant = written(members) <= self.constant
+        if place.is_added or is_constant or not self.choices:
+            tiling = problem.best()
+        else:
+            tiling = self.choices.tiling(problem, trips(loop_indices(place.around)))
         self.result.tilings += [] if place.is_added else [tiling]
-        self.result.cycles += 0 if written(members) <= self.constant else tiling.cycles
+        self.result.cycles += 0 if is_constant else tiling.cycles
         names, ahead = {}, {}
         for operand, packing in tiling.packing.items():
             name = f"{operand.access.buffer.label}_packed.t{next(self.numbers)}"

@@ -25,7 +25,8 @@ def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
             f"dilation there, not kernel {layer.kernel}, stride {layer.stride} and dilation "
             f"{layer.dilation}"
         )
-    pays = min(layer.channels, layer.outputs) >= _FEWEST_CHANNELS
+    has_cube = hardware.load(layer.hardware).cube is not None
+    pays = min(layer.channels, layer.outputs) >= _FEWEST_CHANNELS and not has_cube
     is_accurate = layer.channels * depth <= _MOST_TERMS
     if layer.algorithm == "direct" or not suits:
         return [None]

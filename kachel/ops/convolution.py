@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from kachel.hardware import Hardware
 from kachel.ops.arguments import Shape, array, three_axes
 from kachel.ops.conv_algorithms import candidate_cells, fewest_cycles
 from kachel.ops.conv_shapes import Layer, describe_layer
@@ -143,6 +144,10 @@ def _launch(layer: Layer, shape: Shape, dtype: np.dtype[Any], *, prepared: bool)
 @lru_cache(maxsize=4096)
 def _best_cell(layer: Layer, shape: Shape, *, prepared: bool) -> Shape | None:
     """Plan each algorithm that could win, and take the one predicted to be fastest."""
+
+    # A tuning record makes a plan faster, whatever the model thinks of it.
+    if isinstance(layer.hardware, Hardware):
+        layer = replace(layer, hardware=replace(layer.hardware, tuned=()))
 
     def cycles(cell: Shape | None) -> int:
         launch = _launch_with(layer, shape, cell)

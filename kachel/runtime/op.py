@@ -27,6 +27,7 @@ from kachel.runtime.tensors import Views, call_on_arrays, has_tensors, takes_ten
 if TYPE_CHECKING:
     from kachel.lowering.pipeline import Lowering
     from kachel.lowering.plan import Plan
+    from kachel.runtime.tuning import Tuning
 
 Target = str | os.PathLike[str] | Hardware
 STAGES = ("tile", "linalg", "vector", "llvm", "asm")
@@ -123,6 +124,19 @@ class Op:
         """The tiles, buffers and shares of the cores that these arguments get."""
         with compiling():
             return self._lower(args, kwargs).plan(self._request(args, kwargs).params)
+
+    def tune(
+        self, /, *args: Any, seconds: float = 20, progress: bool = True, **kwargs: Any
+    ) -> Tuning:
+        """Time other plans for these arguments, each checked against NumPy, for about so long."""
+        from kachel.runtime.tuning import tune
+
+        args, kwargs = Views(self.name, detach=True).of_arguments(args, kwargs)
+        return tune(self, args, kwargs, seconds, progress=progress)
+
+    def on(self, hardware: Target) -> Op:
+        """This op, with what is bound to it, for another description."""
+        return Op(self.definition, hardware, warn=self._warn).bind(**self._caller.bound)
 
     def cycles(self, /, *args: Any, **kwargs: Any) -> int:
         """`plan(...).cycles`, to choose among ops by. Unlike a plan, it is cached on disk."""

@@ -10,6 +10,7 @@ import kachel
 from kachel import hardware
 from kachel.dialect.kernel import REGISTERS, Alloc, Generic, Once, groups, loaded, written
 from kachel.dsl.program import For, Parallel
+from kachel.dsl.types import Type
 from tests.language.harness import compiled, integers, normal
 from tests.lowering.support import TWO_CORES, after, statements, stores
 
@@ -196,3 +197,17 @@ def test_halving_the_cache_or_the_vector_changes_the_tiles_and_not_the_result():
         tilings.add(tuple((index.label, index.step) for index in loops))
         np.testing.assert_array_equal(op(x, w), np.maximum(x @ w, 0))
     assert len(tilings) == 3
+
+
+@pytest.mark.parametrize(("type", "columns"), [("i8", 35), ("u8", 9), ("i16", 16)])
+def test_products_of_short_integers_are_paired_and_exact(type, columns):
+    source = LINEAR.replace("T in (f32, bf16)", f"T in ({type}, i32)").replace("f32", "i32")
+    limits = np.iinfo(Type(type).dtype)
+    random = np.random.default_rng(0)
+    x, w = (
+        random.choice([limits.min, limits.max, 3], shape).astype(limits.dtype)
+        for shape in [(19, 21), (21, columns)]
+    )
+    op = compiled(source, "avx2")
+    assert "kachel.dot.i16" in op.ir(x, w)
+    np.testing.assert_array_equal(op(x, w), np.maximum(x.astype("i4") @ w.astype("i4"), 0))

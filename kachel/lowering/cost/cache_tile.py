@@ -11,7 +11,7 @@ from kachel.hardware import Hardware
 from kachel.lowering.cost.machine import FORK_CYCLES, WAYS, budget, home_level, makespan, overlapped
 from kachel.lowering.cost.operands import Operand
 from kachel.lowering.cost.register_choice import best_tiles
-from kachel.lowering.cost.register_tile import RegisterTile
+from kachel.lowering.cost.register_tile import RegisterTile, cycles
 from kachel.lowering.cost.search import descend
 from kachel.lowering.cost.supply import Packing, Supplier, Supply, Task
 from kachel.lowering.cost.work import Work
@@ -32,42 +32,68 @@ class Tiling:
     cycles: float
 
 
-def choose(work: Work, cores: int, ahead: Mapping[Operand, float], hardware: Hardware) -> Tiling:
-    """`ahead` is as for `Supplier`."""
-    best: Tiling | None = None
-    for compute, registers in best_tiles(work, hardware):
-        if best and compute / cores > best.cycles:
-            break
-        supplier = Supplier(work, registers, ahead, hardware)
-        is_large = compute + supplier.traffic > 2 * FORK_CYCLES
-        for team in sorted({1, cores if is_large else 1}):
-            tiling = _search(supplier, compute, team)
-            best = tiling if not best or tiling.cycles < best.cycles else best
-    assert best
-    return best
+@dataclass(frozen=True)
+class Problem:
+    """A group in its place. `ahead` is as for `Supplier`."""
+
+    work: Work
+    cores: int
+    ahead: Mapping[Operand, float]
+    hardware: Hardware
+
+    def best(self) -> Tiling:
+        best: Tiling | None = None
+        for compute, registers in best_tiles(self.work, self.hardware):
+            if best and compute / self.cores > best.cycles:
+                break
+            supplier = Supplier(self.work, registers, self.ahead, self.hardware)
+            is_large = compute + supplier.traffic > 2 * FORK_CYCLES
+            for team in sorted({1, self.cores if is_large else 1}):
+                tiling = Search(supplier, compute, team).best()
+                best = tiling if not best or tiling.cycles < best.cycles else best
+        assert best
+        return best
+
+    def search(self, registers: RegisterTile, threaded: bool) -> Search:
+        compute = cycles(self.work, registers, self.work.extents, self.hardware)
+        supplier = Supplier(self.work, registers, self.ahead, self.hardware)
+        return Search(supplier, compute, self.cores if threaded else 1)
 
 
-def _search(supplier: Supplier, compute: float, cores: int) -> Tiling:
-    work, registers = supplier.work, supplier.registers
-    # Only the outermost serial axis is cut, which keeps the order of a sum.
-    blocked = [
-        axis
-        for axis in supplier.serial[:1]
-        if work.accumulates and (registers.step(axis) == 1 or axis is registers.vector)
-    ]
-    axes = [axis for axis in (*work.parallel, *blocked) if axis not in work.unrolled]
-    options = {axis: _even_cuts(work.extents[axis], registers.step(axis), cores) for axis in axes}
-    largest, smallest = ({axis: options[axis][end] for axis in axes} for end in (0, -1))
-    starts = [largest]
-    for axis in (axis for axis in blocked if axis in options):
-        # Few rows at a time make long runs of an operand that is read across its rows.
-        few = next((size for size in options[axis] if size <= WAYS), smallest[axis])
-        starts += [{**smallest, axis: largest[axis]}, {**largest, axis: few}]
+class Search:
+    """Among the tilings with one register tile and one number of cores."""
 
-    def tiling(sizes: dict[Index, int]) -> Tiling:
-        return _evaluate(supplier, {**work.extents, **sizes}, compute, cores)
+    def __init__(self, supplier: Supplier, compute: float, cores: int) -> None:
+        self.supplier, self.compute, self.cores = supplier, compute, cores
+        work, registers = supplier.work, supplier.registers
+        # Only the outermost serial axis is cut, which keeps the order of a sum.
+        self.blocked = [
+            axis
+            for axis in supplier.serial[:1]
+            if work.accumulates and (registers.step(axis) == 1 or axis is registers.vector)
+        ]
+        self.options = {
+            axis: _even_cuts(work.extents[axis], registers.step(axis), cores)
+            for axis in (*work.parallel, *self.blocked)
+            if axis not in work.unrolled
+        }
 
-    return tiling(descend(options, starts, lambda sizes: tiling(sizes).cycles))
+    def best(self) -> Tiling:
+        options = self.options
+        largest, smallest = ({axis: options[axis][end] for axis in options} for end in (0, -1))
+        starts = [largest]
+        for axis in (axis for axis in self.blocked if axis in options):
+            # Few rows at a time make long runs of an operand that is read across its rows.
+            few = next((size for size in options[axis] if size <= WAYS), smallest[axis])
+            starts += [{**smallest, axis: largest[axis]}, {**largest, axis: few}]
+        return self.tiling(descend(options, starts, lambda sizes: self.tiling(sizes).cycles))
+
+    def tiling(
+        self, sizes: Mapping[Index, int], packing: Mapping[Operand, Packing] | None = None
+    ) -> Tiling:
+        """With that `packing`, as far as it is possible, or else with the cheapest."""
+        sizes = {**self.supplier.work.extents, **sizes}
+        return _evaluate(self.supplier, sizes, packing, self.compute, self.cores)
 
 
 def _even_cuts(extent: int, step: int, cores: int) -> list[int]:
@@ -77,7 +103,13 @@ def _even_cuts(extent: int, step: int, cores: int) -> list[int]:
     return sorted({-(-units // part) * step for part in parts}, reverse=True)
 
 
-def _evaluate(supplier: Supplier, sizes: dict[Index, int], compute: float, cores: int) -> Tiling:
+def _evaluate(
+    supplier: Supplier,
+    sizes: dict[Index, int],
+    packing: Mapping[Operand, Packing] | None,
+    compute: float,
+    cores: int,
+) -> Tiling:
     work, hardware, extents = supplier.work, supplier.hardware, supplier.work.extents
     box = {axis: min(size, extents[axis]) for axis, size in sizes.items()}
     tasks = math.prod([-(-extents[axis] // box[axis]) for axis in work.parallel])
@@ -88,7 +120,14 @@ def _evaluate(supplier: Supplier, sizes: dict[Index, int], compute: float, cores
     def burden(supply: Supply) -> float:
         return overlapped(task.compute, supply.fetch) + supply.delay + supply.ahead * cores / tasks
 
-    supplies = {operand: min(supplier.ways(operand, task), key=burden) for operand in work.operands}
+    def cheapest(operand: Operand) -> Supply:
+        ways = list(supplier.ways(operand, task))
+        wanted = [
+            way for way in ways if packing is not None and way.packing is packing.get(operand)
+        ]
+        return min(wanted or ways, key=burden)
+
+    supplies = {operand: cheapest(operand) for operand in work.operands}
     chosen = supplies.values()
     fetch, ahead = sum([s.fetch for s in chosen]), sum([s.ahead for s in chosen])
     delay = sum([s.delay for s in chosen]) + _TASK_CYCLES * (blocks - 1 / tasks)

@@ -23,9 +23,8 @@ def best_tiles(work: Work, hardware: Hardware) -> list[tuple[float, RegisterTile
 
     Tiles of other widths that cost about the same are kept, as they may need less from memory.
     """
-    axes = () if work.obstacle else work.parallel + work.serial * work.regroups
     best = []
-    for vector in (*(axis for axis in reversed(axes) if axis not in work.unrolled), None):
+    for vector in _vector_axes(work):
         widths: dict[int, tuple[float, RegisterTile]] = {}
         for tile in _candidates(work, vector, hardware):
             cost = cycles(work, tile, work.extents, hardware)
@@ -34,6 +33,16 @@ def best_tiles(work: Work, hardware: Hardware) -> list[tuple[float, RegisterTile
         ranked = sorted(widths.values(), key=lambda item: item[0])[:3]
         best += [item for item in ranked if item[0] <= 1.03 * ranked[0][0]]
     return sorted(best, key=lambda item: item[0])
+
+
+def every_tile(work: Work, hardware: Hardware) -> Iterator[RegisterTile]:
+    for vector in _vector_axes(work):
+        yield from _candidates(work, vector, hardware)
+
+
+def _vector_axes(work: Work) -> list[Index | None]:
+    axes = () if work.obstacle else work.parallel + work.serial * work.regroups
+    return [*(axis for axis in reversed(axes) if axis not in work.unrolled), None]
 
 
 def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterator[RegisterTile]:

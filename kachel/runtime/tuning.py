@@ -1,0 +1,126 @@
+"""Time the planner's other candidates for one call, and keep the fastest."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import TYPE_CHECKING
+
+import numpy as np
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from kachel.dsl.compare import Judge
+from kachel.hardware import Hardware, load
+from kachel.hardware.tuned import Tuned
+from kachel.runtime.caller import Args, Kwargs
+from kachel.runtime.compiler import compiling
+from kachel.runtime.memory import Array
+from kachel.runtime.timing import measure, show_time
+
+if TYPE_CHECKING:
+    from kachel.runtime.op import Op
+
+_GAIN = 0.97
+"""A candidate must take at most this share of the best time. Less is noise."""
+_TURNS = 4
+_TURN_SECONDS = 0.01
+
+
+@dataclass(frozen=True)
+class Tuning:
+    hardware: Hardware
+    """The op's description, with the record of the fastest plan."""
+    untuned: float
+    tuned: float
+    """Like `untuned`, the seconds of one call."""
+    tried: int
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the description as TOML. A file that is there already keeps its other records."""
+        target = Path(path).resolve()
+        text = str(merged_with_file(self.hardware, target))
+        draft = target.with_name(f".{target.name}.{os.getpid()}.toml")
+        try:
+            draft.write_text(f"{text}\n", encoding="utf-8")
+            load(draft)  # It may have grown too long to be read again.
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def __str__(self) -> str:
+        times = f"{show_time(self.untuned)} untuned, {show_time(self.tuned)} tuned"
+        return f"{self.tried} plans tried: {times}, {self.untuned / self.tuned:.2f} times as fast"
+
+
+def merged_with_file(hardware: Hardware, path: Path) -> Hardware:
+    """With the records in a file too. One that holds anything else is refused, not overwritten."""
+    if path.suffix.lower() == ".ini" or not path.parent.is_dir():
+        raise ValueError(f"{path} must be a TOML file in a folder that exists")
+    if not path.exists():
+        return hardware
+    saved = load(path)
+    if replace(saved, tuned=()) != replace(hardware, tuned=()):
+        raise ValueError(
+            f"{path} describes another machine than {hardware.name}: name another file"
+        )
+    return saved.with_records(*hardware.tuned)
+
+
+def tune(op: Op, args: Args, kwargs: Kwargs, seconds: float, *, progress: bool) -> Tuning:
+    """Try candidates in the model's order, and start again from each that wins."""
+    if op.hardware.scratchpads:
+        raise ValueError(f"plans for {op.hardware.name} cannot be timed here, so not tuned")
+    if not 0 <= seconds < math.inf:
+        raise ValueError(f"seconds must be finite and not negative, not {seconds}")
+
+    def alternatives(op: Op) -> list[Tuned]:
+        with compiling():
+            return [r for r in op._lower(args, kwargs).alternatives() if r not in tried]
+
+    def call(op: Op) -> Callable[[], object]:
+        return partial(op, *args, **kwargs)
+
+    def outputs(op: Op) -> list[Array]:
+        result = op(*args, **kwargs)
+        return list(map(np.asarray, result if isinstance(result, tuple) else (result,)))
+
+    start, best = perf_counter(), op
+    tried: set[Tuned] = set()
+    columns = TextColumn("{task.description}", markup=False), BarColumn()
+    with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
+        task = bar.add_task(f"tuning {op.name}", total=seconds)
+        judge = Judge(op._request(args, kwargs).call)
+        judge.check(outputs(op))
+        pending = alternatives(op)
+        while pending and perf_counter() - start < seconds:
+            tried.add(record := pending.pop(0))
+            rival = op.on(op.hardware.with_records(record))
+            judge.check(outputs(rival))
+            present, time_of_rival = _race(call(best), call(rival))
+            if time_of_rival < _GAIN * present:
+                best, pending = rival, alternatives(rival)
+            least = show_time(min(present, time_of_rival))
+            text = f"tuning {op.name}: {len(tried)} tried, best {least}"
+            bar.update(task, completed=perf_counter() - start, description=text)
+        bar.update(task, completed=seconds)
+    untuned, tuned = _race(call(op), call(best))
+    if best is op or tuned > untuned:
+        return Tuning(op.hardware, untuned, untuned, len(tried))
+    return Tuning(best.hardware, untuned, tuned, len(tried))
+
+
+def _race(holder: Callable[[], object], rival: Callable[[], object]) -> tuple[float, float]:
+    """Their times, taken in turns, so that a noisy machine slows both alike."""
+    held = challenged = math.inf
+    for _ in range(_TURNS):
+        held = min(held, measure(holder, _TURN_SECONDS).median)
+        challenged = min(challenged, measure(rival, _TURN_SECONDS).median)
+        if challenged > 1.2 * held:
+            break
+    return held, challenged
