@@ -13,8 +13,7 @@ FAMILIES = (
     *("linear", "conv", "conv-direct", "conv-plain", "conv-bf16", "conv-nets"),
     *("deform", "deform-grad", "scatter", "targets"),
     *("sparse", "sparse-sdk", "sparse-large"),
-    "gallery",
-    "calls",
+    *("gallery", "torch", "calls"),
 )
 
 

@@ -195,7 +195,7 @@ def bench(
     counts = [threads] if threads else [*(2**n for n in range((most - 1).bit_length())), most]
     job = read_job(op, hardware, sizes, settings, types, inputs, runs=True)
     print(job.title, end="\n\n", flush=True)
-    print(f"first call, with compilation: {show_time(time_calls(job.results))}")
+    print(f"first call, compiling or from the cache: {show_time(time_calls(job.results))}")
     results = job.results()
     if check:
         _print_error(job, results)

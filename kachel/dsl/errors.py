@@ -9,7 +9,9 @@ _SHOWN = 150  # The characters of a long line that are shown before a place, and
 
 @dataclass(frozen=True)
 class Source:
-    name: str
+    """Its `repr`, which orders nodes, is the same wherever the file lies."""
+
+    name: str = field(repr=False)
     text: str = field(repr=False)
 
 

@@ -99,7 +99,7 @@ class Index(Expr, Named):
         """The number of values."""
         return ceil_div(self.stop, self.step)
 
-    @property
+    @cached_property
     def length(self) -> Expr:
         """The length of the tile that starts at this variable."""
         return minimum(self.step, self.stop - self)

@@ -39,12 +39,13 @@ def set_num_threads(count: int) -> None:
 def team() -> tuple[int, int, int]:
     """The values of the slots `THREADS`, `FORK` and `THREAD_NUMBER`."""
     count = get_num_threads()
-    return (count, *_openmp()) if count > 1 else (1, 0, 0)
+    return (count, *_openmp("torch" in sys.modules)) if count > 1 else (1, 0, 0)
 
 
 @cache
-def _openmp() -> tuple[int, int]:
-    library = _loaded_openmp() or _load_libomp()
+def _openmp(has_torch: bool) -> tuple[int, int]:
+    library = (has_torch and _loaded_openmp()) or _load_libomp()
+    epoch.value += has_torch  # Calls recorded before its import used another pool.
     fork, number = (
         ctypes.cast(function, ctypes.c_void_p).value or 0
         for function in (library.GOMP_parallel, library.omp_get_thread_num)

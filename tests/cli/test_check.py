@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 import kachel
-from kachel.cli import check
+from kachel.cli.application import app
 
 GOOD = "op copy(x: f32[N]) -> (y: f32[N]):\n    y[i] = x[i]\n"
 
@@ -18,7 +18,7 @@ def run(tmp_path, monkeypatch):
         for name, text in files.items():
             Path(f"{name}.tile").write_bytes(text if isinstance(text, bytes) else text.encode())
         paths = [*others, *(f"{name}.tile" for name in files)]
-        result = CliRunner().invoke(check.app, ["check", *paths], catch_exceptions=False)
+        result = CliRunner().invoke(app, ["check", *paths], catch_exceptions=False)
         assert not result.stdout
         return result.exit_code, result.stderr.splitlines()
 

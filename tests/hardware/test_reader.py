@@ -106,7 +106,7 @@ def test_the_editor_makes_no_difference(text, load_text):
         ("ghz = 3.0", "ghz = ", "not TOML in UTF-8: Invalid value (at line 3"),
         ("ghz = 3.0", "ghz = " + "9" * 5000, "not TOML in UTF-8"),
         ("ghz = 3.0", "ghz = " + "[" * 5000, "nested too deeply"),
-        ("ghz = 3.0", "#" * 20000, "limited to 16,384 bytes"),
+        ("ghz = 3.0", "#" * 300_000, "limited to 262,144 bytes"),
     ],
     ids=lambda value: value[:24],
 )

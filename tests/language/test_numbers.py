@@ -189,3 +189,15 @@ def test_index_arithmetic_has_64_bits():
     """
     x, at = normal(5), np.array([0, 1, -1], np.int32)
     expect(source, (x, at), [x[0], -1, -1], [0, 3 * 10**9, 6 * 10**9], exact=True)
+
+
+def test_a_range_whose_ends_are_far_apart_is_empty_or_not_as_in_python():
+    op = compiled("""
+    op count(a: i64[N], b: i64[N], step: i64[N]) -> (y: i64[3, N]):
+        y[0, i] = sum(1 for j in range(a[i], b[i]))
+        y[1, i] = sum(1 for j in range(b[i], a[i], -2))
+        y[2, i] = sum(1 for j in range(a[i], b[i], step[i]))
+    """)
+    a, b = np.int64([2**63 - 20, 3, 2**63 - 9]), np.int64([-(2**63) + 21, 10, 2**63 - 2])
+    expected = np.int64([[0, 7, 7], [0, 4, 4], [0, 3, 0]])
+    expect(op, [a, b, np.int64([1, 3, -1])], expected, exact=True)

@@ -118,6 +118,13 @@ def test_heatmaps_follow_the_reference(count, largest, rng):
     assert_heatmap(center, radius, classes, mask, num_classes=3, map_size=(53, 37))
 
 
+@pytest.mark.parametrize("radius", [-(2**63), -1, 3, 20, 2**62 + 2**60, 2**63 - 1])
+@pytest.mark.parametrize("x", [-(2**63) + 2**40, -(2**62), 5, 2**62, 2**63 - 2**40])
+def test_no_centre_or_radius_overflows(x, radius):
+    inputs = np.int64([[x, 5]]), np.int64([radius]), np.int64([0]), np.uint8([1])
+    assert_heatmap(*inputs, num_classes=1, map_size=(53, 37))
+
+
 def test_any_array_will_do(rng):
     for boxes in awkward_copies(random_boxes(rng, 12)):
         assert_targets(boxes)

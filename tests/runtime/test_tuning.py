@@ -71,7 +71,7 @@ def test_a_record_changes_no_other_plan(op, saved):
 
 
 def test_a_description_with_records_prints_and_loads_back(saved, tmp_path):
-    machine = hardware.load(saved).with_records(Tuned('odd "name" 𝑥', "\n"))
+    machine = hardware.load(saved).with_records(Tuned('odd "name" \U0001d465', "\n"))
     saved.write_text(str(machine), encoding="utf-8")
     assert hardware.load(saved) == machine
 

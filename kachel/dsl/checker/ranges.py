@@ -22,6 +22,7 @@ from kachel.dsl.checker.values import (
 from kachel.dsl.errors import CompileError, Where
 from kachel.dsl.nodes import Node, find
 from kachel.dsl.program import Block, Buffer, NonZero, Reduce, Require
+from kachel.dsl.types import Type
 
 _SMALL_DEPTH = 12  # `bounds.extremes` visits a shared part once for each use.
 
@@ -41,8 +42,17 @@ def between(start: e.Expr, stop: e.Expr, step: e.Expr, where: Where) -> Range:
     if step is e.ZERO:
         raise CompileError.at(where, "the step of a range cannot be 0")
     if (known := e.known(step)) is None:
-        return Range(start, -((start - stop) // NonZero(step, where)), step)
-    return Range(start, e.ceil_div(stop - start if known > 0 else start - stop, abs(known)), step)
+        is_up = e.apply("lt", e.ZERO, step)
+        distance = e.cond(is_up, _distance(start, stop), -_distance(stop, start))
+        return Range(start, -(-distance // NonZero(step, where)), step)
+    distance = _distance(start, stop) if known > 0 else _distance(stop, start)
+    return Range(start, e.ceil_div(distance, abs(known)), step)
+
+
+def _distance(low: e.Expr, high: e.Expr) -> e.Expr:
+    """`high - low`, except that a negative one never wraps round to be positive."""
+    may_wrap = (high - low).interval[0] < Type.INDEX.limits[0]
+    return (e.maximum(high, low) if may_wrap else high) - low
 
 
 def contains(whole: Range, value: e.Expr, where: Where) -> e.Expr:
