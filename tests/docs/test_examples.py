@@ -59,6 +59,7 @@ def run_tile(source):
         program = module.op(name).program()
         sizes = [f"--size={size.name}=5" for size in program.sizes]
         settings = [f"--set={each.name}=3" for each in program.attributes if not each.default]
+        settings += ["--hardware=ascend910b"] * ("@ UB" in source)
         assert "error against NumPy" in run_command("run", f"{path}:{name}", *sizes, *settings)
 
 
