@@ -27,7 +27,7 @@ from kachel.dialect.kernel import (
     loops,
     pointwise,
 )
-from kachel.dialect.reductions import as_updates, find_position, new_value
+from kachel.dialect.reductions import as_updates, find_position, new_value, written_out
 from kachel.dialect.rounding import round_once
 from kachel.dsl import bounds
 from kachel.dsl.bounds import span_of
@@ -225,6 +225,7 @@ class Emitter:
 
     def reduce(self, node: Reduce, axes: tuple[Index, ...]) -> Expr:
         """Emit a reduction for each point of `axes`. The result is still to be translated."""
+        node = node.but(value=rewrite(node.value, written_out))
         every = (*axes, *node.axes)
         is_box = all(axis.stop.names.isdisjoint(every) for axis in every)
         points = math.prod(span_of(axis.stop)[1] for axis in every)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable
 
 from kachel.dsl.errors import Where
 from kachel.dsl.expr import (
+    TRUE,
     ZERO,
     Apply,
     Expr,
@@ -18,27 +21,46 @@ from kachel.dsl.expr import (
     factors_of,
     identity_of,
     index,
+    known,
     maximum,
 )
-from kachel.dsl.nodes import substitute
-from kachel.dsl.program import Assign, Buffer, Declare, Read, Reduce, Role
+from kachel.dsl.nodes import Node, find, substitute
+from kachel.dsl.program import Assign, Block, Buffer, Declare, Read, Reduce, Role
 from kachel.dsl.types import Type
 
 _LABELS = {"add": "sum", "mul": "prod", "and": "all", "or": "any"}
+_MOST_WRITTEN_OUT = 4
 
 
 def new_value(statement: Assign) -> Expr:
     """What a statement stores. An update that adds a product of floats is fused."""
     op, value = statement.op, statement.value
-    if op is None:
-        return value
-    own = cast(statement.target, value.type)
+    return _updated(op, cast(statement.target, value.type), value) if op else value
+
+
+def _updated(op: str, own: Expr, value: Expr) -> Expr:
     match value if op == "add" and value.type.is_float else None:
         case Apply("mul", (left, right)):
             return apply("fma", left, right, own)
         case Apply("neg", (Apply("mul", (left, right)),)):
             return apply("fma", apply("neg", left), right, own)
     return Apply(op, (own, value), value.type)
+
+
+def written_out(node: Node) -> Expr | None:
+    """A reduction of a few floats, such as a sum over x, y and z, as a plain expression."""
+    if not (isinstance(node, Reduce) and node.type.is_float and node.condition is TRUE):
+        return None
+    counts = [known(axis.stop) or 0 for axis in node.axes]
+    has_loops = find(node.value, Reduce) or find(node.value, Block)
+    is_short = all(count > 0 for count in counts) and math.prod(counts) <= _MOST_WRITTEN_OUT
+    if has_loops or not is_short or _table_entries(node.value):
+        return None
+    result: Expr = identity_of(node.op, node.type)
+    for point in itertools.product(*map(range, counts)):
+        value = substitute(node.value, dict(zip(node.axes, map(index, point), strict=True)))
+        result = _updated(node.op, result, cast(value, node.type))
+    return result
 
 
 def accumulator_type(type: Type) -> Type:

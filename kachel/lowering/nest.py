@@ -16,7 +16,7 @@ from kachel.lowering.cost.supply import Packing
 from kachel.lowering.fuse import accumulates_in_place
 from kachel.lowering.packing import Range, pack, restricted
 from kachel.lowering.prefetch import Prefetcher
-from kachel.lowering.prefetch_gathers import for_each_step, for_each_tile
+from kachel.lowering.prefetch_gathers import for_each_step, for_each_tile, in_loops
 from kachel.lowering.simplify import runs_once, simplified
 
 Members = tuple[Generic, ...]
@@ -82,7 +82,7 @@ class Nest:
         at = self.work.parts.index(self.work.main)
         prefetcher = Prefetcher(self.tiling, self.tiles, self.hardware)
         elements: dict[Node, Node] = {operand.value: element for operand, element in packed.items()}
-        body = rewrite(members[at].body, elements.get)
+        body = in_loops(prefetcher, rewrite(members[at].body, elements.get))
         early = (*prefetcher.operands(packed), *for_each_step(prefetcher))
         members[at] = members[at].but(body=(*early, *body))
         if any(axis in self.tiles or axis is self.registers.vector for axis in self.work.serial):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from kachel.dialect.kernel import Check, Load, Prefetch
+from kachel.dialect.kernel import Check, Load, Prefetch, Store, always_evaluated
 from kachel.dsl.expr import TRUE, ZERO, Apply, Expr, Index, maximum, minimum
 from kachel.dsl.nodes import Node, find, substitute, transform
-from kachel.dsl.program import Role
+from kachel.dsl.program import Body, For, Role
 from kachel.lowering.cost.operands import Access
 from kachel.lowering.prefetch import Prefetcher
 
@@ -54,25 +54,55 @@ def for_each_tile(plan: Prefetcher) -> Iterator[Prefetch]:
 
 
 def for_each_step(plan: Prefetcher) -> Iterator[Prefetch]:
-    """For a sum over gathered rows: the next ones. Each register tile asks for other lines."""
+    """For a sum over gathered rows: the next ones."""
     tiling = plan.tiling
-    number, tiles = plan.progress(tiling.parallel)
     for rows in _gathered(plan):
         if rows.across in plan.tiling.work.serial:
             lead = min(max(tiling.sizes[rows.across], _LEAD), _LONGEST_LEAD)
-            each = -(-rows.lines // tiles)
-            first = number * rows.lines // tiles
-            yield from (rows.prefetch(lead, first + line) for line in range(each))
+            yield from _shared_out(plan, rows, lead, tiling.parallel)
+
+
+def in_loops(plan: Prefetcher, body: Body) -> Body:
+    """For a loop in a body, such as a sum over a range that is data: its later rows."""
+    vector = plan.tiling.registers.vector
+
+    def with_prefetches(node: Node) -> Node | None:
+        if not (vector and isinstance(node, For) and vector not in node.index.names):
+            return None
+        values = [store.value for store in node.body if isinstance(store, Store)]
+        elements = [e for value in values for e in always_evaluated(value) if isinstance(e, Load)]
+        accesses = [Access.of(e, (vector, node.index), {}) for e in elements if e.indices]
+        early = [
+            prefetch
+            for rows in _rows_of(plan, accesses)
+            for prefetch in _shared_out(plan, rows, _LEAD, (vector,))
+        ]
+        return node.but(body=(*early, *node.body))
+
+    return transform(body, with_prefetches)
+
+
+def _shared_out(plan: Prefetcher, rows: _Rows, lead: int, axes: Iterable[Index]) -> list[Prefetch]:
+    """Each register tile along `axes` asks for other lines of a row."""
+    number, tiles = plan.progress(axes)
+    first = number * rows.lines // tiles
+    return [rows.prefetch(lead, first + line) for line in range(-(-rows.lines // tiles))]
 
 
 def _gathered(plan: Prefetcher) -> Iterator[_Rows]:
     work = plan.tiling.work
     operands = work.main.operands if work.accumulates and work.main.repeats == 1 else ()
     # Only an operand that is surely evaluated has coordinates.
-    for access in (a for operand in operands if operand.coordinates for a in operand.accesses):
+    return _rows_of(plan, [a for o in operands if o.coordinates for a in o.accesses])
+
+
+def _rows_of(plan: Prefetcher, accesses: Iterable[Access]) -> Iterator[_Rows]:
+    for access in accesses:
         if not plan.is_far(access) or list(access.steps.values()) != [1, None]:
             continue
         along, across = access.steps
+        if along not in plan.tiling.sizes:
+            continue
         per_line = plan.per_line(access)
         lines = min(-(-plan.tiling.sizes[along] // per_line), _MOST_LINES)
         if across is not plan.tiling.registers.vector and _can_look_ahead(access, across):

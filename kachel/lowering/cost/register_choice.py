@@ -16,6 +16,7 @@ _MOST_ROWS = 16
 _MOST_UNROLLED_TAPS = 9
 _MOST_ARITHMETIC = 256
 """In one unrolled step, to keep code small."""
+_LONG_CHAIN = 16
 
 
 def best_tiles(work: Work, hardware: Hardware) -> list[tuple[float, RegisterTile]]:
@@ -25,14 +26,21 @@ def best_tiles(work: Work, hardware: Hardware) -> list[tuple[float, RegisterTile
     """
     best = []
     for vector in _vector_axes(work):
-        widths: dict[int, tuple[float, RegisterTile]] = {}
+        widths: dict[int, tuple[float, float, RegisterTile]] = {}
         for tile in _candidates(work, vector, hardware):
             cost = cycles(work, tile, work.extents, hardware)
-            if tile.width not in widths or cost < widths[tile.width][0]:
-                widths[tile.width] = cost, tile
+            total = cost + _computed_ahead(work, tile) / hardware.vector.fma_units
+            if tile.width not in widths or total < widths[tile.width][0]:
+                widths[tile.width] = total, cost, tile
         ranked = sorted(widths.values(), key=lambda item: item[0])[:3]
-        best += [item for item in ranked if item[0] <= 1.03 * ranked[0][0]]
+        best += [(cost, tile) for total, cost, tile in ranked if total <= 1.03 * ranked[0][0]]
     return sorted(best, key=lambda item: item[0])
+
+
+def _computed_ahead(work: Work, tile: RegisterTile) -> float:
+    """The instructions that a tile leaves to the copies of its operands."""
+    packed = (o for o in work.main.operands if o.arithmetic and tile.reuses(o, work))
+    return sum([o.arithmetic * o.count(work.extents) for o in packed]) / tile.lanes
 
 
 def every_tile(work: Work, hardware: Hardware) -> Iterator[RegisterTile]:
@@ -57,6 +65,9 @@ def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterato
     lanes = max(2, min(hardware.vector.bytes // work.element_bytes, enough))
     vectors = -(-extents[vector] // lanes)
     rows = [a for a in work.parallel if a is not vector and a not in fixed and extents[a] > 1]
+    if not fixed and (count := _in_step(work, vector, vectors)) > 1:
+        yield RegisterTile(vector, lanes, {vector: count}, in_step=True)
+        return
     if fixed or not work.accumulates:
         for counts in _plain_counts(work, vector, vectors, lanes, rows):
             yield RegisterTile(vector, lanes, {**fixed, **counts})
@@ -71,6 +82,15 @@ def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterato
                 yield RegisterTile(vector, lanes, {**counts, vector: count, **taps})
 
 
+def _in_step(work: Work, vector: Index, vectors: int) -> int:
+    """A long chain of arithmetic fills a CPU's queues, unless several vectors go through together."""
+    size = sum(part.arithmetic for part in work.parts)
+    is_map = not any(part.generic.serial or part.repeats > 1 for part in work.parts)
+    is_dense = all(a.step(vector) in (0, 1) for operand in work.operands for a in operand.accesses)
+    counts = (count for count in (4, 2) if count <= vectors and count * size <= _MOST_ARITHMETIC)
+    return next(counts, 1) if is_map and is_dense and size >= _LONG_CHAIN else 1
+
+
 def _plain_counts(
     work: Work, vector: Index, vectors: int, lanes: int, rows: list[Index]
 ) -> Iterator[dict[Index, int]]:
@@ -78,7 +98,7 @@ def _plain_counts(
     yield {vector: 1}
     size = sum(part.arithmetic // part.repeats + 1 for part in work.parts)
     if work.main.repeats > 1 and size < 16:
-        yield {vector: min(4, vectors)}
+        yield from ({vector: count} for count in sorted({min(4, vectors), min(8, vectors)}))
     for axis in rows if not work.serial or work.accumulates else ():
         if any(operand.is_target and operand.access.step(axis) == 1 for operand in work.operands):
             yield {vector: 1, axis: min(lanes, work.extents[axis])}

@@ -27,6 +27,8 @@ class RegisterTile:
     lanes: int
     counts: dict[Index, int]
     """The unrolling of each axis: in vectors along the vector axis."""
+    in_step: bool = False
+    """Whether the vectors are written as one, so that each operation is done on all in turn."""
 
     def step(self, axis: Index) -> int:
         return self.counts.get(axis, 1) * (self.lanes if axis is self.vector else 1)
@@ -39,7 +41,8 @@ class RegisterTile:
         steps = tuple(map(self.step, generic.axes))
         if self.vector not in generic.axes:
             return Schedule(steps)
-        return Schedule(steps, generic.axes.index(self.vector), self.lanes)
+        lanes = self.width if self.in_step else self.lanes
+        return Schedule(steps, generic.axes.index(self.vector), lanes)
 
     def reuses(self, operand: Operand, work: Work) -> bool:
         """Whether an operand's values are loaded again and again, so that a copy may pay."""
@@ -181,8 +184,11 @@ class _Body:
             cost = self.loads_at(window[vector], operand.access) if window and vector else 1
         elif operand.is_target:
             cost = self.stores_at(operand.access)
+            if operand.value in self.part.read:
+                cost += self.loads_at(operand.access.step(vector), operand.access)
         else:
-            cost = sum([self.loads_at(access.step(vector), access) for access in operand.accesses])
+            moving = [a for a in operand.accesses if not a.steps.keys().isdisjoint(self.serial)]
+            cost = sum([self.loads_at(a.step(vector), a) for a in moving or operand.accesses])
         if operand.weight > 1 and vector:  # A loop in the body walks along each lane's row.
             return cost * crowding(operand.access, {vector: self.tile.width})
         is_walked = operand in self.inside and self.stays_put(operand)

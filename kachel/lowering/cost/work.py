@@ -29,6 +29,11 @@ class Part:
     repeats: int
     """How often the busiest loop within the body runs. 1 if there is none."""
 
+    @cached_property
+    def read(self) -> frozenset[Load]:
+        """What a statement with no serial axis reads, which may include its own target."""
+        return frozenset(() if self.generic.serial else find(self.generic.body, Load))
+
 
 @dataclass(frozen=True, eq=False)
 class Work:

@@ -51,12 +51,15 @@ def _call(name: str, value: Expr) -> Expr:
 
 def _extreme(op: str, left: Expr, right: Expr) -> Expr:
     """A comparison with a NaN is false and picks `right`, so only `left` needs a test."""
-    if isinstance(right, Const):
+    if not isinstance(left, Const):  # A running result comes first, and should wait for less.
         left, right = right, left
     best = cond(apply("lt", *((left, right) if op == "min" else (right, left))), left, right)
     if isinstance(left, Const) and not math.isnan(left.value):
         return best
-    return cond(apply("ne", left, left), left, best)
+    # All ones are a NaN. A second choice would keep LLVM from using the CPU's own max or min.
+    word = Type.I32 if left.type is Type.F32 else Type.I64
+    ones = native("arith.extsi", apply("ne", left, left), type=word)
+    return _bits(apply("or", _bits(best, word), ones), left.type)
 
 
 def _converted(value: Expr, to: Type) -> Expr | None:

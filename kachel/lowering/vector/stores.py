@@ -13,6 +13,7 @@ from kachel.dsl.types import Type
 from kachel.lowering.vector.builder import Value
 from kachel.lowering.vector.frame_access import memref
 from kachel.lowering.vector.memory import Memory
+from kachel.lowering.vector.transpose import transposed
 from kachel.lowering.vector.values import Active
 
 
@@ -31,6 +32,7 @@ class Stores:
         self.memory, self.builder, self.values = memory, memory.builder, memory.values
         self.delayed: dict[_Strided, dict[int, Value]] = {}
         """Strided stores by their constant, which wait in case their neighbours follow."""
+        self.has_mask_registers = "avx512f" in self.values.isa.features
 
     def settle(self, buffer: Buffer) -> None:
         """Before a load."""
@@ -55,7 +57,9 @@ class Stores:
             self.delayed.setdefault(key, {})[constant] = vector
             return
         self.flush()
-        if step == 1:
+        if step == 1 and count and not (where.mask and where.mask.lanes):
+            self.first_lanes(buffer, values(base, where), vector, count, where.mask)
+        elif step == 1:
             self.contiguous(buffer, values(base, where), vector, values.mask(where))
         elif not vector.lanes:
             place = memory.place(buffer, values(base, where))
@@ -67,6 +71,23 @@ class Stores:
 
     def when(self, test: Value | None, text: str) -> None:
         self.builder.line(region(f"scf.if {self.builder.any(test)}", [text]) if test else text)
+
+    def first_lanes(
+        self, buffer: Buffer, at: Value, value: Value, count: int, test: Value | None = None
+    ) -> None:
+        """Without mask registers a masked store is slow, so this is done in whole pieces."""
+        builder = self.builder
+        if count == value.lanes:
+            self.contiguous(buffer, at, value, test)
+        elif self.has_mask_registers:
+            mask = builder.both(test, builder.prefix(count, value.lanes))
+            self.contiguous(buffer, at, value, mask)
+        else:
+            for size in (1 << bit for bit in range(count.bit_length()) if count >> bit & 1):
+                start = count & -2 * size
+                piece = builder.shuffle(value, value, range(start, start + size))
+                place = self.values.total([(at, 1)], start, Type.INDEX)
+                self.contiguous(buffer, place, piece, test)
 
     def contiguous(self, buffer: Buffer, at: Value, value: Value, mask: Value | None) -> None:
         place = self.memory.place(buffer, at)
@@ -128,19 +149,7 @@ class Stores:
             self.scatter(key.buffer, at, offsets, columns[0], mask)
             return
         width = 1 << (len(columns) - 1).bit_length()
-        mask = builder.prefix(len(columns), width)
-        vectors = self.interleaved(columns + columns[-1:] * (width - len(columns)))
-        for row in range(key.count):
-            number, start = divmod(row * width, lanes)
-            value = builder.shuffle(vectors[number], vectors[number], range(start, start + width))
+        padded = columns + columns[-1:] * (width - len(columns))
+        for row, value in enumerate(transposed(builder, padded)[: key.count]):
             at = self.values.total([(key.base, 1), (key.stride, row)], first, Type.INDEX)
-            self.contiguous(key.buffer, at, value, mask if len(columns) < width else None)
-
-    def interleaved(self, vectors: list[Value]) -> list[Value]:
-        """The first lane of each vector, then the second of each, and so on."""
-        lanes, half = vectors[0].lanes, len(vectors) // 2
-        zips = [[at + n // 2 + n % 2 * lanes for n in range(lanes)] for at in (0, lanes // 2)]
-        for _ in range(half.bit_length()):
-            pairs = zip(vectors[:half], vectors[half:], strict=True)
-            vectors = [self.builder.shuffle(a, b, picks) for a, b in pairs for picks in zips]
-        return vectors
+            self.first_lanes(key.buffer, at, value, len(columns))
