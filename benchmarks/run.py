@@ -9,7 +9,18 @@ from collections.abc import Sequence
 import numpy as np
 
 import kachel
-from benchmarks import calls, conv, deform, gallery, linear, memory, pytorch, scatter, sparse, targets
+from benchmarks import (
+    calls,
+    conv,
+    deform,
+    gallery,
+    linear,
+    memory,
+    pytorch,
+    scatter,
+    sparse,
+    targets,
+)
 from benchmarks.case import KACHEL, Case, Contender, Setup
 from benchmarks.limits import Limits
 from benchmarks.report import Result, Table, memory_table, summary

@@ -24,11 +24,11 @@ from kachel.dialect.kernel import (
     written,
 )
 from kachel.dsl import bounds
-from kachel.dsl.expr import Expr, Index, Param, maximum, minimum
+from kachel.dsl.expr import Expr, Index, Param, ceil_div, maximum, minimum
 from kachel.dsl.nodes import Node, find, names_in
 from kachel.dsl.program import Body, Buffer, For, Parallel, Statement
 from kachel.hardware import Hardware
-from kachel.lowering.cost.machine import budget, home_level
+from kachel.lowering.cost.machine import budget
 from kachel.lowering.estimate import size_of, typical
 from kachel.lowering.fuse import accumulates_in_place
 from kachel.lowering.fuse_rows import MOST_GROUPS, Group, new_tile
@@ -39,8 +39,6 @@ Ranges = dict[Index, Range]
 
 _WIDEST_HALO = 1 / 8
 """Of its axis. Tiles along an axis with a wider one would compute too much twice."""
-_LEAST_BUFFERS = 1.0
-"""What a chain passes on must be this many times what a core's cache holds."""
 
 
 def fuse_halos(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -119,9 +117,9 @@ class _Chain:
         return result
 
     def tiled(self, tiles: list[TileSize], hardware: Hardware) -> Parallel | None:
-        """One loop for the chain, if it has halos and its buffers do not fit in a cache."""
+        """One loop for the chain, if it has halos and its buffers do not fit in the nearest cache."""
         passed = sum(size_of(buffer) for group in self.groups[1:] for buffer in written(group))
-        if len(self.groups) < 2 or passed <= _LEAST_BUFFERS * budget(home_level(hardware)):
+        if len(self.groups) < 2 or passed <= budget(hardware.levels[0]):
             return None
         last = self.groups[0][0]
         halos = {axis: self.halo(axis) for axis in last.parallel}
@@ -135,7 +133,9 @@ class _Chain:
             own = self.own_elements(group)
             for buffer in sorted(own, key=lambda buffer: buffer.name):
                 box = [ranges[axis] for axis in own[buffer]]
-                allocs.append(Alloc(buffer.but(shape=tuple(maximum(r.length, 0) for r in box))))
+                *outer, row = (maximum(part.length, 0) for part in box)
+                lanes = max(1, hardware.vector.bytes // buffer.type.bytes)  # Rows stay aligned.
+                allocs.append(Alloc(buffer.but(shape=(*outer, ceil_div(row, lanes) * lanes))))
                 moves[buffer] = partial(_in_box, allocs[-1].buffer, box)
         body = [
             restricted(member, ranges)

@@ -42,8 +42,10 @@ def test_statements_on_the_same_rows_are_fused(rest, is_fused):
         ("y[i, j] = sum(t[i + r - 1, j + s - 1] ?? 1 for r in 3, s in 3)", True),
         ("y[i, j] = (t[2 * i + 3, j] ?? 0) - (t[2 * i + 1, N - 1 - j] ?? 0)", True),
         (
-            ("u: f32[M, N]\nu[i, j] = (t[i - 1, j] ?? 0) + t[i, j]\n"
-            "y[i, j] = (u[i + 2, j - 1] ?? 0) * t[i, j]"),
+            (
+                "u: f32[M, N]\nu[i, j] = (t[i - 1, j] ?? 0) + t[i, j]\n"
+                "y[i, j] = (u[i + 2, j - 1] ?? 0) * t[i, j]"
+            ),
             True,
         ),
         ("y[i, j] = (t[i + 1, j] ?? 0) + t[0, 0]", False),

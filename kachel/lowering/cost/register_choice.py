@@ -8,6 +8,7 @@ from itertools import permutations
 
 from kachel.dsl.expr import Index
 from kachel.hardware import Hardware
+from kachel.lowering.cost.machine import budget
 from kachel.lowering.cost.operands import Extents
 from kachel.lowering.cost.register_tile import RegisterTile, cycles
 from kachel.lowering.cost.work import Work
@@ -69,7 +70,7 @@ def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterato
         yield RegisterTile(vector, lanes, {vector: count}, in_step=True)
         return
     if fixed or not work.accumulates:
-        for counts in _plain_counts(work, vector, vectors, lanes, rows):
+        for counts in _plain_counts(work, vector, vectors, lanes, rows, hardware):
             yield RegisterTile(vector, lanes, {**fixed, **counts})
         return
     most = max(
@@ -92,7 +93,7 @@ def _in_step(work: Work, vector: Index, vectors: int) -> int:
 
 
 def _plain_counts(
-    work: Work, vector: Index, vectors: int, lanes: int, rows: list[Index]
+    work: Work, vector: Index, vectors: int, lanes: int, rows: list[Index], hardware: Hardware
 ) -> Iterator[dict[Index, int]]:
     """With no sums to hold, unrolling only hides the latency of a loop, or transposes stores."""
     yield {vector: 1}
@@ -100,8 +101,12 @@ def _plain_counts(
     if work.main.repeats > 1 and size < 16:
         yield from ({vector: count} for count in sorted({min(4, vectors), min(8, vectors)}))
     for axis in rows if not work.serial or work.accumulates else ():
-        if any(operand.is_target and operand.access.step(axis) == 1 for operand in work.operands):
-            yield {vector: 1, axis: min(lanes, work.extents[axis])}
+        for target in (o for o in work.operands if o.is_target and o.access.step(axis) == 1):
+            # Loops follow a result, so the other half of a source's line would be needed too late.
+            is_far = target.access.size > budget(hardware.levels[-1]) and not work.serial
+            has_halves = hardware.vector.bytes < hardware.levels[0].alignment
+            count = min(vectors, 2) if is_far and has_halves else 1
+            yield {vector: count, axis: min(lanes, work.extents[axis])}
 
 
 def _row_counts(

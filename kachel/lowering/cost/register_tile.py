@@ -11,7 +11,7 @@ from kachel.dialect.kernel import Generic, Schedule
 from kachel.dsl.expr import Index
 from kachel.dsl.program import Role
 from kachel.hardware import Hardware
-from kachel.lowering.cost.machine import crowding, is_crowded
+from kachel.lowering.cost.machine import crowding, is_crowded, is_tangled
 from kachel.lowering.cost.operands import Access, Extents, Operand, span
 from kachel.lowering.cost.work import Part, Work
 
@@ -126,7 +126,7 @@ class _Body:
             loads += count * self.loads_for(operand)
             loads += 2 * max(0, self.gathered_rows(operand) - _ADDRESS_REGISTERS)
             if self.tile.vector in operand.axes:
-                streamed += count * unit.bytes / (3 if operand.has_window else 1)
+                streamed += count * unit.bytes * self.streaming(operand)
         loading, streaming = loads / unit.loads, 1.5 * streamed / levels[:2][-1].rate
         waits = (self.serial or self.part.repeats > 1) and not work.unrolled
         latency = unit.fma_latency * self.part.repeats * self.copies / self.results if waits else 0
@@ -153,6 +153,13 @@ class _Body:
             shared = sorted(count for count in self.inside.values() if count < self.copies)
             needed = self.results + sum(shared[:-1]) + 1 + (self.part.arithmetic > 1)
         return max(0, needed - self.hardware.vector.registers)
+
+    def streaming(self, operand: Operand) -> float:
+        """A factor on the bytes that an operand takes from beyond the nearest cache."""
+        if operand.has_window:
+            return 1 / 3
+        is_read_once = self.serial and operand.axes.issuperset(self.part.generic.axes)
+        return 1.3 if is_read_once and is_tangled(operand.access, self.counts, self.hardware) else 1
 
     def is_packed(self, operand: Operand) -> bool:
         return self.part is self.work.main and self.tile.reuses(operand, self.work)
