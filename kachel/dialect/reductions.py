@@ -52,7 +52,7 @@ def written_out(node: Node) -> Expr | None:
     if not (isinstance(node, Reduce) and node.type.is_float and node.condition is TRUE):
         return None
     counts = [known(axis.stop) or 0 for axis in node.axes]
-    has_loops = find(node.value, Reduce) or find(node.value, Block)
+    has_loops = any(find(node.value, kind) for kind in (Reduce, Block))
     is_short = all(count > 0 for count in counts) and math.prod(counts) <= _MOST_WRITTEN_OUT
     if has_loops or not is_short or _table_entries(node.value):
         return None

@@ -117,7 +117,7 @@ class _Chain:
         return result
 
     def tiled(self, tiles: list[TileSize], hardware: Hardware) -> Parallel | None:
-        """One loop for the chain, if it has halos and its buffers do not fit in the nearest cache."""
+        """One loop for the chain, if it has halos and its buffers overflow the nearest cache."""
         passed = sum(size_of(buffer) for group in self.groups[1:] for buffer in written(group))
         if len(self.groups) < 2 or passed <= budget(hardware.levels[0]):
             return None

@@ -12,35 +12,34 @@ _MOST_TERMS = 2048
 """Winograd's error grows with the root of the terms summed. Here it is 1e-5 of the largest."""
 _FEWEST_CHANNELS = 8
 """With fewer, the transforms cost more than they save, and planning them is wasted."""
+_CELLS = {(1, 1): (1, 1, 1), (3, 1): (6, 4, 2), (5, 1): (4, 2, 2), (3, 2): (4, 4, 2)}
+"""By an axis's taps and stride, largest first. The first is accurate only along a single axis."""
 
 
 def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
     """The sizes of Winograd's cells along the last two axes, and None for the direct sum."""
     depth, *taps = three_axes(layer.kernel)
-    steps = three_axes(layer.stride)[1:] + three_axes(layer.dilation)[1:]
-    suits = set(taps) in ({3}, {1, 3}) and set(steps) == {1}
+    strides, gaps = three_axes(layer.stride)[1:], three_axes(layer.dilation)[1:]
+    kinds = list(zip(taps, strides, strict=True))
+    has_both = any(min(steps) > 1 for steps in zip(strides, gaps, strict=True))
+    suits = _CELLS.keys() >= set(kinds) and max(taps) > 1 and not has_both
     if layer.algorithm == "winograd" and not suits:
         raise ValueError(
-            'algorithm="winograd" needs 3 taps or 1 on each of the last two axes, and no stride or '
-            f"dilation there, not kernel {layer.kernel}, stride {layer.stride} and dilation "
-            f"{layer.dilation}"
+            'algorithm="winograd" needs, on each of the last two axes, 1, 3 or 5 taps with no '
+            f"stride, or 3 with a stride of 2 and no dilation; not kernel {layer.kernel}, stride "
+            f"{layer.stride} and dilation {layer.dilation}"
         )
     has_cube = hardware.load(layer.hardware).cube is not None
-    pays = min(layer.channels, layer.outputs) >= _FEWEST_CHANNELS and not has_cube
+    pays = min(layer.channels, layer.outputs) >= _FEWEST_CHANNELS * max(strides) ** 2
     is_accurate = layer.channels * depth <= _MOST_TERMS
     if layer.algorithm == "direct" or not suits:
         return [None]
-    if layer.algorithm == "auto" and not (pays and is_accurate):
+    if layer.algorithm == "auto" and (has_cube or not (pays and is_accurate)):
         return [None]
-    # Along one axis alone, larger cells are accurate enough.
-    sides = (4, 2) if taps == [3, 3] else (6, 4)
-    extents = three_axes(output)[1:]
+    axes = list(zip(kinds, three_axes(output)[1:], gaps, strict=True))
     cells = [
-        tuple(
-            1 if n == 1 else 2 if extent <= 2 else side
-            for n, extent in zip(taps, extents, strict=True)
-        )
-        for side in sides
+        tuple(_CELLS[kind][-1 if extent <= 2 * gap else size] for kind, extent, gap in axes)
+        for size in ((0, 1) if 1 in taps else (1, 2))
     ]
     return [*[None] * (layer.algorithm == "auto"), *dict.fromkeys(cells)]
 
@@ -48,8 +47,13 @@ def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
 def fewest_cycles(layer: Layer, batch: int, output: Shape, cell: Shape | None) -> float:
     """The multiplications alone at the machine's peak. No plan can do better."""
     machine = hardware.load(layer.hardware)
-    axes = zip(three_axes(output), three_axes(layer.kernel), three_axes(cell or ()), strict=True)
-    products = math.prod(-(-extent // side) * (side + taps - 1) for extent, taps, side in axes)
+    shapes = map(three_axes, (output, layer.kernel, layer.stride, layer.dilation, cell or ()))
+    products = math.prod(
+        extent * taps
+        if side == 1
+        else -(-extent // (side * gap)) * gap * ((side - 1) * step + taps)
+        for extent, taps, step, gap, side in zip(*shapes, strict=True)
+    )
     element = layer.dtype.itemsize if cell is None and layer.dtype.name == "bfloat16" else 4
     peak = machine.cores * machine.vector.fma_units * machine.vector.bytes / element
     return batch * layer.groups * layer.outputs * layer.channels * products / peak

@@ -73,15 +73,17 @@ def test_winograd_agrees_with_the_reference(seed):
     rng = np.random.default_rng(seed)
     rank, dtype, last = 1 + seed % 3, list(TOLERANCES)[seed % 4], bool(seed // 3 % 2)
     groups, channels, outputs = rng.choice([1, 1, 3]), *rng.choice([1, 5, 16, 37], 2)
-    kernel = (rng.integers(1, 4), *[(3, 3), (3, 3), (1, 3), (3, 1)][rng.integers(4)])[-rank:]
-    kernel = (3,) if rank == 1 else kernel
-    spatial = 5 + rng.integers(0, [90, 24, 7][rank - 1], rank)
+    kinds = [(3, 1, 1), (3, 1, 1), (3, 2, 1), (3, 1, 2), (5, 1, 1), (3, 1, 3), (1, 1, 1)]
+    axes = [rng.integers(1, [4, 3, 3]), kinds[rng.integers(7)], kinds[seed % 7 % 6]]
+    axes[1:] = axes[1:] if rank == 1 else rng.permutation(axes[1:])
+    kernel, stride, dilation = zip(*axes[-rank:], strict=True)
+    spatial = 7 + rng.integers(0, [90, 24, 7][rank - 1], rank)
     image = (*spatial, groups * channels) if last else (groups * channels, *spatial)
     shapes = (rng.integers(1, 4), *image), (groups * outputs, channels, *kernel), groups * outputs
     x, weight, bias = normal(rng, *shapes, dtype=dtype)
     options = {
-        "stride": (rng.integers(1, 3), 1, 1)[-rank:],
-        "dilation": (rng.integers(1, 3), 1, 1)[-rank:],
+        "stride": stride,
+        "dilation": dilation,
         "padding": rng.integers(0, 4, (rank, 2)),
         "groups": groups,
         "activation": [None, "relu"][rng.integers(2)],
@@ -96,14 +98,23 @@ def test_winograd_agrees_with_the_reference(seed):
     assert_right(y, x, weight, bias, **options)
 
 
-def test_winograd_keeps_its_error_bound_with_the_most_channels_that_auto_allows(rng):
-    x, weight = normal(rng, (1, 2048, 16, 16), (16, 2048, 3, 3))
-    assert_right(ops.conv(x, weight, algorithm="winograd"), x, weight)
+@pytest.mark.parametrize(("kernel", "stride"), [((3, 3), 1), ((3, 3), 2), ((5, 5), 1), ((1, 5), 1)])
+def test_winograd_keeps_its_error_bound_with_the_most_channels_auto_allows(kernel, stride, rng):
+    x, weight = normal(rng, (1, 2048, 17, 17), (16, 2048, *kernel))
+    assert_right(ops.conv(x, weight, stride=stride, algorithm="winograd"), x, weight, stride=stride)
 
 
 @pytest.mark.parametrize("options", [{"stride": 2}, {"dilation": 2}])
+def test_winograd_with_a_step_keeps_nan_and_infinity_in_their_places(options, rng):
+    x, weight = normal(rng, (1, 8, 19, 18), (8, 8, 3, 3))
+    x[0, 1, 4, 6], x[0, 2, 13, 11] = np.nan, np.inf
+    y = ops.conv(x, weight, algorithm="winograd", **options)
+    np.testing.assert_allclose(y, ops.reference.conv(x, weight, **options), atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [{"stride": 3}, {"stride": 2, "dilation": 2}])
 def test_winograd_is_refused_where_it_does_not_apply(layer, options):
-    with pytest.raises(ValueError, match="no stride or dilation"):
+    with pytest.raises(ValueError, match="a stride of 2 and no dilation"):
         ops.conv(*layer, algorithm="winograd", **options)
 
 

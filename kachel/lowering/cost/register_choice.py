@@ -84,7 +84,7 @@ def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterato
 
 
 def _in_step(work: Work, vector: Index, vectors: int) -> int:
-    """A long chain of arithmetic fills a CPU's queues, unless several vectors go through together."""
+    """A long chain of arithmetic fills a CPU's queues, unless several vectors go in step."""
     size = sum(part.arithmetic for part in work.parts)
     is_map = not any(part.generic.serial or part.repeats > 1 for part in work.parts)
     is_dense = all(a.step(vector) in (0, 1) for operand in work.operands for a in operand.accesses)
