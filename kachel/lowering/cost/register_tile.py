@@ -19,6 +19,8 @@ LONGEST_SHUFFLED_STEP = 8
 """Up to this stride, a vector is loaded whole and shuffled rather than gathered."""
 
 _ADDRESS_REGISTERS = 8
+_SPILL_LATENCY = 8
+"""A sum that is kept in memory waits so long for its last value."""
 
 
 @dataclass(frozen=True)
@@ -116,10 +118,14 @@ class _Body:
         self.inside = {o: self.registers(o) for o in part.operands if o not in self.outside}
 
     def step_cycles(self) -> float:
-        """One step along the serial axes: the tightest limit, and a little of the others."""
+        """One step along the serial axes: the tightest limit, and a little of the others.
+
+        Loads and arithmetic get in each other's way when both are near their limits.
+        """
         work, unit, levels = self.work, self.hardware.vector, self.hardware.levels
         arithmetic = self.part.arithmetic * self.copies * (work.density if self.serial else 1)
-        loads, streamed = 4.0 * self.spills() * self.copies / self.results, 0.0
+        spills, repeats = self.spills(), self.copies / self.results
+        loads, streamed = 4.0 * spills * repeats, 0.0
         for operand, count in self.inside.items():
             if not self.is_packed(operand):
                 arithmetic += count * operand.arithmetic
@@ -129,9 +135,12 @@ class _Body:
                 streamed += count * unit.bytes * self.streaming(operand)
         loading, streaming = loads / unit.loads, 1.5 * streamed / levels[:2][-1].rate
         waits = (self.serial or self.part.repeats > 1) and not work.unrolled
-        latency = unit.fma_latency * self.part.repeats * self.copies / self.results if waits else 0
-        tightest = max(arithmetic / unit.fma_units, loading, streaming, latency)
-        return tightest + 0.06 * (loading + streaming) + 0.3
+        wait = unit.fma_latency + _SPILL_LATENCY * (spills > 0 and repeats == 1)
+        latency = wait * self.part.repeats * repeats if waits else 0
+        computing = arithmetic / unit.fma_units
+        crowded = 0.25 * max(0, min(loading, 1.1 * computing) - 0.75 * computing)
+        tightest = max(computing, loading, streaming, latency)
+        return tightest + crowded + 0.06 * (loading + streaming) + 0.3
 
     def cycles_once(self) -> float:
         """Before and after the serial loops. Each gathered row takes a check there."""
@@ -158,8 +167,11 @@ class _Body:
         """A factor on the bytes that an operand takes from beyond the nearest cache."""
         if operand.has_window:
             return 1 / 3
-        is_read_once = self.serial and operand.axes.issuperset(self.part.generic.axes)
-        return 1.3 if is_read_once and is_tangled(operand.access, self.counts, self.hardware) else 1
+        if not (self.serial and operand.axes.issuperset(self.part.generic.axes)):
+            return 1
+        access = operand.access  # It is read once, so it comes from as far as its size says.
+        is_lost = is_tangled(access, self.counts, self.hardware) or is_crowded(access, self.counts)
+        return 1.3 if is_lost else 1
 
     def is_packed(self, operand: Operand) -> bool:
         return self.part is self.work.main and self.tile.reuses(operand, self.work)

@@ -136,8 +136,18 @@ class Supplier:
         # Rows a power of two apart take up more of a cache than their own bytes.
         spacing = math.gcd((access.step(self.serial[-1]) or 1) * access.buffer.type.bytes, PAGE)
         if rows * max(length + nearest.alignment, spacing) <= nearest.capacity:
-            return factor, 0.03
+            return factor, max(0.03, self.line_stalls(access, box))
         return factor, 0.15 if rows * spacing < budget(home_level(self.hardware)) else 0.35
+
+    def line_stalls(self, access: Access, box: Extents) -> float:
+        """The share of time lost if each step takes a few scalars from a new line of a large box."""
+        nearest, unit = self.hardware.levels[0], self.hardware.vector
+        jump = access.stride(self.serial[-1]) * access.buffer.type.bytes
+        is_near = access.bytes(box) <= budget(nearest)
+        if is_near or jump < nearest.alignment or access.step(self.registers.vector):
+            return 0
+        step = math.prod(self.registers.counts.values()) / unit.fma_units
+        return min(0.35, 0.75 * nearest.alignment / home_level(self.hardware).rate / step)
 
     def copy_cycles(self, operand: Operand, box: Extents) -> float:
         access, innermost = operand.access, self.innermost[operand]
