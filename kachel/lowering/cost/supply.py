@@ -140,7 +140,7 @@ class Supplier:
         return factor, 0.15 if rows * spacing < budget(home_level(self.hardware)) else 0.35
 
     def line_stalls(self, access: Access, box: Extents) -> float:
-        """The share of time lost if each step takes a few scalars from a new line of a large box."""
+        """The share of time lost if each step takes its scalars from a new line of a large box."""
         nearest, unit = self.hardware.levels[0], self.hardware.vector
         jump = access.stride(self.serial[-1]) * access.buffer.type.bytes
         is_near = access.bytes(box) <= budget(nearest)
