@@ -92,7 +92,7 @@ class _Run:
             return False
         longer = [(*column, axis) for column in self.columns for axis in group[0].parallel]
         columns = list({c[-1]: c for c in longer if _are_rows(c, members)}.values())
-        if len({column[0] for column in columns}) < len(columns):
+        if not columns or len({column[0] for column in columns}) < len(columns):
             return False
         rows = trips(column[-1] for column in columns)
         fixed = [

@@ -1,18 +1,15 @@
 """The text of the stages: it parses back, and upstream agrees on what it means."""
 
-import ctypes
-import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-from mlir.execution_engine import ExecutionEngine
-from mlir.runtime import get_ranked_memref_descriptor
 
 import kachel
-from kachel.dialect.context import parse, run_passes
+from kachel.dialect.context import parse
 from kachel.dialect.reader import read
 from kachel.dialect.writer import write
+from tests.fuzz.other_ways import by_upstream_loops
 from tests.fuzz.trial import Trial
 from tests.language import examples
 from tests.language.harness import assert_matches, compiled, integers, normal
@@ -31,15 +28,6 @@ CASES = {
         {},
     ),
 }
-
-UPSTREAM = (
-    "convert-linalg-to-loops,expand-strided-metadata,lower-affine,convert-scf-to-cf,"
-    "func.func(llvm-request-c-wrappers),convert-to-llvm,reconcile-unrealized-casts"
-)
-PASSING_CHECK = """func.func private @kachel.check(
-    %holds: i1, %fault: index, %value: index, %start: index, %stop: index) -> i1 {
-  return %holds : i1
-}"""
 
 
 def test_the_smallest_op():
@@ -70,14 +58,9 @@ def test_reading_and_writing_change_nothing(seed, stage):
 def test_upstream_loops_give_the_same_result_from_the_linalg_stage(name):
     source, inputs, attributes = CASES[name]
     op = compiled(source)
-    text = op.ir(*inputs, **attributes, stage="linalg")
-    module = parse(re.sub(r"func.func private @kachel.check.*", PASSING_CHECK, text))
-    run_passes(module, UPSTREAM)
     expected = op(*inputs, **attributes)
     result = np.full_like(expected, np.nan)
-    descriptors = [get_ranked_memref_descriptor(array) for array in (*inputs, result)]
-    engine = ExecutionEngine(module, opt_level=0)
-    engine.invoke(op.name, *(ctypes.pointer(ctypes.pointer(each)) for each in descriptors))
+    by_upstream_loops(op, inputs, attributes, (result,))
     assert_matches(result, expected)
 
 

@@ -1,4 +1,4 @@
-"""Try random programs: `python -m tests.fuzz FIRST_SEED COUNT [SECONDS]`.
+"""Try random programs: `python -m tests.fuzz FIRST_SEED COUNT [SECONDS] [--arm]`.
 
 Each runs in a child process, so that a stray access or a hang costs only that one.
 """
@@ -28,7 +28,7 @@ def passes(seed):
     faulthandler.register(signal.SIGALRM, chain=True)
     signal.alarm(MOST_SECONDS)
     try:
-        Trial(seed).run()
+        (Trial.run_on_arm if "--arm" in sys.argv else Trial.run)(Trial(seed))
     except Exception:
         print(traceback.format_exc(limit=-4), flush=True)
         os._exit(1)
@@ -45,4 +45,4 @@ def main(first, count, seconds=10**9):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(*(int(word) for word in sys.argv[1:] if word != "--arm")))

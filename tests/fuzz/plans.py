@@ -14,7 +14,6 @@ THRESHOLDS = {
     "FORK_CYCLES": [0],
     "_OPERATIONS_WORTH_SHARING": [0, -(10**9)],
     "_LEAST_BYTES": [0],
-    "_LEAST_BUFFERS": [0, 0, 1],
     "_WIDEST_HALO": [100],
     "_ROWS_A_CORE": [0, 8],
     "_LEAST_POINTS": [0],

@@ -1,12 +1,16 @@
 """One random program, on random arguments and a random machine, against the reference."""
 
 import random
+import re
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 
 import kachel
+from kachel import hardware
 from kachel.dsl.types import Type
+from tests.fuzz.other_ways import by_upstream_loops, on_emulated_arm, suits_upstream
 from tests.fuzz.plans import erratic_planner, random_hardware
 from tests.fuzz.programs import random_program
 from tests.language.harness import dirty_workspace, fenced
@@ -47,6 +51,7 @@ class Trial:
         share = chooser.choice([0, 0, 0.6])
         self.bound = [name for name in self.arrays if chooser.random() < share]
         self.is_erratic = chooser.random() < 0.7
+        self.asks_upstream = chooser.random() < 0.3
 
     def __str__(self):
         machine = self.hardware
@@ -68,8 +73,28 @@ class Trial:
         with planner, dirty_workspace():
             if expected is None:
                 self.expect_fault(op, arguments)
-            else:
-                self.expect(op, arguments, expected)
+                return
+            self.expect(op, arguments, expected)
+            if self.asks_upstream and not self.bound and suits_upstream(op.ir(**arguments)):
+                self.expect_from(by_upstream_loops, op, expected)
+
+    def run_on_arm(self):
+        """With fixed sizes. A program that raises is passed over."""
+        source = re.sub(r"dynamic .*", "pass", self.program.source)
+        neon = hardware.load("neon")
+        machine = replace(self.hardware, isa=neon.isa, vector=neon.vector)
+        op = kachel.compile(source, hardware=machine)
+        try:
+            expected = _tuple(op.reference(**self.arrays, **self.program.attributes))
+        except FAULTS:
+            return
+        with erratic_planner(random.Random(self.seed)) if self.is_erratic else nullcontext():
+            self.expect_from(on_emulated_arm, op, expected)
+
+    def expect_from(self, way, op, expected):
+        outs = tuple(np.full_like(np.asarray(array), 55, order="C") for array in expected)
+        way(op, tuple(self.arrays.values()), self.program.attributes, outs)
+        _compare(op, outs, expected)
 
     def expect_fault(self, op, arguments):
         try:
@@ -89,8 +114,12 @@ class Trial:
             for out in outs:
                 out[...] = 55
             op(**arguments, out=outs if len(outs) > 1 else outs[0])
-            for name, got, wanted in zip(names, outs, expected, strict=True):
-                np.testing.assert_array_equal(_plain(got), _plain(wanted), err_msg=name)
+            _compare(op, outs, expected)
+
+
+def _compare(op, outs, expected):
+    for name, got, wanted in zip(op.definition.output_names, outs, expected, strict=True):
+        np.testing.assert_array_equal(_plain(got), _plain(wanted), err_msg=name)
 
 
 def _plain(array):
