@@ -17,13 +17,13 @@ from contextlib import contextmanager
 
 from kachel.dialect.access import determined
 from kachel.dialect.elements import Elements, subscript_bounds
+from kachel.dialect.hoisting import hoisted
 from kachel.dialect.kernel import (
     Alloc,
     Generic,
     Kind,
     Load,
     Store,
-    always_evaluated,
     loops,
     pointwise,
 )
@@ -48,7 +48,7 @@ from kachel.dsl.expr import (
     map_operands,
     within,
 )
-from kachel.dsl.nodes import Node, find, names_in, rewrite
+from kachel.dsl.nodes import Node, find, rewrite
 from kachel.dsl.program import (
     Assign,
     Block,
@@ -66,6 +66,8 @@ from kachel.dsl.program import (
 
 _MOST_INNER_RESULTS = 1 << 26
 """A reduction inside another gets a buffer up to this size, which later shrinks to a few rows."""
+_MOST_UNSHRUNK = 1 << 22
+"""Likewise, if the outer one has a single result, and so no rows."""
 
 
 def _is_empty(axes: tuple[Index, ...]) -> bool:
@@ -114,7 +116,7 @@ class Emitter:
             self.where = getattr(statement, "where", None) or self.where
             if isinstance(statement, Require):
                 fault = Fault(ValueError, statement.where, statement.message)
-                test = self.elements.check(self.value(self.hoist(statement.test, (), ())), fault)
+                test = self.elements.check(self.value(self.hoist(statement.test)), fault)
                 self.out.append(If(test, self.block(body[position + 1 :])))
                 break
             if widened := round_once(statement, self.elements.fresh, self.where, self.in_parallel):
@@ -130,7 +132,7 @@ class Emitter:
             case Assign() if not _is_empty(statement.axes):
                 self.assign(statement, Kind.ORDERED)
             case If(test, then, otherwise):
-                test = self.value(self.hoist(test, (), ()))
+                test = self.value(self.hoist(test))
                 if isinstance(test, Const):
                     self.out += self.block(then if test.value else otherwise)
                 else:
@@ -160,7 +162,7 @@ class Emitter:
             self.out.append(Alloc(target))
         axes = tuple(Index(self.elements.fresh(f"d{n}"), e) for n, e in enumerate(target.shape))
         if not _is_empty(axes):
-            store = Store(target, axes, cast(self.value(self.hoist(fill, (), ())), target.type))
+            store = Store(target, axes, cast(self.value(self.hoist(fill)), target.type))
             line = self.where.line
             self.out += loops(axes, (store,)) if self.nested else [pointwise(axes, store, line)]
 
@@ -172,9 +174,8 @@ class Emitter:
             return
         parallel = determined(statement.target.subscripts, axes)
         if statement.condition is TRUE:
-            forbidden = [axis for axis in axes if axis not in parallel]
-            changing = [statement.target.buffer] if forbidden else []
-            value = self.hoist(statement.value, axes, (*forbidden, *changing))
+            repeating = tuple(axis for axis in axes if axis not in parallel)
+            value = self.hoist(statement.value, axes, repeating, statement.target.buffer)
             statement = statement.but(value=value)
         indices = tuple(map(self.index, axes))
         with self.scope(nested=bool(axes)) as body:
@@ -210,17 +211,20 @@ class Emitter:
 
     # Expressions
 
-    def hoist(self, value: Expr, axes: tuple[Index, ...], forbidden: tuple[Node, ...]) -> Expr:
-        """Compute ahead, into buffers over `axes`, the reductions that use nothing `forbidden`."""
+    def hoist(
+        self,
+        value: Expr,
+        axes: tuple[Index, ...] = (),
+        serial: tuple[Index, ...] = (),
+        target: Buffer | None = None,
+    ) -> Expr:
+        """Compute reductions ahead, into buffers over `axes`. The rest is as for `hoisted`."""
         results: dict[Node, Expr] = {}
-        for part in [] if self.nested else always_evaluated(value, (Reduce, Block)):
-            if not isinstance(part, Reduce) or not part.names.isdisjoint(forbidden):
-                continue
-            if names_in([axis.stop for axis in part.axes]).isdisjoint(axes):
-                # It must raise nothing if the statement has no points.
-                runs = all_of(apply("lt", ZERO, a.stop) for a in axes if a not in part.names)
-                needed = part.but(condition=cond(runs, part.condition, FALSE))
-                results[part] = self.reduce(needed, tuple(a for a in axes if a in part.names))
+        for part, boxed in () if self.nested else hoisted(value, axes, serial, target):
+            # It must raise nothing if the statement has no points.
+            runs = all_of(apply("lt", ZERO, a.stop) for a in axes if a not in part.names)
+            needed = boxed.but(condition=cond(runs, boxed.condition, FALSE))
+            results[part] = self.reduce(needed, tuple(a for a in axes if a in part.names))
         return rewrite(value, results.get) if results else value
 
     def reduce(self, node: Reduce, axes: tuple[Index, ...]) -> Expr:
@@ -229,8 +233,9 @@ class Emitter:
         every = (*axes, *node.axes)
         is_box = all(axis.stop.names.isdisjoint(every) for axis in every)
         points = math.prod(span_of(axis.stop)[1] for axis in every)
-        if axes and is_box and node.condition is TRUE and points <= _MOST_INNER_RESULTS:
-            node = node.but(value=self.hoist(node.value, every, ()))
+        most = _MOST_INNER_RESULTS if axes else _MOST_UNSHRUNK
+        if is_box and node.condition is TRUE and points <= most:
+            node = node.but(value=self.hoist(node.value, every))
         if node.op.startswith("arg"):
             return find_position(node, lambda part: self.reduce(part, axes))
         for axis in axes:

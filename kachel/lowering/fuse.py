@@ -17,9 +17,11 @@ from kachel.dialect.kernel import (
 from kachel.dsl.expr import Expr, Index, maximum
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Body, Buffer, For, If, Statement
+from kachel.lowering.estimate import trips
 from kachel.lowering.once import constant_buffers
 
 _MOST_MEMBERS = 48
+_MUCH = 32
 
 
 def fuse(kernel: Kernel) -> Kernel:
@@ -50,6 +52,7 @@ def _block(body: Body, constant: frozenset[Buffer]) -> Body:
         elif (
             group
             and _suits(statement, group[-1], constant)
+            and not (_is_contraction(statement) and any(map(_is_contraction, group)))
             and (member := _as_member(statement, group))
         ):
             group.append(member)
@@ -65,6 +68,13 @@ def _suits(producer: Generic, consumer: Generic, constant: frozenset[Buffer]) ->
     if written([producer]).issubset(constant) != written([consumer]).issubset(constant):
         return False
     return not any(find(branch, For) for branch in find([producer, consumer], If))
+
+
+def _is_contraction(generic: Generic) -> bool:
+    """Only one member of a group has its operands packed, so two of these stay apart."""
+    factors = [e for e in find(generic.body, Load) if not e.names.isdisjoint(generic.serial)]
+    reuses = [trips(a for a in generic.parallel if a not in e.names) for e in factors]
+    return trips(generic.serial) >= _MUCH and sum(reuse >= _MUCH for reuse in reuses) > 1
 
 
 def accumulates_in_place(generic: Generic) -> bool:

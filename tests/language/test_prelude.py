@@ -1,4 +1,4 @@
-"""The f32 maths functions keep to their documented errors."""
+"""The maths functions keep to their documented errors."""
 
 import math
 
@@ -60,3 +60,30 @@ def test_scalar_and_vector_code_give_the_same_bits():
                 i += 1
     """)
     assert_matches(*op(sample()[::97].copy()), exact=True)
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="needs a wider float to judge by")
+@pytest.mark.parametrize(("name", "most_ulps"), [("exp", 1.1), ("log", 1.1), ("tanh", 2.6)])
+def test_error_in_f64(name, most_ulps, rng):
+    every_size = rng.integers(0, 0x7FF << 52, 50_000).view(np.float64)
+    edges = [5e-324, 1.7976931348623157e308, 709.78, 709.79, 745.1, 745.2]
+    x = np.concatenate([SPECIALS, edges, every_size, rng.uniform(0, [[2], [750]], (2, 10**5)).flat])
+    x = np.concatenate([x, -x])
+    got = compiled(source_of(name).replace("f32", "f64"))(x)
+    with np.errstate(all="ignore"):
+        exact = FUNCTIONS[name][0](x.astype(np.longdouble))
+        rounded = exact.astype(np.float64)
+    is_special = ~np.isfinite(rounded) | (rounded == 0)
+    assert_matches(got[is_special], rounded[is_special], exact=True)
+    ulp = np.longdouble(2) ** np.maximum(np.frexp(exact[~is_special])[1] - 53, -1074)
+    assert (np.abs(got[~is_special] - exact[~is_special]) / ulp).max() <= most_ulps
+
+
+def test_a_power_is_that_of_f64_rounded(rng):
+    values = [0, 1e-45, 0.5, 1, 1.0000001, 2, 3, 2.5, 2**23 + 1, 2**24, 3e38, np.inf, np.nan]
+    values = np.float32([*values, *rng.uniform(0, 9, 100)])
+    a, b = (grid.ravel() for grid in np.meshgrid(*[np.concatenate([values, -values])] * 2))
+    op = compiled("op power(a: f32[N], b: f32[N]) -> (y: f32[N]): y[i] = a[i] ** b[i]")
+    with np.errstate(all="ignore"):
+        expected = np.float32(np.float64(a) ** np.float64(b))
+    assert_matches(op(a, b), expected, exact=True)

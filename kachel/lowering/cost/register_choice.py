@@ -85,11 +85,15 @@ def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterato
 
 def _in_step(work: Work, vector: Index, vectors: int) -> int:
     """A long chain of arithmetic fills a CPU's queues, unless several vectors go in step."""
-    size = sum(part.arithmetic for part in work.parts)
-    is_map = not any(part.generic.serial or part.repeats > 1 for part in work.parts)
-    is_dense = all(a.step(vector) in (0, 1) for operand in work.operands for a in operand.accesses)
+    parts = [work.main] if work.serial else work.parts
+    size = sum(part.arithmetic for part in parts)
+    is_plain = all(part.repeats == 1 for part in work.parts) and (
+        work.accumulates or not work.serial
+    )
+    operands = (operand for part in parts for operand in part.operands)
+    is_dense = all(a.step(vector) in (0, 1) for operand in operands for a in operand.accesses)
     counts = (count for count in (4, 2) if count <= vectors and count * size <= _MOST_ARITHMETIC)
-    return next(counts, 1) if is_map and is_dense and size >= _LONG_CHAIN else 1
+    return next(counts, 1) if is_plain and is_dense and size >= _LONG_CHAIN else 1
 
 
 def _plain_counts(

@@ -14,6 +14,7 @@ from kachel.dsl.types import Type
 from kachel.hardware import Isa
 
 IN_PRELUDE = frozenset({"exp", "log", "sin", "cos", "tanh", "erf"})
+_INLINED = {Type.F32: IN_PRELUDE | {"pow"}, Type.F64: {"exp", "log", "tanh"}}
 
 
 def refined(node: Apply, isa: Isa) -> Expr | None:
@@ -27,8 +28,8 @@ def refined(node: Apply, isa: Isa) -> Expr | None:
         return _converted(value, node.type)
     if not node.type.is_float:
         return None
-    if op in IN_PRELUDE and node.type is Type.F32:
-        return _call(f"{op}_f32", value)
+    if op in _INLINED.get(node.type, ()):
+        return _call(f"{op}_{node.type}", *node.args)
     if op in ("min", "max"):
         return _extreme(op, *node.args)
     return None
@@ -40,13 +41,13 @@ def _prelude() -> Module:
 
 
 @cache
-def _function(name: str, argument: Param) -> Expr:
-    return _prelude().function(name, argument)
+def _function(name: str, *arguments: Param) -> Expr:
+    return _prelude().function(name, *arguments)
 
 
-def _call(name: str, value: Expr) -> Expr:
-    argument = Param("argument", value.type)
-    return substitute(_function(name, argument), {argument: value})
+def _call(name: str, *values: Expr) -> Expr:
+    arguments = {Param(f"argument{n}", value.type): value for n, value in enumerate(values)}
+    return substitute(_function(name, *arguments), arguments)
 
 
 def _extreme(op: str, left: Expr, right: Expr) -> Expr:

@@ -4,7 +4,20 @@ from __future__ import annotations
 
 from kachel.dialect.kernel import Load, Prefetch, Store
 from kachel.dsl import bounds
-from kachel.dsl.expr import Expr, Index, factors_of, index, known, linear, product, terms_of
+from kachel.dsl.expr import (
+    Apply,
+    Const,
+    Expr,
+    Index,
+    Sum,
+    factors_of,
+    index,
+    known,
+    linear,
+    product,
+    terms_of,
+    value_of,
+)
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Buffer
 from kachel.dsl.types import Type
@@ -76,8 +89,11 @@ class Memory:
             return self.contiguous(buffer, at, where.lanes, self.values.mask(loading))
         count = known(loading.count) if loading.count else None
         is_ragged = loading.mask and loading.mask.lanes
-        if step and abs(step) <= LONGEST_SHUFFLED_STEP and count and not is_ragged:
-            return self.shuffled(buffer, base, range(0, count * step, step), where, loading.mask)
+        pattern = node.indices[0] - base
+        if count and not is_ragged and pattern.names == {where.lane} and _is_plain(pattern):
+            wanted = [int(value_of(pattern, {where.lane: lane})) for lane in range(count)]
+            if max(wanted) - min(wanted) <= LONGEST_SHUFFLED_STEP * (count - 1):
+                return self.shuffled(buffer, base, wanted, where, loading.mask)
         return self.gathered(node, where)
 
     def contiguous(self, buffer: Buffer, at: Value, lanes: int, mask: Value | None) -> Value:
@@ -92,7 +108,7 @@ class Memory:
         return builder.emit(text, buffer.type, lanes, self.uses(buffer, at, mask))
 
     def shuffled(
-        self, buffer: Buffer, base: Expr, wanted: range, where: Active, mask: Value | None
+        self, buffer: Buffer, base: Expr, wanted: list[int], where: Active, mask: Value | None
     ) -> Value:
         """Load everything from the first element wanted to the last, and pick."""
         lanes, builder, low, high = where.lanes, self.builder, min(wanted), max(wanted)
@@ -143,6 +159,15 @@ def _scale_of(term: Expr, lane: Index) -> Expr | None:
         return None
     factors.remove(lane)
     return product(factors)
+
+
+def _is_plain(offset: Expr) -> bool:
+    """Whether it can be computed here and now."""
+    return all(
+        isinstance(part, Const | Index | Sum)
+        or (isinstance(part, Apply) and part.op in ("floordiv", "mod", "min", "max"))
+        for part in find(offset, Expr)
+    )
 
 
 def _is_inside(node: Load) -> bool:

@@ -30,6 +30,7 @@ from kachel.dialect.kernel import (
 from kachel.dsl.expr import ONE, TRUE, Const, Expr, Index, apply, identity_of, index, known, minimum
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Body, Buffer, For, If, Statement
+from kachel.lowering.vector.interior import with_interior
 from kachel.lowering.vector.lanes import Across, Lanes, Origin
 from kachel.lowering.vector.tails import cover, when
 
@@ -123,9 +124,10 @@ class _Group:
             return tuple(self.nest(axes[1:], self.spread(axis, start, length, points), inside))
 
         lanes = self.lanes if axis is self.vector else 1
-        return iter(
-            cover(axis.stop, self.steps[axis], lanes, piece, partial(self.fresh, axis.label))
-        )
+        body = cover(axis.stop, self.steps[axis], lanes, piece, partial(self.fresh, axis.label))
+        if lanes > 1 and body and isinstance(body[0], For):
+            body = (with_interior(body[0], self.lane), *body[1:])
+        return iter(body)
 
     def spread(self, axis: Index, start: Expr, length: Expr, points: Points) -> Points:
         """The points of a tile. Where their order is free, it keeps the fewest values alive."""
