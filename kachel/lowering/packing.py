@@ -74,7 +74,7 @@ def pack(
         positions.append(linear(coordinate.items()) - part.start)
         moves.update(placing(coordinate, part.start + axes[-1]))
     value = substitute(operand.value, moves)
-    *shape, last = (maximum(hull(axis.stop, loops)[1], 0) for axis in axes)
+    *shape, last = (maximum(hull(a.stop, loops)[1] if loops else a.stop, 0) for a in axes)
     outer = tuple(loop // loop.step for loop in loops)
     counts = tuple(maximum(loop.count, 0) for loop in loops)
     if has_panels(operand, tiling.work, registers):

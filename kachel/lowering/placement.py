@@ -50,9 +50,7 @@ def place_buffers(kernel: Kernel, hardware: Hardware) -> Kernel:
     def placed(node: Node) -> Node | None:
         if not (isinstance(node, Buffer) and node.role == "local" and node.shape):
             return None
-        shape = node.shape
-        if node.level == REGISTERS or not is_on_heap(node):
-            shape = tuple(map(_padded, shape))
+        shape = node.shape if is_on_heap(node) else tuple(map(_padded, node.shape))
         buffer = node.but(shape=shape, level=node.level or levels.get(node.name))
         return buffer.but(strides=strides_of(buffer))
 

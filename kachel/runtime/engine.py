@@ -17,15 +17,18 @@ from mlir.execution_engine import ExecutionEngine
 
 from kachel.hardware import Hardware
 from kachel.runtime.dlpack import capsule_pointer
-from kachel.runtime.linker import llvm_folder
+from kachel.runtime.linker import llvm_folder, set_options
 
 OPT_LEVEL = 2
+LLVM_OPTIONS = ("-disable-vector-combine",)
+"""In LLVM 22 that pass aborts the process on some shuffles that take one lane of a select."""
 
 
 class Engine:
     """Owns machine code: an address is good for as long as its engine lives."""
 
     def __init__(self, module: Any, opt_level: int | None = None) -> None:
+        set_options(*LLVM_OPTIONS)
         self._engine = ExecutionEngine(module, OPT_LEVEL if opt_level is None else opt_level)
 
     def address(self, name: str) -> int:
@@ -92,7 +95,7 @@ def object_file(module: Any, hardware: Hardware) -> bytes:
 def _compiled(module: Any, triple: str, *options: str) -> bytes:
     from mlir.dialects.llvm import translate_module_to_llvmir
 
-    common = f"-O{OPT_LEVEL}", f"-mtriple={triple}"
+    common = f"-O{OPT_LEVEL}", f"-mtriple={triple}", *LLVM_OPTIONS
     text = translate_module_to_llvmir(module.operation).encode()
     return _run_tool("llc", [*common, *options], _run_tool("opt", common, text))
 

@@ -42,6 +42,13 @@ def llvm_folder() -> Path:
 
 
 @cache
+def set_options(*options: str) -> None:
+    """Those of LLVM's tools, for all that this process compiles from now on."""
+    words = [word.encode() for word in ("kachel", *options)]
+    _llvm().LLVMParseCommandLineOptions(len(words), (ctypes.c_char_p * len(words))(*words), b"")
+
+
+@cache
 def _llvm() -> ctypes.PyDLL:
     """It keeps the GIL, so no thread forks while another is inside."""
     suffix = "dylib" if platform.system() == "Darwin" else "so"

@@ -15,7 +15,7 @@ import numpy as np
 import kachel
 from tests.fuzz.trial import Trial
 
-MOST_SECONDS = 20
+MOST_SECONDS = 120
 
 
 def passes(seed):

@@ -32,7 +32,8 @@ def middle(a, b, c):
 
 class Expressions:
     def __init__(self, random):
-        self.random, self.numbers = random, count()
+        self.random = random
+        self.numbers = (n for n in count() if n not in (8, 16, 32, 64))  # `i8` is a type.
         self.sizes = {name: random.choice(SIZES) for name in "ABCD"}
         self.sizes["E"] = random.choice([2, 3, 5])
         self.inputs = []

@@ -54,6 +54,7 @@ def by_upstream_loops(op, inputs, attributes, outs):
     """MLIR's own lowering of the `linalg` stage. It raises no fault."""
     arguments = attributes | {"out": outs if len(outs) > 1 else outs[0]}
     text = op.ir(*inputs, **arguments, stage="linalg")
+    text = text.replace("memref.alloca", "memref.alloc")  # In a loop, they would fill the stack.
     module = parse(re.sub(r"func.func private @kachel.check.*", PASSING_CHECK, text))
     run_passes(module, UPSTREAM)
     arrays = (x.view("i1") if x.dtype.char in "?B" else x for x in (*inputs, *outs))

@@ -75,7 +75,8 @@ class Trial:
                 self.expect_fault(op, arguments)
                 return
             self.expect(op, arguments, expected)
-            if self.asks_upstream and not self.bound and suits_upstream(op.ir(**arguments)):
+            is_plain = not self.bound and all(np.size(x) for x in expected)
+            if self.asks_upstream and is_plain and suits_upstream(op.ir(**arguments)):
                 self.expect_from(by_upstream_loops, op, expected)
 
     def run_on_arm(self):

@@ -211,3 +211,36 @@ def test_products_of_short_integers_are_paired_and_exact(type, columns):
     op = compiled(source, "avx2")
     assert "kachel.dot.i16" in op.ir(x, w)
     np.testing.assert_array_equal(op(x, w), np.maximum(x.astype("i4") @ w.astype("i4"), 0))
+
+
+@pytest.mark.parametrize(
+    "element", ["x[min(max(i + s - 1, 0), N - 1)]", "x[(i + s - 1) % N]", "(x[N - i - s] ?? 5)"]
+)
+@pytest.mark.parametrize("prefix", ["pass", "dynamic N"])
+def test_the_inside_of_an_axis_needs_no_gather(element, prefix):
+    total = " + ".join(element.replace(" s", f" {s}") for s in range(3))
+    op = compiled(f"op f(x: f32[N]) -> (y: f32[N]):\n    {prefix}\n    y[i] = {total}", "avx2")
+    x = normal(203)
+    op.check(x)
+    inside = op.ir(x, stage="vector").partition("scf.if")[2].partition("} else {")[0]
+    assert "vector.load" in inside
+    assert "gather" not in inside
+
+
+@pytest.mark.parametrize(
+    ("statement", "is_tiled"),
+    [
+        ("y[i, j] = sum(a[i, k] * b[k, j] for k in N) if j <= i else -inf", True),
+        ("y[i, j] = sum(a[i, k] * b[k, j] for k in N) if a[i, j] > 0 else 0", True),
+        ("y[i, j] = sum(a[i, k] * b[k, j] for k in range(i + 1))", True),
+        ("y[(i + j) // 2, j // 2] += sum(a[i, k] * b[k, j] for k in N) for i in N, j in N", True),
+        ("y[i, j] = sum(a[i, k] * b[k, j] for k in N) if i == j else 0", False),
+        ("y[i, j] = sum(a[i, k] * b[k, j - 1] for k in N) if j > 0 else 0", False),
+        ("y[i // 2, j] += sum(a[i, k] * y[k, j] for k in N) for i in N, j in N", False),
+    ],
+)
+def test_a_contraction_is_computed_ahead_where_that_is_safe_and_pays(statement, is_tiled):
+    op = compiled(f"op f(a: f32[N, N], b: f32[N, N]) -> (y: f32[N, N] = 1): {statement}")
+    a, b = normal(37, 37) / 9, normal(37, 37, seed=1)
+    op.check(a, b)
+    assert ("scf.for" not in op.ir(a, b, stage="tile")) == is_tiled

@@ -253,3 +253,18 @@ def test_a_threaded_scatter_may_read_a_table():
         y[ids[p]] += v[p] + shifts[p % 3] for p in P
     """
     compiled(source, TWO_CORES).check(normal(100_000), integers(0, 90_000, 100_000))
+
+
+def test_an_axis_whose_length_is_data_may_be_packed_and_summed_in_registers():
+    source = """
+    op f(x: f32[K, N], w: f32[K], n: i64) -> (y: f32[N, 4]):
+        dynamic K, N
+        y[i, j] = sum((x[k, 3 * i + j - 1] ?? 0) * w[k] for k in K) for j in n, i in N
+        y[j, i] += sum(f32(i + j) for k in 0 * K) for j in n, r in 24, i in 2
+    """
+    compiled(source, TWO_CORES).check(normal(33, 17), normal(33), 3)
+
+
+def test_llvm_survives_a_tail_of_one_lane():
+    source = "op f(x: f32[N], k: i32) -> (y: u8[N]): y[i] = i32(x[i]) + k"
+    compiled(source, "neon").check(normal(5) * 9, 20)

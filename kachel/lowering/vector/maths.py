@@ -57,10 +57,10 @@ def _extreme(op: str, left: Expr, right: Expr) -> Expr:
     best = cond(apply("lt", *((left, right) if op == "min" else (right, left))), left, right)
     if isinstance(left, Const) and not math.isnan(left.value):
         return best
-    # All ones are a NaN. A second choice would keep LLVM from using the CPU's own max or min.
+    # LLVM would merge a second choice with the first, and then not use the CPU's own max or min.
     word = Type.I32 if left.type is Type.F32 else Type.I64
-    ones = native("arith.extsi", apply("ne", left, left), type=word)
-    return _bits(apply("or", _bits(best, word), ones), left.type)
+    mask = native("arith.extsi", apply("ne", left, left), type=word)
+    return apply("sub", best, _bits(apply("and", _bits(left, word), mask), left.type))
 
 
 def _converted(value: Expr, to: Type) -> Expr | None:
