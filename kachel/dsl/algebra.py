@@ -30,6 +30,8 @@ def index_arithmetic(op: str, left: e.Expr, right: e.Expr) -> e.Expr | None:
     match op:
         case "floordiv" | "mod" if isinstance(right, e.Const) and right.value > 0:
             return _divide(op, left, int(right.value))
+        case "mod" if -right.interval[0] <= left.interval[0] < 0 and bounds.is_exact(left + right):
+            return (left + right) % right  # A remainder of naturals is one instruction.
         case "min" | "max":
             for low, high in ((left, right), (right, left)):
                 if bounds.at_most(low, high):

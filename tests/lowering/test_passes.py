@@ -236,7 +236,7 @@ def test_the_inside_of_an_axis_needs_no_gather(element, prefix):
         ("y[(i + j) // 2, j // 2] += sum(a[i, k] * b[k, j] for k in N) for i in N, j in N", True),
         ("y[i, j] = sum(a[i, k] * b[k, j] for k in N) if i == j else 0", False),
         ("y[i, j] = sum(a[i, k] * b[k, j - 1] for k in N) if j > 0 else 0", False),
-        ("y[i // 2, j] += sum(a[i, k] * y[k, j] for k in N) for i in N, j in N", False),
+        ("y[i // 2, j] += sum(a[i, k] * y[i // 2, j] for k in N) for i in N", False),
     ],
 )
 def test_a_contraction_is_computed_ahead_where_that_is_safe_and_pays(statement, is_tiled):

@@ -11,7 +11,7 @@ from kachel.dialect.access import affine
 from kachel.dialect.kernel import Check, Load, address
 from kachel.dialect.operations import DOTS
 from kachel.dsl.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, linear
-from kachel.dsl.nodes import find, substitute
+from kachel.dsl.nodes import Node, find, substitute, transform
 from kachel.dsl.program import Buffer
 from kachel.dsl.types import Type
 from kachel.lowering.estimate import Sizes, size_of, typical
@@ -21,6 +21,7 @@ Extents = Mapping[Index, int]
 Coordinate = dict[Index, int]
 """An axis by itself, or a window: a sum of multiples of axes, such as `2 * i + r`."""
 
+_LONG_AXIS = 32
 _COSTS = {"div": 6, "sqrt": 6, "floordiv": 8, "mod": 8, "min": 2, "max": 2, "pow": 200}
 _COSTS[DOTS[Type.I32]] = 2
 _COSTS |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "erf"), 16)
@@ -31,6 +32,26 @@ def instructions(value: Expr) -> int:
     if isinstance(value, Apply):
         return _COSTS.get(value.op, 1)
     return int(isinstance(value, Cond | Sum | Check))
+
+
+def _away_from_edges(offset: Expr, axes: tuple[Index, ...], sizes: Sizes) -> Expr:
+    """Without the clamps and wraps that only the ends of a long axis meet."""
+
+    def inside(node: Node) -> Node | None:
+        if not (isinstance(node, Apply) and node.op in ("min", "max", "mod")):
+            return None
+        moving = [arg for arg in node.args if not arg.names.isdisjoint(axes)]
+        if (
+            node.type is not Type.INDEX
+            or len(moving) != 1
+            or (form := affine(moving[0], axes)).irregular
+        ):
+            return None
+        reach = max(typical(axis.stop, sizes) for axis in form.steps)
+        wraps_often = node.op == "mod" and 2 * typical(node.args[1], sizes) < reach
+        return None if wraps_often or reach < _LONG_AXIS else moving[0]
+
+    return transform(offset, inside) if affine(offset, axes).irregular else offset
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +66,7 @@ class Access:
 
     @classmethod
     def of(cls, element: Load, axes: tuple[Index, ...], sizes: Sizes) -> Access:
-        form = affine(address(element), axes)
+        form = affine(_away_from_edges(address(element), axes, sizes), axes)
         steps: dict[Index, int | None] = dict(form.steps)
         for term, factor in form.irregular:
             factors = factors_of(term)
