@@ -104,6 +104,10 @@ class Update:
         whole = Generic(axes, (Kind.PARALLEL,) * len(axes), body, self.generic.line)
         return tuple(_without_masks(whole))
 
+    def statements(self, point: Expr, row: Expr | None = None) -> Body:
+        """The work of one point, at any values of the parallel axes."""
+        return self._body(point, row, None)
+
     def run(self, start: Expr, length: Expr, row: Expr) -> Generic:
         """The work of consecutive points that all hit one row, which can stay in registers."""
         step, axes = self.index("point", length), self.generic.parallel
