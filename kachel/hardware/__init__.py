@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kachel.hardware.description import (
     Cube,
+    Gpu,
     Hardware,
     HardwareError,
     Holds,
@@ -23,6 +24,7 @@ from kachel.hardware.table import suggestion
 
 __all__ = [
     "Cube",
+    "Gpu",
     "Hardware",
     "HardwareError",
     "Holds",
@@ -82,6 +84,5 @@ def for_host(hardware: Hardware) -> Hardware:
     Features alone select instructions, and each description lists all that its features imply.
     """
     wanted, present = hardware.isa, host().isa
-    if wanted.arch == present.arch and set(wanted.features) <= set(present.features):
-        return hardware
-    return replace(hardware, isa=present)
+    is_present = wanted.arch == present.arch and set(wanted.features) <= set(present.features)
+    return hardware if is_present or hardware.gpu else replace(hardware, isa=present)

@@ -87,6 +87,10 @@ _ARM_CPUS = """
     apple-m1 apple-m2 apple-m3 apple-m4
 """
 
+GPUS = ("sm_80", "sm_86", "sm_89", "sm_90", "sm_90a")
+PTX = "ptx80"
+"""The oldest version that has all of those, so that the most drivers can read it."""
+
 ARCHITECTURES = {
     "x86_64": Architecture("sse2", _X86_FEATURES, tuple(_X86_CPUS.split())),
     "aarch64": Architecture("neon", _ARM_FEATURES, tuple(_ARM_CPUS.split())),

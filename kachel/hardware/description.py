@@ -14,7 +14,7 @@ from kachel.hardware.tuned import Tuned
 FORMAT = 1
 
 CPU_ONLY = {"registers": 32, "fma_latency": 4, "loads": 2}
-"""The figures of a vector unit that a chip with scratchpads may leave out, and their defaults."""
+"""The figures of a vector unit that only a CPU needs to give, and their defaults."""
 
 
 class HardwareError(ValueError):
@@ -67,6 +67,26 @@ class Cube:
     loader: Loader | None = None
 
 
+@dataclass(frozen=True)
+class Gpu:
+    """A core is a multiprocessor, and the first level is its shared memory."""
+
+    arch: str
+    warp: int
+    block: int
+    """The threads that the planner gives a block."""
+    threads: int
+    registers: int
+    """Of 32 bits. With `threads`, what one multiprocessor holds."""
+    transaction: int
+    """The fewest bytes that move to or from global memory."""
+    widest_load: int
+    """The most bytes that a thread reads with one instruction."""
+    latency: int
+    launch: int
+    """With `latency`, in cycles: to start a kernel, and to wait for global memory."""
+
+
 class Holds(StrEnum):
     """What a scratchpad is for. All but the first belong to a cube core."""
 
@@ -113,6 +133,7 @@ class Hardware:
     memory_capacity: int | None = None
     cube: Cube | None = None
     tuned: tuple[Tuned, ...] = ()
+    gpu: Gpu | None = None
 
     def with_records(self, *records: Tuned) -> Hardware:
         """They take the place of any for the same op and arguments."""
@@ -129,13 +150,15 @@ class Hardware:
     def to_dict(self) -> dict[str, Any]:
         """The description under the keys of its TOML file."""
         isa = {**asdict(self.isa), "features": list(self.isa.features)}
-        implied = CPU_ONLY.items() if self.scratchpads else ()
+        is_cpu = not (self.scratchpads or self.gpu)
+        implied = () if is_cpu else CPU_ONLY.items()
         vector = dict(item for item in asdict(self.vector).items() if item not in implied)
         table = {
             "format": FORMAT,
             "name": self.name,
             "ghz": self.ghz,
-            "isa": None if self.scratchpads else isa,
+            "isa": isa if is_cpu else None,
+            "gpu": self.gpu and asdict(self.gpu),
             "cores": {
                 "vector": {"count": self.cores, **vector},
                 "cube": self.cube and asdict(self.cube),

@@ -9,11 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kachel.hardware.architectures import ARCHITECTURES
+from kachel.hardware.architectures import ARCHITECTURES, GPUS, PTX
 from kachel.hardware.description import (
     CPU_ONLY,
     FORMAT,
     Cube,
+    Gpu,
     Hardware,
     HardwareError,
     Holds,
@@ -57,20 +58,21 @@ def read_table(values: dict[str, Any], source: str, host: Callable[[], Hardware]
     top = Table(values, source)
     if (version := top.get("format", int)) != FORMAT:  # First, as other formats have other keys.
         top.fail("format", f"is {show(version)}, and this version of Kachel reads {FORMAT}")
-    top.allow("format name ghz isa cores levels memory tuned")
+    top.allow("format name ghz isa gpu cores levels memory tuned")
     cores = top.table("cores", "vector cube")
     core = cores.table("vector", "count bytes registers fma_units fma_latency loads")
     name = top.word("name", r"\w[\w .+-]{0,63}", "1 to 64 letters, digits, spaces or _.+-")
     levels, memory = _levels(top), top.table("memory", "rate capacity")
     held = [level.holds for level in levels if level.holds]
     _check_scratchpads(top, held, has_cube="cube" in cores)
-    if held:
+    gpu = _gpu(top, levels) if "gpu" in top else None
+    if held or gpu:
         core = replace(core, values={**CPU_ONLY, **core.values})
     return Hardware(
         name=name,
         cores=core.integer("count", 1, MAX_CORES),
         ghz=top.number("ghz", 0.01, 100),
-        isa=host().isa if held else _isa(top.table("isa", "arch cpu features")),
+        isa=host().isa if held else Isa("nvptx64", gpu.arch, (PTX,)) if gpu else _isa(top),
         vector=VectorUnit(
             bytes=core.power_of_two("bytes", 8, 256),
             registers=core.integer("registers", 8, 64),
@@ -83,10 +85,37 @@ def read_table(values: dict[str, Any], source: str, host: Callable[[], Hardware]
         memory_capacity=memory.integer("capacity", 1, 1 << 56) if "capacity" in memory else None,
         cube=_cube(cores) if "cube" in cores else None,
         tuned=tuple(map(_tuned, top.tables("tuned", "op arguments tiles statements"))),
+        gpu=gpu,
     )
 
 
-def _isa(table: Table) -> Isa:
+def _gpu(top: Table, levels: tuple[Level, ...]) -> Gpu:
+    if "isa" in top:
+        top.fail("isa", "must be left out: the instructions of a GPU are named by gpu.arch")
+    if any(level.holds for level in levels) or levels[0].shared or levels[0].name in _TAKEN:
+        top.fail("levels", "of a GPU must start with one core's shared memory, and have no holds")
+    if levels[0].alignment < 8:
+        top.fail("levels", "of a GPU must align shared memory to at least 8 bytes")
+    keys = "arch warp block threads registers transaction widest_load latency launch"
+    table = top.table("gpu", keys)
+    warp = table.power_of_two("warp", 2, 32)
+    block = table.power_of_two("block", warp, 1024)
+    threads = table.integer("threads", block, 4096)
+    return Gpu(
+        arch=table.choice("arch", GPUS),
+        warp=warp,
+        block=block,
+        threads=threads,
+        registers=table.integer("registers", threads, 64 * threads),
+        transaction=table.power_of_two("transaction", 8, 256),
+        widest_load=table.power_of_two("widest_load", 8, 32),
+        latency=table.integer("latency", 1, 1 << 20),
+        launch=table.integer("launch", 1, 1 << 20),
+    )
+
+
+def _isa(top: Table) -> Isa:
+    table = top.table("isa", "arch cpu features")
     arch = table.choice("arch", ARCHITECTURES)
     known = ARCHITECTURES[arch]
     features = known.closure(table.choices("features", known.features))

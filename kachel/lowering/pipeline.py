@@ -16,7 +16,7 @@ from kachel.dsl.errors import Fault
 from kachel.dsl.expr import Param
 from kachel.dsl.nodes import deep_recursion, find
 from kachel.dsl.program import Buffer
-from kachel.hardware import Hardware
+from kachel.hardware import Gpu, Hardware
 from kachel.hardware.tuned import Tuned
 from kachel.lowering.choices import Choices
 from kachel.lowering.fills import drop_dead_fills
@@ -25,6 +25,15 @@ from kachel.lowering.fuse import fuse
 from kachel.lowering.fuse_halos import fuse_halos
 from kachel.lowering.fuse_rows import fuse_rows
 from kachel.lowering.give_up import give_up_after_faults
+from kachel.lowering.gpu.cost import Model
+from kachel.lowering.gpu.grids import launches_in, steps_of
+from kachel.lowering.gpu.kernels import write_kernels
+from kachel.lowering.gpu.launches import cut_into_launches
+from kachel.lowering.gpu.manifest import manifest_of
+from kachel.lowering.gpu.placement import place_on_gpu
+from kachel.lowering.gpu.scalar_loops import thread_scalar_loops
+from kachel.lowering.gpu.sorting import sort_updates
+from kachel.lowering.gpu.tiler import Mapped, tile_for_gpu
 from kachel.lowering.once import constant_buffers, run_once
 from kachel.lowering.origins import with_origins
 from kachel.lowering.owners import share_by_owner
@@ -34,6 +43,7 @@ from kachel.lowering.placement import Arena, lay_out, place_buffers
 from kachel.lowering.plan import Plan
 from kachel.lowering.refusals import check_levels, require_memory
 from kachel.lowering.report.caches import plan_for_caches
+from kachel.lowering.report.gpus import plan_for_gpu
 from kachel.lowering.report.scratchpads import plan_for_scratchpads
 from kachel.lowering.simplify import simplify
 from kachel.lowering.staging.by_use import place_by_use
@@ -63,6 +73,7 @@ class Lowering:
         self._reasons: dict[Param, str] = {}
         self._notes: list[str] = []
         self._tiled = Tiled()
+        self._mapped: list[Mapped] = []
         self._choices = Choices(variant, hardware)
         self._allocation_faults: list[Fault] = []
 
@@ -71,14 +82,18 @@ class Lowering:
         yield "simplify", simplify
         # Before any loop is cut, while it is plain what each statement covers.
         yield "drop-dead-fills", drop_dead_fills
-        if not hardware.scratchpads:
+        if not (hardware.scratchpads or hardware.gpu):
             yield "pair-products", lambda kernel: pair_products(kernel, hardware)
         # Fused first, so that tiles are sized without the buffers that fusion removes.
         yield "fuse", fuse
         # Before rows, which would take a part of a chain of stencils.
-        yield "fuse-halos", lambda kernel: fuse_halos(kernel, hardware)
+        if not hardware.gpu:
+            yield "fuse-halos", lambda kernel: fuse_halos(kernel, hardware)
         yield "fuse-rows", lambda kernel: fuse_rows(kernel, hardware)
-        yield from self._for_scratchpads() if hardware.scratchpads else self._for_caches()
+        if hardware.gpu:
+            yield from self._for_gpu(hardware.gpu)
+        else:
+            yield from self._for_scratchpads() if hardware.scratchpads else self._for_caches()
 
     def _for_caches(self) -> Passes:
         hardware = self.hardware
@@ -107,6 +122,22 @@ class Lowering:
         # Shares start where a tile may, so this needs the cube's alignments.
         yield "share-among-cores", lambda kernel: share_among_cores(kernel, hardware, self._own)
         yield "solve-tile-sizes", self._solve
+
+    def _for_gpu(self, gpu: Gpu) -> Passes:
+        hardware, places, where = self.hardware, self._emitted.places, self.variant.program.where
+        # First, so that tiles are sized for what the threads will really do.
+        yield "thread-scalar-loops", lambda kernel: thread_scalar_loops(kernel, gpu)
+        yield "solve-tile-sizes", self._solve
+        yield "share-accumulators", lambda kernel: share_accumulators(kernel, hardware)
+        yield "simplify-and-fuse", lambda kernel: fuse(simplify(kernel))
+        yield "sort-updates", lambda kernel: sort_updates(kernel, gpu, hardware.cores)
+        yield "cut-into-launches", lambda kernel: cut_into_launches(kernel, Model(gpu, hardware))
+        yield "tile", lambda kernel: tile_for_gpu(kernel, gpu, hardware.cores, self._mapped)
+        # Last, as tiling adds buffers of its own.
+        yield (
+            "place-buffers",
+            lambda kernel: place_on_gpu(kernel, hardware, places, where, self._out_of_memory),
+        )
 
     def _for_host(self) -> Passes:
         """What it takes to run a plan for scratchpads here. The plan is complete without it."""
@@ -180,8 +211,25 @@ class Lowering:
     @cached_property
     @deep_recursion()
     def _vector_text(self) -> str:
+        if self.hardware.gpu:
+            return self._for_launching[0]
         loops = give_up_after_faults(unroll(flatten(self._planned)))
         return vectorise(loops, self._arena, self.hardware.isa, self._out_of_memory)
+
+    @cached_property
+    @deep_recursion()
+    def _for_launching(self) -> tuple[str, dict[str, Any]]:
+        kernel, hardware = self._planned, self.hardware
+        assert hardware.gpu
+        steps = steps_of(kernel, hardware.gpu, hardware)
+        text, signatures = write_kernels(kernel, list(launches_in(steps)), hardware.isa)
+        faults = (*self._emitted.faults, *self._allocation_faults)
+        return text, manifest_of(kernel, steps, signatures, faults)
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """How to launch the kernels for a GPU."""
+        return self._for_launching[1]
 
     def _out_of_memory(self, buffer: Buffer) -> int:
         where = self._emitted.places.get(buffer.name, self.variant.program.where)
@@ -212,9 +260,13 @@ class Lowering:
         values = dict(zip(self.variant.params, params, strict=False))
         (_, written), *_, (_, planned) = self._planning
         hardware, solution = self.hardware, self._solution
-        if not hardware.scratchpads:
+        if gpu := hardware.gpu:
+            cycles = Model(gpu, hardware).grid(dict(self._planning)["sort-updates"].body, values)
+            plan = plan_for_gpu(written, planned, solution, self._mapped, cycles, gpu, values)
+        elif hardware.scratchpads:
+            plan = plan_for_scratchpads(written, solution, self._notes, hardware, values)
+        else:
             return plan_for_caches(written, planned, solution, self._tiled, hardware, values)
-        plan = plan_for_scratchpads(written, solution, self._notes, hardware, values)
         if len(values) == len(self.variant.params):
             require_memory(plan, hardware, self.variant.program.where)
         return plan

@@ -32,7 +32,7 @@ class LoopPlan:
 
     line: int
     unit: str
-    """`CPU`, `vector` or `cube`."""
+    """`CPU`, `GPU`, `vector` or `cube`."""
     available: int
     cores: Cores
     axes: dict[str, AxisShare]
@@ -110,6 +110,14 @@ class StatementPlan:
 
 
 @dataclass(frozen=True)
+class LaunchPlan:
+    line: int
+    blocks: int
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
 class Plan:
     op: str
     hardware: str
@@ -128,9 +136,11 @@ class Plan:
     loops: list[LoopPlan]
     """The largest first."""
     statements: list[StatementPlan] = field(default_factory=list)
-    """The register tiles and packing on a CPU."""
+    """The register tiles and packing on a CPU, and of the contractions on a GPU."""
     layout: list[Placement] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    launches: list[LaunchPlan] = field(default_factory=list)
+    """On a GPU, in order."""
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -15,7 +15,8 @@ from kachel.lowering.choices import Choices
 from kachel.lowering.cost.loops import LoopModel
 from kachel.lowering.cost.search import descend
 from kachel.lowering.estimate import Sizes
-from kachel.lowering.extents import most
+from kachel.lowering.extents import WHOLE, most
+from kachel.lowering.gpu.cost import Model
 from kachel.lowering.refusals import Places, Room, require_fit
 from kachel.lowering.scratchpads import Spot, smallest_sizes
 from kachel.lowering.staging.shares import runs_on_cube
@@ -107,6 +108,8 @@ def solve_tile_sizes(
         if free and hardware.scratchpads:
             model = PipeModel(nest, sizes, hardware, on_cube=runs_on_cube(nest, hardware, own))
             sizes = sizes | solve_for_scratchpads(nest, free, sizes, room, model)
+        elif free and hardware.gpu:
+            sizes = sizes | _solve_for_gpu(nest, free, sizes, room, Model(hardware.gpu, hardware))
         elif free:
             sizes = sizes | _solve_for_caches(nest, free, sizes, room, hardware, choices)
     solved = {tile.param: sizes[tile.param] for tile in tiles}
@@ -121,6 +124,26 @@ def nests(body: Body) -> Iterator[Statement]:
         else:
             for inner in bodies(statement):
                 yield from nests(inner)
+
+
+def _solve_for_gpu(
+    nest: Statement, free: list[TileSize], sizes: Sizes, room: Room, model: Model
+) -> dict[Param, int]:
+    """A size is its whole axis, or its alignment times a power of two."""
+    loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
+    largest = {**sizes, **{tile.param: WHOLE for tile in free}}
+    options = {}
+    for tile in free:
+        units = max(1, -(-min(WHOLE, most(loops[tile.param].stop, largest)) // tile.align))
+        counts = {units, *(1 << power for power in range(units.bit_length()))}
+        options[tile.param] = [count * tile.align for count in sorted(counts, reverse=True)]
+
+    def cost(choice: Mapping[Param, int]) -> float:
+        trial = {**sizes, **choice}
+        return math.inf if room.overfull(trial) else model.grid((nest,), trial)
+
+    ends = [{param: each[end] for param, each in options.items()} for end in (0, -1)]
+    return descend(options, ends, cost)
 
 
 def _solve_for_caches(

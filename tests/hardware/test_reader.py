@@ -28,6 +28,7 @@ def test_builtin_names():
         "ascend950",
         "avx2",
         "avx512",
+        "h100",
         "neon",
     )
 

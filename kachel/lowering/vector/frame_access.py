@@ -12,6 +12,9 @@ from kachel.lowering.placement import Arena, Space
 from kachel.lowering.vector.builder import Builder, Value, element_name
 from kachel.lowering.vector.values import FAIL
 
+AS_WRITTEN = " {loop_annotation = #as_written}"
+"""Keeps LLVM from unrolling or vectorising a loop again."""
+
 _DESCRIPTOR = "!llvm.struct<(ptr, ptr, i64, array<1 x i64>, array<1 x i64>)>"
 
 
@@ -51,6 +54,8 @@ def fail_function() -> str:
 
 class Frame:
     """Everything here is loaded at the top of the function, when it is first needed."""
+
+    loop_hint = AS_WRITTEN
 
     def __init__(self, builder: Builder, kernel: Kernel, arena: Arena) -> None:
         self.builder, self.arena = builder, arena

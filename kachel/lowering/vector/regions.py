@@ -14,7 +14,6 @@ from kachel.dsl.types import Type
 from kachel.lowering.vector.builder import Value
 from kachel.lowering.vector.lanes import is_register, stored_in
 from kachel.lowering.vector.stores import Stores
-from kachel.lowering.vector.threads import AS_WRITTEN
 from kachel.lowering.vector.values import Active
 
 
@@ -115,7 +114,7 @@ class Regions:
         head = f"scf.for {variable} = {builder.index(0)} to {stop} step {step}"
         if scalars:
             head += f" iter_args({_pairs(arguments, before)}){_returning(before)}"
-        self.close(region(head, lines, AS_WRITTEN), scalars, loop.body)
+        self.close(region(head, lines, self.memory.frame.loop_hint), scalars, loop.body)
 
     def while_loop(self, loop: For, stop: Value, step: Value, where: Active) -> None:
         """It runs while any lane does. After a fault it stops, as it may be reading nonsense."""

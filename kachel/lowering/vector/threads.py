@@ -15,11 +15,9 @@ from kachel.dialect.text import region
 from kachel.dsl.types import Type
 from kachel.lowering.frame import Slot
 from kachel.lowering.vector.builder import Builder, Value, element_name
-from kachel.lowering.vector.frame_access import Frame, slot_address
+from kachel.lowering.vector.frame_access import AS_WRITTEN, Frame, slot_address
 
 ALIASES = "#as_written = #llvm.loop_annotation<disableNonforced = true>"
-AS_WRITTEN = " {loop_annotation = #as_written}"
-"""Keeps LLVM from unrolling or vectorising a loop again."""
 
 _TAKES_PER_THREAD = 32
 _WORKER = "(!llvm.ptr) -> ()"

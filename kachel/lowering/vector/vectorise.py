@@ -38,13 +38,16 @@ def vectorise(
         if isinstance(statement, Once):
             module.entry(frame.PREPARE, statement.body)
     module.entry(frame.RUN, tuple(s for s in kernel.body if not isinstance(s, Once)))
-    tables = (buffer for buffer in find(kernel.body, Buffer) if buffer.role is Role.TABLE)
-    parts = [*map(_table, tables), *module.functions]
+    parts = [*tables_in(kernel.body), *module.functions]
     if any(f"@{FAIL}(" in function for function in module.functions):
         parts.append(fail_function())
     if any("@malloc(" in function for function in module.functions):
         parts += ["llvm.func @malloc(i64) -> !llvm.ptr", "llvm.func @free(!llvm.ptr)"]
     return f"{threads.ALIASES}\n{region('module', parts)}\n"
+
+
+def tables_in(body: Body) -> list[str]:
+    return [_table(buffer) for buffer in find(body, Buffer) if buffer.role is Role.TABLE]
 
 
 def _table(buffer: Buffer) -> str:
@@ -69,19 +72,13 @@ class _Module:
         function.finish(f"func.func @{name}(%frame: !llvm.ptr)")
 
 
-class _Function:
-    def __init__(self, module: _Module) -> None:
-        self.module, self.builder = module, Builder()
-        for reserved in ("frame", "closure"):
-            self.builder.names.new(reserved)
-        self.frame = Frame(self.builder, module.kernel, module.arena)
-        self.values = Values(self.builder, module.isa, self.frame.param, self.load)
-        self.memory = Memory(self.builder, self.values, self.frame, module.widths)
-        self.stores = Stores(self.memory)
-        self.regions = Regions(self.stores, self.block)
+class Function:
+    """Writes the statements that every target has."""
 
-    def finish(self, head: str) -> None:
-        self.module.functions.append(region(head, [*self.builder.scopes[0].lines, "return"]))
+    def __init__(self, memory: Memory) -> None:
+        self.memory, self.builder, self.frame = memory, memory.builder, memory.frame
+        self.values, self.stores = memory.values, Stores(memory)
+        self.regions = Regions(self.stores, self.block)
 
     def load(self, node: Load, where: Active) -> Value:
         if is_register(node.buffer):
@@ -92,16 +89,19 @@ class _Function:
     def block(self, body: Body, where: Active) -> None:
         for position, statement in enumerate(body):
             self.values.forget()
-            if isinstance(statement, Alloc) and self.is_on_heap(statement.buffer):
-                self.on_heap(statement.buffer, body[position + 1 :], where)
+            if self.takes_over(statement, body[position + 1 :], where):
                 break
             self.statement(statement, where)
         self.stores.flush()
 
+    def takes_over(self, statement: Statement, rest: Body, where: Active) -> bool:
+        """Write a statement together with the rest of its block, if it has to enclose that."""
+        return False
+
     def statement(self, statement: Statement, where: Active) -> None:
         match statement:
             case Alloc(buffer) if is_register(buffer):
-                lanes = self.module.widths.get(buffer, 0)
+                lanes = self.memory.widths.get(buffer, 0)
                 self.values.given[buffer] = self.builder.constant(0, buffer.type, lanes)
             case Alloc(buffer):
                 self.memory.touch(buffer)
@@ -122,17 +122,41 @@ class _Function:
                 self.regions.branch(statement, where)
             case For():
                 self.regions.loop(statement, where)
-            case Parallel():
-                self.parallel(statement)
 
     def assign(self, scalar: Buffer, value: Value, where: Active) -> None:
-        value = self.builder.spread(value, self.module.widths.get(scalar, 0))
+        value = self.builder.spread(value, self.memory.widths.get(scalar, 0))
         if where.mask:
             value = self.builder.select(where.mask, value, self.values.given[scalar])
         self.values.given[scalar] = value
 
-    def is_on_heap(self, buffer: Buffer) -> bool:
-        return bool(buffer.shape) and buffer.name not in self.module.arena.addresses
+
+class _Function(Function):
+    """On a CPU, with its heap and its threads."""
+
+    def __init__(self, module: _Module) -> None:
+        self.module, builder = module, Builder()
+        for reserved in ("frame", "closure"):
+            builder.names.new(reserved)
+        frame = Frame(builder, module.kernel, module.arena)
+        values = Values(builder, module.isa, frame.param, self.load)
+        super().__init__(Memory(builder, values, frame, module.widths))
+
+    def finish(self, head: str) -> None:
+        self.module.functions.append(region(head, [*self.builder.scopes[0].lines, "return"]))
+
+    def statement(self, statement: Statement, where: Active) -> None:
+        if isinstance(statement, Parallel):
+            self.parallel(statement)
+        else:
+            super().statement(statement, where)
+
+    def takes_over(self, statement: Statement, rest: Body, where: Active) -> bool:
+        if not isinstance(statement, Alloc):
+            return False
+        buffer = statement.buffer
+        if is_on_heap := bool(buffer.shape) and buffer.name not in self.module.arena.addresses:
+            self.on_heap(buffer, rest, where)
+        return is_on_heap
 
     def on_heap(self, buffer: Buffer, rest: Body, where: Active) -> None:
         """The rest of a block runs only if there is memory for its buffer."""

@@ -14,7 +14,7 @@ _TILES_WIDTH = 44
 
 
 def table(plan: Plan) -> str:
-    rows = [*_tiles(plan), *_cores(plan)]
+    rows = [*_tiles(plan), *_cores(plan), *_launches(plan)]
     for statement in plan.statements:
         rows += words.statement(statement)
     rows += _scratchpads(plan) if plan.layout else _caches(plan)
@@ -54,6 +54,16 @@ def _cores(plan: Plan) -> Iterator[Row]:
         line = f"line {loop.line}: " * (len(plan.loops) > 1 and loop.line > 0)
         yield "cores" * (not number), line + words.shares(loop)
         yield "", words.grid(loop) and f"  {words.grid(loop)}" * (len(loop.axes) > 1)
+
+
+def _launches(plan: Plan) -> Iterator[Row]:
+    for number, launch in enumerate(plan.launches):
+        line = f"line {launch.line}" if launch.line else "added"
+        shared = f", {launch.shared_bytes:,} bytes shared" * bool(launch.shared_bytes)
+        yield (
+            "launches" * (not number),
+            f"{line}: {launch.blocks:,} x {launch.threads} threads{shared}",
+        )
 
 
 def _caches(plan: Plan) -> Iterator[Row]:

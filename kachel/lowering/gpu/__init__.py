@@ -1,0 +1,8 @@
+"""The passes for a GPU. What they leave in the `linalg` stage means this:
+
+- An outermost `Parallel` is a launch, and each of its iterations is the work of one block.
+- A `For` around launches runs on the host. An `If` around them is tested by each.
+- A group in a block is shared among its threads, the last axis along the lanes of a warp. An axis
+  that a schedule unrolls stays within one thread.
+- Any other statement in a block is run once, by the block as a whole.
+"""

@@ -1,0 +1,53 @@
+"""Several axes as one, in the order that keeps the lanes of a warp on neighbouring elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kachel.dialect.kernel import accesses
+from kachel.dsl.expr import Expr, Index, maximum, product
+from kachel.lowering.cost.operands import Access
+
+
+def points_of(axes: Iterable[Index]) -> Expr:
+    return product(maximum(axis.count, 0) for axis in axes)
+
+
+def digits(number: Expr, axes: Sequence[Index]) -> dict[Index, Expr]:
+    """The value of each axis at the point with this number. The last axis moves fastest."""
+    values = {}
+    for axis in reversed(axes):
+        base = maximum(axis.count, 1)
+        values[axis] = (number if axis is axes[0] else number % base) * axis.step
+        number //= base
+    return values
+
+
+def movements(tree: Any, axes: Sequence[Index]) -> list[Access]:
+    """How the elements of arrays in some code move with these axes, if they do."""
+    elements = (element for element in accesses(tree) if not element.buffer.values)
+    found = (Access.of(element, tuple(axes), {}) for element in elements)
+    return [access for access in found if access.steps]
+
+
+def spread(access: Access, axis: Index, transaction: int) -> float:
+    """The part of a transaction that each lane needs for itself, if lanes go along an axis."""
+    step = access.step(axis)
+    return 1 if step is None else min(1, abs(step) * access.buffer.type.bytes / transaction)
+
+
+def by_stride(axes: Iterable[Index], moving: Sequence[Access], transaction: int) -> list[Index]:
+    """Outermost first. The last needs the fewest transactions."""
+
+    def key(axis: Index) -> tuple[float, float]:
+        shortest = min((access.stride(axis) for access in moving), default=math.inf)
+        return sum(spread(access, axis, transaction) for access in moving), shortest
+
+    return sorted(axes, key=key, reverse=True)
+
+
+def power_of_two(most: int) -> int:
+    """The largest up to `most`, or 1."""
+    return 1 << max(1, most).bit_length() - 1

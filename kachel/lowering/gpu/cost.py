@@ -1,0 +1,162 @@
+"""Roughly how many cycles a GPU takes, to choose tile sizes and what the host loops over."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Set
+from typing import NamedTuple
+
+from kachel.dialect.kernel import Alloc, Kind, bodies, groups, indices_of
+from kachel.dsl.expr import Index
+from kachel.dsl.nodes import find
+from kachel.dsl.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.hardware import Gpu, Hardware
+from kachel.lowering.cost.operands import Access
+from kachel.lowering.estimate import Sizes, loop_indices, operations, trips
+from kachel.lowering.gpu.axes import movements
+from kachel.lowering.gpu.contractions import Contraction, Group, as_contraction
+from kachel.lowering.gpu.formulas import is_formula
+from kachel.lowering.private import private_buffers
+from kachel.lowering.scratchpads import bytes_at
+
+_OVERLAPPED_LOADS = 4
+"""How many steps of a loop a thread has in flight."""
+_PARTS = 1024
+"""A buffer is worth one more launch to halve once it takes about this part of the memory."""
+
+
+class Cost(NamedTuple):
+    """Of one block."""
+
+    instructions: float
+    """Counted for whole warps."""
+    bytes: float
+    """To and from global memory."""
+    waiting: float
+    """Cycles, which other blocks on the multiprocessor can use."""
+
+
+class _Facts(NamedTuple):
+    """What no tile size changes about a group."""
+
+    contraction: Contraction | None
+    operations: list[int]
+    moving: list[Access]
+
+
+def resident_blocks(shared_bytes: int, gpu: Gpu, hardware: Hardware) -> int:
+    level = hardware.levels[0]
+    return max(
+        1, min(gpu.threads // gpu.block, level.capacity // (shared_bytes + level.reserved + 1))
+    )
+
+
+class Model:
+    """Its methods take the values of the tile sizes that are not solved yet."""
+
+    def __init__(self, gpu: Gpu, hardware: Hardware) -> None:
+        self.gpu, self.hardware = gpu, hardware
+        self.groups: dict[Group, _Facts] = {}
+        self.private: dict[Body, frozenset[Buffer]] = {}
+
+    def is_wide(self, item: Statement | Group, sizes: Sizes, host: tuple[Index, ...] = ()) -> bool:
+        """Whether it is to run on many blocks. `host` has the variables of the loops around it."""
+        match item:
+            case tuple():
+                return bool(item[0].parallel)
+            case Parallel():
+                return not item.accumulated
+            case If(_, then, otherwise):
+                return any(self.is_wide(each, sizes, host) for each in groups(then + otherwise))
+            case For(index, body, None) if is_formula(index.stop, host):
+                launches = trips([index], sizes) * self.grid(body, sizes, (*host, index))
+                return launches < self.launch(1, (item,), sizes)
+        return False
+
+    def grid(self, body: Body, sizes: Sizes, host: tuple[Index, ...] = ()) -> float:
+        """The cycles of statements outside any launch."""
+        total = 0.0
+        for item in groups(body):
+            match item:
+                case Alloc(buffer):
+                    capacity = self.hardware.memory_capacity or math.inf
+                    total += (
+                        self.gpu.launch
+                        * (min(bytes_at(buffer, sizes), 2**62) / capacity * _PARTS) ** 2
+                    )
+                case tuple() if item[0].parallel:
+                    near = self.in_registers(body)
+                    total += self.cycles(*self.group(item, sizes, self.hardware.cores, near), 0)
+                case Parallel(indices, inner, ()):
+                    total += self.launch(trips(indices, sizes), inner, sizes)
+                case Parallel(indices, inner):  # Each core gets a share of its longest axis.
+                    shares = min(self.hardware.cores, max(trips([i], sizes) for i in indices))
+                    total += self.launch(shares, inner, sizes, -(-trips(indices, sizes) // shares))
+                case If(_, then, otherwise):
+                    total += self.grid(then + otherwise, sizes, host)
+                case For(index, inner, None) if is_formula(index.stop, host):
+                    launches = trips([index], sizes) * self.grid(inner, sizes, (*host, index))
+                    total += min(launches, self.launch(1, (item,), sizes))
+                case _:
+                    total += self.launch(1, item if isinstance(item, tuple) else (item,), sizes)
+        return total
+
+    def launch(self, blocks: int, body: Body, sizes: Sizes, turns: int = 1) -> float:
+        arrays = {alloc.buffer for alloc in find(body, Alloc) if alloc.buffer.shape}
+        registers, room = self.in_registers(body), self.hardware.levels[0].free
+        shared = sum(bytes_at(buffer, sizes) for buffer in arrays - registers)
+        cost = self.block(body, sizes, arrays if shared <= room else registers)
+        return self.cycles(blocks, Cost(*(turns * part for part in cost)), min(shared, room))
+
+    def in_registers(self, body: Body) -> frozenset[Buffer]:
+        if body not in self.private:
+            inner = (self.in_registers(each) for s in body for each in bodies(s))
+            self.private[body] = frozenset().union(*private_buffers(body).values(), *inner)
+        return self.private[body]
+
+    def cycles(self, blocks: int, cost: Cost, shared: int) -> float:
+        hardware, each = self.hardware, -(-blocks // self.hardware.cores)
+        waves = -(-each // resident_blocks(shared, self.gpu, hardware))
+        rate = hardware.levels[1].rate if hardware.levels[1:] else hardware.memory_rate
+        busy = math.hypot(cost.instructions / hardware.vector.fma_units, cost.bytes / rate)
+        return self.gpu.launch + each * busy + waves * cost.waiting
+
+    def block(self, body: Body, sizes: Sizes, near: Set[Buffer]) -> Cost:
+        """The buffers that are `near` are in shared memory or in registers."""
+        parts = [(0, Cost(0, 0, 0))]
+        for item in groups(body):
+            if isinstance(item, tuple):
+                parts.append(self.group(item, sizes, 1, near))
+            elif inner := bodies(item):
+                times = trips(indices_of(item), sizes)
+                parts += [(times, self.block(each, sizes, near)) for each in inner]
+            elif not isinstance(item, Alloc):
+                parts.append((1, Cost(operations([item]), 0, self.gpu.latency / _OVERLAPPED_LOADS)))
+        return Cost(*(sum(times * cost[at] for times, cost in parts) for at in range(3)))
+
+    def group(self, group: Group, sizes: Sizes, cores: int, near: Set[Buffer]) -> tuple[int, Cost]:
+        """The number of tiles, and the cost of one."""
+        gpu, axes = self.gpu, list(dict.fromkeys(loop_indices(group)))
+        if group not in self.groups:
+            work = [operations(member.body) for member in group]
+            found = as_contraction(group, frozenset(), gpu)
+            self.groups[group] = _Facts(found, work, movements(group, axes))
+        contraction, work, moving = self.groups[group]
+        extents = {axis: trips([axis], sizes) for axis in axes}
+        runs = [access.runs(extents) for access in moving if access.buffer not in near]
+        moved = sum(count * max(gpu.transaction, length) for count, length in runs)
+        warps = gpu.block // gpu.warp
+        if contraction and (shape := contraction.shape(gpu, cores, sizes)):
+            waiting = (shape.waits + 1) * gpu.latency
+            return shape.tiles, Cost(warps * shape.instructions, moved / shape.tiles, waiting)
+        points = trips(group[0].parallel, sizes)
+        tiles, spare = -(-points // gpu.block), max(1, gpu.block // points)
+        instructions = steps = 0.0
+        for member, each in zip(group, work, strict=True):
+            lanes = spare if Kind.REDUCTION in member.kinds else 1
+            length = max(1, trips(member.serial, sizes) / lanes)
+            instructions += min(warps, -(-points * lanes // gpu.warp)) * length * each
+            steps += length - 1
+        return tiles, Cost(
+            instructions, moved / tiles, gpu.latency * (1 + steps / _OVERLAPPED_LOADS)
+        )

@@ -1,0 +1,140 @@
+"""Give every buffer a shape that the host can compute, and a place in shared or global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import reduce
+
+from kachel.dialect.access import hull
+from kachel.dialect.kernel import (
+    REGISTERS,
+    Alloc,
+    Check,
+    Generic,
+    Kernel,
+    map_bodies,
+    strides_of,
+    walk,
+)
+from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.expr import TRUE, Expr, Index, all_of, apply, index, maximum, minimum
+from kachel.dsl.nodes import Node, find, transform
+from kachel.dsl.program import Body, Buffer, If, Parallel, Statement
+from kachel.hardware import Hardware, Level
+from kachel.lowering.estimate import size_of
+from kachel.lowering.extents import most
+from kachel.lowering.gpu.formulas import is_formula
+from kachel.lowering.placement import MAIN_MEMORY
+from kachel.lowering.refusals import Places, describe
+from kachel.lowering.scratchpads import bytes_at, footprint
+
+_LARGEST = 2**40
+"""Bytes. A copy of such a buffer for each thread still has a size that fits 64 bits."""
+_LEAST_RESERVED_BITS = 14
+"""A buffer whose size is data has room for at least 2 to this power of elements."""
+
+
+def place_on_gpu(
+    kernel: Kernel,
+    hardware: Hardware,
+    places: Places,
+    where: Where,
+    out_of_memory: Callable[[Buffer], int],
+) -> Kernel:
+    """Of the buffers of a block, those that are pinned go to shared memory, then the smallest.
+
+    Before:  picked = tile.buffer(min(64, P - ps), 128)
+    After:   picked = memref.alloc() {level = "shared"} : memref<64x128xf32>
+
+    Memory is allocated before a call runs. So an extent that is data gets room for twice the
+    longest axis of an argument, and beyond that raises the fault that `out_of_memory` gives.
+    """
+    level = hardware.levels[0]
+    shared = {
+        buffer.name
+        for launch in find(kernel.body, Parallel)
+        for buffer in _in_shared_memory(launch.body, hardware, places, where)
+    }
+    extents = (extent for buffer in kernel.arguments for extent in buffer.shape)
+    longest = reduce(maximum, filter(is_formula, extents), index(1))
+    shapes: dict[str, tuple[Expr, ...]] = {}
+
+    def sized(body: Body) -> Iterator[Statement]:
+        for at, statement in enumerate(body):
+            yield map_bodies(statement, sized)
+            if not isinstance(statement, Alloc):
+                continue
+            buffer, tests = statement.buffer, list[Expr]()
+            if buffer.name in shared:
+                shapes[buffer.name] = tuple(index(most(n, {}) or 1) for n in buffer.shape)
+            elif buffer.shape and buffer.level != REGISTERS:
+                shapes[buffer.name], tests = _reserved(buffer, longest)
+            if (fits := all_of(tests)) is not TRUE:
+                yield If(Check(fits, out_of_memory(buffer)), tuple(sized(body[at + 1 :])))
+                return
+
+    def placed(node: Node) -> Node | None:
+        if not (isinstance(node, Buffer) and node.role == "local" and node.shape):
+            return None
+        if node.name in shapes:
+            place = level.name if node.name in shared else MAIN_MEMORY
+            node = node.but(shape=shapes[node.name], level=place)
+            if (size := size_of(node)) > _LARGEST:
+                message = f"{node.label} takes {size:,} bytes, which no GPU has"
+                raise CompileError.at(places.get(node.name, where), message)
+        return node.but(strides=strides_of(node))
+
+    return kernel.with_body(transform(tuple(sized(kernel.body)), placed))
+
+
+def shared_bytes(buffer: Buffer, level: Level) -> int:
+    return footprint(buffer, level, bytes_at(buffer, {}))
+
+
+def _in_shared_memory(
+    body: Body, hardware: Hardware, places: Places, where: Where
+) -> Iterator[Buffer]:
+    level = hardware.levels[0]
+    buffers = dict.fromkeys(
+        statement.buffer
+        for statement, around in walk(body)
+        if isinstance(statement, Alloc)
+        and statement.buffer.shape
+        and statement.buffer.level in (None, level.name)
+        and not any(isinstance(outer, Generic) for outer in around)
+    )
+    pinned = [buffer for buffer in buffers if buffer.level]
+    used = sum(shared_bytes(buffer, level) for buffer in pinned)
+    if used > level.free:
+        raise CompileError.at(
+            places.get(pinned[-1].name, where),
+            f"the tiles do not fit {level.name} on {hardware.name}: "
+            f"{used:,} bytes needed, {level.free:,} free",
+            *(describe(buffer, level, {}) for buffer in pinned),
+        )
+    yield from pinned
+    for buffer in sorted(buffers, key=lambda buffer: shared_bytes(buffer, level)):
+        if not buffer.level and (used := used + shared_bytes(buffer, level)) <= level.free:
+            yield buffer
+
+
+def _reserved(buffer: Buffer, longest: Expr) -> tuple[tuple[Expr, ...], list[Expr]]:
+    """Extents that the host can compute, and the tests that they are enough."""
+    limits = [_bound(extent) for extent in buffer.shape]
+    guessed = [at for at, limit in enumerate(limits) if limit is None]
+    room = maximum(longest * 2, 1 << _LEAST_RESERVED_BITS // max(1, len(guessed)))
+    shape = tuple(
+        maximum(minimum(limit or room, most(extent, {})), 1)
+        for limit, extent in zip(limits, buffer.shape, strict=True)
+    )
+    return shape, [apply("le", buffer.shape[at], shape[at]) for at in guessed]
+
+
+def _bound(extent: Expr) -> Expr | None:
+    """The most that an extent is in one call. None if data decide, within no small limit."""
+    loops = tuple(name for name in extent.names if isinstance(name, Index))
+    if all(is_formula(value, loops) for value in (extent, *(loop.stop for loop in loops))):
+        high = hull(extent, loops)[1]
+        return high if is_formula(high) else index(most(extent, {}))
+    limit = most(extent, {})
+    return index(limit) if limit <= 1 << _LEAST_RESERVED_BITS // 2 else None
