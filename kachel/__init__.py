@@ -6,7 +6,15 @@ from typing import TYPE_CHECKING
 from kachel.dsl.errors import CompileError
 
 if TYPE_CHECKING:
-    from kachel.runtime import Op, RecompileWarning, compile, get_num_threads, load, set_num_threads
+    from kachel.runtime import (
+        Op,
+        RecompileWarning,
+        compile,
+        get_num_threads,
+        load,
+        set_num_threads,
+        simulate_gpu,
+    )
 
 __all__ = [
     "CompileError",
@@ -16,6 +24,7 @@ __all__ = [
     "get_num_threads",
     "load",
     "set_num_threads",
+    "simulate_gpu",
 ]
 
 

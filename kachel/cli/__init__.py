@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from kachel.cli import check, commands, export, tune
 from kachel.cli.application import app
 from kachel.dsl.errors import CompileError
+from kachel.runtime.gpu.loader import GpuError
 
 COMMAND_MODULES = (commands, tune, export, check)
 """Importing one registers its commands."""
@@ -20,6 +21,7 @@ _BAD_INPUT = (
     AssertionError,
     OSError,
     MemoryError,
+    GpuError,
 )
 
 

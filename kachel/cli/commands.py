@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -49,6 +50,9 @@ def run(
     hardware: HardwareName = "host",
     threads: Threads = None,
     check: Check = True,
+    simulate: Annotated[
+        bool, typer.Option("--simulate", help="Run a GPU's kernels on the CPU, and time nothing.")
+    ] = False,
 ) -> None:
     """Run an op, check it against NumPy and time it.
 
@@ -59,18 +63,23 @@ def run(
     job = read_job(op, hardware, sizes, settings, types, inputs, runs=True)
     paths = split_pairs("--output", outputs)
     require_known("--output", paths, job.output_names)
+    if simulate and not job.op.hardware.gpu:
+        raise ValueError("--simulate needs a GPU in --hardware")
     plan = job.op.plan(*job.args, **job.kwargs)
     print(job.title, plan, sep="\n\n", end="\n\n", flush=True)
-    results = job.results()
+    with kachel.simulate_gpu() if simulate else nullcontext():
+        results = job.results()
     for name, path in paths.items():
         write_array(path, results[name])
     if check:
         _print_error(job, results)
+    if simulate:
+        return
     median = measure(job.call, _RUN_SECONDS).median
     count = kachel.get_num_threads() if plan.cores.used > 1 else 1
+    where = "with its copies" if plan.launches else f"on {count} thread{'s' * (count > 1)}"
     print(
-        f"time: {show_time(median)} on {count} thread{'s' * (count > 1)}, "
-        f"{show_rate(job.flops or plan.flops, median)} GFLOP/s"
+        f"time: {show_time(median)} {where}, {show_rate(job.flops or plan.flops, median)} GFLOP/s"
     )
 
 
@@ -110,7 +119,8 @@ def dump(
         print(job.op.ir(*job.args, stage=stage or "linalg", **job.kwargs).rstrip("\n"))
         return
     files = [(f"{name}.mlir", text) for name, text in job.op.passes(*job.args, **job.kwargs)]
-    files.append(("asm.s", job.op.ir(*job.args, stage="asm", **job.kwargs)))
+    suffix = "ptx" if job.op.hardware.gpu else "s"
+    files.append((f"asm.{suffix}", job.op.ir(*job.args, stage="asm", **job.kwargs)))
     to.mkdir(parents=True, exist_ok=True)
     for number, (name, text) in enumerate(files):
         path = to / f"{number:02}-{name}"
@@ -194,6 +204,7 @@ def bench(
     most = kachel.get_num_threads()
     counts = [threads] if threads else [*(2**n for n in range((most - 1).bit_length())), most]
     job = read_job(op, hardware, sizes, settings, types, inputs, runs=True)
+    counts = counts[-1:] if job.op.hardware.gpu else counts
     print(job.title, end="\n\n", flush=True)
     print(f"first call, compiling or from the cache: {show_time(time_calls(job.results))}")
     results = job.results()

@@ -27,13 +27,12 @@ if TYPE_CHECKING:
     epilog=examples(
         "export linear.tile --size M=512 --size K=256 --size N=1024",
         "export conv2d --size C=128 --range N=1:8 --hardware avx2 --to build",
+        "export deform_conv2d --hardware h100 --to build",
     )
 )
 def export(
     op: OpName,
-    to: Annotated[
-        Path, typer.Option(metavar="FOLDER", help="Where to write NAME.o and NAME.h.")
-    ] = Path(),
+    to: Annotated[Path, typer.Option(metavar="FOLDER", help="Where to write the files.")] = Path(),
     name: Annotated[
         str | None,
         typer.Option("--name", metavar="NAME", help="Of the function. By default, kachel_OP."),
@@ -52,19 +51,31 @@ def export(
     inputs: Inputs = None,
     hardware: HardwareName = "host",
 ) -> None:
-    """Write an op as an object file and a C header that need no Python."""
+    """Write an op as an object file and a C header that need no Python.
+
+    For a GPU, write its PTX, a launch description and a loader that needs no MLIR.
+    """
     import numpy as np
 
     from kachel.cli.jobs import Choices, job_for
     from kachel.ops.catalog import ENTRIES
     from kachel.runtime.export import export
-    from kachel.runtime.export.header import c_name
+    from kachel.runtime.export.header import c_name, checked_symbol
 
     limits = {key: _read_range(key, text) for key, text in split_pairs("--range", ranges).items()}
     choices = Choices.read(sizes, settings, types, inputs)
     row_major = {key: np.asarray(array, order="C") for key, array in choices.inputs.items()}
     job = job_for(op, hardware, replace(choices, inputs=row_major), runs=op in ENTRIES)
     symbol = f"kachel_{c_name(job.name)}" if name is None else name
+    if job.op.hardware.gpu:
+        from kachel.runtime.gpu import export as for_gpu
+
+        if limits:
+            raise ValueError("--range is not for a GPU: give sizes of the magnitude that you need")
+        checked_symbol(symbol)
+        paths = for_gpu.save(for_gpu.export(job.op, job.args, job.kwargs), to, symbol)
+        print(job.title, "", *paths, for_gpu.save_loader(to), sep="\n")
+        return
     shapes = dict(_public_shapes(job)) if op in ENTRIES else {}
     exported = export(job.op, job.args, job.kwargs, symbol, limits, shapes)
     to.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """Compiling and calling ops. MLIR is imported when the first one is lowered, not before."""
 
 from kachel.runtime.compiler import RecompileWarning
+from kachel.runtime.gpu import simulate_gpu
 from kachel.runtime.memory import empty
 from kachel.runtime.op import Op, compile, load
 from kachel.runtime.tensors import takes_tensors
@@ -14,5 +15,6 @@ __all__ = [
     "get_num_threads",
     "load",
     "set_num_threads",
+    "simulate_gpu",
     "takes_tensors",
 ]

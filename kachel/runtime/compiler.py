@@ -7,9 +7,9 @@ import os
 import threading
 import warnings
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from kachel.dsl.nodes import deep_recursion
 from kachel.dsl.origin import Origin
@@ -22,6 +22,9 @@ from kachel.runtime.specialise import Form, Limits, params_of, variant_of
 
 if TYPE_CHECKING:
     from kachel.lowering.pipeline import Lowering
+    from kachel.runtime.gpu.loader import Kernels
+
+K = TypeVar("K")
 
 MOST_KERNELS = 128
 MOST_INSPECTED = 4
@@ -57,6 +60,8 @@ class Compiler:
     def __init__(self, origin: Origin, hardware: Hardware, warn: bool) -> None:
         self._origin, self._hardware, self._warn = origin, hardware, warn
         self._kernels: OrderedDict[Form, Kernel] = OrderedDict()
+        self._on_gpu: OrderedDict[Form, Kernels] = OrderedDict()
+        self._simulated: OrderedDict[Form, Kernels] = OrderedDict()
         self._inspected: deque[tuple[Form, Lowering]] = deque(maxlen=MOST_INSPECTED)
         self._constants: defaultdict[str, set[Limits | None]] = defaultdict(set)
 
@@ -84,20 +89,57 @@ class Compiler:
         return known if known and known.hardware == hardware else lower(program, form, hardware)
 
     def kernel(self, program: Program, form: Form) -> Kernel:
-        with suppress(KeyError):
-            self._kernels.move_to_end(form)
-            return self._kernels[form]
-        with compiling():
-            if form in self._kernels:
-                return self._kernels[form]
-            hardware = for_host(self._hardware)
-            code = code_for(
-                ("kernel", *self._key(program, form, hardware)),
-                lambda: build_kernel(self._lowering(program, form, hardware)),
+        return self._kept(self._kernels, program, form, self._for_cpu)
+
+    def for_gpu(self, program: Program, form: Form, *, is_simulated: bool) -> Kernels:
+        """Their code is PTX, or the `vector` stage for the simulator."""
+        if is_simulated:
+            return self._kept(self._simulated, program, form, self._for_simulator)
+        return self._kept(self._on_gpu, program, form, self._for_driver)
+
+    def _for_cpu(self, program: Program, form: Form) -> Kernel:
+        hardware = for_host(self._hardware)
+        code = code_for(
+            ("kernel", *self._key(program, form, hardware)),
+            lambda: build_kernel(self._lowering(program, form, hardware)),
+        )
+        return Kernel(program, code)
+
+    def _for_driver(self, program: Program, form: Form) -> Kernels:
+        from kachel.runtime.gpu.loader import Kernels
+
+        def build() -> Kernels:
+            from kachel.runtime.gpu.ptx import complete_ptx_of
+
+            lowering = self.inspect(program, form)
+            return Kernels(
+                complete_ptx_of(lowering.module(), self._hardware.isa), lowering.manifest
             )
-            self._kernels[form] = kernel = Kernel(program, code)
-            if len(self._kernels) > MOST_KERNELS:
-                self._kernels.popitem(last=False)
+
+        return cache.remembered(("ptx", *self._key(program, form, self._hardware)), build)
+
+    def _for_simulator(self, program: Program, form: Form) -> Kernels:
+        from kachel.runtime.gpu.loader import Kernels
+
+        lowering = self.inspect(program, form)
+        return Kernels(lowering.text("vector"), lowering.manifest)
+
+    def _kept(
+        self,
+        kept: OrderedDict[Form, K],
+        program: Program,
+        form: Form,
+        build: Callable[[Program, Form], K],
+    ) -> K:
+        with suppress(KeyError):
+            kept.move_to_end(form)
+            return kept[form]
+        with compiling():
+            if form in kept:
+                return kept[form]
+            kept[form] = kernel = build(program, form)
+            if len(kept) > MOST_KERNELS:
+                kept.popitem(last=False)
             if self._warn:
                 self._count_constants(program, form)
             return kernel
@@ -121,6 +163,6 @@ class Compiler:
 def _frames_in_runtime() -> int:
     """The `stacklevel`, for the caller of this, of the code that called the op."""
     level, frame = 0, inspect.currentframe()
-    while frame and frame.f_globals.get("__package__") == __package__:
+    while frame and frame.f_globals.get("__name__", "").startswith("kachel.runtime."):
         level, frame = level + 1, frame.f_back
     return level

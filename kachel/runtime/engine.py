@@ -82,6 +82,10 @@ def _same_signal_handlers() -> Iterator[None]:
 
 def assembly(module: Any, hardware: Hardware) -> str:
     """What the engine would make of a module, on a machine with this description's instructions."""
+    if hardware.gpu:
+        from kachel.runtime.gpu.ptx import ptx_of
+
+        return ptx_of(module, hardware.isa)
     return _compiled(module, f"{hardware.isa.arch}-unknown-linux-gnu").decode()
 
 
@@ -97,10 +101,10 @@ def _compiled(module: Any, triple: str, *options: str) -> bytes:
 
     common = f"-O{OPT_LEVEL}", f"-mtriple={triple}", *LLVM_OPTIONS
     text = translate_module_to_llvmir(module.operation).encode()
-    return _run_tool("llc", [*common, *options], _run_tool("opt", common, text))
+    return run_tool("llc", [*common, *options], run_tool("opt", common, text))
 
 
-def _run_tool(name: str, options: Sequence[str], data: bytes) -> bytes:
+def run_tool(name: str, options: Sequence[str], data: bytes) -> bytes:
     tool = llvm_folder() / "bin" / name
     done = subprocess.run([tool, *options], input=data, capture_output=True, check=False)
     if done.returncode:

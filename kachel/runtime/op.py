@@ -22,7 +22,7 @@ from kachel.runtime.compiler import Compiler, compiling
 from kachel.runtime.definitions import definition_of
 from kachel.runtime.entry import shared_entry
 from kachel.runtime.results import deliver
-from kachel.runtime.tensors import Views, call_on_arrays, has_tensors, takes_tensors
+from kachel.runtime.tensors import Views, call_on_arrays, has_tensors, is_on_gpu, takes_tensors
 
 if TYPE_CHECKING:
     from kachel.lowering.pipeline import Lowering
@@ -68,7 +68,8 @@ class Op:
         self.name = definition.name
         self.hardware = descriptions.load(hardware)
         self._warn = warn
-        self._caller = Caller(definition, Compiler(definition.origin, self.hardware, warn), {})
+        compiler = Compiler(definition.origin, self.hardware, warn)
+        self._caller = _caller_for(self.hardware)(definition, compiler, {})
 
     if TYPE_CHECKING:
 
@@ -80,7 +81,7 @@ class Op:
 
         def _function(self, /, *args, **kwargs):
             """The first call. It leaves an attribute that hides this method."""
-            self._function = _function_of(self._caller)
+            self._function = _function_of(self._caller, self.hardware)
             return self._function(*args, **kwargs)
 
     def bind(self, /, **arguments: Any) -> Op:
@@ -89,14 +90,15 @@ class Op:
         for name in arguments:
             if name not in caller.signature.parameters:
                 raise TypeError(f"{self.name} has no argument {name!r} to bind")
-        _, arguments = Views(self.name).of_arguments((), arguments)
+        _, arguments = Views(self.name, hardware=self.hardware).of_arguments((), arguments)
+        arguments = {name: np.asarray(x) if is_on_gpu(x) else x for name, x in arguments.items()}
         copies = {
             name: copy_of(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
             for name, value in arguments.items()
         }
         op = object.__new__(type(self))
         vars(op).update((name, x) for name, x in vars(self).items() if name != "_function")
-        op._caller = Caller(self.definition, caller.compiler, {**caller.bound, **copies})
+        op._caller = type(caller)(self.definition, caller.compiler, {**caller.bound, **copies})
         return op
 
     @takes_tensors
@@ -114,7 +116,7 @@ class Op:
         """
         from kachel.dsl.compare import check_outputs
 
-        args, kwargs = Views(self.name, detach=True).of_arguments(args, kwargs)
+        args, kwargs = self._detached(args, kwargs)
         call, _ = self._caller.checked(args, kwargs)
         result = self(*args, **kwargs)
         outputs = result if isinstance(result, tuple) else (result,)
@@ -131,7 +133,7 @@ class Op:
         """Time other plans for these arguments, each checked against NumPy, for about so long."""
         from kachel.runtime.tuning import tune
 
-        args, kwargs = Views(self.name, detach=True).of_arguments(args, kwargs)
+        args, kwargs = self._detached(args, kwargs)
         return tune(self, args, kwargs, seconds, progress=progress)
 
     def on(self, hardware: Target) -> Op:
@@ -178,7 +180,10 @@ class Op:
         return self._caller.compiler.inspect(request.call.program, request.form)
 
     def _request(self, args: Args, kwargs: Kwargs) -> Request:
-        return self._caller.request(*Views(self.name, detach=True).of_arguments(args, kwargs))
+        return self._caller.request(*self._detached(args, kwargs))
+
+    def _detached(self, args: Args, kwargs: Kwargs) -> tuple[Args, dict[str, Any]]:
+        return Views(self.name, detach=True, hardware=self.hardware).of_arguments(args, kwargs)
 
 
 def _unpickle(recipe: tuple[Any, ...], bound: Kwargs) -> Op:
@@ -192,7 +197,18 @@ def _shared_op(origin: Origin, name: str, hardware: str | Hardware, warn: bool) 
     return Op(definition_of(origin, name), hardware, warn=warn)
 
 
-def _function_of(caller: Caller) -> Callable[..., Any]:
+def _caller_for(hardware: Hardware) -> type[Caller]:
+    if not hardware.gpu:
+        return Caller
+    from kachel.runtime.gpu.caller import GpuCaller
+
+    return GpuCaller
+
+
+def _function_of(caller: Caller, hardware: Hardware) -> Callable[..., Any]:
+    if hardware.gpu:
+        name = caller.definition.name
+        return lambda *args, **kwargs: call_on_arrays(caller, name, args, kwargs, hardware)
     with compiling():
         entry = shared_entry()
     if entry is None:

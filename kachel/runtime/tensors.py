@@ -6,15 +6,16 @@ PyTorch is never imported here: whoever has one of its tensors has imported it a
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping
-from functools import wraps
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from kachel import hardware as descriptions
 from kachel.dsl.types import Type
 from kachel.runtime import dlpack
-from kachel.runtime.memory import Array
+from kachel.runtime.memory import Array, empty
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,12 +28,14 @@ def takes_tensors(function: Callable[P, R]) -> Callable[P, R]:
     """Let a function of NumPy arrays take tensors, and return PyTorch's if it is given one.
 
     It sees to the arguments themselves, to a tuple in `out=`, and to a tuple that is returned.
+    CUDA tensors need a GPU in the keyword `hardware`, or in that attribute of the first argument.
     """
 
     @wraps(function)
     def converting(*args: P.args, **kwargs: P.kwargs) -> Any:
         if has_tensors(args, kwargs):
-            return call_on_arrays(function, function.__name__, args, kwargs)
+            hardware = kwargs.get("hardware") or getattr(args and args[0], "hardware", None)
+            return call_on_arrays(function, function.__name__, args, kwargs, hardware)
         return function(*args, **kwargs)
 
     return converting
@@ -46,15 +49,20 @@ def has_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
 
 
 def call_on_arrays(
-    function: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    function: Callable[..., Any],
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    hardware: Any = None,
 ) -> Any:
-    views = Views(name)
+    views = Views(name, False, hardware)
     arrays, named = views.of_arguments(args, kwargs)
     if "out" not in kwargs:
         result = function(*arrays, **named)
-        if not views.saw_torch:
-            return result
-        return as_tensor(result) if type(result) is np.ndarray else _restored(result, {})
+        if views.saw_torch and type(result) is np.ndarray:
+            return as_tensor(result)
+        is_plain = not (views.saw_torch or views.saw_gpu)
+        return result if is_plain else _restored(result, {}, views.saw_torch)
     outs = _outs(kwargs)
     torch = sys.modules.get("torch")
     for out in outs:
@@ -65,11 +73,14 @@ def call_on_arrays(
 
 
 class Views:
-    """Makes the arrays for one call of `name`. With `detach`, no gradient is in question."""
+    """Makes the arrays for one call of `name`. With `detach`, no gradient is in question.
 
-    def __init__(self, name: str, detach: bool = False) -> None:
-        self._name, self._detach = name, detach
-        self.saw_torch = False
+    CUDA tensors are taken only if `hardware` is a GPU.
+    """
+
+    def __init__(self, name: str, detach: bool = False, hardware: Any = None) -> None:
+        self._name, self._detach, self._hardware = name, detach, hardware
+        self.saw_torch = self.saw_gpu = False
 
     def of_arguments(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
@@ -90,11 +101,56 @@ class Views:
         try:
             if torch and isinstance(value, torch.Tensor):
                 self.saw_torch = True
-                return _torch_view(torch, value.detach() if self._detach else value)
+                return self._of_torch(torch, value.detach() if self._detach else value)
+            if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
+                return self._on_gpu(value)
             return dlpack.view(value) if _is_tensor(value) else value
         except _REFUSALS as error:
             subject = f"argument {argument!r}"
             raise TypeError(f"{self._name} cannot take the tensor in {subject}: {error}") from None
+
+    def _of_torch(self, torch: Any, tensor: Any) -> Any:
+        """`Tensor.numpy` takes a quarter of the time of `Tensor.__dlpack__`."""
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise TypeError(
+                "it requires a gradient, which would be lost; "
+                "use kachel.torch, or else detach it or call under torch.no_grad()"
+            )
+        forward = torch.autograd.forward_ad
+        if forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None:
+            raise TypeError("it has a forward-mode gradient, which would be lost; detach it")
+        if self._hardware and tensor.is_cuda:
+            return self._on_gpu(tensor)
+        if tensor.dtype is torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(Type.BF16.dtype)
+        return tensor.numpy()
+
+    def _on_gpu(self, value: Any) -> Any:
+        from kachel.runtime.gpu.arrays import on_device
+
+        if not _is_gpu(self._hardware):
+            raise TypeError('it is on a GPU; move it to the CPU, or give hardware="h100"')
+        self.saw_gpu = True
+        return on_device(value)
+
+
+@lru_cache(maxsize=64)
+def _is_gpu(hardware: Any) -> bool:
+    return descriptions.load(hardware or "host").gpu is not None
+
+
+def is_on_gpu(value: Any) -> bool:
+    """Whether `Views` made it of a CUDA tensor."""
+    arrays = sys.modules.get("kachel.runtime.gpu.arrays")
+    return arrays is not None and isinstance(value, arrays.DeviceArray)
+
+
+def empty_beside(array: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """A new array, on the GPU if `array` is."""
+    if isinstance(array, np.ndarray):
+        return empty(shape, dtype)
+    result: Array = array.place.empty(shape, dtype)
+    return result
 
 
 def as_tensor(array: Array) -> Any:
@@ -103,21 +159,6 @@ def as_tensor(array: Array) -> Any:
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
-
-
-def _torch_view(torch: Any, tensor: Any) -> Any:
-    """`Tensor.numpy` takes a quarter of the time of `Tensor.__dlpack__`."""
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise TypeError(
-            "it requires a gradient, which would be lost; "
-            "use kachel.torch, or else detach it or call under torch.no_grad()"
-        )
-    forward = torch.autograd.forward_ad
-    if forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None:
-        raise TypeError("it has a forward-mode gradient, which would be lost; detach it")
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(Type.BF16.dtype)
-    return tensor.numpy()
 
 
 def _is_tensor(value: Any) -> bool:
@@ -137,4 +178,4 @@ def _restored(result: Any, outs: Mapping[int, Any], for_torch: bool = True) -> A
         return tuple.__new__(type(result), [_restored(item, outs, for_torch) for item in result])
     if for_torch and isinstance(result, np.ndarray | np.generic):
         return as_tensor(np.asarray(result))
-    return result
+    return result.tensor() if is_on_gpu(result) else result

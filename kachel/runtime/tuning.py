@@ -76,6 +76,8 @@ def tune(op: Op, args: Args, kwargs: Kwargs, seconds: float, *, progress: bool) 
     """Try candidates in the model's order, and start again from each that wins."""
     if op.hardware.scratchpads:
         raise ValueError(f"plans for {op.hardware.name} cannot be timed here, so not tuned")
+    if op.hardware.gpu:
+        raise ValueError(f"{op.hardware.name} is a GPU, whose plans cannot be tuned")
     if not 0 <= seconds < math.inf:
         raise ValueError(f"seconds must be finite and not negative, not {seconds}")
 

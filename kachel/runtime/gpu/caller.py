@@ -1,0 +1,105 @@
+"""Calls on a GPU. Its tensors are used where they are, and NumPy's arrays are copied."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from kachel.runtime import memory
+from kachel.runtime.arrays import copy_of, is_usable, span
+from kachel.runtime.caller import Args, Caller, Kwargs, Request
+from kachel.runtime.gpu import simulating
+from kachel.runtime.gpu.arrays import DeviceArray
+from kachel.runtime.gpu.loader import Device, Gpu
+from kachel.runtime.memory import Array
+from kachel.runtime.results import deliver, result_type
+from kachel.runtime.specialise import form_of
+
+
+class GpuCaller(Caller):
+    def request(self, args: Args, kwargs: Kwargs) -> Request:
+        return self._request(args, kwargs)[0]
+
+    def _request(self, args: Args, kwargs: Kwargs) -> tuple[Request, dict[int, DeviceArray]]:
+        """With the arrays on the GPU, by the identity of the ghosts that stand for them."""
+        found: dict[int, DeviceArray] = {}
+
+        def ghost(name: str, value: Any) -> Any:
+            if type(value) is tuple and name == "out":
+                return tuple(ghost(name, each) for each in value)
+            if not isinstance(value, DeviceArray):
+                return value
+            is_array = name == "out" or name in self.definition.input_names
+            if is_array and is_usable(value.ghost) and not simulating.get():
+                found[id(value.ghost)] = value
+                return value.ghost
+            if name == "out":
+                raise TypeError("out= cannot be on a GPU if it is simulated, reversed or unaligned")
+            return np.asarray(value)
+
+        names = [*self._positional, *[""] * len(args)]
+        named = {name: ghost(name, value) for name, value in kwargs.items()}
+        request = super().request(tuple(map(ghost, names, args)), named)
+        if all(id(x) in found or span(x) <= x.nbytes for x in _given(request)):
+            return request, found
+
+        # Gaps are not worth copying, and those of an output must stay as they are.
+        def has_gaps(array: Array | None) -> bool:
+            return array is not None and id(array) not in found and span(array) > array.nbytes
+
+        inputs = [copy_of(array) if has_gaps(array) else array for array in request.inputs]
+        outputs = [None if has_gaps(array) else array for array in request.outputs]
+        form, params = form_of(request.call, [*inputs, *outputs], request.form.bound)
+        return Request(request.call, request.outs, inputs, outputs, form, params), found
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        (call, outs, inputs, usable, form, params), found = self._request(args, kwargs)
+        places = list(dict.fromkeys(array.place for array in found.values()))
+        if len(places) > 1:
+            names = " and ".join(f"GPU {place.ordinal} of {place.library}" for place in places)
+            raise ValueError(f"{self.definition.name}: the tensors are on both {names}")
+        device: Device = _simulator() if simulating.get() else places[0].gpu() if places else Gpu()
+        kernels = self.compiler.for_gpu(call.program, form, is_simulated=simulating.get())
+
+        outputs: list[Array] = []
+        for array, out, shape, buffer in zip(
+            usable, outs, call.output_shapes, call.program.outputs, strict=True
+        ):
+            if array is None and out is None and places:
+                fresh = places[0].empty(shape, buffer.type.dtype)
+                array, found[id(fresh.ghost)] = fresh.ghost, fresh  # noqa: PLW2901
+            outputs.append(memory.empty(shape, buffer.type.dtype) if array is None else array)
+        with device:
+            addresses = [
+                found[id(array)].address if id(array) in found else device.allocate(span(array))
+                for array in inputs + outputs
+            ]
+            for address, array in zip(addresses, inputs, strict=False):
+                if id(array) not in found:
+                    device.upload(address, _bytes(array))
+            kernels.run(device, addresses, params)
+            for address, array in zip(addresses[len(inputs) :], outputs, strict=True):
+                if id(array) not in found:
+                    device.download(address, _bytes(array))
+        result = deliver(call.program, outputs, outs)
+        if not (kind := result_type(call.program)):
+            return found.get(id(outputs[0]), result)
+        return tuple.__new__(kind, map(found.get, map(id, outputs), result))
+
+
+def _given(request: Request) -> list[Array]:
+    return [array for array in (*request.inputs, *request.outputs) if array is not None]
+
+
+def _bytes(array: Array) -> Array:
+    """From the first element of a usable array to the end of its last."""
+    corner: Any = (*[slice(1)] * array.ndim, ...)
+    first = array[corner].reshape(-1).view(np.uint8)
+    return np.lib.stride_tricks.as_strided(first, (span(array),), (1,))
+
+
+def _simulator() -> Device:
+    from kachel.runtime.gpu.simulator import Simulator
+
+    return Simulator()

@@ -1,0 +1,108 @@
+"""An op as PTX and a launch description, for `loader.py`."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from kachel.dsl import expr as e
+from kachel.dsl import limits
+from kachel.dsl.errors import Fault
+from kachel.dsl.nodes import substitute
+from kachel.dsl.program import Program
+from kachel.dsl.sizes import Equations
+from kachel.dsl.types import Type
+from kachel.lowering.gpu.formulas import formula, is_formula
+from kachel.lowering.gpu.manifest import fault_of
+from kachel.runtime.arrays import copy_of, span
+from kachel.runtime.export.interface import Argument, Interface, interface_of
+from kachel.runtime.gpu import loader
+from kachel.runtime.op import Op
+from kachel.runtime.specialise import form_of, magnitude
+
+
+def export(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> loader.Exported:
+    """For calls that differ from this one in floats, or in dynamic values of the same magnitude."""
+    request = op._request(tuple(args), kwargs)
+    if request.form.bound:
+        raise ValueError(f"{op.name} has bound inputs, which cannot be exported")
+    inputs = [x if span(x) == x.nbytes else copy_of(x) for x in request.inputs]
+    form, _ = form_of(request.call, [*inputs, *request.outputs], frozenset())
+    kernels = op._caller.compiler.for_gpu(request.call.program, form, is_simulated=False)
+    interface = interface_of(request._replace(inputs=inputs), {})
+    facts = {"format": loader.FORMAT, "op": op.name, "hardware": op.hardware.name}
+    return loader.Exported(kernels.code, {**facts, **_signature(interface), **kernels.manifest})
+
+
+def save(exported: loader.Exported, folder: Path, name: str) -> list[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    code, description = folder / f"{name}.ptx", folder / f"{name}.json"
+    code.write_text(exported.code, encoding="utf-8")
+    description.write_text(json.dumps(exported.manifest) + "\n", encoding="utf-8")
+    return [code, description]
+
+
+def save_loader(folder: Path) -> Path:
+    return Path(shutil.copyfile(loader.__file__, folder / "kachel_loader.py"))
+
+
+def _signature(interface: Interface) -> dict[str, Any]:
+    """A value that the loader cannot compute with is pinned to that of the example."""
+    program, example = interface.program, interface.example
+    ranges: dict[str, Any] = {p.name: magnitude(int(example[p])) for p in interface.dynamic}
+
+    def computed(value: e.Expr) -> Any:
+        if is_formula(value):
+            return formula(value)
+        ranges.update({p.name: (example[p],) * 2 for p in example if p in value.names})
+        return int(e.value_of(value, example))
+
+    def described(argument: Argument) -> dict[str, Any]:
+        buffer, shape = argument.buffer, list(map(computed, argument.extents))
+        return {
+            "name": buffer.label,
+            "type": buffer.type.dtype.name,
+            "shape": shape,
+            "order": argument.order,
+        }
+
+    sizes = {
+        size.name: formula(value) if is_formula(value) else int(example[size])
+        for size, value in substitute(tuple(_sizes(program).items()), interface.fixed)
+        if size in interface.dynamic
+    }
+    return {
+        "inputs": list(map(described, interface.inputs)),
+        "outputs": list(map(described, interface.outputs)),
+        "attributes": {param.name: example[param] for param in interface.attributes},
+        "sizes": sizes,
+        "requires": [(computed(test), fault_of(fault)) for test, fault in _requires(interface)],
+        "limits": ranges,
+    }
+
+
+def _sizes(program: Program) -> dict[e.Param, e.Expr]:
+    extents = [
+        [
+            e.Param(f"{x.label}.extent{axis}", Type.INDEX, (0, limits.SIZE))
+            for axis in range(len(x.shape))
+        ]
+        for x in program.inputs
+    ]
+    return Equations(program).solution(extents)
+
+
+def _requires(interface: Interface) -> Iterator[tuple[e.Expr, Fault]]:
+    """The op's own, and that the same axes are empty."""
+    program = interface.program
+    for each in program.requires:
+        if (test := substitute(each.test, interface.fixed)) is not e.TRUE:
+            yield test, Fault(ValueError, each.where, each.message)
+    for extent in interface.open_extents:
+        is_empty = not e.value_of(extent, interface.example)
+        message = f"it was exported with an axis {'empty' if is_empty else 'not empty'}"
+        test = e.apply("eq" if is_empty else "lt", e.ZERO, extent)
+        yield test, Fault(ValueError, program.where, message)

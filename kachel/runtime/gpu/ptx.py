@@ -1,0 +1,53 @@
+"""From a module in the NVVM dialect to PTX."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from mlir.dialects.llvm import translate_module_to_llvmir
+
+from kachel.hardware import Isa
+from kachel.runtime.engine import run_tool
+from kachel.runtime.gpu.loader import GpuError
+
+_LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
+_INTRINSICS = {"fma": "fma", "sqrt": "sqrt", "fabs": "fabs", "rint": "roundeven"}
+_INTRINSICS |= {name: name for name in ("floor", "ceil", "copysign")}
+"""What MLIR would take from libdevice, although each is one instruction."""
+_CALL = re.compile(rf"(float|double) @__nv_({'|'.join(_INTRINSICS)})f?\(")
+
+
+def ptx_of(module: Any, isa: Isa) -> str:
+    """Without libdevice, the maths functions that need it are left undefined."""
+    text = translate_module_to_llvmir(module.body.operations[0].operation)
+    text = _CALL.sub(
+        lambda call: f"{call[1]} @llvm.{_INTRINSICS[call[2]]}.f{32 if call[1] == 'float' else 64}(",
+        text,
+    )
+    code = f'target triple = "nvptx64-nvidia-cuda"\n{text}'.encode()
+    if "@__nv_" in text and (library := libdevice()):
+        code = run_tool("llvm-link", ["-", str(library), "--only-needed", "--internalize"], code)
+    target = ["-O3", f"-mcpu={isa.cpu}", *(f"-mattr=+{feature}" for feature in isa.features)]
+    # Only the multiply-adds that the language promises may be fused.
+    return run_tool("llc", [*target, "-nvptx-fma-level=0"], run_tool("opt", target, code)).decode()
+
+
+def complete_ptx_of(module: Any, isa: Isa) -> str:
+    ptx = ptx_of(module, isa)
+    if missing := sorted(set(re.findall(r"^\.extern \.func .*?\b__nv_(\w+)", ptx, re.MULTILINE))):
+        raise GpuError(
+            f"{', '.join(missing)} on a GPU needs NVIDIA's libdevice: install Kachel's extra `gpu`,"
+            " or set CUDA_HOME to a CUDA toolkit"
+        )
+    return ptx
+
+
+def libdevice() -> Path | None:
+    """From NVIDIA's wheel, or else from a CUDA toolkit."""
+    wheels = (found for folder in sys.path for found in Path(folder).glob(f"nvidia/*/{_LIBDEVICE}"))
+    toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda", _LIBDEVICE)
+    return next(wheels, toolkit if toolkit.is_file() else None)

@@ -1,0 +1,92 @@
+"""Runs the kernels of the `gpu` dialect on the CPU, and raises where a GPU could go wrong.
+
+All threads of several blocks take each step together, as the elements of NumPy arrays. So no race
+can show in a result. Instead, every access is compared with the earlier ones to its element, and
+two that no barrier or launch orders are an error, whichever order a GPU would give them.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+
+from kachel.dialect.context import parse
+from kachel.lowering.gpu.faults import RECORD
+from kachel.runtime.compiler import compiling
+from kachel.runtime.gpu.loader import Step
+from kachel.runtime.gpu.simulator.interpreter import Function, Threads, functions_of
+from kachel.runtime.gpu.simulator.memory import Allocation, Memory, Parameter, SimulationError
+from kachel.runtime.memory import Array
+
+__all__ = ["SimulationError", "Simulator"]
+
+_THREADS_AT_ONCE = 1 << 14
+_SPACING = 256
+
+
+class Simulator:
+    """A `loader.Device` whose code is the text of the `vector` stage."""
+
+    def __init__(self) -> None:
+        self._starts: list[int] = [0]
+        self._allocations = [Allocation(0)]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        pass
+
+    def allocate(self, size: int) -> int:
+        if size >= 2**62:
+            raise MemoryError(f"cannot allocate {size:,} bytes")
+        end = self._starts[-1] + self._allocations[-1].data.size
+        self._allocations.append(Allocation(size))
+        self._starts.append((end // _SPACING + 1) * _SPACING)
+        return self._starts[-1]
+
+    def _at(self, address: int, size: int | None = None) -> Allocation:
+        """The bytes from an address on, or so many of them."""
+        number = bisect(self._starts, address) - 1
+        return self._allocations[number].part(address - self._starts[number], size)
+
+    def upload(self, address: int, data: Array) -> None:
+        self._at(address, data.size).set(data)
+
+    def fill(self, address: int, byte: int, size: int) -> None:
+        self._at(address, size).set(byte)
+
+    def download(self, address: int, data: Array) -> None:
+        source = self._at(address, data.size)
+        if not source.is_set.all():
+            raise SimulationError("a result has bytes that nothing has written")
+        data[...] = source.data
+
+    def launch(self, code: str, step: Step, blocks: int, words: Sequence[int]) -> None:
+        function, threads = _functions(code)[step["kernel"]], step["threads"]
+        if threads != function.threads:
+            raise SimulationError(f"{step['kernel']} is for {function.threads} threads")
+        arguments = [
+            self._argument(name, word, each)
+            for name, word, each in zip(step["arguments"], words, function.parameters, strict=True)
+        ]
+        at_once = max(1, _THREADS_AT_ONCE // threads)
+        with np.errstate(all="ignore"):
+            for first in range(0, blocks, at_once):
+                batch = range(first, min(blocks, first + at_once))
+                function.run(Threads(batch, threads, step["shared_bytes"]), arguments)
+
+    def _argument(self, name: str, word: int, type: Parameter) -> Memory | Array:
+        if not type.length:
+            return np.array([word % 2**64], np.uint64).view(type.dtype)
+        return Memory(name, self._at(word), type._replace(is_ordered=name != RECORD))
+
+
+@lru_cache(maxsize=16)
+def _functions(code: str) -> dict[str, Function]:
+    with compiling():
+        return functions_of(parse(code))
