@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import reprlib
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from kachel.runtime.memory import Array
+from kachel.runtime.tensors import is_on_gpu
 
 Shape = tuple[int, ...]
 
@@ -18,6 +19,8 @@ FLOATS = ("float32", "float16", "bfloat16", "float64")
 def array(name: str, value: object) -> Array:
     """`value` without the habits of a subclass."""
     if not isinstance(value, np.ndarray):
+        if is_on_gpu(value):  # It has the same attributes and views.
+            return cast(Array, value)
         raise TypeError(f"{name} must be a NumPy array, not {type(value).__name__}")
     return np.asarray(value)
 

@@ -29,12 +29,13 @@ def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
             f"stride, or 3 with a stride of 2 and no dilation; not kernel {layer.kernel}, stride "
             f"{layer.stride} and dilation {layer.dilation}"
         )
-    has_cube = hardware.load(layer.hardware).cube is not None
+    machine = hardware.load(layer.hardware)
+    is_accelerator = machine.cube or machine.gpu
     pays = min(layer.channels, layer.outputs) >= _FEWEST_CHANNELS * max(strides) ** 2
     is_accurate = layer.channels * depth <= _MOST_TERMS
     if layer.algorithm == "direct" or not suits:
         return [None]
-    if layer.algorithm == "auto" and (has_cube or not (pays and is_accurate)):
+    if layer.algorithm == "auto" and (is_accelerator or not (pays and is_accurate)):
         return [None]
     axes = list(zip(kinds, three_axes(output)[1:], gaps, strict=True))
     cells = [

@@ -44,7 +44,7 @@ class Layer:
     def operands(self, weight: Array, bias: Array | None) -> tuple[Array, Array]:
         """Views of shape [G, O, C, KD, KH, KW] and [G, O]."""
         shape = self._weight_shape
-        bias = self._no_bias if bias is None else np.asarray(bias).reshape(shape[:2])
+        bias = self._no_bias if bias is None else array("bias", bias).reshape(shape[:2])
         return weight.reshape(shape), bias
 
     def pads(self, spatial: Shape) -> tuple[Shape, ...]:

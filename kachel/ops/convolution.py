@@ -16,11 +16,11 @@ from kachel.ops.arguments import Shape, array, three_axes
 from kachel.ops.conv_algorithms import candidate_cells, fewest_cycles
 from kachel.ops.conv_shapes import Layer, describe_layer
 from kachel.ops.sources import library_op
-from kachel.runtime import Op, empty
+from kachel.runtime import Op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 from kachel.runtime.specialise import magnitude
-from kachel.runtime.tensors import takes_tensors
+from kachel.runtime.tensors import empty_beside, takes_tensors
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[PerAxis]
@@ -80,7 +80,8 @@ class _Prepared:
         weight = array("weight", weight).copy()
         bias = None if bias is None else array("bias", bias).copy()
         self._layer = describe_layer(weight, bias, *options)
-        self._arguments = weight, bias, (*deepcopy(options[:-1]), self._layer.hardware)
+        self.hardware = self._layer.hardware
+        self._arguments = weight, bias, (*deepcopy(options[:-1]), self.hardware)
         self._bound: dict[Op, Op] = {}
 
     @takes_tensors
@@ -124,7 +125,7 @@ class _Launch:
 
     def views(self, x: Array) -> tuple[Array, Array, Array]:
         """A new result, then `x` and that result as [N, G, C, D, H, W]."""
-        y = empty(self.result, self.layer.dtype)
+        y = empty_beside(x, self.result, self.layer.dtype)
         source, target = x.reshape(self.source), y.reshape(self.target)
         if self.layer.channels_last:
             return y, source.transpose(0, 4, 5, 1, 2, 3), target.transpose(0, 4, 5, 1, 2, 3)
