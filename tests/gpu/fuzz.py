@@ -1,0 +1,69 @@
+"""Random programs on random small GPUs, simulated: `python -m tests.gpu.fuzz FIRST COUNT [ptx]`.
+
+With `ptx`, each program's PTX is assembled as well.
+"""
+
+import math
+import random
+import signal
+import sys
+import traceback
+from collections import Counter
+
+import kachel
+from kachel import hardware
+from tests.fuzz.trial import Trial
+from tests.gpu.support import assemble, small_gpu
+
+MOST_SECONDS = 3
+
+
+def trial_for(seed):
+    """A small program gets a GPU so small that it takes several blocks, tiles and sorts."""
+    trial, choose = Trial(seed), random.Random(seed).choice
+    warp = choose([2, 4, 8])
+    trial.is_erratic = trial.asks_upstream = False
+    trial.hardware = small_gpu(
+        warp=warp,
+        block=warp * choose([1, 2, 4]),
+        cores=choose([1, 2, 5]),
+        shared=choose([512, 65536]),
+        launch=choose([1, 100, 20000]),
+    )
+    if math.prod(trial.program.sizes.values()) > 20_000:
+        trial.hardware = hardware.load("h100")
+    return trial
+
+
+def run(trial, with_ptx=False):
+    with kachel.simulate_gpu():
+        trial.run()
+    if with_ptx:
+        op = kachel.compile(trial.program.source, hardware=trial.hardware)
+        assemble(op.ir(**trial.arrays, **trial.program.attributes, stage="asm"))
+
+
+def main(first, count, with_ptx=""):
+    def give_up(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, give_up)
+    verdicts = Counter()
+    for seed in range(int(first), int(first) + int(count)):
+        trial, verdict = trial_for(seed), "passed"
+        try:
+            signal.alarm(MOST_SECONDS)
+            run(trial, with_ptx == "ptx")
+        except TimeoutError:
+            verdict = "were too long to simulate"
+        except Exception:
+            verdict = "failed"
+            print(f"{trial}\nseed {seed}: {traceback.format_exc(limit=-3)}", flush=True)
+        signal.alarm(0)
+        verdicts[verdict] += 1
+    print(", ".join(f"{number} {verdict}" for verdict, number in verdicts.items()))
+    return verdicts["failed"] > 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

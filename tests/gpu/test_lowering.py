@@ -1,0 +1,286 @@
+"""What the passes for a GPU decide, and the language's promises there."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import kachel
+from kachel import hardware
+from kachel.dialect.context import parse
+from kachel.runtime.gpu import ptx
+from kachel.runtime.gpu.loader import GpuError
+from tests.gpu import fuzz
+from tests.gpu.support import assemble, needs_cuda, small_gpu
+from tests.language.harness import compiled, integers, normal
+
+SMALL = small_gpu()
+MATMUL = """
+op matmul(a: f32[M, K], b: f32[K, N]) -> (y: f32[M, N]):
+    y[m, n] = sum(a[m, k] * b[k, n] for k in K)
+"""
+SEGMENTS = """
+op segments(values: T[P, C], ids: i64[P], *, rows: int) -> (y: T[rows, C]):
+    T in (f32, bf16)
+    dynamic P, rows
+    y[ids[p], c] += values[p, c] for p in P if ids[p] >= 0
+"""
+
+
+@pytest.fixture(autouse=True)
+def simulated():
+    with kachel.simulate_gpu():
+        yield
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+@needs_cuda
+def test_a_contraction_has_tiles_in_shared_memory_and_in_registers():
+    op, arrays = compiled(MATMUL, "h100"), (zeros(2048, 512), zeros(512, 2048))
+    plan = op.plan(*arrays)
+    assert plan.statements[0].registers == {"m": 8, "n": 4}
+    assert set(plan.levels["shared"].buffers) == {"a_packed", "b_packed"}
+    assert plan.launches[0].blocks >= 132
+    assert f"{plan.launches[0].blocks} x 256 threads" in str(plan)
+    assert "132" in plan.to_html()
+    assert "ld.shared.v4" in op.ir(*arrays, stage="asm")
+    for _, text in op.passes(*arrays):
+        assert parse(text).operation.verify()
+
+
+@pytest.mark.parametrize(
+    ("statement", "most"),
+    [
+        ("y[i, j] = x[i, j]", 4),
+        ("y[j, i] = x[j, i] + 1 for i in N, j in N", 4),
+        ("y[i, j] = x[j, i]", 8),
+        ("y[0, j] = sum(x[i, j] for i in N)", 4),
+        ("y[0, i] = sum(x[i, j] for j in N)", 4),
+    ],
+)
+def test_a_warp_reads_few_transactions(statement, most, monkeypatch):
+    """32 neighbouring elements are 4 transactions, and 32 scattered ones are 32."""
+    from kachel.runtime.gpu.simulator.memory import Memory
+
+    counts, load = [], Memory.load
+
+    def counting(memory, at, stamps):
+        if memory.name == "x":
+            counts.extend(len(set(warp // 8)) for warp in at.reshape(-1, 32))
+        return load(memory, at, stamps)
+
+    monkeypatch.setattr(Memory, "load", counting)
+    one_core = replace(hardware.load("h100"), cores=1)
+    compiled(f"op f(x: f32[N, N]) -> (y: f32[N, N]): {statement}", one_core).check(normal(256, 256))
+    assert 0 < max(counts) <= most
+
+
+@pytest.mark.parametrize("points", [1, 300])
+def test_an_indexed_update_adds_in_input_order(points):
+    op, values, ids = (
+        compiled(SEGMENTS, SMALL),
+        normal(points, 3),
+        integers(-2, 40, points, dtype="i8"),
+    )
+    ids[::2] = 7
+    expected = np.zeros((41, 3), np.float32)
+    np.add.at(expected, ids[ids >= 0], values[ids >= 0])
+    np.testing.assert_array_equal(op(values, ids, rows=41), expected)
+    assert (len(op.plan(values, ids, rows=41).launches) > 2) == (points > 1)
+
+
+def test_a_sorted_update_rounds_once_and_raises_for_its_first_bad_point():
+    op, ids = compiled(SEGMENTS, SMALL), integers(0, 5, 100, dtype="i8")
+    op.check(normal(100, 2, dtype=bfloat16), ids, rows=5)
+    ids[[41, 90]] = 5, 6
+    with pytest.raises(IndexError, match=r"index 5 is out of range\(0, 5\) on axis 0 of y"):
+        op(normal(100, 2, dtype=bfloat16), ids, rows=5)
+
+
+UPDATES = [
+    "y[a[p], c] = v[p, c] for p in P",
+    "y[a[p] % 4, b[p]] -= v[p, 0] for p in P if v[p, 1] > 0",
+    "y[a[p] - b[p], c] max= v[p, c] for p in P if a[p] >= b[p] and c != b[p]",
+    "y[(a[p] + q) % R, c] = y[(a[p] + q) % R, c] * 0.5 + v[p, c] for p in P, q in 2",
+]
+
+
+@pytest.mark.parametrize("statement", UPDATES)
+def test_a_sorted_update(statement):
+    head = "op f(a: i32[P], b: i32[P], v: f32[P, C], *, R: int) -> (y: f32[R, C] = 1): "
+    op, arrays = compiled(head + statement, SMALL), (integers(0, 9, 40), integers(0, 3, 40))
+    arrays += (normal(40, 3),)
+    np.testing.assert_array_equal(op(*arrays, R=9), op.reference(*arrays, R=9))
+    assert "counts" in op.ir(*arrays, R=9)
+
+
+SUMS = {
+    "y[m, n] += a[m, k] * b[k, n] for k in K": True,
+    "y[m, n] = max(a[m, k] - b[K - 1 - k, n] for k in K) + sum(a[m, k] for k in 2)": True,
+    "y[m, n] = sum((a[m, k + s - 1] ?? 2) * b[k, n] for k in K, s in 3)": True,
+    "y[m, n] = sum(f32(m * n) if a[m, k] > 1 + b[k, n] else 0 for k in K)": False,
+}
+
+
+@pytest.mark.parametrize("statement", SUMS)
+def test_a_contraction_with_tails(statement):
+    op = compiled(f"op f(a: f32[M, K], b: f32[K, N]) -> (y: f32[M, N] = 1): {statement}", SMALL)
+    arrays = normal(19, 17), normal(17, 21)
+    op.check(*arrays)
+    assert bool(op.plan(*arrays).statements) == SUMS[statement]
+
+
+LOOPS = {
+    "on the host": """
+        for t in 3:
+            y[i, j] += x[(i + t) % M, j]
+    """,
+    "under a branch on data": """
+        total = sum(x[i, j] for i in M, j in N)
+        if total > 0:
+            y[i, j] = x[i, j] / total
+        else:
+            y[i, j] = -total
+    """,
+    "until data end it": """
+        y[i, j] = abs(x[i, j])
+        while max(y[i, j] for i in M, j in N) > 1:
+            y[i, j] = y[i, j] / 2
+    """,
+    "with a buffer too large for shared memory": """
+        parallel i in M:
+            wide: f32[N, 2000]
+            wide[j, k] = x[i, j] for k in 2
+            y[i, j] = wide[N - 1 - j, 1]
+    """,
+    "that accumulates": """
+        parallel i in M, j in N:
+            y[i, 0] += x[i, j]
+        parallel i in M, j in N:
+            y[i32(abs(x[i, j])) % M, 1] += 1
+    """,
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_a_loop(name):
+    head = "    op f(x: f32[M, N]) -> (y: f32[M, N]):"
+    op = compiled(head + LOOPS[name], SMALL)
+    for sign in (1, -1):
+        op.check(sign * normal(13, 10))
+    manifest = op._lower((normal(13, 10),), {}).manifest
+    assert any("for" in step for step in manifest["steps"]) == (name == "on the host")
+
+
+def test_a_fault_ends_a_loop_that_would_never_end_and_skips_later_launches():
+    op = compiled(
+        """
+        op chase(next: i32[N]) -> (y: i32[N], z: i32[N]):
+            parallel b in 2:
+                at: i32[N // 2]
+                at[i] = b * (N // 2) + i
+                while max(at[i] for i in N // 2) != -1:
+                    at[i] = next[at[i]] if at[i] != -1 else -1
+                y[b] = at[0]
+            z[i] = next[next[i] + 50]
+        """,
+        SMALL,
+    )
+    following = np.zeros(40, np.int32)
+    following[[3, 25]] = 99, 98
+    with pytest.raises(IndexError, match="index 99 is out of range"):
+        op(following)
+
+
+def test_a_buffer_whose_size_is_data_has_a_limit():
+    op = compiled(
+        """
+        op f(n: i64) -> (y: i64):
+            t: i64[n]
+            t[i] = i
+            y = t[n - 1]
+        """,
+        "h100",
+    )
+    assert op(1000) == 999
+    with pytest.raises(MemoryError, match="no memory for t"):
+        op(10**6)
+
+
+def test_a_buffer_that_no_gpu_could_hold_is_refused():
+    source = "op f(x: f32[N]) -> (y: f32):\n  t: f32[N, N, N]\n  t[0, 0, 1] = 1\n  y = t[0, 1, 0]"
+    with pytest.raises(kachel.CompileError, match="t takes 4,000,000,000,000,000 bytes"):
+        compiled(source, "h100")(zeros(100_000))
+
+
+def test_pinned_buffers_must_fit_shared_memory():
+    source = """
+        op f(x: f32[M, N]) -> (y: f32[M, N]):
+            parallel rows in tiles(M):
+                t: f32[rows, N] @ shared
+                t[i, j] = x[i, j]
+                y[i, j] = t[i, N - 1 - j] for i in rows
+    """
+    op = compiled(source, "h100")
+    assert op.plan(zeros(1000, 20_000)).tiles["rows"] <= 2
+    with pytest.raises(
+        kachel.CompileError, match="do not fit shared on h100: 240,000 bytes needed"
+    ):
+        op.plan(zeros(2, 60_000))
+
+
+@needs_cuda
+def test_arithmetic_is_ieee_and_names_are_plain():
+    source = """
+        TÄBLE = [1.5, 2, 4]
+        op größe(x: f32[N], z: f64[N]) -> (y: f32[N], w: f64[N]):
+            y[i] = sqrt(x[i] * x[i] + x[i]) / x[i] + floor(x[i]) + TÄBLE[i % 3]
+            w[i] = erf(z[i]) % z[i] + z[i] ** z[i]
+    """
+    code = compiled(source, "h100").ir(zeros(9), zeros(9, dtype="f8"), stage="asm")
+    first = code[code.index(".entry") : code.rindex(".entry")]
+    kinds = set(re.findall(r"\s((?:add|mul|fma|div|sqrt)\.\S*f32)", first))
+    assert kinds == {"add.rn.f32", "mul.rn.f32", "div.rn.f32", "sqrt.rn.f32"}
+    assert ".extern .func" not in code
+    assert assemble(code) == 0
+
+
+def test_only_some_maths_needs_libdevice(monkeypatch):
+    monkeypatch.setattr(ptx, "libdevice", lambda: None)
+    op = compiled(
+        "op f(x: T[N]) -> (y: T[N]):\n  T in (f32, f64)\n  y[i] = erf(sqrt(x[i]))", "h100"
+    )
+
+    def complete(dtype):
+        module = op._lower((zeros(9, dtype=dtype),), {}).module()
+        return ptx.complete_ptx_of(module, op.hardware.isa)
+
+    assert "sqrt.rn.f32" in complete("f4")
+    with pytest.raises(GpuError, match=r"^erf on a GPU needs NVIDIA's libdevice"):
+        complete("f8")
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ({"arch": "sm_20"}, "gpu.arch cannot be 'sm_20'"),
+        ({"block": 2048}, "gpu.block must be from 32 to 1,024"),
+        ({"warp": 24}, "gpu.warp must be a power of two"),
+    ],
+)
+def test_a_bad_description_is_refused(change, complaint):
+    h100 = hardware.load("h100")
+    with pytest.raises(hardware.HardwareError, match=complaint):
+        hardware.load(replace(h100, gpu=replace(h100.gpu, **change)))
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3, 4, 5])
+def test_a_random_program_matches_its_reference(seed):
+    threads = kachel.get_num_threads()
+    fuzz.trial_for(seed).run()
+    kachel.set_num_threads(threads)
