@@ -4,15 +4,13 @@ Each runs in a child process, so that a stray access or a hang costs only that o
 """
 
 import faulthandler
+import gc
 import os
 import signal
 import sys
 import time
 import traceback
 
-import numpy as np
-
-import kachel
 from tests.fuzz.trial import Trial
 
 MOST_SECONDS = 120
@@ -36,8 +34,8 @@ def passes(seed):
 
 
 def main(first, count, seconds=10**9):
-    # What every child needs is loaded once.
-    kachel.compile("op warm(x: f32[N]) -> (y: f32[N]): y[i] = x[i]")(np.ones(3, np.float32))
+    Trial(0).run()  # What every child needs is loaded once.
+    gc.freeze()
     deadline = time.monotonic() + seconds
     results = [passes(seed) for seed in range(first, first + count) if time.monotonic() < deadline]
     print(f"{sum(results)} of {len(results)} programs passed")

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import kachel
 from kachel import hardware
+from kachel.runtime import threads
 
 PRELUDE = """
 import os, signal, sys
@@ -59,6 +60,8 @@ def test_the_number_of_threads():
 def test_every_number_of_threads_gives_the_same_bits(linear, rng, slow_calls):
     arguments = [rng.standard_normal(shape, np.float32) for shape in ((150, 300), (300, 170), 170)]
     results = []
+    kachel.set_num_threads(2)
+    threads.team()  # An earlier test may have imported PyTorch, whose threads are then taken up.
     for count in (1, 2, 5):
         kachel.set_num_threads(count)
         results += [linear(*arguments), linear(*arguments)]
