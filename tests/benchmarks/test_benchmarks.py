@@ -1,12 +1,14 @@
 """The benchmarks' verdicts and checks. No time is asserted."""
 
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import run
+from benchmarks import chart, run
 from benchmarks.case import KACHEL, Case, Contender, Family, Setup, Work
-from benchmarks.report import Result
+from benchmarks.report import Result, Table
 
 
 @pytest.mark.parametrize(
@@ -68,3 +70,12 @@ def test_both_sparse_gradients_are_checked():
     for wrong in ((by_row * 1.001, by_tap), (by_row, by_tap * 1.001)):
         with pytest.raises(AssertionError, match="Kachel is wrong"):
             run.check(KACHEL, Contender(wrong.__iter__, contender.to_numpy), setup)
+
+
+def test_the_chart_has_a_dot_for_each_case_with_a_peer():
+    table = Table([case := Case("one", None)], [KACHEL, "peer"])
+    rows = [table.row(Result(case, {KACHEL: 1, "peer": seconds})) for seconds in (1, 4)]
+    found = chart.ratios(["## a<b", table.header(), *rows, table.failure(case)])
+    assert found == {"a<b": [1, 4]}
+    picture = ElementTree.fromstring("".join(chart.chart(found)))
+    assert len(picture.findall("{*}circle")) == 2

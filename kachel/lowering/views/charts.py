@@ -53,9 +53,9 @@ def _moments(places: Sequence[Placement]) -> list[int]:
 
 def drawn_axes(tensor: TensorPlan) -> list[int]:
     """The two along which a tile is most worth seeing."""
-    pairs = list(zip(tensor.tile, tensor.shape, strict=True))
-    ranked = sorted(range(len(pairs)), key=lambda a: (1 < pairs[a][0] < pairs[a][1], pairs[a][1]))
-    return sorted(ranked[-2:])
+    pairs = zip(tensor.tile, tensor.shape, strict=True)
+    worth = [(1 < tile < extent, tile < extent, extent) for tile, extent in pairs]
+    return sorted(sorted(range(len(worth)), key=worth.__getitem__)[-2:])
 
 
 def tensor_map(tensor: TensorPlan, style: str) -> Markup:
