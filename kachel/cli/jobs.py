@@ -24,6 +24,8 @@ from kachel.ops.entry import Entry
 from kachel.runtime import Op, load
 from kachel.runtime.memory import Array
 
+_METHOD_OPTIONS = ("stage", "seconds", "progress")
+"""`Op.ir` and `Op.tune` would take an attribute with one of these names for their own."""
 _LIBRARY_ROUNDINGS = 256
 """A library operator may be off by this many ulps of its largest output, before it is narrowed."""
 
@@ -106,21 +108,23 @@ def _file_job(op: Op, choices: Choices, runs: bool) -> Job:
         definition, program, choices.sizes, choices.settings, choices.inputs
     )
     inputs = invent.inputs_of(program, values, choices.inputs, runs)
-    args = tuple(inputs.values())
-    call = bind_call(definition, args, settings)
+    call = bind_call(definition, (), {**inputs, **settings})
+    given = definition.signature.bind(**inputs, **settings)  # An attribute may precede an input.
+    args, kwargs = given.args, given.kwargs
     _require_sizes(choices.sizes, {param.name: value for param, value in call.values.items()})
     made_up = [buffer for buffer in program.inputs if buffer.label not in choices.inputs]
+    taken = {name: value for name, value in kwargs.items() if name in _METHOD_OPTIONS}
     return Job(
         op.name,
         inputs,
         settings,
         guessed=[buffer.label for buffer in made_up if buffer.type.is_integer],
         output_names=definition.output_names,
-        call=partial(op, *args, **settings),
+        call=partial(op, *args, **kwargs),
         check=lambda results: check_outputs(call, [np.asarray(result) for result in results]),
-        op=op,
+        op=op.bind(**taken) if taken else op,
         args=args,
-        kwargs=settings,
+        kwargs={name: value for name, value in kwargs.items() if name not in taken},
     )
 
 

@@ -27,7 +27,7 @@ from kachel.dialect.kernel import (
     loops,
     pointwise,
 )
-from kachel.dialect.reductions import as_updates, find_position, new_value, written_out
+from kachel.dialect.reductions import as_updates, find_position, has_loops, new_value, written_out
 from kachel.dialect.rounding import round_once
 from kachel.dsl import bounds
 from kachel.dsl.bounds import span_of
@@ -78,10 +78,6 @@ def _is_too_large(buffer: Buffer) -> bool:
     """For MLIR's types. An extent that is data is tested when the buffer is allocated."""
     fixed = [e for e in buffer.shape if not any(isinstance(name, Buffer) for name in e.names)]
     return math.prod(max(1, bounds.span_of(extent)[1]) for extent in fixed) >= 2**62
-
-
-def _has_loops(value: Expr) -> bool:
-    return any(isinstance(part, Reduce | Block) for part in find(value, Expr))
 
 
 class Emitter:
@@ -276,9 +272,9 @@ class Emitter:
                     result = self.value(result)
                 self.done, self.where = done, where
                 return self.keep(tuple(out), result)
-            case Cond(test, then, otherwise) if _has_loops(node):
+            case Cond(test, then, otherwise) if has_loops(node):
                 return self.branch(self.value(test), then, otherwise)
-            case Read() if node.default and _has_loops(node.default):
+            case Read() if node.default and has_loops(node.default):
                 inside = all_of(within(*bound) for bound in subscript_bounds(node))
                 element = cast(node.but(default=None), node.type)
                 return self.branch(self.value(inside), element, node.default)

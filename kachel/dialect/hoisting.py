@@ -13,6 +13,7 @@ from kachel.dsl.bounds import extremes, is_exact, span_of
 from kachel.dsl.expr import TRUE, Cond, Expr, Index, Param, apply, negate, value_of, within
 from kachel.dsl.nodes import Node, find, names_in, substitute
 from kachel.dsl.program import Block, Buffer, NonZero, Read, Reduce
+from kachel.dsl.types import Type
 
 _LEAST_SHARE = 0.2
 """Tiling a contraction is worth computing several times as much of it as is needed."""
@@ -98,11 +99,12 @@ def _has_data(value: Node) -> bool:
 
 
 def _share(test: Expr) -> float:
-    """How often a test holds, with each dynamic size at its largest. For data, it is a guess."""
+    """How often a test on indices holds, with dynamic sizes at their largest. Or else a guess."""
     params = [name for name in test.names if isinstance(name, Param)]
-    if _has_data(test) or any(param.type.is_float for param in params):
-        return 0.5
     variables = [name for name in test.names if isinstance(name, Index)]
+    parts = find([test, *(variable.stop for variable in variables)], Expr)
+    if _has_data(test) or any(part.type not in (Type.INDEX, Type.BOOL) for part in parts):
+        return 0.5
     chooser, held = random.Random(0), 0
     for _ in range(_SAMPLES):
         values: dict[Any, Any] = {param: span_of(param)[1] for param in params}

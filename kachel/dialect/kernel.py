@@ -28,7 +28,7 @@ from kachel.dsl.expr import (
     product,
     terms_of,
 )
-from kachel.dsl.nodes import Node, find, rewrite
+from kachel.dsl.nodes import Node, find, rewrite, transform
 from kachel.dsl.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.dsl.types import Type
 
@@ -212,6 +212,15 @@ def loops(axes: Iterable[Index], body: Body) -> Body:
     return body
 
 
+def as_loops(body: Body) -> Iterator[Statement]:
+    """With each generic and each `parallel` as plain loops."""
+    for statement in body:
+        if isinstance(statement, Generic | Parallel):
+            yield from loops(indices_of(statement), tuple(as_loops(statement.body)))
+        else:
+            yield map_bodies(statement, as_loops)
+
+
 def groups(body: Body) -> Iterator[Statement | tuple[Generic, ...]]:
     """The statements of a block, with each run of joined generics as one item."""
     run: list[Generic] = []
@@ -250,6 +259,11 @@ def redirect(tree: T, moves: Mapping[Buffer, Callable[[tuple[Expr, ...]], Load]]
         return None
 
     return rewrite(tree, rule)
+
+
+def unchecked(tree: T) -> T:
+    """With each check's test in its place, so that it raises nothing."""
+    return transform(tree, lambda node: node.test if isinstance(node, Check) else None)
 
 
 def bodies(statement: Statement) -> tuple[Body, ...]:

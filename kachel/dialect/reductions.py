@@ -47,14 +47,19 @@ def _updated(op: str, own: Expr, value: Expr) -> Expr:
     return Apply(op, (own, value), value.type)
 
 
+def has_loops(value: Expr) -> bool:
+    return any(isinstance(part, Reduce | Block) for part in find(value, Expr))
+
+
 def written_out(node: Node) -> Expr | None:
     """A reduction of a few floats, such as a sum over x, y and z, as a plain expression."""
     if not (isinstance(node, Reduce) and node.type.is_float and node.condition is TRUE):
         return None
     counts = [known(axis.stop) or 0 for axis in node.axes]
-    has_loops = any(find(node.value, kind) for kind in (Reduce, Block))
     is_short = all(count > 0 for count in counts) and math.prod(counts) <= _MOST_WRITTEN_OUT
-    if has_loops or not is_short or _table_entries(node.value):
+    # A table's zeros are skipped in the products that the source has, and in no others.
+    has_table = any(read.buffer.role is Role.TABLE for read in find(node.value, Read))
+    if has_loops(node.value) or has_table or not is_short:
         return None
     result: Expr = identity_of(node.op, node.type)
     for point in itertools.product(*map(range, counts)):

@@ -13,7 +13,7 @@ from kachel.dialect.kernel import (
     Load,
     Store,
     address,
-    loops,
+    as_loops,
     map_bodies,
     pointwise,
     redirect,
@@ -114,7 +114,7 @@ def vectorise_scalar_loops(kernel: Kernel) -> Kernel:
                 kind = Kind.REDUCTION if statement.accumulated else Kind.PARALLEL
                 kinds = (kind,) * len(statement.indices)
                 yield Generic(
-                    statement.indices, kinds, tuple(_as_loops(statement.body)), statement.line
+                    statement.indices, kinds, tuple(as_loops(statement.body)), statement.line
                 )
             else:
                 yield map_bodies(statement, block)
@@ -147,11 +147,3 @@ def _streams(reduction: Generic, outer: tuple[Index, ...]) -> bool:
         for axis in reduction.axes_of(Kind.REDUCTION)
         for offset in moving
     )
-
-
-def _as_loops(body: Body) -> Iterator[Statement]:
-    for statement in body:
-        if isinstance(statement, Generic):
-            yield from loops(statement.axes, statement.body)
-        else:
-            yield map_bodies(statement, _as_loops)

@@ -19,15 +19,20 @@ _CELLS = {(1, 1): (1, 1, 1), (3, 1): (6, 4, 2), (5, 1): (4, 2, 2), (3, 2): (4, 4
 def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
     """The sizes of Winograd's cells along the last two axes, and None for the direct sum."""
     depth, *taps = three_axes(layer.kernel)
-    strides, gaps = three_axes(layer.stride)[1:], three_axes(layer.dilation)[1:]
+    strides, extents = three_axes(layer.stride)[1:], three_axes(output)[1:]
+    gaps = [
+        gap if n > 1 else 1 for gap, n in zip(three_axes(layer.dilation)[1:], taps, strict=True)
+    ]
     kinds = list(zip(taps, strides, strict=True))
-    has_both = any(min(steps) > 1 for steps in zip(strides, gaps, strict=True))
-    suits = _CELLS.keys() >= set(kinds) and max(taps) > 1 and not has_both
+    axes = list(zip(kinds, extents, gaps, strict=True))
+    gaps_suit = all(gap == 1 or (step == 1 and gap <= extent) for (_, step), extent, gap in axes)
+    suits = _CELLS.keys() >= set(kinds) and max(taps) > 1 and gaps_suit
     if layer.algorithm == "winograd" and not suits:
         raise ValueError(
             'algorithm="winograd" needs, on each of the last two axes, 1, 3 or 5 taps with no '
-            f"stride, or 3 with a stride of 2 and no dilation; not kernel {layer.kernel}, stride "
-            f"{layer.stride} and dilation {layer.dilation}"
+            "stride and a dilation of at most the output's size, or 3 with a stride of 2 and no "
+            f"dilation; not kernel {layer.kernel}, stride {layer.stride} and dilation "
+            f"{layer.dilation}"
         )
     machine = hardware.load(layer.hardware)
     is_accelerator = machine.cube or machine.gpu
@@ -37,7 +42,6 @@ def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
         return [None]
     if layer.algorithm == "auto" and (is_accelerator or not (pays and is_accurate)):
         return [None]
-    axes = list(zip(kinds, three_axes(output)[1:], gaps, strict=True))
     cells = [
         tuple(_CELLS[kind][-1 if extent <= 2 * gap else size] for kind, extent, gap in axes)
         for size in ((0, 1) if 1 in taps else (1, 2))

@@ -246,3 +246,13 @@ def test_the_module_is_the_command_and_shows_no_traceback():
 def test_values_of_settings(text, value):
     assert read_value(text) == value
     assert type(read_value(text)) is type(value)
+
+
+@pytest.mark.parametrize("words", ["run", "dump", "tune --seconds 0"])
+def test_an_attribute_may_precede_an_input_or_have_the_name_of_an_option(words, command):
+    Path("odd.tile").write_text(
+        "op f(flag: bool, x: f32[N], *, stage: int, seconds: int) -> (y: f32[N]):\n"
+        "    y[i] = x[i] * f32(stage * seconds) if flag else 0\n"
+    )
+    out = command(f"{words} odd.tile --size N=4 --set flag=true --set stage=7 --set seconds=6")
+    assert ("42.0" if words == "dump" else "stage=7") in out

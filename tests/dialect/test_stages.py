@@ -60,7 +60,7 @@ def test_upstream_loops_give_the_same_result_from_the_linalg_stage(name):
     op = compiled(source)
     expected = op(*inputs, **attributes)
     result = np.full_like(expected, np.nan)
-    by_upstream_loops(op, inputs, attributes, (result,))
+    by_upstream_loops(op, op.__signature__.bind(*inputs, **attributes).arguments, (result,))
     assert_matches(result, expected)
 
 

@@ -1,4 +1,4 @@
-"""Two more ways to run an op. Each fills `outs`, which are dense."""
+"""Two more ways to run an op. Each takes the arguments by name and fills dense `outs`."""
 
 import ctypes
 import re
@@ -46,34 +46,34 @@ int main(void) {{
 
 
 def suits_upstream(text):
-    """It cannot link its roundings to half types, and aborts on storing an `i1`."""
-    return "f16" not in text and "memref<i1" not in text.replace("memref<i16", "")
+    """It cannot link its roundings to half types or a dot product, and aborts on an `i1`."""
+    return not re.search(r"f16|kachel\.dot|memref<i1\b", text)
 
 
-def by_upstream_loops(op, inputs, attributes, outs):
+def by_upstream_loops(op, arguments, outs):
     """MLIR's own lowering of the `linalg` stage. It raises no fault."""
-    arguments = attributes | {"out": outs if len(outs) > 1 else outs[0]}
-    text = op.ir(*inputs, **arguments, stage="linalg")
+    inputs = [arguments[name] for name in op.definition.input_names]
+    arguments = arguments | {"out": outs if len(outs) > 1 else outs[0]}
+    text = op.ir(**arguments, stage="linalg")
     text = text.replace("memref.alloca", "memref.alloc")  # In a loop, they would fill the stack.
     module = parse(re.sub(r"func.func private @kachel.check.*", PASSING_CHECK, text))
     run_passes(module, UPSTREAM)
     arrays = (x.view("i1") if x.dtype.char in "?B" else x for x in (*inputs, *outs))
     descriptors = [ctypes.pointer(get_ranked_memref_descriptor(array)) for array in arrays]
-    numbers = op._request(inputs, arguments).params
-    params = [(ctypes.c_double if type(n) is float else ctypes.c_int64)(n) for n in numbers]
+    params = list(map(ctypes.c_int64, op._request((), arguments).params))  # Floats as bits.
     engine = ExecutionEngine(module, opt_level=0)
     engine.invoke(op.name, *map(ctypes.pointer, descriptors + params))
 
 
-def on_emulated_arm(op, inputs, attributes, outs):
+def on_emulated_arm(op, arguments, outs):
     """The exported code of an op for an Arm description. It may have no `dynamic` attribute."""
-    inputs = [np.array(array, order="C") for array in inputs]
-    exported = export(op, inputs, attributes, "op")
+    inputs = [np.array(arguments[name], order="C") for name in op.definition.input_names]
+    exported = export(op, (), arguments, "op")
     arrays, words = [*inputs, *outs], []
     for number, array in enumerate(arrays):
         shape = f", (int64_t[]){{{', '.join(map(str, array.shape))}}}"
         words.append(f"a{number}{shape * bool(array.ndim)}")
-    settings = {**op.definition.defaults, **attributes}
+    settings = {**op.definition.defaults, **arguments}
     words[len(inputs) : len(inputs)] = [repr(x) for x in settings.values() if type(x) is float]
     driver = DRIVER.format(
         declarations="".join(f"void *a{n} = given({x.nbytes});" for n, x in enumerate(arrays)),

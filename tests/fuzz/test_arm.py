@@ -18,7 +18,7 @@ def test_a_kernel_of_the_gallery(name):
     inputs = gallery.inputs(name, gallery.CASES[name][1])
     expected = op.reference(*inputs)
     y = np.zeros_like(expected)
-    on_emulated_arm(op, inputs, {}, (y,))
+    on_emulated_arm(op, op.__signature__.bind(*inputs).arguments, (y,))
     assert_matches(y, expected)
 
 

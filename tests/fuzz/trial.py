@@ -75,8 +75,7 @@ class Trial:
                 self.expect_fault(op, arguments)
                 return
             self.expect(op, arguments, expected)
-            is_plain = not self.bound and all(np.size(x) for x in expected)
-            if self.asks_upstream and is_plain and suits_upstream(op.ir(**arguments)):
+            if self.asks_upstream and not self.bound and suits_upstream(op.ir(**arguments)):
                 self.expect_from(by_upstream_loops, op, expected)
 
     def run_on_arm(self):
@@ -94,7 +93,7 @@ class Trial:
 
     def expect_from(self, way, op, expected):
         outs = tuple(np.full_like(np.asarray(array), 55, order="C") for array in expected)
-        way(op, tuple(self.arrays.values()), self.program.attributes, outs)
+        way(op, self.arrays | self.program.attributes, outs)
         _compare(op, outs, expected)
 
     def expect_fault(self, op, arguments):

@@ -201,3 +201,10 @@ def test_a_range_whose_ends_are_far_apart_is_empty_or_not_as_in_python():
     a, b = np.int64([2**63 - 20, 3, 2**63 - 9]), np.int64([-(2**63) + 21, 10, 2**63 - 2])
     expected = np.int64([[0, 7, 7], [0, 4, 4], [0, 3, 0]])
     expect(op, [a, b, np.int64([1, 3, -1])], expected, exact=True)
+
+
+def test_of_two_zeros_the_last_is_the_larger_and_the_smaller():
+    texts = ["max(a[i], b[i])", "min(a[i], b[i])", "max(a[i], 0)", "min(a[i], 0)", "max(0, b[i])"]
+    a, b = pairs([0.0, -0.0], np.float32)
+    got = compiled(rows_op("a: f32[N], b: f32[N]", "f32", texts))(a, b)
+    assert np.signbit(got).tolist() == np.signbit([b, b, abs(a), abs(a), b]).tolist()

@@ -268,3 +268,28 @@ def test_an_axis_whose_length_is_data_may_be_packed_and_summed_in_registers():
 def test_llvm_survives_a_tail_of_one_lane():
     source = "op f(x: f32[N], k: i32) -> (y: u8[N]): y[i] = i32(x[i]) + k"
     compiled(source, "neon").check(normal(5) * 9, 20)
+
+
+def test_copies_of_one_body_may_differ_in_their_lanes():
+    source = """
+    op f(x: f32[4, 10], ids: i32[P]) -> (y: f32[9000, 10]):
+        y[ids[p], c] += sum(x[k, c] for k in 4) for p in P if x[0, c] > 0
+    """
+    compiled(source, TWO_CORES).check(normal(4, 10), integers(0, 9000, 20_000))
+
+
+def test_a_product_over_a_table_keeps_its_zero_within_a_sum():
+    source = """
+    C = [0, 1]
+    op f(x: f32[N]) -> (y: f32): y = sum(x[i] * prod(f32(C[k]) for k in 2) for i in N)
+    """
+    assert np.isnan(compiled(source)(np.float32([np.inf])))
+
+
+@pytest.mark.parametrize("test", ["fma(f32(i), 2, 1) > j", "bitcast(f32(i), i32) > j"])
+def test_a_mask_of_any_arithmetic_may_guard_a_sum(test):
+    source = f"""
+    op f(a: f32[N, N]) -> (y: f32[N, N]):
+        y[i, j] = sum(a[i, k] * a[k, j] for k in N) if {test} else 0
+    """
+    compiled(source).check(normal(9, 9))

@@ -327,3 +327,11 @@ def test_a_bad_argument_is_named(change, kind, message, layer):
         ops.conv(x, **arguments)
     with pytest.raises(kind, match=re.escape(message)):
         ops.prepare_conv(**arguments)(x)
+
+
+@pytest.mark.parametrize(("kernel", "algorithm"), [((3, 3), "auto"), ((1, 3), "winograd")])
+def test_a_huge_dilation_takes_no_memory(kernel, algorithm, rng):
+    x, weight = normal(rng, (1, 8, 4, 4), (8, 8, *kernel))
+    far = 2**30 if kernel[0] > 1 else 0
+    y = ops.conv(x, weight, dilation=(2**30, 1), padding=(far, 1), algorithm=algorithm)
+    assert_right(y, x, weight[:, :, kernel[0] // 2, None], padding=(0, 1))

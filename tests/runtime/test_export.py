@@ -201,3 +201,15 @@ def test_what_cannot_be_exported(add, monkeypatch):
     monkeypatch.setattr(variants, "MOST_VARIANTS", 2)
     with pytest.raises(ValueError, match="needs over 2 variants"):
         export(add, (x, x), {}, "f")
+
+
+def test_the_layout_of_the_example_does_not_reach_the_function(tmp_path):
+    op = kachel.compile("op copy(x: f32[M, N]) -> (y: f32[M, N]): y[i, j] = x[i, j]")
+    x, y = np.arange(16, dtype="f4").reshape(4, 4), np.empty((4, 4), "f4")
+    exported = export(op, (np.asfortranarray(x),), {}, "copy")
+    (tmp_path / "copy.o").write_bytes(exported.object)
+    (tmp_path / "copy.h").write_text(exported.header)
+    assert call(shared_library(tmp_path, "copy").copy, x, y) == (0, "")
+    assert y.tolist() == x.tolist()
+    with pytest.raises(ValueError, match="h100 is a GPU"):
+        export(op.on("h100"), (x,), {}, "copy")

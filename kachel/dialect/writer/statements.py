@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
-from kachel.dialect.kernel import Alloc, Check, Generic, Load, Once, Prefetch, Store, indices_of
+from kachel.dialect.kernel import (
+    Alloc,
+    Generic,
+    Load,
+    Once,
+    Prefetch,
+    Store,
+    indices_of,
+    unchecked,
+)
 from kachel.dialect.text import commas, region, string
 from kachel.dialect.writer.generics import write_generic
 from kachel.dialect.writer.values import Values, memref
 from kachel.dsl.expr import ZERO, known
-from kachel.dsl.nodes import Node, transform
 from kachel.dsl.program import Body, Buffer, For, If, Parallel, Statement
 
 
@@ -31,7 +39,7 @@ def _statement(statement: Statement, values: Values) -> str:
         case Store(buffer, _, value):
             return f"memref.store {values(value)}, {values.element(statement)} : {memref(buffer)}"
         case Prefetch(buffer):
-            element = values.element(transform(statement, _unchecked))
+            element = values.element(unchecked(statement))
             return f"memref.prefetch {element}, read, locality<3>, data : {memref(buffer)}"
         case If(test, then, otherwise):
             head, lines = f"scf.if {values(test)}", _block(then, values)
@@ -46,11 +54,6 @@ def _statement(statement: Statement, values: Values) -> str:
             values.forget(statement)
             return write_generic(statement, values, lambda body: write_statements(body, values))
     raise AssertionError(statement)
-
-
-def _unchecked(node: Node) -> Node | None:
-    """A prefetch raises nothing, whatever access its subscripts were taken from."""
-    return node.test if isinstance(node, Check) else None
 
 
 def _alloc(buffer: Buffer, values: Values) -> str:

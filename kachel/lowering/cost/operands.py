@@ -10,6 +10,7 @@ from functools import cached_property
 from kachel.dialect.access import affine
 from kachel.dialect.kernel import Check, Load, address
 from kachel.dialect.operations import DOTS
+from kachel.dsl import bounds
 from kachel.dsl.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, linear
 from kachel.dsl.nodes import Node, find, substitute, transform
 from kachel.dsl.program import Buffer
@@ -22,6 +23,8 @@ Coordinate = dict[Index, int]
 """An axis by itself, or a window: a sum of multiples of axes, such as `2 * i + r`."""
 
 _LONG_AXIS = 32
+_MOST_SKIPPED = 4
+"""A window may span this many times the elements that are read in it."""
 _COSTS = {"div": 6, "sqrt": 6, "floordiv": 8, "mod": 8, "min": 2, "max": 2, "pow": 200}
 _COSTS[DOTS[Type.I32]] = 2
 _COSTS |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "erf"), 16)
@@ -174,7 +177,9 @@ def coordinates_of(value: Expr, axes: tuple[Index, ...]) -> tuple[Coordinate, ..
             divisor = math.gcd(*steps.values()) or 1
             window = {axis: step // divisor for axis, step in steps.items()}
             moved = placing(window, linear(window.items()))
-            if len(window) > 1 and moved and substitute(value, moved) is value:
+            most = {axis: max(1, bounds.span_of(axis.stop)[1]) for axis in window}
+            is_dense = span(window, most) <= _MOST_SKIPPED * math.prod(most.values())
+            if len(window) > 1 and is_dense and moved and substitute(value, moved) is value:
                 windows.append(window)
                 free = [axis for axis in free if axis not in window]
     return (*windows, *({axis: 1} for axis in free))

@@ -13,8 +13,7 @@ from kachel.dialect.kernel import (
     Kind,
     Store,
     accesses,
-    indices_of,
-    loops,
+    as_loops,
     map_bodies,
     update_of,
     walk,
@@ -43,14 +42,6 @@ def thread_scalar_loops(kernel: Kernel, gpu: Gpu) -> Kernel:
                 yield map_bodies(statement, block)
 
     return kernel.with_body(block(kernel.body))
-
-
-def as_loops(body: Body) -> Iterator[Statement]:
-    for statement in body:
-        if isinstance(statement, Generic | Parallel):
-            yield from loops(indices_of(statement), tuple(as_loops(statement.body)))
-        else:
-            yield map_bodies(statement, as_loops)
 
 
 def results_of(generic: Generic) -> frozenset[Buffer]:

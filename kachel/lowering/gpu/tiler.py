@@ -15,6 +15,7 @@ from kachel.dialect.kernel import (
     Kind,
     Load,
     Store,
+    as_loops,
     groups,
     loops,
     map_bodies,
@@ -40,7 +41,7 @@ from kachel.lowering.cost.operands import Access
 from kachel.lowering.estimate import trips
 from kachel.lowering.gpu.axes import by_stride, digits, movements, points_of, power_of_two, spread
 from kachel.lowering.gpu.contractions import Contraction, Group, Shape, as_contraction
-from kachel.lowering.gpu.scalar_loops import as_loops, results_of
+from kachel.lowering.gpu.scalar_loops import results_of
 from kachel.lowering.private import private_buffers
 from kachel.lowering.vector.tails import when
 

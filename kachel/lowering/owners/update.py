@@ -15,6 +15,7 @@ from kachel.dialect.kernel import (
     Store,
     accesses,
     indices_of,
+    unchecked,
     walk,
     written,
 )
@@ -35,7 +36,7 @@ from kachel.dsl.expr import (
     product,
     within,
 )
-from kachel.dsl.nodes import Node, find, names_in, rewrite, substitute, transform
+from kachel.dsl.nodes import Node, find, names_in, rewrite, substitute
 from kachel.dsl.program import Body, Buffer, Statement
 from kachel.dsl.types import Type
 from kachel.lowering.estimate import trips
@@ -90,7 +91,7 @@ class Update:
         """The row that a point hits, or -1. It raises nothing: that is left to the point itself."""
         row, tests = index(0), []
         for axis in self.keyed:
-            subscript = transform(_unclamped(self.store.indices[axis]), _unchecked)
+            subscript = unchecked(_unclamped(self.store.indices[axis]))
             extent = self.store.buffer.shape[axis]
             row = row * extent + subscript
             tests.append(within(subscript, ZERO, extent))
@@ -236,10 +237,6 @@ def _unclamped(subscript: Expr) -> Expr:
         case Cond(Check(), inner, otherwise) if otherwise is ZERO:
             return inner
     return subscript
-
-
-def _unchecked(node: Node) -> Node | None:
-    return node.test if isinstance(node, Check) else None
 
 
 def as_index(buffer: Buffer, *indices: Expr) -> Expr:

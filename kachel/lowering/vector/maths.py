@@ -51,8 +51,10 @@ def _call(name: str, *values: Expr) -> Expr:
 
 
 def _extreme(op: str, left: Expr, right: Expr) -> Expr:
-    """A comparison with a NaN is false and picks `right`, so only `left` needs a test."""
-    if not isinstance(left, Const):  # A running result comes first, and should wait for less.
+    """A tie or a NaN makes a comparison false and picks `right`, so only `left` needs a test."""
+    if isinstance(right, Const) and right.value == 0:  # The sign of a zero shows who won a tie.
+        return cond(apply("le", *((right, left) if op == "min" else (left, right))), right, left)
+    if isinstance(right, Const):
         left, right = right, left
     best = cond(apply("lt", *((left, right) if op == "min" else (right, left))), left, right)
     if isinstance(left, Const) and not math.isnan(left.value):

@@ -75,7 +75,10 @@ Points = list[_Point]
 
 class _Group:
     def __init__(self, members: tuple[Generic, ...], fresh: Callable[[str], str]) -> None:
-        self.members, self.fresh = members, fresh
+        self.fresh = fresh
+        # A pass may have copied a body, and each copy of a scalar has its own number of lanes.
+        scalars = [alloc.buffer for alloc in find(members, Alloc) if not alloc.buffer.shape]
+        self.members = members = substitute(members, {s: self.scalar_like(s) for s in scalars})
         self.steps: dict[Index, int] = {}
         self.vector: Index | None = None
         self.lanes = 1

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from kachel.dialect.context import parse
 from kachel.dsl.sizes import Shape
 from kachel.runtime.compiler import compiling
@@ -40,11 +42,19 @@ def export(
 
     `ranges` has limits for dynamic sizes and attributes. `shapes` has shapes for the function to
     take in place of the op's own; one that is not the op's with some axes merged is ignored.
+    Only with `shapes` do the axes keep the order that they have in the example's memory.
     """
     checked_symbol(symbol)
+    if op.hardware.gpu:
+        raise ValueError(f"{op.hardware.name} is a GPU: use kachel.runtime.gpu.export.export")
     request, compiler = op._request(tuple(args), kwargs), op._caller.compiler
     if request.form.bound:
         raise ValueError(f"{op.name} has bound inputs, which cannot be exported")
+    if shapes is None:
+        inputs = zip(op.definition.input_names, request.inputs, strict=True)
+        row_major = {name: np.asarray(array, order="C") for name, array in inputs}
+        given = op.__signature__.bind_partial(*args).arguments
+        request = op._request((), {**given, **kwargs, **row_major, "out": None})
     with compiling():
         interface = interface_of(request, shapes or {})
         limits = ranges_of(interface, ranges or {})
