@@ -92,9 +92,21 @@ def _libomp() -> ctypes.CDLL:
 
 def _load_libomp() -> ctypes.CDLL:
     library = _libomp()
+    _unregister()
     if not {"KMP_BLOCKTIME", "OMP_WAIT_POLICY"} & os.environ.keys():
         library.kmp_set_defaults(b"KMP_BLOCKTIME=200us")  # Idle threads would spin for 200 ms.
+    library.omp_get_max_threads()  # It has started by now.
+    _unregister()
     return library
+
+
+def _unregister() -> None:
+    """libomp names a file after each process that it starts in, and forked workers leave theirs.
+
+    An empty one, from a process that was killed, would crash the next with the same number.
+    """
+    with suppress(OSError):
+        Path(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}").unlink()
 
 
 def _after_fork() -> None:

@@ -272,10 +272,10 @@ def test_llvm_survives_a_tail_of_one_lane():
 
 def test_copies_of_one_body_may_differ_in_their_lanes():
     source = """
-    op f(x: f32[4, 10], ids: i32[P]) -> (y: f32[9000, 10]):
+    op f(x: f32[4, 9], ids: i32[P]) -> (y: f32[9000, 9]):
         y[ids[p], c] += sum(x[k, c] for k in 4) for p in P if x[0, c] > 0
     """
-    compiled(source, TWO_CORES).check(normal(4, 10), integers(0, 9000, 20_000))
+    compiled(source, TWO_CORES).check(normal(4, 9), integers(0, 9000, 20_000))
 
 
 def test_a_product_over_a_table_keeps_its_zero_within_a_sum():

@@ -89,6 +89,16 @@ def test_openmp_is_loaded_only_for_several_threads_and_survives_a_fork():
     assert output_of(script) == ["False", "True"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does libomp use /dev/shm")
+def test_the_file_of_a_killed_process_does_no_harm_and_none_is_left():
+    script = """
+        path = f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}"
+        open(path, "w").close()
+        run(2); print(os.path.exists(path))
+    """
+    assert output_of(script) == ["False"]
+
+
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 def test_the_runtime_of_pytorch_is_shared_except_after_a_fork():
     script = """
