@@ -30,10 +30,11 @@ def _block(body: Body) -> Iterator[Statement]:
         yield from _in_stretches(map_bodies(statement, _block))
 
 
-def _in_stretches(loop: Statement) -> Body:
+def _in_stretches(loop: Statement, done: int = 0) -> Body:
+    """`done` of its variables have been seen to."""
     if not (isinstance(loop, Parallel) or (isinstance(loop, For) and not loop.running)):
         return (loop,)
-    index = next(filter(_may_be_long, indices_of(loop)), None)
+    index = next(filter(_may_be_long, indices_of(loop)[done:]), None)
     if index is None:
         return (loop,)
     stretch = Index(f"{index.name}.stretch", index.stop, index.step * _STRETCH)
@@ -44,7 +45,8 @@ def _in_stretches(loop: Statement) -> Body:
     else:
         part = loop.but(indices=tuple(inner if i is index else i for i in loop.indices), body=body)
     running = Buffer(f"{stretch.name}.running", Type.BOOL, ())
-    return Alloc(running), Store(running, (), TRUE), For(stretch, _in_stretches(part), running)
+    rest = _in_stretches(part, indices_of(loop).index(index) + 1)
+    return Alloc(running), Store(running, (), TRUE), For(stretch, rest, running)
 
 
 def _may_be_long(index: Index) -> bool:

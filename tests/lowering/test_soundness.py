@@ -293,3 +293,19 @@ def test_a_mask_of_any_arithmetic_may_guard_a_sum(test):
         y[i, j] = sum(a[i, k] * a[k, j] for k in N) if {test} else 0
     """
     compiled(source).check(normal(9, 9))
+
+
+def test_a_short_loop_whose_bound_looks_long_is_cut_into_stretches_once():
+    source = """
+    op f(x: f32[3], starts: i32[N]) -> (y: f32[N]):
+        y[i] = sum(x[j] * x[k] for j in range(starts[i], 3), k in min(j + 1, 3))
+    """
+    compiled(source).check(normal(3), integers(0, 4, 20))
+
+
+def test_an_edge_may_shorten_a_loop_inside():
+    source = """
+    op f(x: f32[N]) -> (y: f32[N]):
+        y[i] = sum((x[i - k] ?? 0) + (x[i + k] ?? 0) for k in min(i + 1, 3))
+    """
+    compiled(source).check(normal(200))

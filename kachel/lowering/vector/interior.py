@@ -32,7 +32,8 @@ def with_interior(loop: For, lane: Index) -> For:
 class _Facts:
     def __init__(self, loop: For, lane: Index) -> None:
         self.index, self.lane = loop.index, lane
-        self.inner = [lane, *(inner.index for inner in find(loop.body, For))]
+        # By name, since a variable whose range is simplified becomes another node.
+        self.inner = {lane.name, *(inner.index.name for inner in find(loop.body, For))}
         stop = loop.index.stop
         self.middle = [{loop.index: stop // 3}, {loop.index: (stop * 2 - 1) // 3}]
         self.offsets: dict[Expr, int] = {}
@@ -65,7 +66,8 @@ class _Facts:
         slacks = []
         for low, high, is_strict in claims:
             gap = high - low - is_strict
-            ends = bounds.extremes(gap, self.inner)
+            moving = [n for n in gap.names if isinstance(n, Index) and n.name in self.inner]
+            ends = bounds.extremes(gap, moving)
             if not ends or not all(map(bounds.is_exact, (low, high, gap, *ends))):
                 return False
             slacks.append(ends[0])
