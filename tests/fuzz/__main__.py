@@ -22,6 +22,7 @@ def passes(seed):
         if status:
             print(f"{Trial(seed)}\nseed {seed} ended with status {status}\n", flush=True)
         return not status
+    gc.disable()
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)
     signal.alarm(MOST_SECONDS)
