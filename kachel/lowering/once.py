@@ -6,6 +6,7 @@ from kachel.dialect.kernel import Alloc, Kernel, Load, Once, groups, redirect, w
 from kachel.dsl.expr import ONE, ZERO, Param
 from kachel.dsl.nodes import find, names_in
 from kachel.dsl.program import Body, Buffer, For, Role, Statement
+from kachel.dsl.types import Type
 from kachel.lowering.heap import is_on_heap
 
 
@@ -33,7 +34,8 @@ def constant_buffers(kernel: Kernel) -> frozenset[Buffer]:
 
 
 def _can_be_held(buffer: Buffer) -> bool:
-    return not names_in(buffer.shape) and not is_on_heap(buffer)
+    """A flag cannot: MLIR's `i1` has no layout in memory."""
+    return buffer.type is not Type.BOOL and not names_in(buffer.shape) and not is_on_heap(buffer)
 
 
 def _items(body: Body) -> list[Body]:

@@ -92,14 +92,14 @@ def tune(op: Op, args: Args, kwargs: Kwargs, seconds: float, *, progress: bool) 
         result = op(*args, **kwargs)
         return list(map(np.asarray, result if isinstance(result, tuple) else (result,)))
 
-    start, best = perf_counter(), op
+    best = op
     tried: set[Tuned] = set()
     columns = TextColumn("{task.description}", markup=False), BarColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
         task = bar.add_task(f"tuning {op.name}", total=seconds)
         judge = Judge(op._request(args, kwargs).call)
         judge.check(outputs(op))
-        pending = alternatives(op)
+        pending, start = alternatives(op), perf_counter()
         while pending and perf_counter() - start < seconds:
             tried.add(record := pending.pop(0))
             rival = op.on(op.hardware.with_records(record))

@@ -309,3 +309,16 @@ def test_an_edge_may_shorten_a_loop_inside():
         y[i] = sum((x[i - k] ?? 0) + (x[i + k] ?? 0) for k in min(i + 1, 3))
     """
     compiled(source).check(normal(200))
+
+
+@pytest.mark.parametrize("machine", [TWO_CORES, "ascend910b"], ids=["cpu", "ascend"])
+def test_a_flag_may_come_from_bound_inputs_or_from_all_cores(machine):
+    source = """
+    op f(x: f32[N], w: f32[K]) -> (y: f32[2]):
+        is_set: bool = any(w[k] > 0 for k in K)
+        is_found: bool = False
+        parallel i in N:
+            is_found |= x[i] > 3
+        y[0], y[1] = f32(is_set) + x[0], f32(is_found)
+    """
+    compiled(source, machine).bind(w=normal(9)).check(normal(400_000))
