@@ -213,3 +213,13 @@ def test_the_layout_of_the_example_does_not_reach_the_function(tmp_path):
     assert y.tolist() == x.tolist()
     with pytest.raises(ValueError, match="h100 is a GPU"):
         export(op.on("h100"), (x,), {}, "copy")
+
+
+def test_an_array_of_doubles_is_passed_as_a_pointer_and_an_attribute_as_a_number(tmp_path):
+    op = kachel.compile("op scale(x: f64[N], *, by: float) -> (y: f64[N]): y[i] = x[i] * by")
+    x, y = np.arange(5.0), np.empty(5)
+    exported = export(op, (x,), {"by": 1.0}, "scale")
+    (tmp_path / "scale.o").write_bytes(exported.object)
+    (tmp_path / "scale.h").write_text(exported.header)
+    assert call(shared_library(tmp_path, "scale").scale, x, 0.1, y) == (0, "")
+    assert y.tolist() == (x * 0.1).tolist()

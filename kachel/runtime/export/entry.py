@@ -60,7 +60,8 @@ class _Writer(Runner):
     def entry(self, name: str, *, with_data: bool) -> Iterator[None]:
         """A function whose sizes are worked out, and whose inputs' shapes agree with them."""
         parameters = parameters_of(self.interface, with_data=with_data)
-        floats = [at for at, each in enumerate(parameters) if each.type == "double"]
+        kinds = [(each.passes, each.type) for each in parameters]
+        floats = [at for at, kind in enumerate(kinds) if kind == (Passes.VALUE, "double")]
         with self.function(name, len(parameters) + 1, floats=floats) as (*values, self.context):
             pairs = list(zip(parameters, values, strict=True))
             self.given = {(each.passes, each.subject): value for each, value in pairs}
