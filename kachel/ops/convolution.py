@@ -20,13 +20,13 @@ from kachel.runtime import Op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 from kachel.runtime.specialise import magnitude
-from kachel.runtime.tensors import empty_beside, takes_tensors
+from kachel.runtime.tensors import Constant, empty_beside, replayable, takes_tensors
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[PerAxis]
 
 
-@takes_tensors
+@replayable
 def conv(
     x: Array,
     weight: Array,
@@ -75,7 +75,7 @@ def prepare_conv(
     return _Prepared(weight, bias, options)
 
 
-class _Prepared:
+class _Prepared(Constant):
     def __init__(self, weight: Array, bias: Array | None, options: tuple[Any, ...]) -> None:
         weight = array("weight", weight).copy()
         bias = None if bias is None else array("bias", bias).copy()
@@ -84,7 +84,7 @@ class _Prepared:
         self._arguments = weight, bias, (*deepcopy(options[:-1]), self.hardware)
         self._bound: dict[Op, Op] = {}
 
-    @takes_tensors
+    @replayable
     def __call__(self, x: Array) -> Array:
         x = array("x", x)
         launch = _launch(self._layer, x.shape, x.dtype, prepared=True)

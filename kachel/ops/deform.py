@@ -14,10 +14,10 @@ from kachel.ops.entry import Invocation
 from kachel.ops.sources import library_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
-from kachel.runtime.tensors import takes_tensors
+from kachel.runtime.tensors import replayable
 
 
-@takes_tensors
+@replayable
 def deform_conv2d(
     x: Array,
     offset: Array,
@@ -41,7 +41,7 @@ def deform_conv2d(
     return y.reshape(call.result)
 
 
-@takes_tensors
+@replayable
 def deform_conv2d_grad(
     x: Array,
     offset: Array,

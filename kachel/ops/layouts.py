@@ -10,12 +10,12 @@ from kachel.ops.arguments import Shape, array, integer, per_group, three_axes
 from kachel.ops.sources import hardware_key, library_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
-from kachel.runtime.tensors import takes_tensors
+from kachel.runtime.tensors import replayable
 
 _BLOCK_BYTES = 32
 
 
-@takes_tensors
+@replayable
 def to_nc1hwc0(x: Array, groups: int = 1, *, hardware: Target = "host") -> Array:
     """[N, C, H, W] as [N, G*C1, H, W, C0], or [N, C, D, H, W] as [N, D, G*C1, H, W, C0]."""
     x, block = _operand("x", x, "N, C, H, W", "N, C, D, H, W")
@@ -27,7 +27,7 @@ def to_nc1hwc0(x: Array, groups: int = 1, *, hardware: Target = "host") -> Array
     return y.reshape(batch, *spatial[:-2], groups * y.shape[3], *y.shape[4:])
 
 
-@takes_tensors
+@replayable
 def from_nc1hwc0(x: Array, channels: int, groups: int = 1, *, hardware: Target = "host") -> Array:
     """The inverse of `to_nc1hwc0`. `channels` counts those of all groups."""
     x, block = _operand("x", x, "N, C1, H, W, C0", "N, D, C1, H, W, C0")
@@ -46,7 +46,7 @@ def from_nc1hwc0(x: Array, channels: int, groups: int = 1, *, hardware: Target =
     return y.reshape(batch, channels, *depth, height, width)
 
 
-@takes_tensors
+@replayable
 def to_fractal_z(weight: Array, groups: int = 1, *, hardware: Target = "host") -> Array:
     """[O, C/G, *kernel] as [G*KD*C1*KH*KW, ceil(O/G/16), 16, C0]."""
     weight, block = _operand("weight", weight, "O, C, KH, KW", "O, C, KD, KH, KW")

@@ -17,7 +17,7 @@ from kachel.ops.sparse_options import checked_kernel, checked_search
 from kachel.ops.sparse_search import rules_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
-from kachel.runtime.tensors import Views, as_tensor, takes_tensors
+from kachel.runtime.tensors import Constant, Views, as_tensor, takes_tensors
 
 BLOCK = 512
 """The rows that one task owns. More use a tap's weights for longer; fewer make more tasks."""
@@ -52,7 +52,7 @@ class _Side:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Rulebook:
+class Rulebook(Constant):
     """Made by `sparse_rulebook` or from pairs, for any number of layers and gradients."""
 
     kernel_size: Shape

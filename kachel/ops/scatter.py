@@ -16,7 +16,7 @@ from kachel.ops.entry import Invocation
 from kachel.ops.sources import hardware_key, library_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
-from kachel.runtime.tensors import takes_tensors
+from kachel.runtime.tensors import replayable
 
 MOST_COORDINATES = 16
 
@@ -24,7 +24,7 @@ _REDUCTIONS = (None, "add", "mul", "max", "min")
 """In the order of their numbers in the source. The unsigned forms of the last two follow."""
 
 
-@takes_tensors
+@replayable
 def scatter_nd(
     indices: Array,
     updates: Array,
@@ -56,7 +56,7 @@ def invocation(
     return op, (tuples, extents, updates), attributes
 
 
-@takes_tensors
+@replayable
 def scatter_nd_update(
     data: Array,
     indices: Array,
@@ -88,7 +88,7 @@ def scatter_nd_update(
     return _restored(y, data, data.shape)
 
 
-@takes_tensors
+@replayable
 def gather_nd(data: Array, indices: Array, *, hardware: Target = "host") -> Array:
     """The slices of `data` at the tuples in `indices`. Negative coordinates count from the end."""
     data = _numbers("data", data)

@@ -13,10 +13,10 @@ from kachel.ops.rulebook import BLOCK, Rulebook
 from kachel.ops.sources import hardware_key, library_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
-from kachel.runtime.tensors import takes_tensors
+from kachel.runtime.tensors import replayable
 
 
-@takes_tensors
+@replayable
 def sparse_conv3d(
     features: Array,
     weight: Array,
@@ -29,7 +29,7 @@ def sparse_conv3d(
     return _run(forward(features, weight, rules, bias, hardware))
 
 
-@takes_tensors
+@replayable
 def sparse_conv3d_grad(
     features: Array, weight: Array, grad_out: Array, rules: Rulebook, *, hardware: Target = "host"
 ) -> tuple[Array, Array]:

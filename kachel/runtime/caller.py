@@ -116,7 +116,7 @@ class Caller:
         if held is None or Slot.ARGUMENTS + len(arrays) + len(params) > MOST_SLOTS:
             return False
         record = record_of(kernel, call, arrays, params, known.positions, held, known.names)
-        _add(self.records, key, record)
+        add_bounded(self.records, key, record)
         return True
 
     def _check_and_run(self, args: Args, kwargs: Kwargs, keys: tuple[bytes, bytes] | None) -> Any:
@@ -140,10 +140,10 @@ class Caller:
         if keys and positions is not None and len(frame) <= MOST_SLOTS:
             names = (*self._positional[: len(args)], *kwargs)
             record = record_of(kernel, call, [*inputs, *usable], params, positions, held, names)
-            _add(self.records, keys[0], record)
+            add_bounded(self.records, keys[0], record)
             outline = Outline(self.definition, call, inputs, names, (*args, *kwargs.values()))
             if outline.is_complete:
-                _add(self._outlines, keys[1], _Known(outline, positions, names))
+                add_bounded(self._outlines, keys[1], _Known(outline, positions, names))
         return deliver(call.program, outputs, outs)
 
     def _positions(
@@ -163,7 +163,7 @@ class Caller:
         return {number: position for position, number in enumerate(numbers)}
 
 
-def _add(table: dict[bytes, T], key: bytes, value: T) -> None:
+def add_bounded(table: dict[Any, T], key: object, value: T) -> None:
     if len(table) >= MOST_RECORDS:
         for oldest in list(table)[: MOST_RECORDS // 4]:
             table.pop(oldest, None)

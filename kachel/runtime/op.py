@@ -207,8 +207,10 @@ def _caller_for(hardware: Hardware) -> type[Caller]:
 
 def _function_of(caller: Caller, hardware: Hardware) -> Callable[..., Any]:
     if hardware.gpu:
+        from kachel.runtime.gpu.replay import call_on_gpu
+
         name = caller.definition.name
-        return lambda *args, **kwargs: call_on_arrays(caller, name, args, kwargs, hardware)
+        return lambda *args, **kwargs: call_on_gpu(caller, name, args, kwargs, hardware)
     with compiling():
         entry = shared_entry()
     if entry is None:

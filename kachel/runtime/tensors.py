@@ -30,19 +30,37 @@ def takes_tensors(function: Callable[P, R]) -> Callable[P, R]:
     It sees to the arguments themselves, to a tuple in `out=`, and to a tuple that is returned.
     CUDA tensors need a GPU in the keyword `hardware`, or in that attribute of the first argument.
     """
+    return _converting(function, is_pure=False)
 
+
+def replayable(function: Callable[P, R]) -> Callable[P, R]:
+    """`takes_tensors`, for a function that only calls ops on views of its arguments.
+
+    On CUDA tensors, it does not run again for a call like an earlier one: its launches do.
+    """
+    return _converting(function, is_pure=True)
+
+
+class Constant:
+    """An argument that never changes, so that a call with it can be replayed."""
+
+
+def _converting(function: Callable[P, R], *, is_pure: bool) -> Callable[P, R]:
     @wraps(function)
     def converting(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if has_tensors(args, kwargs):
-            hardware = kwargs.get("hardware") or getattr(args and args[0], "hardware", None)
-            return call_on_arrays(function, function.__name__, args, kwargs, hardware)
-        return function(*args, **kwargs)
+        if not has_tensors(args, kwargs):
+            return function(*args, **kwargs)
+        hardware = kwargs.get("hardware") or getattr(args and args[0], "hardware", None)
+        # That module is loaded with the first op for a GPU.
+        replay = sys.modules.get("kachel.runtime.gpu.replay") if is_pure and hardware else None
+        call = replay.call_on_gpu if replay else call_on_arrays
+        return call(function, function.__name__, args, kwargs, hardware)
 
     return converting
 
 
 def has_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-    for value in (*args, *kwargs.values(), *_outs(kwargs)) if kwargs else args:
+    for value in (*args, *kwargs.values(), *outs_of(kwargs)) if kwargs else args:
         if type(value) not in _PLAIN and _is_tensor(value):
             return True
     return False
@@ -63,13 +81,18 @@ def call_on_arrays(
             return as_tensor(result)
         is_plain = not (views.saw_torch or views.saw_gpu)
         return result if is_plain else _restored(result, {}, views.saw_torch)
-    outs = _outs(kwargs)
+    outs = outs_of(kwargs)
+    mark_as_written(outs)
+    given = dict(zip(map(id, outs_of(named)), outs, strict=True))
+    return _restored(function(*arrays, **named), given, views.saw_torch)
+
+
+def mark_as_written(outs: tuple[Any, ...]) -> None:
+    """Autograd may have saved what they hold now."""
     torch = sys.modules.get("torch")
     for out in outs:
-        if torch and isinstance(out, torch.Tensor):  # Autograd may have saved what it holds now.
+        if torch and isinstance(out, torch.Tensor):
             torch.autograd.graph.increment_version(out)
-    given = dict(zip(map(id, _outs(named)), outs, strict=True))
-    return _restored(function(*arrays, **named), given, views.saw_torch)
 
 
 class Views:
@@ -165,7 +188,7 @@ def _is_tensor(value: Any) -> bool:
     return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
 
 
-def _outs(kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+def outs_of(kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     out = kwargs.get("out", ())
     return out if type(out) is tuple else (out,)
 

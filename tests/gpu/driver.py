@@ -14,7 +14,7 @@ import numpy as np
 from cuda.bindings import driver
 
 from kachel.runtime.compiler import Compiler
-from kachel.runtime.gpu import loader
+from kachel.runtime.gpu import loader, replay
 from kachel.runtime.gpu.simulator import Simulator
 from kachel.runtime.gpu.simulator.memory import Allocation
 
@@ -171,6 +171,7 @@ def _arguments(steps):
 def _forget():
     for function in (loader._driver, loader._context, loader._module, loader._function):
         function.cache_clear()
+    replay.replays.clear()
 
 
 @contextmanager

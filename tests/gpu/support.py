@@ -8,7 +8,9 @@ import sysconfig
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from kachel import hardware
@@ -44,3 +46,22 @@ def assemble(ptx):
     spills = re.findall(r"(\d+) bytes spill", done.stderr)
     assert len(spills) >= 2 * ptx.count(".entry")
     return sum(map(int, spills))
+
+
+class CupyArray:
+    """As much of `cupy.ndarray` as Kachel uses."""
+
+    def __init__(self, shape, dtype, memptr, strides):
+        self.shape, self.dtype, self.data, self.strides = shape, dtype, memptr, strides
+        self.device = SimpleNamespace(id=0)
+
+    def __dlpack__(self):
+        raise AssertionError("only its presence counts")
+
+    @classmethod
+    def of(cls, array):
+        memptr = SimpleNamespace(ptr=array.ctypes.data, array=array)
+        return cls(array.shape, array.dtype, memptr, array.strides)
+
+    def get(self):
+        return np.ndarray(self.shape, self.dtype, self.data.array, 0, self.strides)

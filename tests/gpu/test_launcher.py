@@ -1,8 +1,7 @@
 """Calls through `cuda-bindings`, against a stand-in for the driver."""
 
+import math
 import sys
-from contextlib import nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from kachel import ops
 from kachel.cli import main
 from kachel.runtime.gpu import loader
 from kachel.runtime.gpu.loader import GpuError
-from tests.gpu.support import has_gpu
+from tests.gpu.support import CupyArray, has_gpu
 from tests.language.harness import assert_matches, integers, normal
 
 SCALE = """
@@ -114,36 +113,6 @@ def test_the_drivers_refusals(driver):
         op(*arguments)
 
 
-class CupyArray:
-    """As much of `cupy.ndarray` as Kachel uses."""
-
-    def __init__(self, shape, dtype, memptr, strides):
-        self.shape, self.dtype, self.data, self.strides = shape, dtype, memptr, strides
-        self.device = SimpleNamespace(id=0)
-
-    def __dlpack__(self):
-        raise AssertionError("only its presence counts")
-
-    @classmethod
-    def of(cls, array):
-        memptr = SimpleNamespace(ptr=array.ctypes.data, array=array)
-        return cls(array.shape, array.dtype, memptr, array.strides)
-
-    def get(self):
-        return np.ndarray(self.shape, self.dtype, self.data.array, 0, self.strides)
-
-
-@pytest.fixture
-def cupy(driver, monkeypatch):
-    def alloc(size):
-        return CupyArray.of(driver.adopt(np.zeros(size, np.uint8))).data
-
-    stream = SimpleNamespace(ptr=77)
-    cuda = SimpleNamespace(Device=nullcontext, alloc=alloc, get_current_stream=lambda: stream)
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=CupyArray, cuda=cuda))
-    return lambda array: CupyArray.of(driver.adopt(array))
-
-
 def test_cupy_arrays_are_used_in_place_and_nothing_waits(driver, cupy):
     op, x, y = on_gpu(SCALE), normal(30, 40), cupy(np.zeros((30, 40), np.float32))
     result = op(cupy(x), out=(y, None))
@@ -189,7 +158,7 @@ def test_the_library_takes_and_gives_pytorchs_cuda_tensors(driver, monkeypatch):
         return torch.from_numpy(driver.adopt(array)).as_subclass(OnGpu)
 
     def empty(size, dtype, device):
-        assert (dtype, device) == (torch.uint8, "cuda:0")
+        assert (dtype, device) == (torch.uint8, torch.device("cuda:0"))
         return cuda(np.zeros(size, np.uint8))
 
     def finished(tensor):
@@ -197,12 +166,18 @@ def test_the_library_takes_and_gives_pytorchs_cuda_tensors(driver, monkeypatch):
         driver.wait(5)
         return tensor.numpy()
 
+    def empty_strided(shape, strides, dtype, device):
+        memory = empty(math.prod(shape) * dtype.itemsize, torch.uint8, device)
+        return memory.view(dtype).as_strided(shape, strides)
+
     monkeypatch.setattr(torch, "empty", empty)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=5))
+    monkeypatch.setattr(torch, "empty_strided", empty_strided)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 5, raising=False)
     operands, options = (normal(1, 6, 5, 3), normal(4, 3, 2, 2), normal(4)), {"channels_last": True}
-    y = ops.conv(*map(cuda, operands), **options, hardware="h100")
-    assert not {"cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync"} & set(driver.calls)
-    assert_matches(finished(y), ops.reference.conv(*operands, **options))
+    for _ in range(2):
+        y = ops.conv(*map(cuda, operands), **options, hardware="h100")
+        assert not {"cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync"} & set(driver.calls)
+        assert_matches(finished(y), ops.reference.conv(*operands, **options))
 
     data, indices = normal(4, 3, 2), np.int32([[1], [3]])
     picked = ops.gather_nd(cuda(data), cuda(indices), hardware="h100")

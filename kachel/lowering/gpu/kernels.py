@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 
 from kachel.dialect.kernel import Check, Kernel, Load, Store, address
 from kachel.dialect.operations import spelling, type_name
@@ -48,14 +50,26 @@ def write_kernels(kernel: Kernel, launches: list[Launch], isa: Isa) -> tuple[str
     may_fault = faults.may_fault(kernel.body)
     parts, signatures = [_SHARED_MEMORY], []
     tables: dict[str, None] = {}
-    for number, launch in enumerate(launches):
+    for number, (launch, follows_fault) in enumerate(_after_faults(launches)):
         function = _Kernel(kernel, launch, isa)
-        parts.append(function.text(f"{stem}_{number}", may_fault))
+        parts.append(function.text(f"{stem}_{number}", follows_fault))
         signatures.append(Signature(f"{stem}_{number}", tuple(function.arguments.given)))
         tables |= dict.fromkeys(tables_in(function.body))
     parts = [*tables, *parts, *(faults.functions() if may_fault else ())]
     module = region(f"gpu.module @{stem}", parts)
     return region("module attributes {gpu.container_module}", [module]) + "\n", signatures
+
+
+def _after_faults(launches: list[Launch]) -> Iterator[tuple[Launch, bool]]:
+    """Each launch, and whether an earlier one may have met a fault that the host has not seen.
+
+    The host looks once, after the last step that can meet one.
+    """
+    each = [list(step) for _, step in groupby(launches, lambda x: x.loops[:1] or id(x))]
+    risky = [at for at, own in enumerate(each) if any(faults.may_fault(x.body) for x in own)]
+    for at, own in enumerate(each):
+        for launch in own:
+            yield launch, bool(risky) and risky[0] + (not launch.loops) <= at <= risky[-1]
 
 
 class _Arguments(Frame):
@@ -190,8 +204,7 @@ class _Kernel(Function):
         values.arguments = arguments
         super().__init__(_Memory(builder, values, arguments, {}))
 
-    def text(self, symbol: str, may_fault: bool) -> str:
-        """`may_fault` is for any launch of the call."""
+    def text(self, symbol: str, follows_fault: bool) -> str:
         builder, launch, arguments = self.builder, self.launch, self.arguments
         blocks = max(1, bounds.span_of(launch.block.stop)[1])
         block = arguments.top(f"gpu.block_id x upper_bound {blocks}", Type.INDEX, "block")
@@ -203,7 +216,7 @@ class _Kernel(Function):
         if arguments.may_fault:
             builder.line(f"%failed = memref.alloca() : {faults.FLAG_TYPE}")
             arguments.set_failed(builder.constant(0, Type.I32))
-        if may_fault:
+        if follows_fault:
             first = f"memref.load {arguments.record()}[{builder.index(0)}] : {faults.RECORD_TYPE}"
             own = builder.convert(arguments.number(), Type.I64)
             # This launch may be storing its own number there, which gives the same answer.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -10,8 +11,9 @@ from kachel.runtime import memory
 from kachel.runtime.arrays import copy_of, is_usable, span
 from kachel.runtime.caller import Args, Caller, Kwargs, Request
 from kachel.runtime.gpu import simulating
-from kachel.runtime.gpu.arrays import DeviceArray
+from kachel.runtime.gpu.arrays import DeviceArray, Place
 from kachel.runtime.gpu.loader import Device, Gpu
+from kachel.runtime.gpu.trace import Run, Source, tracing
 from kachel.runtime.memory import Array
 from kachel.runtime.results import deliver, result_type
 from kachel.runtime.specialise import form_of
@@ -70,22 +72,51 @@ class GpuCaller(Caller):
                 fresh = places[0].empty(shape, buffer.type.dtype)
                 array, found[id(fresh.ghost)] = fresh.ghost, fresh  # noqa: PLW2901
             outputs.append(memory.empty(shape, buffer.type.dtype) if array is None else array)
+        trace = tracing.get() if places else None
         with device:
-            addresses = [
-                found[id(array)].address if id(array) in found else device.allocate(span(array))
-                for array in inputs + outputs
-            ]
-            for address, array in zip(addresses, inputs, strict=False):
+            for array in inputs if trace else ():
                 if id(array) not in found:
-                    device.upload(address, _bytes(array))
-            kernels.run(device, addresses, params)
-            for address, array in zip(addresses[len(inputs) :], outputs, strict=True):
-                if id(array) not in found:
-                    device.download(address, _bytes(array))
+                    found[id(array)] = _resident(array, places[0], device)
+            copied = {id(array): array for array in inputs + outputs if id(array) not in found}
+            fresh_addresses = device.allocate_each(list(map(span, copied.values())))
+            addresses = dict(zip(copied, fresh_addresses, strict=True))
+            addresses |= {key: array.address for key, array in found.items()}
+            for key in copied.keys() & map(id, inputs):
+                device.upload(addresses[key], _bytes(copied[key]))
+            kernels.run(device, [addresses[id(array)] for array in inputs + outputs], params)
+            for key in copied.keys() & map(id, outputs):
+                device.download(addresses[key], _bytes(copied[key]))
+        if trace and copied:
+            trace.is_whole = False
+        elif trace:
+            used = [found[id(array)] for array in inputs + outputs]
+            offsets = [(x.source, x.address - trace.sources[x.source].address) for x in used]
+            trace.runs.append(Run(kernels, offsets, params))
         result = deliver(call.program, outputs, outs)
         if not (kind := result_type(call.program)):
             return found.get(id(outputs[0]), result)
         return tuple.__new__(kind, map(found.get, map(id, outputs), result))
+
+
+class _Copy:
+    """It keeps the array on the host alive, so that no other gets its address."""
+
+    def __init__(self, data: Array, place: Place, device: Device) -> None:
+        self.data, (self.owner, self.address) = data, place.allocate(data.size)
+        device.upload(self.address, data)
+
+
+_copies: WeakValueDictionary[tuple[Any, ...], _Copy] = WeakValueDictionary()
+
+
+def _resident(array: Array, place: Place, device: Device) -> DeviceArray:
+    """In a traced call, an array on the host is a constant. All replays share one copy of it."""
+    data = _bytes(array)
+    key = data.ctypes.data, data.size, place, place.stream()
+    if (copy := _copies.get(key)) is None:
+        copy = _copies[key] = _Copy(data, place, device)
+    source = Source(copy, copy.address)
+    return DeviceArray.at(place, source, array.shape, array.strides, array.dtype)
 
 
 def _given(request: Request) -> list[Array]:

@@ -11,13 +11,16 @@ Kachel launches through this file itself, and `kachel export` copies it.
 from __future__ import annotations
 
 import builtins
+import ctypes
 import json
 import operator
 import os
 import struct
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, Protocol, Self
 
@@ -30,8 +33,9 @@ Array = NDArray[Any]
 Step = Mapping[str, Any]
 
 _RECORD, _LAUNCH = "kachel.record", "kachel.launch"
-_WORD = 2**64
+_NO_FAULT = b"\xff" * 64
 _MOST_ARGUMENTS = 4096 // 8
+_ALIGNMENT = 256
 _LIMITS = {
     "blocks": "MAX_GRID_DIM_X",
     "threads": "MAX_THREADS_PER_BLOCK",
@@ -116,11 +120,33 @@ def _module(ordinal: int, ptx: str) -> Any:
 
 
 @cache
-def _function(ordinal: int, ptx: str, name: str, shared_bytes: int) -> Any:
+def _function(ordinal: int, ptx: str, name: str, threads: int, shared_bytes: int) -> Any:
+    _require_within(ordinal, name, threads=threads, shared_bytes=shared_bytes)
     function = _call("cuModuleGetFunction", _module(ordinal, ptx), name.encode())
     attribute = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _call("cuFuncSetAttribute", function, attribute, shared_bytes)
     return function
+
+
+def _require_within(ordinal: int, kernel: str, **needs: int) -> None:
+    limits = {**_context(ordinal)[1], "arguments": _MOST_ARGUMENTS}
+    for key, need in needs.items():
+        if need > limits[key]:
+            raise GpuError(f"{kernel} needs {need:,} {key}, and the GPU allows {limits[key]:,}")
+
+
+class _Words(threading.local):
+    """Room for the arguments of a launch. The driver copies them, each through a pointer."""
+
+    def __init__(self) -> None:
+        array = ctypes.c_int64 * _MOST_ARGUMENTS
+        self.values = array()
+        start = ctypes.addressof(self.values)
+        self._pointers = array(*range(start, start + ctypes.sizeof(array), 8))
+        self.address = ctypes.addressof(self._pointers)
+
+
+_words = _Words()
 
 
 class Device(Protocol):
@@ -128,7 +154,7 @@ class Device(Protocol):
 
     def __enter__(self) -> Self: ...
     def __exit__(self, *error: object) -> None: ...
-    def allocate(self, size: int) -> int: ...
+    def allocate_each(self, sizes: Sequence[int]) -> list[int]: ...
     def upload(self, address: int, data: Array) -> None: ...
     def download(self, address: int, data: Array) -> None: ...
     def fill(self, address: int, byte: int, size: int) -> None: ...
@@ -179,6 +205,13 @@ class Gpu:
         self._owned.append(int(_call("cuMemAlloc", max(1, size))))
         return self._owned[-1]
 
+    def allocate_each(self, sizes: Sequence[int]) -> list[int]:
+        if not sizes:
+            return []
+        *offsets, total = accumulate([size + -size % _ALIGNMENT for size in sizes], initial=0)
+        start = self.allocate(total)
+        return [start + offset for offset in offsets]
+
     def upload(self, address: int, data: Array) -> None:
         self._sources.append(data)
         if data.size:
@@ -194,48 +227,62 @@ class Gpu:
 
     def launch(self, code: str, step: Step, blocks: int, words: Sequence[int]) -> None:
         name, threads, shared = step["kernel"], step["threads"], step["shared_bytes"]
-        needs = {
-            "blocks": blocks,
-            "threads": threads,
-            "shared_bytes": shared,
-            "arguments": len(words),
-        }
-        for key, limit in {**self._limits, "arguments": _MOST_ARGUMENTS}.items():
-            if needs[key] > limit:
-                raise GpuError(f"{name} needs {needs[key]:,} {key}, and the GPU allows {limit:,}")
-        values = np.array([word % _WORD for word in words], np.uint64)
-        pointers = np.arange(len(words), dtype=np.uint64) * 8 + values.ctypes.data
-        function = _function(self._ordinal, code, name, shared)
+        if blocks > self._limits["blocks"] or len(words) > _MOST_ARGUMENTS:
+            _require_within(self._ordinal, name, blocks=blocks, arguments=len(words))
+        function = _function(self._ordinal, code, name, threads, shared)
+        struct.pack_into(f"{len(words)}q", _words.values, 0, *words)
         shape = blocks, 1, 1, threads, 1, 1
-        _call("cuLaunchKernel", function, *shape, shared, self._stream, pointers.ctypes.data, 0)
+        _call("cuLaunchKernel", function, *shape, shared, self._stream, _words.address, 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernels:
     code: str
     manifest: Mapping[str, Any]
 
     def run(self, device: Device, addresses: Sequence[int], params: Sequence[int]) -> None:
-        """It waits for the kernels only if they can meet a fault. A float is given by its bits."""
-        manifest = self.manifest
-        values = dict(
-            zip(manifest["arrays"] + manifest["params"], (*addresses, *params), strict=True)
-        )
-        for name, size in manifest["workspace"].items():
-            values[name] = device.allocate(evaluate(size, values))
-        record = np.empty(8, np.uint64)
-        if manifest["faults"]:
-            values[_RECORD] = device.allocate(record.nbytes)
-            device.fill(values[_RECORD], 0xFF, record.nbytes)
-        for number, step in enumerate(_launches(manifest["steps"], values)):
+        """It waits only for the kernels that can meet a fault. A float is given by its bits."""
+        names, sizes, checked, unchecked = _schedule(self, tuple(params))
+        values = dict(zip(names, (*addresses, *params, *device.allocate_each(sizes)), strict=True))
+        if checked:
+            record = np.empty(len(_NO_FAULT), np.uint8)
+            device.fill(values[_RECORD], 0xFF, record.size)
+            self._launch(device, checked, values)
+            device.download(values[_RECORD], record)
+            if record.tobytes() != _NO_FAULT:
+                halves = record.view(np.uint64)[1:].astype("<u4")
+                number, *details = struct.unpack("<I3q", halves.tobytes())
+                raise _error(self.manifest["faults"][number - 1], *details)
+        self._launch(device, unchecked, values)
+
+    def _launch(self, device: Device, steps: Sequence[Step], values: dict[str, int]) -> None:
+        for number, step in enumerate(_launches(steps, values)):
             values[_LAUNCH] = number
             if (blocks := evaluate(step["blocks"], values)) > 0:
                 device.launch(self.code, step, blocks, [values[name] for name in step["arguments"]])
-        if manifest["faults"]:
-            device.download(values[_RECORD], record.view(np.uint8))
-            if int(record[0]) != _WORD - 1:
-                number, *details = struct.unpack("<I3q", record[1:].astype("<u4").tobytes())
-                raise _error(manifest["faults"][number - 1], *details)
+
+
+@lru_cache(maxsize=256)
+def _schedule(
+    kernels: Kernels, params: tuple[int, ...]
+) -> tuple[list[str], list[int], list[Step], list[Step]]:
+    """The names of all words, the sizes to allocate, and the steps before and after the wait."""
+    manifest = kernels.manifest
+    values = dict(zip(manifest["params"], params, strict=True))
+    sizes = {name: evaluate(size, values) for name, size in manifest["workspace"].items()}
+    steps = [
+        step if "for" in step else {**step, "blocks": evaluate(step["blocks"], values)}
+        for step in manifest["steps"]
+    ]
+    checked = max((at + 1 for at, step in enumerate(steps) if _takes_record(step)), default=0)
+    if checked:
+        sizes[_RECORD] = len(_NO_FAULT)
+    names = [*manifest["arrays"], *manifest["params"], *sizes]
+    return names, list(sizes.values()), steps[:checked], steps[checked:]
+
+
+def _takes_record(step: Step) -> bool:
+    return any(map(_takes_record, step["steps"])) if "for" in step else _RECORD in step["arguments"]
 
 
 def _launches(steps: Sequence[Step], values: dict[str, int]) -> Iterator[Step]:
@@ -273,7 +320,7 @@ class Exported(Kernels):
             for x, f in zip(arrays, inputs, strict=True)
         ]
         with device or Gpu() as gpu:
-            addresses = [gpu.allocate(array.nbytes) for array in dense + results]
+            addresses = gpu.allocate_each([array.nbytes for array in dense + results])
             for address, array in zip(addresses, dense, strict=False):
                 gpu.upload(address, array.reshape(-1).view(np.uint8))
             self.run(gpu, addresses, params)

@@ -41,7 +41,10 @@ class Simulator:
     def __exit__(self, *error: object) -> None:
         pass
 
-    def allocate(self, size: int) -> int:
+    def allocate_each(self, sizes: Sequence[int]) -> list[int]:
+        return list(map(self._allocate, sizes))
+
+    def _allocate(self, size: int) -> int:
         if size >= 2**62:
             raise MemoryError(f"cannot allocate {size:,} bytes")
         end = self._starts[-1] + self._allocations[-1].data.size
