@@ -35,15 +35,21 @@ class Expr(Node):
         raise TypeError(f"{self} is not a function of parameters")
 
     def __add__(self, other: Expr | int) -> Expr:
+        if isinstance(other, int):
+            return linear([(self, 1)], other)
         return linear([(self, 1), (index(other), 1)])
 
     def __sub__(self, other: Expr | int) -> Expr:
+        if isinstance(other, int):
+            return linear([(self, 1)], -other)
         return linear([(self, 1), (index(other), -1)])
 
     def __neg__(self) -> Expr:
         return linear([(self, -1)])
 
     def __mul__(self, other: Expr | int) -> Expr:
+        if isinstance(other, int) and self.type is Type.INDEX:
+            return linear([(self, other)])
         return apply("mul", self, index(other))
 
     def __floordiv__(self, other: Expr | int) -> Expr:

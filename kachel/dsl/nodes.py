@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, dataclass_transform
 from weakref import WeakValueDictionary
@@ -25,6 +25,7 @@ os.register_at_fork(
     before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
 )
 
+_SEQUENCES = (tuple, list)
 _EXTRA_FRAMES = 10_000
 _outer_limits: list[int] = []
 
@@ -66,14 +67,14 @@ def deep_recursion() -> Iterator[None]:
 class _Interned(type):
     def __init__(cls, *args: Any) -> None:
         super().__init__(*args)
-        frozen: Any = dataclasses.dataclass(frozen=True, eq=False, repr=False)(cast(Any, cls))
-        frozen.field_names = tuple(field.name for field in dataclasses.fields(frozen))
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cast(Any, cls))
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         known = None if kwargs else _nodes.get((cls, *args))
         if known is not None:
             return known
         node = super().__call__(*args, **kwargs)
+        vars(node)["_fields"] = tuple(vars(node).values())
         with _lock:
             return _nodes.setdefault((cls, *node.identity()), node)
 
@@ -81,11 +82,14 @@ class _Interned(type):
 class Node(metaclass=_Interned):
     """Subclasses are frozen dataclasses whose fields are nodes, tuples or hashable values."""
 
-    field_names: ClassVar[tuple[str, ...]]
     is_name: ClassVar[bool] = False
+    if TYPE_CHECKING:
+
+        @property
+        def _fields(self) -> tuple[Any, ...]: ...
 
     def fields(self) -> tuple[Any, ...]:
-        return tuple([getattr(self, name) for name in self.field_names])
+        return self._fields
 
     def identity(self) -> tuple[Any, ...]:
         """What makes two nodes of one class the same."""
@@ -124,12 +128,14 @@ class Node(metaclass=_Interned):
         return type(self), self.fields()
 
 
-def _nodes_in(value: Any) -> Iterator[Node]:
-    if isinstance(value, Node):
-        yield value
-    elif isinstance(value, tuple | list):
-        for item in value:
-            yield from _nodes_in(item)
+def _nodes_in(values: Iterable[Any]) -> list[Node]:
+    nodes = []
+    for value in values:
+        if isinstance(value, Node):
+            nodes.append(value)
+        elif isinstance(value, _SEQUENCES):
+            nodes += _nodes_in(value)
+    return nodes
 
 
 def _map(value: Any, change: Callable[[Node], Any]) -> Any:
@@ -142,13 +148,13 @@ def _map(value: Any, change: Callable[[Node], Any]) -> Any:
 
 def names_in(tree: Any) -> frozenset[Node]:
     """`Node.names` for a node or for nested sequences of them."""
-    return frozenset().union(*[node.names for node in _nodes_in(tree)])
+    return frozenset().union(*[node.names for node in _nodes_in([tree])])
 
 
 def find(tree: Any, kind: type[N]) -> list[N]:
     """The distinct nodes of a kind, in the order written. It does not look inside names."""
     seen: dict[Node, None] = {}
-    stack = list(_nodes_in(tree))[::-1]
+    stack = _nodes_in([tree])[::-1]
     while stack:
         node = stack.pop()
         if node not in seen:
