@@ -306,7 +306,7 @@ def test_a_short_loop_whose_bound_looks_long_is_cut_into_stretches_once():
 def test_an_edge_may_shorten_a_loop_inside():
     source = """
     op f(x: f32[N]) -> (y: f32[N]):
-        y[i] = sum((x[i - k] ?? 0) + (x[i + k] ?? 0) for k in min(i + 1, 3))
+        y[i] = sum(x[min(i + k, N - 1)] for k in min(i + 1, 3))
     """
     compiled(source).check(normal(200))
 
