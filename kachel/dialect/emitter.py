@@ -29,7 +29,7 @@ from kachel.dialect.kernel import (
 )
 from kachel.dialect.reductions import as_updates, find_position, has_loops, new_value, written_out
 from kachel.dialect.rounding import round_once
-from kachel.dsl import bounds
+from kachel.dsl import bounds, limits
 from kachel.dsl.bounds import span_of
 from kachel.dsl.errors import CompileError, Fault, Where
 from kachel.dsl.expr import (
@@ -74,9 +74,15 @@ def _is_empty(axes: tuple[Index, ...]) -> bool:
     return any(axis.stop.interval[1] <= 0 for axis in axes)
 
 
+def _is_bounded(extent: Expr) -> bool:
+    """Not if it is data, or comes of arithmetic that `bounds.py` cannot follow, as on floats."""
+    is_data = any(isinstance(name, Buffer) for name in extent.names)
+    return not (is_data or (extent.names and bounds.span_of(extent)[1] > limits.SIZE))
+
+
 def _is_too_large(buffer: Buffer) -> bool:
-    """For MLIR's types. An extent that is data is tested when the buffer is allocated."""
-    fixed = [e for e in buffer.shape if not any(isinstance(name, Buffer) for name in e.names)]
+    """For MLIR's types. An extent known only at run time is tested when it is allocated."""
+    fixed = filter(_is_bounded, buffer.shape)
     return math.prod(max(1, bounds.span_of(extent)[1]) for extent in fixed) >= 2**62
 
 

@@ -16,8 +16,8 @@ from enum import StrEnum
 from typing import Any
 
 from kachel.dsl.errors import Fault, Where
-from kachel.dsl.expr import TRUE, Const, Expr, Index, Named, Param
-from kachel.dsl.nodes import Node
+from kachel.dsl.expr import TRUE, Const, Expr, Index, Named, Param, apply, cond
+from kachel.dsl.nodes import Node, transform
 from kachel.dsl.scalars import Number
 from kachel.dsl.types import Type
 
@@ -78,6 +78,19 @@ class NonZero(Expr):
         if value := value_of(self.value):
             return value
         raise Fault.division(self.where).error()
+
+
+def trusting_divisors(extents: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """Extents that have been computed once, and so need no check on their divisors."""
+
+    def trusted(node: Node) -> Node | None:
+        if not isinstance(node, NonZero):
+            return None
+        # It can still be zero in an arm that is not taken.
+        zero, one = Const(0, node.type), Const(1, node.type)
+        return cond(apply("ne", node.value, zero), node.value, one)
+
+    return transform(extents, trusted)
 
 
 class Reduce(Expr):

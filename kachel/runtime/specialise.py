@@ -15,7 +15,7 @@ from typing import NamedTuple
 from kachel.dialect.variant import Layout, Variant
 from kachel.dsl.expr import ZERO, Expr, Param, const, index
 from kachel.dsl.nodes import substitute
-from kachel.dsl.program import Buffer, Call, Program
+from kachel.dsl.program import Buffer, Call, Program, trusting_divisors
 from kachel.dsl.types import Type
 from kachel.runtime.memory import Array
 
@@ -143,7 +143,7 @@ def variant_of(program: Program, form: Form) -> Variant:
     }
 
     def layout_of(buffer: Buffer, array: ArrayForm) -> Layout:
-        extents = enumerate(substitute(buffer.shape, values))
+        extents = enumerate(trusting_divisors(substitute(buffer.shape, values)))
         shape = tuple(ZERO if axis in array.empty_axes else extent for axis, extent in extents)
         rules = array.strides or [Stride(dense_on=on) for on in _row_major(len(shape)).values()]
         given = [

@@ -17,6 +17,7 @@ import numpy as np
 from kachel.dsl import bounds
 from kachel.dsl import expr as e
 from kachel.dsl.nodes import find, substitute
+from kachel.dsl.program import trusting_divisors
 from kachel.dsl.types import Type
 from kachel.runtime.export.interface import Argument, Interface
 from kachel.runtime.specialise import (
@@ -115,7 +116,7 @@ def _cases(interface: Interface, choices: Sequence[Sequence[Limits]]) -> Iterato
         box = dict(zip(interface.dynamic, limits, strict=True))
         if e.FALSE in _within(tests, box):
             continue
-        within = dict(zip(extents, _within(extents, box), strict=True))
+        within = dict(zip(extents, trusting_divisors(_within(extents, box)), strict=True))
         for flags in product(*map(_emptiness, within.values())):
             empty = dict(zip(extents, flags, strict=True))
             forms = tuple(_array_form(each, within, empty) for each in interface.arguments)
