@@ -60,7 +60,7 @@ def export(
     from kachel.cli.jobs import Choices, job_for
     from kachel.ops.catalog import ENTRIES
     from kachel.runtime.export import export
-    from kachel.runtime.export.header import c_name, checked_symbol
+    from kachel.runtime.export.parameters import c_name, require_symbol
 
     limits = {key: _read_range(key, text) for key, text in split_pairs("--range", ranges).items()}
     choices = Choices.read(sizes, settings, types, inputs)
@@ -72,7 +72,7 @@ def export(
 
         if limits:
             raise ValueError("--range is not for a GPU: give sizes of the magnitude that you need")
-        checked_symbol(symbol)
+        require_symbol(symbol)
         paths = for_gpu.save(for_gpu.export(job.op, job.args, job.kwargs), to, symbol)
         print(job.title, "", *paths, for_gpu.save_loader(to), sep="\n")
         return

@@ -74,6 +74,12 @@ def shared_library(folder, name):
     return ctypes.CDLL(str(folder / "op.so"))
 
 
+def loaded(exported, folder, name):
+    (folder / f"{name}.o").write_bytes(exported.object)
+    (folder / f"{name}.h").write_text(exported.header)
+    return getattr(shared_library(folder, name), name)
+
+
 def call(function, *arguments):
     """The status and the message. An array stands for its data and its shape."""
     words, context = [], Context()
@@ -159,12 +165,10 @@ def test_few_magnitudes_are_each_exported_with_the_bits_of_python(tmp_path, rng)
     )
     exported = export(op, (np.ones(5, "f4"),), {}, "mean", {"N": (10, 5000)})
     assert exported.variants == 3
-    (tmp_path / "mean.o").write_bytes(exported.object)
-    (tmp_path / "mean.h").write_text(exported.header)
-    library, y = shared_library(tmp_path, "mean"), np.array(0, "f4")
+    mean, y = loaded(exported, tmp_path, "mean"), np.array(0, "f4")
     for size in (17, 999, 9999):
         x = rng.standard_normal(size, "f4")
-        assert call(library.mean, x, y) == (0, "")
+        assert call(mean, x, y) == (0, "")
         assert y.tobytes() == op(x).tobytes()
 
 
@@ -178,6 +182,10 @@ def test_an_object_for_another_architecture(double):
     ("words", "message"),
     [
         (["--name", "a-b"], "cannot be the name of the C function"),
+        (["--name", "int"], "cannot be the name of the C function"),
+        (["--name", "memset"], "cannot be the name of the C function"),
+        (["--name", "erf"], "cannot be the name of the C function"),
+        (["--hardware", "ascend910b"], "emits no code for ascend910b"),
         (["--range", "N=5"], "takes LOW:HIGH"),
         (["--range", "N=5:1"], "must ascend"),
         (["--range", "scale=1:2"], "those are N, P, cut"),
@@ -207,9 +215,7 @@ def test_the_layout_of_the_example_does_not_reach_the_function(tmp_path):
     op = kachel.compile("op copy(x: f32[M, N]) -> (y: f32[M, N]): y[i, j] = x[i, j]")
     x, y = np.arange(16, dtype="f4").reshape(4, 4), np.empty((4, 4), "f4")
     exported = export(op, (np.asfortranarray(x),), {}, "copy")
-    (tmp_path / "copy.o").write_bytes(exported.object)
-    (tmp_path / "copy.h").write_text(exported.header)
-    assert call(shared_library(tmp_path, "copy").copy, x, y) == (0, "")
+    assert call(loaded(exported, tmp_path, "copy"), x, y) == (0, "")
     assert y.tolist() == x.tolist()
     with pytest.raises(ValueError, match="h100 is a GPU"):
         export(op.on("h100"), (x,), {}, "copy")
@@ -219,7 +225,33 @@ def test_an_array_of_doubles_is_passed_as_a_pointer_and_an_attribute_as_a_number
     op = kachel.compile("op scale(x: f64[N], *, by: float) -> (y: f64[N]): y[i] = x[i] * by")
     x, y = np.arange(5.0), np.empty(5)
     exported = export(op, (x,), {"by": 1.0}, "scale")
-    (tmp_path / "scale.o").write_bytes(exported.object)
-    (tmp_path / "scale.h").write_text(exported.header)
-    assert call(shared_library(tmp_path, "scale").scale, x, 0.1, y) == (0, "")
+    assert call(loaded(exported, tmp_path, "scale"), x, 0.1, y) == (0, "")
     assert y.tolist() == (x * 0.1).tolist()
+
+
+def test_any_names_will_do_for_arguments(tmp_path):
+    op = kachel.compile(
+        "op f(out: f32[N], *, a: float[2], a_0: float) -> (y: f32[N]): y[i] = out[i] * a[1] + a_0"
+    )
+    x, y = np.arange(5, dtype="f4"), np.empty(5, "f4")
+    function = loaded(export(op, (x,), {"a": 1, "a_0": 1}, "f"), tmp_path, "f")
+    assert call(function, x, 1.0, 2.0, 3.0, y) == (0, "")
+    assert y.tolist() == (2 * x + 3).tolist()
+
+
+def test_a_shape_may_divide_by_a_dynamic_value(tmp_path):
+    op = kachel.compile(
+        "op f(x: f32[N], *, s: int) -> (y: f32[N // s]):\n    dynamic s\n    y[i] = x[i * s]\n"
+    )
+    x, y = np.arange(12, dtype="f4"), np.empty(4, "f4")
+    function = loaded(export(op, (x,), {"s": 2}, "f", {"s": (0, 9)}), tmp_path, "f")
+    assert call(function, x, 3, y) == (0, "")
+    assert y.tolist() == [0, 3, 6, 9]
+    assert call(function, x, 0, y)[0] == 3
+
+
+def test_a_header_lists_no_exact_sizes_if_the_example_is_out_of_range(monkeypatch):
+    monkeypatch.setattr(variants, "MOST_EXACT", 1)
+    op = kachel.compile("op f(x: f32[N]) -> (y: f32[N]):\n    dynamic N\n    y[i] = x[i]\n")
+    header = export(op, (np.ones(5, "f4"),), {}, "f", {"N": (10, 999)}).header
+    assert "The code is general" in header

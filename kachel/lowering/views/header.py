@@ -22,13 +22,13 @@ def header(plan: Plan) -> str:
     guard, struct = f"KACHEL_{op.upper()}_TILING_H", f"{op}_tiling_data"
     width = max(map(len, fields)) + 1
     lines = [
-        _comment(f"Tiling data for {plan.op} on {plan.hardware}, planned by Kachel."),
-        _comment("It holds for these shapes only:"),
-        *(_comment(f"  {name}: {t.type}{t.shape}") for name, t in plan.tensors.items()),
+        comment(f"Tiling data for {plan.op} on {plan.hardware}, planned by Kachel."),
+        comment("It holds for these shapes only:"),
+        *(comment(f"  {name}: {t.type}{t.shape}") for name, t in plan.tensors.items()),
         *(f"#ifndef {guard}", f"#define {guard}", "", "#include <stdint.h>", ""),
         f"typedef struct {struct} {{",
         *(
-            f"    uint64_t {name + ';':<{width}} {remark and _comment(remark)}".rstrip()
+            f"    uint64_t {name + ';':<{width}} {remark and comment(remark)}".rstrip()
             for name, (_, remark) in fields.items()
         ),
         *(f"}} {struct};", ""),
@@ -71,6 +71,7 @@ def _identifier(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", lambda match: f"u{ord(match[0]):04x}", name)
 
 
-def _comment(text: str) -> str:
-    """Nothing in the text can end the comment or the line."""
-    return "/* " + re.sub(r"[^\w ,.:;=+'\[\]()-]", "_", text) + " */"
+def comment(*lines: str) -> str:
+    """A C comment that nothing in its lines can end."""
+    safe = (re.sub(r"[^\w ,.:;=+*?'\[\]()-]", "_", line) for line in lines)
+    return "/* " + "\n".join(f"   {line}".rstrip() for line in safe)[3:] + " */"

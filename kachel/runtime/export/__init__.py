@@ -1,7 +1,7 @@
 """An op as an object file and a C header that need no Python.
 
-`interface.py` says what the C function takes, `variants.py` which variants of the op stand behind
-it, `entry.py` writes the function itself, and `header.py` its declaration.
+`interface.py` says what the C function takes, `parameters.py` how C spells that, and `variants.py`
+which variants of the op stand behind it. `entry.py` writes it, and `header.py` declares it.
 """
 
 from __future__ import annotations
@@ -9,15 +9,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from kachel.dialect.context import parse
 from kachel.dsl.sizes import Shape
 from kachel.runtime.compiler import compiling
 from kachel.runtime.engine import object_file
 from kachel.runtime.export.entry import entry_module
-from kachel.runtime.export.header import checked_symbol, header_of
+from kachel.runtime.export.header import header_of
 from kachel.runtime.export.interface import interface_of
+from kachel.runtime.export.parameters import require_symbol
 from kachel.runtime.export.sizing import Sizing
 from kachel.runtime.export.variants import cases_of, ranges_of
 from kachel.runtime.op import Op
@@ -44,19 +43,16 @@ def export(
     take in place of the op's own; one that is not the op's with some axes merged is ignored.
     Only with `shapes` do the axes keep the order that they have in the example's memory.
     """
-    checked_symbol(symbol)
+    require_symbol(symbol)
     if op.hardware.gpu:
         raise ValueError(f"{op.hardware.name} is a GPU: use kachel.runtime.gpu.export.export")
+    if op.hardware.scratchpads:
+        raise ValueError(f"Kachel emits no code for {op.hardware.name}, only a plan and its header")
     request, compiler = op._request(tuple(args), kwargs), op._caller.compiler
     if request.form.bound:
         raise ValueError(f"{op.name} has bound inputs, which cannot be exported")
-    if shapes is None:
-        inputs = zip(op.definition.input_names, request.inputs, strict=True)
-        row_major = {name: np.asarray(array, order="C") for name, array in inputs}
-        given = op.__signature__.bind_partial(*args).arguments
-        request = op._request((), {**given, **kwargs, **row_major, "out": None})
     with compiling():
-        interface = interface_of(request, shapes or {})
+        interface = interface_of(request, shapes)
         limits = ranges_of(interface, ranges or {})
         cases = cases_of(interface, limits)
         lowerings = [compiler.inspect(interface.program, case.form) for case in cases]

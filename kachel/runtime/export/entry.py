@@ -11,8 +11,8 @@ from kachel.dsl import limits
 from kachel.lowering.pipeline import Lowering
 from kachel.runtime.builder import Operand, Value
 from kachel.runtime.export import symbols
-from kachel.runtime.export.header import Parameter, Passes, parameters_of, shapes_symbol
 from kachel.runtime.export.interface import Argument
+from kachel.runtime.export.parameters import Parameter, Passes, parameters_of, shapes_symbol
 from kachel.runtime.export.runner import LIBC, Runner, Status
 from kachel.runtime.export.sizing import Sizing
 from kachel.runtime.export.variants import Case

@@ -2,27 +2,17 @@
 
 from __future__ import annotations
 
-import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from enum import StrEnum
-from typing import NamedTuple
 
 from kachel.dsl import expr as e
-from kachel.dsl.types import Type
 from kachel.hardware import Hardware
-from kachel.runtime.export.interface import Argument, Interface
-from kachel.runtime.export.runner import LIBC, MESSAGE_BYTES, Status
+from kachel.lowering.views.header import comment
+from kachel.runtime.export.interface import Interface
+from kachel.runtime.export.parameters import parameters_of, shapes_symbol
+from kachel.runtime.export.runner import MESSAGE_BYTES, Status
 from kachel.runtime.export.variants import Box, Case
 
-_TYPES = {
-    Type.BOOL: "bool",
-    Type.U8: "uint8_t",
-    Type.F16: "uint16_t",
-    Type.BF16: "uint16_t",
-    Type.F32: "float",
-    Type.F64: "double",
-}
 _SHARED = f"""\
 #ifndef KACHEL_CONTEXT
 #define KACHEL_CONTEXT
@@ -53,61 +43,6 @@ static inline kachel_context kachel_openmp(int64_t threads) {{
 #endif"""
 
 
-class Passes(StrEnum):
-    """It ends a parameter's name, which therefore is no keyword."""
-
-    DATA = "data"
-    SHAPE = "shape"
-    VALUE = "value"
-
-
-class Parameter(NamedTuple):
-    passes: Passes
-    subject: Argument | e.Param
-    type: str
-    name: str
-
-    def __str__(self) -> str:
-        if self.passes is Passes.SHAPE and isinstance(self.subject, Argument):
-            return f"{self.type} {self.name}[{len(self.subject.shape)}]"
-        return f"{self.type} {'*' * (self.passes is Passes.DATA)}{self.name}"
-
-
-def parameters_of(interface: Interface, *, with_data: bool) -> list[Parameter]:
-    """Those of the op's function or, without data, of that which finds the outputs' shapes."""
-
-    def of_array(argument: Argument, data: str, shape: str) -> Iterator[Parameter]:
-        name, type = c_name(argument.buffer.name), argument.buffer.type
-        if with_data:
-            element = _TYPES.get(type, f"int{8 * type.bytes}_t")
-            yield Parameter(Passes.DATA, argument, data + element, f"{name}_data")
-        if argument.shape:
-            yield Parameter(Passes.SHAPE, argument, shape + "int64_t", f"{name}_shape")
-
-    found = [each for x in interface.inputs for each in of_array(x, "const ", "const ")]
-    for param in interface.attributes:
-        type = "double" if param.type.is_float else "int64_t"
-        found.append(Parameter(Passes.VALUE, param, type, f"{c_name(param.name)}_value"))
-    shape = "const " if with_data else ""
-    return found + [each for x in interface.outputs for each in of_array(x, "", shape)]
-
-
-def c_name(name: str) -> str:
-    return re.sub(
-        r"\W", lambda found: f"_{ord(found[0]):x}_", name.replace(".", "_"), flags=re.ASCII
-    )
-
-
-def shapes_symbol(symbol: str) -> str:
-    return f"{symbol}_shapes"
-
-
-def checked_symbol(symbol: str) -> None:
-    taken = ("kachel_context", "kachel_openmp", "kachel_status", *LIBC)
-    if not (symbol.isascii() and symbol.isidentifier()) or symbol in taken:
-        raise ValueError(f"{symbol!r} cannot be the name of the C function; choose another")
-
-
 def header_of(
     symbol: str, interface: Interface, ranges: Box, cases: Sequence[Case], hardware: Hardware
 ) -> str:
@@ -118,7 +53,7 @@ def header_of(
     isa = hardware.isa
     needs = f"Written by kachel export. It needs {isa.arch} with {', '.join(isa.features)}."
     return f"""\
-{_comment(textwrap.wrap(needs, 90))}
+{comment(*textwrap.wrap(needs, 90))}
 
 #ifndef {symbol}_H
 #define {symbol}_H
@@ -135,7 +70,7 @@ extern "C" {{
 
 {_SHARED}
 
-{_comment(list(_description(interface, ranges, cases)))}
+{comment(*_description(interface, ranges, cases))}
 {declaration(symbol, with_data=True)}
 
 /* Checks the shapes of the inputs, and stores those of the outputs. */
@@ -163,11 +98,15 @@ def _description(interface: Interface, ranges: Box, cases: Sequence[Case]) -> It
         if attribute.params[0] in interface.fixed:
             values = ", ".join(str(interface.example[param]) for param in attribute.params)
             yield f"  {attribute.name} is fixed at {values}"
-    if general := [case for case in cases if not case.is_exact]:
-        yield ""
-        yield "Outside these sizes the code is general, and may round otherwise than in Python:"
-        box = cases[0].box if cases[0] not in general else {}
-        yield from (f"  {param.name} from {low} to {high}" for param, (low, high) in box.items())
+    if all(case.is_exact for case in cases):
+        return
+    yield ""
+    if not cases[0].is_exact:
+        yield "The code is general, and may round otherwise than in Python."
+        return
+    yield "Outside these sizes the code is general, and may round otherwise than in Python:"
+    for param, (low, high) in cases[0].box.items():
+        yield f"  {param.name} from {low} to {high}"
 
 
 def _shown(extent: e.Expr) -> str:
@@ -181,9 +120,3 @@ def _shown(extent: e.Expr) -> str:
             parts = [_shown(term) if n == 1 else f"{n} * {_shown(term)}" for term, n in terms]
             return " + ".join(parts + [str(offset)] * bool(offset)).replace("+ -", "- ")
     return "?"
-
-
-def _comment(lines: Sequence[str]) -> str:
-    """Nothing in the lines can end it."""
-    safe = [re.sub(r"[/\\\x00-\x1f]", "_", line) for line in lines]
-    return "/* " + "\n".join(f"   {line}".rstrip() for line in safe).lstrip() + " */"

@@ -58,7 +58,8 @@ class Interface:
         return [extent for extent in dict.fromkeys(extents) if e.known(extent) is None]
 
 
-def interface_of(request: Request, shapes: Mapping[str, Shape]) -> Interface:
+def interface_of(request: Request, shapes: Mapping[str, Shape] | None) -> Interface:
+    """With `shapes`, which is as for `export`, axes keep the order of the request's arrays."""
     call, program = request.call, request.call.program
     fixed = {
         param: e.const(call.values[param], param.type)
@@ -67,10 +68,11 @@ def interface_of(request: Request, shapes: Mapping[str, Shape]) -> Interface:
     }
 
     def argument(buffer: Buffer, array: Array | None) -> Argument:
-        extents, order = substitute(buffer.shape, fixed), _order(buffer, array)
+        extents = substitute(buffer.shape, fixed)
+        order = _order(buffer, None if shapes is None else array)
         shape = tuple(extents[axis] for axis in order)
         lengths = [int(e.value_of(extent, call.values)) for extent in shape]
-        merged = _merged(shape, lengths, shapes.get(buffer.label, ()))
+        merged = _merged(shape, lengths, (shapes or {}).get(buffer.label, ()))
         return Argument(buffer, extents, order, merged or shape)
 
     inputs = tuple(map(argument, program.inputs, request.inputs))

@@ -1,0 +1,89 @@
+"""The names and the parameters of the exported functions, as C sees them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from enum import StrEnum
+from typing import NamedTuple
+
+from kachel.dsl import expr as e
+from kachel.dsl.scalars import FUNCTIONS
+from kachel.dsl.types import Type
+from kachel.runtime.export.interface import Argument, Interface
+from kachel.runtime.export.runner import LIBC
+
+_KEYWORDS = """
+    alignas alignof and asm auto bool break case catch char class const constexpr continue default
+    delete do double else enum explicit export extern false float for friend goto if inline int
+    long main mutable namespace new not operator or private protected public register restrict
+    return short signed sizeof static struct switch template this throw true try typedef typename
+    union unsigned using virtual void volatile while xor
+"""
+_MATHS = (*FUNCTIONS, "pow", "fmod", "fma", "roundeven", "sincos")
+_CALLED = (*LIBC, "memset", "memcpy", "memmove", *_MATHS, *(f"{name}f" for name in _MATHS))
+"""What compiled code may call. A function with such a name would get those calls."""
+_TAKEN = {*_KEYWORDS.split(), *_CALLED, "kachel_context", "kachel_openmp", "kachel_status"}
+_TYPES = {
+    Type.BOOL: "bool",
+    Type.U8: "uint8_t",
+    Type.F16: "uint16_t",
+    Type.BF16: "uint16_t",
+    Type.F32: "float",
+    Type.F64: "double",
+}
+
+
+class Passes(StrEnum):
+    """It is a part of a parameter's name, which therefore is no keyword."""
+
+    DATA = "data"
+    SHAPE = "shape"
+    VALUE = "value"
+
+
+class Parameter(NamedTuple):
+    passes: Passes
+    subject: Argument | e.Param
+    type: str
+    name: str
+
+    def __str__(self) -> str:
+        if self.passes is Passes.SHAPE and isinstance(self.subject, Argument):
+            return f"{self.type} {self.name}[{len(self.subject.shape)}]"
+        return f"{self.type} {'*' * (self.passes is Passes.DATA)}{self.name}"
+
+
+def parameters_of(interface: Interface, *, with_data: bool) -> list[Parameter]:
+    """Those of the op's function or, without data, of that which finds the outputs' shapes."""
+
+    def of_array(argument: Argument, data: str, shape: str) -> Iterator[Parameter]:
+        name, type = c_name(argument.buffer.name), argument.buffer.type
+        if with_data:
+            element = _TYPES.get(type, f"int{8 * type.bytes}_t")
+            yield Parameter(Passes.DATA, argument, data + element, f"{name}_data")
+        if argument.shape:
+            yield Parameter(Passes.SHAPE, argument, shape + "int64_t", f"{name}_shape")
+
+    found = [each for x in interface.inputs for each in of_array(x, "const ", "const ")]
+    for param in interface.attributes:
+        type = "double" if param.type.is_float else "int64_t"
+        word, dot, element = param.name.partition(".")
+        found.append(Parameter(Passes.VALUE, param, type, c_name(f"{word}_value{dot}{element}")))
+    shape = "const " if with_data else ""
+    return found + [each for x in interface.outputs for each in of_array(x, "", shape)]
+
+
+def c_name(name: str) -> str:
+    return re.sub(
+        r"\W", lambda found: f"_{ord(found[0]):x}_", name.replace(".", "_"), flags=re.ASCII
+    )
+
+
+def shapes_symbol(symbol: str) -> str:
+    return f"{symbol}_shapes"
+
+
+def require_symbol(symbol: str) -> None:
+    if not (symbol.isascii() and symbol.isidentifier()) or symbol in _TAKEN:
+        raise ValueError(f"{symbol!r} cannot be the name of the C function; choose another")
