@@ -91,3 +91,18 @@ def test_only_floats_and_dynamic_values_are_left_open():
 def test_strides_that_do_not_matter_do_not_recompile():
     assert form(STATIC, ones(1, 3, 8)[..., ::2]) == form(STATIC, ones(7, 3, 8)[::7, :, ::2])
     assert form(STATIC, ones(0, 3, 4)) == form(STATIC, ones(4, 3, 0).T[:, ::-1])
+
+
+@pytest.mark.parametrize(
+    "extent", ["N // s", "N // (s - 5) if s > 5 else 3", "N >> s", "2 ** s", "i64(N * r)"]
+)
+def test_any_arithmetic_on_run_time_values_may_be_an_extent(extent):
+    op = kachel.compile(f"""
+op f(x: f32[N], *, s: int, r: float = 0.5) -> (y: f32[2, {extent}]):
+    dynamic N, s
+    t: f32[{extent}]
+    t[i] = x[i]
+    y[j, i] = t[len(t) - 1 - i] + j
+""")
+    for s in (5, 7):
+        op.check(np.arange(300, dtype="f4"), s=s)
