@@ -12,7 +12,7 @@ from kachel.dsl import parser
 from kachel.dsl.checker.builtins import SCOPE
 from kachel.dsl.checker.values import Builtin, Kind
 
-_PATTERNS = {terminal.name: terminal.pattern for terminal in parser._grammar().terminals}
+_PATTERNS = {terminal.name: terminal.pattern for terminal in parser.grammar().terminals}
 _LITERALS = [pattern.value for pattern in _PATTERNS.values() if pattern.type == "str"]
 _NAME, _NUMBER, _STRING = (_PATTERNS[name].to_regexp() for name in ("NAME", "NUMBER", "STRING"))
 
@@ -42,7 +42,7 @@ class KachelLexer(RegexLexer):
                 bygroups(Keyword, Whitespace, Name.Function),
             ),
             (_words(filter(str.isalpha, _LITERALS)), Keyword),
-            (_words(parser._SOFT_KEYWORDS, then=rf"(?=[ \t]+\(?\s*{_NAME})"), Keyword),
+            (_words(parser.SOFT_KEYWORDS, then=rf"(?=[ \t]+\(?\s*{_NAME})"), Keyword),
             (_words(_built_in(Kind)), Keyword.Type),
             (_words(_built_in(Builtin)), Name.Builtin),
             (_words(_built_in(object)), Keyword.Constant),

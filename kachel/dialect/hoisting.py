@@ -38,7 +38,7 @@ def hoisted(
         if is_repeated and _points(used) > _MOST_UPDATES:
             continue
         is_more = not is_certain or boxed is not part
-        if (is_more or is_repeated) and not _is_contraction(boxed, used):
+        if (is_more or is_repeated) and not _gains_from_tiles(boxed, used):
             continue
         if not is_more or _cannot_fail(boxed):
             yield part, boxed
@@ -69,11 +69,11 @@ def _boxed(node: Reduce, axes: tuple[Index, ...]) -> Reduce | None:
         return None
     whole = axis.but(stop=ends[1])
     test = apply("lt", whole, axis.stop)
-    is_dense = not _has_data(test) and _share(test) >= _LEAST_SHARE
+    is_dense = not _is_unpredictable(test) and _share(test) >= _LEAST_SHARE
     return substitute(node, {axis: whole}).but(condition=test) if is_dense else None
 
 
-def _is_contraction(node: Reduce, axes: list[Index]) -> bool:
+def _gains_from_tiles(node: Reduce, axes: list[Index]) -> bool:
     """Whether it is long, and uses the elements of some factor for several results."""
     reads = (read for read in find(node.value, Read) if not read.names.isdisjoint(node.axes))
     reuses = (_points([a for a in axes if a not in read.names]) for read in reads)
@@ -84,7 +84,9 @@ def _cannot_fail(node: Reduce) -> bool:
     tree = node, [axis.stop for axis in node.axes]
     reads = (read for read in find(tree, Read) if read.default is None)
     is_inside = all(within(*bound) is TRUE for read in reads for bound in subscript_bounds(read))
-    has_fixed_range = not any(_has_data(axis.stop) for r in find(node, Reduce) for axis in r.axes)
+    has_fixed_range = not any(
+        _is_unpredictable(axis.stop) for r in find(node, Reduce) for axis in r.axes
+    )
     return is_inside and has_fixed_range and not find(tree, NonZero) and not find(tree, Block)
 
 
@@ -92,7 +94,7 @@ def _points(axes: list[Index]) -> int:
     return math.prod(span_of(axis.stop)[1] for axis in axes)
 
 
-def _has_data(value: Node) -> bool:
+def _is_unpredictable(value: Node) -> bool:
     """Whether a value, or the range of a variable in it, reads memory, loops or can fail."""
     tree = [value, *(name.stop for name in value.names if isinstance(name, Index))]
     return any(find(tree, kind) for kind in (Read, Reduce, Block, NonZero))
@@ -103,7 +105,7 @@ def _share(test: Expr) -> float:
     params = [name for name in test.names if isinstance(name, Param)]
     variables = [name for name in test.names if isinstance(name, Index)]
     parts = find([test, *(variable.stop for variable in variables)], Expr)
-    if _has_data(test) or any(part.type not in (Type.INDEX, Type.BOOL) for part in parts):
+    if _is_unpredictable(test) or any(part.type not in (Type.INDEX, Type.BOOL) for part in parts):
         return 0.5
     chooser, held = random.Random(0), 0
     for _ in range(_SAMPLES):

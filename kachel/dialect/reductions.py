@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from kachel.dsl.errors import Where
 from kachel.dsl.expr import (
+    FALSE,
     TRUE,
     ZERO,
     Apply,
@@ -18,14 +19,13 @@ from kachel.dsl.expr import (
     cast,
     cond,
     const,
-    factors_of,
     identity_of,
     index,
     known,
     maximum,
 )
 from kachel.dsl.nodes import Node, find, substitute
-from kachel.dsl.program import Assign, Block, Buffer, Declare, Read, Reduce, Role
+from kachel.dsl.program import Assign, Block, Buffer, Declare, Read, Reduce, Role, nonzero_entries
 from kachel.dsl.types import Type
 
 _LABELS = {"add": "sum", "mul": "prod", "and": "all", "or": "any"}
@@ -81,9 +81,8 @@ def as_updates(
     shape = tuple(maximum(axis.stop, 0) for axis in axes)
     result = Buffer(fresh(_LABELS.get(node.op, node.op)), value.type, shape)
     start, condition = identity_of(node.op, value.type), node.condition
-    if node.op == "add" and (entries := _table_entries(value)):
-        nonzero = all_of(apply("ne", entry, const(0, entry.type)) for entry in entries)
-        condition = cond(condition, nonzero, const(False, Type.BOOL))
+    if node.op == "add" and (tests := nonzero_entries(value)):
+        condition = cond(condition, all_of(tests), FALSE)
         start = const(-0.0, value.type)  # Unlike 0.0, adding it is no operation at all.
     # The same reduction may be emitted twice, once inside the other.
     own = {axis: axis for axis in node.axes}
@@ -92,18 +91,6 @@ def as_updates(
     value, condition = substitute((value, condition), own)
     update = Assign((*axes, *own.values()), Read(result, axes), node.op, value, condition, where)
     return Declare(result, start, where), update
-
-
-def _table_entries(value: Expr) -> list[Expr]:
-    """The factors of a product that come from constant tables."""
-
-    def from_table(factor: Expr) -> bool:
-        while isinstance(factor, Apply) and factor.op == "cast":
-            factor = factor.args[0]
-        return isinstance(factor, Read) and factor.buffer.role is Role.TABLE
-
-    factors = factors_of(value)
-    return [factor for factor in factors if from_table(factor)] if len(factors) > 1 else []
 
 
 def find_position(node: Reduce, reduce: Callable[[Reduce], Expr]) -> Expr:

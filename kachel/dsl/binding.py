@@ -11,6 +11,7 @@ import numpy as np
 
 from kachel.dsl import sizes
 from kachel.dsl.definition import Definition
+from kachel.dsl.errors import counted, suggestion
 from kachel.dsl.nodes import deep_recursion
 from kachel.dsl.program import Attribute, Buffer, Call, Program
 from kachel.dsl.scalars import Number, convert
@@ -54,8 +55,6 @@ def name_arguments(
     given = dict(zip(positional, args, strict=False))
     for name in kwargs:
         if name not in known:
-            from kachel.dsl.checker.context import suggestion
-
             raise TypeError(f"{op}: unknown argument '{name}'{suggestion(name, known)}")
         if name in given:
             raise TypeError(f"{op}: the argument '{name}' is given twice")
@@ -128,9 +127,9 @@ def checked_input(program: Program, buffer: Buffer, value: Any) -> np.ndarray[An
         expected, came = _describe(buffer.type.dtype), _describe(value.dtype)
         raise TypeError(f"{program.name}: {buffer.name} must be {expected}, not {came}")
     if value.ndim != len(buffer.shape):
+        axes = counted(len(buffer.shape), "axis", "axes")
         raise ValueError(
-            f"{program.name}: {buffer.name} must have {len(buffer.shape)} "
-            f"{'axis' if len(buffer.shape) == 1 else 'axes'}, not {value.ndim}:"
+            f"{program.name}: {buffer.name} must have {axes}, not {value.ndim}:"
             f" its shape is {value.shape}"
         )
     return value if value.dtype.isnative else value.astype(buffer.type.dtype)

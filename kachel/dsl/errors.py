@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 _SHOWN = 150  # The characters of a long line that are shown before a place, and after it.
@@ -72,3 +73,17 @@ class Fault:
         if self.kind is IndexError:
             message = f"index {value} is out of range({start}, {stop}) on {self.subject}"
         return self.kind(self.where.show(message))
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a misspelt word."""
+    import difflib
+
+    words = sorted(set(known) - {word})
+    close = [other for other in words if other.lower() == word.lower()]
+    close += difflib.get_close_matches(word[:100], words, n=1)
+    return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def counted(number: int, one: str, several: str = "") -> str:
+    return f"{number} {one if number == 1 else several or one + 's'}"

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import calls, expressions, files, parameters, signature
-from kachel.dsl.checker.context import Context, settle, suggestion
+from kachel.dsl.checker.context import Context, settle
 from kachel.dsl.checker.values import Function, Scalar, Strength, Value
 from kachel.dsl.definition import Definition, Types
-from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.errors import CompileError, Where, suggestion
 from kachel.dsl.expr import Expr
 from kachel.dsl.origin import Origin, Text, read_text
 from kachel.dsl.parser import parse

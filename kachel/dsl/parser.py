@@ -18,7 +18,7 @@ from kachel.dsl.errors import CompileError, Source, Where
 GRAMMAR = Path(__file__).with_name("grammar.lark")
 
 # These are keywords only before a name, so they stay free as names themselves.
-_SOFT_KEYWORDS = {"op": "_OP", "parallel": "_PARALLEL", "dynamic": "_DYNAMIC"}
+SOFT_KEYWORDS = {"op": "_OP", "parallel": "_PARALLEL", "dynamic": "_DYNAMIC"}
 _BRACKETS = {"(": ")", "[": "]"}
 _ESCAPES = {"n": "\n", "t": "\t", "\n": "", "\\": "\\", '"': '"', "'": "'"}
 _TOKEN_WORDS = {
@@ -33,7 +33,7 @@ _TOKEN_WORDS = {
 
 
 @cache
-def _grammar() -> Lark:
+def grammar() -> Lark:
     text = GRAMMAR.read_text(encoding="utf-8")
     return Lark(text, parser="lalr", lexer="basic", propagate_positions=True)
 
@@ -43,7 +43,7 @@ def parse(text: str, name: str = "<source>") -> syntax.Block:
     if len(text) > limits.SOURCE_CHARACTERS:
         raise CompileError(f"{name} is longer than {limits.SOURCE_CHARACTERS:,} characters")
     source = Source(name, text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"))
-    parser: Any = _grammar().parse_interactive(source.text + "\n")
+    parser: Any = grammar().parse_interactive(source.text + "\n")
     last = Token("_NEWLINE", "", 0, 1, 1)
     try:
         for last in _lay_out(parser.lexer_thread.lex(parser.parser_state), source):
@@ -76,7 +76,7 @@ def _lay_out(tokens: Iterable[Token], source: Source) -> Iterator[Token]:
                 starts_line, end = True, token
                 yield token
             continue
-        is_keyword = token in _SOFT_KEYWORDS and following.type == "NAME"
+        is_keyword = token in SOFT_KEYWORDS and following.type == "NAME"
         if starts_line:
             is_keyword |= token == "parallel" and _opens_clauses(tokens, position + 1)
             where = _where(source, token)
@@ -90,7 +90,7 @@ def _lay_out(tokens: Iterable[Token], source: Source) -> Iterator[Token]:
             brackets.pop()
         elif brackets and is_keyword:
             break  # A statement starts here, so the bracket is at fault.
-        yield token.update(type=_SOFT_KEYWORDS[token]) if is_keyword else token
+        yield token.update(type=SOFT_KEYWORDS[token]) if is_keyword else token
     if brackets:
         message = f"syntax error: this '{brackets[-1]}' is never closed"
         raise CompileError.at(_where(source, brackets[-1]), message)
@@ -125,7 +125,7 @@ def _unexpected(token: Token, accepted: set[str], source: Source) -> CompileErro
     elif "OR" in accepted:
         expected = [word for kind, word in ends.items() if kind in accepted]
     else:
-        patterns = {terminal.name: terminal.pattern for terminal in _grammar().terminals}
+        patterns = {terminal.name: terminal.pattern for terminal in grammar().terminals}
         expected = sorted(
             _with_article(_TOKEN_WORDS[kind])
             if kind in _TOKEN_WORDS

@@ -16,7 +16,7 @@ from enum import StrEnum
 from typing import Any
 
 from kachel.dsl.errors import Fault, Where
-from kachel.dsl.expr import TRUE, Const, Expr, Index, Named, Param, apply, cond
+from kachel.dsl.expr import TRUE, Apply, Const, Expr, Index, Named, Param, apply, cond, const
 from kachel.dsl.nodes import Node, transform
 from kachel.dsl.scalars import Number
 from kachel.dsl.types import Type
@@ -87,7 +87,7 @@ def trusting_divisors(extents: tuple[Expr, ...]) -> tuple[Expr, ...]:
         if not isinstance(node, NonZero):
             return None
         # It can still be zero in an arm that is not taken.
-        zero, one = Const(0, node.type), Const(1, node.type)
+        zero, one = const(0, node.type), const(1, node.type)
         return cond(apply("ne", node.value, zero), node.value, one)
 
     return transform(extents, trusted)
@@ -110,6 +110,24 @@ class Reduce(Expr):
     @property
     def type(self) -> Type:
         return Type.INDEX if self.op.startswith("arg") else self.value.type
+
+
+def nonzero_entries(term: Expr) -> list[Expr]:
+    """A sum skips a product that has a zero of a table as a factor. A test for each."""
+    parts: dict[Expr, None] = {}
+    pending = [term]
+    while pending:
+        if (part := pending.pop()) not in parts:
+            parts[part] = None
+            pending += part.args[::-1] if isinstance(part, Apply) and part.op == "mul" else ()
+    entries = (part for part in parts if part is not term and _is_from_table(part))
+    return [apply("ne", entry, const(0, entry.type)) for entry in entries]
+
+
+def _is_from_table(factor: Expr) -> bool:
+    while isinstance(factor, Apply) and factor.op == "cast":
+        factor = factor.args[0]
+    return isinstance(factor, Read) and factor.buffer.role is Role.TABLE
 
 
 class Statement(Node):

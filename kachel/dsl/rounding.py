@@ -16,7 +16,7 @@ import numpy as np
 
 from kachel.dsl import expr as e
 from kachel.dsl.evaluator.arithmetic import APPROXIMATE
-from kachel.dsl.evaluator.reductions import conditions_of, factors_of
+from kachel.dsl.evaluator.reductions import conditions_of, few_factors
 from kachel.dsl.expr import Apply, Expr, Index
 from kachel.dsl.nodes import Node, find, substitute, transform
 from kachel.dsl.program import Assign, Body, For, Parallel, Reduce
@@ -78,7 +78,7 @@ def _is_narrowing(before: Type, after: Type) -> bool:
 
 def _sum_error(total: Reduce) -> Expr:
     """Roundings add up like a random walk; but if the terms are alike, so are their roundings."""
-    magnitudes = [e.apply("abs", factor) for factor in factors_of(total.value)]
+    magnitudes = [e.apply("abs", factor) for factor in few_factors(total.value)]
     term = reduce(lambda left, right: e.apply("mul", left, right), magnitudes)
     counts = reduce(lambda left, right: e.cond(left, right, e.FALSE), conditions_of(total))
     mass = _f64(total.but(value=term, condition=counts))

@@ -21,16 +21,16 @@ Values = dict[e.Param, Number]
 _SHALLOW = 40
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     input: int
     axis: int
     extent: e.Expr
 
 
-class _Linear(NamedTuple):
+class Linear(NamedTuple):
     """An axis whose extent is `scale * size + rest`."""
 
-    place: _Axis
+    place: Axis
     scale: e.Expr
     rest: e.Expr
 
@@ -41,29 +41,31 @@ class Equations:
     def __init__(self, program: Program) -> None:
         self.program = program
         axes = [
-            _Axis(number, axis, extent)
+            Axis(number, axis, extent)
             for number, buffer in enumerate(program.inputs)
             for axis, extent in enumerate(buffer.shape)
         ]
-        self._plain = [axis for axis in axes if axis.extent in program.sizes]
+        self.plain = [axis for axis in axes if axis.extent in program.sizes]
+        """The axes whose extent is a size."""
         self._computed = [axis for axis in axes if axis.extent not in program.sizes]
-        self._steps: list[tuple[e.Param, list[_Linear]]] = []
-        plain = {axis.extent for axis in self._plain}
+        self.steps: list[tuple[e.Param, list[Linear]]] = []
+        """The other sizes, each with the axes that give it once those before are known."""
+        plain = {axis.extent for axis in self.plain}
         unknown = [size for size in program.sizes if size not in plain]
         with deep_recursion():
             while unknown:
-                self._steps.append(self._next_step(unknown))
-                unknown.remove(self._steps[-1][0])
+                self.steps.append(self._next_step(unknown))
+                unknown.remove(self.steps[-1][0])
             roots = (*program.inputs, *program.outputs, *program.requires)
             self.is_deep = max(root.depth for root in roots) > _SHALLOW
 
-    def _next_step(self, unknown: list[e.Param]) -> tuple[e.Param, list[_Linear]]:
+    def _next_step(self, unknown: list[e.Param]) -> tuple[e.Param, list[Linear]]:
         for size in unknown:
             forms = []
             for axis in self._computed:
                 scale, rest = polynomials.split(axis.extent, size)
                 if scale and scale is not e.ZERO and (scale.names | rest.names).isdisjoint(unknown):
-                    forms.append(_Linear(axis, scale, rest))
+                    forms.append(Linear(axis, scale, rest))
             if forms:
                 return size, forms
         name = unknown[0].name
@@ -75,13 +77,13 @@ class Equations:
 
     def solve(self, shapes: Sequence[Shape], values: Values) -> None:
         """Add the sizes to the attributes in `values`, and test the `require`s and every shape."""
-        for place in self._plain:
+        for place in self.plain:
             extent, size = shapes[place.input][place.axis], place.extent
             assert isinstance(size, e.Param)
             if values.setdefault(size, extent) != extent or extent > limits.SIZE:
                 raise self._mismatch(place, shapes, self._origin(size, values[size]))
         try:
-            for size, forms in self._steps:
+            for size, forms in self.steps:
                 values[size] = self._solve_size(size, forms, shapes, values)
         except (ValueError, ZeroDivisionError):
             # A `require` may have been written to explain this very case.
@@ -96,9 +98,9 @@ class Equations:
     def solution(self, shapes: Sequence[Sequence[e.Expr]]) -> dict[e.Param, e.Expr]:
         """The sizes that `solve` finds, as expressions. Whether the shapes agree is not tested."""
         sizes: dict[Any, e.Expr] = {}
-        for place in self._plain:
+        for place in self.plain:
             sizes.setdefault(place.extent, shapes[place.input][place.axis])
-        for size, forms in self._steps:
+        for size, forms in self.steps:
             found: e.Expr = e.ONE
             for place, *parts in reversed(forms):
                 scale, rest = substitute(tuple(parts), sizes)
@@ -109,7 +111,7 @@ class Equations:
         return sizes
 
     def _solve_size(
-        self, size: e.Param, forms: list[_Linear], shapes: Sequence[Shape], values: Values
+        self, size: e.Param, forms: list[Linear], shapes: Sequence[Shape], values: Values
     ) -> int:
         for place, *parts in forms:
             buffer = self.program.inputs[place.input]
@@ -126,11 +128,11 @@ class Equations:
     def _origin(self, size: e.Param, value: Number) -> str:
         if value > limits.SIZE:
             return "at most 2**56"
-        first = next(place for place in self._plain if place.extent is size)
+        first = next(place for place in self.plain if place.extent is size)
         name = self.program.inputs[first.input].name
         return f"{size.name} = {value}, like axis {first.axis} of {name}"
 
-    def _mismatch(self, place: _Axis, shapes: Sequence[Shape], expected: str) -> ValueError:
+    def _mismatch(self, place: Axis, shapes: Sequence[Shape], expected: str) -> ValueError:
         name, shape = self.program.inputs[place.input].name, shapes[place.input]
         return ValueError(
             f"{self.program.name}: axis {place.axis} of {name} must be {expected},"

@@ -48,9 +48,9 @@ def empty_outputs(definition: Definition, given: Mapping[str, Any]) -> tuple[Ten
 
 
 def _solve(equations: Equations, shapes: Sequence[Any], values: dict[e.Expr, Any]) -> None:
-    for place in equations._plain:
+    for place in equations.plain:
         values.setdefault(place.extent, shapes[place.input][place.axis])
-    for size, forms in equations._steps:
+    for size, forms in equations.steps:
         values[size] = 1
         for place, *parts in forms:
             scale, rest = (_value(part, values) for part in parts)

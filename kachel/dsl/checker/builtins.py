@@ -8,7 +8,7 @@ from functools import reduce
 from kachel.dsl import expr as e
 from kachel.dsl import limits, scalars, syntax
 from kachel.dsl.checker import arithmetic, expressions, ranges, tensors
-from kachel.dsl.checker.context import Context, Scope, suggestion
+from kachel.dsl.checker.context import Context, Scope
 from kachel.dsl.checker.values import (
     BOOL,
     FLOAT,
@@ -21,10 +21,9 @@ from kachel.dsl.checker.values import (
     Scalar,
     Strength,
     Value,
-    counted,
     mismatch,
 )
-from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.errors import CompileError, Where, counted, suggestion
 from kachel.dsl.program import Reduce
 from kachel.dsl.types import Type
 

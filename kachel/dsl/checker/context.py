@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -149,11 +148,3 @@ def settle(check: Callable[[Context], T], where: Where) -> T:
             if not context.is_stale:
                 return result
     raise CompileError.at(where, "the types of the scalars do not settle: declare them")
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a misspelt word."""
-    words = sorted(set(known) - {word})
-    close = [other for other in words if other.lower() == word.lower()]
-    close += difflib.get_close_matches(word[:100], words, n=1)
-    return f"; did you mean '{close[0]}'?" if close else ""

@@ -8,7 +8,7 @@ from functools import reduce
 from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, calls, ranges, tensors
-from kachel.dsl.checker.context import Context, suggestion
+from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
     Inert,
     Items,
@@ -19,10 +19,9 @@ from kachel.dsl.checker.values import (
     Strength,
     Tensor,
     Value,
-    counted,
     mismatch,
 )
-from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.errors import CompileError, Where, counted, suggestion
 from kachel.dsl.types import Type
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from kachel.dsl import expr as e
 from kachel.dsl import syntax
 from kachel.dsl.checker import expressions, tensors, variables
-from kachel.dsl.checker.context import Context, suggestion
+from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
     Builtin,
     Function,
@@ -15,10 +15,9 @@ from kachel.dsl.checker.values import (
     Strength,
     Tensor,
     Value,
-    counted,
     mismatch,
 )
-from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.errors import CompileError, Where, counted, suggestion
 
 
 def split(

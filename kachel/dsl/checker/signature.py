@@ -17,9 +17,9 @@ from kachel.dsl.checker import (
     statements,
     variables,
 )
-from kachel.dsl.checker.context import Context, Exit, Scope, suggestion
+from kachel.dsl.checker.context import Context, Exit, Scope
 from kachel.dsl.checker.values import Builtin, Items, Kind, Scalar, Strength, Tensor, Variable
-from kachel.dsl.errors import CompileError
+from kachel.dsl.errors import CompileError, suggestion
 from kachel.dsl.nodes import find, names_in
 from kachel.dsl.program import Assign, Attribute, Body, Buffer, Program, Require, Role
 from kachel.dsl.scalars import Number

@@ -6,17 +6,8 @@ from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, expressions
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import (
-    INT,
-    Items,
-    Scalar,
-    Strength,
-    Tensor,
-    Value,
-    counted,
-    mismatch,
-)
-from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.checker.values import INT, Items, Scalar, Strength, Tensor, Value, mismatch
+from kachel.dsl.errors import CompileError, Where, counted
 from kachel.dsl.program import Buffer, Read, Role
 from kachel.dsl.types import Type
 

@@ -206,7 +206,3 @@ NOTHING = Inert("a call that returns nothing")
 
 def mismatch(value: Value, expected: str, where: Where) -> CompileError:
     return CompileError.at(where, f"expected {expected}, not {value.describe()}")
-
-
-def counted(number: int, one: str, several: str = "") -> str:
-    return f"{number} {one if number == 1 else several or one + 's'}"

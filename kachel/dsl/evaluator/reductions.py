@@ -13,7 +13,7 @@ from kachel.dsl.evaluator.arithmetic import COMBINE, Array, contract, convert
 from kachel.dsl.evaluator.chunks import chunks, longest
 from kachel.dsl.evaluator.scope import Scope
 from kachel.dsl.expr import Apply, Expr
-from kachel.dsl.program import Read, Reduce, Role
+from kachel.dsl.program import Reduce, nonzero_entries
 from kachel.dsl.types import Type
 
 _MOST_LANES = 2**18
@@ -24,7 +24,7 @@ _MOST_FACTORS = 8
 def reduce(scope: Scope, node: Reduce) -> Array:
     if node.op.startswith("arg"):
         return _find_best(scope, node)
-    factors = factors_of(node.value) if node.op == "add" else [node.value]
+    factors = few_factors(node.value) if node.op == "add" else [node.value]
     if len(factors) > 1:
         extents = [longest(scope, node.axes, axis) for axis in node.axes]
         if math.prod([*scope.shape, *extents]) >= _FEWEST_EINSUM_TERMS:
@@ -34,8 +34,8 @@ def reduce(scope: Scope, node: Reduce) -> Array:
     return convert(_combine(scope, node, factors), node.type)
 
 
-def factors_of(term: Expr) -> list[Expr]:
-    """A few expressions whose product is `term`."""
+def few_factors(term: Expr) -> list[Expr]:
+    """Expressions whose product is `term`. Unlike those of `factors_of`, some may be products."""
     factors: list[Expr] = []
     waiting = [term]
     while waiting:
@@ -50,18 +50,7 @@ def factors_of(term: Expr) -> list[Expr]:
 
 def conditions_of(node: Reduce) -> list[Expr]:
     """What a term must pass, in turn. A sum skips a product with a zero of a constant table."""
-    factors: list[Expr] = [node.value] if node.op == "add" else []
-    for part in factors:
-        if isinstance(part, Apply) and part.op == "mul":
-            factors.extend(factor for factor in part.args if factor not in factors)
-    tables = filter(_is_from_table, factors[1:])
-    return [node.condition, *(e.apply("ne", table, e.const(0, table.type)) for table in tables)]
-
-
-def _is_from_table(factor: Expr) -> bool:
-    if isinstance(factor, Apply) and factor.op == "cast":
-        return _is_from_table(factor.args[0])
-    return isinstance(factor, Read) and factor.buffer.role is Role.TABLE
+    return [node.condition, *(nonzero_entries(node.value) if node.op == "add" else ())]
 
 
 def _terms(
