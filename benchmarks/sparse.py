@@ -15,8 +15,8 @@ from benchmarks.case import KACHEL, Case, Contender, Family, Setup, Work, random
 from benchmarks.peers import pytorch, tensor
 from examples.sweeps import Sweep, read_sweep, synthetic_sweep
 from kachel import ops
+from kachel.dsl.sizes import Shape
 from kachel.dsl.types import Type
-from kachel.ops.arguments import Shape
 from kachel.runtime import empty
 from kachel.runtime.memory import Array
 

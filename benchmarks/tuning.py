@@ -14,9 +14,9 @@ from typing import Any
 import kachel
 from examples import gallery
 from kachel.cli.jobs import Choices, job_for
+from kachel.lowering.views.words import duration
 from kachel.ops.catalog import ENTRIES
 from kachel.runtime import Op
-from kachel.runtime.timing import show_time
 
 Call = tuple[Op, tuple[Any, ...], dict[str, Any]]
 
@@ -50,7 +50,7 @@ def main() -> None:
         op, args, kwargs = make()
         found = op.tune(*args, seconds=options.seconds, progress=False, **kwargs)
         shares.append(found.tuned / found.untuned)
-        times = f"{show_time(found.untuned)} | {show_time(found.tuned)}"
+        times = f"{duration(found.untuned)} | {duration(found.tuned)}"
         print(f"| {name} | {found.tried} | {times} | {shares[-1]:.0%} |", flush=True)
         for record in found.hardware.tuned if options.records else ():
             print(record.tiles, *record.statements, sep="\n")

@@ -24,7 +24,8 @@ from kachel.cli.options import (
     split_pairs,
     write_array,
 )
-from kachel.runtime.timing import measure, show_rate, show_time, time_calls
+from kachel.lowering.views.words import duration
+from kachel.runtime.timing import measure, show_rate, time_calls
 
 if TYPE_CHECKING:
     from kachel.cli.jobs import Job
@@ -78,9 +79,7 @@ def run(
     median = measure(job.call, _RUN_SECONDS).median
     count = kachel.get_num_threads() if plan.cores.used > 1 else 1
     where = "with its copies" if plan.launches else f"on {count} thread{'s' * (count > 1)}"
-    print(
-        f"time: {show_time(median)} {where}, {show_rate(job.flops or plan.flops, median)} GFLOP/s"
-    )
+    print(f"time: {duration(median)} {where}, {show_rate(job.flops or plan.flops, median)} GFLOP/s")
 
 
 def _print_error(job: "Job", results: dict[str, object]) -> None:
@@ -206,7 +205,7 @@ def bench(
     job = read_job(op, hardware, sizes, settings, types, inputs, runs=True)
     counts = counts[-1:] if job.op.hardware.gpu else counts
     print(job.title, end="\n\n", flush=True)
-    print(f"first call, compiling or from the cache: {show_time(time_calls(job.results))}")
+    print(f"first call, compiling or from the cache: {duration(time_calls(job.results))}")
     results = job.results()
     if check:
         _print_error(job, results)
@@ -217,7 +216,7 @@ def bench(
     for count in counts:
         kachel.set_num_threads(count)
         timing = measure(job.call, seconds)
-        times = show_time(timing.median), show_time(timing.best)
+        times = duration(timing.median), duration(timing.best)
         rates = show_rate(flops, timing.median), show_rate(moved, timing.median)
         print(row(count, *times, timing.calls, *rates), flush=True)
 

@@ -23,6 +23,7 @@ from kachel.ops.catalog import ENTRIES
 from kachel.ops.entry import Entry
 from kachel.runtime import Op, load
 from kachel.runtime.memory import Array
+from kachel.runtime.results import as_tuple
 
 _METHOD_OPTIONS = ("stage", "seconds", "progress")
 """`Op.ir` and `Op.tune` would take an attribute with one of these names for their own."""
@@ -81,11 +82,7 @@ class Job:
             for name in self.guessed:
                 error.add_note(f"{name} was made up; give real values with --input {name}=FILE.npy")
             raise
-        return dict(zip(self.output_names, _as_tuple(result), strict=True))
-
-
-def _as_tuple(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
+        return dict(zip(self.output_names, as_tuple(result), strict=True))
 
 
 def job_for(name: str, hardware: str, choices: Choices, *, runs: bool) -> Job:
@@ -179,7 +176,7 @@ def _library_job(name: str, entry: Entry, hardware: str, choices: Choices, runs:
     def check(results: Sequence[Any]) -> float:
         expected = entry.reference(**inputs, **settings)
         errors = [0.0]
-        for got, right in zip(results, _as_tuple(expected), strict=True):
+        for got, right in zip(results, as_tuple(expected), strict=True):
             errors.append(relative_error(got, right))
             allowed = float_limits(kind)[0] + _LIBRARY_ROUNDINGS * float_limits(kind.wide)[0]
             if errors[-1] > allowed * (got.dtype.kind not in "biu"):

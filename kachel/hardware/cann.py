@@ -10,8 +10,6 @@ from kachel.hardware.description import HardwareError
 from kachel.hardware.reader import MAX_CORES, MAX_SCRATCHPAD, MIN_CAPACITY
 from kachel.hardware.table import Table, read_bytes
 
-MAX_FILE_BYTES = 1 << 18
-
 _SIZES = {
     "UB": "ub_size",
     "L1": "l1_size",
@@ -71,7 +69,7 @@ def _sections(path: Path, *names: str) -> list[Table]:
     parser = _Parser(
         allow_no_value=True, inline_comment_prefixes=["#"], strict=False, interpolation=None
     )
-    data = read_bytes(path, MAX_FILE_BYTES)
+    data = read_bytes(path)
     try:
         # To the parser, an indented line would go on with the value above.
         parser.read_file(map(str.strip, data.decode("utf-8-sig").splitlines()), path.name)

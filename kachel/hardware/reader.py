@@ -26,7 +26,6 @@ from kachel.hardware.description import (
 from kachel.hardware.table import Table, read_bytes, show
 from kachel.hardware.tuned import PACKINGS, Choice, Sizes, Tuned
 
-MAX_FILE_BYTES = 1 << 18
 MAX_DOTS = 200
 """In a line. The time to read a dotted key grows with the square of its parts."""
 MAX_CORES = 1024
@@ -42,7 +41,7 @@ _TAKEN = ("memory", "registers")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    data = read_bytes(path, MAX_FILE_BYTES)
+    data = read_bytes(path)
     if any(line.count(b".") > MAX_DOTS for line in data.split(b"\n") if line[:1] != b"#"):
         raise HardwareError(f"{path}: nested too deeply: a line has over {MAX_DOTS} dots")
     try:

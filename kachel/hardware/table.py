@@ -12,6 +12,8 @@ from typing import Any, NoReturn, TypeVar
 
 from kachel.hardware.description import HardwareError
 
+MAX_FILE_BYTES = 1 << 18
+
 _T = TypeVar("_T")
 _KINDS: dict[type, str] = {
     bool: "true or false",
@@ -28,14 +30,14 @@ def suggestion(word: str, known: Collection[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"expected one of {', '.join(known)}"
 
 
-def read_bytes(path: Path, limit: int) -> bytes:
+def read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(limit + 1)
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise HardwareError(f"{path}: {error.strerror}") from None
-    if len(data) > limit:
-        raise HardwareError(f"{path}: a description is limited to {limit:,} bytes")
+    if len(data) > MAX_FILE_BYTES:
+        raise HardwareError(f"{path}: a description is limited to {MAX_FILE_BYTES:,} bytes")
     return data
 
 

@@ -7,13 +7,12 @@ from typing import Any, cast
 
 import numpy as np
 
+from kachel.dsl.sizes import Shape
 from kachel.runtime.memory import Array
 from kachel.runtime.tensors import is_on_gpu
 
-Shape = tuple[int, ...]
-
 LARGEST_OPTION = 2**31 - 1
-FLOATS = ("float32", "float16", "bfloat16", "float64")
+_FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
 def array(name: str, value: object) -> Array:
@@ -23,6 +22,31 @@ def array(name: str, value: object) -> Array:
             return cast(Array, value)
         raise TypeError(f"{name} must be a NumPy array, not {type(value).__name__}")
     return np.asarray(value)
+
+
+def numbers(name: str, value: object, kinds: str = "iuf") -> Array:
+    """An array whose elements `as_bits` can take. `kinds` are NumPy's letters."""
+    x = array(name, value)
+    if x.itemsize > 8 or (x.dtype.kind not in kinds and x.dtype.name != "bfloat16"):
+        raise TypeError(f"{name} must hold integers or floats of up to 8 bytes, not {x.dtype}")
+    return x
+
+
+def as_bits(x: Array) -> Array:
+    """A view as signed integers, in the same byte order."""
+    bits = np.dtype(f"i{x.itemsize}")
+    return x.view(bits if x.dtype.isnative else bits.newbyteorder())
+
+
+def float_type(name: str, dtype: np.dtype[Any]) -> None:
+    if dtype.name not in _FLOATS:
+        raise TypeError(f"{name} must be one of {', '.join(_FLOATS)}, not {dtype.name}")
+
+
+def same_type(name: str, dtype: np.dtype[Any], other: str, expected: np.dtype[Any]) -> None:
+    """In either byte order."""
+    if dtype.type is not expected.type and dtype.name != expected.name:
+        raise TypeError(f"{name} must be {expected.name} like {other}, not {dtype.name}")
 
 
 def integer(name: str, value: Any, least: int) -> int:

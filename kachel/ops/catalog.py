@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from kachel.dsl.sizes import Shape
 from kachel.ops import convolution, indexed_entries, reference, sparse_entries
-from kachel.ops.arguments import Shape, integer, per_group
+from kachel.ops.arguments import integer, per_group
 from kachel.ops.entry import Entry, Invocation, Settings
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from kachel import hardware
-from kachel.ops.arguments import Shape, three_axes
+from kachel.dsl.sizes import Shape
+from kachel.ops.arguments import three_axes
 from kachel.ops.conv_shapes import Layer
 
 _MOST_TERMS = 2048

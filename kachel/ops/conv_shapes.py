@@ -8,8 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
-from kachel.ops.arguments import FLOATS, Shape, array, choice, integer, per_group, three_axes
+from kachel.ops.arguments import (
+    array,
+    choice,
+    float_type,
+    integer,
+    per_group,
+    same_type,
+    three_axes,
+)
 from kachel.ops.sources import hardware_key
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
@@ -68,7 +77,7 @@ class Layer:
 
     def input_spatial(self, shape: Shape, dtype: np.dtype[Any]) -> Shape:
         """The spatial sizes of an input, which must suit this layer."""
-        _same_type("x", dtype, self.dtype)
+        same_type("x", dtype, "weight", self.dtype)
         if len(shape) != len(self.kernel) + 2:
             raise ValueError(
                 f"x must have {len(self.kernel) + 2} axes like weight, not shape {shape}"
@@ -138,8 +147,7 @@ def _layer(
     hardware: str | Hardware,
 ) -> Layer:
     shape, dtype = weight
-    if dtype.name not in FLOATS:
-        raise TypeError(f"weight must be one of {', '.join(FLOATS)}, not {dtype.name}")
+    float_type("weight", dtype)
     kernel = shape[2:]
     if not 1 <= len(kernel) <= 3 or 0 in kernel:
         raise ValueError(
@@ -147,7 +155,7 @@ def _layer(
             f"not of shape {shape}"
         )
     if bias is not None:
-        _same_type("bias", bias[1], dtype)
+        same_type("bias", bias[1], "weight", dtype)
         if bias[0] != shape[:1]:
             raise ValueError(f"bias must have shape {shape[:1]} to match weight, not {bias[0]}")
     return Layer(
@@ -194,8 +202,3 @@ def _padding(padding: Nested | str, axes: int) -> tuple[Shape, ...] | None:
     if any(len(pair) != 2 for pair in pairs):
         raise ValueError(f"padding must hold integers or (before, after) pairs, not {padding}")
     return pairs
-
-
-def _same_type(name: str, dtype: np.dtype[Any], of_weight: np.dtype[Any]) -> None:
-    if dtype.name != of_weight.name:
-        raise TypeError(f"{name} must be {of_weight.name} like weight, not {dtype.name}")

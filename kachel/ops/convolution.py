@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
-from kachel.ops.arguments import Shape, array, three_axes
+from kachel.ops.arguments import array, three_axes
 from kachel.ops.conv_algorithms import candidate_cells, fewest_cycles
 from kachel.ops.conv_shapes import Layer, describe_layer
 from kachel.ops.sources import library_op

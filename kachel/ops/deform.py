@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kachel.ops.arguments import Shape, array
+from kachel.dsl.sizes import Shape
+from kachel.ops.arguments import array, same_type
 from kachel.ops.conv_shapes import Layer, describe_layer
 from kachel.ops.convolution import Padding, PerAxis
 from kachel.ops.entry import Invocation
@@ -159,8 +160,7 @@ def _deformable_groups(offset: Shape, taps: int, channels: int) -> int:
 
 def _operand(name: str, value: object, shape: Shape, layer: Layer) -> Array:
     operand = array(name, value)
-    if operand.dtype != layer.dtype and operand.dtype.name != layer.dtype.name:
-        raise TypeError(f"{name} must be {layer.dtype.name} like weight, not {operand.dtype.name}")
+    same_type(name, operand.dtype, "weight", layer.dtype)
     if operand.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, not {operand.shape}")
     return operand

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from kachel.dsl.sizes import Shape
 from kachel.dsl.types import Type
 from kachel.ops import deform, reference, scatter, targets
-from kachel.ops.arguments import Shape, integer, per_group
+from kachel.ops.arguments import integer, per_group
 from kachel.ops.conv_shapes import describe_layer
 from kachel.ops.entry import Entry, Invocation, Maker, Settings, Sizes
 from kachel.ops.sources import hardware_key, library_op

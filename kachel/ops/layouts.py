@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
-from kachel.ops.arguments import Shape, array, integer, per_group, three_axes
+from kachel.dsl.sizes import Shape
+from kachel.ops.arguments import as_bits, integer, numbers, per_group, three_axes
 from kachel.ops.sources import hardware_key, library_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
@@ -59,18 +58,13 @@ def to_fractal_z(weight: Array, groups: int = 1, *, hardware: Target = "host") -
 
 def _operand(name: str, value: object, *forms: str) -> tuple[Array, int]:
     """The checked array, and its elements in a block."""
-    x = array(name, value)
+    x = numbers(name, value, "biuf")
     if x.ndim not in [len(form.split(",")) for form in forms]:
         raise ValueError(f"{name} must be [{'] or ['.join(forms)}], not of shape {x.shape}")
-    if x.itemsize > 8 or (x.dtype.kind not in "biuf" and x.dtype.name != "bfloat16"):
-        raise TypeError(f"{name} must hold integers or floats of up to 8 bytes, not {x.dtype}")
     return x, _BLOCK_BYTES // x.itemsize
 
 
 def _move(name: str, x: Array, view: Shape, hardware: Target, **sizes: int) -> Array:
     op = library_op("layouts.tile", name, hardware_key(hardware))
-    bits = np.dtype(f"i{x.itemsize}")
-    if not x.dtype.isnative:
-        bits = bits.newbyteorder()
-    y: Array = op(x.view(bits).reshape(view), **sizes)
+    y: Array = op(as_bits(x).reshape(view), **sizes)
     return y.view(x.dtype.newbyteorder("="))

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
-from kachel.ops.arguments import LARGEST_OPTION, Shape, array, integer
+from kachel.ops.arguments import LARGEST_OPTION, array, integer
 from kachel.ops.convolution import PerAxis
 from kachel.ops.sources import hardware_key
 from kachel.ops.sparse_options import checked_kernel, checked_search

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from kachel.ops.arguments import Shape, array, choice
+from kachel.dsl.sizes import Shape
+from kachel.ops.arguments import array, as_bits, choice, numbers, same_type
 from kachel.ops.entry import Invocation
 from kachel.ops.sources import hardware_key, library_op
 from kachel.runtime.memory import Array
@@ -50,7 +51,7 @@ def invocation(
     """The op that `scatter_nd` calls, and the arguments of that call."""
     choice("out_of_range", out_of_range, ("raise", "skip"))
     tuples, extents, picked = _tuples(indices, shape)
-    updates = _rows(_updates(updates, picked), indices.ndim - 1, as_bits=False)
+    updates = _rows(_updates(updates, picked), indices.ndim - 1, is_copied=False)
     op = library_op("scatter.tile", "scatter_nd", hardware_key(hardware))
     attributes = {"ROWS": math.prod(shape[: len(extents)]), "skip": out_of_range == "skip"}
     return op, (tuples, extents, updates), attributes
@@ -71,17 +72,16 @@ def scatter_nd_update(
     from the end.
     """
     choice("reduce", reduce, _REDUCTIONS)
-    data = _numbers("data", data)
+    data = numbers("data", data)
     tuples, extents, picked = _tuples(indices, data.shape)
     updates = _updates(updates, picked)
-    if updates.dtype != data.dtype and updates.dtype.name != data.dtype.name:
-        raise TypeError(f"updates must be {data.dtype.name} like data, not {updates.dtype.name}")
+    same_type("updates", updates.dtype, "data", data.dtype)
     number = _REDUCTIONS.index(reduce) + 2 * (reduce in ("max", "min") and data.dtype.kind == "u")
     operands = (
         tuples,
         extents,
-        _rows(updates, indices.ndim - 1, as_bits=reduce is None),
-        _rows(data, len(extents), as_bits=reduce is None),
+        _rows(updates, indices.ndim - 1, is_copied=reduce is None),
+        _rows(data, len(extents), is_copied=reduce is None),
     )
     op = library_op("scatter.tile", "scatter_nd_update", hardware_key(hardware))
     y = _run((op, operands, {"reduce": number}), indices, data.shape, wraps=True)
@@ -91,10 +91,10 @@ def scatter_nd_update(
 @replayable
 def gather_nd(data: Array, indices: Array, *, hardware: Target = "host") -> Array:
     """The slices of `data` at the tuples in `indices`. Negative coordinates count from the end."""
-    data = _numbers("data", data)
+    data = numbers("data", data)
     tuples, extents, picked = _tuples(indices, data.shape)
     op = library_op("scatter.tile", "gather_nd", hardware_key(hardware))
-    operands = tuples, extents, _rows(data, len(extents), as_bits=True)
+    operands = tuples, extents, _rows(data, len(extents), is_copied=True)
     return _restored(_run((op, operands, {}), indices, data.shape, wraps=True), data, picked)
 
 
@@ -129,25 +129,17 @@ def _extents(shape: Shape) -> Array:
     return np.array(shape, np.int64)
 
 
-def _numbers(name: str, value: object) -> Array:
-    x = array(name, value)
-    if x.itemsize > 8 or (x.dtype.kind not in "iuf" and x.dtype.name != "bfloat16"):
-        raise TypeError(f"{name} must hold integers or floats of up to 8 bytes, not {x.dtype}")
-    return x
-
-
 def _updates(value: object, shape: Shape) -> Array:
-    updates = _numbers("updates", np.asarray(value) if isinstance(value, np.generic) else value)
+    updates = numbers("updates", np.asarray(value) if isinstance(value, np.generic) else value)
     if updates.shape != shape:
         raise ValueError(f"updates must have shape {shape} to match indices, not {updates.shape}")
     return updates
 
 
-def _rows(x: Array, axes: int, *, as_bits: bool) -> Array:
+def _rows(x: Array, axes: int, *, is_copied: bool) -> Array:
     """A matrix with the first `axes` as its rows. Unsigned integers add and multiply as signed."""
-    if as_bits or x.dtype.kind == "u":
-        bits = np.dtype(f"i{x.itemsize}")
-        x = x.view(bits if x.dtype.isnative else bits.newbyteorder())
+    if is_copied or x.dtype.kind == "u":
+        x = as_bits(x)
     return x.reshape(math.prod(x.shape[:axes]), math.prod(x.shape[axes:]))
 
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kachel.ops.arguments import FLOATS, Shape, array
+from kachel.dsl.sizes import Shape
+from kachel.ops.arguments import array, float_type, same_type
 from kachel.ops.entry import Invocation
 from kachel.ops.rulebook import BLOCK, Rulebook
 from kachel.ops.sources import hardware_key, library_op
@@ -74,8 +75,7 @@ def _operands(features: Array, weight: Array, rules: Rulebook) -> tuple[Array, A
     if not isinstance(rules, Rulebook):
         raise TypeError(f"rules must be a Rulebook, not {type(rules).__name__}")
     weight = array("weight", weight)
-    if weight.dtype.name not in FLOATS:
-        raise TypeError(f"weight must be one of {', '.join(FLOATS)}, not {weight.dtype.name}")
+    float_type("weight", weight.dtype)
     if weight.ndim != 5 or weight.shape[:3] != rules.kernel_size:
         kernel = ", ".join(map(str, rules.kernel_size))
         raise ValueError(
@@ -89,8 +89,7 @@ def _operands(features: Array, weight: Array, rules: Rulebook) -> tuple[Array, A
 
 def _like(name: str, value: object, shape: Shape, source: str, dtype: np.dtype[Any]) -> Array:
     result = array(name, value)
-    if result.dtype.type is not dtype.type:
-        raise TypeError(f"{name} must be {dtype.name} like weight, not {result.dtype.name}")
+    same_type(name, result.dtype, "weight", dtype)
     if result.shape != shape:
         raise ValueError(f"{name} must have shape {shape} to match {source}, not {result.shape}")
     return result

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from kachel.dsl.sizes import Shape
 from kachel.ops import reference, sparse
-from kachel.ops.arguments import Shape
 from kachel.ops.entry import Entry, Invocation, Settings, Sizes
 from kachel.ops.rulebook import Rulebook, sparse_rulebook
 from kachel.ops.sparse_options import checked_shape

@@ -7,8 +7,9 @@ import reprlib
 
 import numpy as np
 
+from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
-from kachel.ops.arguments import Shape, choice, integer
+from kachel.ops.arguments import choice, integer
 from kachel.ops.convolution import PerAxis
 from kachel.ops.sparse_search import Search
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
-from kachel.ops.arguments import LARGEST_OPTION, Shape
+from kachel.ops.arguments import LARGEST_OPTION
 from kachel.ops.sources import library_op
 from kachel.runtime import Op
 from kachel.runtime.memory import Array

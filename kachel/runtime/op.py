@@ -21,7 +21,7 @@ from kachel.runtime.caller import Args, Caller, Kwargs, Request
 from kachel.runtime.compiler import Compiler, compiling
 from kachel.runtime.definitions import definition_of
 from kachel.runtime.entry import shared_entry
-from kachel.runtime.results import deliver
+from kachel.runtime.results import as_tuple, deliver
 from kachel.runtime.tensors import Views, call_on_arrays, has_tensors, is_on_gpu, takes_tensors
 
 if TYPE_CHECKING:
@@ -118,9 +118,7 @@ class Op:
 
         args, kwargs = self._detached(args, kwargs)
         call, _ = self._caller.checked(args, kwargs)
-        result = self(*args, **kwargs)
-        outputs = result if isinstance(result, tuple) else (result,)
-        return check_outputs(call, [np.asarray(x) for x in outputs])
+        return check_outputs(call, [np.asarray(x) for x in as_tuple(self(*args, **kwargs))])
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The tiles, buffers and shares of the cores that these arguments get."""

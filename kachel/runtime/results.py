@@ -30,6 +30,11 @@ def deliver(program: Program, outputs: Sequence[Array], outs: Sequence[Array | N
     return tuple.__new__(kind, results) if kind else results[0]
 
 
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    """The outputs in a result, though there be only one."""
+    return result if isinstance(result, tuple) else (result,)
+
+
 @cache
 def _named_tuple(names: tuple[str, ...]) -> type[tuple[Any, ...]]:
     """Pickle cannot find such a class by its name, so it is told how to make it again."""

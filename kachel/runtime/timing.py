@@ -36,13 +36,6 @@ def measure(function: Callable[[], object], seconds: float) -> Timing:
     return Timing(statistics.median(samples), min(samples), batch * len(samples))
 
 
-def show_time(seconds: float) -> str:
-    for unit, scale in (("ns", 1e9), ("us", 1e6), ("ms", 1e3)):
-        if seconds * scale < 999.5:
-            return f"{seconds * scale:.3g} {unit}"
-    return f"{seconds:.2f} s"
-
-
 def show_rate(amount: float, seconds: float) -> str:
     """In thousands of millions a second."""
     rate = amount / seconds / 1e9

@@ -18,10 +18,12 @@ from rich.progress import BarColumn, Progress, TextColumn
 from kachel.dsl.compare import Judge
 from kachel.hardware import Hardware, load
 from kachel.hardware.tuned import Tuned
+from kachel.lowering.views.words import duration
 from kachel.runtime.caller import Args, Kwargs
 from kachel.runtime.compiler import compiling
 from kachel.runtime.memory import Array
-from kachel.runtime.timing import measure, show_time
+from kachel.runtime.results import as_tuple
+from kachel.runtime.timing import measure
 
 if TYPE_CHECKING:
     from kachel.runtime.op import Op
@@ -54,7 +56,7 @@ class Tuning:
             draft.unlink(missing_ok=True)
 
     def __str__(self) -> str:
-        times = f"{show_time(self.untuned)} untuned, {show_time(self.tuned)} tuned"
+        times = f"{duration(self.untuned)} untuned, {duration(self.tuned)} tuned"
         return f"{self.tried} plans tried: {times}, {self.untuned / self.tuned:.2f} times as fast"
 
 
@@ -89,8 +91,7 @@ def tune(op: Op, args: Args, kwargs: Kwargs, seconds: float, *, progress: bool) 
         return partial(op, *args, **kwargs)
 
     def outputs(op: Op) -> list[Array]:
-        result = op(*args, **kwargs)
-        return list(map(np.asarray, result if isinstance(result, tuple) else (result,)))
+        return list(map(np.asarray, as_tuple(op(*args, **kwargs))))
 
     best = op
     tried: set[Tuned] = set()
@@ -107,7 +108,7 @@ def tune(op: Op, args: Args, kwargs: Kwargs, seconds: float, *, progress: bool) 
             present, time_of_rival = _race(call(best), call(rival))
             if time_of_rival < _GAIN * present:
                 best, pending = rival, alternatives(rival)
-            least = show_time(min(present, time_of_rival))
+            least = duration(min(present, time_of_rival))
             text = f"tuning {op.name}: {len(tried)} tried, best {least}"
             bar.update(task, completed=perf_counter() - start, description=text)
         bar.update(task, completed=seconds)

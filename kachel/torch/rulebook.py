@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kachel import ops
-from kachel.ops.arguments import Shape
+from kachel.dsl.sizes import Shape
 from kachel.ops.convolution import PerAxis
 from kachel.ops.sparse_options import checked_search
 from kachel.runtime.tensors import Views
