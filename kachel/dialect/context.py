@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import resources
 from typing import Any
 
 from mlir import ir
+from mlir._mlir_libs._mlir import globals as bindings
 from mlir._mlir_libs._mlirDialectsIRDL import load_dialects
 from mlir.passmanager import PassManager
 
@@ -29,3 +32,14 @@ def parse(text: str) -> Any:
 
 def run_passes(module: Any, pipeline: str) -> None:
     PassManager.parse(f"builtin.module({pipeline})", module.context).run(module.operation)
+
+
+@contextmanager
+def plain_operations() -> Iterator[None]:
+    """Keep the bindings from importing a class for each op that is looked at, which takes 0.1 s."""
+    searched = bindings.dialect_search_modules
+    bindings.dialect_search_modules = []
+    try:
+        yield
+    finally:
+        bindings.dialect_search_modules = searched

@@ -7,6 +7,7 @@ from typing import Any
 
 from mlir import ir
 
+from kachel.dialect.context import plain_operations
 from kachel.dialect.kernel import (
     Alloc,
     Check,
@@ -35,6 +36,7 @@ _PREDICATES = {
 _UNSIGNED = ("arith.extui", "arith.uitofp", "arith.index_castui")
 
 
+@plain_operations()
 def read(module: Any) -> Kernel:
     return _Reader().kernel(module)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from mlir import ir
 
-from kachel.dialect.context import run_passes
+from kachel.dialect.context import plain_operations, run_passes
 from kachel.dialect.text import commas, string
 from kachel.hardware import Isa
 
@@ -25,6 +25,7 @@ _TO_NVVM = (
 )
 
 
+@plain_operations()
 def to_llvm(module: Any, isa: Isa) -> None:
     """Convert a module of the `vector` stage in place."""
     if isa.arch == "nvptx64":
