@@ -322,3 +322,9 @@ def test_a_flag_may_come_from_bound_inputs_or_from_all_cores(machine):
         y[0], y[1] = f32(is_set) + x[0], f32(is_found)
     """
     compiled(source, machine).bind(w=normal(9)).check(normal(400_000))
+
+
+def test_llvm_never_rounds_an_f64_straight_to_f16():
+    """It would for the sign of a remainder, by a function that is not linked."""
+    source = "op f(a: f32[N], b: f64[N]) -> (y: f16[N]): y[i] = a[i] % f32(b[i])"
+    compiled(source).check(normal(1), normal(1, dtype=np.float64))
