@@ -12,6 +12,7 @@ from kachel.hardware import Hardware
 from kachel.lowering.cost.cache_tile import Tiling
 from kachel.lowering.cost.loop_order import has_panels
 from kachel.lowering.cost.operands import Operand
+from kachel.lowering.cost.strands import has_strands
 from kachel.lowering.cost.supply import Packing
 from kachel.lowering.fuse import accumulates_in_place
 from kachel.lowering.packing import Range, pack, restricted
@@ -42,6 +43,16 @@ class Nest:
         self.tiles = {a: Index(f"{a.name}.tile", a.stop, index(tiling.sizes[a])) for a in cut}
         self.ranges = {axis: Range.whole(axis) for axis in self.work.main.generic.axes}
         self.ranges |= {axis: Range(tile, tile.length) for axis, tile in self.tiles.items()}
+        for axis in tiling.serial:
+            if axis in self.tiles and self.has_strands(axis):
+                strands = Range.whole(axis).strands(f"{axis.name}.tile", tiling.sizes[axis])
+                self.tiles[axis], self.ranges[axis] = strands
+
+    def has_strands(self, axis: Index) -> bool:
+        """A packed copy holds consecutive rows, so its axes have none."""
+        is_packed = any(axis in operand.axes for operand in self.tiling.packing)
+        is_row = axis is not self.registers.vector and not is_packed
+        return is_row and has_strands(axis, self.work, self.hardware)
 
     def is_cut(self, axis: Index) -> bool:
         """A dynamic axis is cut even if its typical extent is one tile, where size matters."""
@@ -112,14 +123,20 @@ class Nest:
         return simplified(tuple(restricted(member, ranges) for member in join(members)))
 
     def register_tiles(self, members: Members) -> Body:
-        """Panels are only affine within one register tile, so they need its loops spelled out."""
+        """Panels and strands are only affine within one register tile, so they need its loops."""
         registers, ranges, steps = self.registers, dict(self.ranges), []
-        if any(has_panels(operand, self.work, registers) for operand in self.tiling.packing):
-            for axis in self.tiling.parallel:
-                step = Index(f"{axis.name}.step", ranges[axis].length, index(registers.step(axis)))
-                if not runs_once(step):
-                    ranges[axis] = Range(ranges[axis].start + step, step.length)
-                    steps.append(step)
+        in_panels = any(has_panels(o, self.work, registers) for o in self.tiling.packing)
+        for axis in self.tiling.parallel:
+            size = registers.step(axis)
+            step = Index(f"{axis.name}.step", ranges[axis].length, index(size))
+            if runs_once(step):
+                continue
+            if in_panels:
+                ranges[axis] = Range(ranges[axis].start + step, step.length)
+                steps.append(step)
+            elif size > 1 and self.has_strands(axis):
+                step, ranges[axis] = ranges[axis].strands(step.name, size)
+                steps.append(step)
         return loops(steps, join(restricted(self.scheduled(member), ranges) for member in members))
 
     def scheduled(self, member: Generic) -> Generic:

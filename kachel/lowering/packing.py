@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from kachel.dialect.access import hull
 from kachel.dialect.kernel import Alloc, Check, Generic, Load, Store, pointwise
 from kachel.dsl.expr import (
+    ONE,
     ZERO,
     Expr,
     Index,
@@ -40,18 +41,26 @@ class Range:
 
     start: Expr
     length: Expr
+    stride: Expr = ONE
 
     @classmethod
     def whole(cls, axis: Index) -> Range:
         return cls(ZERO, axis.stop)
+
+    def strands(self, name: str, most: int) -> tuple[Index, Range]:
+        """A loop that covers this range, and the `most` evenly spread values of each trip."""
+        trip = Index(name, ceil_div(self.length, most))
+        apart = maximum(trip.stop, 1)
+        length = minimum(ceil_div(self.length - trip, apart), most)
+        return trip, Range(self.start + trip, length, apart)
 
 
 def restricted(generic: Generic, ranges: Mapping[Index, Range]) -> Generic:
     """The same statement on a part of some of its axes."""
     parts = {axis: ranges.get(axis) or Range.whole(axis) for axis in generic.axes}
     axes = {axis: Index(axis.name, part.length) for axis, part in parts.items()}
-    body = substitute(generic.body, {axis: parts[axis].start + new for axis, new in axes.items()})
-    return generic.but(axes=tuple(axes.values()), body=body)
+    moves = {axis: part.start + axes[axis] * part.stride for axis, part in parts.items()}
+    return generic.but(axes=tuple(axes.values()), body=substitute(generic.body, moves))
 
 
 def pack(

@@ -16,7 +16,7 @@ from kachel.dsl.program import For
 from kachel.hardware import Hardware
 from kachel.lowering.cost.cache_tile import Tiling
 from kachel.lowering.cost.loop_order import has_panels
-from kachel.lowering.cost.machine import STREAMS, budget, home_level, is_crowded, is_tangled
+from kachel.lowering.cost.machine import STREAMS, budget, home_level, is_crowded
 from kachel.lowering.cost.operands import Access, Operand
 from kachel.lowering.cost.supply import Packing
 
@@ -40,11 +40,6 @@ class Prefetcher:
             if operand.is_target or work.main.repeats > 1:
                 continue
             accesses = self.regular(operand.accesses)
-            if operand not in packed and (moves := self.next_block(operand)):
-                yield from (
-                    Prefetch(a.buffer, substitute(a.element.indices, moves)) for a in accesses
-                )
-                continue
             if not self.pays(operand.access):
                 continue
             if self.tiling.packing.get(operand) is Packing.EACH_TILE:
@@ -122,17 +117,6 @@ class Prefetcher:
             if step and abs(step) * width > length and sizes[axis] > registers.step(axis):
                 return {axis: axis + max(registers.step(axis), -(-_LEAD // length))}
         return {vector: vector + _LEAD // width}
-
-    def next_block(self, operand: Operand) -> dict[Index, Expr] | None:
-        """For a sum down the columns of short rows: the same place in the next block of rows."""
-        work, tiling = self.tiling.work, self.tiling
-        if not work.accumulates or not operand.axes.issuperset(work.main.generic.axes):
-            return None
-        down = tiling.serial[0]
-        rows = {down: tiling.sizes[down]}
-        is_cut = down in self.tiles and operand.access.step(tiling.registers.vector) == 1
-        is_lost = is_cut and is_tangled(operand.access, rows, self.hardware)
-        return {down: down + rows[down]} if is_lost else None
 
     def next_rows(self, access: Access) -> dict[Index, Expr] | None:
         """While a register tile walks along its rows, the next tile's, a line at each step."""

@@ -19,6 +19,10 @@ THRESHOLDS = {
     "_LEAST_POINTS": [0],
     "_SCANNED_BYTES": [0, 256],
     "_LARGEST_RESERVATION": [64, 2**26],
+    "_FAR": [0, 1],
+    "_SHORT_ROW": [0],
+    "_VECTORS_WORTH_A_HEAD": [1],
+    "_ACCESSES_WORTH_A_HEAD": [0, 3],
     "_STRETCH": [3, 2**20, 2**20],
 }
 """Other values for the constants that keep a transformation to large problems."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from kachel.dialect.kernel import Alloc, Generic, TileSize, bodies, groups, indices_of, walk
@@ -11,13 +13,14 @@ from kachel.dsl.program import Body, Buffer, Parallel, Statement
 from kachel.hardware import Hardware
 from kachel.lowering.cost.machine import (
     budget,
+    cut_cycles,
     fetch_cycles,
     home_level,
     makespan,
     overlapped,
     rate_for,
 )
-from kachel.lowering.cost.operands import Extents
+from kachel.lowering.cost.operands import Access, Extents
 from kachel.lowering.cost.register_choice import best_tiles
 from kachel.lowering.cost.register_tile import RegisterTile, cycles
 from kachel.lowering.cost.work import Work, describe
@@ -50,6 +53,7 @@ class LoopModel:
                     self.groups[group] = _Group(work, best_tiles(work, hardware)[0][1])
         inner = (s for s, around in walk(body) if around and isinstance(s, Alloc))
         self.local = {alloc.buffer for alloc in inner} - self.private
+        self.revisited = list(_revisited(self.groups.values(), self.local))
 
     def sizes_for(self, tile: TileSize, loop: Index, largest: Sizes) -> list[int]:
         """Even cuts and small multiples of the register tiles inside, largest first."""
@@ -72,6 +76,7 @@ class LoopModel:
 
     def cycles(self, sizes: Sizes) -> float:
         near = sum(size_of(buffer, sizes) * buffer.copies for buffer in self.local)
+        near += sum(access.bytes(_extents(work, sizes)) for work, access in self.revisited)
         pressure: float = max(1, near / budget(home_level(self.hardware))) ** 0.08
         return pressure * self.block(
             self.body, sizes, rate_for(near, self.hardware), self.hardware.cores
@@ -97,7 +102,7 @@ class LoopModel:
         if members not in self.groups:
             return _STATEMENT_CYCLES
         work, registers = self.groups[members].work, self.groups[members].registers
-        extents = {axis: max(1, typical(axis.stop, sizes)) for axis in work.extents}
+        extents = _extents(work, sizes)
         key = members, tuple(extents.values())
         if key not in self.known:
             self.known[key] = self.costs(work, registers, extents)
@@ -108,11 +113,29 @@ class LoopModel:
         """The cycles of a group apart from the tile's own buffers, and its traffic in those."""
         fetch, local = 0.0, 0
         nearest = home_level(self.hardware).rate
-        for access in (access for operand in work.operands for access in operand.accesses):
-            runs = access.runs(extents)
-            if access.buffer in self.local:
-                local += math.prod(runs)
-            else:
-                fetch += fetch_cycles(runs, min(rate_for(access.size, self.hardware), nearest))
         compute = cycles(work, registers, extents, self.hardware)
+        again = {access.buffer for _, access in self.revisited}
+        for operand in work.operands:
+            for access in operand.accesses:
+                runs = access.runs(extents)
+                if access.buffer in self.local or access.buffer in again:
+                    local += math.prod(runs)
+                if access.buffer not in self.local:
+                    fetch += fetch_cycles(runs, min(rate_for(access.size, self.hardware), nearest))
+                    compute += cut_cycles(runs) * (operand.is_target and work.is_stencil)
         return _STATEMENT_CYCLES + overlapped(compute, fetch), local
+
+
+def _extents(work: Work, sizes: Sizes) -> Extents:
+    return {axis: max(1, typical(axis.stop, sizes)) for axis in work.extents}
+
+
+def _revisited(every: Iterable[_Group], local: set[Buffer]) -> Iterator[tuple[Work, Access]]:
+    """An access to each outer array that several groups stream over, and so should stay near."""
+    visits: Counter[Buffer] = Counter()
+    for work in (group.work for group in every):
+        whole = (o for o in work.main.operands if o.axes.issuperset(work.main.generic.axes))
+        for buffer, access in {o.access.buffer: o.access for o in whole}.items():
+            visits[buffer] += 1
+            if visits[buffer] == 2 and buffer not in local:
+                yield work, access

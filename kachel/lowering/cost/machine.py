@@ -17,6 +17,7 @@ STREAMS = 16
 
 _RUN_START = 1800
 """Starting a run costs as much as reading this many bytes, divided by the level's rate."""
+_CUT_ROW = 300
 
 
 def home_level(hardware: Hardware) -> Level:
@@ -40,6 +41,11 @@ def fetch_cycles(runs: tuple[int, int], rate: float) -> float:
     return count * (length / rate + _RUN_START / rate**2)
 
 
+def cut_cycles(runs: tuple[int, int]) -> float:
+    """For a stencil that writes parts of rows: its streams restart, and cores share lines."""
+    return _CUT_ROW * (runs[0] - 1)
+
+
 def is_crowded(access: Access, box: Extents) -> bool:
     return crowding(access, box) > 1
 
@@ -51,13 +57,6 @@ def crowding(access: Access, box: Extents) -> float:
         if count > 1 and abs(step := access.step(axis) or 0) > 1:
             rows *= max(1, count * math.gcd(step * access.buffer.type.bytes, PAGE) / PAGE)
     return max(1, rows / WAYS)
-
-
-def is_tangled(access: Access, box: Extents, hardware: Hardware) -> bool:
-    """Whether far rows that share a page are read side by side, which no prefetcher can follow."""
-    strides = (access.stride(axis) * access.buffer.type.bytes for axis, n in box.items() if n > 1)
-    line, is_far = hardware.levels[0].alignment, access.size > budget(hardware.levels[-1])
-    return is_far and any(4 * line < stride <= PAGE / 2 for stride in strides)
 
 
 def overlapped(compute: float, fetch: float) -> float:

@@ -8,7 +8,7 @@ from itertools import permutations
 
 from kachel.dsl.expr import Index
 from kachel.hardware import Hardware
-from kachel.lowering.cost.machine import budget
+from kachel.lowering.cost.machine import PAGE, budget, home_level
 from kachel.lowering.cost.operands import Extents
 from kachel.lowering.cost.register_tile import RegisterTile, cycles
 from kachel.lowering.cost.work import Work
@@ -18,6 +18,7 @@ _MOST_UNROLLED_TAPS = 9
 _MOST_ARITHMETIC = 256
 """In one unrolled step, to keep code small."""
 _LONG_CHAIN = 16
+_STENCIL_ROWS = 3
 
 
 def best_tiles(work: Work, hardware: Hardware) -> list[tuple[float, RegisterTile]]:
@@ -99,11 +100,15 @@ def _in_step(work: Work, vector: Index, vectors: int) -> int:
 def _plain_counts(
     work: Work, vector: Index, vectors: int, lanes: int, rows: list[Index], hardware: Hardware
 ) -> Iterator[dict[Index, int]]:
-    """With no sums to hold, unrolling only hides the latency of a loop, or transposes stores."""
+    """With no sums to hold, unrolling hides a loop's latency, shares loads or transposes stores."""
     yield {vector: 1}
     size = sum(part.arithmetic // part.repeats + 1 for part in work.parts)
     if work.main.repeats > 1 and size < 16:
         yield from ({vector: count} for count in sorted({min(4, vectors), min(8, vectors)}))
+    if not work.serial and 2 * _STENCIL_ROWS * size <= _MOST_ARITHMETIC:
+        for axis in rows:
+            if _shares_loads(work, axis, hardware):
+                yield {vector: min(vectors, 2), axis: min(_STENCIL_ROWS, work.extents[axis])}
     for axis in rows if not work.serial or work.accumulates else ():
         for target in (o for o in work.operands if o.is_target and o.access.step(axis) == 1):
             # Loops follow a result, so the other half of a source's line would be needed too late.
@@ -111,6 +116,13 @@ def _plain_counts(
             has_halves = hardware.vector.bytes < hardware.levels[0].alignment
             count = min(vectors, 2) if is_far and has_halves else 1
             yield {vector: count, axis: min(lanes, work.extents[axis])}
+
+
+def _shares_loads(work: Work, axis: Index, hardware: Hardware) -> bool:
+    """Whether the rows of a stencil do, and are not far ones in a page, as no prefetcher likes."""
+    far = (o.access for o in work.operands if o.access.size > budget(home_level(hardware)))
+    are_apart = all(access.stride(axis) * access.buffer.type.bytes >= PAGE for access in far)
+    return are_apart and work.main.repeats == 1 and work.main.fresh_share(axis, _STENCIL_ROWS) < 1
 
 
 def _row_counts(

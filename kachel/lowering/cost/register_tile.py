@@ -11,8 +11,9 @@ from kachel.dialect.kernel import Generic, Schedule
 from kachel.dsl.expr import Index
 from kachel.dsl.program import Role
 from kachel.hardware import Hardware
-from kachel.lowering.cost.machine import crowding, is_crowded, is_tangled
+from kachel.lowering.cost.machine import crowding, is_crowded
 from kachel.lowering.cost.operands import Access, Extents, Operand, span
+from kachel.lowering.cost.strands import is_streamed, slowing
 from kachel.lowering.cost.work import Part, Work
 
 LONGEST_SHUFFLED_STEP = 8
@@ -126,7 +127,10 @@ class _Body:
         arithmetic = self.part.arithmetic * self.copies * (work.density if self.serial else 1)
         spills, repeats = self.spills(), self.copies / self.results
         loads, streamed = 4.0 * spills * repeats, 0.0
-        for operand, count in self.inside.items():
+        rows = [(axis, n) for axis, n in self.counts.items() if axis is not self.tile.vector]
+        fresh = math.prod([self.part.fresh_share(*row) for row in rows if not work.unrolled])
+        for operand, values in self.inside.items():
+            count = values * (1 if operand.is_target else fresh)
             if not self.is_packed(operand):
                 arithmetic += count * operand.arithmetic
             loads += count * self.loads_for(operand)
@@ -169,9 +173,9 @@ class _Body:
             return 1 / 3
         if not (self.serial and operand.axes.issuperset(self.part.generic.axes)):
             return 1
-        access = operand.access  # It is read once, so it comes from as far as its size says.
-        is_lost = is_tangled(access, self.counts, self.hardware) or is_crowded(access, self.counts)
-        return 1.3 if is_lost else 1
+        if self.tile.vector in self.serial and is_streamed(operand, self.work, self.hardware):
+            return slowing(self.copies // self.counts[self.tile.vector])
+        return 1.3 if is_crowded(operand.access, self.counts) else 1
 
     def is_packed(self, operand: Operand) -> bool:
         return self.part is self.work.main and self.tile.reuses(operand, self.work)

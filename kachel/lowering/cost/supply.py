@@ -14,6 +14,7 @@ from kachel.lowering.cost.machine import (
     PAGE,
     STREAMS,
     budget,
+    cut_cycles,
     fetch_cycles,
     home_level,
     is_crowded,
@@ -21,6 +22,7 @@ from kachel.lowering.cost.machine import (
 )
 from kachel.lowering.cost.operands import Access, Extents, Operand, span
 from kachel.lowering.cost.register_tile import RegisterTile
+from kachel.lowering.cost.strands import has_strands, is_streamed, slowing
 from kachel.lowering.cost.work import Work
 
 
@@ -67,6 +69,13 @@ class Supplier:
         self.traffic = sum(access.bytes(work.extents) for access in accesses) / self.rate
         self.reused = {o for o in work.main.operands if registers.reuses(o, work)}
         self.unusable = {o for o in self.reused if registers.must_pack(o, work)}
+        is_spread = any(
+            axis is not registers.vector and has_strands(axis, work, hardware)
+            for axis in self.serial[:1]
+        )
+        self.in_strands = {
+            o for o in work.main.operands if is_spread and is_streamed(o, work, hardware)
+        }
         order = self.parallel + self.serial
         self.innermost = {o: layout(o, order, registers)[-1] for o in (*self.reused, *ahead)}
 
@@ -79,12 +88,17 @@ class Supplier:
         if operand not in self.unusable:
             resident = sum([access.bytes(kept) for access in operand.accesses]) if kept else 0
             if operand.is_target:
-                yield Supply(None, 2 * fetch, fetch * self.store_stalls(operand.access), resident)
+                delay = fetch * self.store_stalls(operand.access)
+                if task.cores > 1 and self.work.is_stencil:
+                    delay += cut_cycles(operand.access.runs(task.box))
+                yield Supply(None, 2 * fetch, delay, resident)
             elif operand.has_window and operand not in self.reused:  # A stencil streams.
                 yield Supply(None, fetch, 0, resident)
+            elif task.blocks > 1 and operand in self.in_strands:
+                yield Supply(None, self.strand_cycles(operand.access, task), 0, resident)
             else:
-                factor, slowing = self.in_place(operand.access, task.box, is_reused=bool(kept))
-                yield Supply(None, factor * fetch, slowing * task.compute, resident)
+                factor, lost = self.in_place(operand.access, task.box, is_reused=bool(kept))
+                yield Supply(None, factor * fetch, lost * task.compute, resident)
         if operand in self.reused:
             # A window is used briefly, so its source and the results crowd the cache with it.
             resident = packed * (3 if operand.has_window else 1)
@@ -96,6 +110,13 @@ class Supplier:
             ahead = self.ahead[operand] * (copy / task.cores + FORK_CYCLES * (task.cores > 1))
             resident = operand.count(kept) * width if kept else 0
             yield Supply(Packing.AHEAD, packed * times / self.rate, 0, resident, ahead)
+
+    def strand_cycles(self, access: Access, task: Task) -> float:
+        """Each row of a block is a stream, which the next block continues."""
+        down = self.serial[0]
+        streams = access.runs({**task.box, down: 1})[0] * task.box[down]
+        strand = access.runs({**task.box, down: task.blocks})
+        return task.box[down] * fetch_cycles(strand, self.rate) * slowing(streams)
 
     def reused_part(self, operand: Operand, box: Extents) -> Extents | None:
         """The part of a box whose share of an operand is needed again, and so should stay near."""

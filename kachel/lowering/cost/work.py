@@ -8,7 +8,7 @@ from functools import cached_property
 
 from kachel.dialect.kernel import Alloc, Generic, Kind, Load, Store, always_evaluated, walk, written
 from kachel.dsl.expr import Apply, Cond, Expr, Index, const
-from kachel.dsl.nodes import find
+from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Buffer, For, If
 from kachel.dsl.types import Type
 from kachel.lowering.cost.operands import Operand, coordinates_of, instructions
@@ -34,6 +34,12 @@ class Part:
         """What a statement with no serial axis reads, which may include its own target."""
         return frozenset(() if self.generic.serial else find(self.generic.body, Load))
 
+    def fresh_share(self, axis: Index, rows: int) -> float:
+        """Of the loads of so many rows along an axis, those that no other row makes too."""
+        moving = [element for element in self.read if axis in element.names]
+        every = {substitute(e, {axis: axis + row}) for e in moving for row in range(rows)}
+        return len(every) / (rows * len(moving)) if moving else 1
+
 
 @dataclass(frozen=True, eq=False)
 class Work:
@@ -58,6 +64,11 @@ class Work:
     def accumulates(self) -> bool:
         """Whether the main part keeps its results in registers while its serial axes run."""
         return bool(self.serial) and accumulates_in_place(self.main.generic)
+
+    @cached_property
+    def is_stencil(self) -> bool:
+        """Whether neighbouring points read the same elements, with no sum to hide that."""
+        return any(self.main.fresh_share(axis, 3) < 1 for axis in self.parallel)
 
     @cached_property
     def regroups(self) -> bool:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 
+from kachel.dialect.kernel import Generic, accesses, address
 from kachel.dsl import bounds
 from kachel.dsl.expr import (
     ONE,
@@ -20,12 +22,15 @@ from kachel.dsl.expr import (
     known,
     maximum,
     minimum,
+    terms_of,
 )
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Body, For, If
 from kachel.dsl.types import Type
 
 _MOST_CASES = 3
+_VECTORS_WORTH_A_HEAD = 12
+_ACCESSES_WORTH_A_HEAD = 3
 
 
 def cover(
@@ -59,6 +64,20 @@ def cover(
         body += repeat(stop - left, left // (1 << shift), 1 << shift)
         left %= 1 << shift
     return body
+
+
+def head_of(members: tuple[Generic, ...], axis: Index, lanes: int) -> int:
+    """How many points to do first, so that most accesses of a stencil straddle no cache line."""
+    is_long = (known(axis.stop) or 0) >= _VECTORS_WORTH_A_HEAD * lanes
+    if not is_long or any(member.serial for member in members):
+        return 0
+    heads: Counter[int] = Counter()
+    for element in accesses(members):
+        terms, offset = terms_of(address(element))
+        if [item for item in terms if item[1] % lanes] == [(axis, 1)]:
+            heads[-offset % lanes] += 1
+    head = max(heads, key=heads.__getitem__, default=0)
+    return head if heads[head] - heads[0] >= _ACCESSES_WORTH_A_HEAD else 0
 
 
 def when(test: Expr, body: Body) -> Body:

@@ -32,7 +32,7 @@ from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Body, Buffer, For, If, Statement
 from kachel.lowering.vector.interior import with_interior
 from kachel.lowering.vector.lanes import Across, Lanes, Origin
-from kachel.lowering.vector.tails import cover, when
+from kachel.lowering.vector.tails import cover, head_of, when
 
 _MOST_TABLE_STEPS = 16
 
@@ -120,17 +120,24 @@ class _Group:
         self, axes: Sequence[Index], points: Points, inside: Callable[[Points], Iterator[Statement]]
     ) -> Iterator[Statement]:
         if not axes:
-            return inside(points)
+            yield from inside(points)
+            return
         axis = axes[0]
 
-        def piece(start: Expr, length: Expr) -> Body:
-            return tuple(self.nest(axes[1:], self.spread(axis, start, length, points), inside))
-
         lanes = self.lanes if axis is self.vector else 1
-        body = cover(axis.stop, self.steps[axis], lanes, piece, partial(self.fresh, axis.label))
+        head = head_of(self.members, axis, lanes)
+
+        def piece(start: Expr, length: Expr) -> Body:
+            spread = self.spread(axis, start + head, length, points)
+            return tuple(self.nest(axes[1:], spread, inside))
+
+        if head:
+            yield from piece(index(-head), index(head))
+        name = partial(self.fresh, axis.label)
+        body = cover(axis.stop - head, self.steps[axis], lanes, piece, name)
         if lanes > 1 and body and isinstance(body[0], For):
             body = (with_interior(body[0], self.lane), *body[1:])
-        return iter(body)
+        yield from body
 
     def spread(self, axis: Index, start: Expr, length: Expr, points: Points) -> Points:
         """The points of a tile. Where their order is free, it keeps the fewest values alive."""
