@@ -25,10 +25,9 @@ from kachel.dsl.expr import (
     index,
     known,
     linear,
-    product,
     terms_of,
 )
-from kachel.dsl.nodes import Node, find, rewrite, transform
+from kachel.dsl.nodes import Node, cached_property, find, rewrite, transform
 from kachel.dsl.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.dsl.types import Type
 
@@ -125,11 +124,11 @@ class Generic(Statement):
     def axes_of(self, *kinds: Kind) -> tuple[Index, ...]:
         return tuple(a for a, kind in zip(self.axes, self.kinds, strict=True) if kind in kinds)
 
-    @property
+    @cached_property
     def parallel(self) -> tuple[Index, ...]:
         return self.axes_of(Kind.PARALLEL)
 
-    @property
+    @cached_property
     def serial(self) -> tuple[Index, ...]:
         return self.axes_of(Kind.REDUCTION, Kind.ORDERED)
 
@@ -163,8 +162,7 @@ class Kernel:
 
 def strides_of(buffer: Buffer) -> tuple[Expr, ...]:
     """A buffer with no strides of its own is laid out row by row."""
-    shape = buffer.shape
-    return buffer.strides or tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+    return buffer.strides or buffer.row_major
 
 
 def address(access: Load | Store | Prefetch) -> Expr:

@@ -16,8 +16,20 @@ from enum import StrEnum
 from typing import Any
 
 from kachel.dsl.errors import Fault, Where
-from kachel.dsl.expr import TRUE, Apply, Const, Expr, Index, Named, Param, apply, cond, const
-from kachel.dsl.nodes import Node, transform
+from kachel.dsl.expr import (
+    TRUE,
+    Apply,
+    Const,
+    Expr,
+    Index,
+    Named,
+    Param,
+    apply,
+    cond,
+    const,
+    product,
+)
+from kachel.dsl.nodes import Node, cached_property, transform
 from kachel.dsl.scalars import Number
 from kachel.dsl.types import Type
 
@@ -43,6 +55,11 @@ class Buffer(Named):
     """A table's elements, row by row: constants, or the parameters of an `int[n]` attribute."""
     strides: tuple[Expr, ...] = ()
     """In elements. Unknown, and so empty, until an op is specialised."""
+
+    @cached_property
+    def row_major(self) -> tuple[Expr, ...]:
+        """The strides that it would have if it were laid out row by row."""
+        return tuple(product(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
 
 class Read(Expr):

@@ -30,7 +30,7 @@ def memref(buffer: Buffer, shape: Sequence[Expr] | None = None, offset: int | No
 
     extents = "".join(f"{static(extent)}x" for extent in (buffer.shape if shape is None else shape))
     layout = ""
-    if shape is not None or strides_of(buffer) != strides_of(buffer.but(strides=())):
+    if shape is not None or strides_of(buffer) != buffer.row_major:
         start = "" if offset == 0 else f", offset: {'?' if offset is None else offset}"
         layout = f", strided<[{commas(map(static, strides_of(buffer)))}]{start}>"
     return f"memref<{extents}{type_name(buffer.type)}{layout}>"
