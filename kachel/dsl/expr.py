@@ -7,7 +7,7 @@ written. An `Index` carries its own range, so what `bounds.py` proves needs no c
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -272,6 +272,15 @@ def ceil_div(value: Expr, divisor: Expr | int) -> Expr:
 
 def product(values: Iterable[Expr]) -> Expr:
     return reduce(Expr.__mul__, values, index(1))
+
+
+def digits(number: Expr, bases: Sequence[Expr]) -> list[Expr]:
+    """One for each base, the most significant first. That one takes all that is left."""
+    found = []
+    for base in bases[:0:-1]:
+        found.append(number % base)
+        number //= base
+    return [number, *found[::-1]] if bases else []
 
 
 def all_of(tests: Iterable[Expr]) -> Expr:

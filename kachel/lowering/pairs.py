@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 from kachel.dialect.access import affine
-from kachel.dialect.kernel import Generic, Kernel, Kind, Load, Store, address
+from kachel.dialect.kernel import Generic, Kernel, Kind, Load, Store
 from kachel.dialect.operations import DOTS, native
-from kachel.dsl import bounds
-from kachel.dsl.expr import Apply, Cond, Const, Expr, Index, apply, cast, ceil_div, cond, const
+from kachel.dsl.expr import Apply, Expr, Index, apply, ceil_div, cond, const
 from kachel.dsl.nodes import Node, find, substitute, transform
 from kachel.dsl.types import Type
-from kachel.hardware import Hardware, Isa
+from kachel.hardware import Hardware
+from kachel.lowering.dots import dot_instruction, half_word, word_of
 from kachel.lowering.estimate import trips, typical
 
 _LEAST_REUSE = 8
-_INSTRUCTIONS = {
-    **{(Type.F32, n): ("avx512bf16", f"avx512bf16.dpbf16ps.{32 * n}") for n in (4, 8, 16)},
-    (Type.I32, 4): ("sse2", "sse2.pmadd.wd"),
-    (Type.I32, 8): ("avx2", "avx2.pmadd.wd"),
-    (Type.I32, 16): ("avx512bw", "avx512.pmaddw.d.512"),
-}
-"""By the type of the sum and its lanes: the feature that is needed, and LLVM's intrinsic."""
 
 
 def pair_products(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -33,39 +26,6 @@ def pair_products(kernel: Kernel, hardware: Hardware) -> Kernel:
     return kernel.with_body(transform(kernel.body, lambda node: _paired(node, types)))
 
 
-def dot_instruction(type: Type, lanes: int, isa: Isa) -> str | None:
-    feature, name = _INSTRUCTIONS.get((type, lanes), (None, None))
-    return f"llvm.x86.{name}" if feature in isa.features else None
-
-
-def without_dot(node: Apply) -> Expr:
-    """For vectors too short for the instruction."""
-    *words, total = node.args
-    sixteen = const(16, Type.I32)
-    for half in ("arith.andi", const(-1 << 16, Type.I32)), ("arith.shli", sixteen):
-        highs = [native(half[0], word, half[1]) for word in words]
-        if total.type.is_float:
-            total = apply("fma", *(Apply("bitcast", (high,), Type.F32) for high in highs), total)
-        else:
-            factors = (native("arith.shrsi", high, sixteen) for high in highs)
-            total = apply("add", total, apply("mul", *factors))
-    return total
-
-
-def as_word(value: Expr) -> Load | None:
-    """The first element of a pair that lies side by side in memory, and needs no guard."""
-    match find(value, Load):
-        case [low, high] if low.type is Type.BF16 and low.buffer is high.buffer:
-            halves = [_bits(cast(element, Type.F32)) for element in (low, high)]
-            if address(high) is address(low) + 1 and value is _pair(*filter(None, halves)):
-                return low
-    return None
-
-
-def _pair(low: Expr, high: Expr) -> Expr:
-    return apply("or", low, native("arith.shli", high, const(16, Type.I32)))
-
-
 def _paired(node: Node, types: list[Type]) -> Generic | None:
     if not isinstance(node, Generic):
         return None
@@ -76,7 +36,9 @@ def _paired(node: Node, types: list[Type]) -> Generic | None:
             pass
         case _:
             return None
-    factors = [bits for factor in (left, right) if own.type in types and (bits := _bits(factor))]
+    factors = [
+        bits for factor in (left, right) if own.type in types and (bits := half_word(factor))
+    ]
     axes = node.axes_of(Kind.REDUCTION)
     if len(factors) < 2 or own is not store.target or not axes or not own.names.isdisjoint(axes):
         return None
@@ -92,26 +54,11 @@ def _paired(node: Node, types: list[Type]) -> Generic | None:
     def pair(bits: Expr) -> Expr:
         low, high = (substitute(bits, {axis: half * 2 + odd}) for odd in (0, 1))
         high = cond(apply("lt", half * 2 + 1, axis.stop), high, const(0, Type.I32))
-        return _pair(low, high)
+        return word_of(low, high)
 
     value = native(DOTS[own.type], *map(pair, factors), own, type=own.type)
     axes = tuple(half if other is axis else other for other in node.axes)
     return node.but(axes=axes, body=(store.but(value=value),))
-
-
-def _bits(factor: Expr) -> Expr | None:
-    """A factor that is a widened `bf16` or fits an `i16`, as its bits in the low half of a word."""
-    if factor.type is Type.I32:
-        low, high = bounds.span_of(factor)
-        fits = low >= -(2**15) and high < 2**15
-        return apply("and", factor, const(0xFFFF, Type.I32)) if fits else None
-    match factor:
-        case Apply("cast", (narrow,)) if narrow.type is Type.BF16:
-            word = cast(Apply("bitcast", (narrow,), Type.I16), Type.I32)
-            return apply("and", word, const(0xFFFF, Type.I32))
-        case Cond(test, then, Const(0.0)) if bits := _bits(then):
-            return cond(test, bits, const(0, Type.I32))
-    return None
 
 
 def _stands_alone(axis: Index, generic: Generic) -> bool:

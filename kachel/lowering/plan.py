@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from typing import Any
 
 
@@ -17,6 +18,11 @@ class Cores:
     used: int
     main: int
     tail: int
+
+    @classmethod
+    def sharing(cls, total: int, main: int) -> Cores:
+        used = -(-total // main)
+        return cls(used, main, total - main * (used - 1))
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,10 @@ class LevelUse:
     reserved: int
     used: int
     buffers: dict[str, BufferUse]
+
+    @property
+    def room(self) -> int:
+        return self.capacity - self.reserved
 
 
 @dataclass(frozen=True)
@@ -169,3 +179,9 @@ class Plan:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
+
+
+def unique(label: str, taken: Container[str]) -> str:
+    """A label, numbered if it is taken."""
+    names = (f"{label}_{number}" if number > 1 else label for number in count(1))
+    return next(name for name in names if name not in taken)

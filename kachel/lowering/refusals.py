@@ -2,68 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from kachel.dialect.kernel import Kernel, TileSize
 from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.expr import Param
 from kachel.dsl.program import Buffer
 from kachel.hardware import Hardware, Level
 from kachel.lowering.estimate import Sizes
 from kachel.lowering.extents import most
 from kachel.lowering.placement import live_buffers
 from kachel.lowering.plan import Plan
-from kachel.lowering.scratchpads import Scratchpads, bytes_at, footprint, height, lifetimes
+from kachel.lowering.room import Overflow, Room, largest
+from kachel.lowering.scratchpads import bytes_at, footprint
 
 Places = Mapping[str, Where]
 """Where each buffer and tile is declared, by name."""
-
-
-@dataclass(frozen=True)
-class Overflow:
-    level: Level
-    buffers: list[Buffer]
-    needed: int
-
-
-class Room:
-    """The levels that a kernel's buffers are placed in."""
-
-    def __init__(self, kernel: Kernel, hardware: Hardware) -> None:
-        caches = {level.name: level for level in hardware.levels if not level.holds}
-        self.stacks = [
-            (level, [buffer for buffer in alive if buffer.level == level.name])
-            for alive in live_buffers(kernel.body)
-            if (level := caches.get(alive[-1].level or ""))
-        ]
-        self.scratchpads = Scratchpads(
-            lifetimes(kernel.body) if hardware.scratchpads else (), hardware
-        )
-
-    def overfull(self, sizes: Sizes) -> Level | None:
-        found = self._in_cache(sizes)
-        return found.level if found else self.scratchpads.overfull(sizes)
-
-    def fits(self, sizes: Sizes, param: Param, size: int) -> bool:
-        return not self.overfull({**sizes, param: size})
-
-    def overflow(self, sizes: Sizes) -> Overflow | None:
-        """With the buffers that are alive together with the one that ends highest."""
-        for level, spots in self.scratchpads.spots(sizes):
-            if height(spots) > level.free:
-                top = max(spots, key=lambda spot: spot.end)
-                alive = [spot.life.buffer for spot in spots if spot.life.meets(top.life)]
-                return Overflow(level, alive, top.end)
-        return self._in_cache(sizes)
-
-    def _in_cache(self, sizes: Sizes) -> Overflow | None:
-        for level, buffers in self.stacks:
-            needed = sum(footprint(buffer, level, bytes_at(buffer, sizes)) for buffer in buffers)
-            if needed > level.free:
-                return Overflow(level, buffers, needed)
-        return None
 
 
 def check_levels(kernel: Kernel, hardware: Hardware, places: Places) -> None:
@@ -116,15 +70,6 @@ def describe(buffer: Buffer, level: Level, sizes: Sizes) -> str:
 
 def pin_of(tile: TileSize, places: Places) -> str:
     return f"{tile.param.label} is pinned to {tile.pinned} on line {places[tile.param.name].line}"
-
-
-def largest(fits: Callable[[int], bool], unit: int, low: int, high: int) -> int:
-    """The largest multiple of `unit` up to `high` that fits, or else `low`."""
-    low, high = low // unit, high // unit
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle * unit) else (low, middle - 1)
-    return low * unit
 
 
 def _smaller_pins(kernel: Kernel, room: Room, sizes: Sizes, places: Places) -> Iterator[str]:

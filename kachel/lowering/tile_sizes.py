@@ -17,7 +17,8 @@ from kachel.lowering.cost.search import descend
 from kachel.lowering.estimate import Sizes
 from kachel.lowering.extents import WHOLE, most
 from kachel.lowering.gpu.cost import Model
-from kachel.lowering.refusals import Places, Room, require_fit
+from kachel.lowering.refusals import Places, require_fit
+from kachel.lowering.room import Room
 from kachel.lowering.scratchpads import Spot, smallest_sizes
 from kachel.lowering.staging.shares import runs_on_cube
 from kachel.lowering.staging.solve import solve_for_scratchpads

@@ -15,8 +15,8 @@ from kachel.dsl.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, lin
 from kachel.dsl.nodes import Node, find, substitute, transform
 from kachel.dsl.program import Buffer
 from kachel.dsl.types import Type
+from kachel.lowering.dots import as_word
 from kachel.lowering.estimate import Sizes, size_of, typical
-from kachel.lowering.pairs import as_word
 
 Extents = Mapping[Index, int]
 Coordinate = dict[Index, int]

@@ -30,6 +30,7 @@ from kachel.dsl.expr import (
     cast,
     cond,
     const,
+    digits,
     index,
     known,
     maximum,
@@ -141,7 +142,7 @@ class Update:
     def _aimed_at(self, row: Expr) -> Body:
         target, indices = self.store.target, list(self.store.indices)
         extents = [target.buffer.shape[axis] for axis in self.keyed]
-        for axis, digit in zip(self.keyed, _digits(row, extents), strict=True):
+        for axis, digit in zip(self.keyed, digits(row, extents), strict=True):
             indices[axis] = digit
         moved = Load(target.buffer, tuple(indices))
         moves: dict[Node, Node] = {target: moved}
@@ -150,7 +151,7 @@ class Update:
 
     def _axes_at(self, point: Expr) -> dict[Index, Expr]:
         axes = self.generic.serial
-        return dict(zip(axes, _digits(point, [axis.stop for axis in axes]), strict=True))
+        return dict(zip(axes, digits(point, [axis.stop for axis in axes]), strict=True))
 
     def is_started_by(self, statement: Statement) -> bool:
         """Whether a statement only sets the whole target, so that each owner can do its part."""
@@ -220,15 +221,6 @@ def _without_masks(row: Generic) -> Iterator[Statement]:
             body = tuple(statement for statement in body if not isinstance(statement, Prefetch))
         yield from simplified((row.but(axes=(piece,), body=body),))
         start += size
-
-
-def _digits(number: Expr, bases: list[Expr]) -> list[Expr]:
-    """Most significant first."""
-    digits = []
-    for base in bases[:0:-1]:
-        digits.append(number % base)
-        number = number // base
-    return [number, *digits[::-1]]
 
 
 def _unclamped(subscript: Expr) -> Expr:

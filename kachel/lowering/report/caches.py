@@ -88,9 +88,7 @@ def _cores(kernel: Kernel, hardware: Hardware, values: Sizes) -> Cores:
     steps = [typical(index.step, values) for index in indices]
     tasks_each = -(-trips(indices, values) // (hardware.cores if threaded else 1))
     total = math.prod(stops)
-    main = min(total, tasks_each * math.prod(map(min, steps, stops)))
-    used = -(-total // main)
-    return Cores(used, main, total - main * (used - 1))
+    return Cores.sharing(total, min(total, tasks_each * math.prod(map(min, steps, stops))))
 
 
 def _level(kernel: Kernel, level: Level) -> LevelUse:

@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterable, Mapping
-from itertools import count
+from collections.abc import Iterable
 
 from kachel.dialect.kernel import Kernel, Load, Store, walk
 from kachel.dsl.expr import Apply, Expr, Index, known, terms_of
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Buffer
 from kachel.hardware import Hardware
+from kachel.lowering.cost.operands import Extents
 from kachel.lowering.estimate import Sizes, loop_indices, size_of, typical, whole_trips
 from kachel.lowering.plan import Prediction, TensorPlan
-
-Extents = Mapping[Index, int]
-
-
-def unique(label: str, taken: Container[str]) -> str:
-    names = (f"{label}_{number}" if number > 1 else label for number in count(1))
-    return next(name for name in names if name not in taken)
 
 
 def flops(kernel: Kernel, sizes: Sizes) -> int:

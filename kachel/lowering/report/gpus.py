@@ -20,6 +20,7 @@ from kachel.lowering.plan import (
     LoopPlan,
     Plan,
     StatementPlan,
+    unique,
 )
 from kachel.lowering.report import common
 from kachel.lowering.tile_sizes import Solution
@@ -75,18 +76,14 @@ def plan_for_gpu(
 
 
 def _cores(blocks: int, hardware: Hardware) -> Cores:
-    main = -(-blocks // hardware.cores)
-    used = -(-blocks // main)
-    return Cores(used, main, blocks - main * (used - 1))
+    return Cores.sharing(blocks, -(-blocks // hardware.cores))
 
 
 def _shared_memory(launch: Launch | None, hardware: Hardware) -> LevelUse:
     level, uses = hardware.levels[0], dict[str, BufferUse]()
     for alloc in find(launch.body, Alloc) if launch else ():
         if alloc.buffer.level == level.name:
-            uses[common.unique(alloc.buffer.label, uses)] = BufferUse(
-                shared_bytes(alloc.buffer, level), 1
-            )
+            uses[unique(alloc.buffer.label, uses)] = BufferUse(shared_bytes(alloc.buffer, level), 1)
     return LevelUse(level.capacity, level.reserved, sum(use.bytes for use in uses.values()), uses)
 
 

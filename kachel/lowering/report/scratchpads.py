@@ -9,10 +9,20 @@ from kachel.dialect.kernel import Alloc, Generic, Kernel, Load, accesses, bodies
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Body, Buffer, For, Parallel, Statement
 from kachel.hardware import Hardware, Holds
+from kachel.lowering.cost.operands import Extents
 from kachel.lowering.estimate import Sizes, loop_indices, size_of, typical, whole_trips
 from kachel.lowering.extents import most
 from kachel.lowering.frame import ALIGNMENT
-from kachel.lowering.plan import AxisShare, BufferUse, Cores, LevelUse, LoopPlan, Placement, Plan
+from kachel.lowering.plan import (
+    AxisShare,
+    BufferUse,
+    Cores,
+    LevelUse,
+    LoopPlan,
+    Placement,
+    Plan,
+    unique,
+)
 from kachel.lowering.report import common
 from kachel.lowering.scratchpads import bytes_at
 from kachel.lowering.staging.forms import holds
@@ -30,7 +40,7 @@ def plan_for_scratchpads(
     kernel, sizes = solution.kernel, {**solution.sizes, **values}
     tiles, limits = dict[str, int](), {}
     for param, limit in solution.limits().items():
-        name = common.unique(param.label, tiles)
+        name = unique(param.label, tiles)
         tiles[name], limits[name] = sizes[param], limit
     pipes, cycles, loops = dict.fromkeys(Pipe, 0.0), 0.0, []
     for nest in nests(kernel.body):
@@ -85,7 +95,7 @@ def _loop(loop: Statement, hardware: Hardware, sizes: Sizes, *, on_cube: bool) -
     for index in loop.indices if isinstance(loop, Parallel) else ():
         extent = max(1, typical(index.stop, sizes))
         share = max(1, min(extent, typical(index.step, sizes)))
-        axes[common.unique(index.label, axes)] = AxisShare(extent, share, -(-extent // share))
+        axes[unique(index.label, axes)] = AxisShare(extent, share, -(-extent // share))
     shares = axes.values()
     cores = Cores(
         math.prod(axis.count for axis in shares),
@@ -119,7 +129,7 @@ def _layout(solution: Solution) -> list[Placement]:
         names: list[str] = []
         for life, offset, size in spots:
             buffer, place = life.buffer, solution.places.get(life.buffer.name)
-            names.append(common.unique(buffer.label, names))
+            names.append(unique(buffer.label, names))
             shape = [max(1, most(extent, solution.sizes)) for extent in buffer.shape]
             line = place.line if place else lines.get(buffer, 0)
             facts = buffer.copies, shape, str(buffer.type), line, life.first, life.last
@@ -159,7 +169,7 @@ def _bytes(buffer: Buffer, sizes: Sizes) -> int:
     return size_of(buffer, sizes) if find(buffer.shape, Load) and bound > 2**31 else bound
 
 
-def _uses(kernel: Kernel, sizes: Sizes) -> Iterator[tuple[Load, common.Extents]]:
+def _uses(kernel: Kernel, sizes: Sizes) -> Iterator[tuple[Load, Extents]]:
     weighed = [
         (whole_trips(loop_indices((*around, statement)), sizes), statement)
         for statement, around in walk(kernel.body)

@@ -13,7 +13,7 @@ from kachel.dsl.program import Statement
 from kachel.lowering.cost.search import descend
 from kachel.lowering.estimate import Sizes
 from kachel.lowering.extents import WHOLE, most
-from kachel.lowering.refusals import Room, largest
+from kachel.lowering.room import Room, largest
 from kachel.lowering.staging.timing import PipeModel
 
 _AT_ONCE = 7

@@ -17,7 +17,7 @@ from kachel.dsl.expr import ZERO, Apply, Cond, Const, Expr, Index, Param, Sum, k
 from kachel.dsl.nodes import Node
 from kachel.dsl.types import Type
 from kachel.hardware import Isa
-from kachel.lowering.pairs import dot_instruction, without_dot
+from kachel.lowering.dots import dot_instruction, without_dot
 from kachel.lowering.vector.builder import Builder, Value, shaped
 from kachel.lowering.vector.lanes import Across
 from kachel.lowering.vector.maths import IN_PRELUDE, refined

@@ -36,7 +36,7 @@ def level_map(level: LevelUse, places: Sequence[Placement], colour: Colours) -> 
             data_line=place.line or None,
         )
 
-    reserve = across(level.capacity - level.reserved, level.reserved)
+    reserve = across(level.room, level.reserved)
     return tag(
         "div.map",
         map(block, places),

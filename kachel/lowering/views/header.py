@@ -5,8 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from kachel.lowering.plan import Plan
-from kachel.lowering.report.common import unique
+from kachel.lowering.plan import Plan, unique
 from kachel.lowering.views import words
 
 Field = tuple[str, int, str]

@@ -125,8 +125,6 @@ def _cores(plan: Plan) -> Iterator[Markup]:
 def _levels(plan: Plan, colour: charts.Colours) -> Iterator[Markup]:
     for name, level in plan.levels.items():
         places = [p for p in plan.layout if p.level == name] or list(_stacked(name, level))
-        room = level.capacity - level.reserved
-        reserve = f", besides {level.reserved:,} reserved" * bool(level.reserved)
         legend = (
             tag(
                 "li",
@@ -142,7 +140,7 @@ def _levels(plan: Plan, colour: charts.Colours) -> Iterator[Markup]:
         )
         yield tag(
             "div.level",
-            tag("h3", name, tag("span.soft", f"{level.used:,} of {room:,} bytes{reserve}")),
+            tag("h3", name, tag("span.soft", words.fullness(level), words.reserve(level))),
             charts.level_map(level, places, colour),
             tag("ul", legend),
         )

@@ -69,8 +69,7 @@ def _launches(plan: Plan) -> Iterator[Row]:
 def _caches(plan: Plan) -> Iterator[Row]:
     for name, level in plan.levels.items():
         buffers = ", ".join(f"{label} {use.bytes:,}" for label, use in level.buffers.items())
-        room = level.capacity - level.reserved
-        yield name, buffers and f"{level.used:,} of {room:,} bytes: {buffers}"
+        yield name, buffers and f"{words.fullness(level)}: {buffers}"
 
 
 def _scratchpads(plan: Plan) -> Iterator[Row]:
@@ -87,7 +86,6 @@ def _scratchpads(plan: Plan) -> Iterator[Row]:
     lines = list(zip(plan.layout, _columns(cells, "<<<><"), strict=True))
     for name, level in plan.levels.items():
         if level.buffers:
-            room = level.capacity - level.reserved
-            reserve = f", besides {level.reserved:,} reserved" * bool(level.reserved)
-            yield name, f"{level.used:,} of {room:,} bytes ({level.used / room:.0%}){reserve}"
+            share = level.used / level.room
+            yield name, f"{words.fullness(level)} ({share:.0%}){words.reserve(level)}"
             yield from (("", f"  {line}") for place, line in lines if place.level == name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
-from kachel.lowering.plan import LoopPlan, Plan, StatementPlan
+from kachel.lowering.plan import LevelUse, LoopPlan, Plan, StatementPlan
 
 
 def pairs(sizes: Mapping[str, int]) -> str:
@@ -32,6 +32,14 @@ def shares(loop: LoopPlan) -> str:
     if cores.main == cores.tail:
         return f"{text}, {cores.main:,} iteration{'s' * (cores.main > 1)} each"
     return f"{text}, {cores.main:,} iterations {each}, {cores.tail:,} on the last"
+
+
+def fullness(level: LevelUse) -> str:
+    return f"{level.used:,} of {level.room:,} bytes"
+
+
+def reserve(level: LevelUse) -> str:
+    return f", besides {level.reserved:,} reserved" * bool(level.reserved)
 
 
 def grid(loop: LoopPlan) -> str:
