@@ -21,6 +21,10 @@ from kachel.dsl.program import (
     Declare,
     Tile,
 )
+from kachel.dsl.scalars import APPROXIMATE
+from kachel.dsl.expr import Apply
+from kachel.dsl.nodes import find
+from kachel.dsl.program import Buffer
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ def emit(variant: Variant) -> Emitted:
         buffer: buffer.but(shape=layout.shape, strides=layout.strides)
         for buffer, layout in zip(program.inputs + program.outputs, variant.layouts, strict=True)
     }
+    for buffer in arguments.values():
+        _require_exact_shape(buffer, program.where)
     fills = zip(program.outputs, program.fills, strict=True)
     body = (*(Declare(buffer, fill, program.where) for buffer, fill in fills), *program.body)
     emitter = Emitter()
@@ -51,6 +57,15 @@ def emit(variant: Variant) -> Emitted:
     )
     places = {**emitter.places, **{tile.size.name: tile.where for tile in program.tiles}}
     return Emitted(kernel, tuple(emitter.elements.faults), places)
+
+
+def _require_exact_shape(argument: Buffer, where: Where) -> None:
+    """The caller computes it too, and the two must agree to the last element."""
+    for part in find(argument.shape, Apply):
+        if part.op in APPROXIMATE:
+            message = f"the shape of {argument.label} cannot use {part.op} on a run-time value"
+            note = "it is approximate: compute the extent in Python, and pass it as an int"
+            raise CompileError.at(where, message, note)
 
 
 def _tile_size(tile: Tile, variant: Variant) -> TileSize:

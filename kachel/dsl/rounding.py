@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from kachel.dsl import expr as e
-from kachel.dsl.evaluator.arithmetic import APPROXIMATE
+from kachel.dsl.scalars import APPROXIMATE
 from kachel.dsl.evaluator.reductions import conditions_of, few_factors
 from kachel.dsl.expr import Apply, Expr, Index
 from kachel.dsl.nodes import Node, find, substitute, transform

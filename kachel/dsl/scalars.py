@@ -15,6 +15,8 @@ Number = bool | int | float
 
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 FUNCTIONS = frozenset({"exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "round"})
+APPROXIMATE = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"})
+"""Compiled code may be a few ulps away from NumPy in these."""
 
 _ON_NUMBERS = {
     name: getattr(operator, name)

@@ -106,3 +106,11 @@ op f(x: f32[N], *, s: int, r: float = 0.5) -> (y: f32[2, {extent}]):
 """)
     for s in (5, 7):
         op.check(np.arange(300, dtype="f4"), s=s)
+
+
+def test_an_approximate_function_may_shape_an_argument_only_as_a_constant():
+    source = "op f(x: f32[N]) -> (y: f32[i64(log(N) / log(2))]):\n    pass\n    y[i] = 1\n"
+    x = np.ones(100, "f4")
+    assert len(kachel.compile(source)(x)) == 6
+    with pytest.raises(kachel.CompileError, match="cannot use log on a run-time value"):
+        kachel.compile(source.replace("pass", "dynamic N"))(x)

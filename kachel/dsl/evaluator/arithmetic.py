@@ -43,7 +43,7 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "round": np.rint,
 }
 
-APPROXIMATE: dict[str, Callable[..., Any]] = {
+_APPROXIMATE: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
     "sin": np.sin,
@@ -67,7 +67,7 @@ def apply(op: str, operands: Sequence[Array], type: Type) -> Array:
         left, right, addend = precise
         result = _fma(left, right, addend) if type is Type.F64 else left * right + addend
         return np.asarray(result, type.dtype)
-    return np.asarray(APPROXIMATE[op](*precise), type.dtype)
+    return np.asarray(_APPROXIMATE[op](*precise), type.dtype)
 
 
 def convert(value: Array, type: Type) -> Array:

@@ -21,6 +21,7 @@ from kachel.lowering.dots import dot_instruction, without_dot
 from kachel.lowering.vector.builder import Builder, Value, shaped
 from kachel.lowering.vector.lanes import Across
 from kachel.lowering.vector.maths import IN_PRELUDE, refined
+from kachel.dsl.scalars import APPROXIMATE
 
 FAIL = "kachel.fail"
 
@@ -131,7 +132,7 @@ class Values:
                 continue
             if isinstance(part, Check) or (isinstance(part, Load) and part.indices):
                 return False
-            if isinstance(part, Apply) and (part.op in IN_PRELUDE or part.op == "pow"):
+            if isinstance(part, Apply) and part.op in APPROXIMATE:
                 return False
             seen.add(part)
             stack += [child for child in part.children if isinstance(child, Expr)]
