@@ -13,18 +13,17 @@ from kachel.dialect.kernel import (
 from kachel.dialect.variant import Variant
 from kachel.dsl.errors import CompileError, Fault, Where
 from kachel.dsl.expr import (
+    Apply,
     Expr,
     known,
 )
-from kachel.dsl.nodes import substitute
+from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import (
+    Buffer,
     Declare,
     Tile,
 )
 from kachel.dsl.scalars import APPROXIMATE
-from kachel.dsl.expr import Apply
-from kachel.dsl.nodes import find
-from kachel.dsl.program import Buffer
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from kachel.dsl import expr as e
-from kachel.dsl.scalars import APPROXIMATE
 from kachel.dsl.evaluator.reductions import conditions_of, few_factors
 from kachel.dsl.expr import Apply, Expr, Index
 from kachel.dsl.nodes import Node, find, substitute, transform
 from kachel.dsl.program import Assign, Body, For, Parallel, Reduce
+from kachel.dsl.scalars import APPROXIMATE
 from kachel.dsl.types import Type
 
 _FUNCTION_ULPS = 4

@@ -15,13 +15,13 @@ from kachel.dialect.text import commas, operation, region
 from kachel.dsl import bounds
 from kachel.dsl.expr import ZERO, Apply, Cond, Const, Expr, Index, Param, Sum, known, terms_of
 from kachel.dsl.nodes import Node
+from kachel.dsl.scalars import APPROXIMATE
 from kachel.dsl.types import Type
 from kachel.hardware import Isa
 from kachel.lowering.dots import dot_instruction, without_dot
 from kachel.lowering.vector.builder import Builder, Value, shaped
 from kachel.lowering.vector.lanes import Across
 from kachel.lowering.vector.maths import IN_PRELUDE, refined
-from kachel.dsl.scalars import APPROXIMATE
 
 FAIL = "kachel.fail"
 
