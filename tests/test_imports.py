@@ -3,6 +3,8 @@
 import ast
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -34,6 +36,18 @@ def layer_of(parts):
     return parts[1] if parts[1:] and parts[1] in MAY_IMPORT else "runtime"
 
 
+def parts_imported(layer):
+    """For each file and folder directly in a layer, those others that it imports as it loads."""
+    graph = defaultdict(set)
+    for path in (PACKAGE / layer).rglob("*.py"):
+        part = path.relative_to(PACKAGE / layer).parts[0].removesuffix(".py")
+        for node in ast.parse(path.read_bytes()).body:
+            if isinstance(node, ast.ImportFrom):
+                names = (f"{node.module}.{alias.name}".split(".") for alias in node.names)
+                graph[part] |= {name[2] for name in names if name[:2] == ["kachel", layer]} - {part}
+    return graph
+
+
 def test_every_package_has_its_place():
     assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(MAY_IMPORT)
 
@@ -48,6 +62,16 @@ def test_a_layer_imports_only_those_below_it(layer):
 def test_no_layer_imports_a_peer(layer):
     peers = {"torch", "onnx", "onnxruntime", "numba", "benchmarks"} - {layer}
     assert [place for place, parts in imports(layer) if parts[0] in peers] == []
+
+
+@pytest.mark.parametrize("layer", [layer for layer in MAY_IMPORT if layer != "dsl"])
+def test_the_parts_of_a_layer_form_no_cycle(layer):
+    """In `dsl`, expressions and the rules that simplify them need each other."""
+    TopologicalSorter(parts_imported(layer)).prepare()
+
+
+def test_the_views_see_only_a_plan():
+    assert parts_imported("lowering")["views"] == {"plan", "origins"}
 
 
 @pytest.mark.parametrize("layer", ["dsl", "hardware"])
