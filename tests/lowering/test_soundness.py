@@ -328,3 +328,12 @@ def test_llvm_never_rounds_an_f64_straight_to_f16():
     """It would for the sign of a remainder, by a function that is not linked."""
     source = "op f(a: f32[N], b: f64[N]) -> (y: f16[N]): y[i] = a[i] % f32(b[i])"
     compiled(source).check(normal(1), normal(1, dtype=np.float64))
+
+
+def test_a_register_with_no_lane_in_use_is_not_loaded():
+    source = """
+    op f(x: f64[M, N], rows: i32[P]) -> (y: f32[P, N]):
+        y[p, n] = f32(x[rows[p], n] ?? 0)
+    """
+    x = fenced(normal(3, 12, dtype=np.float64))
+    compiled(source, "avx2").check(x, integers(-1, 4, 20))

@@ -27,6 +27,7 @@ from kachel.lowering.vector.frame_access import Frame, memref
 from kachel.lowering.vector.lanes import varies
 from kachel.lowering.vector.values import Active, Values
 
+_AVX_BYTES = 32
 _READ_SOON = "rw = 0 : i32, hint = 3 : i32, cache = 1 : i32"
 
 
@@ -102,10 +103,26 @@ class Memory:
         if mask is None or not mask.lanes:
             text = f"vector.load {place} : {memref(buffer)}, {vector}"
             return builder.guarded(mask, text, buffer.type, lanes, self.uses(buffer, at))
+        if self.is_split(buffer.type, lanes):
+            mask = self.hidden(mask)
         zero = builder.constant(0, buffer.type, lanes)
         types = f"{memref(buffer)}, {mask.mlir}, {vector} into {vector}"
         text = f"vector.maskedload {place}, {mask}, {zero} : {types}"
         return builder.emit(text, buffer.type, lanes, self.uses(buffer, at, mask))
+
+    def is_split(self, type: Type, lanes: int) -> bool:
+        """Whether a masked load becomes several of AVX's, whose masks are ordinary vectors."""
+        features = self.values.isa.features
+        has_them = "avx" in features and "avx512f" not in features and type.bytes >= 4
+        return has_them and type.bytes * lanes > _AVX_BYTES
+
+    def hidden(self, mask: Value) -> Value:
+        """LLVM 22 loads a whole register if it finds late that none of its lanes is set."""
+        builder = self.builder
+        words = builder.op("arith.extsi", mask, type=Type.I32)
+        fenced = self.values.fenced(builder.op("arith.bitcast", words, type=Type.F32))
+        words = builder.op("arith.bitcast", fenced, type=Type.I32)
+        return builder.op("arith.cmpi slt,", words, builder.constant(0, Type.I32))
 
     def shuffled(
         self, buffer: Buffer, base: Expr, wanted: list[int], where: Active, mask: Value | None
