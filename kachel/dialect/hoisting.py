@@ -62,7 +62,7 @@ def _is_box(node: Reduce, axes: tuple[Index, ...]) -> bool:
 
 
 def _boxed(node: Reduce, axes: tuple[Index, ...]) -> Reduce | None:
-    """`k in range(i + 1)` as `k in N if k < i + 1`."""
+    """`k in range(i + 1)` as `k in N if k < i + 1`, and likewise `k in range(i, N)`."""
     axis, *others = node.axes
     ends = extremes(axis.stop, axes)
     if others or not ends or node.condition is not TRUE or not all(map(is_exact, ends)):
@@ -70,7 +70,14 @@ def _boxed(node: Reduce, axes: tuple[Index, ...]) -> Reduce | None:
     whole = axis.but(stop=ends[1])
     test = apply("lt", whole, axis.stop)
     is_dense = not _is_unpredictable(test) and _share(test) >= _LEAST_SHARE
-    return substitute(node, {axis: whole}).but(condition=test) if is_dense else None
+    if not is_dense:
+        return None
+    first = substitute(node, {axis: whole}).but(condition=test)
+    skipped = whole.stop - axis.stop
+    if _cannot_fail(first) or node.op.startswith("arg") or not is_exact(skipped):
+        return first
+    value = substitute(node.value, {axis: whole - skipped})
+    return node.but(axes=(whole,), value=value, condition=apply("le", skipped, whole))
 
 
 def _gains_from_tiles(node: Reduce, axes: list[Index]) -> bool:

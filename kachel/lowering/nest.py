@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 
 from kachel.dialect.kernel import REGISTERS, Alloc, Generic, Kind, Load, join, loops, redirect
-from kachel.dsl.expr import Index, index, maximum
+from kachel.dsl.expr import Expr, Index, index, maximum, minimum
 from kachel.dsl.nodes import Node, names_in, rewrite
-from kachel.dsl.program import Body, Buffer, Parallel
+from kachel.dsl.program import Body, Buffer, If, Parallel
 from kachel.hardware import Hardware
+from kachel.lowering.cost.band import Band, band_of
 from kachel.lowering.cost.cache_tile import Tiling
 from kachel.lowering.cost.loop_order import has_panels
 from kachel.lowering.cost.operands import Operand
 from kachel.lowering.cost.strands import has_strands
 from kachel.lowering.cost.supply import Packing
 from kachel.lowering.fuse import accumulates_in_place
-from kachel.lowering.packing import Range, pack, restricted
+from kachel.lowering.packing import Range, covered, pack, restricted
 from kachel.lowering.prefetch import Prefetcher
 from kachel.lowering.prefetch_gathers import for_each_step, for_each_tile, in_loops
 from kachel.lowering.simplify import runs_once, simplified
@@ -39,6 +41,7 @@ class Nest:
     def __init__(self, tiling: Tiling, hardware: Hardware, plan: Callable[[Body], Body]) -> None:
         self.tiling, self.work, self.registers = tiling, tiling.work, tiling.registers
         self.hardware, self.plan = hardware, plan
+        self.band = band_of(self.work.main.generic)
         cut = filter(self.is_cut, tiling.parallel + tiling.serial)
         self.tiles = {a: Index(f"{a.name}.tile", a.stop, index(tiling.sizes[a])) for a in cut}
         self.ranges = {axis: Range.whole(axis) for axis in self.work.main.generic.axes}
@@ -51,7 +54,7 @@ class Nest:
     def has_strands(self, axis: Index) -> bool:
         """A packed copy holds consecutive rows, so its axes have none."""
         is_packed = any(axis in operand.axes for operand in self.tiling.packing)
-        is_row = axis is not self.registers.vector and not is_packed
+        is_row = axis is not self.registers.vector and not is_packed and not self.band
         return is_row and has_strands(axis, self.work, self.hardware)
 
     def is_cut(self, axis: Index) -> bool:
@@ -123,7 +126,7 @@ class Nest:
         return simplified(tuple(restricted(member, ranges) for member in join(members)))
 
     def register_tiles(self, members: Members) -> Body:
-        """Panels and strands are only affine within one register tile, so they need its loops."""
+        """Panels, strands and bands are only affine within a register tile, so need its loops."""
         registers, ranges, steps = self.registers, dict(self.ranges), []
         in_panels = any(has_panels(o, self.work, registers) for o in self.tiling.packing)
         for axis in self.tiling.parallel:
@@ -131,13 +134,26 @@ class Nest:
             step = Index(f"{axis.name}.step", ranges[axis].length, index(size))
             if runs_once(step):
                 continue
-            if in_panels:
+            if in_panels or self.band:
                 ranges[axis] = Range(ranges[axis].start + step, step.length)
                 steps.append(step)
             elif size > 1 and self.has_strands(axis):
                 step, ranges[axis] = ranges[axis].strands(step.name, size)
                 steps.append(step)
-        return loops(steps, join(restricted(self.scheduled(member), ranges) for member in members))
+        parts = [part for member in members for part in self.parts(self.scheduled(member), ranges)]
+        return loops(steps, join(parts) if len(members) > 1 else tuple(parts))
+
+    def parts(self, member: Generic, ranges: Mapping[Index, Range]) -> Iterator[Generic]:
+        """A band is tested only where its edges cross a register tile, and skipped beyond them."""
+        band, guard = self.band, member.body[-1]
+        if not (band and band.axis in member.axes and isinstance(guard, If)):
+            yield restricted(member, ranges)
+            return
+        inside = member.but(body=(*member.body[:-1], *guard.then))
+        cuts = pairwise(_cuts(band, ranges))
+        for part, (start, stop) in zip((member, inside, member), cuts, strict=True):
+            if start is not stop:
+                yield restricted(part, {**ranges, band.axis: Range(start, stop - start)})
 
     def scheduled(self, member: Generic) -> Generic:
         """Serial axes go innermost, except those that move the target, as in a scatter."""
@@ -149,3 +165,22 @@ class Nest:
             axes=order, kinds=tuple(member.kinds[member.axes.index(a)] for a in order)
         )
         return ordered.but(schedule=self.registers.schedule(ordered))
+
+
+def _cuts(band: Band, ranges: Mapping[Index, Range]) -> list[Expr]:
+    """Where along its axis a band starts for any point of a box and for all, and where it stops."""
+    whole = ranges[band.axis]
+    first = sure_first = whole.start
+    last = sure_last = end = whole.start + whole.length
+    for slack in band.slacks:
+        others = covered({a: step for a, step in slack.steps.items() if a is not band.axis}, ranges)
+        least = slack.base + others.start
+        most = least + others.length - 1
+        if slack.steps[band.axis] > 0:
+            first, sure_first = maximum(first, -most), maximum(sure_first, -least)
+        else:
+            last, sure_last = minimum(last, most + 1), minimum(sure_last, least + 1)
+    first = minimum(first, end)
+    last = maximum(last, first)
+    sure_first = minimum(sure_first, last)
+    return [first, sure_first, maximum(sure_last, sure_first), last]

@@ -34,6 +34,7 @@ from kachel.lowering.gpu.placement import place_on_gpu
 from kachel.lowering.gpu.scalar_loops import thread_scalar_loops
 from kachel.lowering.gpu.sorting import sort_updates
 from kachel.lowering.gpu.tiler import Mapped, tile_for_gpu
+from kachel.lowering.merge import merge_interleaved
 from kachel.lowering.once import constant_buffers, run_once
 from kachel.lowering.origins import with_origins
 from kachel.lowering.owners import share_by_owner
@@ -80,6 +81,9 @@ class Lowering:
     def _passes(self) -> Passes:
         hardware = self.hardware
         yield "simplify", simplify
+        if not (hardware.scratchpads or hardware.gpu):
+            # Before fills are dropped, as only the merged statement covers its target.
+            yield "merge-interleaved", merge_interleaved
         # Before any loop is cut, while it is plain what each statement covers.
         yield "drop-dead-fills", drop_dead_fills
         if not (hardware.scratchpads or hardware.gpu):

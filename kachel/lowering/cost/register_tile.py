@@ -231,6 +231,9 @@ class _Body:
         if step in (0, 1) or not vector:
             takes_turns = vector and step == 0 and self.part.repeats > 1
             return 2 * lanes if takes_turns else 1.5 * self.loads_at(step, access)
+        targets = [o.access for o in self.part.operands if o.is_target]
+        if step == sum(other.buffer is access.buffer for other in targets):  # They interleave.
+            return 1.5 * step
         columns = [min(n, lanes) for axis, n in self.counts.items() if access.step(axis) == 1]
         width = max(columns, default=1)
         if step is None or width == 1:

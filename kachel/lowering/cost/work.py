@@ -11,6 +11,7 @@ from kachel.dsl.expr import Apply, Cond, Expr, Index, const
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Buffer, For, If
 from kachel.dsl.types import Type
+from kachel.lowering.cost.band import band_of
 from kachel.lowering.cost.operands import Operand, coordinates_of, instructions
 from kachel.lowering.estimate import Sizes, loop_indices, trips, typical
 from kachel.lowering.fuse import accumulates_in_place
@@ -138,7 +139,8 @@ def _part(
     seen: set[Expr] = set()
     # A filter that leads to loops is taken to pick out rare cases.
     is_rare = len(generic.body) == 1 and isinstance(generic.body[0], If) and find(generic, For)
-    for statement, around in walk(generic.body):
+    band = band_of(generic)
+    for statement, around in walk(band.guard.then if band else generic.body):
         if (is_rare and around) or not isinstance(statement, Store | If):
             continue
         weight = trips(loop_indices(around), sizes)

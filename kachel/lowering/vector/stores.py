@@ -13,8 +13,11 @@ from kachel.dsl.types import Type
 from kachel.lowering.vector.builder import Value
 from kachel.lowering.vector.frame_access import memref
 from kachel.lowering.vector.memory import Memory
-from kachel.lowering.vector.transpose import transposed
+from kachel.lowering.vector.transpose import interleaved, transposed
 from kachel.lowering.vector.values import Active
+
+_MOST_INTERLEAVED = 3
+"""More columns than this take fewer shuffles a row at a time."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class _Strided:
     buffer: Buffer
     base: Value
     stride: Value
+    step: int | None
+    """The stride, if it is known."""
     count: int
 
 
@@ -51,7 +56,7 @@ class Stores:
         count = known(where.count) if where.count else None
         if stride and step not in (0, 1) and count and where.mask is None:
             terms, constant = terms_of(base)
-            key = _Strided(buffer, values(linear(terms), where), values(stride, where), count)
+            key = _Strided(buffer, values(linear(terms), where), values(stride, where), step, count)
             if any(other.buffer is buffer and other.base != key.base for other in self.delayed):
                 self.flush()
             self.delayed.setdefault(key, {})[constant] = vector
@@ -147,6 +152,11 @@ class Stores:
             at = self.values.total([(key.base, 1)], first, Type.INDEX)
             mask = builder.prefix(key.count, lanes)
             self.scatter(key.buffer, at, offsets, columns[0], mask)
+            return
+        if key.step == len(columns) <= _MOST_INTERLEAVED and key.count == lanes:
+            for number, value in enumerate(interleaved(builder, columns)):
+                at = self.values.total([(key.base, 1)], first + number * lanes, Type.INDEX)
+                self.contiguous(key.buffer, at, value, None)
             return
         width = 1 << (len(columns) - 1).bit_length()
         padded = columns + columns[-1:] * (width - len(columns))

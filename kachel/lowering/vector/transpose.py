@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from kachel.lowering.vector.builder import Builder, Value
 
 _BLOCK_BYTES = 16
@@ -24,6 +26,18 @@ def transposed(builder: Builder, columns: list[Value]) -> list[Value]:
             for at in range(0, lanes, width):
                 rows[tags[at]] = builder.shuffle(value, value, range(at, at + width))
     return [rows[row] for row in range(lanes)]
+
+
+def interleaved(builder: Builder, columns: list[Value]) -> Iterator[Value]:
+    """The first lane of each column, then the second and so on, as whole vectors."""
+    lanes, width = columns[0].lanes, len(columns)
+    for start in range(0, lanes * width, lanes):
+        result = columns[0]
+        for number, column in enumerate(columns):
+            places = (divmod(start + lane, width) for lane in range(lanes))
+            picks = [lanes + row if at == number else n for n, (row, at) in enumerate(places)]
+            result = builder.shuffle(result, column, picks)
+        yield result
 
 
 def _zipped(builder: Builder, vectors: list[_Tagged], unit: int, span: int) -> list[_Tagged]:

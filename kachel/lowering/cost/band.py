@@ -1,0 +1,65 @@
+"""Sums over a triangle or a band, which are planned as if they were over a box."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from kachel.dialect.access import Affine, affine
+from kachel.dialect.kernel import Check, Generic, Kind, Load, Store, accesses
+from kachel.dsl import bounds
+from kachel.dsl.expr import TRUE, ZERO, Apply, Cond, Const, Expr, Index, within
+from kachel.dsl.nodes import find
+from kachel.dsl.program import If
+from kachel.dsl.types import Type
+from kachel.lowering.estimate import typical
+from kachel.lowering.fuse import accumulates_in_place
+
+_TERMS_WORTH_A_BAND = 32
+
+
+@dataclass(frozen=True)
+class Band:
+    """A statement `if test: update`, whose test bounds a reduction axis by the other axes."""
+
+    axis: Index
+    guard: If
+    slacks: tuple[Affine, ...]
+    """The test holds where none of these is negative. Each has a step of 1 or -1 along `axis`."""
+
+
+def band_of(generic: Generic) -> Band | None:
+    """Only if the update could be computed outside the band too, as packing its operands does."""
+    match generic.body:
+        case (If(test, (Store() as update,), ()) as guard,) if accumulates_in_place(generic):
+            elements = accesses(update)
+        case _:
+            return None
+    if find(guard, Check) or not all(map(_exists, elements)):
+        return None
+    if all(element.names.issuperset(generic.parallel) for element in elements):
+        return None  # With nothing to reuse, branches skip what is outside just as well.
+    forms = [slack and affine(slack, generic.axes) for slack in _slacks(test)]
+    slacks = tuple(form for form in forms if form and not form.irregular)
+    for axis in generic.axes_of(Kind.REDUCTION) if len(slacks) == len(forms) else ():
+        is_bounded = all(slack.step(axis) in (1, -1) for slack in slacks)
+        if is_bounded and typical(axis.stop) >= _TERMS_WORTH_A_BAND:
+            return Band(axis, guard, slacks)
+    return None
+
+
+def _exists(element: Load) -> bool:
+    pairs = zip(element.indices, element.buffer.shape, strict=True)
+    return all(within(subscript, ZERO, extent) is TRUE for subscript, extent in pairs)
+
+
+def _slacks(test: Expr) -> Iterator[Expr | None]:
+    """None for a part of the test that is no comparison of moderate indices."""
+    match test:
+        case Apply("and", (left, right)) | Cond(left, right, Const(False)):
+            yield from (*_slacks(left), *_slacks(right))
+        case Apply("lt" | "le" as op, (low, high)) if low.type is Type.INDEX:
+            is_moderate = max(map(abs, (*bounds.span_of(low), *bounds.span_of(high)))) < 2**60
+            yield high - low - (op == "lt") if is_moderate and not find(test, Load) else None
+        case _:
+            yield None
