@@ -141,12 +141,14 @@ class Nest:
                 step, ranges[axis] = ranges[axis].strands(step.name, size)
                 steps.append(step)
         parts = [part for member in members for part in self.parts(self.scheduled(member), ranges)]
-        return loops(steps, join(parts) if len(members) > 1 else tuple(parts))
+        if len(members) == 1:  # Its lanes may run along the axis that the parts cut.
+            return loops(steps, tuple(part.but(joined=False) for part in parts))
+        return loops(steps, join(parts))
 
     def parts(self, member: Generic, ranges: Mapping[Index, Range]) -> Iterator[Generic]:
         """A band is tested only where its edges cross a register tile, and skipped beyond them."""
-        band, guard = self.band, member.body[-1]
-        if not (band and band.axis in member.axes and isinstance(guard, If)):
+        band, guard = self.band, next(iter(member.body[-1:]), None)
+        if not (band and isinstance(guard, If) and guard.test is band.guard.test):
             yield restricted(member, ranges)
             return
         inside = member.but(body=(*member.body[:-1], *guard.then))
