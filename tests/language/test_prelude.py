@@ -62,21 +62,55 @@ def test_scalar_and_vector_code_give_the_same_bits():
     assert_matches(*op(sample()[::97].copy()), exact=True)
 
 
-@pytest.mark.skipif(np.finfo(np.longdouble).nmant < 60, reason="needs a wider float to judge by")
-@pytest.mark.parametrize(("name", "most_ulps"), [("exp", 1.1), ("log", 1.1), ("tanh", 2.6)])
-def test_error_in_f64(name, most_ulps, rng):
-    every_size = rng.integers(0, 0x7FF << 52, 50_000).view(np.float64)
-    edges = [5e-324, 1.7976931348623157e308, 709.78, 709.79, 745.1, 745.2]
-    x = np.concatenate([SPECIALS, edges, every_size, rng.uniform(0, [[2], [750]], (2, 10**5)).flat])
-    x = np.concatenate([x, -x])
-    got = compiled(source_of(name).replace("f32", "f64"))(x)
+needs_long_floats = pytest.mark.skipif(
+    np.finfo(np.longdouble).nmant < 60, reason="needs a wider float to judge by"
+)
+# The C library's erf, which judges ours, may be an ulp off itself.
+F64_ULPS = {"exp": 1.1, "log": 0.9, "sin": 2.1, "cos": 2.1, "tanh": 2.6, "erf": 2}
+
+
+def f64_ulps(got, exact):
     with np.errstate(all="ignore"):
-        exact = FUNCTIONS[name][0](x.astype(np.longdouble))
         rounded = exact.astype(np.float64)
     is_special = ~np.isfinite(rounded) | (rounded == 0)
     assert_matches(got[is_special], rounded[is_special], exact=True)
     ulp = np.longdouble(2) ** np.maximum(np.frexp(exact[~is_special])[1] - 53, -1074)
-    assert (np.abs(got[~is_special] - exact[~is_special]) / ulp).max() <= most_ulps
+    return (np.abs(got[~is_special] - exact[~is_special]) / ulp).max()
+
+
+@needs_long_floats
+@pytest.mark.parametrize(("name", "most_ulps"), F64_ULPS.items())
+def test_error_in_f64(name, most_ulps, rng):
+    every_size = rng.integers(0, 0x7FF << 52, 50_000).view(np.float64)
+    edges = [5e-324, 1.7976931348623157e308, 709.78, 709.79, 745.1, 745.2, 2**30]
+    even, zeros = rng.uniform(0, [[2], [750]], (2, 10**5)).flat, np.arange(9000) * (np.pi / 2)
+    x = np.concatenate([SPECIALS, edges, every_size, even, zeros])
+    x = np.concatenate([x, -x])
+    got = compiled(source_of(name).replace("f32", "f64"))(x)
+    with np.errstate(all="ignore"):
+        assert f64_ulps(got, FUNCTIONS[name][0](x.astype(np.longdouble))) <= most_ulps
+
+
+@needs_long_floats
+def test_a_power_in_f64(rng):
+    op = compiled("op power(a: f64[N], b: f64[N]) -> (y: f64[N]): y[i] = a[i] ** b[i]")
+    values = np.array([0, 5e-324, 0.5, 1, 1 + 2**-52, 2, 3, 2.5, 2**53 - 1, 1e308, np.inf, np.nan])
+    a, b = (grid.ravel() for grid in np.meshgrid(*[np.concatenate([values, -values])] * 2))
+    near_one = rng.uniform(0.5, 2, 10**5)
+    a, b = np.append(a, near_one), np.append(b, rng.uniform(-750, 750, 10**5) / np.log(near_one))
+    with np.errstate(all="ignore"):
+        assert f64_ulps(op(a, b), np.longdouble(a) ** np.longdouble(b)) <= 0.9
+    assert "math.powf" not in op.ir(a, b, stage="vector")
+    exact = [(a, b, a**b) for a in range(2, 200) for b in range(54) if a**b < 2**53]
+    a, b, expected = np.array(exact, np.float64).T.copy()
+    assert_matches(op(a, b), expected, exact=True)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_only_large_angles_go_to_the_library(name, dtype):
+    op = compiled(source_of(name).replace("f32", f"f{np.finfo(dtype).bits}"), "avx2")
+    assert f"%.guarded = math.{name}" in op.ir(np.ones(64, dtype), stage="vector")
 
 
 def test_a_power_is_that_of_f64_rounded(rng):

@@ -9,12 +9,14 @@ from pathlib import Path
 from kachel.dialect.operations import native
 from kachel.dsl.expr import Apply, Const, Expr, Param, apply, cast, cond, const
 from kachel.dsl.module import Module, load_module
-from kachel.dsl.nodes import substitute
+from kachel.dsl.nodes import Node, substitute, transform
+from kachel.dsl.scalars import APPROXIMATE
 from kachel.dsl.types import Type
 from kachel.hardware import Isa
 
 IN_PRELUDE = frozenset({"exp", "log", "sin", "cos", "tanh", "erf"})
-_INLINED = {Type.F32: IN_PRELUDE | {"pow"}, Type.F64: {"exp", "log", "tanh"}}
+_IN_F64_ON_GPUS = frozenset({"exp", "log", "tanh"})
+"""For the others a GPU has NVIDIA's library, which needs no vectors."""
 
 
 def refined(node: Apply, isa: Isa) -> Expr | None:
@@ -28,11 +30,17 @@ def refined(node: Apply, isa: Isa) -> Expr | None:
         return _converted(value, node.type)
     if not node.type.is_float:
         return None
-    if op in _INLINED.get(node.type, ()):
+    if _is_inlined(op, node.type, isa):
         return _call(f"{op}_{node.type}", *node.args)
     if op in ("min", "max"):
         return _extreme(op, *node.args)
     return None
+
+
+def _is_inlined(op: str, type: Type, isa: Isa) -> bool:
+    if type is Type.F64 and isa.arch == "nvptx64":
+        return op in _IN_F64_ON_GPUS
+    return type in (Type.F32, Type.F64) and op in APPROXIMATE
 
 
 @cache
@@ -42,7 +50,12 @@ def _prelude() -> Module:
 
 @cache
 def _function(name: str, *arguments: Param) -> Expr:
-    return _prelude().function(name, *arguments)
+    def from_library(node: Node) -> Node | None:
+        if isinstance(node, Apply) and node.op in ("sin", "cos"):
+            return native(f"math.{node.op}", *node.args)
+        return None
+
+    return transform(_prelude().function(name, *arguments), from_library)
 
 
 def _call(name: str, *values: Expr) -> Expr:

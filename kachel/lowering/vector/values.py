@@ -132,7 +132,7 @@ class Values:
                 continue
             if isinstance(part, Check) or (isinstance(part, Load) and part.indices):
                 return False
-            if isinstance(part, Apply) and part.op in APPROXIMATE:
+            if isinstance(part, Apply) and part.op in APPROXIMATE | _LIBRARY_CALLS:
                 return False
             seen.add(part)
             stack += [child for child in part.children if isinstance(child, Expr)]
