@@ -12,7 +12,7 @@ from kachel.dialect.kernel import Generic, Load, address
 from kachel.dsl.expr import known
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Parallel
-from tests.language.harness import integers, normal
+from tests.language.harness import compiled, integers, normal
 from tests.lowering.support import TWO_CORES, after, statements
 
 SMALL_CACHES = replace(
@@ -67,3 +67,15 @@ def test_a_chain_of_stencils_keeps_its_rows_whole():
     op, x = gallery("edges"), normal(96, 128)
     assert op.plan(x).tiles["j"] == 124
     assert op.check(x) < 1e-5
+
+
+def test_a_strided_window_reads_no_far_rows_of_one_page_side_by_side():
+    source = """
+        op depthwise(x: f32[2 * H + 1, 2 * W + 1, C], w: f32[3, 3, C]) -> (y: f32[H, W, C]):
+            y[i, j, c] = sum(x[2 * i + r, 2 * j + s, c] * w[r, s, c] for r in 3, s in 3)
+    """
+    op, inputs = compiled(source, SMALL_CACHES), (normal(41, 57, 96), normal(3, 3, 96))
+    (generic,) = (g for g in statements(after("tile", op, *inputs), Generic) if g.serial)
+    steps = dict(zip((axis.label for axis in generic.axes), generic.schedule.steps, strict=True))
+    assert steps["j"] == 1
+    assert op.check(*inputs) < 1e-5

@@ -59,6 +59,13 @@ def crowding(access: Access, box: Extents) -> float:
     return max(1, rows / WAYS)
 
 
+def is_tangled(access: Access, box: Extents, hardware: Hardware) -> bool:
+    """Whether far rows that share a page are read side by side, which no prefetcher can follow."""
+    strides = (access.stride(axis) * access.buffer.type.bytes for axis, n in box.items() if n > 1)
+    line, is_far = hardware.levels[0].alignment, access.size > budget(hardware.levels[-1])
+    return is_far and any(line < stride < PAGE for stride in strides)
+
+
 def overlapped(compute: float, fetch: float) -> float:
     """The time for both at once: the shorter hides behind the longer, but never quite."""
     return math.hypot(compute, fetch) + 0.1 * fetch

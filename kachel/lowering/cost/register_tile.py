@@ -11,7 +11,7 @@ from kachel.dialect.kernel import Generic, Schedule
 from kachel.dsl.expr import Index
 from kachel.dsl.program import Role
 from kachel.hardware import Hardware
-from kachel.lowering.cost.machine import crowding, is_crowded
+from kachel.lowering.cost.machine import crowding, is_crowded, is_tangled
 from kachel.lowering.cost.operands import Access, Extents, Operand, span
 from kachel.lowering.cost.strands import is_streamed, slowing
 from kachel.lowering.cost.work import Part, Work
@@ -169,9 +169,12 @@ class _Body:
 
     def streaming(self, operand: Operand) -> float:
         """A factor on the bytes that an operand takes from beyond the nearest cache."""
+        is_once = self.serial and operand.axes.issuperset(self.part.generic.axes)
         if operand.has_window:
-            return 1 / 3
-        if not (self.serial and operand.axes.issuperset(self.part.generic.axes)):
+            strided = (a for c in operand.coordinates for a, step in c.items() if abs(step) > 1)
+            rows = {axis: self.counts.get(axis, 1) for axis in strided}
+            return 1 if is_once and is_tangled(operand.access, rows, self.hardware) else 1 / 3
+        if not is_once:
             return 1
         if self.tile.vector in self.serial and is_streamed(operand, self.work, self.hardware):
             return slowing(self.copies // self.counts[self.tile.vector])
