@@ -124,6 +124,10 @@ class Generic(Statement):
     def axes_of(self, *kinds: Kind) -> tuple[Index, ...]:
         return tuple(a for a, kind in zip(self.axes, self.kinds, strict=True) if kind in kinds)
 
+    def along(self, axes: tuple[Index, ...]) -> Generic:
+        """With some of its axes, in another order."""
+        return self.but(axes=axes, kinds=tuple(self.kinds[self.axes.index(a)] for a in axes))
+
     @cached_property
     def parallel(self) -> tuple[Index, ...]:
         return self.axes_of(Kind.PARALLEL)
@@ -131,6 +135,10 @@ class Generic(Statement):
     @cached_property
     def serial(self) -> tuple[Index, ...]:
         return self.axes_of(Kind.REDUCTION, Kind.ORDERED)
+
+
+Group = tuple[Generic, ...]
+"""A run of joined generics."""
 
 
 class Once(Statement):
@@ -219,7 +227,7 @@ def as_loops(body: Body) -> Iterator[Statement]:
             yield map_bodies(statement, as_loops)
 
 
-def groups(body: Body) -> Iterator[Statement | tuple[Generic, ...]]:
+def groups(body: Body) -> Iterator[Statement | Group]:
     """The statements of a block, with each run of joined generics as one item."""
     run: list[Generic] = []
     for statement in body:
@@ -234,7 +242,7 @@ def groups(body: Body) -> Iterator[Statement | tuple[Generic, ...]]:
         yield tuple(run)
 
 
-def join(members: Iterable[Generic]) -> tuple[Generic, ...]:
+def join(members: Iterable[Generic]) -> Group:
     return tuple(member.but(joined=bool(position)) for position, member in enumerate(members))
 
 

@@ -24,6 +24,7 @@ from kachel.dialect.kernel import (
 )
 from kachel.dialect.operations import DOTS, MEANINGS, native
 from kachel.dsl.expr import ZERO, Expr, Index, Param, apply, cast, cond, const, index, known
+from kachel.dsl.limits import SIZE
 from kachel.dsl.program import Body, Buffer, For, If, Parallel, Role, Statement
 from kachel.dsl.types import Type
 
@@ -158,7 +159,7 @@ class _Reader:
             case "func.call":
                 return Check(operands[0], known(operands[1]) or 0, tuple(operands[2:]))
             case "tile.size":
-                size = Param(facts["name"].value, Type.INDEX, (1, 2**56))
+                size = Param(facts["name"].value, Type.INDEX, (1, SIZE))
                 self.tiles.append(
                     TileSize(size, facts["align"].value, facts["pinned"].value or None)
                 )

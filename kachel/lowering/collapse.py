@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import permutations
 
 from kachel.dialect.access import affine
-from kachel.dialect.kernel import Generic, Kind, Load, Store, accesses, address
+from kachel.dialect.kernel import Generic, Group, Kind, Load, Store, accesses, address
 from kachel.dialect.operations import native
 from kachel.dsl.expr import ZERO, Apply, Expr, Index, apply, known
 from kachel.dsl.nodes import Node, find, rewrite, substitute
@@ -15,7 +15,7 @@ from kachel.dsl.types import Type
 _QUOTIENT, _REMAINDER = "arith.divsi", "arith.remsi"
 
 
-def collapse(group: tuple[Generic, ...], private: frozenset[Buffer]) -> tuple[Generic, ...]:
+def collapse(group: Group, private: frozenset[Buffer]) -> Group:
     """Long axes fill vectors and register tiles better. `private` buffers take any layout.
 
     Before:  y[i, j] = x[i, j]            for i in 56, j in 56
@@ -41,7 +41,7 @@ def collapse(group: tuple[Generic, ...], private: frozenset[Buffer]) -> tuple[Ge
     return group
 
 
-def _divisions(group: tuple[Generic, ...]) -> list[Apply]:
+def _divisions(group: Group) -> list[Apply]:
     """Those that are computed. In the subscripts of an array they cancel."""
 
     def blank(node: Node) -> Node | None:

@@ -52,7 +52,7 @@ def _block(body: Body, constant: frozenset[Buffer]) -> Body:
         elif (
             group
             and _suits(statement, group[-1], constant)
-            and not (_is_contraction(statement) and any(map(_is_contraction, group)))
+            and not (_needs_packing(statement) and any(map(_needs_packing, group)))
             and (member := _as_member(statement, group))
         ):
             group.append(member)
@@ -70,7 +70,7 @@ def _suits(producer: Generic, consumer: Generic, constant: frozenset[Buffer]) ->
     return not any(find(branch, For) for branch in find([producer, consumer], If))
 
 
-def _is_contraction(generic: Generic) -> bool:
+def _needs_packing(generic: Generic) -> bool:
     """Only one member of a group has its operands packed, so two of these stay apart."""
     factors = [e for e in find(generic.body, Load) if not e.names.isdisjoint(generic.serial)]
     reuses = [trips(a for a in generic.parallel if a not in e.names) for e in factors]
@@ -95,7 +95,8 @@ def _as_member(producer: Generic, group: list[Generic]) -> Generic | None:
     for own in accesses(producer.body):
         other = next((e for e in theirs if e.buffer is own.buffer and e.buffer in changed), None)
         if other and (renaming := _renaming(own, other, producer.parallel, axes)):
-            member = _reordered(substitute(producer, renaming), axes)
+            member = substitute(producer, renaming)
+            member = member.along(axes + member.serial)
             return member if _meet_pointwise(accesses(member.body), theirs, changed, axes) else None
     return None
 
@@ -109,12 +110,6 @@ def _renaming(
         pairs = zip(lefts, [axis for axis in axes if axis in right.names], strict=False)
         renaming |= {a: b for a, b in pairs if maximum(a.stop, 0) is maximum(b.stop, 0)}
     return renaming if len(set(renaming.values())) == len(axes) else None
-
-
-def _reordered(generic: Generic, parallel: tuple[Index, ...]) -> Generic:
-    axes = parallel + generic.serial
-    kinds = tuple(generic.kinds[generic.axes.index(axis)] for axis in axes)
-    return generic.but(axes=axes, kinds=kinds)
 
 
 def _meet_pointwise(

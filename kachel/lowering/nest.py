@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 
-from kachel.dialect.kernel import REGISTERS, Alloc, Generic, Kind, Load, join, loops, redirect
+from kachel.dialect.kernel import (
+    REGISTERS,
+    Alloc,
+    Generic,
+    Group,
+    Kind,
+    Load,
+    join,
+    loops,
+    redirect,
+)
 from kachel.dsl.expr import Expr, Index, index, maximum, minimum
 from kachel.dsl.nodes import Node, names_in, rewrite
 from kachel.dsl.program import Body, Buffer, If, Parallel
@@ -21,8 +31,6 @@ from kachel.lowering.packing import Range, covered, pack, restricted
 from kachel.lowering.prefetch import Prefetcher
 from kachel.lowering.prefetch_gathers import for_each_step, for_each_tile, in_loops
 from kachel.lowering.simplify import runs_once, simplified
-
-Members = tuple[Generic, ...]
 
 
 class Nest:
@@ -87,7 +95,7 @@ class Nest:
         tasks = tuple(self.tiles[axis] for axis in self.tiling.parallel if axis in self.tiles)
         return (Parallel(tasks, body),) if self.tiling.threaded and tasks else loops(tasks, body)
 
-    def segments(self, packed: Mapping[Operand, Load]) -> list[Members]:
+    def segments(self, packed: Mapping[Operand, Load]) -> list[Group]:
         """The members before, in and after the register tiles. They read the packed copies.
 
         The main part is split off if its sums do not last from start to end in their lanes.
@@ -106,9 +114,7 @@ class Nest:
             members[0] = members[0].but(body=(*early, *members[0].body))
         return [(), tuple(members), ()]
 
-    def shrink(
-        self, segments: list[Members], private: frozenset[Buffer]
-    ) -> tuple[Body, list[Members]]:
+    def shrink(self, segments: list[Group], private: frozenset[Buffer]) -> tuple[Body, list[Group]]:
         """Cut private buffers down to a task, or to registers if only register tiles use them."""
         axes = sorted(self.tiling.parallel, key=lambda axis: axis is self.registers.vector)
         shape = tuple(maximum(self.ranges[axis].length, 0) for axis in axes)
@@ -121,11 +127,11 @@ class Nest:
         moves = {old: (lambda _, new=new: Load(new, position)) for old, new in smaller.items()}
         return tuple(map(Alloc, smaller.values())), [redirect(each, moves) for each in segments]
 
-    def on_task(self, members: Members) -> Body:
+    def on_task(self, members: Group) -> Body:
         ranges = {axis: self.ranges[axis] for axis in self.work.parallel}
         return simplified(tuple(restricted(member, ranges) for member in join(members)))
 
-    def register_tiles(self, members: Members) -> Body:
+    def register_tiles(self, members: Group) -> Body:
         """Panels, strands and bands are only affine within a register tile, so need its loops."""
         registers, ranges, steps = self.registers, dict(self.ranges), []
         in_panels = any(has_panels(o, self.work, registers) for o in self.tiling.packing)
@@ -163,9 +169,7 @@ class Nest:
         if set(member.serial) != set(serial) or Kind.ORDERED in member.kinds:
             serial = member.serial
         order = parallel + serial if accumulates_in_place(member) else serial + parallel
-        ordered = member.but(
-            axes=order, kinds=tuple(member.kinds[member.axes.index(a)] for a in order)
-        )
+        ordered = member.along(order)
         return ordered.but(schedule=self.registers.schedule(ordered))
 
 

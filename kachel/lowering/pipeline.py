@@ -18,6 +18,7 @@ from kachel.dsl.nodes import deep_recursion, find
 from kachel.dsl.program import Buffer
 from kachel.hardware import Gpu, Hardware
 from kachel.hardware.tuned import Tuned
+from kachel.lowering.accumulators import share_accumulators
 from kachel.lowering.choices import Choices
 from kachel.lowering.fills import drop_dead_fills
 from kachel.lowering.frame import Memory
@@ -39,13 +40,13 @@ from kachel.lowering.once import constant_buffers, run_once
 from kachel.lowering.origins import with_origins
 from kachel.lowering.owners import share_by_owner
 from kachel.lowering.pairs import pair_products
-from kachel.lowering.parallel_loops import share_accumulators, vectorise_scalar_loops
 from kachel.lowering.placement import Arena, lay_out, place_buffers
 from kachel.lowering.plan import Plan
 from kachel.lowering.refusals import check_levels, require_memory
 from kachel.lowering.report.caches import plan_for_caches
 from kachel.lowering.report.gpus import plan_for_gpu
 from kachel.lowering.report.scratchpads import plan_for_scratchpads
+from kachel.lowering.scalar_loops import vectorise_scalar_loops
 from kachel.lowering.simplify import simplify
 from kachel.lowering.staging.by_use import place_by_use
 from kachel.lowering.staging.cube_shapes import shape_for_cube
@@ -58,8 +59,6 @@ from kachel.lowering.to_llvm import to_llvm
 from kachel.lowering.vector.flatten import flatten
 from kachel.lowering.vector.unroll import unroll
 from kachel.lowering.vector.vectorise import vectorise
-
-STAGES = ("tile", "linalg", "vector", "llvm")
 
 Passes = Iterator[tuple[str, Callable[[Kernel], Kernel]]]
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 
 from kachel.dialect.access import determined
-from kachel.dialect.kernel import Alloc, Generic, Load, Store, accesses, groups
+from kachel.dialect.kernel import Alloc, Group, Load, Store, accesses, groups
 from kachel.dsl.nodes import find, names_in
 from kachel.dsl.program import Body, Buffer
 
 
-def private_buffers(body: Body) -> dict[tuple[Generic, ...], frozenset[Buffer]]:
+def private_buffers(body: Body) -> dict[Group, frozenset[Buffer]]:
     """For each group of a block, the buffers of which each point uses one element, its own.
 
     Such a buffer can shrink to a tile, or to a register.
@@ -29,7 +29,7 @@ def private_buffers(body: Body) -> dict[tuple[Generic, ...], frozenset[Buffer]]:
     }
 
 
-def _is_pointwise(buffer: Buffer, group: tuple[Generic, ...]) -> bool:
+def _is_pointwise(buffer: Buffer, group: Group) -> bool:
     members = [member for member in group if buffer in member.names]
     elements = [e for e in accesses([member.body for member in members]) if e.buffer is buffer]
     axes = group[0].parallel

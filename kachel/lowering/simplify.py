@@ -40,8 +40,6 @@ def _statement(statement: Statement) -> Iterator[Statement]:
         case Parallel():
             yield statement.but(indices=kept, body=simplified(substitute(statement.body, single)))
         case Generic():
-            kinds = tuple(statement.kinds[indices.index(index)] for index in kept)
-            body = simplified(substitute(statement.body, single))
-            yield statement.but(axes=kept, kinds=kinds, body=body)
+            yield statement.along(kept).but(body=simplified(substitute(statement.body, single)))
         case _:
             yield map_bodies(statement, simplified)

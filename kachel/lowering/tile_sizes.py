@@ -157,7 +157,7 @@ def _solve_for_caches(
 ) -> dict[Param, int]:
     loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
     model = LoopModel((nest,), {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}, hardware)
-    whole = {**sizes, **{tile.param: 2**40 for tile in free}}
+    whole = {**sizes, **{tile.param: WHOLE for tile in free}}
     options = {tile.param: model.sizes_for(tile, loops[tile.param], whole) for tile in free}
 
     def cost(choice: Mapping[Param, int]) -> float:

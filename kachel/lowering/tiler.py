@@ -9,7 +9,7 @@ from itertools import count
 from kachel.dialect.kernel import (
     Alloc,
     Check,
-    Generic,
+    Group,
     Kernel,
     Load,
     groups,
@@ -117,9 +117,7 @@ class _Tiler:
         self.result.cycles = before + total
         return loops(indices, result.body) if isinstance(result, Parallel) else (result,)
 
-    def group(
-        self, members: tuple[Generic, ...], private: frozenset[Buffer], place: _Place
-    ) -> Body:
+    def group(self, members: Group, private: frozenset[Buffer], place: _Place) -> Body:
         work = describe(collapse(members, private), private, {})
         movable = [operand for operand in work.main.operands if _may_go_ahead(operand, work, place)]
         shares = {operand: self.share(operand, place) for operand in movable}

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from kachel.dialect.kernel import Alloc, Generic, TileSize, bodies, groups, indices_of, walk
+from kachel.dialect.kernel import Alloc, Group, TileSize, bodies, groups, indices_of, walk
 from kachel.dsl.expr import Index
 from kachel.dsl.program import Body, Buffer, Parallel, Statement
 from kachel.hardware import Hardware
@@ -31,7 +31,7 @@ _STATEMENT_CYCLES = 30
 
 
 @dataclass(frozen=True)
-class _Group:
+class _Planned:
     work: Work
     registers: RegisterTile
 
@@ -41,7 +41,7 @@ class LoopModel:
 
     def __init__(self, body: Body, guess: Sizes, hardware: Hardware) -> None:
         self.body, self.hardware = body, hardware
-        self.groups: dict[tuple[Generic, ...], _Group] = {}
+        self.groups: dict[Group, _Planned] = {}
         self.known: dict[object, tuple[float, int]] = {}
         self.private: set[Buffer] = set()
         blocks = [body, *(inner for s, _ in walk(body) for inner in bodies(s))]
@@ -50,7 +50,7 @@ class LoopModel:
                 self.private |= private
                 if not all(member.names.isdisjoint(guess) for member in group):
                     work = describe(group, private, guess)
-                    self.groups[group] = _Group(work, best_tiles(work, hardware)[0][1])
+                    self.groups[group] = _Planned(work, best_tiles(work, hardware)[0][1])
         inner = (s for s, around in walk(body) if around and isinstance(s, Alloc))
         self.local = {alloc.buffer for alloc in inner} - self.private
         self.revisited = list(_revisited(self.groups.values(), self.local))
@@ -98,7 +98,7 @@ class LoopModel:
         total = each * (0.75 * whole_trips(indices, sizes) + 0.25 * count)
         return makespan(count, each, total, cores) if shares else total
 
-    def group(self, members: tuple[Generic, ...], sizes: Sizes, rate: float) -> float:
+    def group(self, members: Group, sizes: Sizes, rate: float) -> float:
         if members not in self.groups:
             return _STATEMENT_CYCLES
         work, registers = self.groups[members].work, self.groups[members].registers
@@ -130,7 +130,7 @@ def _extents(work: Work, sizes: Sizes) -> Extents:
     return {axis: max(1, typical(axis.stop, sizes)) for axis in work.extents}
 
 
-def _revisited(every: Iterable[_Group], local: set[Buffer]) -> Iterator[tuple[Work, Access]]:
+def _revisited(every: Iterable[_Planned], local: set[Buffer]) -> Iterator[tuple[Work, Access]]:
     """An access to each outer array that several groups stream over, and so should stay near."""
     visits: Counter[Buffer] = Counter()
     for work in (group.work for group in every):

@@ -6,7 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from kachel.dialect.kernel import Alloc, Generic, Kind, Load, Store, always_evaluated, walk, written
+from kachel.dialect.kernel import (
+    Alloc,
+    Generic,
+    Group,
+    Kind,
+    Load,
+    Store,
+    always_evaluated,
+    walk,
+    written,
+)
 from kachel.dsl.expr import Apply, Cond, Expr, Index, const
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Buffer, For, If
@@ -120,7 +130,7 @@ class Work:
         return True
 
 
-def describe(group: tuple[Generic, ...], private: frozenset[Buffer], sizes: Sizes) -> Work:
+def describe(group: Group, private: frozenset[Buffer], sizes: Sizes) -> Work:
     """`private` buffers only pass values between the members, and cost nothing."""
 
     def effort(part: Part) -> int:

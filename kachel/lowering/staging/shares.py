@@ -9,10 +9,11 @@ from kachel.dsl.expr import ONE, Expr, Index, Param, ceil_div, index, maximum, p
 from kachel.dsl.nodes import Node, find, rewrite, substitute
 from kachel.dsl.program import Body, Buffer, Parallel, Statement
 from kachel.hardware import Hardware, Holds
+from kachel.lowering.accumulators import share_accumulators
 from kachel.lowering.estimate import typical
 from kachel.lowering.extents import WHOLE
 from kachel.lowering.fuse import fuse
-from kachel.lowering.parallel_loops import share_accumulators, vectorise_scalar_loops
+from kachel.lowering.scalar_loops import vectorise_scalar_loops
 from kachel.lowering.simplify import simplify
 from kachel.lowering.staging.forms import holds
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from kachel.dialect.kernel import Alloc, Check, Kernel, Load, Store, TileSize, loops, pointwise
 from kachel.dsl.expr import ONE, ZERO, Expr, Index, Param, all_of, apply, maximum
+from kachel.dsl.limits import SIZE
 from kachel.dsl.nodes import Node, find, rewrite
 from kachel.dsl.program import Body, Buffer, If, Parallel, Statement
 from kachel.dsl.types import Type
@@ -53,7 +54,7 @@ class Site:
 
     def tile(self, axis: Index, align: int = 1, label: str = "") -> Index:
         """The variable of a loop over tiles, whose size is solved like the program's own."""
-        size = Param(self.fresh(label or axis.label), Type.INDEX, (1, 2**56))
+        size = Param(self.fresh(label or axis.label), Type.INDEX, (1, SIZE))
         self.tiles.append(TileSize(size, align, None))
         self.smallest[size] = align
         return Index(f"{size.name}.tile", axis.stop, size)

@@ -73,5 +73,4 @@ def _scheduled(generic: Generic) -> Generic:
     axes = parallel + generic.serial if accumulates_in_place(generic) else generic.serial + parallel
     lanes = max(2, min(_LANES, 1 << (vector.stop.interval[1] - 1).bit_length()))
     steps = tuple(lanes if axis is vector else 1 for axis in axes)
-    kinds = tuple(generic.kinds[generic.axes.index(axis)] for axis in axes)
-    return generic.but(axes=axes, kinds=kinds, schedule=Schedule(steps, axes.index(vector), lanes))
+    return generic.along(axes).but(schedule=Schedule(steps, axes.index(vector), lanes))

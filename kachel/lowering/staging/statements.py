@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from kachel.dialect.kernel import Alloc, Generic, Kernel, groups, map_bodies
+from kachel.dialect.kernel import Alloc, Group, Kernel, groups, map_bodies
 from kachel.dsl.nodes import names_in
 from kachel.dsl.program import Body, Buffer, Statement
 from kachel.hardware import Hardware, Holds
@@ -50,9 +50,7 @@ def stage_statements(
     return replace(kernel, body=body, tiles=tuple(site.tiles)), site.notes
 
 
-def _group(
-    group: tuple[Generic, ...], private: frozenset[Buffer], site: Site, *, on_core: bool
-) -> Body:
+def _group(group: Group, private: frozenset[Buffer], site: Site, *, on_core: bool) -> Body:
     is_tied = any(isinstance(name, Buffer) and site.holds(name) for name in names_in(group))
     spread = not (on_core or is_tied)
     if products := [product for member in group if (product := contraction_in(member, site))]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 
-from kachel.dialect.kernel import Generic, accesses, address
+from kachel.dialect.kernel import Group, accesses, address
 from kachel.dsl import bounds
 from kachel.dsl.expr import (
     ONE,
@@ -66,7 +66,7 @@ def cover(
     return body
 
 
-def head_of(members: tuple[Generic, ...], axis: Index, lanes: int) -> int:
+def head_of(members: Group, axis: Index, lanes: int) -> int:
     """How many points to do first, so that most accesses of a stencil straddle no cache line."""
     is_long = (known(axis.stop) or 0) >= _VECTORS_WORTH_A_HEAD * lanes
     if not is_long or any(member.serial for member in members):

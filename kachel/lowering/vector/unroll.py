@@ -13,6 +13,7 @@ from kachel.dialect.kernel import (
     Alloc,
     Check,
     Generic,
+    Group,
     Kernel,
     Kind,
     Load,
@@ -51,7 +52,7 @@ def unroll(kernel: Kernel) -> Kernel:
         for item in groups(body):
             if isinstance(item, tuple):
                 yield Origin(item[0].line)
-                yield from _Group(item, lambda label: f"{label}.u{next(numbers)}").loops()
+                yield from _Unroller(item, lambda label: f"{label}.u{next(numbers)}").loops()
             elif not (isinstance(item, Alloc) and item.buffer.level == REGISTERS):
                 yield map_bodies(item, block)
 
@@ -73,8 +74,8 @@ class _Point:
 Points = list[_Point]
 
 
-class _Group:
-    def __init__(self, members: tuple[Generic, ...], fresh: Callable[[str], str]) -> None:
+class _Unroller:
+    def __init__(self, members: Group, fresh: Callable[[str], str]) -> None:
         self.fresh = fresh
         # A pass may have copied a body, and each copy of a scalar has its own number of lanes.
         scalars = [alloc.buffer for alloc in find(members, Alloc) if not alloc.buffer.shape]

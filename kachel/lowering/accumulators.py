@@ -1,10 +1,9 @@
-"""Passes over `parallel` loops: sharing accumulators out, and making statements of scalar loops."""
+"""Share long reductions among the cores."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kachel.dialect.access import affine
 from kachel.dialect.kernel import (
     Alloc,
     Generic,
@@ -12,13 +11,10 @@ from kachel.dialect.kernel import (
     Kind,
     Load,
     Store,
-    address,
-    as_loops,
     map_bodies,
     pointwise,
     redirect,
     update_of,
-    walk,
 )
 from kachel.dsl.expr import ONE, Apply, Expr, Index, ceil_div, identity_of, maximum
 from kachel.dsl.nodes import Node, find, rewrite, substitute
@@ -27,7 +23,6 @@ from kachel.hardware import Hardware
 from kachel.lowering.estimate import operations, size_of, trips, typical
 
 _OPERATIONS_WORTH_SHARING = 1 << 18
-_LONG_REDUCTION = 16
 
 
 def share_accumulators(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -103,47 +98,3 @@ def _shared(loop: Parallel, cores: int) -> Iterator[Statement]:
     accumulated = tuple((parts[buffer], op) for buffer, op in loop.accumulated)
     yield Parallel((share,), (*fills, Parallel(indices, redirect(body, moves), accumulated)))
     yield from merges
-
-
-def vectorise_scalar_loops(kernel: Kernel) -> Kernel:
-    """Make one statement of a `parallel` loop over scalars, so that it runs along the lanes."""
-
-    def block(body: Body) -> Iterator[Statement]:
-        for statement in body:
-            if isinstance(statement, Parallel) and _is_scalar(statement):
-                kind = Kind.REDUCTION if statement.accumulated else Kind.PARALLEL
-                kinds = (kind,) * len(statement.indices)
-                yield Generic(
-                    statement.indices, kinds, tuple(as_loops(statement.body)), statement.line
-                )
-            else:
-                yield map_bodies(statement, block)
-
-    return kernel.with_body(block(kernel.body))
-
-
-def _is_scalar(loop: Parallel) -> bool:
-    def is_scalar(statement: Statement) -> bool:
-        match statement:
-            case Alloc(buffer):
-                return not buffer.shape
-            case Parallel():
-                return False
-            case Generic():
-                return not statement.parallel and not _streams(statement, loop.indices)
-        return True
-
-    return all(index.step is ONE for index in loop.indices) and all(
-        is_scalar(statement) for statement, _ in walk(loop.body)
-    )
-
-
-def _streams(reduction: Generic, outer: tuple[Index, ...]) -> bool:
-    """Whether a reduction reads long rows, and other rows in each iteration of the loop."""
-    offsets = [address(element) for element in find(reduction.body, Load)]
-    moving = [offset for offset in offsets if outer[-1] in offset.names]
-    return any(
-        typical(axis.stop) >= _LONG_REDUCTION and affine(offset, [axis]).step(axis) == 1
-        for axis in reduction.axes_of(Kind.REDUCTION)
-        for offset in moving
-    )
