@@ -14,7 +14,7 @@ from kachel.dsl.scalars import APPROXIMATE
 from kachel.dsl.types import Type
 from kachel.hardware import Isa
 
-IN_PRELUDE = frozenset({"exp", "log", "sin", "cos", "tanh", "erf"})
+IN_PRELUDE = APPROXIMATE - {"pow"}
 _IN_F64_ON_GPUS = frozenset({"exp", "log", "tanh"})
 """For the others a GPU has NVIDIA's library, which needs no vectors."""
 
