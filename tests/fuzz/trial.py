@@ -4,6 +4,7 @@ import random
 import re
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from tests.fuzz.programs import random_program
 from tests.language.harness import dirty_workspace, fenced
 
 FAULTS = (IndexError, ZeroDivisionError)
+STAND_INS = (-99, -1, 0, 1, 2, 99)
 
 
 def laid_out(array, chooser, plain):
@@ -97,11 +99,15 @@ class Trial:
         _compare(op, outs, expected)
 
     def expect_fault(self, op, arguments):
+        """A read need not raise if nothing uses it, and then no value in its place may show."""
         try:
-            op(**arguments)
+            results = _tuple(op(**arguments))
         except FAULTS:
             return
-        raise AssertionError("only the reference raises")
+        arguments = self.arrays | self.program.attributes
+        for value in STAND_INS:
+            expected = _reference_with_stand_in(self.program.source, arguments, value)
+            _compare(op, map(np.asarray, results), map(np.asarray, expected))
 
     def expect(self, op, arguments, expected):
         names = op.definition.output_names
@@ -115,6 +121,21 @@ class Trial:
                 out[...] = 55
             op(**arguments, out=outs if len(outs) > 1 else outs[0])
             _compare(op, outs, expected)
+
+
+def _reference_with_stand_in(source, arguments, value):
+    """With `?? value` after each read that raises. A store that raises cannot take it."""
+    while True:
+        try:
+            return _tuple(kachel.compile(source).reference(**arguments))
+        except IndexError as error:
+            line, column = map(int, re.match(r"<source>:(\d+):(\d+):", str(error)).groups())
+        start = sum(map(len, source.splitlines(keepends=True)[: line - 1])) + column - 1
+        opening = source.index("[", start)
+        depths = accumulate((c == "[") - (c == "]") for c in source[opening:])
+        stop = opening + list(depths).index(0) + 1
+        default = f"{source[start:opening]}.dtype({value})"
+        source = f"{source[:start]}({source[start:stop]} ?? {default}){source[stop:]}"
 
 
 def _compare(op, outs, expected):
