@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kachel.dialect.kernel import (
@@ -39,6 +39,7 @@ class Part:
     """Instructions at each point, apart from those of the operands."""
     repeats: int
     """How often the busiest loop within the body runs. 1 if there is none."""
+    _shares: dict[tuple[Index, int], float] = field(default_factory=dict, init=False)
 
     @cached_property
     def read(self) -> frozenset[Load]:
@@ -47,9 +48,11 @@ class Part:
 
     def fresh_share(self, axis: Index, rows: int) -> float:
         """Of the loads of so many rows along an axis, those that no other row makes too."""
-        moving = [element for element in self.read if axis in element.names]
-        every = {substitute(e, {axis: axis + row}) for e in moving for row in range(rows)}
-        return len(every) / (rows * len(moving)) if moving else 1
+        if (axis, rows) not in self._shares:
+            moving = [element for element in self.read if axis in element.names]
+            every = {substitute(e, {axis: axis + row}) for e in moving for row in range(rows)}
+            self._shares[axis, rows] = len(every) / (rows * len(moving)) if moving else 1
+        return self._shares[axis, rows]
 
 
 @dataclass(frozen=True, eq=False)
