@@ -25,8 +25,9 @@ from kachel.dsl.program import Body, Buffer, Parallel, Statement
 from kachel.dsl.types import Type
 from kachel.hardware import Hardware
 from kachel.lowering.cost.machine import budget, home_level
-from kachel.lowering.estimate import size_of, trips
+from kachel.lowering.estimate import operations, size_of, trips
 from kachel.lowering.fuse import accumulates_in_place
+from kachel.lowering.gpu.contractions import as_contraction
 from kachel.lowering.once import constant_buffers
 from kachel.lowering.packing import Range, restricted
 
@@ -94,15 +95,7 @@ class _Run:
         columns = list({c[-1]: c for c in longer if _are_rows(c, members)}.values())
         if not columns or len({column[0] for column in columns}) < len(columns):
             return False
-        rows = trips(column[-1] for column in columns)
-        fixed = [
-            element.buffer
-            for at, each in enumerate(members)
-            for element in accesses(each)
-            if element.names.isdisjoint(column[at] for column in columns)
-        ]
-        is_reused = any(size_of(buffer) > budget(home_level(hardware)) for buffer in fixed)
-        if rows < hardware.cores * (_ROWS_A_CORE_TO_REUSE if is_reused else _ROWS_A_CORE):
+        if not (_pays_on_gpu if hardware.gpu else _pays)(members, columns, hardware):
             return False
         self.groups, self.columns = members, columns
         return True
@@ -132,6 +125,35 @@ class _Run:
         ]
         outer = (alloc for alloc in allocs if alloc.buffer not in moves)
         return (*outer, Parallel(tuple(loops), (*inner, *body), line=members[0][0].line))
+
+
+def _pays(members: list[Group], columns: list[Column], hardware: Hardware) -> bool:
+    rows = trips(column[-1] for column in columns)
+    fixed = [
+        element.buffer
+        for at, each in enumerate(members)
+        for element in accesses(each)
+        if element.names.isdisjoint(column[at] for column in columns)
+    ]
+    is_reused = any(size_of(buffer) > budget(home_level(hardware)) for buffer in fixed)
+    return rows >= hardware.cores * (_ROWS_A_CORE_TO_REUSE if is_reused else _ROWS_A_CORE)
+
+
+def _pays_on_gpu(members: list[Group], columns: list[Column], hardware: Hardware) -> bool:
+    """A block needs rows that are whole in memory, and a contraction needs tiles of its own."""
+    gpu, rows = hardware.gpu, trips(column[-1] for column in columns)
+    assert gpu
+    for at, group in enumerate(members):
+        own, found = {column[at] for column in columns}, as_contraction(group, frozenset(), gpu)
+        others = {axis for member in group for axis in member.axes} - own
+        is_across = any(
+            e.indices and e.indices[-1] in own and not e.names.isdisjoint(others)
+            for e in accesses(group)
+        )
+        if is_across or (found and found.shape(hardware, True, {})):
+            return False
+    each = operations(member for group in members for member in group) / rows
+    return rows >= hardware.cores or each < gpu.launch * gpu.warp
 
 
 def new_tile(axis: Index, tiles: list[TileSize]) -> Index:

@@ -31,6 +31,7 @@ from kachel.lowering.gpu.grids import launches_in, steps_of
 from kachel.lowering.gpu.kernels import write_kernels
 from kachel.lowering.gpu.launches import cut_into_launches
 from kachel.lowering.gpu.manifest import manifest_of
+from kachel.lowering.gpu.merging import merge_launches
 from kachel.lowering.gpu.placement import place_on_gpu
 from kachel.lowering.gpu.scalar_loops import thread_scalar_loops
 from kachel.lowering.gpu.sorting import sort_updates
@@ -133,9 +134,10 @@ class Lowering:
         yield "solve-tile-sizes", self._solve
         yield "share-accumulators", lambda kernel: share_accumulators(kernel, hardware)
         yield "simplify-and-fuse", lambda kernel: fuse(simplify(kernel))
-        yield "sort-updates", lambda kernel: sort_updates(kernel, gpu, hardware.cores)
+        yield "sort-updates", lambda kernel: sort_updates(kernel, gpu)
         yield "cut-into-launches", lambda kernel: cut_into_launches(kernel, Model(gpu, hardware))
-        yield "tile", lambda kernel: tile_for_gpu(kernel, gpu, hardware.cores, self._mapped)
+        yield "tile", lambda kernel: tile_for_gpu(kernel, gpu, hardware, self._mapped)
+        yield "merge-launches", lambda kernel: merge_launches(kernel, gpu, hardware.cores)
         # Last, as tiling adds buffers of its own.
         yield (
             "place-buffers",

@@ -15,7 +15,7 @@ from kachel.ops.entry import Invocation
 from kachel.ops.sources import library_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
-from kachel.runtime.tensors import replayable
+from kachel.runtime.tensors import is_gpu, replayable
 
 
 @replayable
@@ -128,7 +128,8 @@ class _Call:
         )
 
     def _with(self, name: str, last: Array) -> Invocation:
-        op = library_op("deform.tile", name, self.layer.hardware)
+        hardware = self.layer.hardware
+        op = library_op("deform_whole.tile" if is_gpu(hardware) else "deform.tile", name, hardware)
         return op, (*self.operands, last), self.attributes
 
 

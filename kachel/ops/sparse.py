@@ -14,7 +14,7 @@ from kachel.ops.rulebook import BLOCK, Rulebook
 from kachel.ops.sources import hardware_key, library_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
-from kachel.runtime.tensors import replayable
+from kachel.runtime.tensors import is_gpu, replayable
 
 
 @replayable
@@ -50,7 +50,8 @@ def forward(
     if bias is None:
         bias = np.zeros(outputs, features.dtype)
     bias = _like("bias", bias, outputs, "the output channels of weight", matrices.dtype)
-    op = library_op("sparse.tile", "sparse_conv", hardware_key(hardware))
+    key = hardware_key(hardware)
+    op = library_op("sparse.tile", "sparse_conv_by_pairs" if is_gpu(key) else "sparse_conv", key)
     return op, (features, matrices, bias, *rules.groups), {"M": rules.num_outputs, "block": BLOCK}
 
 
@@ -60,8 +61,10 @@ def weight_gradient(
     features, matrices = _operands(features, weight, rules)
     shape = (rules.num_outputs, matrices.shape[2])
     grad_out = _like("grad_out", grad_out, shape, "the result", matrices.dtype)
-    op = library_op("sparse.tile", "sparse_weight_grad", hardware_key(hardware))
-    return op, (features, grad_out, *rules.groups), {"K": len(matrices), "block": BLOCK}
+    key = hardware_key(hardware)
+    attributes = {"K": len(matrices), "block": BLOCK, "shares": 96 if is_gpu(key) else 16}
+    op = library_op("sparse.tile", "sparse_weight_grad", key)
+    return op, (features, grad_out, *rules.groups), attributes
 
 
 def _run(invocation: Invocation) -> Array:

@@ -151,14 +151,14 @@ class Views:
     def _on_gpu(self, value: Any) -> Any:
         from kachel.runtime.gpu.arrays import on_device
 
-        if not _is_gpu(self._hardware):
+        if not is_gpu(self._hardware):
             raise TypeError('it is on a GPU; move it to the CPU, or give hardware="h100"')
         self.saw_gpu = True
         return on_device(value)
 
 
 @lru_cache(maxsize=64)
-def _is_gpu(hardware: Any) -> bool:
+def is_gpu(hardware: Any) -> bool:
     return descriptions.load(hardware or "host").gpu is not None
 
 

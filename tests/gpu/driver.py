@@ -38,8 +38,10 @@ class Driver(Simulator):
         self.sources = {}
         """The `vector` stage of each text of PTX."""
         self.memory, self.owned, self.contexts = {}, set(), []
+        self.watched = set()
+        """The records of faults, which are kept for later calls."""
         self.modules, self.functions, self.queues = [], [], defaultdict(list)
-        self.calls, self.streams = [], set()
+        self.calls, self.streams, self.events = [], set(), []
 
     def adopt(self, array):
         """Make the memory of a dense array the GPU's, as another library's allocator would."""
@@ -93,7 +95,12 @@ class Driver(Simulator):
         allocation = Allocation(size)
         self.memory[address := allocation.data.ctypes.data] = allocation
         self.owned.add(address)
+        self.newest = address
         return OK, driver.CUdeviceptr(address)
+
+    def cuMemAllocHost(self, size):
+        self.watched.add(self.newest)
+        return OK, self.adopt(np.ones(size, np.uint8)).ctypes.data
 
     def cuMemFree(self, address):
         assert not self.queues, "the memory may still be in use"
@@ -108,10 +115,24 @@ class Driver(Simulator):
         return self.later(stream, lambda: self.download(source, host_bytes(target, size)))
 
     def cuMemsetD8Async(self, target, byte, size, stream):
-        return self.later(stream, lambda: self.fill(target, byte, size))
+        return self.later(stream, lambda: self._at(target, size).set(byte))
 
     def cuStreamSynchronize(self, stream):
         self.wait(stream)
+        return (OK,)
+
+    def cuEventCreate(self, flags):
+        self.events.append(None)
+        return OK, driver.CUevent(len(self.events))
+
+    def cuEventRecord(self, event, stream):
+        self.events[int(event) - 1] = int(stream), lambda: None
+        return self.later(stream, self.events[int(event) - 1][1])
+
+    def cuEventSynchronize(self, event):
+        stream, mark = self.events[int(event) - 1]
+        while mark in self.queues.get(stream, ()):
+            self.queues[stream].pop(0)()
         return (OK,)
 
     def cuModuleLoadData(self, image):
@@ -169,8 +190,9 @@ def _arguments(steps):
 
 
 def _forget():
-    for function in (loader._driver, loader._context, loader._module, loader._function):
-        function.cache_clear()
+    for function in vars(loader).values():
+        if hasattr(function, "cache_clear"):
+            function.cache_clear()
     replay.replays.clear()
 
 
@@ -194,5 +216,5 @@ def mocked():
         stack.callback(_forget)
         _forget()
         yield mock
+        assert mock.owned == mock.watched
     assert not mock.contexts
-    assert not mock.owned

@@ -53,7 +53,8 @@ def run(steps, shared_bytes=32):
     code = text.replace("SPACE", "#gpu.address_space<workgroup>")
     step = {"kernel": "k", "threads": 4, "shared_bytes": shared_bytes, "arguments": ["y"]}
     device, y = Simulator(), np.empty(8, np.int64)
-    device.launch(code, step, 2, [address := device.allocate(y.nbytes)])
+    (address,) = device.allocate_each([y.nbytes])
+    device.launch(code, step, 2, [address])
     device.download(address, y.view(np.uint8))
     return y.tolist()
 
@@ -99,7 +100,7 @@ def test_each_barrier_of_a_contraction_is_needed_and_is_missed():
     assert len(barriers) == 2
     for barrier in barriers:
         device = Simulator()
-        addresses = [device.allocate(size) for size in (*(x.nbytes for x in arrays), 20 * 17 * 4)]
+        addresses = device.allocate_each([*(x.nbytes for x in arrays), 20 * 17 * 4])
         for address, array in zip(addresses, arrays, strict=False):
             device.upload(address, array.reshape(-1).view(np.uint8))
         without = kernels.code[: barrier.start()] + kernels.code[barrier.end() :]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kachel.dialect.kernel import accesses
-from kachel.dsl.expr import Expr, Index, maximum, product
+from kachel.dsl.expr import Expr, Index, digits, maximum, product
 from kachel.lowering.cost.operands import Access
 
 
@@ -15,14 +15,10 @@ def points_of(axes: Iterable[Index]) -> Expr:
     return product(maximum(axis.count, 0) for axis in axes)
 
 
-def digits(number: Expr, axes: Sequence[Index]) -> dict[Index, Expr]:
+def values_at(number: Expr, axes: Sequence[Index]) -> dict[Index, Expr]:
     """The value of each axis at the point with this number. The last axis moves fastest."""
-    values = {}
-    for axis in reversed(axes):
-        base = maximum(axis.count, 1)
-        values[axis] = (number if axis is axes[0] else number % base) * axis.step
-        number //= base
-    return values
+    places = digits(number, [maximum(axis.count, 1) for axis in axes])
+    return {axis: place * axis.step for axis, place in zip(axes, places, strict=False)}
 
 
 def movements(tree: Any, axes: Sequence[Index]) -> list[Access]:

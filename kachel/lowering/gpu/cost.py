@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Set
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from kachel.lowering.estimate import Sizes, loop_indices, operations, trips
 from kachel.lowering.gpu.axes import movements
 from kachel.lowering.gpu.contractions import Contraction, Group, as_contraction
 from kachel.lowering.gpu.formulas import is_formula
+from kachel.lowering.gpu.layouts import MOST_COPIES
 from kachel.lowering.private import private_buffers
 from kachel.lowering.scratchpads import bytes_at
 
@@ -93,7 +95,7 @@ class Model:
                     shares = min(self.hardware.cores, max(trips([i], sizes) for i in indices))
                     total += self.launch(shares, inner, sizes, -(-trips(indices, sizes) // shares))
                 case If(_, then, otherwise):
-                    total += self.grid(then + otherwise, sizes, host)
+                    total += self.gpu.launch + self.grid(then + otherwise, sizes, host)
                 case For(index, inner, None) if is_formula(index.stop, host):
                     launches = trips([index], sizes) * self.grid(inner, sizes, (*host, index))
                     total += min(launches, self.launch(1, (item,), sizes))
@@ -143,20 +145,21 @@ class Model:
             self.groups[group] = _Facts(found, work, movements(group, axes))
         contraction, work, moving = self.groups[group]
         extents = {axis: trips([axis], sizes) for axis in axes}
-        runs = [access.runs(extents) for access in moving if access.buffer not in near]
-        moved = sum(count * max(gpu.transaction, length) for count, length in runs)
+        touched: Counter[Buffer] = Counter()
+        for access in moving:
+            count, length = access.runs(extents)
+            touched[access.buffer] += count * max(gpu.transaction, length)
+        moved = sum(min(size, bytes_at(b, sizes)) for b, size in touched.items() if b not in near)
         warps = gpu.block // gpu.warp
-        if contraction and (shape := contraction.shape(gpu, cores, sizes)):
-            waiting = (shape.waits + 1) * gpu.latency
-            return shape.tiles, Cost(warps * shape.instructions, moved / shape.tiles, waiting)
+        if contraction and (shape := contraction.shape(self.hardware, cores > 1, sizes)):
+            return cores, Cost(shape.cycles * self.hardware.vector.fma_units, moved / cores, 0)
         points = trips(group[0].parallel, sizes)
         tiles, spare = -(-points // gpu.block), max(1, gpu.block // points)
+        latency = gpu.latency / min(MOST_COPIES, -(-tiles // cores))
         instructions = steps = 0.0
         for member, each in zip(group, work, strict=True):
             lanes = spare if Kind.REDUCTION in member.kinds else 1
-            length = max(1, trips(member.serial, sizes) / lanes)
-            instructions += min(warps, -(-points * lanes // gpu.warp)) * length * each
-            steps += length - 1
-        return tiles, Cost(
-            instructions, moved / tiles, gpu.latency * (1 + steps / _OVERLAPPED_LOADS)
-        )
+            terms = max(1, trips(member.serial, sizes) / lanes)
+            instructions += min(warps, -(-points * lanes // gpu.warp)) * terms * each
+            steps += terms - 1
+        return tiles, Cost(instructions, moved / tiles, latency * (1 + steps / _OVERLAPPED_LOADS))

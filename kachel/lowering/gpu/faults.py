@@ -4,6 +4,10 @@ A call has one record, of eight words that start with every bit set. The first i
 earliest launch that met a fault; later launches do nothing. The others hold the fault and its
 details, half a word each, below the number of the thread. Each word keeps its least value, so all
 end up with those of one thread, however the threads were timed.
+
+The thread also sets an alarm in the host's memory, so that a call with no fault copies nothing.
+The numbers of launches rise from call to call, so the next call can have the record while the last
+launches of this one still read it.
 """
 
 from __future__ import annotations
@@ -16,15 +20,15 @@ from kachel.dsl.expr import Index
 from kachel.dsl.nodes import find, names_in
 from kachel.dsl.program import Body
 
-RECORD, LAUNCH = "kachel.record", "kachel.launch"
-"""The names of the arguments that hold the record, and the number of the launch."""
+RECORD, ALARM, LAUNCH = "kachel.record", "kachel.alarm", "kachel.launch"
+"""The names of the arguments that hold the record, that flag, and the number of the launch."""
 
-RECORD_TYPE = "memref<8xi64>"
+RECORD_TYPE, ALARM_TYPE = "memref<8xi64>", "memref<1xi64>"
 FLAG_TYPE = "memref<i32>"
 """That of `%failed`, which is a thread's own."""
 
 _NUMBERS = ("launch", "thread", "fault", "value", "start", "stop")
-_TYPES = commas([RECORD_TYPE, *["index"] * len(_NUMBERS)])
+_TYPES = commas([RECORD_TYPE, ALARM_TYPE, *["index"] * len(_NUMBERS)])
 
 
 def may_fault(body: Body) -> bool:
@@ -34,14 +38,15 @@ def may_fault(body: Body) -> bool:
 
 
 def call(operands: Sequence[object]) -> str:
-    """The operands are the record, then the launch, the thread, the fault and its three details."""
+    """It takes the record, the alarm, the launch, the thread, the fault and its three details."""
     return f"func.call @kachel_fail(%failed, {commas(operands)}) : ({FLAG_TYPE}, {_TYPES}) -> ()"
 
 
 def functions() -> list[str]:
     """Only a thread's first fault counts. The test is inlined, so its flag stays in a register."""
-    names = commas(f"%{name}" for name in ("record", *_NUMBERS))
-    arguments = commas([f"%record: {RECORD_TYPE}", *(f"%{name}: index" for name in _NUMBERS)])
+    names = commas(f"%{name}" for name in ("record", "alarm", *_NUMBERS))
+    arrays = f"%record: {RECORD_TYPE}", f"%alarm: {ALARM_TYPE}"
+    arguments = commas([*arrays, *(f"%{name}: index" for name in _NUMBERS)])
     first = [
         f"memref.store %one, %failed[] : {FLAG_TYPE}",
         f"func.call @kachel_record({names}) : ({_TYPES}) -> ()",
@@ -81,4 +86,4 @@ def _recording() -> list[str]:
         update = f"memref.atomic_rmw minu {word}, %record[%at{at}]"
         lines.append(f"%at{at} = arith.constant {at} : index")
         lines.append(f"%old{at} = {update} : (i64, {RECORD_TYPE}) -> i64")
-    return lines
+    return [*lines, f"memref.store %half, %alarm[%at0] : {ALARM_TYPE}"]

@@ -41,3 +41,9 @@ def formula(value: Expr) -> Any:
         case Apply(op, args):
             return [op.removeprefix("arith."), *map(formula, args)]
     raise AssertionError(value)
+
+
+def is_known_to_host(value: Expr) -> bool:
+    """Whether it is a formula of parameters, and of loops whose ranges are such formulas."""
+    loops = tuple(name for name in value.names if isinstance(name, Index))
+    return all(is_formula(part, loops) for part in (value, *(loop.stop for loop in loops)))

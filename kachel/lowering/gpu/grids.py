@@ -30,7 +30,7 @@ from kachel.dsl.nodes import Node, find, rewrite, substitute
 from kachel.dsl.program import Body, Buffer, For, If, Parallel
 from kachel.hardware import Gpu, Hardware
 from kachel.lowering.estimate import size_of
-from kachel.lowering.gpu.axes import digits, points_of
+from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.barriers import Round
 from kachel.lowering.gpu.cost import resident_blocks
 from kachel.lowering.gpu.formulas import is_formula
@@ -124,7 +124,7 @@ def _launch(
     block = Index("block.gpu", minimum(tasks, most) if is_known else index(most))
     turn = Index("turn.gpu", tasks - block, index(most))
     is_single = is_known and bounds.at_most(tasks, index(most))
-    body = substitute(loop.body, digits(block if is_single else block + turn, loop.indices))
+    body = substitute(loop.body, values_at(block if is_single else block + turn, loop.indices))
 
     count = block.stop if is_formula(block.stop) else index(most)
     moves: dict[Buffer, Callable[[tuple[Expr, ...]], Load]] = {}

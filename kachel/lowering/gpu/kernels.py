@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 
-from kachel.dialect.kernel import Check, Kernel, Load, Store, address
-from kachel.dialect.operations import spelling, type_name
+from kachel.dialect.kernel import Check, Generic, Kernel, Load, Store, address
+from kachel.dialect.operations import type_name
 from kachel.dialect.text import commas, region
 from kachel.dsl import bounds
 from kachel.dsl.expr import ZERO, Apply, Index, Param, known, product
@@ -18,19 +17,27 @@ from kachel.dsl.types import Type
 from kachel.hardware import Isa
 from kachel.lowering.frame import Memory as Sizes
 from kachel.lowering.gpu import faults
+from kachel.lowering.gpu.atomics import ATOMIC
+from kachel.lowering.gpu.axes import power_of_two
 from kachel.lowering.gpu.barriers import Barrier
 from kachel.lowering.gpu.grids import Launch
+from kachel.lowering.gpu.narrow import NarrowValues
 from kachel.lowering.gpu.threads import for_threads
 from kachel.lowering.placement import Arena
 from kachel.lowering.vector.builder import Builder, Value, element_name
 from kachel.lowering.vector.frame_access import Frame, memref
 from kachel.lowering.vector.lanes import is_register
 from kachel.lowering.vector.memory import Memory
-from kachel.lowering.vector.values import Active, Values
+from kachel.lowering.vector.values import Active
 from kachel.lowering.vector.vectorise import Function, tables_in
 
 _SHARED = "#gpu.address_space<workgroup>"
 _LONGEST = 2**56
+_MOST_STEPS = _LARGE_TILE = 32
+_MOST_LOADS_BY_DATA = 12
+"""A loop whose length is data is often short."""
+_MOST_UNROLLED, _MOST_WHOLE = 256, 2048
+"""The operations in the body of an unrolled loop, and in a loop that is unrolled whole."""
 # Left to itself, the conversion defines an array of no bytes, which LLVM may take at its word.
 _SHARED_MEMORY = (
     "llvm.mlir.global external @kachel_shared() {addr_space = 3 : i32, alignment = 16 : i64}"
@@ -50,7 +57,10 @@ def write_kernels(kernel: Kernel, launches: list[Launch], isa: Isa) -> tuple[str
     may_fault = faults.may_fault(kernel.body)
     parts, signatures = [_SHARED_MEMORY], []
     tables: dict[str, None] = {}
-    for number, (launch, follows_fault) in enumerate(_after_faults(launches)):
+    risky = [number for number, launch in enumerate(launches) if faults.may_fault(launch.body)]
+    for number, launch in enumerate(launches):
+        loop = launch.loops[:1]
+        follows_fault = any(n < number or (loop and launches[n].loops[:1] == loop) for n in risky)
         function = _Kernel(kernel, launch, isa)
         parts.append(function.text(f"{stem}_{number}", follows_fault))
         signatures.append(Signature(f"{stem}_{number}", tuple(function.arguments.given)))
@@ -60,16 +70,8 @@ def write_kernels(kernel: Kernel, launches: list[Launch], isa: Isa) -> tuple[str
     return region("module attributes {gpu.container_module}", [module]) + "\n", signatures
 
 
-def _after_faults(launches: list[Launch]) -> Iterator[tuple[Launch, bool]]:
-    """Each launch, and whether an earlier one may have met a fault that the host has not seen.
-
-    The host looks once, after the last step that can meet one.
-    """
-    each = [list(step) for _, step in groupby(launches, lambda x: x.loops[:1] or id(x))]
-    risky = [at for at, own in enumerate(each) if any(faults.may_fault(x.body) for x in own)]
-    for at, own in enumerate(each):
-        for launch in own:
-            yield launch, bool(risky) and risky[0] + (not launch.loops) <= at <= risky[-1]
+def _length(buffer: Buffer) -> int:
+    return max(1, min(_LONGEST, bounds.span_of(product(buffer.shape))[1]))
 
 
 class _Arguments(Frame):
@@ -81,6 +83,7 @@ class _Arguments(Frame):
         super().__init__(builder, kernel, Arena({}, Sizes()))
         self.launch, self.may_fault = launch, faults.may_fault(body)
         self.has_barriers = bool(find(body, Barrier))
+        self.changed = {store.buffer.name for store in find(body, Store)}
         self.given: dict[str, tuple[Value, str]] = {}
 
     def argument(self, name: str, type: Type, declared: str) -> Value:
@@ -94,6 +97,9 @@ class _Arguments(Frame):
 
     def record(self) -> Value:
         return self.argument(faults.RECORD, Type.I64, faults.RECORD_TYPE)
+
+    def alarm(self) -> Value:
+        return self.argument(faults.ALARM, Type.I64, faults.ALARM_TYPE)
 
     def number(self) -> Value:
         return self.argument(faults.LAUNCH, Type.INDEX, "index")
@@ -118,9 +124,8 @@ class _Arguments(Frame):
     def memref(self, buffer: Buffer) -> str:
         if buffer.role is Role.TABLE:
             return memref(buffer)
-        length = max(1, min(_LONGEST, bounds.span_of(product(buffer.shape))[1]))
         space = f", {_SHARED}" * (buffer.name in self.launch.shared)
-        return f"memref<{length}x{element_name(buffer.type)}{space}>"
+        return f"memref<{_length(buffer)}x{element_name(buffer.type)}{space}>"
 
     def view(self, buffer: Buffer) -> Value:
         if buffer.role is Role.TABLE:
@@ -132,26 +137,24 @@ class _Arguments(Frame):
             text = f"memref.view {whole}[{offset}][] : {type} to {self.memref(buffer)}"
             return self.top(text, label=buffer.label)
         # LLVM would move an access to a `noalias` array past a barrier.
-        facts = " {llvm.noalias}" * (not self.has_barriers)
-        if buffer.role is Role.INPUT:
-            facts = " {llvm.noalias, llvm.readonly}"
-        return self.argument(buffer.name, Type.I64, self.memref(buffer) + facts)
+        is_fixed = buffer.name not in self.changed
+        facts = ["llvm.noalias"] * (is_fixed or not self.has_barriers) + [
+            "llvm.readonly"
+        ] * is_fixed
+        facts += ["llvm.align = 16 : i64"] * (buffer.role is Role.LOCAL)
+        notes = f" {{{commas(facts)}}}" * bool(facts)
+        return self.argument(buffer.name, Type.I64, self.memref(buffer) + notes)
 
 
-class _Values(Values):
+class _Values(NarrowValues):
     arguments: _Arguments
 
     def apply(self, node: Apply, where: Active) -> Value:
-        """A GPU divides in software, and 64 bits take it several times as long as 32."""
-        name = spelling(node) if node.op in ("floordiv", "mod") else None
-        is_small = all(bounds.span_of(arg)[1] < 2**31 for arg in node.args) if name else False
-        if not (isinstance(name, str) and node.type is Type.INDEX and is_small):
-            return super().apply(node, where)
-        top, bottom = (self.builder.convert(self(arg, where), Type.I32) for arg in node.args)
-        if not known(node.args[1]):
-            bottom = self.builder.op("arith.maxui", bottom, self.builder.constant(1, Type.I32))
-        result = self.builder.op(name, top, bottom)
-        return self.builder.op("arith.index_castui", result, type=Type.INDEX)
+        if node.op == "math.ctpop":  # The conversion to `nvvm` would leave it as it is.
+            word = self(node.args[0], where)
+            text = f"llvm.intr.ctpop({word}) : ({word.mlir}) -> {word.mlir}"
+            return self.builder.emit(text, word.type, 0, [word])
+        return super().apply(node, where)
 
     def check(self, node: Check, where: Active) -> Value:
         builder, launch = self.builder, self.arguments.launch
@@ -159,7 +162,12 @@ class _Values(Values):
         details = [self(detail, where) for detail in (*node.details, ZERO, ZERO, ZERO)[:3]]
         thread = self(launch.block * launch.thread.stop + launch.thread, where)
         failed = builder.both(where.mask, builder.negate(test))
-        where_from = self.arguments.record(), self.arguments.number(), thread
+        where_from = (
+            self.arguments.record(),
+            self.arguments.alarm(),
+            self.arguments.number(),
+            thread,
+        )
         call = faults.call([*where_from, builder.index(node.fault), *details])
         text = region(f"scf.if {failed}", [call])
         builder.emit(text, Type.BOOL, 0, (failed, thread, *details), results=False)
@@ -168,25 +176,50 @@ class _Values(Values):
 
 class _Memory(Memory):
     frame: _Arguments
+    values: _Values
     barriers = 0
+
+    def offset(self, access: Load | Store, where: Active) -> Value:
+        return self.values.offset(address(access), _length(access.buffer), where)
 
     def element(self, buffer: Buffer, at: Value) -> str:
         return f"{self.place(buffer, at)} : {self.frame.memref(buffer)}"
 
     def store(self, node: Store, where: Active) -> None:
-        value, at = self.values(node.value, where), self.values(address(node), where)
-        self.builder.line(f"memref.store {value}, {self.element(node.buffer, at)}")
+        builder, buffer, at = self.builder, node.buffer, self.offset(node, where)
+        match node.value:
+            case Apply(op, (operand,)) if op.startswith(ATOMIC):
+                value, kind = self.values(operand, where), op.removeprefix(ATOMIC)
+                types = f"({value.mlir}, {self.frame.memref(buffer)}) -> {value.mlir}"
+                builder.let(f"memref.atomic_rmw {kind} {value}, {self.place(buffer, at)} : {types}")
+            case _:
+                value = self.values(node.value, where)
+                builder.line(f"memref.store {value}, {self.element(buffer, at)}")
         self.touch(node.buffer)
 
     def load(self, node: Load, where: Active) -> Value:
         """No load is speculated, and none of what threads may write moves past a barrier."""
         buffer, builder = node.buffer, self.builder
-        at = self.values(address(node), where)
+        at = self.offset(node, where)
         uses = self.uses(buffer, at)
-        if buffer.role not in (Role.INPUT, Role.TABLE):
+        if buffer.name in self.frame.changed:
             uses.append(Value(f"barrier{self.barriers}", Type.BOOL, 0, builder.depth))
         text = f"memref.load {self.element(buffer, at)}"
         return builder.guarded(where.mask, text, node.type, 0, uses)
+
+
+def _unrolling(loop: For) -> str:
+    """A thread waits for a load only when it needs the value, so several steps can overlap."""
+    if any(find(loop.body, kind) for kind in (For, Barrier, Check)):
+        return ""
+    steps, size = known(loop.index.count), max(1, len(find(loop.body, Apply)))
+    if steps and steps <= _MOST_STEPS and steps * size <= _MOST_WHOLE:
+        times = steps
+    else:
+        loads = sum(bool(element.indices) for element in find(loop.body, Load))
+        most = _MOST_LOADS_BY_DATA if find(loop.index.stop, Load) else _MOST_STEPS
+        times = power_of_two(min(_MOST_UNROLLED // size, most // max(1, loads)))
+    return f" {{loop_annotation = #llvm.loop_annotation<unroll = <count = {times} : i32>>}}"
 
 
 class _Kernel(Function):
@@ -226,10 +259,12 @@ class _Kernel(Function):
             self.block(self.body, Active())
         declared = commas(text for _, text in arguments.given.values())
         size = f"known_block_size = array<i32: {known(launch.thread.stop)}, 1, 1>"
-        # Otherwise `ptxas` would rather spill than let fewer blocks share a multiprocessor.
-        head = (
-            f"gpu.func @{symbol}({declared}) kernel attributes {{{size}, nvvm.minctasm = 1 : i32}}"
-        )
+        # Left to itself, `ptxas` would rather spill than let fewer blocks share a multiprocessor.
+        # A large tile of results is planned so that two can.
+        tiles = (math.prod(g.schedule.steps) for g in find(launch.body, Generic) if g.schedule)
+        resident = 2 if max(tiles, default=1) >= _LARGE_TILE else 1
+        facts = f"{size}, nvvm.minctasm = {resident} : i32"
+        head = f"gpu.func @{symbol}({declared}) kernel attributes {{{facts}}}"
         return region(head, [*builder.scopes[0].lines, "gpu.return"])
 
     def statement(self, statement: Statement, where: Active) -> None:
@@ -237,6 +272,10 @@ class _Kernel(Function):
             self.barrier()
         elif isinstance(statement, Store) and not is_register(statement.buffer):
             self.memory.store(statement, where)
+        elif isinstance(statement, For):
+            self.arguments.loop_hint = _unrolling(statement)
+            super().statement(statement, where)
+            self.arguments.loop_hint = ""
         else:
             super().statement(statement, where)
 

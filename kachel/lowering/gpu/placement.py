@@ -23,7 +23,7 @@ from kachel.dsl.program import Body, Buffer, If, Parallel, Statement
 from kachel.hardware import Hardware, Level
 from kachel.lowering.estimate import size_of
 from kachel.lowering.extents import most
-from kachel.lowering.gpu.formulas import is_formula
+from kachel.lowering.gpu.formulas import is_formula, is_known_to_host
 from kachel.lowering.placement import MAIN_MEMORY
 from kachel.lowering.refusals import Places, describe
 from kachel.lowering.scratchpads import bytes_at, footprint
@@ -132,9 +132,8 @@ def _reserved(buffer: Buffer, longest: Expr) -> tuple[tuple[Expr, ...], list[Exp
 
 def _bound(extent: Expr) -> Expr | None:
     """The most that an extent is in one call. None if data decide, within no small limit."""
-    loops = tuple(name for name in extent.names if isinstance(name, Index))
-    if all(is_formula(value, loops) for value in (extent, *(loop.stop for loop in loops))):
-        high = hull(extent, loops)[1]
+    if is_known_to_host(extent):
+        high = hull(extent, [name for name in extent.names if isinstance(name, Index)])[1]
         return high if is_formula(high) else index(most(extent, {}))
     limit = most(extent, {})
     return index(limit) if limit <= 1 << _LEAST_RESERVED_BITS // 2 else None

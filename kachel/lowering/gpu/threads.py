@@ -9,6 +9,7 @@ from kachel.dialect.kernel import (
     Alloc,
     Generic,
     Kernel,
+    Kind,
     Load,
     Schedule,
     Store,
@@ -21,7 +22,8 @@ from kachel.dsl.expr import ONE, ZERO, Index, apply, ceil_div
 from kachel.dsl.nodes import Node, rewrite, substitute, transform
 from kachel.dsl.program import Body, Buffer, For, If, Statement
 from kachel.lowering.give_up import give_up_after_faults
-from kachel.lowering.gpu.axes import digits, points_of
+from kachel.lowering.gpu.atomics import with_atomic_stores
+from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.barriers import Alone, with_barriers
 from kachel.lowering.gpu.contractions import Group
 from kachel.lowering.gpu.faults import may_fault
@@ -64,6 +66,10 @@ def _shared_out(group: Group, thread: Index) -> Body:
         sizes = member.schedule.steps if member.schedule else (1,) * len(member.axes)
         return dict(zip(member.axes, sizes, strict=True))
 
+    if not group[0].parallel:
+        (update,) = group
+        kinds = (Kind.PARALLEL,) * len(update.axes)
+        group = (update.but(kinds=kinds, body=with_atomic_stores(update)),)
     spread = [axis for axis in group[0].parallel if steps(group[0])[axis] == 1]
     points = points_of(spread)
     turn = Index(f"turn.{group[0].parallel[0].name}", ceil_div(points, thread.stop))
@@ -80,7 +86,7 @@ def _shared_out(group: Group, thread: Index) -> Body:
         kept = {
             a: kind for a, kind in zip(member.axes, member.kinds, strict=True) if a not in spread
         }
-        body = substitute(transform(member.body, localised), digits(number, spread))
+        body = substitute(transform(member.body, localised), values_at(number, spread))
         schedule = Schedule(tuple(map(steps(member).__getitem__, kept)))
         members.append(
             member.but(axes=tuple(kept), kinds=tuple(kept.values()), body=body, schedule=schedule)

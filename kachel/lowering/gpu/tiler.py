@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count, product
+from itertools import count
 
 from kachel.dialect.kernel import (
     REGISTERS,
@@ -14,6 +14,7 @@ from kachel.dialect.kernel import (
     Kernel,
     Kind,
     Load,
+    Schedule,
     Store,
     as_loops,
     groups,
@@ -24,9 +25,7 @@ from kachel.dialect.kernel import (
 )
 from kachel.dsl.expr import (
     ONE,
-    TRUE,
     Apply,
-    Expr,
     Index,
     apply,
     ceil_div,
@@ -35,12 +34,21 @@ from kachel.dsl.expr import (
     maximum,
 )
 from kachel.dsl.nodes import find, substitute
-from kachel.dsl.program import Body, Buffer, Parallel, Statement
-from kachel.hardware import Gpu
-from kachel.lowering.cost.operands import Access
+from kachel.dsl.program import Body, Buffer, For, Parallel, Statement
+from kachel.hardware import Gpu, Hardware
 from kachel.lowering.estimate import trips
-from kachel.lowering.gpu.axes import by_stride, digits, movements, points_of, power_of_two, spread
+from kachel.lowering.gpu.atomics import is_atomic
+from kachel.lowering.gpu.axes import (
+    by_stride,
+    movements,
+    points_of,
+    power_of_two,
+    spread,
+    values_at,
+)
+from kachel.lowering.gpu.contraction_tiles import Tiles
 from kachel.lowering.gpu.contractions import Contraction, Group, Shape, as_contraction
+from kachel.lowering.gpu.layouts import MOST_COPIES, Layout, in_bounds, in_copies, in_patches
 from kachel.lowering.gpu.scalar_loops import results_of
 from kachel.lowering.private import private_buffers
 from kachel.lowering.vector.tails import when
@@ -58,19 +66,19 @@ class Mapped:
     contraction: tuple[Contraction, Shape] | None = None
 
 
-def tile_for_gpu(kernel: Kernel, gpu: Gpu, cores: int, mapped: list[Mapped]) -> Kernel:
+def tile_for_gpu(kernel: Kernel, gpu: Gpu, hardware: Hardware, mapped: list[Mapped]) -> Kernel:
     """What it decides is added to `mapped`.
 
     Before:  y[i, j] = x[i, j] + 1
     After:   parallel tile in tiles(M * N, size=256): y[...] = x[...] + 1 for each point of it
     """
-    return kernel.with_body(_Tiler(gpu, cores, mapped).block(kernel.body, is_outside=True))
+    return kernel.with_body(_Tiler(gpu, hardware, mapped).block(kernel.body, is_outside=True))
 
 
 @dataclass
 class _Tiler:
     gpu: Gpu
-    cores: int
+    hardware: Hardware
     mapped: list[Mapped]
     numbers: Iterator[int] = field(default_factory=count)
 
@@ -83,10 +91,9 @@ class _Tiler:
         for item in groups(body):
             match item:
                 case tuple() if item[0].parallel:
-                    tiles, work = self.group(item, private[item], is_outside)
-                    blocks = tiles or (Index(self.name("once"), ONE),)
-                    launch = Parallel(blocks, work, (), item[0].line)
-                    yield from (launch,) if is_outside else loops(tiles, work)
+                    yield from self.group(item, private[item], is_outside)
+                case tuple() if is_atomic(item[0]):
+                    yield from item
                 case tuple():
                     for member in item:
                         yield from self.reduced(member, self.lanes(member, 1))
@@ -96,65 +103,64 @@ class _Tiler:
                     stays_outside = is_outside and not isinstance(item, Parallel)
                     yield map_bodies(item, partial(self.block, is_outside=stays_outside))
 
-    def group(
+    def group(self, group: Group, private: frozenset[Buffer], is_launch: bool) -> Body:
+        def around(tiles: tuple[Index, ...], work: Body) -> Body:
+            if not is_launch:
+                return loops(tiles, work)
+            return (Parallel(tiles or (Index(self.name("once"), ONE),), work, (), group[0].line),)
+
+        found = as_contraction(group, private, self.gpu)
+        if not (found and (shape := found.shape(self.hardware, is_launch, {}))):
+            self.mapped.append(Mapped(group, is_launch))
+            return around(*self.by_points(group, private, is_launch))
+        self.mapped.append(Mapped(group, is_launch, (found, shape)))
+        tiles = Tiles(found, shape, private, self.gpu, self.name)
+        if shape.splits == 1:
+            return around(*tiles.work())
+        parts, tiles, merging = tiles.split()
+        return Alloc(parts), *around(*tiles.work()), *self.group(merging, private, is_launch)
+
+    def by_points(
         self, group: Group, private: frozenset[Buffer], is_launch: bool
     ) -> tuple[tuple[Index, ...], Body]:
         """The loops over its tiles, and the work of a block on one."""
-        found = as_contraction(group, private, self.gpu)
-        if found and (shape := found.shape(self.gpu, self.cores if is_launch else 1, {})):
-            self.mapped.append(Mapped(group, is_launch, (found, shape)))
-            return found.tiled(shape, private, self.gpu, self.name)
+        gpu = self.gpu
         moving = [a for a in movements(group, group[0].parallel) if a.buffer not in private]
-        axes = by_stride(group[0].parallel, moving, self.gpu.transaction)
-        rows = -(-trips(axes) // (self.cores if is_launch else 1))
+        axes = by_stride(group[0].parallel, moving, gpu.transaction)
+        rows = -(-trips(axes) // (self.hardware.cores if is_launch else 1))
         lanes = [self.lanes(member, rows, axes[-1]) for member in group]
-        is_cut = max(lanes) > 1
-        self.mapped.append(Mapped(group, is_launch))
+        is_cut, has_loops = max(lanes) > 1, any(m.serial or find(m, For) for m in group)
 
         is_pointwise = not any(member.serial for member in group)
-        order, pieces, exists = self.in_patches(axes, moving) if is_pointwise else (axes, {}, TRUE)
-        tile = Index(self.name("tile"), points_of(order), index(self.gpu.block // max(lanes)))
+        layout = in_patches(axes, moving, gpu, self.name) if is_pointwise else Layout(axes)
+        if not is_cut and rows >= gpu.block * (MOST_COPIES if is_launch else 2):
+            layout = in_copies(layout, group, rows // gpu.block, gpu, self.name)
+        size = gpu.block // max(lanes)
+        if has_loops and not is_cut:  # Few long threads are better spread over all cores.
+            size = min(size, max(gpu.warp // 2, power_of_two(2 * rows - 1)))
+        tile = Index(self.name("tile"), points_of(layout.order), index(size))
         tiles = (tile,) if is_launch or is_cut else ()
         point = Index(self.name("point"), tile.length if tiles else tile.stop)
-        level, length = None if is_cut else REGISTERS, maximum(point.stop, 0)
-        own = {
-            b: b.but(shape=(length,), level=level) for b in sorted(private, key=lambda b: b.name)
-        }
-        moves = {old: lambda _, new=new: Load(new, (point,)) for old, new in own.items()}
-        position = digits(tile + point if tiles else point, order)
-        values = position | {axis: substitute(value, position) for axis, value in pieces.items()}
+        parallel = (point, *layout.copies)
+        level = None if is_cut else REGISTERS
+        shape = tuple(maximum(axis.stop, 0) for axis in parallel)
+        own = {b: b.but(shape=shape, level=level) for b in sorted(private, key=lambda b: b.name)}
+        moves = {old: lambda _, new=new: Load(new, parallel) for old, new in own.items()}
+        position = values_at(tile + point if tiles else point, layout.order)
+        values = position | {a: substitute(value, position) for a, value in layout.pieces.items()}
 
         work: list[Statement] = [*map(Alloc, own.values())]
         for at, member in enumerate(redirect(group, moves)):
-            body, serial = substitute(when(exists, member.body), values), member.serial
-            kinds = (Kind.PARALLEL, *(member.kinds[member.axes.index(axis)] for axis in serial))
+            body, serial = in_bounds(layout.exists, layout.copies, member.body), member.serial
+            body = substitute(body, values)
+            kinds = (Kind.PARALLEL,) * len(parallel)
+            kinds += tuple(member.kinds[member.axes.index(axis)] for axis in serial)
+            steps = (1, *(trips([copy]) for copy in layout.copies), *[1] * len(serial))
             is_joined = at > 0 and lanes[at] == lanes[at - 1] == 1
-            flat = Generic((point, *serial), kinds, body, member.line)
-            work += self.reduced(flat.but(joined=is_joined), lanes[at])
+            schedule = Schedule(steps) if layout.copies else None
+            flat = Generic((*parallel, *serial), kinds, body, member.line, schedule, is_joined)
+            work += self.reduced(flat, lanes[at])
         return tiles, tuple(work)
-
-    def in_patches(
-        self, axes: list[Index], moving: Sequence[Access]
-    ) -> tuple[list[Index], dict[Index, Expr], Expr]:
-        """In a transposition, lanes go along one axis for a transaction and then along the other.
-
-        Returns the axes, what stands for the one that is cut, and the test that a point exists.
-        """
-        *outer, last = axes
-        size = self.gpu.transaction
-        for access, other in product(moving, outer):
-            run = size // access.buffer.type.bytes
-            is_across = access.step(other) == 1 and spread(access, last, size) == 1
-            if (
-                is_across
-                and access.step(last)
-                and min(trips([last]), trips([other])) >= 2 * run > 2
-            ):
-                high = Index(self.name(last.label), last.stop, index(run))
-                low = Index(self.name(last.label), index(run))
-                order = [*(axis for axis in outer if axis is not other), high, other, low]
-                return order, {last: high + low}, apply("lt", high + low, last.stop)
-        return axes, {}, TRUE
 
     def lanes(self, member: Generic, rows: int, along: Index | None = None) -> int:
         """The threads for each result of a reduction, of which a block has `rows` to compute.
@@ -200,7 +206,9 @@ class _Tiler:
                 merges.append(store.but(value=Apply(op, (store.target, Load(part, axes)), type)))
         number = step * lanes + lane
         body = redirect(member.body, {old: lambda _, new=new: new for old, new in parts.items()})
-        body = when(apply("lt", number, points_of(terms)), substitute(body, digits(number, terms)))
+        body = when(
+            apply("lt", number, points_of(terms)), substitute(body, values_at(number, terms))
+        )
         merge = Generic(axes, (*kinds[1:], Kind.REDUCTION), tuple(merges), line)
         return (
             *(Alloc(part.buffer) for part in parts.values()),

@@ -18,24 +18,28 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from itertools import accumulate
+from itertools import accumulate, count
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-FORMAT = 1
+FORMAT = 2
 
 Array = NDArray[Any]
 Step = Mapping[str, Any]
+Word = ctypes.c_int64
+Launcher = Callable[[Any], None]
 
-_RECORD, _LAUNCH = "kachel.record", "kachel.launch"
-_NO_FAULT = b"\xff" * 64
+_RECORD, _ALARM, _LAUNCH = "kachel.record", "kachel.alarm", "kachel.launch"
+NO_FAULT = b"\xff" * 64
 _MOST_ARGUMENTS = 4096 // 8
 _ALIGNMENT = 256
+_MOST_KEPT_LAUNCHES = 1024
 _LIMITS = {
     "blocks": "MAX_GRID_DIM_X",
     "threads": "MAX_THREADS_PER_BLOCK",
@@ -90,11 +94,11 @@ def _driver() -> Any:
 
 
 def _call(name: str, *arguments: Any) -> Any:
-    status, *results = getattr(_driver(), name)(*arguments)
-    if status:
+    results = getattr(_driver(), name)(*arguments)
+    if status := results[0]:
         kind = MemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else GpuError
         raise kind(f"{name} gave {status.name}")
-    return results[0] if results else None
+    return results[-1]
 
 
 @cache
@@ -120,45 +124,52 @@ def _module(ordinal: int, ptx: str) -> Any:
 
 
 @cache
-def _function(ordinal: int, ptx: str, name: str, threads: int, shared_bytes: int) -> Any:
-    _require_within(ordinal, name, threads=threads, shared_bytes=shared_bytes)
+def _function(ordinal: int, ptx: str, name: str, shared_bytes: int) -> Any:
     function = _call("cuModuleGetFunction", _module(ordinal, ptx), name.encode())
     attribute = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     _call("cuFuncSetAttribute", function, attribute, shared_bytes)
     return function
 
 
-def _require_within(ordinal: int, kernel: str, **needs: int) -> None:
-    limits = {**_context(ordinal)[1], "arguments": _MOST_ARGUMENTS}
-    for key, need in needs.items():
-        if need > limits[key]:
-            raise GpuError(f"{kernel} needs {need:,} {key}, and the GPU allows {limits[key]:,}")
+@lru_cache(maxsize=64)
+def _stream(handle: int) -> Any:
+    return _driver().CUstream(handle)
 
 
-class _Words(threading.local):
-    """Room for the arguments of a launch. The driver copies them, each through a pointer."""
-
-    def __init__(self) -> None:
-        array = ctypes.c_int64 * _MOST_ARGUMENTS
-        self.values = array()
-        start = ctypes.addressof(self.values)
-        self._pointers = array(*range(start, start + ctypes.sizeof(array), 8))
-        self.address = ctypes.addressof(self._pointers)
+@cache
+def _spare_watches(ordinal: int) -> list[Watch]:
+    return []
 
 
-_words = _Words()
+class Watch(NamedTuple):
+    """Where kernels report a fault: a record on the GPU, and a word on the host that they set."""
+
+    record: int
+    alarm: int
+    event: Any = None
 
 
 class Device(Protocol):
     """What it allocates lasts until its `with` block ends. Copies are of dense arrays of bytes."""
+
+    ordinal: int
 
     def __enter__(self) -> Self: ...
     def __exit__(self, *error: object) -> None: ...
     def allocate_each(self, sizes: Sequence[int]) -> list[int]: ...
     def upload(self, address: int, data: Array) -> None: ...
     def download(self, address: int, data: Array) -> None: ...
-    def fill(self, address: int, byte: int, size: int) -> None: ...
-    def launch(self, code: str, step: Step, blocks: int, words: Sequence[int]) -> None: ...
+
+    def launcher(self, code: str, step: Step, blocks: int, words: Sequence[Word]) -> Launcher:
+        """It launches on any device of this ordinal, with the values that the words have then."""
+
+    def watch(self) -> Watch: ...
+
+    def mark(self, watch: Watch) -> None:
+        """No later launch can meet a fault."""
+
+    def verdict(self, watch: Watch) -> bytes:
+        """Wait for the launches before the mark, and give the watch back. Returns its record."""
 
 
 class Gpu:
@@ -175,7 +186,7 @@ class Gpu:
         allocator: Callable[[int], tuple[object, int]] | None = None,
     ) -> None:
         self._context, self._limits = _context(ordinal)
-        self._ordinal, self._stream = ordinal, _driver().CUstream(stream)
+        self.ordinal, self._stream = ordinal, _stream(stream)
         self._allocator = allocator
         self._owned: list[int] = []
         self._borrowed: list[object] = []
@@ -222,17 +233,45 @@ class Gpu:
             _call("cuMemcpyDtoHAsync", data.ctypes.data, address, data.size, self._stream)
             _call("cuStreamSynchronize", self._stream)
 
-    def fill(self, address: int, byte: int, size: int) -> None:
-        _call("cuMemsetD8Async", address, byte, size, self._stream)
-
-    def launch(self, code: str, step: Step, blocks: int, words: Sequence[int]) -> None:
+    def launcher(self, code: str, step: Step, blocks: int, words: Sequence[Word]) -> Launcher:
         name, threads, shared = step["kernel"], step["threads"], step["shared_bytes"]
-        if blocks > self._limits["blocks"] or len(words) > _MOST_ARGUMENTS:
-            _require_within(self._ordinal, name, blocks=blocks, arguments=len(words))
-        function = _function(self._ordinal, code, name, threads, shared)
-        struct.pack_into(f"{len(words)}q", _words.values, 0, *words)
-        shape = blocks, 1, 1, threads, 1, 1
-        _call("cuLaunchKernel", function, *shape, shared, self._stream, _words.address, 0)
+        needs = {**step, "blocks": blocks, "arguments": len(words)}
+        for key, limit in {**self._limits, "arguments": _MOST_ARGUMENTS}.items():
+            if needs[key] > limit:
+                raise GpuError(f"{name} needs {needs[key]:,} {key}, and the GPU allows {limit:,}")
+        head = _function(self.ordinal, code, name, shared), blocks, 1, 1, threads, 1, 1, shared
+        pointers = (Word * len(words))(*map(ctypes.addressof, words))
+
+        def launch(gpu: Gpu, _alive: object = words) -> None:
+            _call("cuLaunchKernel", *head, gpu._stream, ctypes.addressof(pointers), 0)
+
+        return launch
+
+    def watch(self) -> Watch:
+        with suppress(IndexError):
+            return _spare_watches(self.ordinal).pop()
+        record, alarm = int(_call("cuMemAlloc", len(NO_FAULT))), int(_call("cuMemAllocHost", 8))
+        event = _call("cuEventCreate", _driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        self._reset(watch := Watch(record, alarm, event))
+        return watch
+
+    def mark(self, watch: Watch) -> None:
+        _call("cuEventRecord", watch.event, self._stream)
+
+    def verdict(self, watch: Watch) -> bytes:
+        _call("cuEventSynchronize", watch.event)
+        found = NO_FAULT
+        if Word.from_address(watch.alarm).value:
+            self.download(watch.record, data := np.empty(len(NO_FAULT), np.uint8))
+            self._reset(watch)
+            found = data.tobytes()
+        _spare_watches(self.ordinal).append(watch)
+        return found
+
+    def _reset(self, watch: Watch) -> None:
+        Word.from_address(watch.alarm).value = 0
+        _call("cuMemsetD8Async", watch.record, NO_FAULT[0], len(NO_FAULT), self._stream)
+        _call("cuStreamSynchronize", self._stream)
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,47 +281,70 @@ class Kernels:
 
     def run(self, device: Device, addresses: Sequence[int], params: Sequence[int]) -> None:
         """It waits only for the kernels that can meet a fault. A float is given by its bits."""
-        names, sizes, checked, unchecked = _schedule(self, tuple(params))
-        values = dict(zip(names, (*addresses, *params, *device.allocate_each(sizes)), strict=True))
-        if checked:
-            record = np.empty(len(_NO_FAULT), np.uint8)
-            device.fill(values[_RECORD], 0xFF, record.size)
-            self._launch(device, checked, values)
-            device.download(values[_RECORD], record)
-            if record.tobytes() != _NO_FAULT:
-                halves = record.view(np.uint64)[1:].astype("<u4")
-                number, *details = struct.unpack("<I3q", halves.tobytes())
-                raise _error(self.manifest["faults"][number - 1], *details)
-        self._launch(device, unchecked, values)
+        _schedule(self, tuple(params), device.ordinal).run(device, addresses)
 
-    def _launch(self, device: Device, steps: Sequence[Step], values: dict[str, int]) -> None:
-        for number, step in enumerate(_launches(steps, values)):
-            values[_LAUNCH] = number
+
+class _Schedule:
+    """The launches for some params. From one call to the next, only addresses change."""
+
+    def __init__(self, kernels: Kernels, params: tuple[int, ...], ordinal: int) -> None:
+        self.code, self.manifest = kernels.code, kernels.manifest
+        self.values = dict(zip(self.manifest["params"], params, strict=True))
+        self.sizes = [evaluate(size, self.values) for size in self.manifest["workspace"].values()]
+        names = [*self.manifest["arrays"], *self.manifest["workspace"], _RECORD, _ALARM]
+        self.addresses, self.lock = (Word * len(names))(), threading.RLock()
+        self.words = {name: Word.from_buffer(self.addresses, 8 * n) for n, name in enumerate(names)}
+        self.number = self.words[_LAUNCH] = Word()
+        steps = self.manifest["steps"]
+        risky = max((at + 1 for at, step in enumerate(steps) if _may_fault(step)), default=0)
+        self.steps = {"risky": steps[:risky], "safe": steps[risky:]}
+        self.kept: dict[str, list[Launcher]] = {}
+
+    def run(self, device: Device, addresses: Sequence[int]) -> None:
+        if len(addresses) != len(self.manifest["arrays"]):
+            raise TypeError(f"it takes an address for each of {self.manifest['arrays']}")
+        given: list[Any] = [*addresses, *device.allocate_each(self.sizes)]
+        if not self.steps["risky"]:
+            with self.lock:
+                self.addresses[: len(given)] = given
+                self.launch(device, "safe")
+            return
+        watch = device.watch()
+        with self.lock:
+            self.addresses[:] = [*given, watch.record, watch.alarm]
+            self.launch(device, "risky")
+            device.mark(watch)
+            self.launch(device, "safe")
+        if (record := device.verdict(watch)) != NO_FAULT:
+            halves = np.frombuffer(record, np.uint64)[1:].astype("<u4")
+            number, *details = struct.unpack("<I3q", halves.tobytes())
+            raise _error(self.manifest["faults"][number - 1], *details)
+
+    def launch(self, device: Device, part: str) -> None:
+        for launch in self.kept[part] if part in self.kept else self.prepared(device, part):
+            self.number.value = next(_numbers)
+            launch(device)
+
+    def prepared(self, device: Device, part: str) -> Iterator[Launcher]:
+        values, kept = dict(self.values), list[Launcher]()
+        for step in _launches(self.steps[part], values):
             if (blocks := evaluate(step["blocks"], values)) > 0:
-                device.launch(self.code, step, blocks, [values[name] for name in step["arguments"]])
+                names = step["arguments"]
+                words = [
+                    Word(values[name]) if name in values else self.words[name] for name in names
+                ]
+                yield (launcher := device.launcher(self.code, step, blocks, words))
+                kept += [launcher] * (len(kept) <= _MOST_KEPT_LAUNCHES)
+        if len(kept) <= _MOST_KEPT_LAUNCHES:
+            self.kept[part] = kept
 
 
-@lru_cache(maxsize=256)
-def _schedule(
-    kernels: Kernels, params: tuple[int, ...]
-) -> tuple[list[str], list[int], list[Step], list[Step]]:
-    """The names of all words, the sizes to allocate, and the steps before and after the wait."""
-    manifest = kernels.manifest
-    values = dict(zip(manifest["params"], params, strict=True))
-    sizes = {name: evaluate(size, values) for name, size in manifest["workspace"].items()}
-    steps = [
-        step if "for" in step else {**step, "blocks": evaluate(step["blocks"], values)}
-        for step in manifest["steps"]
-    ]
-    checked = max((at + 1 for at, step in enumerate(steps) if _takes_record(step)), default=0)
-    if checked:
-        sizes[_RECORD] = len(_NO_FAULT)
-    names = [*manifest["arrays"], *manifest["params"], *sizes]
-    return names, list(sizes.values()), steps[:checked], steps[checked:]
+_numbers = count()
+_schedule = lru_cache(maxsize=1024)(_Schedule)
 
 
-def _takes_record(step: Step) -> bool:
-    return any(map(_takes_record, step["steps"])) if "for" in step else _RECORD in step["arguments"]
+def _may_fault(step: Step) -> bool:
+    return any(map(_may_fault, step["steps"])) if "for" in step else _ALARM in step["arguments"]
 
 
 def _launches(steps: Sequence[Step], values: dict[str, int]) -> Iterator[Step]:

@@ -15,9 +15,9 @@ from typing import Self
 import numpy as np
 
 from kachel.dialect.context import parse
-from kachel.lowering.gpu.faults import RECORD
+from kachel.lowering.gpu.faults import ALARM, RECORD
 from kachel.runtime.compiler import compiling
-from kachel.runtime.gpu.loader import Step
+from kachel.runtime.gpu.loader import NO_FAULT, Launcher, Step, Watch, Word
 from kachel.runtime.gpu.simulator.interpreter import Function, Threads, functions_of
 from kachel.runtime.gpu.simulator.memory import Allocation, Memory, Parameter, SimulationError
 from kachel.runtime.memory import Array
@@ -30,6 +30,8 @@ _SPACING = 256
 
 class Simulator:
     """A `loader.Device` whose code is the text of the `vector` stage."""
+
+    ordinal = -1
 
     def __init__(self) -> None:
         self._starts: list[int] = [0]
@@ -60,14 +62,27 @@ class Simulator:
     def upload(self, address: int, data: Array) -> None:
         self._at(address, data.size).set(data)
 
-    def fill(self, address: int, byte: int, size: int) -> None:
-        self._at(address, size).set(byte)
-
     def download(self, address: int, data: Array) -> None:
         source = self._at(address, data.size)
         if not source.is_set.all():
             raise SimulationError("a result has bytes that nothing has written")
         data[...] = source.data
+
+    def watch(self) -> Watch:
+        watch = Watch(*self.allocate_each([len(NO_FAULT), 8]))
+        self._at(watch.record).set(NO_FAULT[0])
+        self._at(watch.alarm).set(0)
+        return watch
+
+    def mark(self, watch: Watch) -> None:
+        pass
+
+    def verdict(self, watch: Watch) -> bytes:
+        has_rung = self._at(watch.alarm).data.any()
+        return self._at(watch.record).data.tobytes() if has_rung else NO_FAULT
+
+    def launcher(self, code: str, step: Step, blocks: int, words: Sequence[Word]) -> Launcher:
+        return lambda device: device.launch(code, step, blocks, [word.value for word in words])
 
     def launch(self, code: str, step: Step, blocks: int, words: Sequence[int]) -> None:
         function, threads = _functions(code)[step["kernel"]], step["threads"]
@@ -86,7 +101,7 @@ class Simulator:
     def _argument(self, name: str, word: int, type: Parameter) -> Memory | Array:
         if not type.length:
             return np.array([word % 2**64], np.uint64).view(type.dtype)
-        return Memory(name, self._at(word), type._replace(is_ordered=name != RECORD))
+        return Memory(name, self._at(word), type._replace(is_ordered=name not in (RECORD, ALARM)))
 
 
 @lru_cache(maxsize=16)

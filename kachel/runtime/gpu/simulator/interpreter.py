@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 from mlir import ir
+from mlir.dialects.arith import AtomicRMWKind
 
 from kachel.runtime.gpu.simulator.arithmetic import DIVISIONS, dtype_of, operation
 from kachel.runtime.gpu.simulator.memory import Allocation, Memory, Parameter, SimulationError
@@ -115,6 +116,8 @@ class Function:
         if op.name == "func.call":
             callee = Function(self.symbols[op.attributes["callee"].value], self.symbols)
             return lambda threads, *operands: callee.run(threads, operands)
+        if op.name == "memref.atomic_rmw":
+            return _atomic(AtomicRMWKind(op.attributes["kind"].value).name)
         if op.name == "gpu.block_id":
             bound = op.attributes["upper_bound"].value
             return lambda threads: _below(threads.block, bound)
@@ -205,10 +208,18 @@ def _store(threads: Threads, value: Array, memory: Memory, subscript: Array | No
     memory.store(at, threads.of_active(value), threads.stamps[active])
 
 
-def _atomic_least(threads: Threads, value: Array, memory: Memory, subscript: Array) -> None:
-    """The only atomic operation, whose result is never used."""
-    at = memory.locate(threads.of_active(subscript), threads.active)
-    np.minimum.at(memory.data.view(np.uint64), at, threads.of_active(value).view(np.uint64))
+def _atomic(kind: str) -> Action:
+    """Its result is never used."""
+
+    def update(threads: Threads, value: Array, memory: Memory, subscript: Array) -> None:
+        at, values = (
+            memory.locate(threads.of_active(subscript), threads.active),
+            threads.of_active(value),
+        )
+        values = values.view(f"u{values.itemsize}") if kind == "minu" else values
+        memory.update(at, _ATOMICS[kind], values, threads.stamps[threads.active])
+
+    return update
 
 
 def _barrier_with_or(threads: Threads, value: Array) -> Array:
@@ -260,8 +271,10 @@ _ACTIONS: dict[str, Action] = {
     "gpu.dynamic_shared_memory": lambda _: None,
     "nvvm.barrier": _barrier_with_or,
     "llvm.call_intrinsic": lambda _: None,  # It only keeps LLVM from speculating.
+    "llvm.intr.ctpop": lambda _, word: np.bitwise_count(word.view("u4")).astype(np.int32),
     "memref.cast": lambda _, memory: memory,
     "memref.load": _load,
     "memref.store": _store,
-    "memref.atomic_rmw": _atomic_least,
 }
+_ATOMICS = {"addi": np.add, "andi": np.bitwise_and, "ori": np.bitwise_or, "maxs": np.maximum}
+_ATOMICS |= dict.fromkeys(("mins", "minu"), np.minimum)

@@ -42,7 +42,7 @@ class Parameter(NamedTuple):
     """0 for a scalar."""
     is_read_only: bool = False
     is_ordered: bool = True
-    """False for memory that is updated atomically, or that has a part for each thread."""
+    """False for the record of faults, and for memory that has a part for each thread."""
 
 
 class Memory:
@@ -57,7 +57,7 @@ class Memory:
         self.data, self.is_set = whole.data.view(type.dtype), whole.is_set.view(f"i{width}")
         self.length = min(type.length, self.data.size)
         size = self.data.size * (type.is_ordered and not type.is_read_only)
-        self.readers, self.writers = np.zeros(size, np.int64), np.zeros(size, np.int64)
+        self.readers, self.writers, self.updaters = np.zeros((3, size), np.int64)
 
     def locate(self, subscripts: Array, active: Any) -> Array:
         if subscripts.view(np.uint64).max() >= self.length:
@@ -66,19 +66,29 @@ class Memory:
         return subscripts if self.starts is None else subscripts + self.starts[active]
 
     def load(self, at: Array, stamps: Array) -> Array:
-        if not self.is_set[at].all():
-            raise SimulationError(f"{self.name} is read where nothing has written")
-        if self.readers.size:
-            self.require_order(self.writers[at], stamps, "reads what another has written")
-            before = self.readers[at]
-            self.readers[at] = stamps
-            for others in (before, self.readers[at]):
-                if not (apart := _unordered(others, stamps)).any():
-                    continue
-                self.readers[at[apart]] |= THREAD
-                self.readers[at[apart & ((others ^ stamps) & BLOCK != 0)]] |= BLOCK
+        self.share(at, stamps, self.readers, self.updaters)
         values: Array = self.data[at]
         return values
+
+    def update(self, at: Array, combine: np.ufunc, values: Array, stamps: Array) -> None:
+        """Atomically, so it races only with other kinds of access."""
+        self.share(at, stamps, self.updaters, self.readers)
+        combine.at(self.data.view(values.dtype), at, values)
+
+    def share(self, at: Array, stamps: Array, own: Array, rivals: Array) -> None:
+        """Note accesses of a kind that several threads may make to one element at once."""
+        if not self.is_set[at].all():
+            raise SimulationError(f"{self.name} is read where nothing has written")
+        if not own.size:
+            return
+        self.require_order(self.writers[at], stamps, "reads what another has written")
+        self.require_order(rivals[at], stamps, "meets another's atomic update with a read")
+        before = own[at]
+        own[at] = stamps
+        for others in (before, own[at]):
+            if (apart := _unordered(others, stamps)).any():
+                own[at[apart]] |= THREAD
+                own[at[apart & ((others ^ stamps) & BLOCK != 0)]] |= BLOCK
 
     def store(self, at: Array, values: Array, stamps: Array) -> None:
         if self.type.is_read_only:
@@ -86,6 +96,7 @@ class Memory:
         if self.writers.size:
             self.require_order(self.readers[at], stamps, "writes what another has read")
             self.require_order(self.writers[at], stamps, "writes what another has written")
+            self.require_order(self.updaters[at], stamps, "writes what another has updated")
             self.writers[at] = stamps
             self.require_order(self.writers[at], stamps, "writes what another writes")
         self.data[at], self.is_set[at] = values, -1
