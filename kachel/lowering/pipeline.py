@@ -19,6 +19,7 @@ from kachel.dsl.program import Buffer
 from kachel.hardware import Gpu, Hardware
 from kachel.hardware.tuned import Tuned
 from kachel.lowering.accumulators import share_accumulators
+from kachel.lowering.arena import Arena, lay_out
 from kachel.lowering.choices import Choices
 from kachel.lowering.fills import drop_dead_fills
 from kachel.lowering.frame import Memory
@@ -41,7 +42,7 @@ from kachel.lowering.once import constant_buffers, run_once
 from kachel.lowering.origins import with_origins
 from kachel.lowering.owners import share_by_owner
 from kachel.lowering.pairs import pair_products
-from kachel.lowering.placement import Arena, lay_out, place_buffers
+from kachel.lowering.placement import place_buffers
 from kachel.lowering.plan import Plan
 from kachel.lowering.refusals import check_levels, require_memory
 from kachel.lowering.report.caches import plan_for_caches

@@ -1,38 +1,30 @@
-"""Give every buffer a fixed shape, a memory level and an address."""
+"""Give every buffer a fixed shape and a memory level."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from enum import Enum
+from collections.abc import Iterator
 
-from kachel.dialect.kernel import REGISTERS, Alloc, Kernel, Once, bodies, strides_of, written
+from kachel.dialect.kernel import REGISTERS, Alloc, Kernel, bodies, strides_of
 from kachel.dsl import bounds
 from kachel.dsl.expr import Expr, Param, index
-from kachel.dsl.nodes import Node, find, transform
-from kachel.dsl.program import Body, Buffer, Parallel
-from kachel.hardware import Hardware, Level
+from kachel.dsl.nodes import Node, transform
+from kachel.dsl.program import Body, Buffer
+from kachel.hardware import Hardware
 from kachel.lowering.cost.machine import budget
 from kachel.lowering.estimate import size_of
-from kachel.lowering.frame import ALIGNMENT, Memory
-from kachel.lowering.heap import is_on_heap, most_bytes
-from kachel.lowering.scratchpads import Spot, height
+from kachel.lowering.heap import is_on_heap
 
 MAIN_MEMORY = "memory"
 
 
-def _round_up(size: int, alignment: int) -> int:
-    return -(-size // alignment) * alignment
-
-
-def _takes_memory(buffer: Buffer) -> bool:
+def takes_memory(buffer: Buffer) -> bool:
     return bool(buffer.shape) and buffer.level != REGISTERS
 
 
 def live_buffers(body: Body, outer: tuple[Buffer, ...] = ()) -> Iterator[tuple[Buffer, ...]]:
     """At each declaration, the buffers that are alive, the new one last."""
     for statement in body:
-        if isinstance(statement, Alloc) and _takes_memory(statement.buffer):
+        if isinstance(statement, Alloc) and takes_memory(statement.buffer):
             outer = (*outer, statement.buffer)
             yield outer
         for inner in bodies(statement):
@@ -68,50 +60,3 @@ def _level(alive: tuple[Buffer, ...], hardware: Hardware) -> str:
     nearer = sum(size_of(buffer) for buffer in alive if size_of(buffer) <= size)
     caches = (level for level in hardware.levels if not level.holds)
     return next((level.name for level in caches if nearer <= budget(level)), MAIN_MEMORY)
-
-
-class Space(Enum):
-    SHARED = "shared"
-    THREAD = "per_thread"
-    HELD = "held"
-
-
-@dataclass(frozen=True)
-class Arena:
-    addresses: dict[str, tuple[Space, int]]
-    """By name. A buffer that is not here is on the heap."""
-    memory: Memory
-
-
-def lay_out(kernel: Kernel, spots: Iterable[tuple[Level, list[Spot]]] = ()) -> Arena:
-    """Stack the buffers, so that no loop allocates and a block that ends gives its space back.
-
-    A thread's part starts with the counter of the tasks taken from its share. Then comes an arena
-    for each scratchpad, of exactly its capacity. Code outside threads has such arenas too.
-    """
-    held = written(statement for statement in kernel.body if isinstance(statement, Once))
-    has_threads = bool(find(kernel.body, Parallel))
-    fixed, start = dict[str, int](), ALIGNMENT * has_threads
-    for level, own in spots:
-        assert height(own) <= level.free
-        fixed |= {spot.life.buffer.name: start + spot.offset for spot in own}
-        start += _round_up(level.capacity, ALIGNMENT)
-    peaks = {Space.SHARED: start * bool(fixed), Space.THREAD: start * has_threads, Space.HELD: 0}
-    addresses: dict[str, tuple[Space, int]] = {}
-
-    def block(body: Body, space: Space, tops: dict[Space, int]) -> None:
-        for statement in body:
-            if isinstance(statement, Alloc):
-                buffer = statement.buffer
-                if buffer.name in fixed:
-                    addresses[buffer.name] = space, fixed[buffer.name]
-                elif _takes_memory(buffer) and not is_on_heap(buffer):
-                    own = Space.HELD if buffer in held and body is kernel.body else space
-                    addresses[buffer.name] = own, tops[own]
-                    end = tops[own] + _round_up(most_bytes(buffer), ALIGNMENT)
-                    tops, peaks[own] = {**tops, own: end}, max(peaks[own], end)
-            for inner in bodies(statement):
-                block(inner, Space.THREAD if isinstance(statement, Parallel) else space, tops)
-
-    block(kernel.body, Space.SHARED, dict(peaks))
-    return Arena(addresses, Memory(**{space.value: peak for space, peak in peaks.items()}))

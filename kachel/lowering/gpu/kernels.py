@@ -15,6 +15,7 @@ from kachel.dsl.nodes import find
 from kachel.dsl.program import Body, Buffer, For, Role, Statement
 from kachel.dsl.types import Type
 from kachel.hardware import Isa
+from kachel.lowering.arena import Arena
 from kachel.lowering.frame import Memory as Sizes
 from kachel.lowering.gpu import faults
 from kachel.lowering.gpu.atomics import ATOMIC
@@ -23,7 +24,6 @@ from kachel.lowering.gpu.barriers import Barrier
 from kachel.lowering.gpu.grids import Launch
 from kachel.lowering.gpu.narrow import NarrowValues
 from kachel.lowering.gpu.threads import for_threads
-from kachel.lowering.placement import Arena
 from kachel.lowering.vector.builder import Builder, Value, element_name
 from kachel.lowering.vector.frame_access import Frame, memref
 from kachel.lowering.vector.lanes import is_register

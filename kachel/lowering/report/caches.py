@@ -7,10 +7,11 @@ import math
 from kachel.dialect.kernel import Kernel, indices_of, walk
 from kachel.dsl.program import Parallel, Statement
 from kachel.hardware import Hardware, Level
+from kachel.lowering.arena import lay_out
 from kachel.lowering.cost.cache_tile import Tiling
 from kachel.lowering.estimate import Sizes, operations, trips, typical
 from kachel.lowering.heap import most_bytes
-from kachel.lowering.placement import lay_out, live_buffers
+from kachel.lowering.placement import live_buffers
 from kachel.lowering.plan import BufferUse, Cores, LevelUse, LoopPlan, Plan, StatementPlan
 from kachel.lowering.report import common
 from kachel.lowering.scratchpads import footprint

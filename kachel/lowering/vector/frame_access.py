@@ -7,8 +7,8 @@ from kachel.dialect.text import commas, region, string
 from kachel.dsl.expr import Param
 from kachel.dsl.program import Buffer, Role
 from kachel.dsl.types import Type
+from kachel.lowering.arena import Arena, Space
 from kachel.lowering.frame import Slot
-from kachel.lowering.placement import Arena, Space
 from kachel.lowering.vector.builder import Builder, Value, element_name
 from kachel.lowering.vector.values import FAIL
 

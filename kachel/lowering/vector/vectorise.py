@@ -14,7 +14,7 @@ from kachel.dsl.program import Body, Buffer, For, If, Parallel, Role, Statement
 from kachel.dsl.types import Type
 from kachel.hardware import Isa
 from kachel.lowering import frame
-from kachel.lowering.placement import Arena
+from kachel.lowering.arena import Arena
 from kachel.lowering.vector import threads
 from kachel.lowering.vector.builder import Builder, Value
 from kachel.lowering.vector.frame_access import Frame, fail_function, memref

@@ -10,7 +10,7 @@ import pytest
 import kachel
 from benchmarks.plans import CHIPS, SMALL, library_job
 from kachel import hardware
-from kachel.lowering.placement import Space
+from kachel.lowering.arena import Space
 from kachel.runtime import memory
 from tests.fuzz.trial import Trial
 from tests.language.examples import ATTENTION, CONV1D_STAGED, GATHER_MATMUL
