@@ -79,3 +79,14 @@ def test_a_strided_window_reads_no_far_rows_of_one_page_side_by_side():
     steps = dict(zip((axis.label for axis in generic.axes), generic.schedule.steps, strict=True))
     assert steps["j"] == 1
     assert op.check(*inputs) < 1e-5
+
+
+def test_rows_share_the_arithmetic_that_does_not_change_with_them():
+    source = """
+        op turn(x: f32[H, T], angle: f32[T]) -> (y: f32[H, T]):
+            y[h, t] = x[h, t] * exp(angle[t])
+    """
+    op, (x, angle) = compiled(source, TWO_CORES), (normal(10, 75), normal(75))
+    (generic,) = statements(after("tile", op, x, angle), Generic)
+    assert generic.schedule.steps == (4, 8)
+    np.testing.assert_allclose(op(x, angle), x * np.exp(angle), rtol=1e-6)

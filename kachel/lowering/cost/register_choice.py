@@ -6,10 +6,11 @@ import math
 from collections.abc import Iterator
 from itertools import permutations
 
-from kachel.dsl.expr import Index
+from kachel.dsl.expr import Expr, Index
+from kachel.dsl.nodes import find
 from kachel.hardware import Hardware
 from kachel.lowering.cost.machine import PAGE, budget, home_level
-from kachel.lowering.cost.operands import Extents
+from kachel.lowering.cost.operands import Extents, instructions
 from kachel.lowering.cost.register_tile import RegisterTile, cycles
 from kachel.lowering.cost.work import Work
 
@@ -19,6 +20,8 @@ _MOST_ARITHMETIC = 256
 """In one unrolled step, to keep code small."""
 _LONG_CHAIN = 16
 _STENCIL_ROWS = 3
+_SHARING_ROWS = 4
+_ARITHMETIC_WORTH_SHARING = 12
 
 
 def best_tiles(work: Work, hardware: Hardware) -> list[tuple[float, RegisterTile]]:
@@ -67,6 +70,9 @@ def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterato
     lanes = max(2, min(hardware.vector.bytes // work.element_bytes, enough))
     vectors = -(-extents[vector] // lanes)
     rows = [a for a in work.parallel if a is not vector and a not in fixed and extents[a] > 1]
+    if not fixed and (axis := _shares_arithmetic(work, vector, rows)):
+        yield RegisterTile(vector, lanes, {vector: 1, axis: min(_SHARING_ROWS, extents[axis])})
+        return
     if not fixed and (count := _in_step(work, vector, vectors)) > 1:
         yield RegisterTile(vector, lanes, {vector: count}, in_step=True)
         return
@@ -82,6 +88,19 @@ def _candidates(work: Work, vector: Index | None, hardware: Hardware) -> Iterato
         for counts in _row_counts(rows, extents, room, 4 * (vector in work.serial)):
             for taps in _tap_counts(work, vector, {**counts, vector: count}):
                 yield RegisterTile(vector, lanes, {**counts, vector: count, **taps})
+
+
+def _shares_arithmetic(work: Work, vector: Index, rows: list[Index]) -> Index | None:
+    """An axis that leaves much of the lanes' work unchanged, as channels do an image's warp."""
+    if work.serial or work.main.repeats > 1:
+        return None
+    parts = [e for e in find([p.generic.body for p in work.parts], Expr) if vector in e.names]
+    shared = {axis: sum(instructions(e) for e in parts if axis not in e.names) for axis in rows}
+    best = max(rows, key=shared.__getitem__, default=None)
+    if not best or shared[best] < _ARITHMETIC_WORTH_SHARING:
+        return None
+    own = sum(map(instructions, parts)) - shared[best]
+    return best if own <= min(2 * shared[best], _MOST_ARITHMETIC // _SHARING_ROWS) else None
 
 
 def _in_step(work: Work, vector: Index, vectors: int) -> int:
