@@ -90,3 +90,25 @@ def test_rows_share_the_arithmetic_that_does_not_change_with_them():
     (generic,) = statements(after("tile", op, x, angle), Generic)
     assert generic.schedule.steps == (4, 8)
     np.testing.assert_allclose(op(x, angle), x * np.exp(angle), rtol=1e-6)
+
+
+def test_a_value_that_stays_in_registers_is_not_packed():
+    op, inputs = gallery("forces"), (normal(300, 3), normal(300))
+    assert "position_packed" not in op.ir(*inputs)
+    assert op.check(*inputs) < 1e-5
+
+
+def test_rows_of_unequal_length_do_not_go_along_the_lanes():
+    source = """
+        op spmv(starts: i64[M + 1], at: i32[P], v: f32[P], x: f32[N]) -> (y: f32[M]):
+            y[i] = sum((v[p] ?? 0) * (x[at[p] ?? 0] ?? 0) for p in range(starts[i], starts[i + 1]))
+    """
+    op = compiled(source, TWO_CORES)
+    inputs = (
+        np.sort(integers(0, 500, 65, dtype=np.int64)),
+        integers(0, 90, 500),
+        normal(500),
+        normal(90),
+    )
+    assert "vector.gather" not in op.ir(*inputs, stage="vector")
+    assert op.check(*inputs) < 1e-5

@@ -52,6 +52,8 @@ class RegisterTile:
         others = [axis for axis in work.main.generic.axes if axis not in operand.axes]
         if not others and operand.access.stride(self.vector) <= 2:
             return False  # A stencil: registers and the nearest cache catch its reuse.
+        if operand.axes.isdisjoint(work.serial):  # It stays in registers while they run.
+            others = [axis for axis in others if axis in work.parallel]
         is_repeated = operand.has_window or any(work.extents[a] > self.step(a) for a in others)
         # A copy computes in vectors what the tile would compute one scalar at a time.
         is_scalar_work = operand.arithmetic > 0 and self.vector not in (None, *operand.axes)
@@ -216,7 +218,8 @@ class _Body:
             moving = [a for a in operand.accesses if not a.steps.keys().isdisjoint(self.serial)]
             cost = sum([self.loads_at(a.step(vector), a) for a in moving or operand.accesses])
         if operand.weight > 1 and vector:  # A loop in the body walks along each lane's row.
-            return cost * crowding(operand.access, {vector: self.tile.width})
+            is_masked = self.part.is_ragged and operand.access.step(vector) is None
+            return cost * (3 if is_masked else crowding(operand.access, {vector: self.tile.width}))
         is_walked = operand in self.inside and self.stays_put(operand)
         return cost * crowding(operand.access, self.counts) if is_walked else cost
 

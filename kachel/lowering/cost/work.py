@@ -42,6 +42,11 @@ class Part:
     _shares: dict[tuple[Index, int], float] = field(default_factory=dict, init=False)
 
     @cached_property
+    def is_ragged(self) -> bool:
+        """Whether data decide the length of a loop within the body."""
+        return bool(find([loop.index.stop for loop in find(self.generic.body, For)], Load))
+
+    @cached_property
     def read(self) -> frozenset[Load]:
         """What a statement with no serial axis reads, which may include its own target."""
         return frozenset(() if self.generic.serial else find(self.generic.body, Load))
@@ -174,7 +179,28 @@ def _part(
                 if is_number and value in unconditional and value.names.isdisjoint(changed):
                     operand = replace(operand, coordinates=coordinates_of(value, generic.axes))
                 operands.append(operand)
-    return Part(generic, tuple(operands), arithmetic, repeats)
+    return Part(generic, tuple(_through_scalars(operands, generic)), arithmetic, repeats)
+
+
+def _through_scalars(operands: list[Operand], generic: Generic) -> Iterator[Operand]:
+    """A subscript that is read from a scalar of the body moves with whatever was stored there."""
+    moves = {alloc.buffer: set[Index]() for alloc in find(generic.body, Alloc)}
+
+    def axes_behind(value: Expr) -> set[Index]:
+        return {axis for scalar in moves if scalar in value.names for axis in moves[scalar]}
+
+    for store in (store for store, _ in walk(generic.body) if isinstance(store, Store)):
+        if store.buffer in moves and not store.indices:
+            own = (axis for axis in generic.axes if axis in store.value.names)
+            moves[store.buffer].update(own, axes_behind(store.value))
+    for operand in operands:
+        accesses = tuple(
+            replace(
+                a, steps=a.steps | {x: None for x in generic.axes if x in axes_behind(a.element)}
+            )
+            for a in operand.accesses
+        )
+        yield replace(operand, accesses=accesses, axes=operand.axes | axes_behind(operand.value))
 
 
 def _split(
