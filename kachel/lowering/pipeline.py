@@ -42,6 +42,7 @@ from kachel.lowering.once import constant_buffers, run_once
 from kachel.lowering.origins import with_origins
 from kachel.lowering.owners import share_by_owner
 from kachel.lowering.pairs import pair_products
+from kachel.lowering.pieces import cut_into_pieces
 from kachel.lowering.placement import place_buffers
 from kachel.lowering.plan import Plan
 from kachel.lowering.refusals import check_levels, require_memory
@@ -94,6 +95,9 @@ class Lowering:
         # Before rows, which would take a part of a chain of stencils.
         if not hardware.gpu:
             yield "fuse-halos", lambda kernel: fuse_halos(kernel, hardware)
+        if not (hardware.scratchpads or hardware.gpu):
+            # After those, which need a statement whole. Its pieces then share their rows.
+            yield "cut-into-pieces", cut_into_pieces
         yield "fuse-rows", lambda kernel: fuse_rows(kernel, hardware)
         if hardware.gpu:
             yield from self._for_gpu(hardware.gpu)

@@ -25,6 +25,7 @@ THRESHOLDS = {
     "_ACCESSES_WORTH_A_HEAD": [0, 3],
     "_TERMS_WORTH_A_BAND": [0],
     "_ARITHMETIC_WORTH_SHARING": [1, 12],
+    "_POINTS_WORTH_CUTTING": [0],
     "_STRETCH": [3, 2**20, 2**20],
 }
 """Other values for the constants that keep a transformation to large problems."""

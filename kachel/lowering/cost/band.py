@@ -39,7 +39,7 @@ def band_of(generic: Generic) -> Band | None:
         return None
     if all(element.names.issuperset(generic.parallel) for element in elements):
         return None  # With nothing to reuse, branches skip what is outside just as well.
-    forms = [slack and affine(slack, generic.axes) for slack in _slacks(test)]
+    forms = [slack and affine(slack, generic.axes) for slack in slacks_of(test)]
     slacks = tuple(form for form in forms if form and not form.irregular)
     for axis in generic.axes_of(Kind.REDUCTION) if len(slacks) == len(forms) else ():
         is_bounded = all(slack.step(axis) in (1, -1) for slack in slacks)
@@ -53,11 +53,11 @@ def _exists(element: Load) -> bool:
     return all(within(subscript, ZERO, extent) is TRUE for subscript, extent in pairs)
 
 
-def _slacks(test: Expr) -> Iterator[Expr | None]:
-    """None for a part of the test that is no comparison of moderate indices."""
+def slacks_of(test: Expr) -> Iterator[Expr | None]:
+    """What must not be negative for a test to hold. None for a part that is no such bound."""
     match test:
         case Apply("and", (left, right)) | Cond(left, right, Const(False)):
-            yield from (*_slacks(left), *_slacks(right))
+            yield from (*slacks_of(left), *slacks_of(right))
         case Apply("lt" | "le" as op, (low, high)) if low.type is Type.INDEX:
             is_moderate = max(map(abs, (*bounds.span_of(low), *bounds.span_of(high)))) < 2**60
             yield high - low - (op == "lt") if is_moderate and not find(test, Load) else None
