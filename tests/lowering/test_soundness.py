@@ -337,3 +337,11 @@ def test_a_register_with_no_lane_in_use_is_not_loaded():
     """
     x = fenced(normal(3, 12, dtype=np.float64))
     compiled(source, "avx2").check(x, integers(-1, 4, 20))
+
+
+def test_a_part_of_an_empty_array_is_no_operand():
+    source = """
+    op f(x: f32[A, A], z: f32[A, C], s: i64[A]) -> (y: f32[A]):
+        y[a] = sum(sum(z[a, c] * x[a, k] for k in A) for c in C) for a in range(s[0], A)
+    """
+    compiled(source).check(normal(9, 9), normal(9, 0), np.zeros(9, np.int64))

@@ -62,7 +62,8 @@ def _describable(generic: Generic, values: Values) -> tuple[list[Load], Store | 
 
     def is_operand(element: Load) -> bool:
         forms = [affine(subscript, generic.axes) for subscript in element.indices]
-        return all(
+        # MLIR takes the strides of an empty array for unknown, so no view of one would verify.
+        return ZERO not in element.buffer.shape and all(
             not form.irregular
             and all(step > 0 for step in form.steps.values())
             and form.base.names.isdisjoint(changed)
