@@ -70,6 +70,10 @@ def test_the_parts_of_a_layer_form_no_cycle(layer):
     TopologicalSorter(parts_imported(layer)).prepare()
 
 
+def test_the_cost_model_imports_no_pass():
+    assert parts_imported("lowering")["cost"] <= {"dots", "estimate", "extents", "private"}
+
+
 def test_the_views_see_only_a_plan():
     assert parts_imported("lowering")["views"] == {"plan", "origins"}
 

@@ -316,6 +316,12 @@ def loaded(tree: Any) -> frozenset[Buffer]:
     return frozenset(element.buffer for element in find(tree, Load))
 
 
+def accumulates_in_place(generic: Generic) -> bool:
+    """Whether each element written stays put while the serial axes run."""
+    stores = find(generic.body, Store)
+    return all(store.target.names.isdisjoint(generic.serial) for store in stores)
+
+
 def always_evaluated(value: Expr, opaque: type | tuple[type, ...] = ()) -> list[Expr]:
     """The parts of an expression that no conditional can skip, not looking inside `opaque` ones."""
     seen: dict[Expr, None] = {}

@@ -8,8 +8,8 @@ from kachel.dialect.kernel import (
     Generic,
     Kernel,
     Load,
-    Store,
     accesses,
+    accumulates_in_place,
     join,
     map_bodies,
     written,
@@ -75,12 +75,6 @@ def _needs_packing(generic: Generic) -> bool:
     factors = [e for e in find(generic.body, Load) if not e.names.isdisjoint(generic.serial)]
     reuses = [trips(a for a in generic.parallel if a not in e.names) for e in factors]
     return trips(generic.serial) >= _MUCH and sum(reuse >= _MUCH for reuse in reuses) > 1
-
-
-def accumulates_in_place(generic: Generic) -> bool:
-    """Whether each element written stays put while the serial axes run."""
-    stores = find(generic.body, Store)
-    return all(store.target.names.isdisjoint(generic.serial) for store in stores)
 
 
 def _as_member(producer: Generic, group: list[Generic]) -> Generic | None:

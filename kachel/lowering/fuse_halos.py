@@ -13,10 +13,12 @@ from kachel.dialect.kernel import (
     Alloc,
     Check,
     Generic,
+    Group,
     Kernel,
     Load,
     TileSize,
     accesses,
+    accumulates_in_place,
     groups,
     loaded,
     map_bodies,
@@ -30,10 +32,9 @@ from kachel.dsl.program import Body, Buffer, For, Parallel, Statement
 from kachel.hardware import Hardware
 from kachel.lowering.cost.machine import budget
 from kachel.lowering.estimate import size_of, typical
-from kachel.lowering.fuse import accumulates_in_place
-from kachel.lowering.fuse_rows import MOST_GROUPS, Group, new_tile
+from kachel.lowering.fuse_rows import MOST_GROUPS
 from kachel.lowering.once import constant_buffers
-from kachel.lowering.packing import Range, covered, restricted
+from kachel.lowering.ranges import Range, covered, new_tile, restricted
 
 Ranges = dict[Index, Range]
 

@@ -9,29 +9,27 @@ from functools import partial
 
 from kachel.dialect.kernel import (
     Alloc,
-    Generic,
+    Group,
     Kernel,
     Load,
     TileSize,
     accesses,
+    accumulates_in_place,
     groups,
     map_bodies,
     redirect,
     written,
 )
-from kachel.dsl.expr import Expr, Index, Param
+from kachel.dsl.expr import Expr, Index
 from kachel.dsl.nodes import Node, find, names_in
 from kachel.dsl.program import Body, Buffer, Parallel, Statement
-from kachel.dsl.types import Type
 from kachel.hardware import Hardware
 from kachel.lowering.cost.machine import budget, home_level
 from kachel.lowering.estimate import operations, size_of, trips
-from kachel.lowering.fuse import accumulates_in_place
 from kachel.lowering.gpu.contractions import as_contraction
 from kachel.lowering.once import constant_buffers
-from kachel.lowering.packing import Range, restricted
+from kachel.lowering.ranges import Range, new_tile, restricted
 
-Group = tuple[Generic, ...]
 Column = tuple[Index, ...]
 """For each group of a run, its axis that goes along the same rows."""
 
@@ -154,13 +152,6 @@ def _pays_on_gpu(members: list[Group], columns: list[Column], hardware: Hardware
             return False
     each = operations(member for group in members for member in group) / rows
     return rows >= hardware.cores or each < gpu.launch * gpu.warp
-
-
-def new_tile(axis: Index, tiles: list[TileSize]) -> Index:
-    """A loop over tiles of an axis, whose size is added to those to be solved."""
-    size = Param(f"{axis.label}.fused{len(tiles)}", Type.INDEX, (1, 2**56))
-    tiles.append(TileSize(size, 1, None))
-    return Index(f"{size.name}.tile", axis.stop, size)
 
 
 def _in_tile(buffer: Buffer, cut: dict[int | None, Index], indices: tuple[Expr, ...]) -> Load:

@@ -12,6 +12,7 @@ from kachel.dialect.kernel import (
     Group,
     Kind,
     Load,
+    accumulates_in_place,
     join,
     loops,
     redirect,
@@ -26,10 +27,10 @@ from kachel.lowering.cost.loop_order import has_panels
 from kachel.lowering.cost.operands import Operand
 from kachel.lowering.cost.strands import has_strands
 from kachel.lowering.cost.supply import Packing
-from kachel.lowering.fuse import accumulates_in_place
-from kachel.lowering.packing import Range, covered, pack, restricted
+from kachel.lowering.packing import pack
 from kachel.lowering.prefetch import Prefetcher
 from kachel.lowering.prefetch_gathers import for_each_step, for_each_tile, in_loops
+from kachel.lowering.ranges import Range, covered, restricted
 from kachel.lowering.simplify import runs_once, simplified
 
 

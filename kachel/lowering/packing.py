@@ -7,12 +7,10 @@ copy, once for each value.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from kachel.dialect.access import hull
-from kachel.dialect.kernel import Alloc, Check, Generic, Load, Store, pointwise
+from kachel.dialect.kernel import Alloc, Check, Load, Store, pointwise
 from kachel.dsl.expr import (
-    ONE,
     ZERO,
     Expr,
     Index,
@@ -24,43 +22,15 @@ from kachel.dsl.expr import (
     known,
     linear,
     maximum,
-    minimum,
 )
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Body, Buffer, If, Parallel
 from kachel.lowering.cost.cache_tile import Tiling
 from kachel.lowering.cost.loop_order import has_panels, layout
 from kachel.lowering.cost.machine import PAGE
-from kachel.lowering.cost.operands import Coordinate, Operand, placing
+from kachel.lowering.cost.operands import Operand, placing
+from kachel.lowering.ranges import Range, covered
 from kachel.lowering.simplify import simplified
-
-
-@dataclass(frozen=True)
-class Range:
-    """A part of an axis."""
-
-    start: Expr
-    length: Expr
-    stride: Expr = ONE
-
-    @classmethod
-    def whole(cls, axis: Index) -> Range:
-        return cls(ZERO, axis.stop)
-
-    def strands(self, name: str, most: int) -> tuple[Index, Range]:
-        """A loop that covers this range, and the `most` evenly spread values of each trip."""
-        trip = Index(name, ceil_div(self.length, most))
-        apart = maximum(trip.stop, 1)
-        length = minimum(ceil_div(self.length - trip, apart), most)
-        return trip, Range(self.start + trip, length, apart)
-
-
-def restricted(generic: Generic, ranges: Mapping[Index, Range]) -> Generic:
-    """The same statement on a part of some of its axes."""
-    parts = {axis: ranges.get(axis) or Range.whole(axis) for axis in generic.axes}
-    axes = {axis: Index(axis.name, part.length) for axis, part in parts.items()}
-    moves = {axis: part.start + axes[axis] * part.stride for axis, part in parts.items()}
-    return generic.but(axes=tuple(axes.values()), body=substitute(generic.body, moves))
 
 
 def pack(
@@ -99,16 +69,6 @@ def pack(
         copies = (If(all_of(apply("lt", ZERO, part.length) for part in ranges.values()), copies),)
     statements = simplified((Alloc(buffer), Parallel(tuple(loops), copies)))
     return Load(buffer, (*outer, *positions)), statements or (Alloc(buffer),)
-
-
-def covered(coordinate: Coordinate, ranges: Mapping[Index, Range]) -> Range:
-    """The values that a sum of multiples of axes takes."""
-    parts = [(ranges[axis], step) for axis, step in coordinate.items()]
-    start = linear((r.start if step > 0 else r.start + r.length - 1, step) for r, step in parts)
-    length = linear(((part.length - 1, abs(step)) for part, step in parts), 1)
-    for part, _ in parts if len(parts) > 1 else ():  # An empty axis leaves a window empty.
-        length *= minimum(maximum(part.length, 0), 1)
-    return Range(start, length)
 
 
 def _pitch(length: Expr, lanes: int, width: int) -> Expr:

@@ -11,7 +11,7 @@ from kachel.dsl.nodes import find
 from kachel.dsl.program import Body, Statement
 from kachel.lowering.cost.band import slacks_of
 from kachel.lowering.estimate import typical
-from kachel.lowering.packing import Range, restricted
+from kachel.lowering.ranges import Range, restricted
 from kachel.lowering.simplify import simplified
 
 _POINTS_WORTH_CUTTING = 32

@@ -31,8 +31,9 @@ from kachel.lowering.cost.supply import Packing
 from kachel.lowering.cost.work import Work, describe
 from kachel.lowering.estimate import loop_indices, trips, whole_trips
 from kachel.lowering.nest import Nest
-from kachel.lowering.packing import Range, pack
+from kachel.lowering.packing import pack
 from kachel.lowering.private import private_buffers
+from kachel.lowering.ranges import Range
 
 
 @dataclass

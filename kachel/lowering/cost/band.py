@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kachel.dialect.access import Affine, affine
-from kachel.dialect.kernel import Check, Generic, Kind, Load, Store, accesses
+from kachel.dialect.kernel import Check, Generic, Kind, Load, Store, accesses, accumulates_in_place
 from kachel.dsl import bounds
 from kachel.dsl.expr import TRUE, ZERO, Apply, Cond, Const, Expr, Index, within
 from kachel.dsl.nodes import find
 from kachel.dsl.program import If
 from kachel.dsl.types import Type
 from kachel.lowering.estimate import typical
-from kachel.lowering.fuse import accumulates_in_place
 
 _TERMS_WORTH_A_BAND = 32
 

@@ -13,6 +13,7 @@ from kachel.dialect.kernel import (
     Kind,
     Load,
     Store,
+    accumulates_in_place,
     always_evaluated,
     walk,
     written,
@@ -24,7 +25,6 @@ from kachel.dsl.types import Type
 from kachel.lowering.cost.band import band_of
 from kachel.lowering.cost.operands import Operand, coordinates_of, instructions
 from kachel.lowering.estimate import Sizes, loop_indices, trips, typical
-from kachel.lowering.fuse import accumulates_in_place
 
 _MOST_UNROLLED = 400
 

@@ -9,7 +9,7 @@ from kachel.dsl.expr import Apply, Cond, Expr, Index, cast
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Body, Buffer, Statement
 from kachel.hardware import Holds
-from kachel.lowering.packing import restricted
+from kachel.lowering.ranges import restricted
 from kachel.lowering.staging.boxes import Box
 from kachel.lowering.staging.forms import (
     Contraction,

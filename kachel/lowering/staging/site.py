@@ -16,7 +16,7 @@ from kachel.dsl.program import Body, Buffer, If, Parallel, Statement
 from kachel.dsl.types import Type
 from kachel.hardware import Hardware, Holds, Level
 from kachel.lowering.extents import WHOLE, most
-from kachel.lowering.packing import Range
+from kachel.lowering.ranges import Range
 from kachel.lowering.scratchpads import bytes_at, footprint, smallest_sizes
 from kachel.lowering.staging.forms import holds
 

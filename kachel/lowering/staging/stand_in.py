@@ -13,6 +13,7 @@ from kachel.dialect.kernel import (
     Load,
     Schedule,
     Store,
+    accumulates_in_place,
     address,
     map_bodies,
     redirect,
@@ -22,7 +23,6 @@ from kachel.dsl.expr import ZERO, Expr, Index, index
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Body, For, Statement
 from kachel.hardware import Hardware
-from kachel.lowering.fuse import accumulates_in_place
 from kachel.lowering.simplify import simplified
 
 _LANES = 16

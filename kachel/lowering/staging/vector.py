@@ -22,7 +22,7 @@ from kachel.dsl.program import Body, Buffer, For, Statement
 from kachel.hardware import Holds
 from kachel.lowering.cost.operands import Access
 from kachel.lowering.extents import most
-from kachel.lowering.packing import restricted
+from kachel.lowering.ranges import restricted
 from kachel.lowering.staging.boxes import Box, merged
 from kachel.lowering.staging.forms import element_of, is_fill, moved_by, narrowed
 from kachel.lowering.staging.site import Cuts, Site, Transfer, copy, moved, within
