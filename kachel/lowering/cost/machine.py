@@ -7,7 +7,7 @@ import math
 from kachel.hardware import Hardware, Level
 from kachel.lowering.cost.operands import Access, Extents
 
-FORK_CYCLES = 6000
+FORK_CYCLES = 9000
 """What starting and joining the threads costs."""
 PAGE = 4096
 WAYS = 8
