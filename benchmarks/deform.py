@@ -18,7 +18,7 @@ TORCHVISION = "torchvision"
 
 
 @dataclass(frozen=True)
-class _Layer:
+class Layer:
     x: tuple[int, int, int, int]
     outputs: int
     parts: int = 1
@@ -48,20 +48,26 @@ class _Layer:
             random_array(3, batch, 9 * self.parts, *output),
         )
 
+    def smooth_data(self) -> tuple[Array, Array, Array, Array]:
+        """A peer may round a position to a whole pixel, where the slope jumps. None is near one."""
+        x, offset, weight, mask = self.data()
+        offset[...] = np.floor(offset) + np.clip(offset % 1, 0.001, 0.999)
+        return x, offset, weight, mask
 
-_LAYERS = [
-    _Layer((1, 64, 128, 128), 64),
-    _Layer((1, 64, 128, 128), 64, parts=4),
-    _Layer((1, 64, 128, 128), 64, parts=8),
-    _Layer((2, 256, 29, 50), 256),
-    _Layer((2, 256, 29, 50), 256, parts=4),
-    _Layer((1, 128, 100, 168), 128, stride=2),
-    _Layer((1, 256, 50, 84), 256, groups=8),
-    _Layer((3, 51, 37, 43), 45, parts=3),
+
+LAYERS = [
+    Layer((1, 64, 128, 128), 64),
+    Layer((1, 64, 128, 128), 64, parts=4),
+    Layer((1, 64, 128, 128), 64, parts=8),
+    Layer((2, 256, 29, 50), 256),
+    Layer((2, 256, 29, 50), 256, parts=4),
+    Layer((1, 128, 100, 168), 128, stride=2),
+    Layer((1, 256, 50, 84), 256, groups=8),
+    Layer((3, 51, 37, 43), 45, parts=3),
 ]
 
 
-def _forward(layer: _Layer) -> Setup:
+def _forward(layer: Layer) -> Setup:
     x, offset, weight, mask = layer.data()
     bias, options = random_array(4, layer.outputs), layer.options()
 
@@ -92,10 +98,8 @@ def _forward(layer: _Layer) -> Setup:
     )
 
 
-def _backward(layer: _Layer) -> Setup:
-    x, offset, weight, mask = layer.data()
-    # A peer may round a position to a whole pixel, where the slope jumps.
-    offset[...] = np.floor(offset) + np.clip(offset % 1, 0.001, 0.999)
+def _backward(layer: Layer) -> Setup:
+    x, offset, weight, mask = layer.smooth_data()
     grad_out = random_array(4, len(x), layer.outputs, *mask.shape[2:])
     options = layer.options()
 
@@ -131,13 +135,13 @@ FAMILIES = {
     "deform": Family(
         f"deform_conv2d in f32, with a mask and offsets of deviation 2. {_LEGEND}",
         (TORCHVISION, ONNX_RUNTIME),
-        [Case(str(layer), partial(_forward, layer)) for layer in _LAYERS],
+        [Case(str(layer), partial(_forward, layer)) for layer in LAYERS],
         shows_memory=True,
     ),
     "deform-grad": Family(
         f"deform_conv2d_grad in f32, met at 10 times the peer. {_LEGEND}",
         (TORCHVISION,),
-        [Case(str(layer), partial(_backward, layer), target=10) for layer in _LAYERS],
+        [Case(str(layer), partial(_backward, layer), target=10) for layer in LAYERS],
         shows_memory=True,
     ),
 }

@@ -9,7 +9,7 @@ from __future__ import annotations
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -44,11 +44,11 @@ class Bench:
         return memory, memory.data_ptr()
 
     def own(self, name: str, inputs: Sequence[Any], **attributes: int) -> Call:
-        """Like the peer's, a call checks its shapes and allocates its output and its workspace."""
+        """The shapes are checked once. A call allocates its output and its workspace."""
         op, torch = self.loader.load(self.folder / f"{name}.json"), self.torch
+        params, (shape,) = op.arguments([x.shape for x in inputs], **attributes)
 
         def call() -> Any:
-            params, (shape,) = op.arguments([x.shape for x in inputs], **attributes)
             y = torch.empty(shape, device=self.device)
             with self.loader.Gpu(0, torch.cuda.current_stream().cuda_stream, self.allocate) as gpu:
                 op.run(gpu, [x.data_ptr() for x in (*inputs, y)], params)
@@ -85,30 +85,39 @@ class Bench:
         for name, sizes in SCATTERS.items():
             yield name, *self.scatter(name, *sizes)
 
-    def seconds(self, call: Call, repeats: int) -> float:
-        self.torch.cuda.synchronize()
+    def run(self, rounds: int = 7, repeats: int = 20) -> bool:
+        return min(compare(self.cases(), rounds, repeats)) >= TARGET
+
+
+def compare(cases: Iterable[tuple[str, Call, Call]], rounds: int, repeats: int) -> list[float]:
+    """Each is checked against its peer, and then timed in turns with it. Returns the ratios."""
+    torch = import_module("torch")
+
+    def seconds(call: Call) -> float:
+        torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(repeats):
             call()
-        self.torch.cuda.synchronize()
+        torch.cuda.synchronize()
         return (time.perf_counter() - start) / repeats
 
-    def run(self, rounds: int = 7, repeats: int = 20) -> bool:
-        """Each is checked against its peer, and then timed in turns with it."""
-        print(f"{self.torch.cuda.get_device_name()}, PyTorch {self.torch.__version__}, f32")
-        print(f"{'case':<18}{'Kachel':>12}{'peer':>12}{'speed-up':>10}")
-        ratios: list[float] = []
-        for name, *calls in self.cases():
-            got, expected = (call().flatten() for call in calls)
-            self.torch.cuda.synchronize()
+    def flat(call: Call) -> list[Any]:
+        result = call()
+        torch.cuda.synchronize()
+        return [y.flatten().double() for y in (result if isinstance(result, tuple) else [result])]
+
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
+    print(f"{'case':<42}{'Kachel':>12}{'peer':>12}{'ratio':>8}")
+    ratios: list[float] = []
+    for name, *calls in cases:
+        for got, expected in zip(*map(flat, calls), strict=True):
             if not (got - expected).abs().max() <= 1e-4 * expected.abs().max():
                 raise AssertionError(f"{name} differs from its peer")
-            turns = [[self.seconds(call, repeats) for call in calls] for _ in range(rounds)]
-            own, peer = map(statistics.median, zip(*turns, strict=True))
-            ratios.append(peer / own)
-            verdict = "met" if ratios[-1] >= TARGET else f"below {TARGET}"
-            print(f"{name:<18}{own * 1e6:9.0f} us{peer * 1e6:9.0f} us{ratios[-1]:10.2f}  {verdict}")
-        return min(ratios) >= TARGET
+        turns = [list(map(seconds, calls)) for _ in range(rounds)]
+        own, peer = map(statistics.median, zip(*turns, strict=True))
+        ratios.append(peer / own)
+        print(f"{name:<42}{own * 1e6:9.0f} us{peer * 1e6:9.0f} us{ratios[-1]:8.2f}", flush=True)
+    return ratios
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from kachel.runtime.memory import Array
 _Sizes = tuple[int, tuple[int, ...]]
 """The points, and the shape of the result."""
 
-_CORE: list[_Sizes] = [(400_000, (32_400, 80)), (4_000_000, (1_000_000,)), (50_000, (50_000, 512))]
-_NEIGHBOURS: list[_Sizes] = [
+CORE: list[_Sizes] = [(400_000, (32_400, 80)), (4_000_000, (1_000_000,)), (50_000, (50_000, 512))]
+NEIGHBOURS: list[_Sizes] = [
     (40_000, (32_400, 80)),
     (4_000_000, (32_400, 80)),
     (400_000, (1_000_000,)),
@@ -31,7 +31,7 @@ _ZIPF_EXPONENT = 1.2
 _MOST_FOR_NUMPY = 40_000_000
 
 
-def _rows(kind: str, points: int, rows: int) -> Array:
+def rows_of(kind: str, points: int, rows: int) -> Array:
     random = np.random.default_rng(0)
     if kind == "zipf":
         ranks = (random.zipf(_ZIPF_EXPONENT, points) - 1) % rows
@@ -63,7 +63,7 @@ def _compiled(loop: Callable[..., Any]) -> Any:
 
 
 def _setup(points: int, shape: tuple[int, ...], kind: str) -> Setup:
-    rows, updates = _rows(kind, points, shape[0]), random_array(1, points, *shape[1:])
+    rows, updates = rows_of(kind, points, shape[0]), random_array(1, points, *shape[1:])
     zeros = partial(np.zeros, shape, np.float32)
 
     def add_at() -> Array:
@@ -105,7 +105,7 @@ def _case(sizes: _Sizes, kind: str) -> Case:
 FAMILY = Family(
     "scatter_nd in f32, equal to np.add.at. A name gives the points and the result.",
     (PYTORCH, NUMPY, NUMBA, ONNX_RUNTIME),
-    [_case(sizes, kind) for sizes in _CORE for kind in ("random", "equal", "sorted", "zipf")]
-    + [_case(sizes, "random") for sizes in _NEIGHBOURS],
+    [_case(sizes, kind) for sizes in CORE for kind in ("random", "equal", "sorted", "zipf")]
+    + [_case(sizes, "random") for sizes in NEIGHBOURS],
     shows_memory=True,
 )

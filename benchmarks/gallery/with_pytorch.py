@@ -44,8 +44,9 @@ def roi_align(x: Any, boxes: Any) -> Any:
 
 
 def nms(boxes: Any) -> Any:
-    kept = torchvision.ops.nms(boxes, -torch.arange(len(boxes), dtype=boxes.dtype), 0.5)
-    return torch.zeros(len(boxes), dtype=torch.bool).index_fill_(0, kept, True)
+    scores = -torch.arange(len(boxes), dtype=boxes.dtype, device=boxes.device)
+    kept = torchvision.ops.nms(boxes, scores, 0.5)
+    return torch.zeros_like(scores, dtype=torch.bool).index_fill_(0, kept, True)
 
 
 def embedding_bag(table: Any, ids: Any, offsets: Any) -> Any:

@@ -1,6 +1,7 @@
-"""Random programs on random small GPUs, simulated: `python -m tests.gpu.fuzz FIRST COUNT [ptx]`.
+"""Random programs and layers on random GPUs: `python -m tests.gpu.fuzz FIRST COUNT [ptx|real]`.
 
-With `ptx`, each program's PTX is assembled as well.
+They are simulated. With `ptx`, each program's PTX is assembled as well. With `real`, they run on
+the GPU instead, and the layers are larger.
 """
 
 import math
@@ -9,13 +10,15 @@ import signal
 import sys
 import traceback
 from collections import Counter
+from contextlib import nullcontext
 
 import kachel
 from kachel import hardware
 from tests.fuzz.trial import Trial
+from tests.gpu.layers import Layer
 from tests.gpu.support import assemble, small_gpu
 
-MOST_SECONDS = 3
+MOST_SECONDS = 5
 
 
 def trial_for(seed):
@@ -35,15 +38,15 @@ def trial_for(seed):
     return trial
 
 
-def run(trial, with_ptx=False):
-    with kachel.simulate_gpu():
+def run(trial, mode):
+    with nullcontext() if mode == "real" else kachel.simulate_gpu():
         trial.run()
-    if with_ptx:
+    if mode == "ptx" and isinstance(trial, Trial):
         op = kachel.compile(trial.program.source, hardware=trial.hardware)
         assemble(op.ir(**trial.arrays, **trial.program.attributes, stage="asm"))
 
 
-def main(first, count, with_ptx=""):
+def main(first, count, mode=""):
     def give_up(*_):
         raise TimeoutError
 
@@ -51,11 +54,15 @@ def main(first, count, with_ptx=""):
     verdicts = Counter()
     for seed in range(int(first), int(first) + int(count)):
         trial, verdict = trial_for(seed), "passed"
+        if mode == "real" and seed % 2:
+            trial.hardware = hardware.load("h100")
+        if seed % 5 == 0:
+            trial = Layer(seed, trial.hardware, scale=8 + (trial.hardware.gpu.block * 3) // 4)
         try:
-            signal.alarm(MOST_SECONDS)
-            run(trial, with_ptx == "ptx")
+            signal.alarm(MOST_SECONDS * (10 if mode == "real" else 1))
+            run(trial, mode)
         except TimeoutError:
-            verdict = "were too long to simulate"
+            verdict = "took too long"
         except Exception:
             verdict = "failed"
             print(f"{trial}\nseed {seed}: {traceback.format_exc(limit=-3)}", flush=True)

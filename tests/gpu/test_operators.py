@@ -1,4 +1,4 @@
-"""The library and the gallery, on the simulator, through NVIDIA's assembler, and on a GPU."""
+"""The library and the gallery, on the simulator and through NVIDIA's assembler."""
 
 import re
 
@@ -8,7 +8,8 @@ import kachel
 from kachel.cli.jobs import Choices, job_for
 from kachel.ops.catalog import ENTRIES
 from tests.gpu.cases import CASES, recording
-from tests.gpu.support import assemble, has_gpu, needs_cuda
+from tests.gpu.layers import Layer
+from tests.gpu.support import assemble, needs_cuda, small_gpu
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -30,8 +31,7 @@ def test_a_real_layer_has_no_spills_and_no_atomic_on_floats(name):
     assert not re.search(r"\s(atom|red)\.\S*f(16|32|64)", ptx)
 
 
-def test_on_a_gpu():
-    if not has_gpu():
-        pytest.skip("there is no GPU")
-    for case in CASES.values():
-        case()
+@pytest.mark.parametrize("seed", range(12))
+def test_a_random_layer(seed):
+    with kachel.simulate_gpu():
+        Layer(seed, small_gpu(launch=[1, 100][seed % 2]), scale=12).run()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from kachel.dialect.kernel import accesses
+from kachel.dialect.access import affine
+from kachel.dialect.kernel import accesses, address
 from kachel.dsl.expr import Expr, Index, digits, maximum, product
 from kachel.lowering.cost.operands import Access
 
@@ -25,7 +27,16 @@ def movements(tree: Any, axes: Sequence[Index]) -> list[Access]:
     """How the elements of arrays in some code move with these axes, if they do."""
     elements = (element for element in accesses(tree) if not element.buffer.values)
     found = (Access.of(element, tuple(axes), {}) for element in elements)
-    return [access for access in found if access.steps]
+    return [_with_runs(access) for access in found if access.steps]
+
+
+def _with_runs(access: Access) -> Access:
+    """An axis that picks a row by data and also goes along it is taken to stay long in each row."""
+    linear = affine(address(access.element), list(access.steps)).steps
+    runs = {
+        axis: 1 for axis, step in access.steps.items() if step is None and linear.get(axis) == 1
+    }
+    return replace(access, steps=runs | access.steps | runs) if runs else access
 
 
 def spread(access: Access, axis: Index, transaction: int) -> float:

@@ -39,7 +39,7 @@ from kachel.dsl.expr import (
 from kachel.dsl.nodes import Node, rewrite, substitute
 from kachel.dsl.program import Body, Buffer, For, If, Role
 from kachel.hardware import Gpu
-from kachel.lowering.gpu.axes import points_of, values_at
+from kachel.lowering.gpu.axes import movements, points_of, values_at
 from kachel.lowering.gpu.contractions import Axes, Contraction, Group, Shape
 from kachel.lowering.gpu.layouts import in_bounds
 from kachel.lowering.simplify import runs_once
@@ -190,7 +190,8 @@ class _Side:
         # Padded, so that a column meets several banks of shared memory.
         self.packed = Buffer(name(f"{label}_packed"), type, (part.step, index(length + in_load)))
 
-        access = min(self.factor.accesses, key=lambda each: each.stride(self.terms[-1]))
+        moving = movements(self.factor.value, (*self.axes, *self.terms)) or self.factor.accesses
+        access = min(moving, key=lambda each: each.stride(self.terms[-1]))
         stride = access.stride
         is_along_terms = stride(self.terms[-1]) < stride(self.axes[-1])
         each = max(1, min(in_load, shape.depth * length // gpu.block))

@@ -24,11 +24,12 @@ RECORD, ALARM, LAUNCH = "kachel.record", "kachel.alarm", "kachel.launch"
 """The names of the arguments that hold the record, that flag, and the number of the launch."""
 
 RECORD_TYPE, ALARM_TYPE = "memref<8xi64>", "memref<1xi64>"
-FLAG_TYPE = "memref<i32>"
-"""That of `%failed`, which is a thread's own."""
+FLAG_TYPE, NOTE_TYPE = "memref<i32>", "memref<4xindex>"
+"""Those of `%failed` and `%note`, which are a thread's own."""
 
-_NUMBERS = ("launch", "thread", "fault", "value", "start", "stop")
-_TYPES = commas([RECORD_TYPE, ALARM_TYPE, *["index"] * len(_NUMBERS)])
+_NOTED = ("fault", "value", "start", "stop")
+_NOTING = commas([FLAG_TYPE, NOTE_TYPE, *["index"] * len(_NOTED)])
+_REPORTING = commas([NOTE_TYPE, RECORD_TYPE, ALARM_TYPE, "index", "index"])
 
 
 def may_fault(body: Body) -> bool:
@@ -37,46 +38,60 @@ def may_fault(body: Body) -> bool:
     return bool(find([body, stops], Check))
 
 
-def call(operands: Sequence[object]) -> str:
-    """It takes the record, the alarm, the launch, the thread, the fault and its three details."""
-    return f"func.call @kachel_fail(%failed, {commas(operands)}) : ({FLAG_TYPE}, {_TYPES}) -> ()"
+def note(operands: Sequence[object]) -> str:
+    """Of the fault and its three details. A call here would keep later loads from starting."""
+    return f"func.call @kachel_note(%failed, %note, {commas(operands)}) : ({_NOTING}) -> ()"
+
+
+def report(operands: Sequence[object]) -> str:
+    """At the end of a thread. It takes the record, the alarm, the launch and the thread."""
+    return f"func.call @kachel_report(%note, {commas(operands)}) : ({_REPORTING}) -> ()"
 
 
 def functions() -> list[str]:
-    """Only a thread's first fault counts. The test is inlined, so its flag stays in a register."""
-    names = commas(f"%{name}" for name in ("record", "alarm", *_NUMBERS))
-    arrays = f"%record: {RECORD_TYPE}", f"%alarm: {ALARM_TYPE}"
-    arguments = commas([*arrays, *(f"%{name}: index" for name in _NUMBERS)])
-    first = [
-        f"memref.store %one, %failed[] : {FLAG_TYPE}",
-        f"func.call @kachel_record({names}) : ({_TYPES}) -> ()",
-    ]
-    test = [
+    """Only a thread's first fault counts. Both are inlined, so its note stays in registers."""
+    places = [f"%at{at} = arith.constant {at} : index" for at in range(8)]
+    own = f"%note: {NOTE_TYPE}"
+    noting = [
+        *places,
         "%one = arith.constant 1 : i32",
         f"%earlier = memref.load %failed[] : {FLAG_TYPE}",
         "%is_first = arith.cmpi ne, %earlier, %one : i32",
-        region("scf.if %is_first", first),
+        f"memref.store %one, %failed[] : {FLAG_TYPE}",
     ]
+    stores = [f"memref.store %{x}, %note[%at{at}] : {NOTE_TYPE}" for at, x in enumerate(_NOTED)]
+    details = commas(f"%{name}: index" for name in _NOTED)
+    reporting = [
+        *places,
+        *(f"%{x} = memref.load %note[%at{at}] : {NOTE_TYPE}" for at, x in enumerate(_NOTED)),
+        "%has_fault = arith.cmpi ne, %fault, %at0 : index",
+        region("scf.if %has_fault", _recording()),
+    ]
+    shared = f"%record: {RECORD_TYPE}, %alarm: {ALARM_TYPE}, %launch: index, %thread: index"
     return [
-        _function(f"kachel_fail(%failed: {FLAG_TYPE}, {arguments})", "alwaysinline", test),
-        _function(f"kachel_record({arguments})", "noinline", _recording()),
+        _function(
+            f"kachel_note(%failed: {FLAG_TYPE}, {own}, {details})",
+            [*noting, region("scf.if %is_first", stores)],
+        ),
+        _function(f"kachel_report({own}, {shared})", reporting),
     ]
 
 
-def _function(head: str, inlining: str, lines: list[str]) -> str:
-    facts = f'llvm.linkage = #llvm.linkage<internal>, passthrough = ["{inlining}"]'
+def _function(head: str, lines: list[str]) -> str:
+    facts = 'llvm.linkage = #llvm.linkage<internal>, passthrough = ["alwaysinline"]'
     return region(f"func.func private @{head} attributes {{{facts}}}", [*lines, "return"])
 
 
 def _recording() -> list[str]:
+    numbers = ("launch", "thread", *_NOTED)
     lines = [
-        *(f"%{name}.word = arith.index_cast %{name} : index to i64" for name in _NUMBERS),
+        *(f"%{name}.word = arith.index_cast %{name} : index to i64" for name in numbers),
         "%half = arith.constant 32 : i64",
         "%mask = arith.constant 0xFFFFFFFF : i64",
         "%rank = arith.shli %thread.word, %half : i64",
     ]
     words = ["%launch.word"]
-    for name in _NUMBERS[2:]:
+    for name in _NOTED:
         halves = {"low": f"andi %{name}.word, %mask", "high": f"shrui %{name}.word, %half"}
         for part in ("low",) if name == "fault" else halves:
             words.append(f"%{name}.{part}.ranked")
@@ -84,6 +99,5 @@ def _recording() -> list[str]:
             lines.append(f"{words[-1]} = arith.ori %rank, %{name}.{part} : i64")
     for at, word in enumerate(words):
         update = f"memref.atomic_rmw minu {word}, %record[%at{at}]"
-        lines.append(f"%at{at} = arith.constant {at} : index")
         lines.append(f"%old{at} = {update} : (i64, {RECORD_TYPE}) -> i64")
     return [*lines, f"memref.store %half, %alarm[%at0] : {ALARM_TYPE}"]

@@ -147,8 +147,6 @@ class _Arguments(Frame):
 
 
 class _Values(NarrowValues):
-    arguments: _Arguments
-
     def apply(self, node: Apply, where: Active) -> Value:
         if node.op == "math.ctpop":  # The conversion to `nvvm` would leave it as it is.
             word = self(node.args[0], where)
@@ -157,20 +155,11 @@ class _Values(NarrowValues):
         return super().apply(node, where)
 
     def check(self, node: Check, where: Active) -> Value:
-        builder, launch = self.builder, self.arguments.launch
-        test = self(node.test, where)
+        builder, test = self.builder, self(node.test, where)
         details = [self(detail, where) for detail in (*node.details, ZERO, ZERO, ZERO)[:3]]
-        thread = self(launch.block * launch.thread.stop + launch.thread, where)
         failed = builder.both(where.mask, builder.negate(test))
-        where_from = (
-            self.arguments.record(),
-            self.arguments.alarm(),
-            self.arguments.number(),
-            thread,
-        )
-        call = faults.call([*where_from, builder.index(node.fault), *details])
-        text = region(f"scf.if {failed}", [call])
-        builder.emit(text, Type.BOOL, 0, (failed, thread, *details), results=False)
+        text = region(f"scf.if {failed}", [faults.note([builder.index(node.fault), *details])])
+        builder.emit(text, Type.BOOL, 0, (failed, *details), results=False)
         return test
 
 
@@ -210,7 +199,7 @@ class _Memory(Memory):
 
 def _unrolling(loop: For) -> str:
     """A thread waits for a load only when it needs the value, so several steps can overlap."""
-    if any(find(loop.body, kind) for kind in (For, Barrier, Check)):
+    if any(find(loop.body, kind) for kind in (For, Barrier)):
         return ""
     steps, size = known(loop.index.count), max(1, len(find(loop.body, Apply)))
     if steps and steps <= _MOST_STEPS and steps * size <= _MOST_WHOLE:
@@ -227,14 +216,14 @@ class _Kernel(Function):
 
     def __init__(self, kernel: Kernel, launch: Launch, isa: Isa) -> None:
         builder = Builder()
-        builder.names.new("failed")
+        for reserved in ("failed", "note"):
+            builder.names.new(reserved)
         self.launch, self.body = launch, for_threads(launch, kernel)
         self.arguments = arguments = _Arguments(builder, kernel, launch, self.body)
         self.shares_faults = arguments.may_fault and any(
             loop.running for loop in find(self.body, For)
         )
         values = _Values(builder, isa, arguments.param, self.load)
-        values.arguments = arguments
         super().__init__(_Memory(builder, values, arguments, {}))
 
     def text(self, symbol: str, follows_fault: bool) -> str:
@@ -249,6 +238,9 @@ class _Kernel(Function):
         if arguments.may_fault:
             builder.line(f"%failed = memref.alloca() : {faults.FLAG_TYPE}")
             arguments.set_failed(builder.constant(0, Type.I32))
+            builder.line(f"%note = memref.alloca() : {faults.NOTE_TYPE}")
+            for at in map(builder.index, range(4)):
+                builder.line(f"memref.store {builder.index(0)}, %note[{at}] : {faults.NOTE_TYPE}")
         if follows_fault:
             first = f"memref.load {arguments.record()}[{builder.index(0)}] : {faults.RECORD_TYPE}"
             own = builder.convert(arguments.number(), Type.I64)
@@ -257,6 +249,10 @@ class _Kernel(Function):
             self.regions.choose(is_sound, [(self.body, Active())])
         else:
             self.block(self.body, Active())
+        if arguments.may_fault:
+            thread = self.values(launch.block * launch.thread.stop + launch.thread, Active())
+            where_from = arguments.record(), arguments.alarm(), arguments.number(), thread
+            builder.line(faults.report(where_from))
         declared = commas(text for _, text in arguments.given.values())
         size = f"known_block_size = array<i32: {known(launch.thread.stop)}, 1, 1>"
         # Left to itself, `ptxas` would rather spill than let fewer blocks share a multiprocessor.
