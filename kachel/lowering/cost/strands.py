@@ -15,7 +15,7 @@ from kachel.lowering.cost.work import Work
 _FAR = 1
 """In what the last cache can be counted on to hold."""
 _SHORT_ROW = 128
-_LONG_ROW = 8 * PAGE
+_LONG_ROW = 4 * PAGE
 _ENOUGH_STREAMS = 4
 
 
