@@ -181,6 +181,12 @@ class Builder:
         text = f"vector.shuffle {left}, {right} [{commas(picks)}] : {left.mlir}, {right.mlir}"
         return self.emit(text, left.type, len(picks), (left, right))
 
+    def fenced(self, value: Value) -> Value:
+        """The same float, of which LLVM then knows nothing."""
+        signature = f"({value.mlir}) -> {value.mlir}"
+        text = f'llvm.call_intrinsic "llvm.arithmetic.fence"({value}) : {signature}'
+        return self.emit(text, value.type, value.lanes, [value])
+
     def guarded(
         self,
         test: Value | None,

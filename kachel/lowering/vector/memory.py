@@ -120,7 +120,7 @@ class Memory:
         """LLVM 22 loads a whole register if it finds late that none of its lanes is set."""
         builder = self.builder
         words = builder.op("arith.extsi", mask, type=Type.I32)
-        fenced = self.values.fenced(builder.op("arith.bitcast", words, type=Type.F32))
+        fenced = builder.fenced(builder.op("arith.bitcast", words, type=Type.F32))
         words = builder.op("arith.bitcast", fenced, type=Type.I32)
         return builder.op("arith.cmpi slt,", words, builder.constant(0, Type.I32))
 

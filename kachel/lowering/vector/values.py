@@ -191,7 +191,8 @@ class Values:
         if Type.F16 in (source, node.type):
             return self.half(operands[0], node.type)
         if (name, self.isa.arch) == ("arith.truncf", "x86_64"):
-            return self.fenced(builder.op(name, *operands, type=node.type))
+            # LLVM could round an `f64` straight on to `f16`, by a function that is not linked.
+            return builder.fenced(builder.op(name, *operands, type=node.type))
         if name in _DIVISIONS and not known(node.args[1]):  # A lane out of use must not trap.
             zero, one = builder.constant(0, source), builder.constant(1, source)
             operands[1] = builder.select(
@@ -230,12 +231,6 @@ class Values:
                 operation(name, [value.name], before, after), to, value.lanes, [value]
             )
         return value
-
-    def fenced(self, value: Value) -> Value:
-        """LLVM could round an `f64` straight on to `f16`, by a function that is not linked."""
-        signature = f"({value.mlir}) -> {value.mlir}"
-        text = f'llvm.call_intrinsic "llvm.arithmetic.fence"({value}) : {signature}'
-        return self.builder.emit(text, value.type, value.lanes, [value])
 
     def across(self, op: str, value: Value) -> Value:
         while value.lanes > 1:
