@@ -345,3 +345,13 @@ def test_a_part_of_an_empty_array_is_no_operand():
         y[a] = sum(sum(z[a, c] * x[a, k] for k in A) for c in C) for a in range(s[0], A)
     """
     compiled(source).check(normal(9, 9), normal(9, 0), np.zeros(9, np.int64))
+
+
+def test_a_lane_that_has_left_a_loop_reads_nothing():
+    source = """
+    op f(x: f32[N]) -> (y: f32[N]):
+        parallel i in N:
+            for k in range(i, N):
+                y[i] = y[i] / 2 + x[k]
+    """
+    compiled(source).check(fenced(normal(100)))

@@ -18,7 +18,7 @@ from kachel.dsl.expr import (
     terms_of,
     value_of,
 )
-from kachel.dsl.nodes import find, substitute
+from kachel.dsl.nodes import find, names_in, substitute
 from kachel.dsl.program import Buffer
 from kachel.dsl.types import Type
 from kachel.lowering.cost.register_tile import LONGEST_SHUFFLED_STEP
@@ -80,7 +80,8 @@ class Memory:
         base, stride = self.split(node, where)
         step = known(stride) if stride else None
         everywhere = Active(where.lane, where.lane and where.lane.stop)
-        loading = everywhere if where == everywhere or _is_inside(node) else where
+        is_safe = where == everywhere or _is_inside(node, step != 0 and self.is_ragged(node, where))
+        loading = everywhere if is_safe else where
         if step == 0:
             at = self.values(base, where)
             text = f"memref.load {self.place(buffer, at)} : {memref(buffer)}"
@@ -89,13 +90,18 @@ class Memory:
             at = self.values(base, where)
             return self.contiguous(buffer, at, where.lanes, self.values.mask(loading))
         count = known(loading.count) if loading.count else None
-        is_ragged = loading.mask and loading.mask.lanes
+        is_masked = loading.mask and loading.mask.lanes
         pattern = node.indices[0] - base
-        if count and not is_ragged and pattern.names == {where.lane} and _is_plain(pattern):
+        if count and not is_masked and pattern.names == {where.lane} and _is_plain(pattern):
             wanted = [int(value_of(pattern, {where.lane: lane})) for lane in range(count)]
             if max(wanted) - min(wanted) <= LONGEST_SHUFFLED_STEP * (count - 1):
                 return self.shuffled(buffer, base, wanted, where, loading.mask)
         return self.gathered(node, where)
+
+    def is_ragged(self, node: Load, where: Active) -> bool:
+        """Whether a subscript moves with a loop that some lanes leave before others."""
+        stops = names_in([name.stop for name in node.names if isinstance(name, Index)])
+        return where.lane in stops or not stops.isdisjoint(self.widths)
 
     def contiguous(self, buffer: Buffer, at: Value, lanes: int, mask: Value | None) -> Value:
         builder, place = self.builder, self.place(buffer, at)
@@ -187,10 +193,14 @@ def _is_plain(offset: Expr) -> bool:
     )
 
 
-def _is_inside(node: Load) -> bool:
-    """Whether an element exists even where the program does not read it."""
+def _is_inside(node: Load, is_ragged: bool) -> bool:
+    """Whether an element exists even where the program does not read it.
+
+    The variable of a ragged loop is past its own stop in the lanes that have left.
+    """
     if not node.indices:
         return True
     (offset,), (length,) = node.indices, node.buffer.shape
-    are_exact = bounds.is_exact(offset) and bounds.is_exact(length)
-    return are_exact and offset.interval[0] >= 0 and bounds.at_most(offset, length, 1)
+    if not (bounds.is_exact(offset) and bounds.is_exact(length)) or offset.interval[0] < 0:
+        return False
+    return bounds.at_most(index(offset.interval[1]) if is_ragged else offset, length, 1)
