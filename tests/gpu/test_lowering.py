@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -212,6 +213,63 @@ def test_a_buffer_whose_size_is_data_has_a_limit():
         op(10**6)
 
 
+def test_a_buffer_whose_size_has_no_bound_is_sized_by_the_call():
+    source = """
+        op f(x: f32[N], *, s: int) -> (y: f32):
+            dynamic s
+            require s > 0, "s must be positive"
+            t: f32[len(range(0, N, s))]
+            t[i] = x[i * s]
+            y = t[len(t) - 1]
+    """
+    assert compiled(source, "h100")(np.arange(50, dtype="f4"), s=6) == 48
+
+
+def test_updates_of_integers_are_atomic_and_need_no_sort():
+    head = "op f(a: i32[P], v: i64[P, C]) -> (y: i64[9, C] = 5): "
+    arrays = integers(0, 9, 300), integers(-99, 99, 300, 3, dtype="i8")
+    for update in ("+=", "max=", "min=", "&=", "|="):
+        op = compiled(head + f"y[a[p], c] {update} v[p, c] for p in P", SMALL)
+        op.check(*arrays)
+        assert len(op.plan(*arrays).launches) == 2
+
+
+def test_a_filter_keeps_its_points_out_of_the_sort():
+    """Otherwise one thread would go through all that a filter turns away from its row."""
+    from kachel.runtime.gpu.simulator.memory import Memory
+
+    source = "op f(a: i32[P], v: f32[P]) -> (y: f32[4]): y[a[p]] += v[p] for p in P if v[p] > 0"
+    values = np.float32([-1] * 299 + [3])
+    with patch.object(Memory, "load", autospec=True, side_effect=Memory.load) as load:
+        assert compiled(source, SMALL)(zeros(300, dtype="i4"), values).tolist() == [3, 0, 0, 0]
+    assert sum(call.args[0].name == "v" for call in load.call_args_list) < 50
+
+
+@pytest.mark.parametrize("rows", [9, 2])
+def test_few_results_share_their_terms_among_blocks(rows):
+    source = MATMUL.replace("    y[", "    dynamic M\n    y[")
+    op, arrays = compiled(source, small_gpu(cores=9)), (normal(rows, 700), normal(700, 5))
+    op.check(*arrays)
+    assert "_parts" in op.ir(*arrays)
+    assert op.plan(*arrays).launches[0].blocks > rows // 2
+
+
+def test_small_launches_are_merged_unless_one_needs_the_other():
+    head = "op f(x: f32[N], z: f32[M]) -> (y: f32[N], w: f32[M]):\n  y[i] = x[i] + 1\n  w[j] = "
+    for value, launches in (("z[j] * 2", 1), ("y[N - 1 - j]", 2)):
+        op, arrays = compiled(head + value, SMALL), (normal(50), normal(21))
+        op.check(*arrays)
+        assert len(op.plan(*arrays).launches) == launches
+
+
+@pytest.mark.parametrize("columns", [64, 67])
+def test_a_thread_takes_several_points(columns):
+    op = compiled("op f(x: f32[M, N]) -> (y: f32[M, N]): y[i, j] = x[i, j] * i + j", SMALL)
+    op.check(x := normal(9, columns))
+    (launch,) = op.plan(x).launches
+    assert launch.blocks * launch.threads < x.size / 3
+
+
 def test_a_buffer_that_no_gpu_could_hold_is_refused():
     source = "op f(x: f32[N]) -> (y: f32):\n  t: f32[N, N, N]\n  t[0, 0, 1] = 1\n  y = t[0, 1, 0]"
     with pytest.raises(kachel.CompileError, match="t takes 4,000,000,000,000,000 bytes"):
@@ -248,6 +306,15 @@ def test_arithmetic_is_ieee_and_names_are_plain():
     kinds = set(re.findall(r"\s((?:add|mul|fma|div|sqrt)\.\S*f32)", first))
     assert kinds == {"add.rn.f32", "mul.rn.f32", "div.rn.f32", "sqrt.rn.f32"}
     assert ".extern .func" not in code
+    assert assemble(code) == 0
+
+
+@needs_cuda
+def test_a_shift_keeps_the_test_on_its_count():
+    source = "op f(a: i64[N], b: i64[N]) -> (y: i64[N]): y[i] = (a[i] << b[i]) + a[i]"
+    code = compiled(source, "h100").ir(zeros(9, dtype="i8"), zeros(9, dtype="i8"), stage="asm")
+    assert re.search(r"setp\.\w+\.u64\s+%p\d+, %rd\d+, 6[34];", code)
+    assert "ld.global.nc.b32" not in code
     assert assemble(code) == 0
 
 

@@ -52,6 +52,11 @@ def test_a_maths_function_is_within_4_ulps(name, dtype):
     assert (np.abs(op(x) - exact) <= 4 * np.spacing(np.abs(exact).astype(dtype))).all()
 
 
+def test_a_shift_by_a_count_out_of_range_gives_zero():
+    op = compiled("op f(a: i64[N], b: i64[N]) -> (y: i64[N]): y[i] = (a[i] << b[i]) + a[i]", GPU)
+    assert op(np.int64([1, 1, 1]), np.int64([3, 2**32, -(2**63)])).tolist() == [9, 1, 1]
+
+
 def test_calls_follow_the_current_stream_and_can_be_captured(torch):
     op, x = compiled(SCALE, GPU), torch.ones(1 << 24, device="cuda")
     torch.cuda.synchronize()

@@ -14,7 +14,7 @@ from tests.language.harness import normal
 
 KERNEL = """
 module attributes {gpu.container_module} { gpu.module @m {
-  gpu.func @k(%y: memref<8xindex>) kernel attributes {known_block_size = array<i32: 4, 1, 1>} {
+  gpu.func @k(%y: memref<8xi64>) kernel attributes {known_block_size = array<i32: 4, 1, 1>} {
     %block = gpu.block_id x upper_bound 2
     %t = gpu.thread_id x
     %0 = arith.constant 0 : index
@@ -23,6 +23,7 @@ module attributes {gpu.container_module} { gpu.module @m {
     %other = arith.subi %3, %t : index
     %start = arith.muli %block, %4 : index
     %own = arith.addi %start, %t : index
+    %word = arith.index_cast %own : index to i64
     %is_first = arith.cmpi eq, %t, %0 : index
     %all = gpu.dynamic_shared_memory : memref<?xi8, SPACE>
     %s = memref.view %all[%0][] : memref<?xi8, SPACE> to SHARED
@@ -31,25 +32,26 @@ module attributes {gpu.container_module} { gpu.module @m {
 }}}
 """
 STEPS = {
-    "put": "memref.store %own, %s[%t] : SHARED",
-    "put_other": "memref.store %own, %s[%other] : SHARED",
-    "put_first": "memref.store %own, %s[%0] : SHARED",
-    "first_puts": "scf.if %is_first { memref.store %own, %s[%0] : SHARED }",
+    "put": "memref.store %word, %s[%t] : SHARED",
+    "put_other": "memref.store %word, %s[%other] : SHARED",
+    "put_first": "memref.store %word, %s[%0] : SHARED",
+    "first_puts": "scf.if %is_first { memref.store %word, %s[%0] : SHARED }",
+    "add_first": "%old = memref.atomic_rmw addi %word, %s[%0] : (i64, SHARED) -> i64",
     "wait": "gpu.barrier",
     "first_waits": "scf.if %is_first { gpu.barrier }",
     "get": "%v = memref.load %s[%other] : SHARED",
     "get_first": "%v = memref.load %s[%0] : SHARED",
     "get_beyond": "%v = memref.load %s[%4] : SHARED",
-    "give": "memref.store %v, %y[%own] : memref<8xindex>",
-    "give_anywhere": "memref.store %v, %y[%t] : memref<8xindex>",
-    "peek": "%w = memref.load %y[%t] : memref<8xindex>",
+    "give": "memref.store %v, %y[%own] : memref<8xi64>",
+    "give_anywhere": "memref.store %v, %y[%t] : memref<8xi64>",
+    "peek": "%w = memref.load %y[%t] : memref<8xi64>",
     "divide": "%w = arith.divui %3, %t : index",
 }
 
 
 def run(steps, shared_bytes=32):
     text = KERNEL.replace("BODY", "\n".join(STEPS[step] for step in steps.split()))
-    text = text.replace("SHARED", "memref<4xindex, SPACE>")
+    text = text.replace("SHARED", "memref<4xi64, SPACE>")
     code = text.replace("SPACE", "#gpu.address_space<workgroup>")
     step = {"kernel": "k", "threads": 4, "shared_bytes": shared_bytes, "arguments": ["y"]}
     device, y = Simulator(), np.empty(8, np.int64)
@@ -61,6 +63,7 @@ def run(steps, shared_bytes=32):
 
 def test_threads_meet_in_the_shared_memory_of_their_own_block():
     assert run("put wait get give wait put") == [3, 2, 1, 0, 7, 6, 5, 4]
+    assert run("put wait add_first wait get give") == [3, 2, 1, 6, 7, 6, 5, 26]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +73,8 @@ def test_threads_meet_in_the_shared_memory_of_their_own_block():
         ("put wait get put", "writes what another has read"),
         ("put wait get_first first_puts", "writes what another has read"),
         ("put put_other", "writes what another has written"),
+        ("put wait add_first get", "meets another's atomic update with a read"),
+        ("put wait add_first put", "writes what another has updated"),
         ("put_first", "writes what another writes"),
         ("put wait get give_anywhere", "a race on y"),
         ("put wait get give wait peek", "a race on y: thread 0 of block 1 reads"),

@@ -9,6 +9,7 @@ from kachel.dialect.kernel import (
     REGISTERS,
     Alloc,
     Generic,
+    Group,
     Kind,
     Load,
     Schedule,
@@ -27,7 +28,6 @@ from kachel.dsl.expr import (
     Index,
     all_of,
     apply,
-    cast,
     ceil_div,
     identity_of,
     index,
@@ -37,10 +37,11 @@ from kachel.dsl.expr import (
     product,
 )
 from kachel.dsl.nodes import Node, rewrite, substitute
-from kachel.dsl.program import Body, Buffer, For, If, Role
+from kachel.dsl.program import Body, Buffer, For, If
 from kachel.hardware import Gpu
-from kachel.lowering.gpu.axes import movements, points_of, values_at
-from kachel.lowering.gpu.contractions import Axes, Contraction, Group, Shape
+from kachel.lowering.gpu.axes import points_of, values_at
+from kachel.lowering.gpu.contraction_sides import Side
+from kachel.lowering.gpu.contractions import Axes, Contraction, Shape
 from kachel.lowering.gpu.layouts import in_bounds
 from kachel.lowering.simplify import runs_once
 from kachel.lowering.vector.tails import when
@@ -105,7 +106,7 @@ class Tiles:
         # Shared memory serves a warp twice as fast if its lanes read in pairs, on both sides.
         thread, across = Index(name("thread"), index(self.gpu.block)), shape.threads[1]
         lanes = thread // (2 * across) * 2 + thread % 2, thread // 2 % across
-        sides = [_Side(self, number, lanes[number], part) for number in (0, 1)]
+        sides = rows, columns = [Side(whole, shape, n, lanes[n], self.gpu, name) for n in (0, 1)]
         axes = (thread, *(side.step for side in sides))
 
         def in_registers(buffer: Buffer) -> Load:
@@ -115,9 +116,7 @@ class Tiles:
         own = {old: in_registers(old) for old in sorted(self.private, key=lambda b: b.name)}
         target = whole.store.target
         sums = own.get(target.buffer) or in_registers(target.buffer)
-        values = values_at(sides[0].result, whole.sides[0]) | values_at(
-            sides[1].result, whole.sides[1]
-        )
+        values = values_at(rows.result, rows.axes) | values_at(columns.result, columns.axes)
         inside = all_of(apply("lt", side.result, side.tile.stop) for side in sides)
 
         def each_result(body: Body, line: int, *serial: Index) -> Generic:
@@ -150,9 +149,8 @@ class Tiles:
             after = (Generic((), (), (Store(target.buffer, target.indices, sums),), line), *after)
         is_even = (known(points_of(whole.terms)) or 1) % shape.depth == 0
         is_full = TRUE if is_even else apply("eq", part.length, part.step)
-        adding = when(is_full, update(part.step))
-        if is_full is not TRUE:
-            adding = (If(is_full, update(part.step), update(part.length)),)
+        whole_part = update(part.step)
+        adding = whole_part if is_full is TRUE else (If(is_full, whole_part, update(part.length)),)
         # With no test around it, the last fetch is wasted, but `ptxas` can spread each among sums.
         ahead = () if runs_once(part) else fetch(part + part.step)
         loop = For(part, (*(side.put() for side in sides), *ahead, *adding))
@@ -162,92 +160,6 @@ class Tiles:
         body = (*map(Alloc, dict.fromkeys(buffers)), *start, *guarded(before), loop)
         tiles = (side.tile for side in sides if side.start is side.tile)
         return (*whole.batch, *tiles), (*body, *guarded(after))
-
-
-class _Side:
-    """The rows or the columns of a tile, and the factor that they move.
-
-    Neighbouring threads have neighbouring results, so that a warp writes whole transactions. In
-    shared memory those of one thread are neighbours instead, so that it reads several at once.
-    """
-
-    def __init__(self, tiles: Tiles, number: int, thread: Expr, part: Index) -> None:
-        whole, shape, gpu, name = tiles.contraction, tiles.shape, tiles.gpu, tiles.name
-        self.factor, self.axes, self.terms = whole.factors[number], whole.sides[number], whole.terms
-        length, type, label = (
-            shape.sides[number],
-            self.factor.value.type,
-            self.factor.access.buffer.label,
-        )
-        self.tile = Index(name("tile"), points_of(self.axes), index(length))
-        self.start, self.line = ZERO if runs_once(self.tile) else self.tile, whole.main.line
-        self.thread, self.threads = thread, shape.threads[number]
-        self.step = Index(name("step"), index(shape.steps[number]))
-        self.result = self.start + self.step * self.threads + self.thread
-
-        in_load = max(1, gpu.widest_load // type.bytes)
-        self.run = min(in_load, shape.steps[number])
-        # Padded, so that a column meets several banks of shared memory.
-        self.packed = Buffer(name(f"{label}_packed"), type, (part.step, index(length + in_load)))
-
-        moving = movements(self.factor.value, (*self.axes, *self.terms)) or self.factor.accesses
-        access = min(moving, key=lambda each: each.stride(self.terms[-1]))
-        stride = access.stride
-        is_along_terms = stride(self.terms[-1]) < stride(self.axes[-1])
-        each = max(1, min(in_load, shape.depth * length // gpu.block))
-        # Only the workspace is known to be aligned for loads of several elements.
-        is_aligned = access.buffer.role is Role.LOCAL and stride(self.terms[-1]) == 1
-        self.wide = each if is_aligned and (known(self.terms[-1].stop) or 1) % each == 0 else 1
-        self.wide = self.wide if shape.depth % self.wide == 0 else 1
-        each = self.wide if self.wide > 1 else min(each, self.run)
-        units = shape.depth * length // each
-        copier = Index(name("copier"), index(min(units, gpu.block)))
-        turns = -(-units // gpu.block)
-        turn, member = Index(name("turn"), index(turns)), Index(name("member"), index(each))
-        self.copy_axes, unit = (copier, turn, member), turn * gpu.block + copier
-        self.schedule = Schedule((1, turns, each))
-        if self.wide > 1:
-            runs = shape.depth // each
-            self.term, self.place = unit % runs * each + member, unit // runs
-        elif is_along_terms:
-            self.term, self.place = unit % shape.depth, unit // shape.depth * each + member
-        else:
-            self.term, self.place = (
-                unit // (length // each),
-                unit % (length // each) * each + member,
-            )
-
-        # A conversion would wait for its load, so it is left until the value is put away.
-        value = self.factor.value
-        self.raw = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
-        extents = tuple(axis.stop for axis in self.copy_axes)
-        fetched = Buffer(name(f"{label}_next"), self.raw.type, extents, level=REGISTERS)
-        self.fetched = Load(fetched, self.copy_axes)
-
-    def copying(self, target: Load, value: Expr) -> Generic:
-        body = (Store(target.buffer, target.indices, value),)
-        return Generic(self.copy_axes, (Kind.PARALLEL,) * 3, body, self.line, self.schedule)
-
-    def fetch(self, first: Expr) -> Generic:
-        """Beyond an end it repeats the last element, which no result that is kept depends on."""
-        thread, step = self.place // self.run % self.threads, self.place % self.run
-        step += self.place // (self.run * self.threads) * self.run
-        position = minimum(self.start + step * self.threads + thread, self.tile.stop - 1)
-        *outer, last = self.terms
-        runs = Index(last.name, last.stop // self.wide)
-        run = minimum((first + self.term) // self.wide, points_of((*outer, runs)) - 1)
-        values = values_at(maximum(position, 0), self.axes)
-        values |= values_at(maximum(run, 0), (*outer, runs))
-        values[last] = values.pop(runs) * self.wide + self.term % self.wide
-        return self.copying(self.fetched, substitute(self.raw, values))
-
-    def put(self) -> Generic:
-        target = Load(self.packed, (self.term, self.place))
-        return self.copying(target, cast(self.fetched, target.type))
-
-    def read(self, term: Index) -> Load:
-        runs = self.step // self.run * self.threads + self.thread
-        return Load(self.packed, (term, runs * self.run + self.step % self.run))
 
 
 def _is_fill(body: Body) -> bool:

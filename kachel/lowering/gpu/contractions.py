@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from kachel.dialect.kernel import Check, Generic, Kind, Load, Store, loaded, update_of
+from kachel.dialect.kernel import Check, Generic, Group, Kind, Load, Store, loaded, update_of
 from kachel.dsl.expr import Cond, Index, Param
 from kachel.dsl.nodes import Node, find, rewrite
 from kachel.dsl.program import Buffer
@@ -17,7 +17,6 @@ from kachel.lowering.estimate import Sizes, trips
 from kachel.lowering.gpu.axes import by_stride, movements, power_of_two
 from kachel.lowering.gpu.formulas import is_known_to_host
 
-Group = tuple[Generic, ...]
 Axes = tuple[Index, ...]
 
 _DEPTH = 16
@@ -81,6 +80,7 @@ class Contraction:
         most_splits = min(waits, _MOST_SPLITS) if is_launch and self.may_split() else 1
         lengths = {-(-waits // n) for n in range(1, most_splits + 1)}
 
+        # Fitted to an H100. `busy` is one block's cycles for a part, if nothing makes it wait.
         copying = [
             _COPY_INSTRUCTIONS * (1 + 2 * len(find(f.value, Cond))) + len(f.accesses) - 1
             for f in self.factors

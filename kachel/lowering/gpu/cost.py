@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Set
 from typing import NamedTuple
 
-from kachel.dialect.kernel import Alloc, Kind, bodies, groups, indices_of
+from kachel.dialect.kernel import Alloc, Group, Kind, bodies, groups, indices_of
 from kachel.dsl.expr import Index
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Body, Buffer, For, If, Parallel, Statement
@@ -15,7 +15,7 @@ from kachel.hardware import Gpu, Hardware
 from kachel.lowering.cost.operands import Access
 from kachel.lowering.estimate import Sizes, loop_indices, operations, trips
 from kachel.lowering.gpu.axes import movements
-from kachel.lowering.gpu.contractions import Contraction, Group, as_contraction
+from kachel.lowering.gpu.contractions import Contraction, as_contraction
 from kachel.lowering.gpu.formulas import is_formula
 from kachel.lowering.gpu.layouts import MOST_COPIES
 from kachel.lowering.private import private_buffers

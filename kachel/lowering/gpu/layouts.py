@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
-from kachel.dialect.kernel import Alloc
+from kachel.dialect.kernel import Alloc, Group
 from kachel.dsl.expr import TRUE, Apply, Expr, Index, all_of, apply, ceil_div, index, known
 from kachel.dsl.nodes import find, substitute
 from kachel.dsl.program import Body, If
@@ -14,7 +14,6 @@ from kachel.hardware import Gpu
 from kachel.lowering.cost.operands import Access
 from kachel.lowering.estimate import trips
 from kachel.lowering.gpu.axes import power_of_two, spread
-from kachel.lowering.gpu.contractions import Group
 from kachel.lowering.vector.tails import when
 
 MOST_COPIES = 4

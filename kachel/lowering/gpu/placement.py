@@ -124,7 +124,7 @@ def _reserved(buffer: Buffer, longest: Expr) -> tuple[tuple[Expr, ...], list[Exp
     guessed = [at for at, limit in enumerate(limits) if limit is None]
     room = maximum(longest * 2, 1 << _LEAST_RESERVED_BITS // max(1, len(guessed)))
     shape = tuple(
-        maximum(minimum(limit or room, most(extent, {})), 1)
+        maximum(extent if is_formula(extent) else minimum(limit or room, most(extent, {})), 1)
         for limit, extent in zip(limits, buffer.shape, strict=True)
     )
     return shape, [apply("le", buffer.shape[at], shape[at]) for at in guessed]

@@ -8,6 +8,7 @@ from kachel.dialect.kernel import (
     REGISTERS,
     Alloc,
     Generic,
+    Group,
     Kernel,
     Kind,
     Load,
@@ -25,7 +26,6 @@ from kachel.lowering.give_up import give_up_after_faults
 from kachel.lowering.gpu.atomics import with_atomic_stores
 from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.barriers import Alone, with_barriers
-from kachel.lowering.gpu.contractions import Group
 from kachel.lowering.gpu.faults import may_fault
 from kachel.lowering.gpu.grids import Launch
 from kachel.lowering.simplify import runs_once

@@ -11,6 +11,7 @@ from kachel.dialect.kernel import (
     REGISTERS,
     Alloc,
     Generic,
+    Group,
     Kernel,
     Kind,
     Load,
@@ -47,7 +48,7 @@ from kachel.lowering.gpu.axes import (
     values_at,
 )
 from kachel.lowering.gpu.contraction_tiles import Tiles
-from kachel.lowering.gpu.contractions import Contraction, Group, Shape, as_contraction
+from kachel.lowering.gpu.contractions import Contraction, Shape, as_contraction
 from kachel.lowering.gpu.layouts import MOST_COPIES, Layout, in_bounds, in_copies, in_patches
 from kachel.lowering.gpu.scalar_loops import results_of
 from kachel.lowering.private import private_buffers

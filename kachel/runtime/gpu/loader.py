@@ -175,8 +175,8 @@ class Device(Protocol):
 class Gpu:
     """One stream of one GPU, within a `with` block.
 
-    An `allocator` gives an object and its address. Its memory must be safe to release while the
-    stream still runs, as that of PyTorch and of CuPy is; then nothing waits unless data is copied.
+    An `allocator` gives an object and its address, a multiple of 16. Its memory must be safe to
+    release while the stream still runs, as that of PyTorch and of CuPy is; then only copies wait.
     """
 
     def __init__(

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
 
 from kachel.hardware import Isa
@@ -19,11 +20,27 @@ _INTRINSICS = {"fma": "fma", "sqrt": "sqrt", "fabs": "fabs", "rint": "roundeven"
 _INTRINSICS |= {name: name for name in ("floor", "ceil", "copysign")}
 """What MLIR would take from libdevice, although each is one instruction."""
 _CALL = re.compile(rf"(float|double) @__nv_({'|'.join(_INTRINSICS)})f?\(")
+_LAYOUT = "e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64"
+"""LLVM's for `nvptx64`. Without it, each `i64` would be read in two halves."""
+_SHIFT = re.compile(r"(%\S+) = ((?:shl|lshr)[a-z ]* i(16|32|64) \S+, (?:%[\w.]+|15\b|31\b))")
+
+
+def _hidden(shift: re.Match[str]) -> str:
+    """LLVM 22 miscompiles some shifts together with their use, so a move stands between them.
+
+    It drops the test on a 64-bit count before a shift, and negates a widened shift into the sign.
+    """
+    name, operation, bits = shift.groups()
+    kind, raw = {"16": "h", "32": "r", "64": "l"}[bits], f"%shifted.{shift.start()}"
+    move = f'asm "mov.b{bits} $0, $1;", "={kind},{kind}"(i{bits} {raw}) memory(none)'
+    return f"{raw} = {operation}\n{name} = call i{bits} {move}"
 
 
 def ptx_of(module: Any, isa: Isa) -> str:
     """Without libdevice, the maths functions that need it are left undefined."""
-    text = translate_module_to_llvmir(module.body.operations[0].operation)
+    kernels = module.body.operations[0].operation
+    kernels.attributes["llvm.data_layout"] = ir.StringAttr.get(_LAYOUT, module.context)
+    text = translate_module_to_llvmir(kernels)
     text = _CALL.sub(
         lambda call: f"{call[1]} @llvm.{_INTRINSICS[call[2]]}.f{32 if call[1] == 'float' else 64}(",
         text,
@@ -32,8 +49,9 @@ def ptx_of(module: Any, isa: Isa) -> str:
     if "@__nv_" in text and (library := libdevice()):
         code = run_tool("llvm-link", ["-", str(library), "--only-needed", "--internalize"], code)
     target = ["-O3", f"-mcpu={isa.cpu}", *(f"-mattr=+{feature}" for feature in isa.features)]
+    code = _SHIFT.sub(_hidden, run_tool("opt", [*target, "-S"], code).decode()).encode()
     # Only the multiply-adds that the language promises may be fused.
-    return run_tool("llc", [*target, "-nvptx-fma-level=0"], run_tool("opt", target, code)).decode()
+    return run_tool("llc", [*target, "-nvptx-fma-level=0"], code).decode()
 
 
 def complete_ptx_of(module: Any, isa: Isa) -> str:
