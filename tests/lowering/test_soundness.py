@@ -355,3 +355,12 @@ def test_a_lane_that_has_left_a_loop_reads_nothing():
                 y[i] = y[i] / 2 + x[k]
     """
     compiled(source).check(fenced(normal(100)))
+
+
+def test_a_range_that_ends_before_it_starts_is_empty():
+    source = """
+    op f(x: f32[C, D, E]) -> (y: i64[E]):
+        parallel j in E:
+            y[j] = argmin(sum(x[c, d // 3, j] for d in D) for c in range(1, C))
+    """
+    compiled(source).check(normal(0, 16, 2))

@@ -37,7 +37,8 @@ class _Operand:
 
 def write_generic(generic: Generic, values: Values, statements: Callable[[Body], None]) -> str:
     axes = generic.axes
-    loads, store = _describable(generic, values)
+    is_empty = any((known(axis.stop) or 0) < 0 for axis in axes)  # No view has such an extent.
+    loads, store = ([], None) if is_empty else _describable(generic, values)
     inputs = [_view(element, axes, values) for element in loads]
     outputs = [_view(store.target, axes, values)] if store else []
     plain = {result for operand in inputs + outputs for result in operand.results}
@@ -103,7 +104,8 @@ def _result(form: Affine, axes: tuple[Index, ...]) -> str:
 
 def _domain(axes: tuple[Index, ...], values: Values) -> _Operand:
     """An operand that only has a shape, since `linalg` takes its loop bounds from operands."""
-    shape, zeros = tuple(axis.stop for axis in axes), (ZERO,) * len(axes)
+    shape = tuple(ZERO if (known(axis.stop) or 0) < 0 else axis.stop for axis in axes)
+    zeros = (ZERO,) * len(axes)
     type = memref(Buffer("", Type.I8, shape, strides=zeros), shape)
     point = values.let("memref.alloca() : memref<i8>", "point")
     text = (

@@ -35,13 +35,13 @@ def call_on_gpu(
     function: Callable[..., Any], name: str, args: Args, kwargs: Kwargs, hardware: Any
 ) -> Any:
     """Like `call_on_arrays`, for a function whose result depends on its arguments alone."""
-    try:
+    call = None
+    with suppress(_UnlikeError, RuntimeError):  # PyTorch raises that for a tensor with no memory.
         call = _Call(function, args, kwargs, hardware)
-    except (_UnlikeError, RuntimeError):  # PyTorch raises that for a tensor with no memory.
-        return call_on_arrays(function, name, args, kwargs, hardware)
-    if replay := replays.get(call.key):
+    if call and (replay := replays.get(call.key)):
         with suppress(_UnlikeError, *_FAULTS):  # The function may have more to say of a fault.
             return replay(call)
+    if not call or call.key in replays:
         return call_on_arrays(function, name, args, kwargs, hardware)
 
     results = []
