@@ -38,6 +38,7 @@ class Driver(Simulator):
         self.sources = {}
         """The `vector` stage of each text of PTX."""
         self.memory, self.owned, self.contexts = {}, set(), []
+        self.is_capturing = 0
         self.watched = set()
         """The records of faults, which are kept for later calls."""
         self.modules, self.functions, self.queues = [], [], defaultdict(list)
@@ -120,6 +121,9 @@ class Driver(Simulator):
     def cuStreamSynchronize(self, stream):
         self.wait(stream)
         return (OK,)
+
+    def cuStreamIsCapturing(self, stream):
+        return OK, driver.CUstreamCaptureStatus(self.is_capturing)
 
     def cuEventCreate(self, flags):
         self.events.append(None)

@@ -1,5 +1,6 @@
 """What only a real GPU can show. Without one, all of it is skipped."""
 
+import gc
 import math
 from concurrent.futures import ThreadPoolExecutor
 
@@ -69,6 +70,20 @@ def test_calls_follow_the_current_stream_and_can_be_captured(torch):
     x.fill_(5)
     graph.replay()
     assert y.min().item() == y.max().item() == 15
+
+
+def test_a_graph_keeps_the_bound_input_of_an_op_that_is_gone(torch):
+    source = "op add(x: f32[N], b: f32[N]) -> (y: f32[N]): y[i] = x[i] + b[i]"
+    op = kachel.compile(source, hardware=GPU).bind(b=np.ones(99, np.float32))
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        op(x := torch.ones(99, device="cuda"))
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+            y = op(x)
+        del op
+        gc.collect()
+        others = [torch.zeros(99, device="cuda") for _ in range(20)]
+        graph.replay()
+        assert (y + sum(others)).tolist() == [2] * 99
 
 
 def test_a_fault_reaches_only_its_own_thread(torch):

@@ -1,6 +1,7 @@
 """A call on CUDA tensors that is like an earlier one only launches, and gives the same answers."""
 
 import gc
+import weakref
 from unittest.mock import patch
 
 import numpy as np
@@ -83,6 +84,18 @@ def test_a_bound_input_is_copied_once_and_goes_with_its_op(driver, cupy, got):
     del op
     gc.collect()
     assert not replay.replays
+
+
+@pytest.mark.parametrize("is_captured", [0, 1])
+def test_only_what_a_graph_reads_outlives_its_op(driver, cupy, got, is_captured):
+    op, x = kachel.compile(MIX, hardware="h100").bind(b=normal(3, 4)), cupy(normal(3, 4))
+    got(op(x).y)
+    driver.is_capturing = is_captured
+    got(op(x).y)
+    (copy,) = (weakref.ref(each) for kept in replay.replays.values() for each in kept.copies)
+    del op
+    gc.collect()
+    assert (copy() is not None) == is_captured
 
 
 def test_an_operator_is_replayed_and_still_names_its_bad_index(driver, cupy, got, checks):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from kachel.runtime.arrays import copy_of, is_usable, span
 from kachel.runtime.caller import Args, Caller, Kwargs, Request
 from kachel.runtime.gpu import simulating
 from kachel.runtime.gpu.arrays import DeviceArray, Place
+from kachel.runtime.gpu.constants import copy_on
 from kachel.runtime.gpu.loader import Device, Gpu
 from kachel.runtime.gpu.trace import Run, Source, tracing
 from kachel.runtime.memory import Array
@@ -98,23 +98,10 @@ class GpuCaller(Caller):
         return tuple.__new__(kind, map(found.get, map(id, outputs), result))
 
 
-class _Copy:
-    """It keeps the array on the host alive, so that no other gets its address."""
-
-    def __init__(self, data: Array, place: Place, device: Device) -> None:
-        self.data, (self.owner, self.address) = data, place.allocate(data.size)
-        device.upload(self.address, data)
-
-
-_copies: WeakValueDictionary[tuple[Any, ...], _Copy] = WeakValueDictionary()
-
-
 def _resident(array: Array, place: Place, device: Device) -> DeviceArray:
-    """In a traced call, an array on the host is a constant. All replays share one copy of it."""
-    data = _bytes(array)
-    key = data.ctypes.data, data.size, place, place.stream()
-    if (copy := _copies.get(key)) is None:
-        copy = _copies[key] = _Copy(data, place, device)
+    """In a traced call, an array on the host is a constant."""
+    assert isinstance(device, Gpu)
+    copy = copy_on(_bytes(array), place, device)
     source = Source(copy, copy.address)
     return DeviceArray.at(place, source, array.shape, array.strides, array.dtype)
 

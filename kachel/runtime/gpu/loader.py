@@ -206,6 +206,9 @@ class Gpu:
             self._borrowed, self._sources = [], []
             _call("cuCtxPopCurrent")
 
+    def is_capturing(self) -> bool:
+        return bool(_call("cuStreamIsCapturing", self._stream))
+
     def allocate(self, size: int) -> int:
         if size >= 2**62:
             raise MemoryError(f"cannot allocate {size:,} bytes on the GPU")

@@ -18,6 +18,7 @@ from kachel import hardware as descriptions
 from kachel.runtime.caller import Args, Kwargs, add_bounded
 from kachel.runtime.gpu import simulating
 from kachel.runtime.gpu.arrays import DeviceArray, Maker, Place, on_device
+from kachel.runtime.gpu.constants import keep_if_captured
 from kachel.runtime.gpu.trace import Source, Trace, tracing
 from kachel.runtime.tensors import Constant, call_on_arrays, mark_as_written, outs_of
 
@@ -134,6 +135,7 @@ class _Replay:
             return partial(call.place.allocate, source.size)
 
         self.makers = dict(enumerate(map(maker, trace.sources[count:]), count))
+        self.copies = [source.owner for source in trace.sources[count:] if source.size is None]
         self.results: list[int | None] = []
         for array in result if self.kind else (result,):
             if not isinstance(array, DeviceArray | None):
@@ -158,6 +160,7 @@ class _Replay:
             owners.append(owner)
             addresses.append(address)
         with call.place.gpu(call.stream) as gpu:
+            keep_if_captured(self.copies, gpu)
             for kernels, arrays, params in self.runs:
                 kernels.run(gpu, [addresses[source] + offset for source, offset in arrays], params)
         results = [None if source is None else owners[source] for source in self.results]
