@@ -33,7 +33,9 @@ from kachel.lowering.vector.vectorise import Function, tables_in
 
 _SHARED = "#gpu.address_space<workgroup>"
 _LONGEST = 2**56
-_MOST_STEPS = _LARGE_TILE = 32
+_LARGE_TILE = 32
+"""Results of one thread."""
+_MOST_STEPS = 32
 _MOST_LOADS_BY_DATA = 12
 """A loop whose length is data is often short."""
 _MOST_UNROLLED, _MOST_WHOLE = 256, 2048
@@ -54,7 +56,6 @@ class Signature:
 
 def write_kernels(kernel: Kernel, launches: list[Launch], isa: Isa) -> tuple[str, list[Signature]]:
     stem = "kachel_" + re.sub(r"\W", "_", kernel.name, flags=re.ASCII)
-    may_fault = faults.may_fault(kernel.body)
     parts, signatures = [_SHARED_MEMORY], []
     tables: dict[str, None] = {}
     risky = [number for number, launch in enumerate(launches) if faults.may_fault(launch.body)]
@@ -65,7 +66,7 @@ def write_kernels(kernel: Kernel, launches: list[Launch], isa: Isa) -> tuple[str
         parts.append(function.text(f"{stem}_{number}", follows_fault))
         signatures.append(Signature(f"{stem}_{number}", tuple(function.arguments.given)))
         tables |= dict.fromkeys(tables_in(function.body))
-    parts = [*tables, *parts, *(faults.functions() if may_fault else ())]
+    parts = [*tables, *parts, *(faults.functions() if risky else ())]
     module = region(f"gpu.module @{stem}", parts)
     return region("module attributes {gpu.container_module}", [module]) + "\n", signatures
 
@@ -138,9 +139,8 @@ class _Arguments(Frame):
             return self.top(text, label=buffer.label)
         # LLVM would move an access to a `noalias` array past a barrier.
         is_fixed = buffer.name not in self.changed
-        facts = ["llvm.noalias"] * (is_fixed or not self.has_barriers) + [
-            "llvm.readonly"
-        ] * is_fixed
+        facts = ["llvm.noalias"] * (is_fixed or not self.has_barriers)
+        facts += ["llvm.readonly"] * is_fixed
         facts += ["llvm.align = 16 : i64"] * (buffer.role is Role.LOCAL)
         notes = f" {{{commas(facts)}}}" * bool(facts)
         return self.argument(buffer.name, Type.I64, self.memref(buffer) + notes)

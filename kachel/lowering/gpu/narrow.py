@@ -5,19 +5,14 @@ from __future__ import annotations
 import math
 
 from kachel.dialect.operations import spelling
-from kachel.dsl import bounds
 from kachel.dsl.expr import Apply, Const, Expr, Sum, index, known, linear, terms_of
 from kachel.dsl.types import Type
 from kachel.lowering.vector.builder import Value
-from kachel.lowering.vector.values import Active, Values
+from kachel.lowering.vector.values import Active, Values, is_small
 
 _LIMIT = 2**31
 _ON_SMALL = frozenset(["floordiv", "mod", "min", "max", "lt", "le", "eq", "ne"])
 """What the low halves of the operands decide only if that is all there is to them."""
-
-
-def _is_small(value: Expr) -> bool:
-    return max(map(abs, bounds.span_of(value))) < _LIMIT
 
 
 class NarrowValues(Values):
@@ -73,6 +68,6 @@ def _suits(node: Apply) -> bool:
     return (
         node.op in _ON_SMALL
         and node.args[0].type is Type.INDEX
-        and all(map(_is_small, node.args))
+        and all(map(is_small, node.args))
         and isinstance(spelling(node), str)
     )

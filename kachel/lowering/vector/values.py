@@ -26,6 +26,7 @@ from kachel.lowering.vector.maths import IN_PRELUDE, refined
 FAIL = "kachel.fail"
 
 _LIBRARY_CALLS = frozenset({"math.powf", "arith.remf", *(f"math.{name}" for name in IN_PRELUDE)})
+_SLOW = APPROXIMATE | _LIBRARY_CALLS
 _DIVISIONS = frozenset({"arith.divui", "arith.remui", "arith.divsi", "arith.remsi"})
 
 
@@ -132,7 +133,7 @@ class Values:
                 continue
             if isinstance(part, Check) or (isinstance(part, Load) and part.indices):
                 return False
-            if isinstance(part, Apply) and part.op in APPROXIMATE | _LIBRARY_CALLS:
+            if isinstance(part, Apply) and part.op in _SLOW:
                 return False
             seen.add(part)
             stack += [child for child in part.children if isinstance(child, Expr)]
@@ -172,7 +173,7 @@ class Values:
         if (
             source is Type.INDEX
             and where.lane in node.names
-            and all(map(_is_small, (node, *node.args)))
+            and all(map(is_small, (node, *node.args)))
         ):
             if node.type is Type.BOOL:
                 return builder.op(name, *(self.narrow(arg, where) for arg in node.args))
@@ -279,5 +280,6 @@ def _as_unsigned(test: Apply) -> tuple[Expr, Expr] | None:
     return None
 
 
-def _is_small(value: Expr) -> bool:
+def is_small(value: Expr) -> bool:
+    """Whether it fits 32 bits."""
     return max(map(abs, bounds.span_of(value))) < 2**31

@@ -12,9 +12,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from numpy.lib.array_utils import byte_bounds
-
 from kachel import hardware as descriptions
+from kachel.runtime.arrays import span
 from kachel.runtime.caller import Args, Kwargs, add_bounded
 from kachel.runtime.gpu import simulating
 from kachel.runtime.gpu.arrays import DeviceArray, Maker, Place, on_device
@@ -126,7 +125,7 @@ class _Replay:
             raise _UnlikeError
         self.runs, self.kind = trace.runs, type(result) if isinstance(result, tuple) else None
         outs = [number for number in range(count) if given[number] in map(id, call.outs)]
-        sizes = [_reach(tensor) for tensor in call.tensors]
+        sizes = [_span_of(tensor) for tensor in call.tensors if outs]
         self.apart = [(a, sizes[a], b, sizes[b]) for a in outs for b in range(count) if a != b]
 
         def maker(source: Source) -> Maker:
@@ -167,8 +166,7 @@ class _Replay:
         return tuple.__new__(self.kind, results) if self.kind else results[0]
 
 
-def _reach(tensor: Any) -> int:
+def _span_of(tensor: Any) -> int:
     array = on_device(tensor)
     assert array is not None
-    low, high = byte_bounds(array.ghost)
-    return high - low
+    return span(array.ghost)
