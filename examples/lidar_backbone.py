@@ -30,7 +30,7 @@ STAGES = [
     ("subm2", SUBMANIFOLD, [32, 32]),
     ("down3", HALVING, [64]),
     ("subm3", SUBMANIFOLD, [64, 64]),
-    ("down4", {**HALVING, "padding": (0, 1, 1)}, [64]),
+    ("down4", HALVING, [64]),
     ("subm4", SUBMANIFOLD, [64, 64]),
     ("out", {"kernel_size": (3, 1, 1), "stride": (2, 1, 1)}, [128]),
     ("head", {"kernel_size": 1, "submanifold": True}, [2]),
@@ -38,6 +38,7 @@ STAGES = [
 STRIDE = 8
 """How many voxels wide a cell of the last layer is."""
 PIXELS = 1024
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 relu, relu_grad, heat_loss = (
     kachel.load(Path(__file__).with_suffix(".tile"), name)
@@ -150,9 +151,7 @@ def png(image):
 
     header = struct.pack(">IIBBBBB", image.shape[1], image.shape[0], 8, 2, 0, 0, 0)
     rows = zlib.compress(b"".join(b"\0" + row.tobytes() for row in image))
-    return (
-        b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
-    )
+    return PNG_SIGNATURE + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
 
 
 def print_times(times, weights, rulebooks):
@@ -172,6 +171,8 @@ def main():
     parser.add_argument("--points", type=Path, help="a KITTI or nuScenes sweep; else one is made")
     parser.add_argument("--picture", type=Path, default=Path("birds_eye.png"))
     options = parser.parse_args()
+    if options.picture.is_file() and options.picture.read_bytes()[:8] not in (b"", PNG_SIGNATURE):
+        parser.error(f"--picture: {options.picture} is not a picture, and will not be overwritten")
     try:
         sweep = read_sweep(options.points) if options.points else synthetic_sweep()
     except (OSError, ValueError) as error:

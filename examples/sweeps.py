@@ -48,14 +48,34 @@ def _voxelise() -> Op:
 
 
 def read_sweep(path: Path) -> Sweep:
-    """A `.bin` file of KITTI, or of nuScenes, whose fifth column is the number of the beam."""
+    """A `.bin` file of KITTI or nuScenes. It has no header, so its values must tell which.
+
+    Read with the wrong number of columns, coordinates land among the intensities.
+    """
     data = path.read_bytes()
     values = np.frombuffer(data, "<f4", len(data) // 4).astype(np.float32)
-    if data and len(data) % 20 == 0 and np.isin(values[4::5], range(256)).all():
-        return Sweep(values.reshape(-1, 5)[:, :4] / np.array([1, 1, 1, 255], "f4"), NUSCENES)
-    if not data or len(data) % 16:
+    if not data or (len(data) % 16 and len(data) % 20):
         raise ValueError(f"{path} must hold points of four or five f32s, not {len(data)} bytes")
-    return Sweep(values.reshape(-1, 4), KITTI)
+    bytes_to_unit = np.array([1, 1, 1, 255], "f4")
+    if len(data) % 20 == 0 and _are_bytes(values[4::5]) and _are_within(values[3::5], 255):
+        return Sweep(values.reshape(-1, 5)[:, :4] / bytes_to_unit, NUSCENES)
+    if len(data) % 16 == 0 and _are_within(values[3::4], 1):
+        return Sweep(values.reshape(-1, 4), KITTI)
+    if len(data) % 16 == 0 and _are_bytes(values[3::4]):
+        return Sweep(values.reshape(-1, 4) / bytes_to_unit, KITTI)
+    raise ValueError(
+        f"{path} must hold points of four or five f32s: x, y, z and an intensity, as in KITTI, "
+        "or those and a beam's number, as in nuScenes; its values fit neither"
+    )
+
+
+def _are_bytes(column: Array) -> bool:
+    return bool(np.isin(column, range(256)).all())
+
+
+def _are_within(column: Array, limit: int) -> bool:
+    """From 0 to `limit`, or NaN for a missing return."""
+    return not ((column < 0) | (column > limit)).any()
 
 
 def synthetic_sweep(seed: int = 0) -> Sweep:

@@ -48,6 +48,37 @@ def test_both_file_formats_are_read(tmp_path):
         sweeps.read_sweep(path)
 
 
+@pytest.mark.parametrize("count", [999, 1000, 1002])
+@pytest.mark.parametrize(("columns", "brightest"), [(3, 0), (6, 1), (6, 255), (7, 255)])
+def test_other_columns_are_refused(tmp_path, rng, count, columns, brightest):
+    colours = rng.integers(0, 256, (count, columns - 3)) * brightest / 255
+    np.column_stack([rng.uniform(0, 8, (count, 3)), colours]).astype("<f4").tofile(tmp_path / "a")
+    with pytest.raises(ValueError, match="four or five"):
+        sweeps.read_sweep(tmp_path / "a")
+
+
+@pytest.mark.parametrize("grid", [sweeps.KITTI, sweeps.NUSCENES])
+def test_every_height_reaches_an_output(monkeypatch, grid):
+    monkeypatch.syspath_prepend(Path(sweeps.__file__).parent)
+    depth = sweeps.Sweep(np.zeros((1, 4), np.float32), grid).voxels()[2][0]
+    for _, options, _ in importlib.import_module("lidar_backbone").STAGES:
+        if not options.get("submanifold"):
+            kernel, stride, padding = (
+                np.ravel(options.get(key, 0))[0] for key in ("kernel_size", "stride", "padding")
+            )
+            outputs = (depth + 2 * padding - kernel) // stride + 1
+            assert (outputs - 1) * stride + kernel - padding >= depth
+            depth = outputs
+
+
+def test_the_picture_does_not_replace_a_sweep(backbone, tmp_path, monkeypatch):
+    (tmp_path / "a.bin").write_bytes(b"points")
+    monkeypatch.setattr(sys, "argv", ["example", "--picture", str(tmp_path / "a.bin")])
+    with pytest.raises(SystemExit):
+        backbone.main()
+    assert (tmp_path / "a.bin").read_bytes() == b"points"
+
+
 def test_the_example_prints_times_and_draws_both_classes(backbone, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["example", "--picture", str(tmp_path / "top.png")])
     backbone.main()
