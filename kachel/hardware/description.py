@@ -171,7 +171,11 @@ class Hardware:
 
     def __str__(self) -> str:
         """TOML that loads back equal."""
-        return "\n\n".join(_sections(self.to_dict()))
+        return toml_of(self.to_dict())
+
+
+def toml_of(table: dict[str, Any]) -> str:
+    return "\n\n".join(_sections(table))
 
 
 def _plain(value: Any) -> Any:

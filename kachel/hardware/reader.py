@@ -38,6 +38,8 @@ _CUBE_TYPES = ("i8", "i16", "i32", "f16", "bf16", "f32", "f64")
 _FINISHES = ("add", "sub", "mul", "min", "max")
 _CUBE_NEEDS = (Holds.FACTORS, Holds.LEFT, Holds.RIGHT, Holds.SUMS)
 _TAKEN = ("memory", "registers")
+_NAME = r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]{1,64}"
+"""Any text without control characters, line breaks or lone surrogates."""
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -60,7 +62,7 @@ def read_table(values: dict[str, Any], source: str, host: Callable[[], Hardware]
     top.allow("format name ghz isa gpu cores levels memory tuned")
     cores = top.table("cores", "vector cube")
     core = cores.table("vector", "count bytes registers fma_units fma_latency loads")
-    name = top.word("name", r"\w[\w .+-]{0,63}", "1 to 64 letters, digits, spaces or _.+-")
+    name = top.word("name", _NAME, "1 to 64 letters or other characters, on one line")
     levels, memory = _levels(top), top.table("memory", "rate capacity")
     held = [level.holds for level in levels if level.holds]
     _check_scratchpads(top, held, has_cube="cube" in cores)

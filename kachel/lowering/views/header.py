@@ -72,5 +72,7 @@ def _identifier(name: str) -> str:
 
 def comment(*lines: str) -> str:
     """A C comment that nothing in its lines can end."""
-    safe = (re.sub(r"[^\w ,.:;=+*?'\[\]()-]", "_", line) for line in lines)
+    # Compilers also warn of an opening inside a comment, of trigraphs and of direction controls.
+    special = r"(?<=\*)/|/(?=\*)|(?<=\?)\?|[\\\x00-\x1f\u202a-\u202e\u2066-\u2069]"
+    safe = (re.sub(special, "_", line) for line in lines)
     return "/* " + "\n".join(f"   {line}".rstrip() for line in safe)[3:] + " */"
