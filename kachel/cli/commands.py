@@ -22,8 +22,8 @@ from kachel.cli.options import (
     Types,
     require_known,
     split_pairs,
-    write_array,
 )
+from kachel.files import npy_bytes, write_files
 from kachel.lowering.views.words import duration
 from kachel.runtime.timing import measure, show_rate, time_calls
 
@@ -70,8 +70,7 @@ def run(
     print(job.title, plan, sep="\n\n", end="\n\n", flush=True)
     with kachel.simulate_gpu() if simulate else nullcontext():
         results = job.results()
-    for name, path in paths.items():
-        write_array(path, results[name])
+    write_files([(Path(path), npy_bytes(results[name])) for name, path in paths.items()], job.files)
     if check:
         _print_error(job, results)
     if simulate:
@@ -121,10 +120,9 @@ def dump(
     suffix = "ptx" if job.op.hardware.gpu else "s"
     files.append((f"asm.{suffix}", job.op.ir(*job.args, stage="asm", **job.kwargs)))
     to.mkdir(parents=True, exist_ok=True)
-    for number, (name, text) in enumerate(files):
-        path = to / f"{number:02}-{name}"
-        path.write_text(text, encoding="utf-8")
-        print(path)
+    numbered = [(to / f"{n:02}-{name}", text.encode()) for n, (name, text) in enumerate(files)]
+    write_files(numbered, job.files)
+    print(*(path for path, _ in numbered), sep="\n")
 
 
 @app.command(
@@ -159,21 +157,20 @@ def plan(
         raise ValueError("give --json or --header, not both")
     if file and not (as_json or as_header):
         raise ValueError(f"unexpected argument {file}: a FILE goes with --json or --header")
-    for path in file, html:
-        if path and path.suffix.lower() in (".tile", ".toml", ".ini", ".npy"):
-            raise ValueError(f"{path} is named like an input, and will not be overwritten")
     job = read_job(op, hardware, sizes, settings, types, inputs, runs=False)
     chosen = job.op.plan(*job.args, **job.kwargs)
+    files = []
     if html:
         stages = {name: job.op.ir(*job.args, stage=name, **job.kwargs) for name in _IR_STAGES}
         page = chosen.to_html(job.op.definition.where.source.text, stages)
-        html.write_text(page, encoding="utf-8")
+        files.append((html, page.encode()))
     text = f"{job.title}\n\n{chosen}\n"
     if as_json or as_header:
         text = chosen.to_header() if as_header else json.dumps(chosen.to_dict(), indent=2) + "\n"
     if file:
-        file.write_text(text, encoding="utf-8")
-    else:
+        files.append((file, text.encode()))
+    write_files(files, job.files)
+    if not file:
         print(text, end="")
 
 

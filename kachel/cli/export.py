@@ -18,6 +18,7 @@ from kachel.cli.options import (
     Types,
     split_pairs,
 )
+from kachel.files import write_files
 
 if TYPE_CHECKING:
     from kachel.cli.jobs import Job
@@ -73,16 +74,16 @@ def export(
         if limits:
             raise ValueError("--range is not for a GPU: give sizes of the magnitude that you need")
         require_symbol(symbol)
-        paths = for_gpu.save(for_gpu.export(job.op, job.args, job.kwargs), to, symbol)
-        print(job.title, "", *paths, for_gpu.save_loader(to), sep="\n")
+        paths = for_gpu.save(for_gpu.export(job.op, job.args, job.kwargs), to, symbol, job.files)
+        print(job.title, "", *paths, sep="\n")
         return
     shapes = dict(_public_shapes(job)) if op in ENTRIES else {}
     exported = export(job.op, job.args, job.kwargs, symbol, limits, shapes)
     to.mkdir(parents=True, exist_ok=True)
-    (to / f"{symbol}.o").write_bytes(exported.object)
-    (to / f"{symbol}.h").write_text(exported.header, encoding="utf-8")
+    header, code = to / f"{symbol}.h", to / f"{symbol}.o"
+    write_files([(header, exported.header.encode()), (code, exported.object)], job.files)
     variants = f"{exported.variants} variant{'s' * (exported.variants > 1)}"
-    print(f"{job.title}\n\n{to / symbol}.h\n{to / symbol}.o, with {variants}")
+    print(f"{job.title}\n\n{header}\n{code}, with {variants}")
 
 
 def _read_range(name: str, text: str) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -19,6 +19,7 @@ from kachel.dsl.module import Definition
 from kachel.dsl.program import Program
 from kachel.dsl.rounding import float_limits
 from kachel.dsl.types import Type
+from kachel.hardware import builtin_names
 from kachel.ops.catalog import ENTRIES
 from kachel.ops.entry import Entry
 from kachel.runtime import Op, load
@@ -37,14 +38,18 @@ class Choices:
     settings: dict[str, Any]
     types: dict[str, str]
     inputs: dict[str, Array]
+    files: tuple[Path, ...] = ()
+    """Where the inputs came from."""
 
     @classmethod
     def read(cls, sizes: Pairs, settings: Pairs, types: Pairs, inputs: Pairs) -> Self:
+        paths = split_pairs("--input", inputs)
         return cls(
             {name: read_size(name, text) for name, text in split_pairs("--size", sizes).items()},
             {name: read_value(text) for name, text in split_pairs("--set", settings).items()},
             split_pairs("--type", types),
-            {name: read_array(name, path) for name, path in split_pairs("--input", inputs).items()},
+            {name: read_array(name, path) for name, path in paths.items()},
+            tuple(map(Path, paths.values())),
         )
 
 
@@ -64,6 +69,8 @@ class Job:
     """With `op` and `args`, what `call` comes down to."""
     flops: int | None = None
     """Of `call`, if they are not the plan's."""
+    files: tuple[Path, ...] = ()
+    """What the command read: the source, its imports, the description and the inputs."""
 
     @property
     def title(self) -> str:
@@ -87,6 +94,15 @@ class Job:
 
 def job_for(name: str, hardware: str, choices: Choices, *, runs: bool) -> Job:
     """Unless the job `runs`, only the shapes of its inputs matter, and those made up are zeros."""
+    job = _named_job(name, hardware, choices, runs)
+    origin = job.op.definition.origin
+    files = [Path(origin.name), *(path for path, _ in origin.imports), *choices.files]
+    if hardware not in builtin_names():
+        files.append(Path(hardware))
+    return replace(job, files=tuple(files))
+
+
+def _named_job(name: str, hardware: str, choices: Choices, runs: bool) -> Job:
     if name in ENTRIES:
         return _library_job(name, ENTRIES[name], hardware, choices, runs)
     path, colon, op_name = name.rpartition(":")

@@ -89,10 +89,3 @@ def read_array(name: str, path: str) -> Any:
             raise ValueError(f"--input {name}: {path} is not a .npy array: {error}") from None
     # The format has no name for bf16: NumPy writes it as two opaque bytes.
     return array.view(Type.BF16.dtype) if array.dtype == "V2" else array
-
-
-def write_array(path: str, array: Any) -> None:
-    import numpy as np
-
-    with Path(path).open("wb") as file:
-        np.save(file, array)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import json
-import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from kachel.dsl.nodes import substitute
 from kachel.dsl.program import Program
 from kachel.dsl.sizes import Equations
 from kachel.dsl.types import Type
+from kachel.files import File, write_files
 from kachel.lowering.gpu.formulas import formula, is_formula
 from kachel.lowering.gpu.manifest import fault_of
 from kachel.runtime.arrays import copy_of, span
@@ -37,16 +37,28 @@ def export(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> loader.Exp
     return loader.Exported(kernels.code, {**facts, **_signature(interface), **kernels.manifest})
 
 
-def save(exported: loader.Exported, folder: Path, name: str) -> list[Path]:
+def save(
+    exported: loader.Exported, folder: Path, name: str, inputs: Collection[Path] = ()
+) -> list[Path]:
+    """Write the PTX, its launch description and the loader, but over none of `inputs`."""
     folder.mkdir(parents=True, exist_ok=True)
-    code, description = folder / f"{name}.ptx", folder / f"{name}.json"
-    code.write_text(exported.code, encoding="utf-8")
-    description.write_text(json.dumps(exported.manifest) + "\n", encoding="utf-8")
-    return [code, description]
+    files = [
+        (folder / f"{name}.ptx", exported.code.encode()),
+        (folder / f"{name}.json", f"{json.dumps(exported.manifest)}\n".encode()),
+        _loader_file(folder),
+    ]
+    write_files(files, inputs)
+    return [path for path, _ in files]
 
 
 def save_loader(folder: Path) -> Path:
-    return Path(shutil.copyfile(loader.__file__, folder / "kachel_loader.py"))
+    path, text = _loader_file(folder)
+    write_files([(path, text)])
+    return path
+
+
+def _loader_file(folder: Path) -> File:
+    return folder / "kachel_loader.py", Path(loader.__file__).read_bytes()
 
 
 def _signature(interface: Interface) -> dict[str, Any]:
