@@ -10,6 +10,7 @@ from kachel.dialect.kernel import (
     Kernel,
     TileSize,
 )
+from kachel.dialect.narrowing import narrow_integers
 from kachel.dialect.variant import Variant
 from kachel.dsl.errors import CompileError, Fault, Where
 from kachel.dsl.expr import (
@@ -45,7 +46,7 @@ def emit(variant: Variant) -> Emitted:
     fills = zip(program.outputs, program.fills, strict=True)
     body = (*(Declare(buffer, fill, program.where) for buffer, fill in fills), *program.body)
     emitter = Emitter()
-    body = emitter.block(substitute(body, {**values, **arguments}))
+    body = emitter.block(narrow_integers(substitute(body, {**values, **arguments})))
     kernel = Kernel(
         program.name,
         tuple(map(stored, arguments.values())),

@@ -19,14 +19,17 @@ from kachel.dsl.errors import Fault, Where
 from kachel.dsl.expr import (
     TRUE,
     Apply,
+    Cond,
     Const,
     Expr,
     Index,
     Named,
     Param,
     apply,
+    cast,
     cond,
     const,
+    identity_of,
     product,
 )
 from kachel.dsl.nodes import Node, cached_property, transform
@@ -68,7 +71,7 @@ class Read(Expr):
     buffer: Buffer
     subscripts: tuple[Expr, ...]
     default: Expr | None = None
-    """Of the buffer's wide type, which a read with a default has too."""
+    """At least as wide as the buffer's wide type. A read with a default has its type."""
     where: Where | None = None
     """None for a scalar, which cannot be out of range."""
 
@@ -127,6 +130,20 @@ class Reduce(Expr):
     @property
     def type(self) -> Type:
         return Type.INDEX if self.op.startswith("arg") else self.value.type
+
+
+def with_i32_identity(node: Reduce) -> Expr:
+    """A 64-bit `min` or `max` that gives the limit of `i32` over nothing."""
+    limit = cast(identity_of(node.op, Type.I32), node.type)
+    return cond(node.but(op="or", value=TRUE), node, limit)
+
+
+def guarded_extreme(value: Cond) -> Reduce | None:
+    """The inverse of `with_i32_identity`."""
+    match value.then:
+        case Reduce("min" | "max") as node if value is with_i32_identity(node):
+            return node if node.type is Type.I64 else None
+    return None
 
 
 def nonzero_entries(term: Expr) -> list[Expr]:

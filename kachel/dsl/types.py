@@ -38,8 +38,12 @@ class Type(StrEnum):
         return self[0] in "ui"
 
     @cached_property
+    def is_narrow_integer(self) -> bool:
+        return self.is_integer and self.bytes < 4
+
+    @cached_property
     def wide(self) -> Type:
-        """The type in which values of this type are computed."""
+        """The narrowest type in which values of this type are computed."""
         if self.bytes >= 4 or self is Type.BOOL:
             return self
         return Type.F32 if self.is_float else Type.I32

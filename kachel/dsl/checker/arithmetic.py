@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
+from kachel.dsl import bounds
 from kachel.dsl import expr as e
-from kachel.dsl.checker.values import BOOL, FLOAT, INT, POSITION, Kind, Scalar, Strength
+from kachel.dsl.checker.values import BOOL, DATA, FLOAT, INT, POSITION, Kind, Scalar, Strength
 from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.program import NonZero, Reduce
+from kachel.dsl.program import NonZero, Reduce, guarded_extreme
 from kachel.dsl.types import Type
 
 OPERATORS = {
@@ -33,9 +34,18 @@ def promote(left: Kind, right: Kind, where: Where) -> Kind:
             message = f"cannot mix {left} and {right}: convert the integer with {real}(...)"
             raise CompileError.at(where, message)
         return high
-    if high == FLOAT or (low == FLOAT and not high.type.is_float):
+    if high.type.is_float:
+        return high
+    if low == FLOAT:
         return FLOAT
-    return POSITION if low == POSITION and high.type is Type.I32 else high
+    if high == Kind(Type.I64) or low == high:
+        return high
+    return POSITION if POSITION in (low, high) else DATA
+
+
+def exact(kind: Kind) -> Kind:
+    """The type of a sum or a product of any number of terms."""
+    return DATA if kind.type is Type.I32 else numeric(kind)
 
 
 def _order(kind: Kind) -> tuple[int, int]:
@@ -58,8 +68,10 @@ def real(kind: Kind) -> Kind:
 
 def convert(value: e.Expr, type: Type) -> e.Expr:
     """A cast that goes inside `1 if c else 0`, so that no choice is made in 64 bits."""
-    if isinstance(value, e.Cond) and any(isinstance(x, e.Const) for x in value.children):
-        return e.cond(value.test, convert(value.then, type), convert(value.otherwise, type))
+    if isinstance(value, e.Cond) and not guarded_extreme(value):
+        arms = value.then, value.otherwise
+        if any(isinstance(arm, e.Const) for arm in arms):
+            return e.cond(value.test, *(convert(arm, type) for arm in arms))
     return e.cast(value, type)
 
 
@@ -71,14 +83,13 @@ def assignable(value: Scalar, target: Kind, what: str, where: Where) -> e.Expr:
     """A value in the type of a target. Only a cast turns one kind of number into another."""
     source = value.kind
     if target == BOOL:
-        fits = source == BOOL or value.expr in (e.ZERO, e.ONE)
+        is_allowed = source == BOOL or value.expr in (e.ZERO, e.ONE)
     elif target.type.is_float:
-        fits = source.type.is_float or numeric(source).is_weak or target.is_weak
+        is_allowed = source.type.is_float or numeric(source).is_weak or target.is_weak
     else:
-        fits = not source.type.is_float
-    if not fits:
-        given = Kind(value.origin, source.strength)
-        message = f"{what} is {target}, but this is {given}: convert it with {target}(...)"
+        is_allowed = not source.type.is_float
+    if not is_allowed:
+        message = f"{what} is {target}, but this is {value.declared}: convert it with {target}(...)"
         raise CompileError.at(where, message)
     return convert(value.expr, target.type)
 
@@ -154,16 +165,15 @@ def compare(sign: str, left: Scalar, right: Scalar, where: Where) -> e.Expr:
     kind = promote(left.kind, right.kind, where)
     if kind == BOOL:
         kind = Kind(Type.I32)
-    elif kind.type is Type.I32 and not (_fits_i32(left) and _fits_i32(right)):
-        kind = INT
     operands = (right, left) if sign in (">", ">=") else (left, right)
     return operate(_COMPARISONS[sign], kind, *operands).expr
 
 
-def _fits_i32(value: Scalar) -> bool:
-    if not value.kind.is_weak:
+def fits(value: Scalar, kind: Kind) -> bool:
+    """Whether storing a value in a type is sure not to wrap it."""
+    if not (kind.type.is_integer and value.kind.type.is_integer):
         return True
-    return isinstance(value.expr, e.Const) and -(2**31) <= value.expr.value < 2**31
+    return bounds.contains(kind.type.limits, bounds.span_of(value.expr))
 
 
 def choose(test: e.Expr, then: Scalar, otherwise: Scalar, where: Where) -> Scalar:
@@ -183,13 +193,13 @@ def either(first: e.Expr, second: e.Expr) -> e.Expr:
 
 def bitcast(value: Scalar, type: Type, where: Where) -> Scalar:
     source = value.stored
-    if value.kind.is_weak or (source.type.is_integer and source.type.bytes > type.bytes < 4):
+    if value.declared.is_weak or (source.type.is_integer and source.type.bytes > type.bytes < 4):
         choices = (Type.F32, Type.F64) if source.type.is_float else _SIGNED
         same_size = [choice for choice in choices if choice.bytes == type.bytes]
         source = convert(source, same_size[0]) if same_size else source
     if source.type.bytes != type.bytes or Type.BOOL in (source.type, type):
-        given = Kind(value.origin, value.kind.strength)
-        raise CompileError.at(where, f"cannot bitcast {given} to {type}: their sizes differ")
+        message = f"cannot bitcast {value.declared} to {type}: their sizes differ"
+        raise CompileError.at(where, message)
     if source.type.is_integer and type.is_integer:
         return Scalar(e.cast(source, type))
     return Scalar(source if source.type is type else e.apply("bitcast", source, type=type))

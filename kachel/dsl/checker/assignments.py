@@ -23,6 +23,7 @@ from kachel.dsl.checker.values import (
     Function,
     Inert,
     Items,
+    Kind,
     Namespace,
     Range,
     Scalar,
@@ -33,6 +34,7 @@ from kachel.dsl.checker.values import (
 from kachel.dsl.errors import CompileError, Where
 from kachel.dsl.nodes import Node, substitute
 from kachel.dsl.program import Assign, Body, For, If, Role
+from kachel.dsl.types import Type
 
 _ASSOCIATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
 
@@ -86,7 +88,9 @@ def _operand(op: str, target: Tensor, value: Scalar, where: Where) -> tuple[str,
         if op not in arithmetic.ON_BOOLS:
             raise CompileError.at(where, f"{what} is bool: update it with |=, &= or ^=")
         return arithmetic.ON_BOOLS[op], operand
-    if not (value.kind.is_weak or kind.is_weak) and value.kind.type.bytes > kind.type.bytes:
+    if op in ("min", "max") and not arithmetic.fits(value, kind):
+        operand = e.cast(value.expr, Type.I64)
+    elif kind.type is Type.F32 and value.kind == Kind(Type.F64):
         operand = value.expr
     return ("add", e.apply("neg", operand)) if op == "sub" else (op, operand)
 

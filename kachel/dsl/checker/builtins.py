@@ -11,6 +11,7 @@ from kachel.dsl.checker import arithmetic, expressions, ranges, tensors
 from kachel.dsl.checker.context import Context, Scope
 from kachel.dsl.checker.values import (
     BOOL,
+    DATA,
     FLOAT,
     INT,
     NOTHING,
@@ -24,7 +25,7 @@ from kachel.dsl.checker.values import (
     mismatch,
 )
 from kachel.dsl.errors import CompileError, Where, counted, suggestion
-from kachel.dsl.program import Reduce
+from kachel.dsl.program import Reduce, with_i32_identity
 from kachel.dsl.types import Type
 
 _REDUCTIONS = {
@@ -173,6 +174,7 @@ def _fold(context: Context, word: str, arguments: list[syntax.Syntax], where: Wh
     if op in ("and", "or"):
         numbers = [Scalar(arithmetic.truth(number)) for number in numbers]
     kind = arithmetic.common(numbers, where)
+    kind = arithmetic.exact(kind) if op in ("add", "mul") else kind
     numbers = [Scalar(arithmetic.convert(x.expr, kind.type), kind.strength) for x in numbers]
     return reduce(lambda left, right: arithmetic.binary(op, left, right, where), numbers)
 
@@ -186,13 +188,20 @@ def _reduction(context: Context, op: str, node: syntax.Generator) -> Scalar:
     if op in ("and", "or") or (value.kind == BOOL and op in arithmetic.ON_BOOLS):
         truth = arithmetic.truth(value)
         return Scalar(Reduce(arithmetic.ON_BOOLS[op], axes, truth, space.condition))
-    kind = arithmetic.numeric(value.kind)
-    result: e.Expr = Reduce(op, axes, e.cast(value.expr, kind.type), space.condition)
-    stored = value.origin
-    if op in ("min", "max") and stored.is_integer and stored is not kind.type:
-        # Over nothing, give the identity of the narrow type, which survives being stored.
-        result = e.apply(op, result, e.cast(e.identity_of(op, stored), kind.type))
+    kind = arithmetic.exact(value.kind) if op in ("add", "mul") else value.kind
+    result = Reduce(op, axes, e.cast(value.expr, kind.type), space.condition)
+    if op in ("min", "max") and kind == DATA:
+        return Scalar(_extreme(result, value.origin), kind.strength)
     return Scalar(result, kind.strength)
+
+
+def _extreme(node: Reduce, origin: Type) -> e.Expr:
+    """Over nothing, give the limit of a narrow type or of `i32`, which survives being stored."""
+    if origin.is_narrow_integer:
+        limit = e.cast(e.identity_of(node.op, origin), Type.I32)
+        best = e.apply(node.op, node.but(value=e.cast(node.value, Type.I32)), limit)
+        return e.cast(best, node.type)
+    return with_i32_identity(node)
 
 
 def _best_position(op: str, space: ranges.Space, value: Scalar, where: Where) -> Scalar:

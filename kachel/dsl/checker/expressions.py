@@ -40,7 +40,7 @@ def evaluate(context: Context, node: syntax.Syntax) -> Value:
     if isinstance(value, Scalar):
         if value.expr.depth > limits.EXPRESSION_DEPTH:
             raise too_deep(node.where)
-        if context.indexing and value.kind.type.is_integer and not value.kind.is_weak:
+        if context.indexing and value.kind.type in (Type.I32, Type.I64):
             return Scalar(e.cast(value.expr, Type.INDEX), Strength.POSITION)
     return value
 

@@ -6,7 +6,7 @@ from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, expressions
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import INT, Items, Scalar, Strength, Tensor, Value, mismatch
+from kachel.dsl.checker.values import DATA, INT, Items, Scalar, Strength, Tensor, Value, mismatch
 from kachel.dsl.errors import CompileError, Where, counted
 from kachel.dsl.program import Buffer, Read, Role
 from kachel.dsl.types import Type
@@ -71,8 +71,14 @@ def element(tensor: Tensor, where: Where, default: Scalar | None = None) -> Valu
         return tensor if tensor.axes else Scalar(read(tensor, where), tensor.kind.strength)
     if tensor.kind.is_weak and default.kind != tensor.kind:
         return arithmetic.choose(_is_inside(tensor), _weak_read(tensor, where), default, where)
-    fallback = arithmetic.assignable(default, tensor.kind.wide, f"'{tensor.buffer.label}'", where)
-    return Scalar(read(tensor, where, fallback), tensor.kind.strength)
+    kind = tensor.kind.wide
+    if not arithmetic.fits(default, kind):
+        kind = arithmetic.promote(kind, default.kind, where)
+    fallback = arithmetic.assignable(default, kind, f"'{tensor.buffer.label}'", where)
+    value = read(tensor, where, fallback)
+    if tensor.kind.type.is_narrow_integer:
+        return Scalar(e.cast(value, DATA.type), DATA.strength)
+    return Scalar(value, kind.strength)
 
 
 def _weak_read(tensor: Tensor, where: Where) -> Scalar:

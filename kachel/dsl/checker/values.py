@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 class Strength(IntEnum):
     WEAK = 0
-    """Takes the type of the other operand: literals, sizes, attributes and untyped tables."""
+    """Has no type of its own: literals, sizes, attributes, untyped tables and narrow integers."""
     POSITION = 1
-    """Weak too, but never narrowed by arithmetic with an i32: index variables."""
+    """Weak too. Arithmetic on an index variable stays an INDEX, so subscripts can be analysed."""
     TYPED = 2
 
 
@@ -38,7 +38,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Kind(Value):
-    """The type of a scalar. The weak ones are `int` and `float`: INDEX and F64."""
+    """The type of a scalar. The weak ones are `float`, an F64, and `int`, an INDEX or an I64."""
 
     noun = "a type"
 
@@ -59,10 +59,12 @@ class Kind(Value):
 
 INT, FLOAT = Kind(Type.INDEX, Strength.WEAK), Kind(Type.F64, Strength.WEAK)
 POSITION, BOOL = Kind(Type.INDEX, Strength.POSITION), Kind(Type.BOOL)
+DATA = Kind(Type.I64, Strength.WEAK)
+"""An `int` that comes of narrow or `i32` data. Unlike an INDEX, it is not multiplied out."""
 
 
 class Scalar(Value):
-    """A number, in its wide type. `origin` is the type that it was read or cast as."""
+    """A number, widened for arithmetic. `origin` is the type that it was read or cast as."""
 
     noun = "a number"
 
@@ -70,8 +72,13 @@ class Scalar(Value):
         self, value: e.Expr, strength: Strength = Strength.TYPED, origin: Type | None = None
     ) -> None:
         self.origin = origin or value.type
-        self.expr = e.cast(value, value.type.wide)
-        self.kind = Kind(self.expr.type, strength)
+        self.kind = DATA if value.type.is_narrow_integer else Kind(value.type.wide, strength)
+        self.expr = e.cast(value, self.kind.type)
+
+    @property
+    def declared(self) -> Kind:
+        """The type that the source gave it."""
+        return self.kind if self.origin is self.kind.type else Kind(self.origin)
 
     @property
     def stored(self) -> e.Expr:

@@ -70,7 +70,7 @@ def bind(context: Context, name: syntax.Name, value: Value, is_typed: bool = Fal
         context.scope.values[name.word] = freeze(context, name.word, value, name.where)
         return
     if is_typed or not value.kind.is_weak:
-        kind = Kind(value.origin, value.kind.strength) if is_typed else value.kind
+        kind = value.declared if is_typed else value.kind
         buffer = declare_scalar(context, name.word, kind.type, name.where)
         variable = Variable(buffer, kind.strength)
     else:

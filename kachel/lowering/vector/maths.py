@@ -6,7 +6,9 @@ import math
 from functools import cache
 from pathlib import Path
 
+from kachel.dialect.narrowing import narrow_integers
 from kachel.dialect.operations import native
+from kachel.dsl import bounds
 from kachel.dsl.expr import Apply, Const, Expr, Param, apply, cast, cond, const
 from kachel.dsl.module import Module, load_module
 from kachel.dsl.nodes import Node, substitute, transform
@@ -17,6 +19,8 @@ from kachel.hardware import Isa
 IN_PRELUDE = APPROXIMATE - {"pow"}
 _IN_F64_ON_GPUS = frozenset({"exp", "log", "tanh"})
 """For the others a GPU has NVIDIA's library, which needs no vectors."""
+_BIAS = const(1.5 * 2**52, Type.F64)
+"""Its last bit is worth 1, so adding a small integer to it or to its bits gives the same bits."""
 
 
 def refined(node: Apply, isa: Isa) -> Expr | None:
@@ -26,6 +30,8 @@ def refined(node: Apply, isa: Isa) -> Expr | None:
             return _call("widen_f16", cast(_bits(value, Type.I16), Type.I32))
         if (value.type, node.type) == (Type.F32, Type.F16):
             return _bits(cast(_call("round_to_f16", value), Type.I16), Type.F16)
+    if op == "cast" and _lacks_conversion(value, node.type, isa):
+        return cast(_as_f64(value), node.type)
     if op == "cast":
         return _converted(value, node.type)
     if not node.type.is_float:
@@ -55,7 +61,7 @@ def _function(name: str, *arguments: Param) -> Expr:
             return native(f"math.{node.op}", *node.args)
         return None
 
-    return transform(_prelude().function(name, *arguments), from_library)
+    return transform(narrow_integers(_prelude().function(name, *arguments)), from_library)
 
 
 def _call(name: str, *values: Expr) -> Expr:
@@ -93,6 +99,38 @@ def _converted(value: Expr, to: Type) -> Expr | None:
         rounded = cond(apply("ne", value, value), apply("or", bits, _word(1 << 22)), nearest)
         return _bits(cast(native("arith.shrui", rounded, _word(16)), Type.I16), Type.BF16)
     return None
+
+
+def _lacks_conversion(value: Expr, to: Type, isa: Isa) -> bool:
+    """x86 before AVX-512 converts 64-bit integers to floats one lane at a time."""
+    if not (value.type is Type.I64 and to.is_float and isa.arch == "x86_64"):
+        return False
+    return _fits_mantissa(value) and "avx512dq" not in isa.features
+
+
+def _fits_mantissa(value: Expr) -> bool:
+    return bounds.contains((1 - 2**51, 2**51 - 1), bounds.span_of(value))
+
+
+def _as_f64(value: Expr) -> Expr:
+    return apply("sub", _bits(apply("add", value, _bits(_BIAS, Type.I64)), Type.F64), _BIAS)
+
+
+def divided_as_floats(name: str, top: Expr, bottom: Expr) -> Expr | None:
+    """A truncating integer division or remainder, for vectors, which have no such instruction.
+
+    The `f64` quotient of integers under 2**51 never rounds to or past the next whole number.
+    LLVM itself turns a 32-bit division by a constant into a multiplication.
+    """
+    is_cheap = isinstance(bottom, Const) and (
+        top.type is Type.I32 or int(bottom.value).bit_count() == 1
+    )
+    if top.type is Type.INDEX or is_cheap or not (_fits_mantissa(top) and _fits_mantissa(bottom)):
+        return None
+    ratio = native("math.trunc", apply("div", cast(top, Type.F64), cast(bottom, Type.F64)))
+    whole = apply("sub", _bits(apply("add", ratio, _BIAS), Type.I64), _bits(_BIAS, Type.I64))
+    quotient = cast(whole, top.type)
+    return quotient if "div" in name else apply("sub", top, apply("mul", quotient, bottom))
 
 
 def _rounded_to_odd(value: Expr) -> Expr:

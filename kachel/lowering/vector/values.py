@@ -21,7 +21,7 @@ from kachel.hardware import Isa
 from kachel.lowering.dots import dot_instruction, without_dot
 from kachel.lowering.vector.builder import Builder, Value, shaped
 from kachel.lowering.vector.lanes import Across
-from kachel.lowering.vector.maths import IN_PRELUDE, refined
+from kachel.lowering.vector.maths import IN_PRELUDE, divided_as_floats, refined
 
 FAIL = "kachel.fail"
 
@@ -183,6 +183,12 @@ class Values:
         if where.lane not in node.names and (ends := _as_unsigned(node)):
             return builder.op("arith.cmpi ult,", *(self(end, where) for end in ends))
         operands = [self(arg, where) for arg in node.args]
+        if (
+            name in _DIVISIONS
+            and operands[0].lanes
+            and (same := divided_as_floats(name, *node.args))
+        ):
+            return self(same, where)
         if name == "arith.bitcast" and source.bytes < 4:
             return replace(operands[0], type=node.type)
         if name in DOTS.values():
