@@ -1,78 +1,92 @@
-"""Try random programs: `python -m tests.fuzz FIRST_SEED COUNT [SECONDS] [--arm]`.
+"""Try random programs: lower each for every description at large sizes, and run it."""
 
-They run in child processes, so that a stray access or a hang costs only one program.
-"""
-
-import faulthandler
+import argparse
 import gc
 import os
-import select
-import signal
 import sys
-import time
-import traceback
+from collections import Counter, defaultdict
+from pathlib import Path
 
-from tests.fuzz.trial import Trial
+import numpy as np
 
-MOST_SECONDS = 120
-MOST_IN_A_CHILD = 50
-
-
-def run_all(seeds, deadline, progress):
-    """In a child: write a byte for each program that passes, and end at the first that fails."""
-    gc.disable()
-    faulthandler.enable()
-    faulthandler.register(signal.SIGALRM, chain=True)
-    try:
-        for seed in seeds:
-            (Trial.run_on_arm if "--arm" in sys.argv else Trial.run)(Trial(seed))
-            gc.collect()
-            os.write(progress, b".")
-            if time.monotonic() > deadline:
-                break
-    except Exception:
-        print(traceback.format_exc(limit=-4), flush=True)
-        os._exit(1)
-    os._exit(0)
+import kachel
+from tests.fuzz.steps import WRITERS, describe, steps_of, steps_on_arm, trial_for
+from tests.fuzz.workers import run_seeds
 
 
-def watch(child, progress):
-    """The number of programs that pass. Seconds are counted singly, so a pause counts as one."""
-    passed = 0
-    while True:
-        if not any(select.select([progress], [], [], 1)[0] for _ in range(MOST_SECONDS)):
-            os.kill(child, signal.SIGALRM)
-        if not os.read(progress, 1):
-            return passed
-        passed += 1
+def parse_options():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    add = parser.add_argument
+    add("first", type=int, help="the first seed")
+    add("count", type=int, help="the number of programs")
+    add("seconds", type=float, nargs="?", default=float("inf"), help="start no program after this")
+    add("--workers", type=int, default=1, help="the number of processes")
+    add("--failures", type=Path, help="append failures to this file, and print only their seeds")
+    add("--kind", choices=WRITERS, help="write only this kind of program")
+    add("--everywhere", action="store_true", help="run each program on every description")
+    add("--arm", action="store_true", help="only run NEON code, under qemu-aarch64")
+    return parser.parse_args()
 
 
-def attempt(seeds, deadline):
-    """How many of the first seeds pass, and whether the next one fails."""
-    reading, writing = os.pipe()
-    if not (child := os.fork()):
-        run_all(seeds, deadline, writing)
-    os.close(writing)
-    passed = watch(child, reading)
-    os.close(reading)
-    if status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
-        seed = seeds.start + passed
-        ending = f"seed {seed} ended with status {status}, in a child that began at {seeds.start}"
-        print(f"{Trial(seed)}\n{ending}\n", flush=True)
-    return passed, bool(status)
+def report(seed, failed, options):
+    """Steps that fail in the same way are reported together."""
+    alike = defaultdict(list)
+    for step in failed:
+        alike[step.failure].append(f"{step.action} {step.machine}")
+    text = f"=== seed {seed}\n{describe(trial_for(seed, options.kind))}\n"
+    text += "".join(f"--- {', '.join(steps)}\n{failure}" for failure, steps in alike.items())
+    if options.failures:
+        with options.failures.open("a", encoding="utf-8") as file:
+            print(text, file=file)
+        text = f"seed {seed} failed: {', '.join(f'{s.action} {s.machine}' for s in failed)}"
+    print(text, flush=True)
 
 
-def main(first, count, seconds=10**9):
-    Trial(0).run()  # What every child needs is loaded once.
+def table(counts):
+    """A row for each thing counted, and a column for each machine."""
+    machines = list(dict.fromkeys(machine for row in counts.values() for machine in row))
+    width = max(map(len, counts))
+    yield " ".join([" " * width, *(f"{machine:>6}" for machine in machines)])
+    for name, row in counts.items():
+        cells = (f"{row[machine] or '-':>{max(6, len(machine))}}" for machine in machines)
+        yield " ".join([f"{name:{width}}", *cells])
+
+
+def warm_up():
+    """Load once what every child needs."""
+    kachel.compile("op f(x: f32[N]) -> (y: f32[N]): y[i] = exp(x[i])").check(np.ones(9, "f4"))
+
+
+def main(options):
+    def steps_for(seed):
+        trial = trial_for(seed, options.kind)
+        return (
+            steps_on_arm(trial) if options.arm else steps_of(trial, everywhere=options.everywhere)
+        )
+
+    os.environ["KACHEL_CACHE_BYTES"] = "0"
+    warm_up()
     gc.freeze()
-    deadline = time.monotonic() + seconds
-    seeds, tried, failed = range(first, first + count), 0, 0
-    while tried < count and time.monotonic() < deadline:
-        passed, fails = attempt(seeds[tried:][:MOST_IN_A_CHILD], deadline)
-        tried, failed = tried + passed + fails, failed + fails
-    print(f"{tried - failed} of {tried} programs passed")
-    return bool(failed)
+    seeds = range(options.first, options.first + options.count)
+    counts = defaultdict(Counter, {name: Counter() for name in ("lowered", "ran", "failed")})
+    tried = passed = 0
+    for seed, steps in run_seeds(
+        steps_for, seeds, workers=options.workers, seconds=options.seconds
+    ):
+        if steps is None:
+            print(f"seed {seed} had not ended at the time limit")
+            continue
+        for step in steps:
+            for name in ["failed"] if step.failure else [step.action, *step.notes]:
+                counts[name][step.machine] += 1
+        if failed := [step for step in steps if step.failure]:
+            report(seed, failed, options)
+        tried, passed = tried + 1, passed + (not failed)
+    print(*table(counts), sep="\n")
+    print(f"{sum(os.times()[:4]):.0f} s of CPU time")
+    print(f"{passed} of {tried} programs passed")
+    return passed < tried
 
 
 if __name__ == "__main__":
-    sys.exit(main(*(int(word) for word in sys.argv[1:] if word != "--arm")))
+    sys.exit(main(parse_options()))

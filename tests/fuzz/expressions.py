@@ -1,9 +1,13 @@
-"""Random expressions. Inputs are made up as they are needed."""
+"""Random expressions. Inputs are made up as they are needed.
+
+Every float is a whole number, and the terms of a sum are kept small. So sums are exact in any
+order, and compiled code must give just the numbers that the reference gives.
+"""
 
 import math
-from itertools import count
 
-from tests.fuzz.model import EXACT, TYPES, Input, Range, Value, Variable, wide
+from tests.fuzz.model import EXACT, TYPES, Range, Value, Variable, wide
+from tests.fuzz.writer import Writer
 
 MOST_POINTS = 400_000
 SIZES = [0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 49, 64, 70, 129, 300, 1025, 2100]
@@ -30,37 +34,40 @@ def middle(a, b, c):
 """
 
 
-class Expressions:
-    def __init__(self, random):
-        self.random = random
-        self.numbers = (n for n in count() if n not in (8, 16, 32, 64))  # `i8` is a type.
-        self.sizes = {name: random.choice(SIZES) for name in "ABCD"}
-        self.sizes["E"] = random.choice([2, 3, 5])
-        self.inputs = []
-        self.plain = random.choice([0.3, 0.7, 0.95])
+class Expressions(Writer):
+    def __init__(self, random, is_large):
+        sizes = {name: random.choice(SIZES) for name in "ABCD"}
+        super().__init__(random, sizes | {"E": random.choice([2, 3, 5])})
+        self.is_large, self.open_sizes = is_large, list("ABCD") * is_large
+        """The sizes of a large program get their values when they are first used."""
+        self.most_points = 10 * MOST_POINTS if is_large else MOST_POINTS
+        self.most_elements = self.most_points // (2 if is_large else 10)
+        self.plain = random.choice([0.7, 0.95] if is_large else [0.3, 0.7, 0.95])
         """How often the ordinary choice is made."""
         self.types = random.choice([TYPES, TYPES, ["f32"], [random.choice(TYPES)]])
 
-    def chance(self, probability):
-        return self.random.random() < probability
-
-    def one_of(self, *choices):
-        return self.random.choice(choices)
-
-    def name(self, stem):
-        return f"{stem}{next(self.numbers)}"
-
-    def some_range(self, most):
-        ranges = [Range(name, name, size) for name, size in self.sizes.items()]
+    def some_range(self, most, *, is_last=False):
+        """In a large program, the last axis of a statement takes most of the room that is left."""
+        if self.open_sizes and most >= 4:
+            power = 1 if is_last else self.one_of(0.15, 0.3, 0.5, 0.5, 0.7, 0.85)
+            name, count = self.open_sizes.pop(), int(most**power * self.random.uniform(0.4, 1)) + 1
+            self.sizes[name] = self.one_of(count, count, 2 ** (count.bit_length() - 1))
+            return Range(name, name, self.sizes[name])
+        ranges = [Range(n, n, size) for n, size in self.sizes.items() if n not in self.open_sizes]
         ranges = [r for r in ranges if r.count <= most]
         return self.random.choice(ranges or [Range("1", "1", 1)])
 
-    def some_variables(self, scope, number, most=MOST_POINTS):
+    def some_variables(self, scope, number, most=None):
         variables = []
-        for _ in range(number):
-            room = most // scope.over(variables).points
-            variables.append(Variable(self.name("i"), self.some_range(room)))
+        for at in range(number):
+            room = (most or self.most_points) // scope.over(variables).points
+            axis = self.some_range(room, is_last=at == number - 1)
+            variables.append(Variable(self.name("i"), axis))
         return variables
+
+    def summed_variables(self, scope, number):
+        """For a contraction, which may have many points but not too many terms to be exact."""
+        return self.some_variables(scope, number, min(30 * MOST_POINTS, scope.points * EXACT // 16))
 
     def clauses(self, variables, scope):
         """Whole ranges mostly, but also parts, reversals, triangles, data and filters."""
@@ -68,13 +75,13 @@ class Expressions:
         for number, variable in enumerate(variables):
             text, outer = variable.range.text, scope.over(variables[:number])
             if text == variable.range.size and not self.chance(self.plain**0.5):
-                earlier = [v.name for v in outer.variables] or ["2"]
                 data = self.index_input(outer, variable.range.count + 1)
                 text = self.one_of(
                     f"range(1, {text})",
                     f"range(0, {text}, 2)",
                     f"reversed({text})",
-                    f"min({self.random.choice(earlier)} + 1, {text})",
+                    self.dependent_range(variable.range, outer.variables),
+                    self.dependent_range(variable.range, outer.variables),
                     f"range({data}, {text})",
                     data,
                 )
@@ -83,17 +90,47 @@ class Expressions:
             parts[-1] += f" if {self.test(scope.over(variables), 1)}"
         return "for " + ", ".join(parts)
 
-    # Elements
+    def dependent_range(self, axis, variables):
+        """A part of an axis that moves with one of the variables: a prefix, a suffix or a band."""
+        if not variables:
+            return axis.size
+        other, width = self.random.choice(variables), self.one_of(1, 2, 2, 3, 7, 40, "E")
+        i, size = other.name, axis.size
+        after = f"{i} + 1" if other.range.size == size else f"min({i} + 1, {size})"
+        return self.one_of(
+            after,
+            f"min({i}, {size})",
+            f"range({i}, {size})",
+            f"range({i} + 1, {size})",
+            f"range({i}, min({i} + {width} + 1, {size}))",
+            f"range(max({i} - {width}, 0), {after})",
+            f"range(max({i} - {width}, 0), min({i} + {width} + 1, {size}))",
+            f"range({i} // 8 * 8, min({i} // 8 * 8 + 8, {size}))",
+        )
 
-    def new_input(self, type, shape, values=(-3, 4)):
-        self.inputs.append(Input(self.name("x"), type, tuple(shape), values))
-        return self.inputs[-1].name
+    # Elements
 
     def index_input(self, scope, stop, start=0):
         used = self.random.sample(scope.variables, min(len(scope.variables), self.one_of(1, 1, 2)))
-        type = self.one_of("i32", "i64", "i16")
+        type = self.one_of(
+            "i32",
+            "i64",
+            "i16" if stop < 2**15 else "i32",
+            "u8" if start == 0 and stop < 256 else "i32",
+        )
         name = self.new_input(type, [v.range.size for v in used], (start, max(1, stop)))
         return f"{name}[{', '.join(v.name for v in used)}]" if used else name
+
+    def computed_index(self, axis, scope):
+        """Arithmetic on data that stays inside an axis, unless that is empty."""
+        i = self.random.choice([v.name for v in scope.variables] or ["1"])
+        data, size = self.index_input(scope, min(axis.count + 3, 30_000), -3), axis.size
+        return self.one_of(
+            f"min(max({data}, 0), {size} - 1)",
+            f"({data} * E + {i}) % {size}",
+            f"min(abs({data} - {i}) >> 1, {size} - 1)",
+            f"min(i32(abs(f32({data})) * 0.75), {size} - 1)",
+        )
 
     def subscript(self, axis, scope):
         """A subscript for an axis, and whether it may fall outside. None if there is none."""
@@ -105,6 +142,7 @@ class Expressions:
         i, j = (self.random.choice([v.name for v in scope.variables] or ["1"]) for _ in "ij")
         if axis.count and self.chance(0.4):
             choices = [self.index_input(scope, axis.count), f"({i} + {j}) % {axis.size}", "0"]
+            choices.append(self.computed_index(axis, scope))
             return self.one_of(*choices, *(f"{axis.size} - 1 - {v}" for v in fitting)), False
         data = self.index_input(scope, axis.count + 2, -2)
         return self.one_of(f"{i} + 1", f"{i} + {j} - 1", f"2 * {i} - {j}", f"{i} // 2", data), True
@@ -232,16 +270,23 @@ class Expressions:
                 return Value(f"sum({entry} * ({term}) {clauses})", 27 * term.bound)
             case "sum":
                 term = term.within(EXACT / terms)
-                return Value(f"sum({term} {clauses})", terms * term.bound)
+                total = Value(f"sum({term} {clauses})", terms * term.bound)
+                return total if self.chance(self.plain**0.3) else self.under_test(total, scope)
             case "prod":
                 return Value(f"prod(min(max({term}, -1), 1) {clauses})", 1)
             case "argmax" | "argmin":
                 return Value(f"{type}({op}({term} {clauses}))", terms)
         return Value(f"{op}({term} {clauses})", math.inf)
 
+    def under_test(self, value, scope):
+        """A value that is computed only where a test holds."""
+        test = self.test(scope, 0)
+        text = self.one_of(f"{value} if {test} else 0", f"1 if {test} else {value}")
+        return Value(f"({text})", value.bound + 1)
+
     def contraction(self, type, scope, scale=None):
         """A sum of products that reuses both factors, large enough to be packed and blocked."""
-        summed = self.some_variables(scope, self.one_of(1, 1, 2), 30 * MOST_POINTS)
+        summed = self.summed_variables(scope, self.one_of(1, 1, 2))
         inner, stored = scope.over(summed), self.random.choice(self.types)
         sides = [self.one_of(0, 1, 0, 1, 2) for _ in scope.variables]
         factors = []
@@ -249,7 +294,10 @@ class Expressions:
             own = [v for v, s in zip(scope.variables, sides, strict=True) if s in (side, 2)]
             factor = self.input_element(stored, inner, 0, own[-2:] + summed)
             factors.append(converted(factor, stored, type).within(3))
-        clauses = ", ".join(f"{v.name} in {v.range.text}" for v in summed)
+        ranges = [v.range.text for v in summed]
+        if self.chance(0.2):
+            ranges[0] = self.dependent_range(summed[0].range, scope.variables)
+        clauses = ", ".join(f"{v.name} in {r}" for v, r in zip(summed, ranges, strict=True))
         left = f"({factors[0]} + {scale})" if scale and self.chance(0.5) else factors[0]
         right = f"({factors[1]} * abs({scale}))" if scale and self.chance(0.5) else factors[1]
         return Value(f"sum({left} * {right} for {clauses})", 54 * inner.points)

@@ -1,15 +1,14 @@
-"""What a random program is made of.
-
-Every float is a whole number, and the terms of a sum are kept small. So sums are exact in any
-order, and compiled code must give just the numbers that the reference gives.
-"""
+"""What a random program is made of."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 WIDE = {"bool": "i32", "u8": "i32", "i8": "i32", "i16": "i32", "f16": "f32", "bf16": "f32"}
 TYPES = ["f32"] * 7 + ["i32"] * 2 + ["f64", "i64", "f16", "bf16", "u8", "i8", "i16", "bool"]
 EXACT = 2**22
+"""Whole numbers a few times as large as this are still exact in `f32`."""
 
 
 def wide(type):
@@ -66,11 +65,38 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class Input:
+class Array:
+    """An input, an output or a buffer, as it is declared."""
+
     name: str
     type: str
     shape: tuple[str, ...]
-    values: tuple[int, int] = (-3, 4)
+    values: tuple[int, int] | Callable = (-3, 4)
+    """For an input: a range of whole numbers, or a function of a NumPy generator and a shape."""
+
+    def extents(self, sizes):
+        return tuple(eval(extent, {}, sizes) for extent in self.shape)
+
+    def __str__(self):
+        return f"{self.name}: {self.type}" + f"[{', '.join(self.shape)}]" * bool(self.shape)
+
+
+class Expected(NamedTuple):
+    outputs: tuple
+    margin: object = None
+    """The error allowed in each element, if any is."""
+
+
+@dataclass(frozen=True)
+class Program:
+    source: str
+    inputs: list[Array]
+    written: list[Array]
+    """The outputs and the buffers. An axis that is a tile counts as its whole range."""
+    sizes: dict[str, int]
+    attributes: dict[str, object]
+    oracle: Callable[[dict], Expected] | None = None
+    """Computes the outputs from the arguments without Kachel."""
 
 
 @dataclass(frozen=True)

@@ -1,48 +1,26 @@
 """Random well-typed programs, whose results do not depend on the sizes of their tiles."""
 
-import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from tests.fuzz.expressions import HELPERS, Expressions
-from tests.fuzz.model import EXACT, Input, Range, Scope, Tensor, Value, Variable, wide
+from tests.fuzz.expressions import HELPERS
+from tests.fuzz.idioms import Idioms
+from tests.fuzz.model import EXACT, Array, Range, Scope, Tensor, Value, Variable, wide
+from tests.fuzz.writer import indented
 
 MOST_TRIPS = 150
 
 
-@dataclass(frozen=True)
-class Program:
-    source: str
-    inputs: list[Input]
-    sizes: dict[str, int]
-    attributes: dict[str, object]
-
-
 def random_program(random):
-    writer = _Writer(random)
-    scope = Scope()
-    lines = writer.block(scope, 2)
-    lines += writer.define(scope, is_output=True)
-    text = "\n".join(lines)
-    inputs = [each for each in writer.inputs if re.search(rf"\b{each.name}\b", text)]
-    solved = {extent for each in inputs for extent in each.shape}
-    attributes = {name: size for name, size in writer.sizes.items() if name not in solved}
-    parameters = [_declared(each.name, each.type, each.shape) for each in inputs]
-    parameters += ["*", *(f"{name}: int" for name in attributes)]
-    parameters += ["shift: int", "gain: float", "pad: int[2]"]
-    attributes |= {"shift": random.choice([0, 2, -12]), "gain": 2.0, "pad": (1, 13)}
-    share = random.choice([0, 0, 0.5, 1])
-    if dynamic := [name for name in (*writer.sizes, "shift", "pad") if writer.chance(share)]:
-        lines.insert(0, f"dynamic {', '.join(dynamic)}")
-    head = f"op fuzzed({', '.join(parameters)}) -> ({', '.join(writer.outputs)}):"
-    return Program(HELPERS + "\n".join([head, *_indented(lines)]), inputs, writer.sizes, attributes)
+    """Several statements and loops, on small arrays."""
+    writer, scope = _Statements(random, is_large=False), Scope()
+    return writer.finish([*writer.block(scope, 2), *writer.define(scope, is_output=True)])
 
 
-def _declared(name, type, shape):
-    return f"{name}: {type}[{', '.join(shape)}]" if shape else f"{name}: {type}"
-
-
-def _indented(lines):
-    return [f"    {line}" for line in lines]
+def large_program(random):
+    """One idiom or statement, on arrays of up to millions of elements."""
+    writer, scope = _Statements(random, is_large=True), Scope()
+    lines = random.choice([*writer.idioms, writer.scatter, writer.chain])(scope)
+    return writer.finish(lines if writer.outputs else lines + writer.copy_out(scope))
 
 
 def _stored(value, type):
@@ -50,9 +28,9 @@ def _stored(value, type):
     return f"{value} > 0" if type == "bool" else value.text
 
 
-class _Writer(Expressions):
-    def __init__(self, random):
-        super().__init__(random)
+class _Statements(Idioms):
+    def __init__(self, random, is_large):
+        super().__init__(random, is_large)
         self.scalar_loops = self.chance(0.3)
         kinds = [self.define] * 3 + [
             self.update,
@@ -62,9 +40,18 @@ class _Writer(Expressions):
             self.chain,
         ]
         self.kinds = random.sample(kinds, self.one_of(1, 2, len(kinds)))
-        self.outputs = []
+        self.kinds += random.sample(self.idioms, self.one_of(0, 1, 1))
         self.finished = []
         """The outputs that loops have made, for later statements to read."""
+
+    def finish(self, lines):
+        attributes = {"shift": self.one_of(0, 2, -12), "gain": 2.0, "pad": (1, 13)}
+        return self.program(lines, attributes, helpers=HELPERS)
+
+    def copy_out(self, scope):
+        tensor = scope.readable[-1]
+        names = [self.name("i") for _ in tensor.axes]
+        return [f"{self.output(tensor.type, tensor.axes, scope).at(names)} = {tensor.at(names)}"]
 
     def block(self, scope, depth):
         lines = []
@@ -95,14 +82,15 @@ class _Writer(Expressions):
         axes = (*tiles, *axes)[: max(len(tiles), 3)] if tiles else tuple(axes)
         tensor = Tensor(self.name("y"), type, axes, tuple(prefix))
         shape = tuple(axis.whole for axis in (*shape, *axes))
-        self.outputs.append(_declared(tensor.name, type, [a.size for a in shape]) + self.fill(type))
+        self.add_output(Array(tensor.name, type, tuple(a.size for a in shape)), self.fill(type))
         if scope.variables or scope.tiles:
             self.finished.append(replace(tensor, axes=shape, prefix=()))
         return tensor
 
     def define(self, scope, is_output=False):
         type = self.random.choice(self.types)
-        axes = [v.range for v in self.some_variables(scope, self.one_of(0, 1, 2, 2, 2, 3), 40_000)]
+        rank = self.one_of(0, 1, 2, 2, 2, 3)
+        axes = [v.range for v in self.some_variables(scope, rank, self.most_elements)]
         axes = [*scope.tiles, *axes][:3] if self.chance(0.8) else axes
         if scope.variables and self.scalar_loops:
             axes = []
@@ -115,7 +103,7 @@ class _Writer(Expressions):
             tensor = self.output(type, owned, scope)
         else:
             tensor = Tensor(self.name("t"), type, tuple(axes))
-            lines = [_declared(tensor.name, type, [a.text for a in axes]) + self.fill(type)]
+            lines = [self.declare(tensor) + self.fill(type)]
         lines.append(self.assignment(tensor, scope, "="))
         scope.readable.append(tensor)
         scope.writable.append(tensor)
@@ -162,6 +150,7 @@ class _Writer(Expressions):
             self.index_input(scope, axis.count),
             self.index_input(replace(scope, variables=(variable,)), axis.count),
             f"({variable.name} + {other}) % {axis.size}",
+            self.computed_index(axis, scope),
             f"{variable.name} // 2",
             f"{axis.size} - 1 - {variable.name}",
         )
@@ -206,7 +195,7 @@ class _Writer(Expressions):
             Tensor(self.name("t"), type, (axis,)),
             self.one_of("1", "E", f"{axis.size} // 2"),
         )
-        lines = [_declared(tensor.name, type, [axis.size]) + self.fill(type)]
+        lines = [self.declare(tensor) + self.fill(type)]
         for part in (
             f"min({cut}, {axis.size})",
             f"range({cut} + {self.one_of(0, 0, 1)}, {axis.size})",
@@ -227,7 +216,7 @@ class _Writer(Expressions):
             value = self.contraction(type, inner, last.within(3))
             tensor = Tensor(self.name("t"), type, axes)
             as_update = f"+= {value.text.removeprefix('sum(').removesuffix(')')}"
-            lines += [_declared(tensor.name, type, [axis.size for axis in axes])]
+            lines += [self.declare(tensor)]
             lines += [f"{tensor.at(names)} {self.one_of(f'= {value}', as_update)}"]
             last = Value(tensor.at(names), value.bound)
         scope.readable.append(tensor)
@@ -236,7 +225,7 @@ class _Writer(Expressions):
     # Control
 
     def inside(self, scope, depth):
-        return _indented([*self.block(scope, depth), *self.define(scope, is_output=True)])
+        return indented([*self.block(scope, depth), *self.define(scope, is_output=True)])
 
     def loop(self, scope, depth):
         is_parallel, is_tiled = self.chance(0.65), not self.scalar_loops and self.chance(0.6)

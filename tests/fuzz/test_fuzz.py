@@ -1,22 +1,67 @@
+import os
+import signal
 import subprocess
 import sys
+import time
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kachel
+from kachel import hardware
+from tests.fuzz import exact
+from tests.fuzz.large import AtLargeSizes
+from tests.fuzz.model import Array
+from tests.fuzz.steps import trial_for
 from tests.fuzz.trial import Trial
+from tests.fuzz.workers import run_seeds
 
 
-@pytest.mark.parametrize("first_seed", [0, 60])
-def test_random_programs_match_their_reference(first_seed):
-    command = [sys.executable, "-m", "tests.fuzz", str(first_seed), "8"]
+def test_a_program_of_each_kind_is_lowered_for_every_description_and_runs():
+    command = [sys.executable, "-m", "tests.fuzz", "0", "4"]
     root = Path(__file__).parents[2]
     result = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
-    assert result.stdout == "8 of 8 programs passed\n", result.stdout + result.stderr
+    assert result.stdout.endswith("\n4 of 4 programs passed\n"), result.stdout + result.stderr
+    machines, lowered = (line.split() for line in result.stdout.splitlines()[:2])
+    counts = dict(zip(machines, lowered[1:], strict=True))
+    assert all(counts[name] == "4" for name in hardware.builtin_names() if name != "host")
+
+
+def test_an_error_a_crash_or_a_hang_costs_only_its_own_seed():
+    kill = partial(signal.raise_signal, signal.SIGKILL)
+    functions = [partial(int, "x"), kill, partial(time.sleep, 99), lambda: [os.getpid()]]
+    results = run_seeds(lambda seed: [("ran", "host", functions[seed])], range(4), patience=1)
+    error, crash, hang, last = (step for _, (step,) in results)
+    assert "ValueError" in error.failure
+    assert "ended with status -9" in crash.failure
+    assert "hung" in hang.failure
+    assert not last.failure
+    assert last.notes != [os.getpid()]
+
+
+def test_the_exact_oracle_wraps_only_where_it_stores():
+    lines = [
+        "s = 0",
+        "for k in range(N):",
+        "    s += x[k] ** 2 << 30",
+        "y[i] = (x[i + 1] ?? 7) * 3 // 2 for i in range(N)",
+        "z = s",
+    ]
+    outputs, scalars = [Array("y", "u8", ("N",)), Array("z", "i64", ())], [Array("s", "i64", ())]
+    y, z = exact.run(lines, {"N": 3}, outputs, scalars, {"x": np.uint8([1, 255, 100])}).outputs
+    assert y.tolist() == [382 - 256, 150, 10]
+    assert z == 75_026 << 30
+
+
+def test_a_workspace_out_of_proportion_is_a_failure():
+    trial = trial_for(0, "sums")
+    plan = trial.op.plan(**trial.arrays, **trial.program.attributes)
+    with pytest.raises(AssertionError, match="a workspace of"):
+        AtLargeSizes(trial).check_workspace(replace(plan, workspace_bytes=2**40), trial.hardware)
 
 
 @pytest.mark.parametrize(

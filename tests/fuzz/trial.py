@@ -4,6 +4,7 @@ import random
 import re
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 import kachel
 from kachel import hardware
 from kachel.dsl.types import Type
+from tests.fuzz.model import Expected
 from tests.fuzz.other_ways import by_upstream_loops, on_emulated_arm, suits_upstream
 from tests.fuzz.plans import erratic_planner, random_hardware
 from tests.fuzz.programs import random_program
@@ -35,18 +37,21 @@ def laid_out(array, chooser, plain):
 
 
 class Trial:
-    def __init__(self, seed):
+    def __init__(self, seed, write=random_program):
         self.seed, chooser = seed, random.Random(seed)
-        self.program = program = random_program(chooser)
+        self.program = program = write(chooser)
         self.hardware = random_hardware(chooser.choice)
         self.plain = chooser.choice([1, 1, 0.5])
         numbers = np.random.default_rng(seed)
         oddities = chooser.choice([0, 0, 0.3])  # NaN, infinity, and indices that are too large.
         self.arrays = {}
         for each in program.inputs:
-            shape = [eval(extent, {}, program.sizes) for extent in each.shape]
-            values = numbers.integers(*each.values, shape).astype(Type(each.type).dtype)
-            if values.size and chooser.random() < oddities:
+            shape, dtype = each.extents(program.sizes), Type(each.type).dtype
+            if callable(each.values):
+                values = np.asarray(each.values(numbers, shape)).astype(dtype)
+            else:
+                values = numbers.integers(*each.values, shape).astype(dtype)
+            if values.size and not program.oracle and chooser.random() < oddities:
                 odd = [np.nan, np.inf, -np.inf] if "f" in each.type else [each.values[1], 1]
                 values.flat[chooser.randrange(values.size)] = chooser.choice(odd)
             self.arrays[each.name] = laid_out(values, chooser, self.plain)
@@ -62,41 +67,61 @@ class Trial:
             f"{machine.name} with {machine.cores} cores"
         )
 
-    def run(self):
-        """Raises if the compiled code is wrong."""
-        op = kachel.compile(self.program.source, hardware=self.hardware)
+    @cached_property
+    def op(self):
+        return kachel.compile(self.program.source)
+
+    @cached_property
+    def expected(self):
+        """From the program's own oracle, or else from the reference. None if that raises."""
         arguments = self.arrays | self.program.attributes
+        if self.program.oracle:
+            return self.program.oracle(arguments)
         try:
-            expected = _tuple(op.reference(**arguments))
+            return Expected(_tuple(self.op.reference(**arguments)))
         except FAULTS:
-            expected = None
-        op = op.bind(**{name: arguments.pop(name) for name in self.bound})
-        planner = erratic_planner(random.Random(self.seed)) if self.is_erratic else nullcontext()
-        with planner, dirty_workspace():
-            if expected is None:
-                self.expect_fault(op, arguments)
-                return
-            self.expect(op, arguments, expected)
-            if self.asks_upstream and not self.bound and suits_upstream(op.ir(**arguments)):
-                self.expect_from(by_upstream_loops, op, expected)
+            return None
+
+    def run(self):
+        """On the trial's own machine. Raises if the compiled code is wrong."""
+        with self.planner():
+            op = self.run_on(self.hardware)
+            is_asked = self.asks_upstream and self.expected and not self.bound
+            if is_asked and suits_upstream(op.ir(**self.arrays, **self.program.attributes)):
+                self.expect_from(by_upstream_loops, op)
+
+    def planner(self):
+        return erratic_planner(random.Random(self.seed)) if self.is_erratic else nullcontext()
+
+    def run_on(self, machine):
+        arguments = self.arrays | self.program.attributes
+        op = self.op.on(machine).bind(**{name: arguments.pop(name) for name in self.bound})
+        with dirty_workspace():
+            (self.expect if self.expected else self.expect_fault)(op, arguments)
+        return op
+
+    def run_reference(self):
+        """The evaluator against the program's own oracle."""
+        results = self.op.reference(**self.arrays, **self.program.attributes)
+        _compare(self.op, _tuple(results), self.expected)
 
     def run_on_arm(self):
         """With fixed sizes. A program that raises is passed over."""
         source = re.sub(r"dynamic .*", "pass", self.program.source)
         neon = hardware.load("neon")
         machine = replace(self.hardware, isa=neon.isa, vector=neon.vector)
-        op = kachel.compile(source, hardware=machine)
-        try:
-            expected = _tuple(op.reference(**self.arrays, **self.program.attributes))
-        except FAULTS:
-            return
-        with erratic_planner(random.Random(self.seed)) if self.is_erratic else nullcontext():
-            self.expect_from(on_emulated_arm, op, expected)
+        if self.expected:
+            with self.planner():
+                self.expect_from(on_emulated_arm, kachel.compile(source, hardware=machine))
 
-    def expect_from(self, way, op, expected):
-        outs = tuple(np.full_like(np.asarray(array), 55, order="C") for array in expected)
+    def empty_outputs(self):
+        outputs = self.program.written[: len(self.op.definition.output_names)]
+        return [np.full(y.extents(self.program.sizes), 55, Type(y.type).dtype) for y in outputs]
+
+    def expect_from(self, way, op):
+        outs = tuple(self.empty_outputs())
         way(op, self.arrays | self.program.attributes, outs)
-        _compare(op, outs, expected)
+        _compare(op, outs, self.expected)
 
     def expect_fault(self, op, arguments):
         """A read need not raise if nothing uses it, and then no value in its place may show."""
@@ -107,20 +132,20 @@ class Trial:
         arguments = self.arrays | self.program.attributes
         for value in STAND_INS:
             expected = _reference_with_stand_in(self.program.source, arguments, value)
-            _compare(op, map(np.asarray, results), map(np.asarray, expected))
+            _compare(op, results, Expected(expected))
 
-    def expect(self, op, arguments, expected):
+    def expect(self, op, arguments):
         names = op.definition.output_names
         outs = tuple(
-            laid_out(np.asarray(array), random.Random(name), self.plain)
-            for name, array in zip(names, expected, strict=True)
+            laid_out(array, random.Random(name), self.plain)
+            for name, array in zip(names, self.empty_outputs(), strict=True)
         )
         for threads in (3, 1):
             kachel.set_num_threads(threads)
             for out in outs:
                 out[...] = 55
             op(**arguments, out=outs if len(outs) > 1 else outs[0])
-            _compare(op, outs, expected)
+            _compare(op, outs, self.expected)
 
 
 def _reference_with_stand_in(source, arguments, value):
@@ -139,12 +164,15 @@ def _reference_with_stand_in(source, arguments, value):
 
 
 def _compare(op, outs, expected):
-    for name, got, wanted in zip(op.definition.output_names, outs, expected, strict=True):
-        np.testing.assert_array_equal(_plain(got), _plain(wanted), err_msg=name)
+    pairs = zip(map(_plain, outs), map(_plain, expected.outputs), strict=True)
+    for name, (got, wanted) in zip(op.definition.output_names, pairs, strict=True):
+        is_near = expected.margin is not None and abs(got - wanted) <= expected.margin
+        np.testing.assert_array_equal(np.where(is_near, wanted, got), wanted, err_msg=name)
 
 
 def _plain(array):
-    return array if array.dtype.kind in "biu" else np.float64(array)
+    array = np.asarray(array)
+    return array if array.dtype.kind in "biu" else array.astype(np.float64)
 
 
 def _tuple(result):

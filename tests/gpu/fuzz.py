@@ -14,6 +14,8 @@ from contextlib import nullcontext
 
 import kachel
 from kachel import hardware
+from tests.fuzz.integers import integer_program
+from tests.fuzz.programs import random_program
 from tests.fuzz.trial import Trial
 from tests.gpu.layers import Layer
 from tests.gpu.support import assemble, small_gpu
@@ -23,7 +25,8 @@ MOST_SECONDS = 5
 
 def trial_for(seed):
     """A small program gets a GPU so small that it takes several blocks, tiles and sorts."""
-    trial, choose = Trial(seed), random.Random(seed).choice
+    trial = Trial(seed, random_program if seed % 3 else integer_program)
+    choose = random.Random(seed).choice
     warp = choose([2, 4, 8])
     trial.is_erratic = trial.asks_upstream = False
     trial.hardware = small_gpu(
