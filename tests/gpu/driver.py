@@ -146,6 +146,17 @@ class Driver(Simulator):
         self.modules.append(image[:-1].decode())
         return OK, driver.CUmodule(len(self.modules))
 
+    def cuCtxSynchronize(self):
+        for stream in list(self.queues):
+            self.wait(stream)
+        return (OK,)
+
+    def cuModuleUnload(self, module):
+        assert not any(self.queues.values())
+        assert self.modules[int(module) - 1]
+        self.modules[int(module) - 1] = None
+        return (OK,)
+
     def cuModuleGetFunction(self, module, name):
         ptx, name = self.modules[int(module) - 1], name.decode()
         head = re.search(rf"\.visible \.entry {name}\((.*?)\)\s*\.maxntid (\d+)", ptx, re.DOTALL)
@@ -164,6 +175,7 @@ class Driver(Simulator):
     def cuLaunchKernel(self, function, *rest):
         blocks, *others, threads, rows, planes, shared, stream, pointers, extra = rest
         facts = self.functions[int(function) - 1]
+        assert facts["ptx"] in self.modules
         assert 1 <= blocks <= self.limits[Attribute.CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X]
         assert 1 <= threads <= min(1024, facts["most_threads"])
         assert [*others, rows, planes, extra] == [1, 1, 1, 1, 0]

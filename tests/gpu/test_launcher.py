@@ -1,5 +1,6 @@
 """Calls through `cuda-bindings`, against a stand-in for the driver."""
 
+import gc
 import math
 import sys
 
@@ -187,3 +188,15 @@ def test_the_library_takes_and_gives_pytorchs_cuda_tensors(driver, monkeypatch):
     with pytest.raises(TypeError, match="requires a gradient"):
         ops.gather_nd(cuda(data).requires_grad_(), cuda(indices), hardware="h100")
     assert driver.streams == {5}
+
+
+@pytest.mark.parametrize(("is_captured", "loaded"), [(False, 1), (True, 4)])
+def test_the_code_of_a_dropped_op_is_unloaded(driver, cupy, is_captured, loaded):
+    driver.is_capturing = is_captured
+    for shift in range(4):
+        op = on_gpu(f"op f(x: f32[N]) -> (y: f32[N]): y[i] = x[i] + {shift}")
+        for _ in range(2):
+            op(cupy(normal(5)))
+        del op
+        gc.collect()
+    assert len(list(filter(None, driver.modules))) == loaded

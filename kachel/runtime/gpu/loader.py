@@ -17,10 +17,11 @@ import operator
 import os
 import struct
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from itertools import accumulate, count
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
@@ -40,6 +41,7 @@ NO_FAULT = b"\xff" * 64
 _MOST_ARGUMENTS = 4096 // 8
 _ALIGNMENT = 256
 _MOST_KEPT_LAUNCHES = 1024
+_MAX_SCHEDULES = 256
 _LIMITS = {
     "blocks": "MAX_GRID_DIM_X",
     "threads": "MAX_THREADS_PER_BLOCK",
@@ -114,21 +116,48 @@ def _context(ordinal: int) -> tuple[Any, dict[str, int]]:
     return _call("cuDevicePrimaryCtxRetain", device), limits
 
 
-@cache
-def _module(ordinal: int, ptx: str) -> Any:
-    try:
-        return _call("cuModuleLoadData", ptx.encode() + b"\0")
-    except GpuError as error:
-        target = ptx.partition(".target ")[2].partition("\n")[0]
-        raise GpuError(f"GPU {ordinal} cannot load code for {target}: {error}") from None
+class _Modules:
+    """The code on one GPU. A module is unloaded once nothing can launch it any more."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.loaded: weakref.WeakValueDictionary[str, _Module] = weakref.WeakValueDictionary()
+        self.captured: set[_Module] = set()
+        """A CUDA graph may launch these at any later time."""
+        self.unused: list[Any] = []
+        """Unloading waits for the GPU, so it is left to the next load, not to a finaliser."""
+
+    def get(self, ptx: str) -> _Module:
+        if module := self.loaded.get(ptx):
+            return module
+        if self.unused:
+            handles = [self.unused.pop() for _ in range(len(self.unused))]
+            _call("cuCtxSynchronize")
+            for handle in handles:
+                _call("cuModuleUnload", handle)
+        try:
+            module = self.loaded[ptx] = _Module(_call("cuModuleLoadData", ptx.encode() + b"\0"))
+        except GpuError as error:
+            target = ptx.partition(".target ")[2].partition("\n")[0]
+            raise GpuError(f"GPU {self.ordinal} cannot load code for {target}: {error}") from None
+        weakref.finalize(module, self.unused.append, module.handle)
+        return module
 
 
-@cache
-def _function(ordinal: int, ptx: str, name: str, shared_bytes: int) -> Any:
-    function = _call("cuModuleGetFunction", _module(ordinal, ptx), name.encode())
-    attribute = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _call("cuFuncSetAttribute", function, attribute, shared_bytes)
-    return function
+class _Module:
+    def __init__(self, handle: Any) -> None:
+        self.handle, self.functions = handle, dict[str, Any]()
+
+    def function(self, name: str, shared_bytes: int) -> Any:
+        if name not in self.functions:
+            function = _call("cuModuleGetFunction", self.handle, name.encode())
+            size = _driver().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call("cuFuncSetAttribute", function, size, shared_bytes)
+            self.functions[name] = function
+        return self.functions[name]
+
+
+_modules = cache(_Modules)
 
 
 @lru_cache(maxsize=64)
@@ -191,6 +220,7 @@ class Gpu:
         self._owned: list[int] = []
         self._borrowed: list[object] = []
         self._sources: list[Array] = []
+        self._is_capturing: bool | None = None
 
     def __enter__(self) -> Self:
         _call("cuCtxPushCurrent", self._context)
@@ -203,11 +233,13 @@ class Gpu:
             while self._owned:
                 _call("cuMemFree", self._owned.pop())
         finally:
-            self._borrowed, self._sources = [], []
+            self._borrowed, self._sources, self._is_capturing = [], [], None
             _call("cuCtxPopCurrent")
 
     def is_capturing(self) -> bool:
-        return bool(_call("cuStreamIsCapturing", self._stream))
+        if self._is_capturing is None:
+            self._is_capturing = bool(_call("cuStreamIsCapturing", self._stream))
+        return self._is_capturing
 
     def allocate(self, size: int) -> int:
         if size >= 2**62:
@@ -242,10 +274,13 @@ class Gpu:
         for key, limit in {**self._limits, "arguments": _MOST_ARGUMENTS}.items():
             if needs[key] > limit:
                 raise GpuError(f"{name} needs {needs[key]:,} {key}, and the GPU allows {limit:,}")
-        head = _function(self.ordinal, code, name, shared), blocks, 1, 1, threads, 1, 1, shared
+        module = _modules(self.ordinal).get(code)
+        head = module.function(name, shared), blocks, 1, 1, threads, 1, 1, shared
         pointers = (Word * len(words))(*map(ctypes.addressof, words))
 
         def launch(gpu: Gpu, _alive: object = words) -> None:
+            if gpu.is_capturing():
+                _modules(gpu.ordinal).captured.add(module)
             _call("cuLaunchKernel", *head, gpu._stream, ctypes.addressof(pointers), 0)
 
         return launch
@@ -284,14 +319,25 @@ class Kernels:
 
     def run(self, device: Device, addresses: Sequence[int], params: Sequence[int]) -> None:
         """It waits only for the kernels that can meet a fault. A float is given by its bits."""
-        _schedule(self, tuple(params), device.ordinal).run(device, addresses)
+        if (schedule := _schedules().get(self)) is None:
+            make = partial(_Schedule, self.code, self.manifest)
+            schedule = _schedules()[self] = lru_cache(maxsize=_MAX_SCHEDULES)(make)
+        schedule(tuple(params), device.ordinal).run(device, addresses)
+
+
+@cache
+def _schedules() -> weakref.WeakKeyDictionary[Kernels, Callable[..., _Schedule]]:
+    """They last only as long as their kernels, because they keep those loaded."""
+    return weakref.WeakKeyDictionary()
 
 
 class _Schedule:
     """The launches for some params. From one call to the next, only addresses change."""
 
-    def __init__(self, kernels: Kernels, params: tuple[int, ...], ordinal: int) -> None:
-        self.code, self.manifest = kernels.code, kernels.manifest
+    def __init__(
+        self, code: str, manifest: Mapping[str, Any], params: tuple[int, ...], ordinal: int
+    ) -> None:
+        self.code, self.manifest = code, manifest
         self.values = dict(zip(self.manifest["params"], params, strict=True))
         self.sizes = [evaluate(size, self.values) for size in self.manifest["workspace"].values()]
         names = [*self.manifest["arrays"], *self.manifest["workspace"], _RECORD, _ALARM]
@@ -336,14 +382,15 @@ class _Schedule:
                 words = [
                     Word(values[name]) if name in values else self.words[name] for name in names
                 ]
-                yield (launcher := device.launcher(self.code, step, blocks, words))
+                # The last launcher keeps the module loaded, even if there are too many to keep.
+                self.last = launcher = device.launcher(self.code, step, blocks, words)
+                yield launcher
                 kept += [launcher] * (len(kept) <= _MOST_KEPT_LAUNCHES)
         if len(kept) <= _MOST_KEPT_LAUNCHES:
             self.kept[part] = kept
 
 
 _numbers = count()
-_schedule = lru_cache(maxsize=1024)(_Schedule)
 
 
 def _may_fault(step: Step) -> bool:
