@@ -1,8 +1,10 @@
 """Kachel: a tiling language for tensor operators."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from kachel.dsl.deep_stack import on_deep_stack
 from kachel.dsl.errors import CompileError
 
 if TYPE_CHECKING:
@@ -26,12 +28,17 @@ __all__ = [
     "set_num_threads",
     "simulate_gpu",
 ]
+_PACKAGES = ("hardware", "ops", "runtime", "torch")
 
 
 def __getattr__(name: str) -> object:
     """Import the runtime on first use, so that the layers below it can be imported alone."""
-    if name not in __all__:
+    if name not in __all__ and name not in _PACKAGES:
         raise AttributeError(f"module 'kachel' has no attribute {name!r}")
+    if name != "hardware" and "kachel.runtime" not in sys.modules:
+        on_deep_stack(import_module)("kachel.runtime")  # So that Ctrl-C leaves no import half done.
+    if name in _PACKAGES:
+        return import_module(f"kachel.{name}")
     globals()[name] = getattr(import_module("kachel.runtime"), name)
     return globals()[name]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from kachel.dsl import sizes
+from kachel.dsl.deep_stack import on_deep_stack
 from kachel.dsl.definition import Definition
 from kachel.dsl.errors import counted, suggestion
 from kachel.dsl.nodes import deep_recursion
@@ -32,7 +34,7 @@ def bind_call(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, 
 
 def call_of(equations: sizes.Equations, arrays: tuple[Any, ...], values: sizes.Values) -> Call:
     """For inputs of the right types and ranks. It adds the sizes to the attributes in `values`."""
-    solve = deep_recursion()(_solve) if equations.is_deep else _solve
+    solve = on_deep_stack(deep_recursion()(_solve)) if equations.is_deep else _solve
     return Call(equations.program, arrays, values, solve(equations, arrays, values))
 
 
@@ -72,20 +74,32 @@ def type_of(dtype: np.dtype[Any]) -> Type | None:
     return next((type for type in Type if type == name), None)
 
 
+def refuse_masked(subject: str, value: Any) -> None:
+    """An op would read the data under the mask, or leave its result hidden by one."""
+    # Whoever has such an array has imported its module.
+    masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())
+    if isinstance(value, masked) and np.count_nonzero(value.mask):
+        raise TypeError(
+            f"{subject} has masked elements, which an op cannot skip; use its .filled(value)"
+        )
+
+
 def _array_or_number(definition: Definition, name: str, value: Any) -> Any:
     if isinstance(value, _NUMBERS):
         return value
     if isinstance(value, np.ndarray) or hasattr(value, "__array__"):
-        convert_array: Any = np.asarray
+        convert_array: Any = np.asanyarray
     elif hasattr(value, "__dlpack__"):
         convert_array = np.from_dlpack
     else:
         came = type(value).__name__
         raise TypeError(f"{definition.name}: {name} must be a NumPy array, not {came}")
     try:
-        return convert_array(value)
+        array = convert_array(value)
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise TypeError(f"{definition.name}: {name} cannot be a NumPy array: {error}") from error
+    refuse_masked(f"{definition.name}: {name}", array)
+    return np.asarray(array)
 
 
 def _infer_types(definition: Definition, inputs: list[Any]) -> dict[str, Type]:
@@ -159,6 +173,7 @@ def _items(program: Program, attribute: Attribute, value: Any) -> Sequence[Any]:
 def _number(program: Program, name: str, type: Type, value: Any) -> Number:
     """A Python or NumPy number, as the Python number of this type's kind."""
     if isinstance(value, (np.generic, np.ndarray)) and value.ndim == 0:
+        refuse_masked(f"{program.name}: {name}", value)
         value = value.item()
     if isinstance(value, int) and not type.is_float:
         low, high = type.limits

@@ -11,6 +11,8 @@ from enum import IntEnum
 
 RUN = "kachel_run"
 PREPARE = "kachel_prepare"
+POLL = "kachel.poll"
+"""A private function, which only a module that may run for long has."""
 
 ALIGNMENT = 128
 """Of the workspace and the held memory."""
@@ -21,6 +23,7 @@ class Slot(IntEnum):
     """0 on entry. Code that meets a fault stores its number, from 1, and carries on harmlessly.
 
     On one thread the first fault is kept. On several, only "not 0" can be relied on.
+    Once it is not 0, each thread returns at its next poll.
     """
     VALUE = 1
     START = 2
@@ -33,7 +36,17 @@ class Slot(IntEnum):
     """The address of `omp_get_thread_num`, likewise."""
     WORKSPACE = 7
     HELD = 8
-    ARGUMENTS = 9
+    POLL = 9
+    """0, or the address of `poll(frame)`. Each thread calls it now and then; it may set `FAULT`."""
+    JOIN = 10
+    """0, or the address of `join(frame, flags, stride, count)`, which may wait for flags to be 0.
+
+    The first thread of a team calls it when it is out of tasks. Each other thread has a flag, a
+    word that is not 0 while it works. They are `stride` bytes apart.
+    """
+    DEADLINE = 11
+    """0 on entry. It belongs to `poll`."""
+    ARGUMENTS = 12
     """The addresses of the inputs and of the outputs, then the params; a float as its 64 bits."""
 
 

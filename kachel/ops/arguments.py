@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from kachel.dsl.binding import refuse_masked
 from kachel.dsl.sizes import Shape
 from kachel.runtime.memory import Array
 from kachel.runtime.tensors import is_on_gpu
@@ -17,10 +18,13 @@ _FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 def array(name: str, value: object) -> Array:
     """`value` without the habits of a subclass."""
+    if type(value) is np.ndarray:
+        return value
     if not isinstance(value, np.ndarray):
         if is_on_gpu(value):  # It has the same attributes and views.
             return cast(Array, value)
         raise TypeError(f"{name} must be a NumPy array, not {type(value).__name__}")
+    refuse_masked(name, value)
     return np.asarray(value)
 
 

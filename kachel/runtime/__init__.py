@@ -1,5 +1,7 @@
 """Compiling and calling ops. MLIR is imported when the first one is lowered, not before."""
 
+from importlib import import_module
+
 from kachel.runtime.compiler import RecompileWarning
 from kachel.runtime.gpu import simulate_gpu
 from kachel.runtime.memory import empty
@@ -18,3 +20,10 @@ __all__ = [
     "simulate_gpu",
     "takes_tensors",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`export` needs MLIR, so it is imported on first use."""
+    if name != "export":
+        raise AttributeError(f"module 'kachel.runtime' has no attribute {name!r}")
+    return import_module("kachel.runtime.export")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kachel.dsl.binding import refuse_masked
 from kachel.dsl.program import Call
 from kachel.runtime.memory import Array, empty
 
@@ -69,6 +70,7 @@ def _check_out(
 ) -> None:
     if not isinstance(array, np.ndarray):
         raise TypeError(f"{subject} must be a NumPy array, not {type(array).__name__}")
+    refuse_masked(subject, array)
     if array.dtype not in (dtype, dtype.newbyteorder()):
         raise TypeError(f"{subject} must have type {dtype}, not {array.dtype}")
     if array.shape != shape:

@@ -61,6 +61,10 @@ class Value:
             f"llvm.store {self.builder.value(value).name}, {pointer} : i64, !llvm.ptr"
         )
 
+    def volatile(self) -> Value:
+        """The word at this address, which another thread may change."""
+        return self.builder.emit(f"llvm.load volatile {self.pointer()} : !llvm.ptr -> i64")
+
     def field(self, offset: Operand, bits: int = 64) -> Value:
         """The unsigned integer `offset` bytes from this address."""
         value = self.builder.emit(f"llvm.load {(self + offset).pointer()} : !llvm.ptr -> i{bits}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
@@ -63,6 +63,7 @@ class Caller:
         self._positional = [each.name for each in free if each.kind != each.KEYWORD_ONLY]
         self._bound_inputs = frozenset(bound).intersection(definition.input_names)
         self._held: WeakKeyDictionary[Kernel, Array] = WeakKeyDictionary()
+        self._distinct_held: list[ref[Array]] = []
 
     def checked(self, args: Args, kwargs: Kwargs) -> tuple[Call, list[Array | None]]:
         """The call, and the array that `out=` gives for each output."""
@@ -132,7 +133,7 @@ class Caller:
         frame = kernel.frame(map(memory.address, inputs + outputs), params)
         held = self._held.get(kernel)
         if held is None:
-            held = self._held.setdefault(kernel, kernel.prepare(frame))
+            held = self._held.setdefault(kernel, self._shared(kernel.prepare(frame)))
         frame[Slot.HELD] = memory.address(held)
         kernel.run(frame)
 
@@ -145,6 +146,15 @@ class Caller:
             if outline.is_complete:
                 add_bounded(self._outlines, keys[1], _Known(outline, positions, names))
         return deliver(call.program, outputs, outs)
+
+    def _shared(self, held: Array) -> Array:
+        """Variants often pack a bound input in the same way, and then share one copy."""
+        others = [other for each in self._distinct_held if (other := each()) is not None]
+        for other in others:
+            if memory.have_equal_bytes(held, other):
+                return other
+        self._distinct_held = list(map(ref, [*others, held]))
+        return held
 
     def _positions(
         self, args: Args, kwargs: Kwargs, used: list[Array], outs: list[Array | None]

@@ -2,15 +2,38 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from functools import wraps
+from typing import Any, Generic, ParamSpec, TypeVar
 
 from kachel import hardware
+from kachel.dsl.deep_stack import on_deep_stack
+from kachel.dsl.nodes import deep_recursion
 from kachel.runtime import cache
 from kachel.runtime.linker import Linked, LinkError
 
 F = TypeVar("F")
+P = ParamSpec("P")
+
+lock = threading.RLock()
+"""Only one thread at a time checks, lowers or compiles."""
+# No child starts halfway through a compilation.
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def compiles(function: Callable[P, F]) -> Callable[P, F]:
+    """Decorates whatever uses the checker, the passes or LLVM."""
+
+    @on_deep_stack
+    @wraps(function)
+    def locked(*args: P.args, **kwargs: P.kwargs) -> F:
+        with lock, deep_recursion():
+            return function(*args, **kwargs)
+
+    return locked
 
 
 @dataclass(frozen=True)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import inspect
-import os
-import threading
 import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, TypeVar
 
+from kachel.dsl.deep_stack import in_place
 from kachel.dsl.nodes import deep_recursion
 from kachel.dsl.origin import Origin
 from kachel.dsl.program import Program
 from kachel.hardware import Hardware, for_host
 from kachel.runtime import cache
-from kachel.runtime.code import code_for
+from kachel.runtime.code import code_for, compiles, lock
 from kachel.runtime.kernel import Kernel, build_kernel
 from kachel.runtime.specialise import Form, Limits, params_of, variant_of
 
@@ -30,12 +29,6 @@ MOST_KERNELS = 128
 MOST_INSPECTED = 4
 VALUES_BEFORE_WARNING = 8
 
-_lock = threading.RLock()
-# No child starts halfway through a compilation.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
-
 
 class RecompileWarning(UserWarning):
     """An op has been compiled for many values of a size that is not declared `dynamic`."""
@@ -43,8 +36,8 @@ class RecompileWarning(UserWarning):
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Only one thread at a time lowers or compiles."""
-    with _lock, deep_recursion():
+    """Like `compiles`, but on the calling thread."""
+    with lock, in_place(), deep_recursion():
         yield
 
 
@@ -65,18 +58,18 @@ class Compiler:
         self._inspected: deque[tuple[Form, Lowering]] = deque(maxlen=MOST_INSPECTED)
         self._constants: defaultdict[str, set[Limits | None]] = defaultdict(set)
 
+    @compiles
     def inspect(self, program: Program, form: Form) -> Lowering:
         """The lowering for the description itself. A call that follows does not plan again."""
-        with compiling():
-            lowering = self._lowering(program, form, self._hardware)
-            if (form, lowering) not in self._inspected:
-                self._inspected.append((form, lowering))
-            return lowering
+        lowering = self._lowering(program, form, self._hardware)
+        if (form, lowering) not in self._inspected:
+            self._inspected.append((form, lowering))
+        return lowering
 
+    @compiles
     def cycles(self, program: Program, form: Form, params: Sequence[int]) -> int:
         key = "cycles", *self._key(program, form, self._hardware), params
-        with compiling():
-            return cache.remembered(key, lambda: self.inspect(program, form).plan(params).cycles)
+        return cache.remembered(key, lambda: self.inspect(program, form).plan(params).cycles)
 
     def _key(self, program: Program, form: Form, hardware: Hardware) -> cache.Key:
         """All that a `Lowering` is made from."""
@@ -134,30 +127,35 @@ class Compiler:
         with suppress(KeyError):
             kept.move_to_end(form)
             return kept[form]
-        with compiling():
+
+        @compiles
+        def add() -> tuple[K, str | None]:
             if form in kept:
-                return kept[form]
+                return kept[form], None
             kept[form] = kernel = build(program, form)
             if len(kept) > MOST_KERNELS:
                 kept.popitem(last=False)
-            if self._warn:
-                self._count_constants(program, form)
-            return kernel
+            return kernel, self._count_constants(program, form) if self._warn else None
 
-    def _count_constants(self, program: Program, form: Form) -> None:
+        kernel, warning = add()
+        if warning:
+            warnings.warn(warning, RecompileWarning, stacklevel=_frames_in_runtime())
+        return kernel
+
+    def _count_constants(self, program: Program, form: Form) -> str | None:
+        """The text of a `RecompileWarning`, if it is time for one."""
         for param, limits in zip(params_of(program), form.values, strict=True):
             if param not in program.dynamic:
                 self._constants[param.name].add(limits)
         varied = [n for n, seen in self._constants.items() if len(seen) >= VALUES_BEFORE_WARNING]
         if not varied:
-            return
+            return None
         self._warn = False
         names = ", ".join(dict.fromkeys(name.partition(".")[0] for name in varied))
-        message = (
+        return (
             f"{program.name} keeps recompiling, for {VALUES_BEFORE_WARNING} values of {names} "
             f"so far; add the line `dynamic {names}` to it"
         )
-        warnings.warn(message, RecompileWarning, stacklevel=_frames_in_runtime())
 
 
 def _frames_in_runtime() -> int:

@@ -9,20 +9,20 @@ from kachel.dsl.definition import Definition, Types
 from kachel.dsl.origin import Origin
 from kachel.dsl.sizes import Equations
 from kachel.runtime import cache
-from kachel.runtime.compiler import compiling
+from kachel.runtime.code import compiles
 
 
+@compiles
 def definition_of(origin: Origin, name: str | None) -> Definition:
     key = "definition", origin, name
-    with compiling():
-        found: Definition | None = cache.get(key)
-        # Which files a source imports is not known before it is parsed, so the key may lack them.
-        if found and (found.origin == origin or found.origin.is_current()):
-            return found
-        fresh = _checked(origin, name)
-        check = partial(_check, fresh.origin, fresh.name)
-        cache.put(key, replace(fresh, check=check))
-        return replace(fresh, check=partial(check, fresh=fresh))
+    found: Definition | None = cache.get(key)
+    # Which files a source imports is not known before it is parsed, so the key may lack them.
+    if found and (found.origin == origin or found.origin.is_current()):
+        return found
+    fresh = _checked(origin, name)
+    check = partial(_check, fresh.origin, fresh.name)
+    cache.put(key, replace(fresh, check=check))
+    return replace(fresh, check=partial(check, fresh=fresh))
 
 
 def _checked(origin: Origin, name: str | None) -> Definition:
@@ -31,7 +31,7 @@ def _checked(origin: Origin, name: str | None) -> Definition:
     return Module(origin).op(name)
 
 
+@compiles
 def _check(origin: Origin, name: str, types: Types, fresh: Definition | None = None) -> Equations:
-    with compiling():
-        key = "program", origin, name, types
-        return cache.remembered(key, lambda: (fresh or _checked(origin, name)).check(types))
+    key = "program", origin, name, types
+    return cache.remembered(key, lambda: (fresh or _checked(origin, name)).check(types))

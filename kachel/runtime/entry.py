@@ -13,8 +13,7 @@ from functools import cache
 from typing import Any
 
 from kachel.runtime import objects
-from kachel.runtime.code import Build, code_for
-from kachel.runtime.record import Record
+from kachel.runtime.code import Build, code_for, compiles
 
 _TAKES_ARGS_AND_KWARGS = 0x1 | 0x2
 
@@ -29,7 +28,7 @@ class _MethodDef(ctypes.Structure):
 
 
 class Entry:
-    """Makes builtins, each of which takes the arguments of an op."""
+    """Makes builtins, each of which takes the arguments of an op, and runs kernels."""
 
     def __init__(self) -> None:
         self._code = code = code_for(("entry",), _build)
@@ -42,10 +41,15 @@ class Entry:
         self.fingerprint: Callable[..., bytes | None] = self._builtin("fingerprint", None)
         self.outline: Callable[..., bytes] = self._builtin("outline", None)
         """For arguments that have a fingerprint: the same without shapes, strides and numbers."""
+        self.poll, self.join = self._locate("poll"), self._locate("join")
+        """The values of the slots of those names."""
+        kind = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)
+        self.run: Callable[..., None] = kind(self._locate("run"))
+        """`run(function, frame, keeps_gil)`. It raises what a signal's handler raised meanwhile."""
         # A builtin points into this object without owning it, even while Python shuts down.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
-    def before(self, slow: Callable[..., Any], records: dict[bytes, Record]) -> Callable[..., Any]:
+    def before(self, slow: Callable[..., Any], records: dict[bytes, Any]) -> Callable[..., Any]:
         """The function that repeats the calls in `records`, and passes the others on to `slow`."""
         return self._builtin("enter", (records, slow))
 
@@ -71,6 +75,12 @@ def _build() -> Build[list[str]]:
 
 
 @cache
+@compiles
+def generated_entry() -> Entry:
+    return Entry()
+
+
+@cache
 def shared_entry() -> Entry | None:
     """None where Python's objects are laid out otherwise. Every call is then checked afresh."""
-    return Entry() if objects.offsets_hold() else None
+    return generated_entry() if objects.offsets_hold() else None

@@ -5,8 +5,9 @@ from __future__ import annotations
 from kachel.dialect.context import parse
 from kachel.lowering.frame import Slot
 from kachel.runtime import objects
-from kachel.runtime.builder import WORD, Builder, Operand, Value
+from kachel.runtime.builder import WORD, Operand, Value
 from kachel.runtime.code import Build
+from kachel.runtime.interrupts import Interrupts
 from kachel.runtime.objects import ArrayField, DtypeField
 from kachel.runtime.record import MOST_SLOTS, Header, Pointer
 
@@ -16,7 +17,7 @@ _DECLINED = 1
 _MOST_WORDS = 512
 _LONGEST_ITEM = 3 + 2 * 64
 """The words that describe an array with all the axes that NumPy allows."""
-_LOCATED = ("fingerprint", "outline", "enter", "table")
+_LOCATED = ("fingerprint", "outline", "enter", "run", "poll", "join", "table")
 
 
 def build_entry() -> Build[list[str]]:
@@ -33,9 +34,11 @@ def _append(items: Value, item: Operand) -> None:
     items[length] = item
 
 
-class _Generator(Builder):
+class _Generator(Interrupts):
     def module(self) -> str:
-        self.table: list[str] = []
+        self.define_run()
+        self.define_poll()
+        self.define_join()
         self.define_describe()
         self.define_key()
         self.define_result()
@@ -47,14 +50,6 @@ class _Generator(Builder):
                 self.give(self.address_of(name))
         self.global_words("table", len(self.table))
         return self.text()
-
-    def outside(self, name: str) -> Value:
-        if name not in self.table:
-            self.table.append(name)
-        return self.address_of("table")[self.table.index(name)]
-
-    def python(self, name: str, *operands: Operand, bits: int = 64) -> Value:
-        return self.call(self.outside(name), *operands, bits=bits)
 
     def new_list(self, capacity: int) -> Value:
         items = self.stack(1 + capacity)
@@ -142,7 +137,11 @@ class _Generator(Builder):
         The objects that it allocates are added to `owned`.
         """
         with self.function("launch", 3) as (record, arrays, owned):
-            frame, placed, packed = self.stack(MOST_SLOTS), self.stack(MOST_SLOTS), self.stack(2)
+            frame, placed = self.stack(MOST_SLOTS), self.stack(MOST_SLOTS)
+            with self.when(record[Header.AWAITS_TORCH]):
+                modules, name = self.outside("modules"), self.outside("torch")
+                with self.when(self.python("PyDict_GetItem", modules, name)):
+                    self.give(_DECLINED)
             template = record + len(Header) * WORD
             with self.loop(record[Header.SLOTS]) as slot:
                 frame[slot] = template[slot]
@@ -173,8 +172,10 @@ class _Generator(Builder):
                     with self.when((output < other) & (start < other_stop) & (other_start < stop)):
                         self.give(_DECLINED)
 
-            self.run_kernel(record, frame, packed)
+            self.call("run", record[Header.KERNEL], frame, record[Header.KEEPS_GIL])
             with self.when(frame[Slot.FAULT]):
+                with self.when(self.python("PyErr_Occurred")):  # A signal's handler raised it.
+                    self.give(0)
                 self.give(_DECLINED)
             with self.when(record[Header.RESULT_TYPE]):
                 self.give_tuple(record[Header.RESULT_TYPE], placed, record[Header.OUTPUTS], owned)
@@ -205,17 +206,6 @@ class _Generator(Builder):
                 self.python("PyType_GetSlot", self.outside("tuple"), _NEW), kind, arguments, 0
             )
         )
-
-    def run_kernel(self, record: Value, frame: Value, packed: Value) -> None:
-        packed[0] = packed + WORD
-        packed[1] = frame
-        keeps_gil = record[Header.KEEPS_GIL]
-        with self.when(keeps_gil):
-            self.call(record[Header.KERNEL], packed)
-        with self.when(keeps_gil.equals(0)):
-            state = self.python("PyEval_SaveThread")
-            self.call(record[Header.KERNEL], packed)
-            self.python("PyEval_RestoreThread", state)
 
     def define_fingerprint(self) -> None:
         for name, exact in (("fingerprint", 1), ("outline", 0)):

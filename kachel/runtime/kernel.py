@@ -6,18 +6,19 @@ import ctypes
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from kachel.dsl.errors import Fault
-from kachel.dsl.nodes import find
-from kachel.dsl.program import For, Program
-from kachel.lowering.frame import PREPARE, RUN, Memory, Slot
+from kachel.dsl.program import Program
+from kachel.lowering.frame import POLL, PREPARE, RUN, Memory, Slot
 from kachel.runtime import memory, threads
 from kachel.runtime.code import Build, Code
+from kachel.runtime.entry import generated_entry
 from kachel.runtime.memory import Array
 
 if TYPE_CHECKING:
     from kachel.lowering.pipeline import Lowering
 
-_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _BRIEF_FLOPS = 20_000
 
 
@@ -29,8 +30,8 @@ class Facts(NamedTuple):
 
 def build_kernel(lowering: Lowering) -> Build[Facts]:
     module = lowering.module()
-    may_go_on = any(loop.running for loop in find(lowering.variant.program.body, For))
-    is_brief = lowering.plan().flops <= _BRIEF_FLOPS and not may_go_on
+    may_be_long = f"@{POLL}(" in lowering.text("vector")
+    is_brief = not may_be_long and lowering.plan().flops <= _BRIEF_FLOPS
     functions = (RUN, PREPARE) if lowering.has_prepare else (RUN,)
     return Build(module, functions, Facts(lowering.memory, lowering.faults, is_brief))
 
@@ -45,11 +46,13 @@ class Kernel:
         """The slots of a call, all but `WORKSPACE` and `HELD`."""
         frame = [*[0] * Slot.ARGUMENTS, *addresses, *params]
         frame[Slot.THREADS], frame[Slot.FORK], frame[Slot.THREAD_NUMBER] = threads.team()
+        entry = generated_entry()
+        frame[Slot.POLL], frame[Slot.JOIN] = entry.poll, entry.join
         return frame
 
     def prepare(self, frame: list[int]) -> Array:
         """Do the work that depends on bound inputs alone, and return the memory that holds it."""
-        held = memory.aligned(self.memory.held)
+        held = memory.aligned(self.memory.held, np.zeros)  # Gaps, too, must compare equal.
         if self._prepare:
             frame[Slot.HELD] = memory.address(held)
             self._call(self._prepare, frame)
@@ -63,8 +66,7 @@ class Kernel:
         if size := self.memory.workspace(frame[Slot.THREADS]):
             workspace = memory.workspace(size)
             slots[Slot.WORKSPACE] = memory.address(workspace)
-        pointer = ctypes.pointer(slots)
-        _Function(function)(ctypes.byref(ctypes.pointer(pointer)))
+        generated_entry().run(function, slots, False)
         if not slots[Slot.FAULT]:
             return
         if frame[Slot.THREADS] > 1:  # Only one thread is sure to report the first fault.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from sys import getrefcount
 from typing import Any
 
 import numpy as np
@@ -44,9 +46,9 @@ def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
     return partial(_pool.take, -(-size // step) * step, shape, dtype)
 
 
-def aligned(size: int) -> Array:
+def aligned(size: int, allocate: Callable[..., Array] = np.empty) -> Array:
     """Bytes that are never recycled."""
-    raw, offset = _new_block(size)
+    raw, offset = _new_block(size, allocate)
     return raw[offset : offset + size]
 
 
@@ -61,37 +63,49 @@ def workspace(size: int) -> Array:
     return _local.workspace
 
 
+def thread_state() -> threading.local:
+    """Its attribute `workspace` is the one that the current thread keeps."""
+    return _local
+
+
 def address(array: Array) -> int:
     return array.ctypes.data
 
 
-def _new_block(size: int) -> Block:
-    raw = np.empty(size + ALIGNMENT, np.uint8)
+def have_equal_bytes(one: Array, other: Array) -> bool:
+    """For contiguous arrays. Unlike NumPy's comparison, it allocates nothing and stops early."""
+    size = ctypes.c_size_t(one.nbytes)
+    return one.nbytes == other.nbytes and not ctypes.pythonapi.memcmp(
+        one.ctypes, other.ctypes, size
+    )
+
+
+def _new_block(size: int, allocate: Callable[..., Array] = np.empty) -> Block:
+    raw = allocate(size + ALIGNMENT, np.uint8)
     return raw, -address(raw) % ALIGNMENT
 
 
-def _references_when_unused() -> int:
-    """What `_Pool.take` sees in a block that no array refers to. It varies between Pythons."""
-    block = _new_block(0)
-    raw, _ = block
-    return sys.getrefcount(raw)
+_PROBE = (object(),)
+_UNUSED = getrefcount(_PROBE[0])
+"""The count for an object that only a tuple refers to. No variable names it, so no debugger can."""
 
 
 class _Pool:
     """The latest blocks, in use or not. Every view of a block holds a reference to it.
 
-    It needs no lock. A thread refers to a block before it counts the references, so two cannot both
-    find it unused; and `blocks` is replaced, never changed, so a race at worst forgets a block.
+    It needs no lock. A thread counts the references again once it has made its view, so two cannot
+    both take a block; and `blocks` is replaced, never changed, so a race at worst forgets a block.
     """
 
     def __init__(self) -> None:
         self.blocks: dict[int, tuple[Block, ...]] = {}
-        self.unused = _references_when_unused()
 
     def take(self, size: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        for raw, offset in self.blocks.get(size, ()):
-            if sys.getrefcount(raw) == self.unused:
-                return np.ndarray(shape, dtype, raw, offset)
+        for block in self.blocks.get(size, ()):
+            if getrefcount(block[0]) == _UNUSED:
+                array: Array = np.ndarray(shape, dtype, block[0], block[1])
+                if getrefcount(block[0]) == _UNUSED + 1:
+                    return array
         block = _new_block(size)
         if size <= POOL_BYTES:
             self._keep(size, block)

@@ -8,7 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from kachel.runtime import threads
+from kachel.runtime import memory, threads
 from kachel.runtime.memory import address
 
 TYPE = 8
@@ -34,13 +34,20 @@ class DtypeField(IntEnum):
 
 
 def address_of(name: str) -> int:
-    """Of a type, a constant or a function of Python's C interface, or of the threads' epoch."""
+    """Of an object, of a word that `threads` keeps, or of a function of Python or the C library."""
     kinds = {kind.__name__: kind for kind in (str, bool, int, tuple, np.ndarray, *NUMBER_BITS)}
-    known = {**kinds, "None": None, "()": ()}
+    known: dict[str, object] = {
+        **kinds,
+        "None": None,
+        "()": (),
+        "modules": sys.modules,
+        "torch": "torch",
+    }
+    known |= {"thread_state": memory.thread_state(), "workspace": "workspace"}
     if name in known:
         return id(known[name])
-    if name == "epoch":
-        return ctypes.addressof(threads.epoch)
+    if name in ("epoch", "main_thread"):
+        return ctypes.addressof(getattr(threads, name))
     return ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p).value or 0
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -13,14 +13,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from kachel import hardware as descriptions
+from kachel.dsl.binding import refuse_masked
+from kachel.dsl.deep_stack import on_deep_stack
 from kachel.dsl.definition import Definition
 from kachel.dsl.origin import Origin
+from kachel.dsl.program import Call
 from kachel.hardware import Hardware
 from kachel.runtime.arrays import copy_of
 from kachel.runtime.caller import Args, Caller, Kwargs, Request
-from kachel.runtime.compiler import Compiler, compiling
+from kachel.runtime.code import compiles
+from kachel.runtime.compiler import Compiler
 from kachel.runtime.definitions import definition_of
 from kachel.runtime.entry import shared_entry
+from kachel.runtime.memory import Array
 from kachel.runtime.results import as_tuple, deliver
 from kachel.runtime.tensors import Views, call_on_arrays, has_tensors, is_on_gpu, takes_tensors
 
@@ -87,9 +92,10 @@ class Op:
     def bind(self, /, **arguments: Any) -> Op:
         """This op with copies of some arguments fixed. Work on them alone is done only once."""
         caller = self._caller
-        for name in arguments:
+        for name, value in arguments.items():
             if name not in caller.signature.parameters:
                 raise TypeError(f"{self.name} has no argument {name!r} to bind")
+            refuse_masked(f"{self.name}: {name}", value)
         _, arguments = Views(self.name, hardware=self.hardware).of_arguments((), arguments)
         arguments = {name: np.asarray(x) if is_on_gpu(x) else x for name, x in arguments.items()}
         copies = {
@@ -104,26 +110,22 @@ class Op:
     @takes_tensors
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
         """The same result, evaluated by NumPy with no MLIR."""
-        from kachel.dsl.evaluator import evaluate
-
         call, outs = self._caller.checked(args, kwargs)
-        return deliver(call.program, evaluate(call), outs)
+        return deliver(call.program, _evaluate(call), outs)
 
     def check(self, /, *args: Any, **kwargs: Any) -> float:
         """Run the op and its reference, and raise an `AssertionError` if they disagree.
 
         Returns the largest error, relative to the largest output.
         """
-        from kachel.dsl.compare import check_outputs
-
         args, kwargs = self._detached(args, kwargs)
         call, _ = self._caller.checked(args, kwargs)
-        return check_outputs(call, [np.asarray(x) for x in as_tuple(self(*args, **kwargs))])
+        return _check_outputs(call, [np.asarray(x) for x in as_tuple(self(*args, **kwargs))])
 
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The tiles, buffers and shares of the cores that these arguments get."""
-        with compiling():
-            return self._lower(args, kwargs).plan(self._request(args, kwargs).params)
+        params = self._request(args, kwargs).params
+        return compiles(self._lower(args, kwargs).plan)(params)
 
     def tune(
         self, /, *args: Any, seconds: float = 20, progress: bool = True, **kwargs: Any
@@ -145,20 +147,13 @@ class Op:
 
     def ir(self, /, *args: Any, stage: str = "linalg", **kwargs: Any) -> str:
         """The code for these arguments at a stage: tile, linalg, vector, llvm or asm."""
-        from kachel.runtime.engine import assembly
-
         if stage not in STAGES:
             raise ValueError(f"stage must be one of {', '.join(STAGES)}, not {stage!r}")
-        with compiling():
-            lowering = self._lower(args, kwargs)
-            if stage == "asm":
-                return assembly(lowering.module(), self.hardware)
-            return lowering.text(stage)
+        return _text(self._lower(args, kwargs), stage)
 
     def passes(self, /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
         """The name of each pass, in order, with the code that it leaves."""
-        with compiling():
-            return self._lower(args, kwargs).passes()
+        return compiles(self._lower(args, kwargs).passes)()
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -182,6 +177,29 @@ class Op:
 
     def _detached(self, args: Args, kwargs: Kwargs) -> tuple[Args, dict[str, Any]]:
         return Views(self.name, detach=True, hardware=self.hardware).of_arguments(args, kwargs)
+
+
+@on_deep_stack
+def _evaluate(call: Call) -> Sequence[Array]:
+    from kachel.dsl.evaluator import evaluate
+
+    return evaluate(call)
+
+
+@on_deep_stack
+def _check_outputs(call: Call, outputs: list[Array]) -> float:
+    from kachel.dsl.compare import check_outputs
+
+    return check_outputs(call, outputs)
+
+
+@compiles
+def _text(lowering: Lowering, stage: str) -> str:
+    from kachel.runtime.engine import assembly
+
+    if stage == "asm":
+        return assembly(lowering.module(), lowering.hardware)
+    return lowering.text(stage)
 
 
 def _unpickle(recipe: tuple[Any, ...], bound: Kwargs) -> Op:
@@ -209,8 +227,7 @@ def _function_of(caller: Caller, hardware: Hardware) -> Callable[..., Any]:
 
         name = caller.definition.name
         return lambda *args, **kwargs: call_on_gpu(caller, name, args, kwargs, hardware)
-    with compiling():
-        entry = shared_entry()
+    entry = shared_entry()
     if entry is None:
         return partial(_call_with_anything, caller, caller)
     on_arrays = entry.before(caller, caller.records)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kachel.dsl.program import Call
 from kachel.lowering.frame import Slot
-from kachel.runtime import memory
+from kachel.runtime import memory, threads
 from kachel.runtime.arrays import span
 from kachel.runtime.kernel import Kernel
 from kachel.runtime.memory import Array
@@ -32,6 +32,8 @@ class Header(IntEnum):
     POINTERS = 4
     OUTPUTS = 5
     """The first pointers are those of the outputs."""
+    AWAITS_TORCH = 6
+    """Whether the record ends with the import of PyTorch, whose threads then take over."""
 
 
 class Pointer(IntEnum):
@@ -93,5 +95,7 @@ def record_of(
 
     keeps_gil = kernel.is_brief and total <= _BRIEF_BYTES
     counts = len(frame), len(pointers) // _POINTER_WORDS, len(program.outputs)
-    words = [kernel.address, keeps_gil, id(kind) if kind else 0, *counts, *frame, *pointers]
+    awaits_torch = kernel.memory.per_thread > 0 and threads.awaits_torch(frame[Slot.THREADS])
+    header = kernel.address, keeps_gil, id(kind) if kind else 0, *counts, awaits_torch
+    words = [*header, *frame, *pointers]
     return Record(struct.pack(f"{len(words)}q", *words), kept)

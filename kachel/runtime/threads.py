@@ -6,25 +6,38 @@ import ctypes
 import operator
 import os
 import sys
+import threading
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 from kachel import hardware
+from kachel.hardware.affinity import on_usable_cpus
 
 MOST_THREADS = 1024
 
 epoch = ctypes.c_int64()
 """Goes up after `team()` has changed, so that the calls recorded before are not repeated."""
+main_thread = ctypes.c_uint64(threading.main_thread().ident or 0)
+"""The `pthread_t` of the one thread on which Python handles signals."""
 
 _count: int | None = None
 _SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
 _FORKED_WITHOUT_EXEC = 0x40
+_OMP_PAUSE_HARD = 2
 
 
 def get_num_threads() -> int:
-    """The number of threads that run an op. At first, the cores that this process may use."""
-    return _count or min(hardware.host().cores, MOST_THREADS)
+    """The number of threads that run an op. At first `OMP_NUM_THREADS`, or else the cores."""
+    return _count or _default_count()
+
+
+@cache
+def _default_count() -> int:
+    """The variable may list a number for each level of nesting. OpenMP ignores a bad one."""
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    asked = int(first) if first.isdecimal() else 0
+    return min(asked or hardware.host().cores, MOST_THREADS)
 
 
 def set_num_threads(count: int) -> None:
@@ -42,10 +55,18 @@ def team() -> tuple[int, int, int]:
     return (count, *_openmp("torch" in sys.modules)) if count > 1 else (1, 0, 0)
 
 
+def awaits_torch(count: int) -> bool:
+    """Whether an import of PyTorch would change the pool that `team()` gives."""
+    return count > 1 and "torch" not in sys.modules
+
+
 @cache
 def _openmp(has_torch: bool) -> tuple[int, int]:
-    library = (has_torch and _loaded_openmp()) or _load_libomp()
+    shared = _loaded_openmp() if has_torch else None
+    library = shared or _load_libomp()
     epoch.value += has_torch  # Calls recorded before its import used another pool.
+    if shared:
+        _stop_libomp()
     fork, number = (
         ctypes.cast(function, ctypes.c_void_p).value or 0
         for function in (library.GOMP_parallel, library.omp_get_thread_num)
@@ -65,9 +86,14 @@ def _loaded_openmp() -> ctypes.CDLL | None:
         for path in (str(Path(folder[0], "lib", name)), name):
             with suppress(OSError):
                 library = ctypes.CDLL(path, os.RTLD_NOLOAD)
-                if hasattr(library, "GOMP_parallel"):
+                if hasattr(library, "GOMP_parallel") and not _is_private(library):
                     return library
     return None
+
+
+def _is_private(library: ctypes.CDLL) -> bool:
+    """A bare name also finds the libomp that was loaded here."""
+    return bool(_libomp.cache_info().currsize) and library._handle == _libomp()._handle
 
 
 def _is_surely_unforked() -> bool:
@@ -90,6 +116,7 @@ def _libomp() -> ctypes.CDLL:
     return ctypes.CDLL(str(path), os.RTLD_LOCAL)
 
 
+@on_usable_cpus()
 def _load_libomp() -> ctypes.CDLL:
     library = _libomp()
     _unregister()
@@ -98,6 +125,13 @@ def _load_libomp() -> ctypes.CDLL:
     library.omp_get_max_threads()  # It has started by now.
     _unregister()
     return library
+
+
+def _stop_libomp() -> None:
+    """End the private pool's threads, unless a kernel may be using them. Idle ones only sleep."""
+    is_alone = len(sys._current_frames()) == 1
+    if _libomp.cache_info().currsize and is_alone and not _libomp().omp_get_level():
+        _libomp().omp_pause_resource_all(_OMP_PAUSE_HARD)
 
 
 def _unregister() -> None:
@@ -111,6 +145,7 @@ def _unregister() -> None:
 
 def _after_fork() -> None:
     """A child must give up libgomp, and libomp forgets its block time."""
+    main_thread.value = threading.get_ident()
     _openmp.cache_clear()
     epoch.value += 1
 

@@ -20,7 +20,7 @@ from kachel.hardware import Hardware, load
 from kachel.hardware.tuned import Tuned
 from kachel.lowering.views.words import duration
 from kachel.runtime.caller import Args, Kwargs
-from kachel.runtime.compiler import compiling
+from kachel.runtime.code import compiles
 from kachel.runtime.memory import Array
 from kachel.runtime.results import as_tuple
 from kachel.runtime.timing import measure
@@ -84,8 +84,7 @@ def tune(op: Op, args: Args, kwargs: Kwargs, seconds: float, *, progress: bool) 
         raise ValueError(f"seconds must be finite and not negative, not {seconds}")
 
     def alternatives(op: Op) -> list[Tuned]:
-        with compiling():
-            return [r for r in op._lower(args, kwargs).alternatives() if r not in tried]
+        return [r for r in compiles(op._lower(args, kwargs).alternatives)() if r not in tried]
 
     def call(op: Op) -> Callable[[], object]:
         return partial(op, *args, **kwargs)

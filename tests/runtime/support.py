@@ -2,8 +2,18 @@
 
 import os
 import signal
+import subprocess
+import sys
+import textwrap
 import traceback
 import warnings
+
+
+def output_of(*scripts, **variables):
+    """The words that a new Python prints. The variables are added to its environment."""
+    command = [sys.executable, "-W", "ignore", "-c", "".join(map(textwrap.dedent, scripts))]
+    environment = os.environ | variables
+    return subprocess.check_output(command, text=True, timeout=120, env=environment).split()
 
 
 def start_child(task):

@@ -1,7 +1,6 @@
 import importlib.util
-import subprocess
+import os
 import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.testing import assert_array_equal
 import kachel
 from kachel import hardware
 from kachel.runtime import threads
+from tests.runtime import support
 
 PRELUDE = """
 import os, signal, sys
@@ -41,11 +41,15 @@ def has_libomp():
 """
 
 
-def output_of(script):
-    command = [sys.executable, "-W", "ignore", "-c", PRELUDE + textwrap.dedent(script)]
-    return subprocess.check_output(command, text=True, timeout=120).split()
+needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+needs_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
+def output_of(script, **variables):
+    return support.output_of(PRELUDE, script, **variables)
+
+
+@pytest.mark.skipif("OMP_NUM_THREADS" in os.environ, reason="that sets the default")
 def test_the_number_of_threads():
     assert kachel.get_num_threads() == hardware.host().cores
     kachel.set_num_threads(np.int64(3))
@@ -99,7 +103,7 @@ def test_the_file_of_a_killed_process_does_no_harm_and_none_is_left():
     assert output_of(script) == ["False"]
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
+@needs_torch
 def test_the_runtime_of_pytorch_is_shared_except_after_a_fork():
     script = """
         import torch
@@ -110,3 +114,27 @@ def test_the_runtime_of_pytorch_is_shared_except_after_a_fork():
         in_child(None)
     """
     assert output_of(script) == ["False"]
+
+
+@pytest.mark.parametrize(("value", "count"), [("1", 1), (" 3,2", 3), ("0", None), ("many", None)])
+def test_omp_num_threads_is_the_default(value, count):
+    script = "import kachel; print(kachel.get_num_threads())"
+    assert output_of(script, OMP_NUM_THREADS=value) == [str(count or hardware.host().cores)]
+
+
+@needs_torch
+@needs_linux
+def test_a_late_import_of_pytorch_leaves_one_pool():
+    script = """
+        def count():
+            return len(os.listdir("/proc/self/task"))
+
+        run(2)
+        import torch
+        torch.set_num_threads(2)
+        torch.ones(4_000_000).sum()
+        before = count()
+        run(None); print(before - count())
+        in_child(None)
+    """
+    assert output_of(script) == ["1"]

@@ -8,7 +8,7 @@ from kachel.dsl.expr import Param
 from kachel.dsl.program import Buffer, Role
 from kachel.dsl.types import Type
 from kachel.lowering.arena import Arena, Space
-from kachel.lowering.frame import Slot
+from kachel.lowering.frame import POLL, Slot
 from kachel.lowering.vector.builder import Builder, Value, element_name
 from kachel.lowering.vector.values import FAIL
 
@@ -52,6 +52,23 @@ def fail_function() -> str:
     return region(f"func.func private @{FAIL}(%frame: !llvm.ptr, {arguments}) {facts}", body)
 
 
+def poll_function() -> str:
+    """It preserves the integer registers, so that a loop can use them as if it had no call.
+
+    `preserve_allcc` would add the vectors, but LLVM 22 ends such a function with `vzeroupper`.
+    """
+    body = [
+        f"%slot = {slot_address('%frame', Slot.POLL)}",
+        "%poll = llvm.load %slot : !llvm.ptr -> !llvm.ptr",
+        "%null = llvm.mlir.zero : !llvm.ptr",
+        '%is_given = llvm.icmp "ne" %poll, %null : !llvm.ptr',
+        region("scf.if %is_given", ["llvm.call %poll(%frame) : !llvm.ptr, (!llvm.ptr) -> ()"]),
+        "llvm.return",
+    ]
+    facts = 'attributes {passthrough = ["cold", "nounwind"]}'
+    return region(f"llvm.func internal preserve_mostcc @{POLL}(%frame: !llvm.ptr) {facts}", body)
+
+
 class Frame:
     """Everything here is loaded at the top of the function, when it is first needed."""
 
@@ -87,11 +104,9 @@ class Frame:
         zero = self.builder.constant(0, Type.I64)
         return self.top(f"arith.cmpi sgt, {self.slot(Slot.THREADS)}, {zero} : i64", Type.BOOL)
 
-    def is_sound(self) -> Value:
-        """Whether there has been no fault so far."""
-        fault = self.builder.fresh(Type.I64)
-        self.builder.line(f"{fault} = llvm.load %frame : !llvm.ptr -> i64")
-        return self.builder.op("arith.cmpi eq,", fault, self.builder.constant(0, Type.I64))
+    def is_sound(self) -> Value | None:
+        """Whether there has been no fault so far. None if loops need not ask, as they poll."""
+        return None
 
     def thread_part(self, thread: Value) -> Value:
         """The address of a thread's part of the workspace."""

@@ -23,6 +23,8 @@ class Regions:
     def __init__(self, stores: Stores, block: Callable[[Body, Active], None]) -> None:
         self.stores, self.memory, self.block = stores, stores.memory, block
         self.builder, self.values = stores.builder, stores.values
+        self.reached: Value
+        """Where the variable of the last loop stopped."""
 
     def carried(self, *bodies: Body) -> list[Buffer]:
         """Get ready for a region: the scalars that it changes, which must flow through it."""
@@ -100,6 +102,7 @@ class Regions:
             self.choose(
                 builder.op("arith.cmpi slt,", builder.index(0), stop), [((entered,), where)]
             )
+            self.reached = stop
             return
         if known(index.count) == 2:
             # LLVM makes a flag of such a counter, and then spills to compute addresses from it.
@@ -115,9 +118,10 @@ class Regions:
         if scalars:
             head += f" iter_args({_pairs(arguments, before)}){_returning(before)}"
         self.close(region(head, lines, self.memory.frame.loop_hint), scalars, loop.body)
+        self.reached = stop
 
     def while_loop(self, loop: For, stop: Value, step: Value, where: Active) -> None:
-        """It runs while any lane does. After a fault it stops, as it may be reading nonsense."""
+        """It runs while any lane does. After a fault it must stop, as it may read nonsense."""
         builder, scalars = self.builder, self.carried(loop.body)
         before = [builder.index(0), *self.current(scalars)]
 
@@ -133,7 +137,9 @@ class Regions:
 
         with builder.scope() as test:
             arguments, inside = enter()
-            going = builder.both(self.any_active(inside), self.memory.frame.is_sound())
+            going = self.any_active(inside)
+            if is_sound := self.memory.frame.is_sound():
+                going = builder.both(going, is_sound)
             builder.line(f"scf.condition({going}) {commas(arguments)} : {_types(arguments)}")
         head = f"scf.while ({_pairs(arguments, before)}) : ({_types(before)}){_returning(before)}"
         with builder.scope() as lines:
@@ -144,7 +150,8 @@ class Regions:
             )
         entry = f"^bb0({commas(f'{argument}: {argument.mlir}' for argument in arguments)}):"
         text = region(head, test, region(" do", [entry, *lines]))
-        self.close(text, scalars, loop.body, [builder.fresh(Type.INDEX)])
+        self.reached = builder.fresh(Type.INDEX)
+        self.close(text, scalars, loop.body, [self.reached])
 
 
 class _Entered(For):

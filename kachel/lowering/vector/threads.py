@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from kachel.dialect.text import region
+from kachel.dialect.text import commas, region
 from kachel.dsl.types import Type
 from kachel.lowering.frame import Slot
 from kachel.lowering.vector.builder import Builder, Value, element_name
@@ -21,9 +21,13 @@ ALIASES = "#as_written = #llvm.loop_annotation<disableNonforced = true>"
 
 _TAKES_PER_THREAD = 32
 _WORKER = "(!llvm.ptr) -> ()"
+_BUSY_OFFSET = 8
+"""In a thread's part of the workspace, its flag for `Slot.JOIN` follows its task counter."""
 
 
-def fork(frame: Frame, worker: str, tasks: Value, captured: Sequence[Value]) -> None:
+def fork(
+    frame: Frame, worker: str, tasks: Value, captured: Sequence[Value], *, has_polls: bool
+) -> None:
     """Run `worker` on a team. Its closure holds the frame, the team's size, then `captured`."""
     builder = frame.builder
     size = builder.constant(2 + len(captured), Type.I64)
@@ -40,6 +44,8 @@ def fork(frame: Frame, worker: str, tasks: Value, captured: Sequence[Value]) -> 
     with _each(builder, team) as thread:
         zero = builder.constant(0, Type.I64)
         builder.line(f"llvm.store {zero}, {frame.thread_part(thread)} : i64, !llvm.ptr")
+        if has_polls:
+            builder.line(set_busy(frame, thread, 0))
     function = builder.let(f"func.constant @{worker} : {_WORKER}")
     pointer = builder.let(f"builtin.unrealized_conversion_cast {function} : {_WORKER} to !llvm.ptr")
     count, flags = builder.op("arith.trunci", team, type=Type.I32), builder.constant(0, Type.I32)
@@ -96,6 +102,33 @@ def each_task(frame: Frame, team: Value, tasks: Value) -> Iterator[Value]:
                 yield builder.convert(add(first, offset), Type.INDEX)
         after = region(" do", [f"^bb0({first}: i64):", *body, "scf.yield"])
         builder.let(region("scf.while : () -> i64", test, after))
+
+
+def set_busy(frame: Frame, thread: Value, flag: int) -> str:
+    value = frame.builder.constant(flag, Type.I64)
+    return f"llvm.store volatile {value}, {_busy_flag(frame, thread)} : i64, !llvm.ptr"
+
+
+def join(frame: Frame, team: Value) -> None:
+    """Only the calling thread can be interrupted, and it could not be in OpenMP's own barrier."""
+    builder = frame.builder
+    zero, one = builder.constant(0, Type.I64), builder.constant(1, Type.I64)
+    is_first = builder.op("arith.cmpi eq,", frame.thread, zero)
+    is_given = builder.op("arith.cmpi ne,", frame.slot(Slot.JOIN), zero)
+    test = builder.both(builder.both(is_first, is_given), _is_several(builder, team))
+    stride = builder.constant(frame.arena.memory.per_thread, Type.I64)
+    operands = commas(
+        ["%frame", _busy_flag(frame, one), stride, builder.op("arith.subi", team, one)]
+    )
+    call = (
+        f"llvm.call {frame.slot(Slot.JOIN, '!llvm.ptr')}({operands})"
+        " : !llvm.ptr, (!llvm.ptr, !llvm.ptr, i64, i64) -> ()"
+    )
+    builder.line(region(f"scf.if {test}", [call]))
+
+
+def _busy_flag(frame: Frame, thread: Value) -> Value:
+    return frame.offset(frame.thread_part(thread), frame.builder.constant(_BUSY_OFFSET, Type.I64))
 
 
 def _stored(value: Value) -> Type:

@@ -17,9 +17,11 @@ from kachel.lowering import frame
 from kachel.lowering.arena import Arena
 from kachel.lowering.vector import threads
 from kachel.lowering.vector.builder import Builder, Value
-from kachel.lowering.vector.frame_access import Frame, fail_function, memref
+from kachel.lowering.vector.float_mode import enter_default_mode
+from kachel.lowering.vector.frame_access import Frame, fail_function, memref, poll_function
 from kachel.lowering.vector.lanes import Lanes, Origin, is_register, varying_scalars
 from kachel.lowering.vector.memory import Memory
+from kachel.lowering.vector.polls import MAX_WORK, Poll, insert_polls
 from kachel.lowering.vector.regions import Regions
 from kachel.lowering.vector.stores import Stores
 from kachel.lowering.vector.values import FAIL, Active, Values
@@ -34,13 +36,16 @@ def vectorise(
     After:   %a = vector.fma (vector.broadcast (memref.load %x)), (vector.load %w), %a
     """
     module = _Module(kernel, arena, isa, out_of_memory, varying_scalars(kernel.body))
-    for statement in kernel.body:
+    body = insert_polls(kernel.body)
+    for statement in body:
         if isinstance(statement, Once):
             module.entry(frame.PREPARE, statement.body)
-    module.entry(frame.RUN, tuple(s for s in kernel.body if not isinstance(s, Once)))
+    module.entry(frame.RUN, tuple(s for s in body if not isinstance(s, Once)))
     parts = [*tables_in(kernel.body), *module.functions]
     if any(f"@{FAIL}(" in function for function in module.functions):
         parts.append(fail_function())
+    if any(f"@{frame.POLL}(" in function for function in module.functions):
+        parts.append(poll_function())
     if any("@malloc(" in function for function in module.functions):
         parts += ["llvm.func @malloc(i64) -> !llvm.ptr", "llvm.func @free(!llvm.ptr)"]
     return f"{threads.ALIASES}\n{region('module', parts)}\n"
@@ -131,7 +136,7 @@ class Function:
 
 
 class _Function(Function):
-    """On a CPU, with its heap and its threads."""
+    """On a CPU, with its heap, its threads and its polls."""
 
     def __init__(self, module: _Module) -> None:
         self.module, builder = module, Builder()
@@ -140,15 +145,51 @@ class _Function(Function):
         frame = Frame(builder, module.kernel, module.arena)
         values = Values(builder, module.isa, frame.param, self.load)
         super().__init__(Memory(builder, values, frame, module.widths))
+        self.cleanups = [enter_default_mode(builder, module.isa)]
+        """What a return from this point must do first, last to first."""
 
     def finish(self, head: str) -> None:
-        self.module.functions.append(region(head, [*self.builder.scopes[0].lines, "return"]))
+        lines = [*self.builder.scopes[0].lines, *reversed(self.cleanups), "return"]
+        self.module.functions.append(region(head, lines))
 
     def statement(self, statement: Statement, where: Active) -> None:
         if isinstance(statement, Parallel):
             self.parallel(statement)
+        elif isinstance(statement, Poll):
+            self.poll(statement)
         else:
             super().statement(statement, where)
+
+    def poll(self, poll: Poll) -> None:
+        builder, top = self.builder, self.frame.top
+        work = builder.index(poll.work)
+        if poll.step:
+            reached = builder.op("arith.maxsi", self.regions.reached, builder.index(0))
+            trips = builder.op("arith.divui", reached, builder.index(poll.step))
+            work = builder.op("arith.muli", trips, work)
+        one, full = builder.constant(1, Type.I64), builder.constant(MAX_WORK, Type.I64)
+        budget = top(f"llvm.alloca {one} x i64 : (i64) -> !llvm.ptr", label="budget")
+        refill = f"llvm.store {full}, {budget} : i64, !llvm.ptr"
+        builder.emit(refill, Type.BOOL, 0, (), results=False)  # Once, at the top.
+        before = builder.fresh(Type.I64)
+        builder.line(f"{before} = llvm.load {budget} : !llvm.ptr -> i64")
+        left = builder.op("arith.subi", before, builder.convert(work, Type.I64))
+        builder.line(f"llvm.store {left}, {budget} : i64, !llvm.ptr")
+        is_due = builder.op("arith.cmpi slt,", left, builder.constant(0, Type.I64))
+        with builder.scope() as lines:
+            builder.line(f"llvm.call preserve_mostcc @{frame.POLL}(%frame) : (!llvm.ptr) -> ()")
+            builder.line(refill)
+            self.return_after_fault()
+        builder.line(region(f"scf.if {is_due}", lines))
+
+    def return_after_fault(self) -> None:
+        """Nothing may run after work that was cut short, whose buffers may hold indices."""
+        builder, fault = self.builder, self.builder.fresh(Type.I64)
+        builder.line(f"{fault} = llvm.load volatile %frame : !llvm.ptr -> i64")
+        has_failed = builder.op("arith.cmpi ne,", fault, builder.constant(0, Type.I64))
+        # `scf` has no early exit, but this region may end in any terminator.
+        leave = region("scf.execute_region", ["llvm.return"])
+        builder.line(region(f"scf.if {has_failed}", [*reversed(self.cleanups), leave]))
 
     def takes_over(self, statement: Statement, rest: Body, where: Active) -> bool:
         if not isinstance(statement, Alloc):
@@ -169,8 +210,9 @@ class _Function(Function):
         found = builder.op("arith.cmpi ne,", address, builder.constant(0, Type.I64))
         test = Check(self.values.named(found), self.module.out_of_memory(buffer))
         self.memory.touch(buffer)
+        self.cleanups.append(f"llvm.call @free({pointer}) : (!llvm.ptr) -> ()")
         self.regions.branch(If(test, rest), where)
-        builder.line(f"llvm.call @free({pointer}) : (!llvm.ptr) -> ()")
+        builder.line(self.cleanups.pop())
 
     def parallel(self, loop: Parallel) -> None:
         """Its body becomes a function, which gets copies of the variables that it uses."""
@@ -190,12 +232,21 @@ class _Function(Function):
         team, copies = threads.open_closure(worker.frame, captured)
         worker.values.given.update(zip(names, copies, strict=False))
         worker.frame.heap.update(zip(heap, copies[len(names) :], strict=True))
+        if has_polls := bool(find(loop, Poll)):
+            worker.builder.line(threads.set_busy(worker.frame, worker.frame.thread, 1))
+            worker.cleanups.append(threads.set_busy(worker.frame, worker.frame.thread, 0))
         with threads.each_task(worker.frame, team, worker.values(tasks, Active())) as number:
             worker.task(loop, number)
+        if has_polls:
+            threads.join(worker.frame, team)
         symbol = f"kachel.worker{len(self.module.functions)}"
         worker.finish(f"func.func private @{symbol}(%closure: !llvm.ptr)")
 
-        threads.fork(self.frame, symbol, self.values(tasks, Active()), captured)
+        threads.fork(
+            self.frame, symbol, self.values(tasks, Active()), captured, has_polls=has_polls
+        )
+        if has_polls:
+            self.return_after_fault()
         self.regions.renew((), loop.body)
 
     def task(self, loop: Parallel, number: Value) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from kachel.dialect.context import parse
 from kachel.lowering.gpu.faults import ALARM, RECORD
-from kachel.runtime.compiler import compiling
+from kachel.runtime.code import compiles
 from kachel.runtime.gpu.loader import NO_FAULT, Launcher, Step, Watch, Word
 from kachel.runtime.gpu.simulator.interpreter import Function, Threads, functions_of
 from kachel.runtime.gpu.simulator.memory import Allocation, Memory, Parameter, SimulationError
@@ -105,6 +105,6 @@ class Simulator:
 
 
 @lru_cache(maxsize=16)
+@compiles
 def _functions(code: str) -> dict[str, Function]:
-    with compiling():
-        return functions_of(parse(code))
+    return functions_of(parse(code))
