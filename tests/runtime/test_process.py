@@ -57,12 +57,13 @@ def test_a_tracer_does_not_make_the_pool_reuse_a_live_result():
 
         sys.settrace(tracer)
         from kachel.runtime import empty
+        arrays = []
         for _ in range(2):
-            arrays = [empty((5000,), "f4") for _ in range(3)]
+            arrays += [empty((5000,), "f4") for _ in range(3)]
             print(len({array.ctypes.data for array in arrays}))
             sys.settrace(None)
     """
-    assert output_of(script) == ["3", "3"]
+    assert output_of(script) == ["3", "6"]
 
 
 @contextmanager
