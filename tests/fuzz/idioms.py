@@ -129,9 +129,10 @@ class Idioms(Expressions):
         alone, inner = replace(scope, variables=(point,)), scope.over(variables)
         at = self.one_of(self.index_input(alone, bins.count), self.computed_index(bins, alone))
         value = self.one_of(1, self.factor(type, inner, variables))
+        clauses = self.clauses(variables, scope)
         tensor = self.result(type, [Variable("", bins), *columns], lines, scope)
         op, target = self.one_of("+=", "+=", "+=", "max=", "="), tensor.at([at, *_names(columns)])
-        return [*lines, f"{target} {op} {value} {self.clauses(variables, scope)}"]
+        return [*lines, f"{target} {op} {value} {clauses}"]
 
     def several_targets(self, scope):
         """A tuple or chained assignment, and perhaps a swap or a butterfly in place."""
