@@ -8,11 +8,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
-from kachel.dialect.kernel import Check, Load, Prefetch, strides_of
+from kachel.dialect.kernel import Alloc, Check, Load, Prefetch, strides_of
 from kachel.dsl.expr import ONE, ZERO, Expr, Index, index
-from kachel.dsl.nodes import find, substitute
-from kachel.dsl.program import For
+from kachel.dsl.nodes import Node, find, substitute
+from kachel.dsl.program import Body, For
 from kachel.hardware import Hardware
 from kachel.lowering.cost.cache_tile import Tiling
 from kachel.lowering.cost.loop_order import has_panels
@@ -62,10 +63,7 @@ class Prefetcher:
         parts = (part for part in work.parts if not part.generic.serial)
         targets = (o.access for part in parts for o in part.operands if o.is_target)
         for access in self.regular(targets):
-            is_outside_loops = access.element.names.isdisjoint(
-                loop.index for part in work.parts for loop in find(part.generic, For)
-            )
-            if access.step(vector) == 1 and is_outside_loops:
+            if access.step(vector) == 1:
                 yield Prefetch(access.buffer, access.element.indices)
 
     @property
@@ -88,8 +86,16 @@ class Prefetcher:
 
     def regular(self, accesses: Iterable[Access]) -> list[Access]:
         """Those that are far, and whose subscripts can be computed anywhere without a fault."""
-        far = filter(self.is_far, accesses)
-        return [a for a in far if not any(find(a.element.indices, kind) for kind in (Load, Check))]
+        return [
+            access
+            for access in filter(self.is_far, accesses)
+            if access.element.names.isdisjoint(self.inner_names)
+            and not any(find(access.element.indices, kind) for kind in (Load, Check))
+        ]
+
+    @cached_property
+    def inner_names(self) -> set[Node]:
+        return defined_in(tuple(s for part in self.tiling.work.parts for s in part.generic.body))
 
     def per_line(self, access: Access) -> int:
         return max(1, self.hardware.levels[0].alignment // access.buffer.type.bytes)
@@ -166,6 +172,11 @@ class Prefetcher:
                 step = step * count + (axis - self.tiles.get(axis, ZERO)) // size
                 steps *= count
         return step, steps
+
+
+def defined_in(body: Body) -> set[Node]:
+    """The loop variables and buffers that are not in scope for a prefetch at the top of a body."""
+    return {*(loop.index for loop in find(body, For)), *(a.buffer for a in find(body, Alloc))}
 
 
 def _beyond(element: Load, distance: Expr) -> Prefetch:

@@ -10,7 +10,7 @@ from kachel.dsl.expr import TRUE, ZERO, Apply, Expr, Index, maximum, minimum
 from kachel.dsl.nodes import Node, find, substitute, transform
 from kachel.dsl.program import Body, For, Role
 from kachel.lowering.cost.operands import Access
-from kachel.lowering.prefetch import Prefetcher
+from kachel.lowering.prefetch import Prefetcher, defined_in
 
 _LEAD = 32
 """In rows."""
@@ -71,7 +71,12 @@ def in_loops(plan: Prefetcher, body: Body) -> Body:
             return None
         values = [store.value for store in node.body if isinstance(store, Store)]
         elements = [e for value in values for e in always_evaluated(value) if isinstance(e, Load)]
-        accesses = [Access.of(e, (vector, node.index), {}) for e in elements if e.indices]
+        inner = defined_in(node.body)
+        accesses = [
+            Access.of(element, (vector, node.index), {})
+            for element in elements
+            if element.indices and element.names.isdisjoint(inner)
+        ]
         early = [
             prefetch
             for rows in _rows_of(plan, accesses)
