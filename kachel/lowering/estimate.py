@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from kachel.dialect.kernel import Load, Store, indices_of, walk
 from kachel.dsl import bounds
-from kachel.dsl.expr import Apply, Cond, Const, Expr, Index, Param, Sum
+from kachel.dsl.expr import ONE, Apply, Cond, Const, Expr, Index, Param, Sum
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Buffer, Statement
 from kachel.dsl.scalars import compute
@@ -20,11 +20,29 @@ _UNKNOWN_LENGTH = 32
 
 def typical(value: Expr, sizes: Sizes | None = None) -> int:
     """An extent in the first iteration of every loop, with each dynamic size in mid-range."""
-    result = _guess(value, sizes or {})
+    return _estimate(value, sizes or {}, {})
+
+
+def representative(value: Expr, sizes: Sizes) -> int:
+    """Like `typical`, but an extent that grows, as a triangle's rows do, is taken halfway."""
+    rows = (name for name in value.names if isinstance(name, Index) and name.step is ONE)
+    halfway: dict[Expr, int | None] = {row: representative(row.stop, sizes) // 2 for row in rows}
+    return max(typical(value, sizes), _estimate(value, sizes, halfway))
+
+
+def _estimate(value: Expr, sizes: Sizes, known: dict[Expr, int | None]) -> int:
+    """`known` has the values to assume. It also remembers shared parts, so each is visited once."""
+
+    def guess(part: Expr) -> int | None:
+        if part not in known:
+            known[part] = _guess(part, sizes, guess)
+        return known[part]
+
+    result = guess(value)
     return min(_UNKNOWN_LENGTH, bounds.span_of(value)[1]) if result is None else result
 
 
-def _guess(value: Expr, sizes: Sizes) -> int | None:
+def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> int | None:
     match value:
         case Const():
             return int(value.value)
@@ -33,20 +51,20 @@ def _guess(value: Expr, sizes: Sizes) -> int | None:
         case Index():
             return 0
         case Sum(terms, offset):
-            parts = [_guess(term, sizes) for term, _ in terms]
+            parts = [guess(term) for term, _ in terms]
             known = [
                 part * f for part, (_, f) in zip(parts, terms, strict=True) if part is not None
             ]
             return offset + sum(known) if len(known) == len(parts) else None
         case Apply(op, args, Type.INDEX) if args[0].type is Type.INDEX:
-            operands = [part for arg in args if (part := _guess(arg, sizes)) is not None]
+            operands = [part for arg in args if (part := guess(arg)) is not None]
             if op == "min" and operands:  # A tile of a range that is data counts as whole.
                 return min(operands)
             if len(operands) == len(args) and (operands[-1] or op not in ("floordiv", "mod")):
                 result = compute(op, list(operands), Type.INDEX)
                 return None if result is None else int(result)
         case Cond():
-            return _guess(value.then, sizes)
+            return guess(value.then)
     return None
 
 

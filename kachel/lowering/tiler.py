@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 
+from kachel.dialect.access import hull
 from kachel.dialect.kernel import (
     Alloc,
     Check,
@@ -28,8 +29,8 @@ from kachel.lowering.cost.cache_tile import Problem, Tiling
 from kachel.lowering.cost.machine import FORK_CYCLES, makespan
 from kachel.lowering.cost.operands import Operand
 from kachel.lowering.cost.supply import Packing
-from kachel.lowering.cost.work import Work, describe
-from kachel.lowering.estimate import loop_indices, trips, whole_trips
+from kachel.lowering.cost.work import describe
+from kachel.lowering.estimate import loop_indices, trips, typical, whole_trips
 from kachel.lowering.nest import Nest
 from kachel.lowering.packing import pack
 from kachel.lowering.private import private_buffers
@@ -120,7 +121,7 @@ class _Tiler:
 
     def group(self, members: Group, private: frozenset[Buffer], place: _Place) -> Body:
         work = describe(collapse(members, private), private, {})
-        movable = [operand for operand in work.main.operands if _may_go_ahead(operand, work, place)]
+        movable = [operand for operand in work.main.operands if _may_go_ahead(operand, place)]
         shares = {operand: self.share(operand, place) for operand in movable}
         problem = Problem(work, place.cores, shares, self.hardware)
         is_constant = written(members) <= self.constant
@@ -149,7 +150,7 @@ class _Tiler:
         return trips(place.loops_of(operand)) / trips(loop_indices(place.around))
 
 
-def _may_go_ahead(operand: Operand, work: Work, place: _Place) -> bool:
+def _may_go_ahead(operand: Operand, place: _Place) -> bool:
     """Whether an operand can be computed before all loops, in about the room of its source."""
     outermost, used = place.around[:1], place.loops_of(operand)
     if (
@@ -164,6 +165,8 @@ def _may_go_ahead(operand: Operand, work: Work, place: _Place) -> bool:
     is_box = all(loop.stop.names.isdisjoint(used) for loop in used)
     is_sized = not find([axis.stop for axis in (*used, *operand.axes)], Load)
     source = operand.access.size // operand.access.buffer.type.bytes
-    is_small = trips(used) * operand.count(work.extents) <= 2 * source
+    # The copy gives every iteration the room of the largest, such as the last row of a triangle.
+    largest = {axis: max(1, typical(hull(axis.stop, used)[1])) for axis in operand.axes}
+    is_small = trips(used) * operand.count(largest) <= 2 * source
     is_settled = operand.value.names.isdisjoint(unsettled) and not ends_early
     return is_settled and is_box and is_sized and is_small

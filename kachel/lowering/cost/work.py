@@ -24,7 +24,7 @@ from kachel.dsl.program import Buffer, For, If
 from kachel.dsl.types import Type
 from kachel.lowering.cost.band import band_of
 from kachel.lowering.cost.operands import Operand, coordinates_of, instructions
-from kachel.lowering.estimate import Sizes, loop_indices, trips, typical
+from kachel.lowering.estimate import Sizes, loop_indices, representative, trips
 
 _MOST_UNROLLED = 400
 
@@ -145,7 +145,9 @@ def describe(group: Group, private: frozenset[Buffer], sizes: Sizes) -> Work:
         return trips(part.generic.serial, sizes) * (part.arithmetic + len(part.operands))
 
     parts = tuple(_part(member, private, written(group), sizes) for member in group)
-    extents = {axis: max(1, typical(axis.stop, sizes)) for member in group for axis in member.axes}
+    extents = {
+        axis: max(1, representative(axis.stop, sizes)) for member in group for axis in member.axes
+    }
     return Work(parts, max(parts, key=effort), extents)
 
 

@@ -1,0 +1,27 @@
+"""Packed copies take about the room of their source."""
+
+import numpy as np
+import pytest
+
+from tests.language.harness import compiled
+from tests.lowering.support import TWO_CORES
+
+PRODUCT = "y[i, j] = sum(x[k, i] * x[k, j] for k in N)"
+
+
+@pytest.mark.parametrize("header", ["", "dynamic N, M"])
+@pytest.mark.parametrize(
+    "statement",
+    [
+        f"{PRODUCT} for i in M, j in i + 1",
+        f"for i in M: {PRODUCT} for j in i + 1",
+        f"for rows in tiles(M, size=8): {PRODUCT} for i in rows, j in rows.stop",
+        "y[i, j] += x[k, i] * x[k, j] for i in M, j in i + 1, k in N",
+        "for i in M: y[i, j] = sum(x[k, i] * x[k, j] for k in min(i + 1, N))",
+    ],
+)
+def test_a_triangle_is_not_packed_for_every_row(statement, header):
+    source = f"op f(x: f64[N, M]) -> (y: f64[M, M]):\n    {header}\n    {statement}"
+    op, x = compiled(source, TWO_CORES), np.empty((1800, 1400))
+    sizes = [use.used for use in op.plan(x).levels.values()]
+    assert max(op.plan(x).workspace_bytes, *sizes) < 4 * x.nbytes
