@@ -106,6 +106,36 @@ def test_other_shapes_of_statement(statement):
         np.testing.assert_array_equal(op(values, each), op.reference(values, each))
 
 
+HISTOGRAM = """
+op histogram(x: T[N], w: f32[N], *, bins: int) -> (y: f32[bins] = 0.5):
+    T in (u8, i32)
+    {header}
+    y[x[i]] += w[i] for i in N
+"""
+
+
+@pytest.mark.parametrize("header", ["", "dynamic N"])
+@pytest.mark.parametrize("points", [10**8, 2**31, 2**40])
+@pytest.mark.parametrize(("bins", "megabytes"), [(256, 2), (5_000_000, 36)])
+def test_scratch_memory_does_not_grow_with_the_points(header, points, bins, megabytes):
+    op = compiled(HISTOGRAM.format(header=header), TWO_CORES)
+    inputs = [np.broadcast_to(one, points) for one in (np.int32(1), np.float32(1))]
+    assert op.plan(*inputs, bins=bins).workspace_bytes < megabytes << 20
+    assert "malloc" not in op.ir(*inputs, bins=bins, stage="vector")
+
+
+@pytest.mark.parametrize("points", [2**22, 2**23 + 5])
+def test_batches_of_a_sort_keep_input_order(points):
+    op = compiled(HISTOGRAM.format(header="dynamic N"), THREE_CORES)
+    x, w = integers(0, 300_007, points), normal(points)
+    expected = np.full(300_007, 0.5, np.float32)
+    np.add.at(expected, x, w)
+    np.testing.assert_array_equal(op(x, w, bins=300_007), expected)
+    x[[-3, -2]] = -7, 10**6
+    with pytest.raises(IndexError, match="-7"):
+        op(x, w, bins=300_007)
+
+
 def test_bound_indices_serve_every_call():
     points, width, rows = SIZES["long"]
     ids = spread("random", points, rows)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from itertools import count
 
 from kachel.dialect.kernel import Generic, Kernel, map_bodies
-from kachel.dsl.expr import FALSE, Expr, all_of, apply, index, negate
+from kachel.dsl.expr import FALSE, TRUE, Expr, all_of, apply, index, negate
 from kachel.dsl.program import Body, If, Parallel, Statement
 from kachel.hardware import Hardware
 from kachel.lowering.cost.machine import budget
@@ -57,14 +57,16 @@ def _shared(update: Update, before: list[Statement], hardware: Hardware) -> Body
     """
     survey = Survey(update, hardware.cores)
     is_spread, is_crowded, look = survey.take()
-    is_alone: Expr = FALSE
+    is_near: Expr = FALSE
     if update.row_bytes * hardware.cores < _SCANNED_BYTES:
         near_rows = index(int(budget(hardware.levels[-1])) // update.row_bytes)
         is_near = apply("or", apply("le", update.rows, near_rows), is_crowded)
-        is_alone = all_of([is_spread, is_near])
     fill = before.pop() if before and update.is_started_by(before[-1]) else None
-    sort, scan = by_sorting(update, fill, hardware.cores), by_scanning(survey, fill, is_alone)
-    return *look, If(all_of([is_spread, negate(is_alone)]), sort, (scan,))
+    scan = by_scanning(survey, fill, is_alone=all_of([is_spread, is_near]))
+    if is_near is TRUE:  # No sort can run, so none takes memory.
+        return *look, scan
+    sort = by_sorting(update, fill, hardware.cores)
+    return *look, If(all_of([is_spread, negate(is_near)]), sort, (scan,))
 
 
 def _is_worth_sharing(update: Update, hardware: Hardware) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from kachel.dialect.kernel import Alloc, Load, pointwise
 from kachel.dsl import bounds
 from kachel.dsl.expr import ZERO, Expr, apply, cast, ceil_div, index, linear, maximum, minimum
@@ -16,17 +18,30 @@ _MOST_PARTS = 16
 _TASKS_A_CORE = 8
 _PADDING = 64
 """Keeps the counts of two parts out of one cache line."""
+_MIN_BATCH, _MAX_BATCH = 1 << 22, 1 << 30
+"""How many points are sorted at a time."""
+_ENTRY_BYTES = 8
 _POINT, _ROW = index(0), index(1)
 
 
 def by_sorting(update: Update, fill: Statement | None, cores: int) -> Body:
     """A bucket's rows get their `fill` just before their points, while they are in the cache.
 
-    parallel part of the points: sort it by bucket
-    parallel even share of the work: for bucket: (fill its rows; for part: run its points)
+    for batch of the points, in order:
+        parallel part of the batch: sort it by bucket
+        parallel even share of the work: for bucket: (fill its rows; for part: run its points)
+
+    Batches bound the scratch memory. Each one sweeps the target, so a large target gets batches
+    whose entries take as many bytes as it does.
     """
+    size = typical(update.rows) * update.row_bytes // _ENTRY_BYTES
+    size = min(max(size, _MIN_BATCH), _MAX_BATCH)
+    if bounds.span_of(update.points)[1] > size:
+        # With no points, one batch still runs the fill.
+        update = replace(update, batch=update.index("batch", maximum(update.points, 1), size))
     sort = _Sort(update, cores)
-    return Alloc(sort.starts), Alloc(sort.entries), sort.sort(), sort.run(fill)
+    body = Alloc(sort.starts), Alloc(sort.entries), sort.sort(), sort.run(fill)
+    return (For(update.batch, body),) if update.batch else body
 
 
 class _Sort:

@@ -6,11 +6,14 @@ from kachel.dialect.kernel import Alloc, Generic, Load
 from kachel.dsl.expr import ZERO, Expr, apply, cond, index, minimum
 from kachel.dsl.program import Body, If, Parallel
 from kachel.dsl.types import Type
+from kachel.lowering.estimate import typical
 from kachel.lowering.owners.update import Update, as_index, put, reduction
 
 _BLOCK = 1024
 _BLOCK_BYTES = 16 << 10
 """A block has at least this many bytes of updates, so that a sample costs little."""
+_MAX_BLOCKS = 1 << 14
+"""Beyond this many, blocks grow instead, which bounds the memory of a survey."""
 _SAMPLE = 32
 _FEW = 8
 """One block in this many may be of some kind without changing the method."""
@@ -22,7 +25,7 @@ class Survey:
 
     def __init__(self, update: Update, cores: int) -> None:
         self.update, self.cores = update, cores
-        size = max(_BLOCK, _BLOCK_BYTES // update.row_bytes)
+        size = max(_BLOCK, _BLOCK_BYTES // update.row_bytes, typical(update.points) // _MAX_BLOCKS)
         self.block = update.index("block", update.points, size)
         self.low, self.high, self.kind = (
             Load(update.buffer(label, Type.I64, self.block.count), (self.block // size,))

@@ -27,6 +27,7 @@ from kachel.dsl.expr import (
     Expr,
     Index,
     all_of,
+    apply,
     cast,
     cond,
     const,
@@ -34,11 +35,12 @@ from kachel.dsl.expr import (
     index,
     known,
     maximum,
+    minimum,
     product,
     within,
 )
 from kachel.dsl.nodes import Node, find, names_in, rewrite, substitute
-from kachel.dsl.program import Body, Buffer, Statement
+from kachel.dsl.program import Body, Buffer, If, Statement
 from kachel.dsl.types import Type
 from kachel.lowering.estimate import trips
 from kachel.lowering.simplify import simplified
@@ -54,10 +56,13 @@ class Update:
     keyed: tuple[int, ...]
     """The axes of the target that the data pick. Together they number its rows."""
     suffix: str
+    batch: Index | None = None
+    """If given, the update is only the tile of points that starts here, numbered from 0."""
 
     @property
     def points(self) -> Expr:
-        return product(maximum(axis.stop, 0) for axis in self.generic.serial)
+        total = product(maximum(axis.stop, 0) for axis in self.generic.serial)
+        return minimum(self.batch.step, total - self.batch) if self.batch else total
 
     @property
     def rows(self) -> Expr:
@@ -150,7 +155,7 @@ class Update:
         return rewrite(self.generic.body, moves.get)
 
     def _axes_at(self, point: Expr) -> dict[Index, Expr]:
-        axes = self.generic.serial
+        axes, point = self.generic.serial, point + (self.batch or 0)
         return dict(zip(axes, digits(point, [axis.stop for axis in axes]), strict=True))
 
     def is_started_by(self, statement: Statement) -> bool:
@@ -170,12 +175,13 @@ class Update:
         return False
 
     def start_rows(self, fill: Statement | None, start: Expr, stop: Expr) -> Body:
-        """A statement that this `is_started_by`, on some of the rows."""
+        """A statement that this `is_started_by`, on some of the rows, before the first batch."""
         if not isinstance(fill, Generic):
             return ()
         axis, row = find(fill, Store)[0].indices[self.keyed[0]], self.index("row", stop - start)
         axes = tuple(row if other is axis else other for other in fill.axes)
-        return (fill.but(axes=axes, body=substitute(fill.body, {axis: start + row}), joined=False),)
+        part = fill.but(axes=axes, body=substitute(fill.body, {axis: start + row}), joined=False)
+        return (If(apply("eq", self.batch, ZERO), (part,)) if self.batch else part,)
 
 
 def as_update(statement: Statement, suffix: str) -> Update | None:
