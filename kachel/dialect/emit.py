@@ -11,6 +11,7 @@ from kachel.dialect.kernel import (
     TileSize,
 )
 from kachel.dialect.narrowing import narrow_integers
+from kachel.dialect.sparse_rounding import round_sparsely
 from kachel.dialect.variant import Variant
 from kachel.dsl.errors import CompileError, Fault, Where
 from kachel.dsl.expr import (
@@ -35,7 +36,8 @@ class Emitted:
     """Where each buffer and tile is declared, by name."""
 
 
-def emit(variant: Variant) -> Emitted:
+def emit(variant: Variant, *, for_cpu: bool = False) -> Emitted:
+    """`for_cpu` allows serial code where that saves memory."""
     program, values = variant.program, dict(variant.values)
     arguments = {
         buffer: buffer.but(shape=layout.shape, strides=layout.strides)
@@ -46,7 +48,8 @@ def emit(variant: Variant) -> Emitted:
     fills = zip(program.outputs, program.fills, strict=True)
     body = (*(Declare(buffer, fill, program.where) for buffer, fill in fills), *program.body)
     emitter = Emitter()
-    body = emitter.block(narrow_integers(substitute(body, {**values, **arguments})))
+    body = narrow_integers(substitute(body, {**values, **arguments}))
+    body = emitter.block(round_sparsely(body, emitter.elements.fresh) if for_cpu else body)
     kernel = Kernel(
         program.name,
         tuple(map(stored, arguments.values())),

@@ -8,9 +8,10 @@ from functools import reduce
 from kachel.dialect.access import determined, hull
 from kachel.dialect.elements import subscript_bounds
 from kachel.dialect.reductions import accumulator_type
+from kachel.dsl.bounds import span_of
 from kachel.dsl.errors import Where
-from kachel.dsl.expr import TRUE, Expr, Index, apply, cast, const, maximum, minimum
-from kachel.dsl.nodes import Node, find, rewrite
+from kachel.dsl.expr import TRUE, Apply, Const, Expr, Index, apply, cast, const, maximum, minimum
+from kachel.dsl.nodes import Node, find, names_in, rewrite
 from kachel.dsl.program import (
     Assign,
     Body,
@@ -32,7 +33,7 @@ def round_once(
     Before:  y[ids[p]] += v[p]
     After:   wide: f32[N] = y;  wide[ids[p]] += v[p];  y = wide
     """
-    if not (widening := _needs_widening(statement)):
+    if not (widening := needs_widening(statement)):
         return None
     buffer, type = widening
     starts, shape = _touched(statement, buffer)
@@ -59,11 +60,47 @@ def _bits(value: Expr) -> Expr:
     return apply("bitcast", value, type=Type.I32 if value.type is Type.F32 else Type.I64)
 
 
-def _needs_widening(statement: Statement) -> tuple[Buffer, Type] | None:
+def _needs_wide_target(update: Assign) -> bool:
+    """Whether a statement may update an element twice, and must not round it in between."""
+    target, axes = update.target, update.axes
+    if not update.op or update.value.type is target.type:
+        return False
+    if len(determined(target.subscripts, axes)) == len(axes):
+        return False
+    # Without a scatter, the wide copy is what keeps a running total in plain registers.
+    return not (find(target.subscripts, Read) and _is_exact_in_place(update))
+
+
+def reads_target(update: Assign) -> bool:
+    return update.target.buffer in names_in([update.value, update.condition])
+
+
+def _is_exact_in_place(update: Assign) -> bool:
+    """Whether narrowing after each update gives the same result as narrowing after the last."""
+    narrow, value = update.target.type, update.value
+    if reads_target(update):
+        return False
+    if update.op in ("min", "max"):
+        return _fits(value, narrow)  # The result is one of the two operands.
+    return not (narrow.is_float or value.type.is_float)  # Integers wrap.
+
+
+def _fits(value: Expr, narrow: Type) -> bool:
+    if isinstance(value, Apply) and value.op == "cast" and value.args[0].type is narrow:
+        return True
+    if isinstance(value, Const):
+        return const(value.value, narrow).value == value.value
+    if narrow.is_float or value.type.is_float:
+        return False
+    (low, high), (least, greatest) = span_of(value), narrow.limits
+    return least <= low and high <= greatest
+
+
+def needs_widening(statement: Statement) -> tuple[Buffer, Type] | None:
+    """A target that the statement must update in a wider type, and that type."""
     match statement:
-        case Assign(axes, target, str(), value) if value.type is not target.type:
-            if len(determined(target.subscripts, axes)) < len(axes):
-                return target.buffer, accumulator_type(value.type)
+        case Assign() if _needs_wide_target(statement):
+            return statement.target.buffer, accumulator_type(statement.value.type)
         case Parallel():
             for buffer, _ in statement.accumulated:
                 updates = [a for a in find(statement, Assign) if a.target.buffer is buffer]
