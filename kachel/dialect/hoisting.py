@@ -23,12 +23,19 @@ _SAMPLES = 64
 
 
 def hoisted(
-    value: Expr, axes: tuple[Index, ...], serial: tuple[Index, ...], target: Buffer | None
+    value: Expr,
+    axes: tuple[Index, ...],
+    serial: tuple[Index, ...],
+    target: Buffer | None,
+    condition: Expr = TRUE,
 ) -> Iterator[tuple[Reduce, Reduce]]:
     """Each such reduction, with one that has the same value and a range that `axes` do not change.
 
     The statement may hit one element of `target` again and again along its `serial` axes.
+    `condition` is its filter. One that reads data may pass few points, so nothing is hoisted then.
     """
+    if condition is not TRUE and (_is_unpredictable(condition) or _share(condition) < _LEAST_SHARE):
+        return
     for part, is_certain in _reductions(value):
         used = [axis for axis in axes if axis in part.names]
         boxed = part if _is_box(part, axes) else _boxed(part, axes)
@@ -37,7 +44,7 @@ def hoisted(
         is_repeated = not part.names.isdisjoint(serial)
         if is_repeated and _points(used) > _MOST_UPDATES:
             continue
-        is_more = not is_certain or boxed is not part
+        is_more = not is_certain or boxed is not part or condition is not TRUE
         if (is_more or is_repeated) and not _gains_from_tiles(boxed, used):
             continue
         if not is_more or _cannot_fail(boxed):
