@@ -158,17 +158,23 @@ class _Chain:
         return widest
 
     def needs(self, tile: Ranges) -> list[Ranges]:
-        """For each group, the part of its axes that a tile of the last group depends on."""
+        """For each group, the part of its axes that a tile of the last group depends on.
+
+        Ranges are clipped to their axes only at the end. Otherwise each group's bounds would nest
+        those of all later groups, and every pass would take quadratic time over them.
+        """
         result = [{a: tile.get(a) or Range.whole(a) for a in self.groups[0][0].parallel}]
         for group in self.groups[1:]:
             reads: dict[Index, list[Range]] = {axis: [] for axis in group[0].parallel}
             own = self.own_elements(group)
             for readers, ranges in zip(self.groups, result, strict=False):
+                if names_in(readers).isdisjoint(own):
+                    continue
                 for reader, element in ((r, e) for r in readers for e in find(r.body, Load)):
                     for axis, at in zip(own.get(element.buffer, ()), element.indices, strict=False):
                         reads[axis].append(_read_by(reader, ranges, at) or Range.whole(axis))
-            result.append({axis: _union(parts, axis) for axis, parts in reads.items()})
-        return result
+            result.append({axis: _union(parts) for axis, parts in reads.items()})
+        return [result[0], *({a: _clipped(r, a) for a, r in each.items()} for each in result[1:])]
 
 
 def _read_by(reader: Generic, ranges: Ranges, subscript: Expr) -> Range | None:
@@ -183,10 +189,14 @@ def _read_by(reader: Generic, ranges: Ranges, subscript: Expr) -> Range | None:
     return Range(start, part.length) if is_exact and not find(start, Check) else None
 
 
-def _union(parts: list[Range], axis: Index) -> Range:
-    start = maximum(reduce(minimum, (part.start for part in parts)), 0)
-    stop = reduce(maximum, (part.start + part.length for part in parts))
-    return Range(start, minimum(stop, axis.stop) - start)
+def _union(parts: list[Range]) -> Range:
+    start = reduce(minimum, (part.start for part in parts))
+    return Range(start, reduce(maximum, (part.start + part.length for part in parts)) - start)
+
+
+def _clipped(part: Range, axis: Index) -> Range:
+    start = maximum(part.start, 0)
+    return Range(start, minimum(part.start + part.length, axis.stop) - start)
 
 
 def _in_box(buffer: Buffer, box: list[Range], indices: tuple[Expr, ...]) -> Load:
