@@ -16,10 +16,11 @@ from kachel.dialect.kernel import (
     walk,
     written,
 )
-from kachel.dsl.expr import Index, Named, index
+from kachel.dsl.expr import Const, Index, Named, Param, index
 from kachel.dsl.nodes import Node, find, names_in, substitute, transform
 from kachel.dsl.program import Body, Buffer, For, Parallel, Statement
 from kachel.lowering.once import constant_buffers
+from kachel.lowering.step_constants import at_step, constants_in, has_formula, with_constants
 
 _MIN_SAVED = 8
 """A loop must replace this many statements more than it holds."""
@@ -33,6 +34,8 @@ def reroll(kernel: Kernel) -> Kernel:
 
     Before:  b = f(a);  c = f(b);  d = f(c);  e = f(d);  y = g(e)
     After:   for step in 2: (b = f(a);  a = f(b));  y = g(a)
+
+    Steps may differ in their constants, which then become functions of `step`.
     """
     constant = constant_buffers(kernel)
 
@@ -96,14 +99,28 @@ class _Block:
             return None
         start, stop = loop.start, loop.start + loop.length
         inside = [b for b in self.declared if self.lives_in(b, start, stop)]
-        body = _with_allocs(substitute(tuple(self.items[start:stop]), loop.shared), inside)
-        name = f"step.r{body[-1].digest}"
+        step = Index(f"step.r{self.items[start][0].digest}", index(loop.trips))
+        steps = tuple(self.item_at(step, position, loop) for position in range(start, stop))
+        body = _with_allocs(substitute(steps, loop.shared), inside)
         items = (
             *self.items[:start],
-            (For(Index(name, index(loop.trips)), body),),
+            (For(step, body),),
             *substitute(tuple(self.items[start + loop.length * loop.trips :]), loop.shared),
         )
         return _with_allocs(items, [buffer for buffer in self.declared if buffer not in inside])
+
+    def item_at(self, step: Index, position: int, loop: _Loop) -> Body:
+        """An item of the first iteration, with the constants of iteration `step`."""
+        values = {
+            each[0]: at_step(each, step, f"constants.{step.name}.{position}.{number}")
+            for number, each in enumerate(self.constants(position, loop))
+        }
+        return with_constants(self.items[position], values)
+
+    def constants(self, position: int, loop: _Loop) -> Iterator[tuple[Const, ...]]:
+        """For each constant of an item of the first iteration, its value in every iteration."""
+        copies = self.items[position :: loop.length][: loop.trips]
+        return zip(*map(constants_in, copies), strict=True)
 
     def lives_in(self, buffer: Buffer, start: int, stop: int) -> bool:
         return buffer in self.first and start <= self.first[buffer] and self.last[buffer] < stop
@@ -142,7 +159,9 @@ class _Block:
                 break
             previous, trips = window, trips + 1
         shared |= {previous.left[at]: old for at, old in zip(order, first.received, strict=True)}
-        return _Loop(start, length, trips, shared)
+        loop = _Loop(start, length, trips, shared)
+        series = (each for at in range(start, start + length) for each in self.constants(at, loop))
+        return loop if all(map(has_formula, series)) else None
 
     def window(self, start: int, length: int, forms: list[Body]) -> _Window:
         stop = start + length
@@ -163,7 +182,9 @@ def _can_move(buffer: Buffer) -> bool:
 
 
 def _anonymous(item: Body) -> Body:
-    """With its variables and buffers numbered in order, and no line numbers."""
+    """With its constants, variables and buffers numbered in order, and no line numbers."""
+    constants = enumerate(constants_in(item))
+    item = with_constants(item, {c: Param(f"constant.{n}", c.type) for n, c in constants})
     variables = [variable for statement, _ in walk(item) for variable in indices_of(statement)]
     numbers = {name.name: str(n) for n, name in enumerate([*variables, *find(item, Buffer)])}
 
