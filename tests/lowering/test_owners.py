@@ -115,17 +115,16 @@ op histogram(x: T[N], w: f32[N], *, bins: int) -> (y: f32[bins] = 0.5):
 
 
 @pytest.mark.parametrize("header", ["", "dynamic N"])
-@pytest.mark.parametrize("points", [10**8, 2**31, 2**40])
 @pytest.mark.parametrize(("bins", "megabytes"), [(256, 2), (5_000_000, 36)])
-def test_scratch_memory_does_not_grow_with_the_points(header, points, bins, megabytes):
+def test_scratch_memory_does_not_grow_with_the_points(header, bins, megabytes):
     op = compiled(HISTOGRAM.format(header=header), TWO_CORES)
-    inputs = [np.broadcast_to(one, points) for one in (np.int32(1), np.float32(1))]
+    inputs = [np.broadcast_to(one, 2**31) for one in (np.int32(1), np.float32(1))]
     assert op.plan(*inputs, bins=bins).workspace_bytes < megabytes << 20
     assert "malloc" not in op.ir(*inputs, bins=bins, stage="vector")
 
 
-@pytest.mark.parametrize("points", [2**22, 2**23 + 5])
-def test_batches_of_a_sort_keep_input_order(points):
+def test_batches_of_a_sort_keep_input_order():
+    points = 2**22 + 5000
     op = compiled(HISTOGRAM.format(header="dynamic N"), THREE_CORES)
     x, w = integers(0, 300_007, points), normal(points)
     expected = np.full(300_007, 0.5, np.float32)

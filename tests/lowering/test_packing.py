@@ -23,5 +23,5 @@ PRODUCT = "y[i, j] = sum(x[k, i] * x[k, j] for k in N)"
 def test_a_triangle_is_not_packed_for_every_row(statement, header):
     source = f"op f(x: f64[N, M]) -> (y: f64[M, M]):\n    {header}\n    {statement}"
     op, x = compiled(source, TWO_CORES), np.empty((1800, 1400))
-    sizes = [use.used for use in op.plan(x).levels.values()]
-    assert max(op.plan(x).workspace_bytes, *sizes) < 4 * x.nbytes
+    plan = op.plan(x)
+    assert max(plan.workspace_bytes, *(use.used for use in plan.levels.values())) < 4 * x.nbytes
