@@ -54,6 +54,22 @@ def test_samples_at_the_edge(library, dy, expected):
     assert y.ravel().tolist() == [expected, 2, 3, 4]
 
 
+@pytest.mark.parametrize("target", ["reference", "host", "h100"])
+def test_a_sample_at_minus_one_is_zero_but_has_a_slope(target):
+    """The expected slopes are torchvision's. The image's infinity is beside the last sample."""
+    places = [(-1, 0), (-1, 0.5), (-1, -1), (0, -1), (1, 0), (2, 0), (-1, 4), (-1.5, 0), (-1, 3)]
+    expected = [(1, 0), (1.5, 0), (0, 0), (0, 1), (-5, 1), (0, 0), (0, 0), (0, 0)]
+    x = np.tile(np.float32([[1, 2, 3, np.inf], [5, 6, 7, 8]]), (9, 1, 1, 1))
+    offset, ones = np.float32(places).reshape(9, 2, 1, 1), np.ones((9, 1, 1, 1), np.float32)
+    library, options = (reference, {}) if target == "reference" else (ops, {"hardware": target})
+    with kachel.simulate_gpu():
+        _, of_offset, of_weight, of_mask = library.deform_conv2d_grad(
+            x, offset, ones[:1], ones, stride=4, mask=ones, **options
+        )
+    np.testing.assert_array_equal(of_offset[:8, :, 0, 0], expected)
+    assert (of_weight.item(), of_mask.ravel().tolist()) == (5, [0, 0, 0, 0, 5, 0, 0, 0, 0])
+
+
 def test_with_no_offsets_it_is_a_convolution():
     arguments = layer(groups=2, stride=(2, 1), padding="same", dilation=(1, 2))
     x, offset, weight = (arguments.pop(name) for name in ("x", "offset", "weight"))

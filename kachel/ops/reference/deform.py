@@ -20,6 +20,8 @@ class _Corner(NamedTuple):
     """Subscripts into [N, DG, H, W, C/DG]."""
     values: Array
     """With the channels last. Those that do not count are zeros."""
+    slope_values: Array
+    """The same, but with those of samples at exactly -1, which are zero and yet have a slope."""
     counts: Array
     weight: Array
     slopes: tuple[Array, Array]
@@ -82,8 +84,9 @@ def deform_conv2d_grad(
         for corner in corners:
             at = tuple(axis[corner.counts] for axis in corner.at)
             np.add.at(of_x, at, (of_columns * (scale * corner.weight)[..., None])[corner.counts])
+            of_share = (of_columns * corner.slope_values).sum(-1)
             for axis, slope in enumerate(corner.slopes):
-                of_offset[:, :, tap, axis] += scale * slope * (of_columns * corner.values).sum(-1)
+                of_offset[:, :, tap, axis] += scale * slope * of_share
     return (
         _like(x, np.moveaxis(of_x, -1, 2), x.shape),
         _like(x, of_offset, offset.shape),
@@ -119,7 +122,8 @@ def _taps(
             pixel[a] * stride[a] - pads[a][0] + place[a] * dilation[a] + moves[:, :, tap, a]
             for a in (0, 1)
         )
-        inside = (row > -1) & (row < size[0]) & (column > -1) & (column < size[1])
+        inside = (row >= -1) & (row < size[0]) & (column >= -1) & (column < size[1])
+        on_edge = (row == -1) | (column == -1)
         row, column = np.where(inside, row, 0), np.where(inside, column, 0)
         corners = []
         for down, right in np.ndindex(2, 2):
@@ -129,7 +133,9 @@ def _taps(
             values[counts] = image[n[counts], part[counts], i[counts], j[counts]]
             tall, wide = 1 - abs(row - i), 1 - abs(column - j)
             slopes = (2 * down - 1) * wide, (2 * right - 1) * tall
-            corners.append(_Corner((n, part, i, j), values, counts, tall * wide, slopes))
+            counts &= ~on_edge
+            counted = np.where(counts[..., None], values, 0)
+            corners.append(_Corner((n, part, i, j), counted, values, counts, tall * wide, slopes))
         yield tap, scales[:, :, tap], corners
 
 
