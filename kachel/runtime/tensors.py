@@ -15,6 +15,7 @@ import numpy as np
 from kachel import hardware as descriptions
 from kachel.dsl.types import Type
 from kachel.runtime import dlpack
+from kachel.runtime.dynamo import untraced
 from kachel.runtime.memory import Array, empty
 
 P = ParamSpec("P")
@@ -46,6 +47,7 @@ class Constant:
 
 
 def _converting(function: Callable[P, R], *, is_pure: bool) -> Callable[P, R]:
+    @untraced
     @wraps(function)
     def converting(*args: P.args, **kwargs: P.kwargs) -> Any:
         if not has_tensors(args, kwargs):
@@ -130,7 +132,9 @@ class Views:
             return dlpack.view(value) if _is_tensor(value) else value
         except _REFUSALS as error:
             subject = f"argument {argument!r}"
-            raise TypeError(f"{self._name} cannot take the tensor in {subject}: {error}") from None
+            is_transformed = torch and torch._C._are_functorch_transforms_active()
+            cause = "inside torch.func, use kachel.torch" if is_transformed else error
+            raise TypeError(f"{self._name} cannot take the tensor in {subject}: {cause}") from None
 
     def _of_torch(self, torch: Any, tensor: Any) -> Any:
         """`Tensor.numpy` takes a quarter of the time of `Tensor.__dlpack__`."""

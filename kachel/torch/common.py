@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def per_axis(value: Any, axes: int) -> tuple[Any, ...]:
@@ -15,6 +18,25 @@ def per_axis(value: Any, axes: int) -> tuple[Any, ...]:
     if isinstance(value, np.ndarray):
         value = value.tolist()
     return tuple(value) if isinstance(value, (tuple, list)) else (value,) * axes
+
+
+def scripted_as(plain: Callable[..., Any]) -> Callable[[_F], _F]:
+    """Have `torch.jit.script` compile `plain` in place of a function that is beyond it."""
+
+    def decorate(function: _F) -> _F:
+        vars(function)["__prepare_scriptable__"] = lambda: plain
+        return function
+
+    return decorate
+
+
+def traced_sizes(sizes: Sequence[Any]) -> Tensor:
+    """Sizes as a tensor, for a scripted function to unpack during `torch.jit.trace`.
+
+    The tracer would record them as constants if a custom operator took them directly.
+    """
+    parts = [n if isinstance(n, Tensor) else torch.full((), n) for n in sizes]
+    return torch.stack(parts) if parts else torch.zeros(0, dtype=torch.int64)
 
 
 class Layer(nn.Module):

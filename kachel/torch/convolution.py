@@ -1,7 +1,7 @@
 """Convolution, for inference."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from kachel import ops
 from kachel.ops.conv_shapes import describe_layer
 from kachel.ops.convolution import Padding, PerAxis
 from kachel.torch.common import per_axis
-from kachel.torch.operators import operator
+from kachel.torch.operators import in_f32, operator
 
 
 def conv(
@@ -74,7 +74,8 @@ def _conv(
         channels_last=channels_last,
         algorithm=algorithm,
     )
-    return y.movedim(-1, 1) if channels_last else y
+    # Autograd refuses in-place changes to an operator's result if that is a view. `data` is none.
+    return y.movedim(-1, 1).data if channels_last else y
 
 
 @_conv.custom.register_fake
@@ -85,14 +86,25 @@ def _result(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Te
     window = stride, _padding(sides, mode), dilation
     layer = describe_layer(taps, None, *window, 1, None, False, "direct", "host")
     spatial = layer.output_spatial(x.shape[2:])
-    if channels_last:
-        return x.new_empty(x.shape[0], *spatial, weight.shape[0]).movedim(-1, 1)
-    return x.new_empty(x.shape[0], weight.shape[0], *spatial)
+    shape = x.shape[0], weight.shape[0], *spatial
+    order = (0, *range(2, x.ndim), 1) if channels_last else tuple(range(x.ndim))
+    return torch.empty_permuted(shape, order, dtype=x.dtype, device=x.device)
 
 
-def _refuse(ctx: Any, grad: Tensor) -> NoReturn:
+@operator("conv_grad")
+def _refuse(grad: Tensor, shape: Sequence[int]) -> Tensor:
+    """An operator, so that it raises when a backward pass runs, and not when one is compiled."""
     raise RuntimeError("kachel.torch.conv has no gradient: call it under torch.no_grad()")
 
 
-_conv.custom.register_autograd(_refuse)
-_conv.custom.register_autocast("cpu", torch.float32)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.shapes = [x.shape if isinstance(x, Tensor) else None for x in inputs]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return tuple(None if shape is None else _refuse(grad, shape) for shape in ctx.shapes)
+
+
+_refuse.custom.register_fake(lambda grad, shape: grad.new_empty(shape))
+_conv.register_autograd(_backward, _save)
+_conv.register_autocast(in_f32)

@@ -18,7 +18,7 @@ from kachel.runtime import Op
 from kachel.runtime.results import result_type
 from kachel.runtime.tensors import as_tensor
 from kachel.torch.common import per_axis
-from kachel.torch.operators import Operator
+from kachel.torch.operators import Args, Operator, is_castable, operator
 from kachel.torch.shapes import DTYPES, empty_outputs
 
 _IN_SCHEMA = {Type.INDEX: "SymInt", Type.F64: "float", Type.BOOL: "bool"}
@@ -55,8 +55,10 @@ class Function:
         self._variables = dict(
             zip(self.definition.input_names, self.definition.input_type_variables, strict=True)
         )
+        self._float_inputs = _float_inputs(op.definition)
         self._outputs: Any = result_type(program)
         self._call = _define(self.name, op)
+        self._call.register_autocast(self._autocast)
         self.operator = self._call.custom
         if backward is not None:
             _differentiate(self, Function(backward, None, f"{self.name}_grad"))
@@ -65,11 +67,26 @@ class Function:
         given = name_arguments(self.definition, args, kwargs)
         for name, length in self._lists.items():
             given[name] = per_axis(given[name], length)
+        if torch.is_autocast_enabled("cpu"):  # Now, or a number would be rounded to `bf16`.
+            values = self._autocast(tuple(given[name] for name in self.parameters))
+            given = dict(zip(self.parameters, values, strict=True))
         for name in self._scalars:
             if not isinstance(given[name], Tensor):
                 given[name] = self._scalar(name, given)
         result = self._call(*[given[name] for name in self.parameters])
         return self._outputs(*result) if self._outputs else result
+
+    def _autocast(self, args: Args) -> Args:
+        """Cast the float tensors whose types the op would refuse."""
+        cast = list(args)
+        for places, allowed in self._float_inputs:
+            given = [args[at].dtype for at in places if isinstance(args[at], Tensor)]
+            is_agreed = given and given[0] in allowed and all(x == given[0] for x in given)
+            if given and not is_agreed:
+                dtype = _common_type(given, allowed)
+                for at in places:
+                    cast[at] = args[at].to(dtype) if is_castable(args[at]) else args[at]
+        return tuple(cast)
 
     def _scalar(self, name: str, given: dict[str, Any]) -> Tensor:
         """A number has the type of the tensors that share its type variable."""
@@ -89,6 +106,26 @@ class Function:
 
     def __repr__(self) -> str:
         return f"<kachel.torch function {self.name}{self.definition.signature}>"
+
+
+def _float_inputs(definition: Definition) -> list[tuple[list[int], list[Any]]]:
+    """Each group of arguments that has one type: their places, and the floats that it can be."""
+    places = list(definition.signature.parameters)
+    groups: dict[object, tuple[list[int], list[Any]]] = {}
+    for x, variable in zip(
+        definition.program().inputs, definition.input_type_variables, strict=True
+    ):
+        types = definition.type_choices[variable] if variable else (x.type,)
+        if floats := [DTYPES[type] for type in types if type.is_float]:
+            group = groups.setdefault(variable or x, ([], floats))
+            group[0].append(places.index(x.name))
+    return list(groups.values())
+
+
+def _common_type(given: list[Any], allowed: list[Any]) -> Any:
+    """A type that holds all the given ones exactly if there is one, or else a given one."""
+    exact = [torch.float64] if torch.float64 in given else [torch.float32, torch.float64]
+    return next(dtype for dtype in (*exact, *given, *allowed) if dtype in allowed)
 
 
 @cache
@@ -116,13 +153,15 @@ def _ascii(name: str) -> str:
 def _define(name: str, op: Op) -> Operator:
     definition, program = op.definition, op.definition.program()
     words = tuple(definition.signature.parameters)
+    positional = sum(x.kind is not x.KEYWORD_ONLY for x in definition.signature.parameters.values())
     kinds = {x.name: _IN_SCHEMA[x.params[0].type] + "[]" * x.is_list for x in program.attributes}
     takes = ", ".join(f"{kinds.get(word, 'Tensor')} {_ascii(word)}" for word in words)
     gives = ", ".join(["Tensor"] * len(program.outputs))
 
     def run(*args: Any) -> Any:
         values = [tuple(value) if isinstance(value, list) else value for value in args]
-        result = op(**dict(zip(words, values, strict=True)))
+        named = dict(zip(words[positional:], values[positional:], strict=True))
+        result = op(*values[:positional], **named)
         if not program.inputs:  # No tensor told the op to give tensors.
             result = _as_tensors(result)
         return tuple(result) if isinstance(result, tuple) else result
@@ -162,20 +201,32 @@ def _differentiate(forward: Function, backward: Function) -> None:
     outputs = forward.definition.output_names
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        values = *inputs, *(output if len(outputs) > 1 else [output])
+        results = output if len(outputs) > 1 else [output]
+        values = *inputs, *results
         named = zip((*forward.parameters, *outputs), values, strict=True)
         used = {name: value for name, value in named if name in backward.parameters}
         ctx.tensors = [name for name, value in used.items() if isinstance(value, Tensor)]
         ctx.save_for_backward(*map(used.pop, ctx.tensors))
         ctx.attributes = used
+        ctx.outputs = [(y.shape, y.dtype, y.device) for y in results]
+        ctx.set_materialize_grads(False)  # An output that the loss does not use gets None.
 
-    def gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         given = ctx.attributes | dict(zip(ctx.tensors, ctx.saved_tensors, strict=True))
-        for name, grad in zip(outputs, grads, strict=True):
-            if f"grad_{name}" in backward.parameters:
+        untaken = {}
+        for name, grad, (shape, dtype, device) in zip(outputs, grads, ctx.outputs, strict=True):
+            if f"grad_{name}" not in backward.parameters:
+                if grad is not None:
+                    untaken[name] = grad
+            elif grad is None:
+                given[f"grad_{name}"] = torch.zeros(shape, dtype=dtype, device=device)
+            else:
                 given[f"grad_{name}"] = grad.contiguous()
         result, names = backward(**given), backward.definition.output_names
         found = dict(zip(names, result if len(names) > 1 else [result], strict=True))
+        for name, grad in untaken.items():
+            message = f"{name} has a gradient, but {backward.definition.name} takes no grad_{name}"
+            found = {key: _unless_nonzero(value, grad, message) for key, value in found.items()}
         needs = dict(zip(forward.parameters, ctx.needs_input_grad, strict=True))
         for name in forward.definition.input_names:
             if needs[name] and f"grad_{name}" not in found:
@@ -185,4 +236,19 @@ def _differentiate(forward: Function, backward: Function) -> None:
                 )
         return tuple(found.get(f"grad_{name}") for name in forward.parameters)
 
-    forward.operator.register_autograd(gradients, setup_context=save)
+    forward._call.register_autograd(gradients, save)
+
+
+@operator("unless_nonzero")
+def _unless_nonzero(value: Tensor, grad: Tensor, message: str) -> Tensor:
+    """A copy of `value`, or an error if `grad` is not all zeros.
+
+    A compiled graph passes zeros for an output that the loss does not use, so only the values
+    tell. The result is used, which keeps this check in the graph.
+    """
+    if grad.any():
+        raise RuntimeError(message)
+    return value.clone()
+
+
+_unless_nonzero.custom.register_fake(lambda value, *_: torch.empty_like(value))

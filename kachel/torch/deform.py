@@ -9,10 +9,26 @@ from torch import Tensor
 from kachel import ops
 from kachel.ops.arguments import integer, per_group
 from kachel.ops.convolution import PerAxis
-from kachel.torch.common import Layer, per_axis
-from kachel.torch.operators import operator
+from kachel.torch.common import Layer, per_axis, scripted_as
+from kachel.torch.operators import in_f32, operator
 
 
+def _scripted(
+    input: Tensor,
+    offset: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: tuple[int, int] = (1, 1),
+    padding: tuple[int, int] = (0, 0),
+    dilation: tuple[int, int] = (1, 1),
+    mask: Tensor | None = None,
+) -> Tensor:
+    return torch.ops.kachel.deform_conv2d(
+        input, offset, weight, bias, mask, stride, padding, dilation
+    )
+
+
+@scripted_as(_scripted)
 def deform_conv2d(
     input: Tensor,
     offset: Tensor,
@@ -51,8 +67,8 @@ class DeformConv2d(Layer):
         self.padding, self.dilation = per_axis(padding, 2), per_axis(dilation, 2)
 
     def forward(self, input: Tensor, offset: Tensor, mask: Tensor | None = None) -> Tensor:
-        window = self.stride, self.padding, self.dilation
-        return deform_conv2d(input, offset, self.weight, self.bias, *window, mask)
+        stride, padding, dilation = self.stride, self.padding, self.dilation
+        return deform_conv2d(input, offset, self.weight, self.bias, stride, padding, dilation, mask)
 
     def extra_repr(self) -> str:
         return self.describe("kernel_size", "stride", "padding", "dilation", "groups")
@@ -115,5 +131,5 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return of_x, of_offset, of_weight, of_bias, *(of_mask or [None]), None, None, None
 
 
-_forward.custom.register_autograd(_backward, setup_context=_save)
-_forward.custom.register_autocast("cpu", torch.float32)
+_forward.register_autograd(_backward, _save)
+_forward.register_autocast(in_f32)

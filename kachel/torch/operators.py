@@ -10,23 +10,58 @@ import torch
 from torch import Tensor
 
 from kachel.runtime import threads
+from kachel.torch.transforms import is_functionalizing, loop_over_batch, transformable
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+"""As the gradients are in `autograd.grad(is_grads_batched=True)`."""
+
+Args = tuple[Any, ...]
 
 
 class Operator:
     """A function that changes none of its arguments. `custom` is PyTorch's handle on it."""
 
     def __init__(self, name: str, function: Callable[..., Any], schema: str | None = None) -> None:
-        self._function = function
+        self._name, self._function = name, function
         schema = schema or torch.library.infer_schema(function, mutates_args=())
         self.custom = torch.library.custom_op(name, self._run, mutates_args=(), schema=schema)
+        self.custom.register_vmap(partial(loop_over_batch, self.custom))
+        self._cast: Callable[[Args], Args] = tuple
+        self._transformable = transformable(name, self.custom)
+
+    def register_autograd(
+        self, backward: Callable[..., Any], save: Callable[..., None] | None = None
+    ) -> None:
+        """Give it a gradient, for autograd and for `torch.func`. `save` is a `setup_context`."""
+        self.custom.register_autograd(backward, setup_context=save)
+        self._transformable = transformable(self._name, self.custom, backward, save)
+
+    def register_autocast(self, cast: Callable[[Args], Args]) -> None:
+        """Under autocast, the arguments pass through `cast`."""
+
+        def run(*args: Any) -> Any:
+            args = cast(args)
+            with torch.autocast("cpu", enabled=False):
+                return self.custom(*args)
+
+        self._cast = cast
+        torch.library.impl(self._name, "AutocastCPU", run)
 
     def __call__(self, *args: Any) -> Any:
         # With cold caches the dispatcher takes 40 us, which is a tenth of a small layer.
-        if torch.compiler.is_compiling() or _needs_dispatch(args):
-            return self.custom(*args)
-        return self._run(*args)
+        if is_eager(args):
+            return self._run(*args)
+        if torch._C._are_functorch_transforms_active():
+            return self._call_in_transform(args)
+        return self.custom(*args)
+
+    def _call_in_transform(self, args: Args) -> Any:
+        # Cast first, so that the backward pass gets the tensors that the forward pass used.
+        args = self._cast(args) if torch.is_autocast_enabled("cpu") else args
+        if torch.compiler.is_dynamo_compiling():  # Its own tracing would lose the vmap rule.
+            return torch._dynamo.nonstrict_trace(self._transformable)(*args)
+        return self.custom(*args) if is_functionalizing() else self._transformable(*args)
 
     def _run(self, *args: Any) -> Any:
         # The two share a pool, which ends and starts threads if its teams differ in size.
@@ -36,23 +71,37 @@ class Operator:
         return self._function(*args)
 
 
+def in_f32(args: Args) -> Args:
+    """The autocast rule of the convolutions."""
+    return tuple(x.float() if is_castable(x) else x for x in args)
+
+
+def is_castable(value: Any) -> bool:
+    """Whether autocast may change its type: as in PyTorch, that of any float tensor but `f64`."""
+    return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+
+
 def operator(name: str) -> Callable[[Callable[..., Any]], Operator]:
     return partial(Operator, f"kachel::{name}")
 
 
-def _needs_dispatch(args: tuple[Any, ...]) -> bool:
-    """Whether anything records, transforms or watches this call."""
+def is_eager(args: Args) -> bool:
+    """Whether nothing records, transforms or watches a call with these arguments."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
     records = torch.is_grad_enabled()
     for value in args:
         if isinstance(value, Tensor) and (
-            type(value) not in _PLAIN or not value.is_cpu or (records and value.requires_grad)
+            type(value) not in _PLAIN
+            or not value.is_cpu
+            or (records and value.requires_grad)
+            or _is_batched(value)
         ):
-            return True
-    return bool(
+            return False
+    return not (
         torch.is_autocast_enabled("cpu")
         or torch.overrides.has_torch_function(args)
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
         or torch.autograd._profiler_enabled()
     )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -15,7 +16,10 @@ from kachel.dsl.sizes import Shape
 from kachel.ops.convolution import PerAxis
 from kachel.ops.sparse_options import checked_search
 from kachel.runtime.tensors import Views
-from kachel.torch.operators import operator
+from kachel.torch.operators import is_eager, operator
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class Points(NamedTuple):
@@ -28,7 +32,7 @@ class Points(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Rulebook:
-    """Like `ops.Rulebook`. Its tensors must not be changed."""
+    """Like `ops.Rulebook`, made of tensors."""
 
     kernel_size: Shape
     inputs: Points
@@ -36,6 +40,8 @@ class Rulebook:
     pairs: Tensor
     is_inverse: bool = False
     """If so, `pairs` has the outputs in its first column."""
+    snapshot: Tensor | None = None
+    """A copy of `out_coords`, by which a module tells whether they have been changed in place."""
 
     @property
     def num_inputs(self) -> int:
@@ -64,7 +70,8 @@ class Rulebook:
         """It shares the memory of `rules`, and the work of sorting its pairs."""
         if not isinstance(rules, ops.Rulebook):
             raise TypeError(f"rules must be a Rulebook, not {type(rules).__name__}")
-        return cls(rules.kernel_size, _outputs(rules.inverse()), _outputs(rules), _pairs(rules))
+        with torch._C._DisableFuncTorch():  # Its wrappers have no storage to remember them by.
+            return cls(rules.kernel_size, _outputs(rules.inverse()), _outputs(rules), _pairs(rules))
 
 
 def sparse_rulebook(
@@ -114,6 +121,78 @@ def _results(coords: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     return pairs, coords.new_empty(coords.shape[0] if submanifold else unknown(), 4)
 
 
+def with_snapshot(rules: Rulebook) -> Rulebook:
+    assert rules.out_coords is not None
+    return replace(rules, snapshot=rules.out_coords.clone(memory_format=torch.contiguous_format))
+
+
+def refreshed(rules: Rulebook, dilation: Sequence[int]) -> Rulebook:
+    """A submanifold rulebook for the points as they are now. Only if they changed is it new."""
+    coords, snapshot = rules.out_coords, rules.snapshot
+    assert coords is not None
+    if snapshot is not None and is_eager((coords, snapshot)) and _are_equal(coords, snapshot):
+        return rules
+    window = rules.out_shape, rules.kernel_size, dilation
+    pairs = _search_if_changed(rules.pairs, coords, snapshot, *window)
+    points = Points(coords.shape[0], coords, rules.out_shape)
+    return Rulebook(rules.kernel_size, points, points, pairs)
+
+
+def unchanged(rules: Rulebook, message: str) -> Rulebook:
+    """The same rulebook, or a `ValueError` if its outputs' coordinates have been changed."""
+    if rules.snapshot is None:
+        return rules
+    coords = rules.inputs.coords, rules.out_coords, rules.snapshot
+    pairs = _raise_if_changed(rules.pairs, *coords, rules.kernel_size, message)
+    return replace(rules, pairs=pairs)
+
+
+# These compare values, since a tensor's version counter misses changes through `data` or NumPy and
+# in inference mode. They are operators so that a compiled graph compares them on every run.
+
+
+@operator("sparse_rulebook_refresh")
+def _search_if_changed(
+    pairs: Tensor,
+    coords: Tensor,
+    snapshot: Tensor | None,
+    spatial_shape: Sequence[int],
+    kernel_size: Sequence[int],
+    dilation: Sequence[int],
+) -> Tensor:
+    if snapshot is not None and _are_equal(coords, snapshot):
+        return _pairs(sorted_rules(pairs, len(coords), len(coords), kernel_size, False))
+    return _search(coords, spatial_shape, kernel_size, (1, 1, 1), (0, 0, 0), dilation, True)[0]
+
+
+@operator("sparse_rulebook_check")
+def _raise_if_changed(
+    pairs: Tensor,
+    in_coords: Tensor,
+    coords: Tensor,
+    snapshot: Tensor,
+    kernel_size: Sequence[int],
+    message: str,
+) -> Tensor:
+    if not _are_equal(coords, snapshot):
+        raise ValueError(message)
+    return _pairs(sorted_rules(pairs, len(in_coords), len(coords), kernel_size, False))
+
+
+@_search_if_changed.custom.register_fake
+@_raise_if_changed.custom.register_fake
+def _some_pairs(pairs: Tensor, *_: Any) -> Tensor:
+    return pairs.new_empty(torch.library.get_ctx().new_dynamic_size(), 3)
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    """`memcmp` is several times as fast as `torch.equal`."""
+    if (first.dtype, first.shape) != (second.dtype, second.shape):
+        return False
+    first, second = first.contiguous(), second.contiguous()
+    return not _memcmp(first.data_ptr(), second.data_ptr(), first.nbytes)
+
+
 _sorted: WeakKeyDictionary[Any, tuple[Shape, ops.Rulebook]] = WeakKeyDictionary()
 """By the storage of their pairs. An operator takes only tensors, but no layer should sort again."""
 
@@ -134,8 +213,10 @@ def sorted_rules(
 
 
 def _identity(pairs: Tensor, inputs: int, outputs: int, kernel_size: Sequence[int]) -> Shape:
-    """One storage may hold the pairs of several rulebooks."""
-    return pairs.storage_offset(), *pairs.shape, *pairs.stride(), inputs, outputs, *kernel_size
+    """One storage may hold the pairs of several rulebooks, side by side or one after another."""
+    layout = pairs.storage_offset(), *pairs.shape, *pairs.stride()
+    version = 0 if pairs.is_inference() else pairs._version
+    return *layout, version, inputs, outputs, *kernel_size
 
 
 def _remember(pairs: Tensor, rules: ops.Rulebook) -> Tensor:

@@ -7,13 +7,29 @@ import torch
 from torch import Tensor
 
 from kachel import ops
+from kachel.torch.common import scripted_as, traced_sizes
 from kachel.torch.operators import operator
 
 
+def _scripted(
+    indices: Tensor, updates: Tensor, shape: list[int], out_of_range: str = "raise"
+) -> Tensor:
+    return torch.ops.kachel.scatter_nd(indices, updates, shape, out_of_range)
+
+
+@torch.jit.script_if_tracing
+def _traced(indices: Tensor, updates: Tensor, sizes: Tensor, out_of_range: str) -> Tensor:
+    shape: list[int] = sizes.tolist()
+    return _scripted(indices, updates, shape, out_of_range)
+
+
+@scripted_as(_scripted)
 def scatter_nd(
     indices: Tensor, updates: Tensor, shape: Sequence[int], *, out_of_range: str = "raise"
 ) -> Tensor:
     """`ops.scatter_nd`, with a gradient for `updates`. That of a skipped update is zero."""
+    if torch.jit.is_tracing():
+        return _traced(indices, updates, traced_sizes(shape), out_of_range)
     return _scatter(indices, updates, shape, out_of_range)
 
 
@@ -58,5 +74,5 @@ def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return None, _scatter(*ctx.saved_tensors, grad.contiguous(), ctx.shape, ctx.out_of_range), None
 
 
-_scatter.custom.register_autograd(_scatter_backward, setup_context=_save)
-_gather.custom.register_autograd(_gather_backward, setup_context=_save)
+_scatter.register_autograd(_scatter_backward, _save)
+_gather.register_autograd(_gather_backward, _save)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kachel import ops
-from kachel.torch.operators import operator
+from kachel.torch.common import traced_sizes
+from kachel.torch.operators import in_f32, operator
 from kachel.torch.rulebook import Rulebook, sorted_rules
 
 
@@ -18,7 +19,25 @@ def sparse_conv3d(
     if not isinstance(rules, Rulebook):
         rules = Rulebook.from_numpy(rules)
     sizes = rules.num_inputs, rules.num_outputs, rules.kernel_size
+    if torch.jit.is_tracing():
+        traced = traced_sizes((*sizes[:2], *rules.kernel_size))
+        return _traced(features, weight, bias, rules.pairs, traced, rules.is_inverse)
     return _forward(features, weight, bias, rules.pairs, *sizes, rules.is_inverse)
+
+
+@torch.jit.script_if_tracing
+def _traced(
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    pairs: Tensor,
+    sizes: Tensor,
+    is_inverse: bool,
+) -> Tensor:
+    n: list[int] = sizes.tolist()
+    return torch.ops.kachel.sparse_conv3d(
+        features, weight, bias, pairs, n[0], n[1], n[2:], is_inverse
+    )
 
 
 @operator("sparse_conv3d")
@@ -65,5 +84,5 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return of_features, of_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 5
 
 
-_forward.custom.register_autograd(_backward, setup_context=_save)
-_forward.custom.register_autocast("cpu", torch.float32)
+_forward.register_autograd(_backward, _save)
+_forward.register_autocast(in_f32)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ from kachel.ops.arguments import choice
 from kachel.ops.convolution import PerAxis
 from kachel.ops.sparse_options import checked_kernel
 from kachel.torch.common import Layer, per_axis
-from kachel.torch.rulebook import Rulebook, sparse_rulebook
+from kachel.torch.rulebook import Rulebook, refreshed, sparse_rulebook, unchanged, with_snapshot
 from kachel.torch.sparse import sparse_conv3d
 from kachel.torch.sparse_tensor import SparseConvTensor
 
@@ -71,6 +71,12 @@ class _Convolution(Layer, SparseModule):
     def extra_repr(self) -> str:
         return self.describe("kernel_size", "stride", "padding", "dilation", "indice_key")
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            "TorchScript has no SparseConvTensor: use torch.jit.trace, torch.export or "
+            "torch.compile on a model that takes and returns tensors"
+        )
+
     def _rulebook(self, x: SparseConvTensor, *, submanifold: bool) -> Rulebook:
         return sparse_rulebook(
             x.indices,
@@ -85,7 +91,7 @@ class _Convolution(Layer, SparseModule):
     def _convolve(self, x: SparseConvTensor, rules: Rulebook, key: Hashable) -> SparseConvTensor:
         """The result keeps `rules` under `key`, unless that is None."""
         features = sparse_conv3d(x.features, self.weight.movedim(0, -1), rules, self.bias)
-        kept = x.indice_dict if key is None else {**x.indice_dict, key: rules}
+        kept = x.indice_dict if key is None else {**x.indice_dict, key: with_snapshot(rules)}
         assert rules.out_shape is not None
         grid = rules.out_shape, x.batch_size
         return SparseConvTensor(features, rules.out_coords, *grid, indice_dict=kept)
@@ -114,8 +120,8 @@ class SubMConv3d(_Convolution):
         key = self.indice_key, self.kernel_size, self.stride, self.dilation
         rules = input.indice_dict.get(key)
         if rules is None or not _leads_to(rules, input):
-            rules = self._rulebook(input, submanifold=True)
-        return self._convolve(input, rules, key)
+            return self._convolve(input, self._rulebook(input, submanifold=True), key)
+        return self._convolve(input, refreshed(rules, self.dilation), None)
 
 
 class SparseInverseConv3d(_Convolution):
@@ -134,12 +140,13 @@ class SparseInverseConv3d(_Convolution):
 
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         rules = input.indice_dict.get(self.indice_key)
+        message = (
+            "the points of input must come, unchanged, from a SparseConv3d with "
+            f"indice_key={self.indice_key!r}"
+        )
         if rules is None or not _leads_to(rules, input):
-            raise ValueError(
-                f"the points of input must come from a SparseConv3d with "
-                f"indice_key={self.indice_key!r}"
-            )
-        return self._convolve(input, rules.inverse(), None)
+            raise ValueError(message)
+        return self._convolve(input, unchanged(rules, message).inverse(), None)
 
     def extra_repr(self) -> str:
         return self.describe("kernel_size", "indice_key")

@@ -59,6 +59,15 @@ def test_deform_is_torchvisions():
     torch.testing.assert_close(own(x, offset, mask), theirs(x, offset, mask))
 
 
+def test_whole_offsets_get_torchvisions_gradients():
+    vision = pytest.importorskip("torchvision.ops")
+    x, offset, *others = deform_arguments()
+    for scale in 0, 2:
+        arguments = x, (scale * offset.detach()).round().requires_grad_(), *others
+        expected = with_gradients(lambda *a: deform(*a, function=vision.deform_conv2d), arguments)
+        torch.testing.assert_close(with_gradients(deform, arguments), expected)
+
+
 def test_deform_compiles_for_any_batch():
     with compiled(deform, dynamic=True) as function:
         for batch in (6, 7):

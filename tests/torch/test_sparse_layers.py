@@ -158,6 +158,82 @@ def test_a_shared_key_does_not_outlive_its_points():
     assert torch.equal(layer(y).features, layer(fresh).features)
 
 
+def spread(indices, through):
+    """Double the last coordinate, which parts the points that were neighbours along it."""
+    {"tensor": indices, "data": indices.data, "numpy": indices.numpy()}[through][:, 3] *= 2
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("through", ["tensor", "data", "numpy"])
+@pytest.mark.parametrize("key", [None, "key"])
+def test_a_rulebook_follows_indices_that_are_changed_in_place(mode, through, key):
+    layer, shape = kt.SubMConv3d(3, 3, 3, indice_key=key).double(), [6, 7, 16]
+    with mode():
+        x = cloud()
+        y = layer(kt.SparseConvTensor(x.features, x.indices, shape, 3))
+        spread(y.indices, through)
+        fresh = kt.SparseConvTensor(y.features, y.indices.clone(), shape, 3)
+        assert torch.equal(layer(layer(y)).features, layer(layer(fresh)).features)
+
+
+def test_a_compiled_graph_follows_indices_that_are_changed_in_place():
+    layer = kt.SubMConv3d(3, 3, 3).double()
+
+    def model(features, indices, renew=False):
+        y = layer(kt.SparseConvTensor(features, indices.clone(), [6, 7, 16], 3))
+        y.indices[:, 3] *= 2
+        y.indice_dict = {} if renew else y.indice_dict
+        return layer(y).features
+
+    x = cloud()
+    with compiled(model) as function:
+        assert torch.equal(function(x.features, x.indices), model(x.features, x.indices, True))
+
+
+def test_an_inverse_layer_refuses_changed_points():
+    y = kt.SparseConv3d(3, 3, 3, 2, 1, indice_key="down").double()(cloud())
+    y.indices.copy_(y.indices.flip(0))
+    with pytest.raises(ValueError, match="must come, unchanged, from a SparseConv3d"):
+        kt.SparseInverseConv3d(3, 3, 3, "down").double()(y)
+
+
+def test_pairs_that_are_changed_in_place_are_sorted_again():
+    rules = kt.sparse_rulebook(cloud().indices, SHAPE, 3, submanifold=True)
+    x, weight = normal((150, 3), (3, 3, 3, 3, 3))
+    expected = kt.sparse_conv3d(x, weight.flip(0, 1, 2), rules)
+    rules.pairs[:, 2] = 26 - rules.pairs[:, 2]
+    torch.testing.assert_close(kt.sparse_conv3d(x, weight, rules), expected)
+
+
+class OnTensors(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = unet(kt).eval()
+
+    def forward(self, features, indices):
+        return self.net(kt.SparseConvTensor(features, indices, SHAPE, 3)).dense()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:")
+def test_a_traced_network_takes_any_points():
+    model, x, other = OnTensors(), cloud(), cloud(170)
+    traced = torch.jit.trace(model, (x.features, x.indices))
+    torch.testing.assert_close(*(f(other.features, other.indices) for f in (traced, model)))
+    with pytest.raises(RuntimeError, match=r"use torch\.jit\.trace"):
+        torch.jit.script(model)
+
+
+def test_torch_func_differentiates_a_network():
+    model, x = OnTensors(), cloud()
+
+    def loss(parameters):
+        return torch.func.functional_call(model, parameters, (x.features, x.indices)).square().sum()
+
+    parameters = dict(model.named_parameters())
+    expected = torch.autograd.grad(loss(parameters), list(parameters.values()))
+    torch.testing.assert_close(tuple(torch.func.grad(loss)(parameters).values()), expected)
+
+
 def test_no_points_give_no_rows():
     x, model = cloud(0), unet(kt)
     y, _, *of_weights = gradients(model(x).features, x, model)
