@@ -202,6 +202,7 @@ def test_halving_the_cache_or_the_vector_changes_the_tiles_and_not_the_result():
 @pytest.mark.parametrize(("type", "columns"), [("i8", 35), ("u8", 9), ("i16", 16)])
 def test_products_of_short_integers_are_paired_and_exact(type, columns):
     source = LINEAR.replace("T in (f32, bf16)", f"T in ({type}, i32)").replace("f32", "i32")
+    source = source.replace("sum(", "i32(sum(").replace("in K)", "in K))")
     limits = np.iinfo(Type(type).dtype)
     random = np.random.default_rng(0)
     x, w = (
