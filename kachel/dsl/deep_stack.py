@@ -62,7 +62,7 @@ def on_deep_stack(function: Callable[P, R]) -> Callable[P, R]:
 
 
 @contextmanager
-def in_place() -> Iterator[None]:
+def _in_place() -> Iterator[None]:
     """Within this, `on_deep_stack` keeps to the current thread."""
     before, _state.is_in_place = _state.is_in_place, True
     try:
@@ -91,7 +91,7 @@ class _Job(Generic[R]):
             _start(threading.Thread(target=_cancel, args=(thread,), name="kachel-cancel"))
             raise
         if not has_started:
-            with in_place():
+            with _in_place():
                 return self._function()
         if self._errors:
             raise self._errors.pop()

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import platform
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from kachel.hardware import linux
+from kachel.hardware.affinity import usable_cpus
 from kachel.hardware.architectures import ARCHITECTURES
 from kachel.hardware.description import Hardware, HardwareError, Isa, Level, VectorUnit
 from kachel.hardware.linux import Cache
@@ -47,8 +47,7 @@ _APPLE_FLAGS = {
 def detect_host() -> Hardware:
     system, machine = platform.system(), platform.machine()
     if system == "Linux" and machine in ARCHITECTURES:
-        affinity = os.sched_getaffinity(0)  # type: ignore[attr-defined, unused-ignore]
-        return detect_linux(machine, affinity, Path("/"))
+        return detect_linux(machine, usable_cpus(), Path("/"))
     if (system, machine) == ("Darwin", "arm64"):
         return detect_macos(_sysctl)
     raise HardwareError(

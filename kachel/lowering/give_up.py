@@ -1,4 +1,4 @@
-"""Let loops that may be very long end after a fault."""
+"""Let loops that may be very long end after a fault, on a target that has no polls."""
 
 from __future__ import annotations
 

@@ -26,7 +26,6 @@ from kachel.lowering.frame import Memory
 from kachel.lowering.fuse import fuse
 from kachel.lowering.fuse_halos import fuse_halos
 from kachel.lowering.fuse_rows import fuse_rows
-from kachel.lowering.give_up import give_up_after_faults
 from kachel.lowering.gpu.cost import Model
 from kachel.lowering.gpu.grids import launches_in, steps_of
 from kachel.lowering.gpu.kernels import write_kernels
@@ -223,7 +222,7 @@ class Lowering:
     def _vector_text(self) -> str:
         if self.hardware.gpu:
             return self._for_launching[0]
-        loops = give_up_after_faults(unroll(flatten(self._planned)))
+        loops = unroll(flatten(self._planned))
         return vectorise(loops, self._arena, self.hardware.isa, self._out_of_memory)
 
     @cached_property

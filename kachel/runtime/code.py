@@ -18,10 +18,12 @@ from kachel.runtime.linker import Linked, LinkError
 F = TypeVar("F")
 P = ParamSpec("P")
 
-lock = threading.RLock()
+_lock = threading.RLock()
 """Only one thread at a time checks, lowers or compiles."""
 # No child starts halfway through a compilation.
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def compiles(function: Callable[P, F]) -> Callable[P, F]:
@@ -30,7 +32,7 @@ def compiles(function: Callable[P, F]) -> Callable[P, F]:
     @on_deep_stack
     @wraps(function)
     def locked(*args: P.args, **kwargs: P.kwargs) -> F:
-        with lock, deep_recursion():
+        with _lock, deep_recursion():
             return function(*args, **kwargs)
 
     return locked

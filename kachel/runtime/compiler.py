@@ -5,17 +5,15 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
-from kachel.dsl.deep_stack import in_place
-from kachel.dsl.nodes import deep_recursion
 from kachel.dsl.origin import Origin
 from kachel.dsl.program import Program
 from kachel.hardware import Hardware, for_host
 from kachel.runtime import cache
-from kachel.runtime.code import code_for, compiles, lock
+from kachel.runtime.code import code_for, compiles
 from kachel.runtime.kernel import Kernel, build_kernel
 from kachel.runtime.specialise import Form, Limits, params_of, variant_of
 
@@ -32,13 +30,6 @@ VALUES_BEFORE_WARNING = 8
 
 class RecompileWarning(UserWarning):
     """An op has been compiled for many values of a size that is not declared `dynamic`."""
-
-
-@contextmanager
-def compiling() -> Iterator[None]:
-    """Like `compiles`, but on the calling thread."""
-    with lock, in_place(), deep_recursion():
-        yield
 
 
 def lower(program: Program, form: Form, hardware: Hardware) -> Lowering:

@@ -138,3 +138,10 @@ def test_a_late_import_of_pytorch_leaves_one_pool():
         in_child(None)
     """
     assert output_of(script) == ["1"]
+
+
+@needs_torch
+@needs_linux
+def test_a_thread_that_openmp_has_bound_still_finds_all_cores():
+    script = "import torch, kachel; print(kachel.hardware.host().cores)"
+    assert output_of(script, OMP_PROC_BIND="true") == [str(hardware.host().cores)]

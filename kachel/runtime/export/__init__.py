@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from kachel.dialect.context import parse
 from kachel.dsl.sizes import Shape
-from kachel.runtime.compiler import compiling
+from kachel.runtime.code import compiles
 from kachel.runtime.engine import object_file
 from kachel.runtime.export.entry import entry_module
 from kachel.runtime.export.header import header_of
@@ -29,6 +29,7 @@ class Exported(NamedTuple):
     variants: int
 
 
+@compiles
 def export(
     op: Op,
     args: Sequence[Any],
@@ -51,12 +52,11 @@ def export(
     request, compiler = op._request(tuple(args), kwargs), op._caller.compiler
     if request.form.bound:
         raise ValueError(f"{op.name} has bound inputs, which cannot be exported")
-    with compiling():
-        interface = interface_of(request, shapes)
-        limits = ranges_of(interface, ranges or {})
-        cases = cases_of(interface, limits)
-        lowerings = [compiler.inspect(interface.program, case.form) for case in cases]
-        sizing = Sizing(interface, limits, op.hardware)
-        module = parse(entry_module(symbol, sizing, cases, lowerings))
-        code = object_file(module, op.hardware)
+    interface = interface_of(request, shapes)
+    limits = ranges_of(interface, ranges or {})
+    cases = cases_of(interface, limits)
+    lowerings = [compiler.inspect(interface.program, case.form) for case in cases]
+    sizing = Sizing(interface, limits, op.hardware)
+    module = parse(entry_module(symbol, sizing, cases, lowerings))
+    code = object_file(module, op.hardware)
     return Exported(header_of(symbol, interface, limits, cases, op.hardware), code, len(cases))
