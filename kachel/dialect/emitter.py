@@ -29,6 +29,7 @@ from kachel.dialect.kernel import (
 )
 from kachel.dialect.reductions import as_updates, find_position, has_loops, new_value, written_out
 from kachel.dialect.rounding import round_once
+from kachel.dialect.triangles import over_box
 from kachel.dsl import bounds, limits
 from kachel.dsl.bounds import span_of
 from kachel.dsl.errors import CompileError, Fault, Where
@@ -170,14 +171,17 @@ class Emitter:
 
     def assign(self, statement: Assign, serial: Kind) -> None:
         """`serial` is the kind of the axes along which the statement may hit one element twice."""
+        if not self.nested and serial is Kind.ORDERED:
+            statement = over_box(statement)
         axes = statement.axes
         if any(self.nested or not axis.stop.names.isdisjoint(axes) for axis in axes):
             self.peel(statement, serial)
             return
         parallel = determined(statement.target.subscripts, axes)
-        if statement.condition is TRUE:
-            repeating = tuple(axis for axis in axes if axis not in parallel)
-            value = self.hoist(statement.value, axes, repeating, statement.target.buffer)
+        repeating = tuple(axis for axis in axes if axis not in parallel)
+        if statement.condition is TRUE or serial is Kind.ORDERED:
+            target, condition = statement.target.buffer, statement.condition
+            value = self.hoist(statement.value, axes, repeating, target, condition)
             statement = statement.but(value=value)
         indices = tuple(map(self.index, axes))
         with self.scope(nested=bool(axes)) as body:
@@ -219,10 +223,11 @@ class Emitter:
         axes: tuple[Index, ...] = (),
         serial: tuple[Index, ...] = (),
         target: Buffer | None = None,
+        condition: Expr = TRUE,
     ) -> Expr:
         """Compute reductions ahead, into buffers over `axes`. The rest is as for `hoisted`."""
         results: dict[Node, Expr] = {}
-        for part, boxed in () if self.nested else hoisted(value, axes, serial, target):
+        for part, boxed in () if self.nested else hoisted(value, axes, serial, target, condition):
             # It must raise nothing if the statement has no points.
             runs = all_of(apply("lt", ZERO, a.stop) for a in axes if a not in part.names)
             needed = boxed.but(condition=cond(runs, boxed.condition, FALSE))

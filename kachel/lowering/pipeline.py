@@ -48,6 +48,7 @@ from kachel.lowering.refusals import check_levels, require_memory
 from kachel.lowering.report.caches import plan_for_caches
 from kachel.lowering.report.gpus import plan_for_gpu
 from kachel.lowering.report.scratchpads import plan_for_scratchpads
+from kachel.lowering.reroll import reroll
 from kachel.lowering.scalar_loops import vectorise_scalar_loops
 from kachel.lowering.simplify import simplify
 from kachel.lowering.staging.by_use import place_by_use
@@ -91,6 +92,8 @@ class Lowering:
             yield "pair-products", lambda kernel: pair_products(kernel, hardware)
         # Fused first, so that tiles are sized without the buffers that fusion removes.
         yield "fuse", fuse
+        # Before the passes whose time it saves, and after fusion, which needs no loop.
+        yield "reroll", reroll
         # Before rows, which would take a part of a chain of stencils.
         if not hardware.gpu:
             yield "fuse-halos", lambda kernel: fuse_halos(kernel, hardware)
@@ -183,7 +186,7 @@ class Lowering:
     @cached_property
     @deep_recursion()
     def _emitted(self) -> Emitted:
-        return emit(self.variant)
+        return emit(self.variant, for_cpu=not (self.hardware.gpu or self.hardware.scratchpads))
 
     @cached_property
     @deep_recursion()
