@@ -34,7 +34,7 @@ def tune(
 
     Each is checked against NumPy. Give the file to --hardware, or to hardware=, to use it.
     """
-    from kachel.hardware.writer import merged_with_file, save
+    from kachel.hardware.writer import merged_with_file
 
     if threads is not None:
         kachel.set_num_threads(threads)
@@ -43,6 +43,6 @@ def tune(
     print(job.title, end="\n\n", flush=True)
     job.results()
     tuning = start.tune(*job.args, seconds=seconds, **job.kwargs)
-    save(tuning.hardware, to)
+    tuning.save(to)
     plan = start.on(tuning.hardware).plan(*job.args, **job.kwargs)
     print(plan, tuning, f"To use it, add: --hardware {to}", sep="\n\n")

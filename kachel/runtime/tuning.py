@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from kachel.dsl.compare import Judge
-from kachel.hardware import Hardware, load
+from kachel.hardware import Hardware, writer
 from kachel.hardware.tuned import Tuned
 from kachel.lowering.views.words import duration
 from kachel.runtime.caller import Args, Kwargs
@@ -44,34 +43,12 @@ class Tuning:
     tried: int
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the description as TOML. A file that is there already keeps its other records."""
-        target = Path(path).resolve()
-        text = str(merged_with_file(self.hardware, target))
-        draft = target.with_name(f".{target.name}.{os.getpid()}.toml")
-        try:
-            draft.write_text(f"{text}\n", encoding="utf-8")
-            load(draft)  # It may have grown too long to be read again.
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        """Write the description as TOML. An existing file keeps its comments and other records."""
+        writer.save(self.hardware, path)
 
     def __str__(self) -> str:
         times = f"{duration(self.untuned)} untuned, {duration(self.tuned)} tuned"
         return f"{self.tried} plans tried: {times}, {self.untuned / self.tuned:.2f} times as fast"
-
-
-def merged_with_file(hardware: Hardware, path: Path) -> Hardware:
-    """With the records in a file too. One that holds anything else is refused, not overwritten."""
-    if path.suffix.lower() == ".ini" or not path.parent.is_dir():
-        raise ValueError(f"{path} must be a TOML file in a folder that exists")
-    if not path.exists():
-        return hardware
-    saved = load(path)
-    if replace(saved, tuned=()) != replace(hardware, tuned=()):
-        raise ValueError(
-            f"{path} describes another machine than {hardware.name}: name another file"
-        )
-    return saved.with_records(*hardware.tuned)
 
 
 def tune(op: Op, args: Args, kwargs: Kwargs, seconds: float, *, progress: bool) -> Tuning:
