@@ -24,6 +24,7 @@ from kachel.runtime.caller import Args, Caller, Kwargs, Request
 from kachel.runtime.code import compiles
 from kachel.runtime.compiler import Compiler
 from kachel.runtime.definitions import definition_of
+from kachel.runtime.dynamo import untraced
 from kachel.runtime.entry import shared_entry
 from kachel.runtime.memory import Array
 from kachel.runtime.results import as_tuple, deliver
@@ -38,6 +39,7 @@ Target = str | os.PathLike[str] | Hardware
 STAGES = ("tile", "linalg", "vector", "llvm", "asm")
 
 
+@untraced
 def compile(
     source: str, name: str | None = None, hardware: Target = "host", *, warn: bool = True
 ) -> Op:
@@ -51,6 +53,7 @@ def compile(
     return Op(definition_of(Origin.of_source(source), name), hardware, warn=warn)
 
 
+@untraced
 def load(
     path: str | os.PathLike[str],
     name: str | None = None,
@@ -84,11 +87,13 @@ class Op:
         # A method written in Python would cost as much as a whole small call.
         __call__ = property(attrgetter("_function"))
 
+        @untraced
         def _function(self, /, *args, **kwargs):
             """The first call. It leaves an attribute that hides this method."""
             self._function = _function_of(self._caller, self.hardware)
             return self._function(*args, **kwargs)
 
+    @untraced
     def bind(self, /, **arguments: Any) -> Op:
         """This op with copies of some arguments fixed. Work on them alone is done only once."""
         caller = self._caller
@@ -113,6 +118,7 @@ class Op:
         call, outs = self._caller.checked(args, kwargs)
         return deliver(call.program, _evaluate(call), outs)
 
+    @untraced
     def check(self, /, *args: Any, **kwargs: Any) -> float:
         """Run the op and its reference, and raise an `AssertionError` if they disagree.
 
@@ -122,11 +128,13 @@ class Op:
         call, _ = self._caller.checked(args, kwargs)
         return _check_outputs(call, [np.asarray(x) for x in as_tuple(self(*args, **kwargs))])
 
+    @untraced
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The tiles, buffers and shares of the cores that these arguments get."""
         params = self._request(args, kwargs).params
         return compiles(self._lower(args, kwargs).plan)(params)
 
+    @untraced
     def tune(
         self, /, *args: Any, seconds: float = 20, progress: bool = True, **kwargs: Any
     ) -> Tuning:
@@ -145,6 +153,7 @@ class Op:
         request = self._request(args, kwargs)
         return self._caller.compiler.cycles(request.call.program, request.form, request.params)
 
+    @untraced
     def ir(self, /, *args: Any, stage: str = "linalg", **kwargs: Any) -> str:
         """The code for these arguments at a stage: tile, linalg, vector, llvm or asm."""
         if stage not in STAGES:
@@ -226,7 +235,7 @@ def _function_of(caller: Caller, hardware: Hardware) -> Callable[..., Any]:
         from kachel.runtime.gpu.replay import call_on_gpu
 
         name = caller.definition.name
-        return lambda *args, **kwargs: call_on_gpu(caller, name, args, kwargs, hardware)
+        return untraced(lambda *args, **kwargs: call_on_gpu(caller, name, args, kwargs, hardware))
     entry = shared_entry()
     if entry is None:
         return partial(_call_with_anything, caller, caller)
@@ -234,6 +243,7 @@ def _function_of(caller: Caller, hardware: Hardware) -> Callable[..., Any]:
     return entry.before(partial(_call_with_anything, caller, on_arrays), caller.records)
 
 
+@untraced
 def _call_with_anything(
     caller: Caller, on_arrays: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
