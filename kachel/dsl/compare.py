@@ -1,14 +1,15 @@
 """Judge an op's outputs against its NumPy reference.
 
 Floats must have NaN and infinity in the same places, and each may otherwise be off by a few ulps,
-plus what `rounding.py` shows that honest rounding can do to it. Integers and bools must be equal,
-unless such rounding moves them too, as it does the `argmax` of nearly equal sums.
+plus what `rounding.py` shows that the errors which the language allows can do to it. Integers and
+bools must be equal, unless such errors move them too, as they do the `argmax` of nearly equal sums.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, starmap
 
 import numpy as np
@@ -19,7 +20,7 @@ from kachel.dsl.evaluator.sizes import large_tiles, small_tiles
 from kachel.dsl.expr import Param
 from kachel.dsl.nodes import deep_recursion
 from kachel.dsl.program import Buffer, Call
-from kachel.dsl.rounding import disturb, float_limits
+from kachel.dsl.rounding import MARGIN, disturb, float_limits, has_jumps
 from kachel.dsl.types import Type
 
 Reference = tuple[Mapping[Param, int], Sequence[Array]]
@@ -45,6 +46,7 @@ class Judge:
         large, small = large_tiles(call), small_tiles(call)
         self._program, self._expected = call.program, evaluate(call, large)
         references: list[Reference] = [(large, self._expected)]
+        self._complaint = partial(_complaint, jumps=has_jumps(call.program.body))
         self._runs = _spreads(call, references)
         self._spreads = next(self._runs)
         if small == large:
@@ -72,7 +74,7 @@ class Judge:
         outputs, arrays = self._program.outputs, list(map(np.asarray, got))
         while True:
             each = zip(outputs, arrays, self._expected, self._spreads, strict=True)
-            complaint = next(filter(None, starmap(_complaint, each)), None)
+            complaint = next(filter(None, starmap(self._complaint, each)), None)
             if complaint is None:
                 return
             if next(self._runs, None) is None:
@@ -101,24 +103,27 @@ def _spreads(call: Call, references: Sequence[Reference]) -> Iterator[list[Array
         yield spreads
 
 
-def _complaint(output: Buffer, got: Array, expected: Array, spread: Array) -> str | None:
+def _complaint(
+    output: Buffer, got: Array, expected: Array, spread: Array, *, jumps: bool
+) -> str | None:
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return (
             f"{output.label} is {got.dtype}{list(got.shape)}, "
             f"not {expected.dtype}{list(expected.shape)}"
         )
-    # A few runs can miss an element's worst case, so each is allowed the usual spread as well.
-    usual = float(np.median(spread[spread > 0], overwrite_input=True)) if spread.any() else 0
+    # A few runs can miss an element's jump, so each is then allowed the usual spread as well.
+    moved = spread[spread > 0] if jumps else np.empty(0)
+    usual = float(np.median(moved, overwrite_input=True)) if moved.size else 0
 
     def tolerance(value: Array, spread: Array) -> Array:
-        return np.asarray(_few_ulps(output.type, value) + 2 * spread + usual)
+        return np.asarray(_few_ulps(output.type, value) + MARGIN * spread + usual)
 
     def excess(one: Array, other: Array, spread: Array) -> Array:
         """Over 1 for an element that is wrong, and greater the worse it is."""
         if output.type.is_float:
             return np.asarray(_distance(one, other) / tolerance(other, spread))
         distance = _distance(one, other)
-        is_wrong = (one != other) & ((spread == 0) | (distance > 2 * spread + usual))
+        is_wrong = (one != other) & ((spread == 0) | (distance > MARGIN * spread + usual))
         return np.asarray(is_wrong * (2 + distance))
 
     if all(excess(*piece).max() <= 1 for piece in _pieces(got, expected, spread)):

@@ -1,8 +1,9 @@
 """Disturb a program by as much as honest compiled code may differ from the reference.
 
-Compiled code regroups sums, fuses multiplies and approximates maths functions. How far that moves a
-result depends on the data: a sum that cancels can lose every digit. So each such operation is given
-a pseudo-random error of its worst size, and running the disturbed program shows what comes of them.
+Compiled code regroups sums, fuses multiplies and approximates maths functions, each within a bound
+that the language promises. How far that moves a result depends on the data: a sum that cancels can
+lose every digit. So each such operation is given an error up to its bound, and running the
+disturbed program shows what comes of them.
 """
 
 from __future__ import annotations
@@ -22,7 +23,16 @@ from kachel.dsl.program import Assign, Body, For, Parallel, Reduce
 from kachel.dsl.scalars import APPROXIMATE
 from kachel.dsl.types import Type
 
+MARGIN = 2
+"""A result may be so many times as far from the reference as the disturbed runs are."""
 _FUNCTION_ULPS = 4
+_SUM_ULPS = 1e-4 * 2**23
+"""A sum is within 1e-4 of the sum of its terms' magnitudes in f32, and as many ulps in f64."""
+_TERM_ROUNDINGS = 8
+"""Those in a term's product, which the reference computes in f64."""
+_STEPS = frozenset(["floor", "ceil", "round", "floordiv", "mod"])
+_DIRECTIONS = {0: 1, 1: 1, 2: -1, 3: -1}
+"""With the first seeds all errors go one way, as they do when the data are all alike."""
 _MOST_ITERATIONS = 4096
 
 
@@ -45,7 +55,8 @@ def disturb(body: Body, seed: int) -> Body:
         bits = e.apply("xor", e.apply("bitcast", precise, type=Type.I64), _draw(generator))
         for place in places:
             bits = e.apply("xor", _scramble(bits, generator), e.cast(place, Type.I64))
-        moved = e.apply("add", precise, _times(2.0**-63, _f64(_scramble(bits, generator)), error))
+        share = _DIRECTIONS.get(seed) or _times(2.0**-63, _f64(_scramble(bits, generator)))
+        moved = e.apply("add", precise, _times(share, error))
         is_finite = e.apply("lt", error, _f64(np.inf))
         result = e.cond(is_finite, e.cast(moved, value.type), value)
         blurred.add(result)
@@ -72,21 +83,34 @@ def disturb(body: Body, seed: int) -> Body:
     return transform(body, rule)
 
 
+def has_jumps(body: Body) -> bool:
+    """Whether a small error can move a value a whole step, as in a test or a narrow float."""
+
+    def jumps(node: Node) -> bool:
+        match node:
+            case Apply(op, (first, *_), type) if first.type.is_float:
+                return op in _STEPS or not type.is_float or _is_narrowing(first.type, type)
+            case Assign(_, target, _, value):
+                return _is_narrowing(value.type, target.type)
+        return isinstance(node, Reduce) and node.op.startswith("arg")
+
+    return any(map(jumps, find(body, Node)))
+
+
 def _is_narrowing(before: Type, after: Type) -> bool:
     return before.is_float and after.is_float and after.bytes < before.bytes
 
 
 def _sum_error(total: Reduce) -> Expr:
-    """Roundings add up like a random walk; but if the terms are alike, so are their roundings."""
+    """The promised bound, or half an ulp for each rounding if that is less, over `MARGIN`."""
     magnitudes = [e.apply("abs", factor) for factor in few_factors(total.value)]
     term = reduce(lambda left, right: e.apply("mul", left, right), magnitudes)
     counts = reduce(lambda left, right: e.cond(left, right, e.FALSE), conditions_of(total))
     mass = _f64(total.but(value=term, condition=counts))
-    count, (spacing, least) = _count(total), float_limits(total.type)
-    mass = e.apply("add", mass, _f64(least))
-    walk = _times(0.5, e.apply("add", e.apply("sqrt", count), _f64(2)), mass)
-    drift = _times(1 / 16, count, e.apply("div", _f64(total), mass), _f64(total))
-    return _times(spacing, e.apply("add", walk, drift))
+    spacing, least = float_limits(total.type)
+    roundings = e.apply("add", _count(total), _f64(_TERM_ROUNDINGS))
+    ulps = e.apply("min", _times(0.5, roundings), _f64(_SUM_ULPS))
+    return _times(spacing / MARGIN, ulps, e.apply("add", mass, _f64(least)))
 
 
 def _outer_variables(total: Reduce) -> list[Index]:
@@ -99,15 +123,20 @@ def _outer_variables(total: Reduce) -> list[Index]:
 
 
 def _drift(loop: Parallel) -> Node:
-    """The reference accumulates across iterations in f64. Compiled code rounds at each of them."""
+    """Accumulation across iterations has the bound of a sum, and the reference does it in f64.
+
+    So with f64 itself the reference rounds at each iteration too, which has to be allowed for.
+    """
     shared = {buffer for buffer, _ in loop.accumulated if buffer.type.is_float}
     count = _f64(e.product(e.maximum(index.count, 1) for index in loop.indices))
-    ulps = e.apply("add", e.apply("sqrt", count), _times(1 / 16, count))
 
     def rule(node: Node) -> Node | None:
         match node:
             case Assign(_, target, "add" | "mul" as op, value) if target.buffer in shared:
-                error = _ulps(ulps if op == "add" else 1, value, value.type)
+                ulps = _f64(_SUM_ULPS / MARGIN if op == "add" else 1)
+                if op == "add" and target.type is Type.F64:
+                    ulps = e.apply("add", ulps, _times(0.5 / MARGIN, count))
+                error = _ulps(ulps, value, value.type)
                 return node.but(value=e.apply("add", value, e.cast(error, value.type)))
         return None
 

@@ -21,7 +21,7 @@ op matmul(a: T[M, K], b: T[K, N]) -> (y: T[M, N]):
 
 
 def sum_in_order(terms):
-    """The least accurate honest grouping."""
+    """The least accurate grouping, which keeps the promise only if there are few terms."""
     return np.cumsum(terms, 0)[-1]
 
 
@@ -36,9 +36,52 @@ def sum_in_order(terms):
     ],
     ids=["centred", "sorted", "cancelling", "constant", "denormal"],
 )
-def test_any_grouping_of_a_sum_passes(x):
-    for total in (sum_in_order(x), x.sum()):
-        assert check_outputs(call_of(TOTAL, x), [total]) >= 0
+def test_a_sum_is_held_to_the_promised_bound(x):
+    call, exact = call_of(TOTAL, x), x.sum(dtype=np.float64)
+    assert check_outputs(call, [x.sum()]) >= 0
+    if x.size > 1677:
+        mass = np.abs(x).sum(dtype=np.float64)
+        check_outputs(call, [np.float32(exact - 0.99e-4 * mass)])
+        with pytest.raises(AssertionError):
+            check_outputs(call, [np.float32(exact + 1.02e-4 * mass)])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = sum(x[i] for i in N if x[i] > 0) / N if N > 0 else 0",
+        "y = sum(x[i] * x[i] for i in N) / N / x[0]",
+        "parallel i in N:\n  y += x[i] / N",
+    ],
+)
+def test_a_long_sum_in_one_chain_fails(body):
+    x = np.full(50_000, 0.1, np.float32)
+    call = call_of(f"op f(x: f32[N]) -> (y: f32):\n {body}", x)
+    check_outputs(call, [x[0]])
+    with pytest.raises(AssertionError):
+        check_outputs(call, [sum_in_order(x) / np.float32(x.size)])
+
+
+def test_an_update_is_held_to_its_order_however_it_rounds():
+    x = np.full(200_000, 0.1, np.float32)
+    call = call_of("op f(x: f32[N]) -> (y: f32):\n y += x[i] for i in N", x)
+    assert check_outputs(call, [sum_in_order(x)]) == 0
+    with pytest.raises(AssertionError):
+        check_outputs(call, [x.sum()])
+
+
+def test_short_sums_may_all_round_the_same_way():
+    source = "op f(x: f32[M, N]) -> (y: f64):\n y += f64(sum(x[i, j] for j in N)) for i in M"
+    x = np.full((400, 1000), 5.9e-8, np.float32)
+    x[:, 0] = 1
+    assert check_outputs(call_of(source, x), [np.float64(400)]) > 5e-5
+
+
+def test_a_small_sum_is_not_hidden_by_large_ones():
+    source = "op f(x: f32[M, N]) -> (y: f32[M]):\n y[i] = sum(x[i, j] for j in N)"
+    x = np.ones((5, 3000), np.float32) * np.float32([1e6, 1e6, 1, 1e6, 1e6])[:, None]
+    with pytest.raises(AssertionError, match=r"y\[2\] is 3001"):
+        check_outputs(call_of(source, x), [x.sum(1) + 1])
 
 
 @pytest.mark.parametrize("x", [normal(3000), 1 + np.abs(normal(1000))], ids=["mixed", "positive"])
