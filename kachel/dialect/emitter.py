@@ -197,7 +197,7 @@ class Emitter:
         if not self.nested and first in determined(statement.target.subscripts, statement.axes):
             self.out.append(Parallel((index,), tuple(body)))
         else:
-            self.out.append(For(index, tuple(body)))
+            self.out.append(For(index, tuple(body), is_reduction=serial is Kind.REDUCTION))
 
     def guarded(self, test: Expr, action: Callable[[], None]) -> None:
         with self.scope() as body:

@@ -6,7 +6,7 @@ wherever they are evaluated. Arrays of `u8` and of `bool` are arrays of `i8`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, TypeVar
@@ -212,17 +212,29 @@ def pointwise(axes: Iterable[Index], store: Store, line: int = 0) -> Statement:
     return Generic(axes, (Kind.PARALLEL,) * len(axes), (store,), line) if axes else store
 
 
-def loops(axes: Iterable[Index], body: Body) -> Body:
+def loops(axes: Iterable[Index], body: Body, reductions: Container[Index] = ()) -> Body:
     for axis in reversed(tuple(axes)):
-        body = (For(axis, body),)
+        body = (For(axis, body, is_reduction=axis in reductions),)
     return body
+
+
+def reduction_indices(statement: Statement) -> tuple[Index, ...]:
+    """The variables of a generic or a `parallel` along which updates may be regrouped."""
+    if isinstance(statement, Generic):
+        return statement.axes_of(Kind.REDUCTION)
+    return statement.indices if isinstance(statement, Parallel) and statement.accumulated else ()
+
+
+def in_sequence(statement: Statement, body: Body) -> Body:
+    """The loops of a generic or a `parallel` as plain loops, around `body`."""
+    return loops(indices_of(statement), body, reduction_indices(statement))
 
 
 def as_loops(body: Body) -> Iterator[Statement]:
     """With each generic and each `parallel` as plain loops."""
     for statement in body:
         if isinstance(statement, Generic | Parallel):
-            yield from loops(indices_of(statement), tuple(as_loops(statement.body)))
+            yield from in_sequence(statement, tuple(as_loops(statement.body)))
         else:
             yield map_bodies(statement, as_loops)
 

@@ -235,7 +235,7 @@ class _Reader:
         self.values.update(zip(blocks[-1].arguments, indices, strict=True))
         body, _ = self.block(blocks[-1])
         if op.name != "scf.parallel":
-            return For(indices[0], body, running)
+            return For(indices[0], body, running, "kachel.reduction" in op.attributes)
         pairs = _optional(op.attributes, "kachel.accumulated", ())
         accumulated = tuple((self.buffers[name.value], how.value) for name, how in pairs)
         return Parallel(indices, body, accumulated, op.attributes["kachel.line"].value)

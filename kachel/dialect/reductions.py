@@ -28,6 +28,11 @@ from kachel.dsl.nodes import Node, find, substitute
 from kachel.dsl.program import Assign, Block, Buffer, Declare, Read, Reduce, Role, nonzero_entries
 from kachel.dsl.types import Type
 
+MAX_CHAIN = 1280
+"""The most float additions in a row into one accumulator of a sum.
+
+The promised 1e-4 is 1,677 roundings of `f32`. The rest are for merging lanes and cores.
+"""
 _LABELS = {"add": "sum", "mul": "prod", "and": "all", "or": "any"}
 _MOST_WRITTEN_OUT = 4
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import reduce
 
 from kachel.dialect.access import determined, hull
 from kachel.dialect.elements import subscript_bounds
-from kachel.dialect.reductions import accumulator_type
+from kachel.dialect.reductions import MAX_CHAIN, accumulator_type
 from kachel.dsl.bounds import span_of
 from kachel.dsl.errors import Where
 from kachel.dsl.expr import TRUE, Apply, Const, Expr, Index, apply, cast, const, maximum, minimum
@@ -23,6 +24,9 @@ from kachel.dsl.program import (
     Statement,
 )
 from kachel.dsl.types import Type
+
+_MAX_MEAN_UPDATES = 64
+"""With fewer for each element, a scatter's time goes on its target, which f64 would double."""
 
 
 def round_once(
@@ -102,13 +106,36 @@ def needs_widening(statement: Statement) -> tuple[Buffer, Type] | None:
         case Assign() if _needs_wide_target(statement):
             return statement.target.buffer, accumulator_type(statement.value.type)
         case Parallel():
-            for buffer, _ in statement.accumulated:
+            for buffer, op in statement.accumulated:
                 updates = [a for a in find(statement, Assign) if a.target.buffer is buffer]
                 types = [buffer.type, *(update.value.type for update in updates)]
+                if op == "add" and buffer.type.is_float and _is_long_scatter(statement, updates):
+                    types.append(Type.F64)
                 type = accumulator_type(max(types, key=lambda type: type.bytes))
                 if any(other is not type for other in types):
                     return buffer, type
     return None
+
+
+def _is_long_scatter(loop: Parallel, updates: list[Assign]) -> bool:
+    """Whether iterations pick the elements that they add to, and pick each very often.
+
+    Such sums cannot be cut into blocks, so they need a wider type to stay accurate.
+    """
+    moving = {*loop.indices, *(declare.buffer for declare in find(loop, Declare))}
+    variables = {*loop.indices, *(inner.index for inner in find(loop, For))}
+    if not any(update.axes for update in updates):  # One generic, whose lanes cannot hold them.
+        moving.update(variables)
+    variables.update(index for inner in find(loop, Parallel) for index in inner.indices)
+    for update in updates:
+        subscripts = update.target.subscripts
+        repeating = variables.union(update.axes).difference(determined(subscripts, update.axes))
+        count = math.prod(span_of(index.count)[1] for index in repeating)
+        pairs = zip(subscripts, update.target.buffer.shape, strict=True)
+        picked = [span_of(extent)[1] for at, extent in pairs if not at.names.isdisjoint(moving)]
+        if picked and count > max(MAX_CHAIN, _MAX_MEAN_UPDATES * math.prod(picked)):
+            return True
+    return False
 
 
 def _redirected(statement: Statement, buffer: Buffer, wide: Buffer) -> Statement:

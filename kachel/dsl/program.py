@@ -230,6 +230,8 @@ class For(Statement):
     index: Index
     body: Body
     running: Buffer | None = None
+    is_reduction: bool = False
+    """Whether the updates that its iterations make to one element may be regrouped."""
 
 
 class Parallel(Statement):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from itertools import pairwise
 
@@ -16,10 +17,13 @@ from kachel.dialect.kernel import (
     join,
     loops,
     redirect,
+    reduction_indices,
 )
+from kachel.dialect.reductions import MAX_CHAIN
+from kachel.dsl.bounds import span_of
 from kachel.dsl.expr import Expr, Index, index, maximum, minimum
 from kachel.dsl.nodes import Node, names_in, rewrite
-from kachel.dsl.program import Body, Buffer, If, Parallel
+from kachel.dsl.program import Body, Buffer, For, If, Parallel
 from kachel.hardware import Hardware
 from kachel.lowering.cost.band import Band, band_of
 from kachel.lowering.cost.cache_tile import Tiling
@@ -27,11 +31,17 @@ from kachel.lowering.cost.loop_order import has_panels
 from kachel.lowering.cost.operands import Operand
 from kachel.lowering.cost.strands import has_strands
 from kachel.lowering.cost.supply import Packing
+from kachel.lowering.long_sums import blocked, from_zero
 from kachel.lowering.packing import pack
 from kachel.lowering.prefetch import Prefetcher
 from kachel.lowering.prefetch_gathers import for_each_step, for_each_tile, in_loops
 from kachel.lowering.ranges import Range, covered, restricted
 from kachel.lowering.simplify import runs_once, simplified
+
+_MIN_RESTARTED_TERMS = 32
+"""From this length, a block's sum starts at zero and is then added to those before it."""
+_MAX_RESTARTED_BLOCKS = 128
+"""So many such additions in a row fit in the roundings that `MAX_CHAIN` leaves spare."""
 
 
 class Nest:
@@ -44,12 +54,18 @@ class Nest:
             for each register tile: the main part, with the others unless it is split off
         what comes after it
 
-    `plan` schedules statements that are added inside a task.
+    `plan` schedules statements that are added inside a task, and `fresh` gives suffixes for names.
     """
 
-    def __init__(self, tiling: Tiling, hardware: Hardware, plan: Callable[[Body], Body]) -> None:
+    def __init__(
+        self,
+        tiling: Tiling,
+        hardware: Hardware,
+        plan: Callable[[Body], Body],
+        fresh: Callable[[], str],
+    ) -> None:
         self.tiling, self.work, self.registers = tiling, tiling.work, tiling.registers
-        self.hardware, self.plan = hardware, plan
+        self.hardware, self.plan, self.fresh = hardware, plan, fresh
         self.band = band_of(self.work.main.generic)
         cut = filter(self.is_cut, tiling.parallel + tiling.serial)
         self.tiles = {a: Index(f"{a.name}.tile", a.stop, index(tiling.sizes[a])) for a in cut}
@@ -86,15 +102,34 @@ class Nest:
         packed = {**ahead, **{operand: element for operand, (element, _) in own.items()}}
         copies = tuple(statement for _, statements in own.values() for statement in statements)
         allocs, (before, main, after) = self.shrink(self.segments(packed), private)
-        blocks = [self.tiles[axis] for axis in self.tiling.serial if axis in self.tiles]
         body = (
             *allocs,
             *self.plan(self.on_task(before)),
-            *loops(blocks, (*self.plan(copies), *self.register_tiles(main))),
+            *self.in_blocks(self.plan(copies), main),
             *self.plan(self.on_task(after)),
         )
         tasks = tuple(self.tiles[axis] for axis in self.tiling.parallel if axis in self.tiles)
         return (Parallel(tasks, body),) if self.tiling.threaded and tasks else loops(tasks, body)
+
+    def in_blocks(self, copies: Body, main: Group) -> Body:
+        """The loop over the blocks of the serial axis that is cut, if there is one.
+
+        A long sum must not become one chain of additions that runs through all its blocks.
+        """
+        serial, vector = self.tiling.serial, self.registers.vector
+        blocks = [self.tiles[axis] for axis in serial if axis in self.tiles]
+        if not (blocks and reduction_indices(main[0])):
+            return loops(blocks, (*copies, *self.register_tiles(main)))
+        (block,), (member,) = blocks, main
+        allocs: Body = ()
+        terms = math.prod(span_of(self.ranges[axis].length)[1] for axis in serial)
+        chain = -(-terms // (self.registers.step(vector) if vector in serial else 1))
+        is_long = chain * span_of(block.count)[1] > MAX_CHAIN
+        can_restart = chain >= _MIN_RESTARTED_TERMS and vector not in serial
+        if is_long and can_restart and (restarted := from_zero(member, self.fresh())):
+            (allocs, main), chain = restarted, MAX_CHAIN // _MAX_RESTARTED_BLOCKS
+        loop = For(block, (*copies, *allocs, *self.register_tiles(main)))
+        return blocked(loop, self.fresh(), chain=chain)
 
     def segments(self, packed: Mapping[Operand, Load]) -> list[Group]:
         """The members before, in and after the register tiles. They read the packed copies.

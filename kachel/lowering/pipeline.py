@@ -36,6 +36,7 @@ from kachel.lowering.gpu.placement import place_on_gpu
 from kachel.lowering.gpu.scalar_loops import thread_scalar_loops
 from kachel.lowering.gpu.sorting import sort_updates
 from kachel.lowering.gpu.tiler import Mapped, tile_for_gpu
+from kachel.lowering.long_sums import block_long_sums, block_outer_sums
 from kachel.lowering.merge import merge_interleaved
 from kachel.lowering.once import constant_buffers, run_once
 from kachel.lowering.origins import with_origins
@@ -120,6 +121,8 @@ class Lowering:
         yield "tile", self._tile
         # After tiling, which adds the packing of bound operands.
         yield "run-once", run_once
+        # After every choice, none of which it should affect.
+        yield "block-long-sums", block_long_sums
         yield "place-buffers", lambda kernel: place_buffers(kernel, hardware)
 
     def _for_scratchpads(self) -> Passes:
@@ -142,9 +145,12 @@ class Lowering:
         yield "share-accumulators", lambda kernel: share_accumulators(kernel, hardware)
         yield "simplify-and-fuse", lambda kernel: fuse(simplify(kernel))
         yield "sort-updates", lambda kernel: sort_updates(kernel, gpu)
+        # Before launches are cut, as a flush between two launches must be one too.
+        yield "block-outer-sums", block_outer_sums
         yield "cut-into-launches", lambda kernel: cut_into_launches(kernel, Model(gpu, hardware))
         yield "tile", lambda kernel: tile_for_gpu(kernel, gpu, hardware, self._mapped)
         yield "merge-launches", lambda kernel: merge_launches(kernel, gpu, hardware.cores)
+        yield "block-long-sums", block_long_sums
         # Last, as tiling adds buffers of its own.
         yield (
             "place-buffers",
@@ -155,6 +161,7 @@ class Lowering:
         """What it takes to run a plan for scratchpads here. The plan is complete without it."""
         if self.hardware.scratchpads:
             yield "stand-in", lambda kernel: stand_in(kernel, self.hardware)
+            yield "block-long-sums", block_long_sums
             yield "place-buffers", lambda kernel: place_buffers(kernel, self.hardware)
 
     @cached_property

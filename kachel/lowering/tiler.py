@@ -14,8 +14,8 @@ from kachel.dialect.kernel import (
     Kernel,
     Load,
     groups,
+    in_sequence,
     indices_of,
-    loops,
     map_bodies,
     written,
 )
@@ -117,7 +117,7 @@ class _Tiler:
             )
             return (result,)
         self.result.cycles = before + total
-        return loops(indices, result.body) if isinstance(result, Parallel) else (result,)
+        return in_sequence(result, result.body) if isinstance(result, Parallel) else (result,)
 
     def group(self, members: Group, private: frozenset[Buffer], place: _Place) -> Body:
         work = describe(collapse(members, private), private, {})
@@ -141,7 +141,8 @@ class _Tiler:
             ahead[operand], copies = pack(name, operand, tiling, whole, place.loops_of(operand))
             self.ahead += copies
         plan = partial(self.added, place=replace(place, cores=1))
-        return Nest(tiling, self.hardware, plan).build(names, ahead, private)
+        nest = Nest(tiling, self.hardware, plan, lambda: f"t{next(self.numbers)}")
+        return nest.build(names, ahead, private)
 
     def share(self, operand: Operand, place: _Place) -> float:
         """How much of packing an operand before all loops falls on one run of its group."""

@@ -89,6 +89,7 @@ def _loop(loop: For | Parallel, values: Values) -> str:
             facts += f", kachel.accumulated = [{shared}]"
         head = f"scf.parallel ({names}) = ({starts}) to ({stops}) step ({steps})"
         return region(head, lines, f" {{{facts}}}")
+    facts += ", kachel.reduction" * loop.is_reduction
     if not loop.running:
         return region(f"scf.for {names} = {starts} to {stops} step {steps}", lines, f" {{{facts}}}")
     counter, after = values.names.new(), values.names.new()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -19,6 +20,7 @@ from kachel.dsl.types import Type
 _MOST_LANES = 2**18
 _FEWEST_EINSUM_TERMS = 2**12
 _MOST_FACTORS = 8
+_MAX_F64_CHAIN = 1024
 
 
 def reduce(scope: Scope, node: Reduce) -> Array:
@@ -74,20 +76,63 @@ def _terms(
 def _combine(scope: Scope, node: Reduce, factors: Sequence[Expr]) -> Array:
     dtype = (Type.F64 if node.type.is_float else node.type).dtype
     identity = np.array(e.identity_of(node.op, node.type).value, dtype)
-    combine, total = COMBINE[node.op], identity
+    total = _Pairwise(COMBINE[node.op], identity)
     for chunk, values, masks in _terms(scope, node, factors):
         terms = functools.reduce(np.multiply, values[1:], values[0].astype(dtype, copy=False))
         for mask in masks:
             terms = np.where(mask, terms, identity)
-        inner = tuple(range(len(scope.shape), len(chunk.shape)))
-        total = combine(total, combine.reduce(np.broadcast_to(terms, chunk.shape), inner, dtype))
-    return np.asarray(total)
+        terms = np.broadcast_to(terms, chunk.shape)
+        if _needs_blocks(node, chunk.shape[len(scope.shape) :]):
+            # NumPy sums pairwise only along a contiguous last axis.
+            terms = np.ascontiguousarray(terms).reshape(*scope.shape, -1)
+        total.add(total.combine.reduce(terms, tuple(range(len(scope.shape), terms.ndim)), dtype))
+    return total.result()
+
+
+class _Pairwise:
+    """Pairwise summation of parts that arrive one by one, so each is rounded log n times."""
+
+    def __init__(self, combine: np.ufunc, identity: Array) -> None:
+        self.combine, self._stack, self._count = combine, [identity], 0
+
+    def add(self, part: Array) -> None:
+        self._count += 1
+        for _ in range((self._count & -self._count).bit_length() - 1):  # As a binary carry does.
+            part = self.combine(self._stack.pop(), part)
+        self._stack.append(part)
+
+    def result(self) -> Array:
+        return np.asarray(functools.reduce(self.combine, self._stack))
+
+
+def _needs_blocks(node: Reduce, inner: Sequence[int]) -> bool:
+    """A sum is computed in f64, which leaves an f64 one no precision to spare for a long chain."""
+    return node.op == "add" and node.type is Type.F64 and math.prod(inner) > _MAX_F64_CHAIN
+
+
+def _blocks(operands: list[Array], inner: Sequence[int]) -> Iterator[list[Array]]:
+    """The operands cut along their last axes, of the sizes `inner`, into boxes of few terms."""
+    cuts: list[list[slice]] = []
+    room = _MAX_F64_CHAIN
+    for size in reversed(inner):
+        cuts.insert(0, [slice(start, start + room) for start in range(0, size, room)])
+        room = max(1, room // size)
+    for box in itertools.product(*cuts):
+        yield [_cut(operand, box) for operand in operands]
+
+
+def _cut(operand: Array, box: Sequence[slice]) -> Array:
+    if not operand.ndim:
+        return operand
+    cuts = [slice(None)] * (operand.ndim - len(box)) + list(box)
+    pairs = zip(cuts, operand.shape, strict=True)
+    return operand[tuple(cut if size > 1 else slice(None) for cut, size in pairs)]
 
 
 def _sum_products(scope: Scope, node: Reduce, factors: Sequence[Expr]) -> Array | None:
     """None if a factor is not finite: multiplying by masks, and factoring, would then be wrong."""
     dtype = np.float64 if node.type.is_float else np.int64
-    total: Array = np.zeros((), dtype)
+    total = _Pairwise(np.add, np.zeros((), dtype))
     for chunk, values, masks in _terms(scope, node, factors, apart=True):
         inner = chunk.shape[len(scope.shape) :]
         operands = [value.astype(np.float64) for value in (*values, *masks)]
@@ -96,14 +141,15 @@ def _sum_products(scope: Scope, node: Reduce, factors: Sequence[Expr]) -> Array 
             return None
         if not node.type.is_float and bound >= 2**53:
             operands = [value.astype(np.int64) for value in (*values, *masks)]
-        repeats = math.prod(
-            size
-            for axis, size in enumerate(inner, len(scope.shape))
-            if all(operand.ndim == 0 or operand.shape[axis] == 1 for operand in operands)
-        )
-        part = contract(operands, scope.shape + (1,) * len(inner))
-        total = total + scope.align(part).astype(dtype, copy=False) * repeats
-    return np.asarray(total)
+        sizes = [
+            max(operand.shape[axis] if operand.ndim else 1 for operand in operands)
+            for axis in range(len(scope.shape), len(chunk.shape))
+        ]
+        repeats = math.prod(inner) // math.prod(sizes)
+        for block in _blocks(operands, sizes) if _needs_blocks(node, sizes) else [operands]:
+            part = contract(block, scope.shape + (1,) * len(inner))
+            total.add(scope.align(part).astype(dtype, copy=False) * repeats)
+    return total.result()
 
 
 def _find_best(scope: Scope, node: Reduce) -> Array:

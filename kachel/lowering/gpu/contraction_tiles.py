@@ -17,6 +17,7 @@ from kachel.dialect.kernel import (
     join,
     loops,
     redirect,
+    reduction_indices,
     update_of,
 )
 from kachel.dsl.expr import (
@@ -126,7 +127,9 @@ class Tiles:
 
         def guarded(members: Group) -> Body:
             moves = {old: lambda _, new=new: new for old, new in own.items()}
-            bodies = [redirect(loops(m.serial, m.body), moves) for m in members]
+            bodies = [
+                redirect(loops(m.serial, m.body, reduction_indices(m)), moves) for m in members
+            ]
             bodies = [
                 b if _is_fill(b) else in_bounds(inside, axes[1:], substitute(b, values))
                 for b in bodies
@@ -153,7 +156,8 @@ class Tiles:
         adding = whole_part if is_full is TRUE else (If(is_full, whole_part, update(part.length)),)
         # With no test around it, the last fetch is wasted, but `ptxas` can spread each among sums.
         ahead = () if runs_once(part) else fetch(part + part.step)
-        loop = For(part, (*(side.put() for side in sides), *ahead, *adding))
+        steps = (*(side.put() for side in sides), *ahead, *adding)
+        loop = For(part, steps, is_reduction=Kind.ORDERED not in whole.main.kinds)
         buffers = [element.buffer for element in (*own.values(), sums)]
         buffers += [buffer for side in sides for buffer in (side.packed, side.fetched.buffer)]
         start = when(apply("lt", ZERO, terms), fetch(ZERO))

@@ -19,6 +19,7 @@ from kachel.dialect.kernel import (
     Store,
     as_loops,
     groups,
+    in_sequence,
     loops,
     map_bodies,
     redirect,
@@ -98,8 +99,8 @@ class _Tiler:
                 case tuple():
                     for member in item:
                         yield from self.reduced(member, self.lanes(member, 1))
-                case Parallel(indices, inner) if not is_outside:
-                    yield from loops(indices, tuple(self.block(inner)))
+                case Parallel() if not is_outside:
+                    yield from in_sequence(item, tuple(self.block(item.body)))
                 case _ if item not in shrunk:
                     stays_outside = is_outside and not isinstance(item, Parallel)
                     yield map_bodies(item, partial(self.block, is_outside=stays_outside))
@@ -214,6 +215,6 @@ class _Tiler:
         return (
             *(Alloc(part.buffer) for part in parts.values()),
             Generic(axes, kinds, tuple(fills), line),
-            Generic((*axes, step), (*kinds, Kind.ORDERED), body, line, joined=True),
+            Generic((*axes, step), (*kinds, Kind.REDUCTION), body, line, joined=True),
             *self.reduced(merge, self.lanes(merge, trips(rows))),
         )

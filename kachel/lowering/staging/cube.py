@@ -155,8 +155,8 @@ def _in_blocks(product: Contraction, site: Site) -> Body:
             near = site.over(_label(value), value.type, own, what)
             transfers.append(Transfer(near.buffer, copy(near, value, axes, generic.line)))
             factors.append(near)
-    body = inner.around(within(transfers, [step.update(step.target, *factors)]))
-    return outer.around(within([*first, *second], body))
+    body = inner.around_terms(generic, within(transfers, [step.update(step.target, *factors)]))
+    return outer.around_terms(generic, within([*first, *second], body))
 
 
 def _restricted(product: Contraction, cuts: Cuts) -> Contraction:

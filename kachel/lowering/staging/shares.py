@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from kachel.dialect.kernel import Alloc, Generic, Kernel, TileSize, loops, map_bodies, written
+from kachel.dialect.kernel import (
+    Alloc,
+    Generic,
+    Kernel,
+    TileSize,
+    in_sequence,
+    loops,
+    map_bodies,
+    written,
+)
 from kachel.dsl.expr import ONE, Expr, Index, Param, ceil_div, index, maximum, product
 from kachel.dsl.nodes import Node, find, rewrite, substitute
 from kachel.dsl.program import Body, Buffer, Parallel, Statement
@@ -99,7 +108,7 @@ def _writes_outer_scratchpad(loop: Parallel, hardware: Hardware) -> bool:
 def _in_turn(body: Body) -> Iterator[Statement]:
     for statement in body:
         if isinstance(statement, Parallel):
-            yield from loops(statement.indices, tuple(_in_turn(statement.body)))
+            yield from in_sequence(statement, tuple(_in_turn(statement.body)))
         else:
             yield statement if isinstance(statement, Generic) else map_bodies(statement, _in_turn)
 

@@ -8,7 +8,18 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeVar
 
-from kachel.dialect.kernel import Alloc, Check, Kernel, Load, Store, TileSize, loops, pointwise
+from kachel.dialect.kernel import (
+    Alloc,
+    Check,
+    Generic,
+    Kernel,
+    Load,
+    Store,
+    TileSize,
+    loops,
+    pointwise,
+    reduction_indices,
+)
 from kachel.dsl.expr import ONE, ZERO, Expr, Index, Param, all_of, apply, maximum
 from kachel.dsl.limits import SIZE
 from kachel.dsl.nodes import Node, find, rewrite
@@ -110,6 +121,11 @@ class Cuts:
         if spread and indices:
             return (Parallel(indices, tuple(body), line=line),)
         return loops(indices, tuple(body))
+
+    def around_terms(self, generic: Generic, body: Iterable[Statement]) -> Body:
+        """Like `around`, where the tiles are of the serial axes of `generic`."""
+        indices = tuple(self.tiles.values())
+        return loops(indices, tuple(body), indices if reduction_indices(generic) else ())
 
 
 @dataclass(frozen=True)

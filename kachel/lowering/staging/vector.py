@@ -64,7 +64,7 @@ def on_vector_core(group: Members, private: frozenset[Buffer], site: Site, *, sp
     for member, cuts in zip(moved(tuple(members), stager.moves), inner, strict=True):
         own = [t for t in transfers if not names_in(t.before).isdisjoint(cuts.tiles.values())]
         transfers = [transfer for transfer in transfers if transfer not in own]
-        body += cuts.around(within(own, [member]))
+        body += cuts.around_terms(member, within(own, [member]))
     return outer.around(within(transfers, body), spread=spread, line=group[-1].line)
 
 

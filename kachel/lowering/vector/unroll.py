@@ -25,12 +25,14 @@ from kachel.dialect.kernel import (
     indices_of,
     map_bodies,
     redirect,
+    reduction_indices,
     update_of,
     walk,
 )
 from kachel.dsl.expr import ONE, TRUE, Const, Expr, Index, apply, identity_of, index, known, minimum
-from kachel.dsl.nodes import find, substitute
+from kachel.dsl.nodes import Node, find, substitute
 from kachel.dsl.program import Body, Buffer, For, If, Statement
+from kachel.lowering.long_sums import Accumulator, blocked, invariant_checks, is_float_sum
 from kachel.lowering.vector.interior import with_interior
 from kachel.lowering.vector.lanes import Across, Lanes, Origin
 from kachel.lowering.vector.tails import cover, head_of, when
@@ -172,8 +174,34 @@ class _Unroller:
             vectors = self.steps[self.vector] // self.lanes
             yield from self.horizontal(body, serial, list(kept.values()), points, vectors)
         else:
-            yield from self.nest(serial, points, partial(self.jam, body))
+            nest = tuple(self.nest(serial, points, partial(self.jam, body)))
+            if reduction_indices(generic):
+                nest = self.in_blocks(nest, [p.values[s] for p in points for s in kept.values()])
+            yield from nest
         yield from self.jam(stores, points)
+
+    def in_blocks(self, body: Body, scalars: list[Buffer]) -> Body:
+        """The loops of a reduction, with the long float sums among its `scalars` blocked."""
+        updated = {store.buffer for store in find(body, Store) if is_float_sum(store)}
+        sums = [scalar for scalar in scalars if scalar in updated]
+
+        def in_all_lanes(body: Body) -> Body:
+            return (Lanes(self.lane, self.lane.stop, body),) if self.vector else body
+
+        def block(body: Body) -> Iterator[Statement]:
+            for statement in body:
+                if isinstance(statement, For):
+                    name = self.fresh("block")
+                    own = [
+                        Accumulator(Load(s), Load(s.but(name=f"{s.name}.{name}")), in_all_lanes)
+                        for s in sums
+                        if s in statement.names
+                    ]
+                    yield from blocked(statement, name, own, inside=block)
+                else:
+                    yield map_bodies(statement, block)
+
+        return tuple(block(body)) if sums else body
 
     def horizontal(
         self,
@@ -200,7 +228,8 @@ class _Unroller:
                 guarded = when(apply("lt", self.lane, point.count or ONE), body)
                 yield from self.jam(guarded, [_Point({**point.values, **own}, self.lane.stop)])
 
-        yield from self.nest(serial, points, step)
+        every_part = [part for total in totals for part in parts[total]]
+        yield from self.in_blocks(tuple(self.nest(serial, points, step)), every_part)
         for total, op in totals.items():
             each: list[Expr] = list(map(Load, parts[total]))
             lanes = reduce(partial(apply, op), each)
@@ -264,7 +293,7 @@ def _stationary(body: Body, serial: Sequence[Index]) -> list[Load]:
     """The elements that are written, and can be read before the loops and written after them."""
     if not serial:
         return []
-    moving = {*serial, *(alloc.buffer for alloc in find(body, Alloc))}
+    moving: set[Node] = {*serial, *(alloc.buffer for alloc in find(body, Alloc))}
     moving.update(index for statement, _ in walk(body) for index in indices_of(statement))
     elements = accesses(body)
     checked = {
@@ -272,7 +301,7 @@ def _stationary(body: Body, serial: Sequence[Index]) -> list[Load]:
         for store, around in walk(body)
         if isinstance(store, Store)
         and store.indices
-        and find([*store.indices, *(s.test for s in around if isinstance(s, If))], Check)
+        and (find(store.indices, Check) or invariant_checks(around, moving))
     }
     return [
         target
