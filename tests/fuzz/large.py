@@ -13,7 +13,7 @@ from kachel.dialect.kernel import Prefetch
 from kachel.dsl.nodes import find
 from kachel.dsl.program import Parallel
 from kachel.dsl.types import Type
-from kachel.runtime.compiler import compiling, lower
+from kachel.runtime.compiler import lower
 
 SIZES = [4, 4, 16, 64, 100, 256, 1400, 4096, 30_000, 100_000, 3_000_001]
 LONGEST = 2**31 + 5
@@ -59,18 +59,17 @@ class AtLargeSizes:
         """Plans, and lowers to the LLVM dialect. Gives the names of the optimisations applied."""
         request = self.trial.op._request((), self.arguments())
         form = request.form._replace(bound=frozenset(self.trial.bound))
-        with compiling():
-            lowering = lower(request.call.program, form, machine)
-            try:
-                plan = lowering.plan(request.params)
-                if not only_plan:
-                    lowering.module()
-            except kachel.CompileError as error:
-                if (machine.scratchpads or machine.gpu) and REFUSALS.search(str(error)):
-                    return ["refused as too large"]
-                raise
-            self.check_workspace(plan, machine)
-            return list(_optimisations(lowering._planning, plan))
+        lowering = lower(request.call.program, form, machine)
+        try:
+            plan = lowering.plan(request.params)
+            if not only_plan:
+                lowering.module()
+        except kachel.CompileError as error:
+            if (machine.scratchpads or machine.gpu) and REFUSALS.search(str(error)):
+                return ["refused as too large"]
+            raise
+        self.check_workspace(plan, machine)
+        return list(_optimisations(lowering._planning, plan))
 
     def check_workspace(self, plan, machine):
         declared = sum(self.elements(array) * Type(array.type).bytes for array in self.declared)
