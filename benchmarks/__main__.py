@@ -11,6 +11,7 @@ from kachel import hardware
 
 FAMILIES = (
     *("linear", "conv", "conv-direct", "conv-plain", "conv-bf16", "conv-nets"),
+    *("conv-relu", "conv-bev"),
     *("deform", "deform-grad", "scatter", "targets"),
     *("sparse", "sparse-sdk", "sparse-large"),
     *("gallery", "torch", "calls"),

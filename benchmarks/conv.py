@@ -11,12 +11,33 @@ from typing import Any
 import numpy as np
 
 from benchmarks.case import KACHEL, Case, Contender, Family, Setup, Work, random_array
-from benchmarks.layers import CORE, NETWORKS, Layer
+from benchmarks.layers import BIRDS_EYE, CORE, NETWORKS, Layer
 from benchmarks.peers import ONNX_RUNTIME, PYTORCH, Node, onnx_runtime, pytorch, tensor
 from kachel import ops
 from kachel.dsl.types import Type
 from kachel.runtime import empty
 from kachel.runtime.memory import Array
+
+_OCCUPIED = 0.04
+"""The share of a bird's-eye map's pixels that are not zero."""
+_CLUSTER_PIXELS = 40
+
+
+def _relu(x: Array) -> None:
+    np.maximum(x, 0, out=x)
+
+
+def _birds_eye(x: Array) -> None:
+    """Keep activations in small clusters of pixels, as a lidar sees objects. The rest is zero."""
+    rng, spatial = np.random.default_rng(3), x.shape[2:]
+    clusters = round(_OCCUPIED * math.prod(spatial) / _CLUSTER_PIXELS)
+    for image in x:
+        centres = rng.uniform(0, spatial, (clusters, 1, len(spatial)))
+        points = rng.normal(centres, 3, (clusters, _CLUSTER_PIXELS, len(spatial)))
+        is_occupied = np.zeros(spatial, bool)
+        is_occupied[*(points.astype(int) % spatial).T] = True
+        image[:, ~is_occupied] = 0
+    _relu(x)
 
 
 @dataclass(frozen=True)
@@ -26,6 +47,8 @@ class _Mode:
     algorithm: str = "auto"
     prepared: bool = True
     channels_last: bool = False
+    edit_input: Callable[[Array], None] | None = None
+    """Changes the normally distributed input in place."""
 
 
 def _options(layer: Layer) -> dict[str, Any]:
@@ -33,8 +56,12 @@ def _options(layer: Layer) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=1)  # The two layouts of a layer follow each other.
-def _data(layer: Layer, type: Type) -> tuple[Array, Array, Array, Array]:
+def _data(
+    layer: Layer, type: Type, edit_input: Callable[[Array], None] | None
+) -> tuple[Array, Array, Array, Array]:
     x = random_array(0, *layer.x, type=type)
+    if edit_input:
+        edit_input(x)
     weight = random_array(1, *layer.weight, type=type, terms=math.prod(layer.weight[1:]))
     bias = random_array(2, layer.outputs, type=type)
     return x, weight, bias, ops.reference.conv(x, weight, bias, **_options(layer))
@@ -91,7 +118,7 @@ def _saving(layer: Layer, mode: _Mode) -> int:
 
 
 def _setup(layer: Layer, mode: _Mode) -> Setup:
-    x, weight, bias, expected = _data(layer, mode.type)
+    x, weight, bias, expected = _data(layer, mode.type, mode.edit_input)
     if mode.channels_last:
         moved, expected = np.moveaxis(x, 1, -1), np.moveaxis(expected, 1, -1)
         x = empty(moved.shape, moved.dtype)
@@ -130,4 +157,14 @@ FAMILIES = {
     ),
     "conv-bf16": _family("prepare_conv in bf16.", CORE, _Mode((PYTORCH,), Type.BF16)),
     "conv-nets": _family("prepare_conv in f32, on layers of networks.", NETWORKS, _Mode()),
+    "conv-relu": _family(
+        "prepare_conv in f32, on the output of a ReLU.",
+        [layer for layer in CORE if layer.kernel == 3 and layer.groups == 1],
+        _Mode(edit_input=_relu),
+    ),
+    "conv-bev": _family(
+        "prepare_conv in f32, on mostly empty bird's-eye maps.",
+        BIRDS_EYE,
+        _Mode(edit_input=_birds_eye),
+    ),
 }

@@ -81,4 +81,11 @@ _SINGLE_IMAGES = [
     Layer("odd", (1, 30, 11, 21, 19), 30, 3),
 ]
 
+BIRDS_EYE = [
+    Layer("pillars", (1, 64, 248, 216), 64, 3),
+    Layer("pillars", (1, 64, 496, 432), 64, 3, stride=2),
+    Layer("voxels", (1, 256, 100, 88), 128, 3),
+    Layer("voxels", (1, 32, 10, 100, 88), 32, 3),
+]
+
 NETWORKS = [replace(layer, x=(batch, *layer.x[1:])) for layer in _SINGLE_IMAGES for batch in (1, 8)]
