@@ -99,27 +99,43 @@ class Idioms(Expressions):
         return [*lines, f"{target} = {value} for {i.name} in {i.range.size}, {j.name} in {part}"]
 
     def stencils(self, scope):
-        """A chain in which each step reads neighbours in the step before."""
-        type, variables, lines = self.some_type(), self.grid(scope, 1, 2, 2, 3), []
+        """A chain in which each step reads neighbours in the step before.
+
+        In a long chain the steps are alike, and may take turns in a few buffers.
+        """
+        type, lines, is_long = self.some_type(), [], self.is_large and self.chance(0.25)
+        most = self.most_elements // (10 if is_long else 1)
+        variables = self.some_variables(scope, self.one_of(1, 2, 2, 3), most)
         names, edge = _names(variables), self.one_of("default", "default", "clamp", "wrap", "skip")
-        last = Tensor(self.new_input(type, [v.range.size for v in variables]), type, ())
 
         def neighbour():
             moved, offset = self.random.choice(variables), self.one_of(-2, -1, -1, 1, 1, 2)
             at, size = f"{moved.name} + {offset}", moved.range.size
-            at = {"clamp": f"min(max({at}, 0), {size} - 1)", "wrap": f"({at}) % {size}"}.get(
-                edge, at
-            )
-            element = last.at(at if v is moved else v.name for v in variables)
+            inside = {"clamp": f"min(max({at}, 0), {size} - 1)", "wrap": f"({at}) % {size}"}
+            subscripts = (inside.get(edge, at) if v is moved else v.name for v in variables)
+            element = f"{{last}}[{', '.join(subscripts)}]"
             return f"({element} ?? 0)" if edge == "default" else element
 
-        inside = ", ".join(f"{v.name} in range(2, {v.range.size} - 2)" for v in variables)
-        for remaining in reversed(range(self.one_of(2, 2, 3, 4))):
-            terms = [last.at(names), *(neighbour() for _ in range(self.one_of(1, 2, 4)))]
-            value = self.one_of(" + ".join(terms), " - ".join(terms), f"max({', '.join(terms)})")
-            place = type, variables, lines
-            last = self.buffer(*place) if remaining else self.result(*place, scope)
-            lines.append(f"{last.at(names)} = {value}" + f" for {inside}" * (edge == "skip"))
+        def step():
+            terms = [neighbour() for _ in range(1 if is_long else self.one_of(1, 2, 4))]
+            terms += [f"{{last}}[{', '.join(names)}]", *["{number}"] * self.chance(0.3)]
+            return self.one_of(" + ".join(terms), " - ".join(terms), f"max({', '.join(terms)})")
+
+        if is_long:
+            steps = [step() for _ in range(self.one_of(1, 1, 2))] * self.random.randint(12, 40)
+        else:
+            steps = [step() for _ in range(self.one_of(2, 2, 3, 4))]
+        interior = ", ".join(f"{v.name} in range(2, {v.range.size} - 2)" for v in variables)
+        clauses, turns = f" for {interior}" * (edge == "skip"), self.one_of(2, 3, 99, 99)
+        chain = [Tensor(self.new_input(type, [v.range.size for v in variables]), type, ())]
+        for number, text in enumerate(steps, 1):
+            if number == len(steps):
+                target = self.result(type, variables, lines, scope)
+            else:
+                target = chain[-turns] if number > turns else self.buffer(type, variables, lines)
+            value = text.format(last=chain[-1].name, number=number)
+            lines.append(f"{target.at(names)} = {value}{clauses}")
+            chain.append(target)
         return lines
 
     def histogram(self, scope):
