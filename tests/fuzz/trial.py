@@ -86,7 +86,9 @@ class Trial:
         """On the trial's own machine. Raises if the compiled code is wrong."""
         with self.planner():
             op = self.run_on(self.hardware)
-            is_asked = self.asks_upstream and self.expected and not self.bound
+            # Upstream adds up a sum in one chain, so only exact results can be asked of it.
+            is_exact = self.expected and self.expected.margin is None
+            is_asked = self.asks_upstream and is_exact and not self.bound
             if is_asked and suits_upstream(op.ir(**self.arrays, **self.program.attributes)):
                 self.expect_from(by_upstream_loops, op)
 
