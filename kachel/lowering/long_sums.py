@@ -13,7 +13,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count
+from functools import partial, reduce
+from itertools import count, pairwise
 
 from kachel.dialect.kernel import (
     REGISTERS,
@@ -39,6 +40,7 @@ from kachel.dsl.bounds import extremes, span_of
 from kachel.dsl.expr import (
     TRUE,
     ZERO,
+    Apply,
     Expr,
     Index,
     all_of,
@@ -236,7 +238,7 @@ def _accumulators(loop: For, suffix: str) -> list[Accumulator]:
     """The elements that every iteration of a reduction adds to."""
     declared = {alloc.buffer for alloc in find(loop, Alloc)}
     moving: set[Node] = {loop.index, *declared, *written(loop.body)}
-    found: dict[Load, Accumulator | None] = {}
+    paths: dict[Load, list[Body]] = {}
     staged = {store.buffer for store in find(loop, Store) if is_float_sum(store)} & declared
     for store, around in walk(loop.body):
         if not isinstance(store, Store) or store.buffer in declared:
@@ -245,18 +247,41 @@ def _accumulators(loop: For, suffix: str) -> list[Accumulator]:
         goes_back = isinstance(store.value, Load) and store.value.buffer in staged
         element = unchecked(store.target)
         is_fixed = all(subscript.names.isdisjoint(moving) for subscript in element.indices)
-        if (goes_back or is_float_sum(store)) and is_fixed and element not in found:
-            name = f"{store.buffer.label}_total.{suffix}.{len(found)}"
-            found[element] = _accumulator(element, around, moving, name)
-    return [each for each in found.values() if each]
+        if (goes_back or is_float_sum(store)) and is_fixed:
+            paths.setdefault(element, []).append((*around, store))
+    found = (
+        _accumulator(element, own, moving, f"{element.buffer.label}_total.{suffix}.{number}")
+        for number, (element, own) in enumerate(paths.items())
+    )
+    return [each for each in found if each]
 
 
-def _accumulator(element: Load, around: Body, moving: set[Node], name: str) -> Accumulator | None:
-    """Its `each` repeats those of the loops `around` the update that move the element."""
+def _is_reached(path: Body, moving: set[Node]) -> Expr:
+    """The tests on the way to an update that may be what keeps its element in range."""
+    tests = [unchecked(check.test) for check in invariant_checks(path, moving)]
+    for outer, inner in pairwise(path):
+        if isinstance(outer, If) and inner in outer.then:
+            fixed = (part for part in _conjuncts(outer.test) if part.names.isdisjoint(moving))
+            tests += [unchecked(part) for part in fixed if not find(part, Load)]
+    return all_of(dict.fromkeys(tests))
+
+
+def _conjuncts(test: Expr) -> list[Expr]:
+    if isinstance(test, Apply) and test.op == "and":
+        return [part for operand in test.args for part in _conjuncts(operand)]
+    return [test]
+
+
+def _accumulator(
+    element: Load, paths: list[Body], moving: set[Node], name: str
+) -> Accumulator | None:
+    """`paths` lead to its updates. Of their loops, `each` repeats those that move the element."""
+    around = paths[0]
     inner = [variable for outer in around for variable in indices_of(outer)]
     axes = [variable for variable in inner if variable in element.names]
-    checks = invariant_checks(around, moving | (set(inner) - set(axes))) if element.indices else []
-    is_in_range = all_of(unchecked(check.test) for check in checks)
+    others = {variable for path in paths for outer in path for variable in indices_of(outer)}
+    reached = (_is_reached(path, moving | others.difference(axes)) for path in paths)
+    is_in_range = reduce(partial(apply, "or"), reached) if element.indices else TRUE
 
     def each(body: Body) -> Body:
         body = body if is_in_range is TRUE else (If(is_in_range, body),)

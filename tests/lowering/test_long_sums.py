@@ -131,6 +131,17 @@ def test_a_matrix_product_with_a_long_k(target, shape):
     assert_promised(y, a.astype(np.float64) @ b.astype(np.float64))
 
 
+def test_a_gpu_flushes_no_element_beyond_a_partial_tile():
+    source = """
+    op f(x: f32[N, C], z: f32[N, C]) -> (y: f32[C, C]):
+        dynamic N, C
+        y[i, j] = sum(x[n, i] * z[n, j] for n in N)
+    """
+    x = np.ones((1001, 5), np.float32)
+    with kachel.simulate_gpu():
+        assert_promised(compiled(source, small_gpu(cores=5))(x, x), 1001)
+
+
 def test_a_triangle_of_products():
     source = """
     op f(a: f32[M, M], b: f32[M, N]) -> (y: f32[M, N]):
