@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from kachel.dsl.deep_stack import on_deep_stack
-from kachel.dsl.errors import CompileError
+from kachel.dsl.errors import CompileError, InternalError
 
 if TYPE_CHECKING:
     from kachel.runtime import (
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CompileError",
+    "InternalError",
     "Op",
     "RecompileWarning",
     "compile",

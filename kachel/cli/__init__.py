@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kachel.cli import check, commands, export, tune
 from kachel.cli.application import app
-from kachel.dsl.errors import CompileError
+from kachel.dsl.errors import CompileError, InternalError
 from kachel.runtime.gpu.loader import GpuError
 
 COMMAND_MODULES = (commands, tune, export, check)
@@ -26,10 +26,10 @@ _BAD_INPUT = (
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command and exit. Only a fault in Kachel itself shows a traceback."""
+    """Run a command and exit. An error is one message, with no traceback."""
     try:
         app(arguments, prog_name="kachel")
-    except (CompileError, *_BAD_INPUT) as error:
+    except (CompileError, InternalError, *_BAD_INPUT) as error:
         prefix = "" if isinstance(error, CompileError) else "error: "
         message = prefix + (str(error) or type(error).__name__)
         print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)

@@ -13,8 +13,22 @@ from typing import Any, TypeVar
 
 from kachel.dialect.value_ranges import ValueRanges
 from kachel.dsl import bounds
-from kachel.dsl.expr import Apply, Cond, Expr, apply, cast, cond, const, identity_of, known
-from kachel.dsl.nodes import Node, find, map_children, rewrite
+from kachel.dsl.expr import (
+    Apply,
+    Cond,
+    Expr,
+    Index,
+    Param,
+    apply,
+    cast,
+    cond,
+    const,
+    identity_of,
+    index,
+    known,
+    maximum,
+)
+from kachel.dsl.nodes import Node, find, map_children, names_in, rewrite, substitute
 from kachel.dsl.program import (
     Assign,
     Block,
@@ -34,6 +48,7 @@ T = TypeVar("T")
 _MODULAR = frozenset({"add", "sub", "mul", "neg", "and", "or", "xor"})
 """The low bits of their results depend only on the low bits of their operands."""
 _MAX_ROUNDS = 6
+_MIN_BLOCK = 512
 
 
 def narrow_integers(tree: T) -> T:
@@ -63,6 +78,29 @@ def _is_scalar(buffer: Buffer) -> bool:
 
 def _is_long(value: Expr) -> bool:
     return value.type in (Type.I64, Type.INDEX)
+
+
+def _in_blocks(node: Reduce, room: int) -> Expr | None:
+    """A long sum as a sum of partial sums of at most `room` terms, which then fit 32 bits."""
+    *outer, axis = node.axes
+    stops = names_in([each.stop for each in node.axes])
+    if room < _MIN_BLOCK or not all(isinstance(name, Param) for name in stops):
+        return None
+
+    def nested(axes: list[Index], part: Reduce) -> Expr:
+        return Reduce("add", tuple(axes), part) if axes else part
+
+    if (longest := bounds.span_of(axis.stop)[1]) <= room:
+        return nested(outer, node.but(axes=(axis,))) if outer and longest >= _MIN_BLOCK else None
+    size, length = 1 << (room.bit_length() - 1), maximum(axis.stop, 0)
+    block = Index(f"{axis.name}.block", length // size)
+
+    def part(start: Expr, own: Index) -> Reduce:
+        return Reduce("add", (own,), *substitute((node.value, node.condition), {axis: start + own}))
+
+    whole = part(block * size, Index(axis.name, index(size)))
+    rest = part(block.stop * size, Index(f"{axis.name}.rest", length % size))
+    return apply("add", nested([*outer, block], whole), nested(outer, rest))
 
 
 class _Narrower:
@@ -108,6 +146,9 @@ class _Narrower:
                 return cast(low, node.type)
             case Cond() if extreme := guarded_extreme(node):
                 return self.unguarded(extreme, node.otherwise)
+            case Reduce("add", _, term) if node.type is Type.I64:
+                blocks = _in_blocks(node, (2**31 - 1) // max(1, *map(abs, self.ranges(term))))
+                return blocks and self.whole(blocks)
         return None
 
     def assignment(self, node: Assign) -> Assign | None:

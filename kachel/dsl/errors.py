@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 _SHOWN = 150  # The characters of a long line that are shown before a place, and after it.
@@ -49,6 +50,23 @@ class CompileError(Exception):
     @classmethod
     def at(cls, where: Where, message: str, *notes: str) -> CompileError:
         return cls(where.show(message, *notes))
+
+
+class InternalError(RuntimeError):
+    """An exception inside the compiler. Its `__cause__` has the traceback."""
+
+
+@contextmanager
+def internal_errors(op: str, step: str) -> Iterator[None]:
+    """Anything that a step of the compiler raises, other than a refusal, is a bug in Kachel."""
+    try:
+        yield
+    except (CompileError, InternalError, MemoryError, OSError, ImportError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"[:500]
+        message = f"Kachel failed in the pass '{step}' while compiling {op} ({cause})."
+        raise InternalError(f"{message} This is a bug in Kachel, not in your program.") from error
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from kachel.dialect.kernel import Kernel, Once
 from kachel.dialect.reader import read
 from kachel.dialect.variant import Variant
 from kachel.dialect.writer import write
-from kachel.dsl.errors import Fault
+from kachel.dsl.errors import Fault, internal_errors
 from kachel.dsl.expr import Param
 from kachel.dsl.nodes import deep_recursion, find
 from kachel.dsl.program import Buffer
@@ -205,12 +205,12 @@ class Lowering:
     def _planning(self) -> list[tuple[str, Kernel]]:
         kernel = read(parse(self._tile_text))
         check_levels(kernel, self.hardware, self._emitted.places)
-        return _run([("emit", kernel)], self._passes())
+        return self._run([("emit", kernel)], self._passes())
 
     @cached_property
     @deep_recursion()
     def _steps(self) -> list[tuple[str, Kernel]]:
-        return _run(self._planning, self._for_host())
+        return self._run(self._planning, self._for_host())
 
     @cached_property
     @deep_recursion()
@@ -309,8 +309,8 @@ class Lowering:
         _ = self._vector_text
         return (*self._emitted.faults, *self._allocation_faults)
 
-
-def _run(steps: list[tuple[str, Kernel]], passes: Passes) -> list[tuple[str, Kernel]]:
-    for name, run in passes:
-        steps = [*steps, (name, run(steps[-1][1]))]
-    return steps
+    def _run(self, steps: list[tuple[str, Kernel]], passes: Passes) -> list[tuple[str, Kernel]]:
+        for name, run in passes:
+            with internal_errors(self.variant.program.name, name):
+                steps = [*steps, (name, run(steps[-1][1]))]
+        return steps

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
+from kachel.dsl.errors import internal_errors
 from kachel.dsl.origin import Origin
 from kachel.dsl.program import Program
 from kachel.hardware import Hardware, for_host
@@ -83,10 +84,11 @@ class Compiler:
 
     def _for_cpu(self, program: Program, form: Form) -> Kernel:
         hardware = for_host(self._hardware)
-        code = code_for(
-            ("kernel", *self._key(program, form, hardware)),
-            lambda: build_kernel(self._lowering(program, form, hardware)),
-        )
+        with internal_errors(program.name, "llvm"):
+            code = code_for(
+                ("kernel", *self._key(program, form, hardware)),
+                lambda: build_kernel(self._lowering(program, form, hardware)),
+            )
         return Kernel(program, code)
 
     def _for_driver(self, program: Program, form: Form) -> Kernels:

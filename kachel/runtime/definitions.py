@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from kachel.dsl.definition import Definition, Types
+from kachel.dsl.errors import internal_errors
 from kachel.dsl.origin import Origin
 from kachel.dsl.sizes import Equations
 from kachel.runtime import cache
@@ -28,10 +29,12 @@ def definition_of(origin: Origin, name: str | None) -> Definition:
 def _checked(origin: Origin, name: str | None) -> Definition:
     from kachel.dsl.module import Module
 
-    return Module(origin).op(name)
+    with internal_errors(name or origin.name, "check"):
+        return Module(origin).op(name)
 
 
 @compiles
 def _check(origin: Origin, name: str, types: Types, fresh: Definition | None = None) -> Equations:
     key = "program", origin, name, types
-    return cache.remembered(key, lambda: (fresh or _checked(origin, name)).check(types))
+    with internal_errors(name, "check"):
+        return cache.remembered(key, lambda: (fresh or _checked(origin, name)).check(types))

@@ -22,6 +22,18 @@ def test_the_mean_of_a_large_photo():
     assert compiled(source)(np.full((3000, 4000), 200, np.uint8)) == 200
 
 
+@pytest.mark.parametrize("prefix", ["pass", "dynamic H, W"])
+@pytest.mark.parametrize("shape", [(1, 100_003), (3, 70_001), (301, 600)])
+def test_long_sums_of_small_terms(shape, prefix):
+    source = f"""
+    op f(x: u8[H, W]) -> (y: i64):
+        {prefix}
+        y = sum(x[i, j] ** 2 for i in H, j in W if j != 7)
+    """
+    x = integers(250, 256, *shape, dtype=np.uint8)
+    assert compiled(source)(x) == (np.delete(x, 7, axis=1).astype(np.int64) ** 2).sum()
+
+
 def test_the_root_mean_square_of_loud_samples():
     source = """
     op rms(x: i16[N]) -> (y: f32):
