@@ -17,6 +17,7 @@ from kachel.lowering.cost.search import descend
 from kachel.lowering.estimate import Sizes
 from kachel.lowering.extents import WHOLE, most
 from kachel.lowering.gpu.cost import Model
+from kachel.lowering.likelihood import likely_path
 from kachel.lowering.refusals import Places, require_fit
 from kachel.lowering.room import Room
 from kachel.lowering.scratchpads import Spot, smallest_sizes
@@ -156,7 +157,8 @@ def _solve_for_caches(
     choices: Choices,
 ) -> dict[Param, int]:
     loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
-    model = LoopModel((nest,), {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}, hardware)
+    guess = {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}
+    model = LoopModel(likely_path((nest,)), guess, hardware)
     whole = {**sizes, **{tile.param: WHOLE for tile in free}}
     options = {tile.param: model.sizes_for(tile, loops[tile.param], whole) for tile in free}
 

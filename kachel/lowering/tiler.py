@@ -21,7 +21,7 @@ from kachel.dialect.kernel import (
 )
 from kachel.dsl.expr import Index
 from kachel.dsl.nodes import find
-from kachel.dsl.program import Body, Buffer, For, Parallel, Statement
+from kachel.dsl.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.hardware import Hardware
 from kachel.lowering.choices import Choices
 from kachel.lowering.collapse import collapse
@@ -31,6 +31,7 @@ from kachel.lowering.cost.operands import Operand
 from kachel.lowering.cost.supply import Packing
 from kachel.lowering.cost.work import describe
 from kachel.lowering.estimate import loop_indices, trips, typical, whole_trips
+from kachel.lowering.likelihood import is_unlikely
 from kachel.lowering.nest import Nest
 from kachel.lowering.packing import pack
 from kachel.lowering.private import private_buffers
@@ -63,6 +64,8 @@ class _Place:
     """The enclosing statements, outermost first."""
     is_added: bool = False
     """Whether this pass wrote the statements here."""
+    is_unlikely: bool = False
+    """Whether they are in a branch that is not expected to run."""
 
     def loops_of(self, operand: Operand) -> list[Index]:
         return [index for index in loop_indices(self.around) if index in operand.value.names]
@@ -108,7 +111,13 @@ class _Tiler:
         inside = replace(
             place, cores=1 if shares else place.cores, around=(*place.around, statement)
         )
-        result = map_bodies(statement, lambda body: self.block(body, inside))
+        result: Statement
+        if isinstance(statement, If) and is_unlikely(statement):
+            then = self.block(statement.then, replace(inside, is_unlikely=True))
+            self.result.cycles = before
+            result = If(statement.test, then, self.block(statement.otherwise, inside))
+        else:
+            result = map_bodies(statement, lambda body: self.block(body, inside))
         each = self.result.cycles - before + 1
         total = each * whole_trips(indices)
         if shares and total > 2 * FORK_CYCLES:
@@ -123,8 +132,11 @@ class _Tiler:
         work = describe(collapse(members, private), private, {})
         movable = [operand for operand in work.main.operands if _may_go_ahead(operand, place)]
         shares = {operand: self.share(operand, place) for operand in movable}
+        if place.is_unlikely:  # Every call would pay for packing ahead, so it must be free.
+            shares = {operand: share for operand, share in shares.items() if share == 0}
         problem = Problem(work, place.cores, shares, self.hardware)
-        is_constant = written(members) <= self.constant
+        scalars = {alloc.buffer for alloc in find(members, Alloc)}
+        is_constant = written(members) - scalars <= self.constant
         if place.is_added or is_constant or not self.choices:
             tiling = problem.best()
         else:
