@@ -46,6 +46,8 @@ from kachel.lowering.gpu.radix import Radix
 from kachel.lowering.owners.update import Update, as_index, as_update, put
 
 _BITS_A_STEP = 2
+_BATCH_PER_LAUNCH_CYCLE = 4096
+"""Points sorted at a time, for each cycle that a launch takes, so that launches cost little."""
 
 
 def sort_updates(kernel: Kernel, gpu: Gpu) -> Kernel:
@@ -82,7 +84,15 @@ def _is_worth_sorting(update: Update, gpu: Gpu) -> bool:
 
 
 def _sorted(update: Update, before: list[Statement], gpu: Gpu) -> Body:
-    """It may take over the last statement `before` it."""
+    """It may take over the last statement `before` it.
+
+    Many points are sorted in batches, in order, which bounds the scratch memory. Each batch sweeps
+    the target, so it has at least as many points as that has rows.
+    """
+    size = max(gpu.launch * _BATCH_PER_LAUNCH_CYCLE, typical(update.rows))
+    if not update.batch and bounds.span_of(update.points)[1] > size:
+        batch = update.index("batch", update.points, size)
+        return (For(batch, _sorted(replace(update, batch=batch), [], gpu)),)
     radix = Radix(update, gpu)
     starts = radix.array("starts", update.rows + 1)
     sort = tuple(radix.statements(lambda point: _key(update, point)))
