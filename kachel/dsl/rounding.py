@@ -19,7 +19,7 @@ from kachel.dsl import expr as e
 from kachel.dsl.evaluator.reductions import conditions_of, few_factors
 from kachel.dsl.expr import Apply, Expr, Index
 from kachel.dsl.nodes import Node, find, substitute, transform
-from kachel.dsl.program import Assign, Body, For, Parallel, Reduce
+from kachel.dsl.program import Assign, Body, For, If, Parallel, Read, Reduce
 from kachel.dsl.scalars import APPROXIMATE
 from kachel.dsl.types import Type
 
@@ -113,7 +113,7 @@ def _sum_error(total: Reduce) -> Expr:
     return _times(spacing / MARGIN, ulps, e.apply("add", mass, _f64(least)))
 
 
-def _outer_variables(total: Reduce) -> list[Index]:
+def _outer_variables(total: Node) -> list[Index]:
     """Those that it depends on. Equal sums of different terms need not round alike."""
     inner = {loop.index for loop in find(total, For)}
     inner.update(axis for node in find(total, Assign) for axis in node.axes)
@@ -130,17 +130,31 @@ def _drift(loop: Parallel) -> Node:
     shared = {buffer for buffer, _ in loop.accumulated if buffer.type.is_float}
     count = _f64(e.product(e.maximum(index.count, 1) for index in loop.indices))
 
+    def moved(value: Expr, op: str, type: Type) -> Expr:
+        ulps = _f64(_SUM_ULPS / MARGIN if op == "add" else 1)
+        if op == "add" and type is Type.F64:
+            ulps = e.apply("add", ulps, _times(0.5 / MARGIN, count))
+        error = e.cast(_ulps(ulps, value, value.type), value.type)
+        return e.apply("add", value, error)
+
     def rule(node: Node) -> Node | None:
         match node:
             case Assign(_, target, "add" | "mul" as op, value) if target.buffer in shared:
-                ulps = _f64(_SUM_ULPS / MARGIN if op == "add" else 1)
-                if op == "add" and target.type is Type.F64:
-                    ulps = e.apply("add", ulps, _times(0.5 / MARGIN, count))
-                error = _ulps(ulps, value, value.type)
-                return node.but(value=e.apply("add", value, e.cast(error, value.type)))
+                return node.but(value=moved(value, op, target.type))
         return None
 
-    return transform(loop, rule)
+    # What a target holds beforehand is a term too, unless outer loops pick a part of it.
+    outer, before = _outer_variables(loop), []
+    for buffer in (buffer for buffer, op in loop.accumulated if op == "add" and buffer in shared):
+        updates = [each for each in find(loop, Assign) if each.target.buffer is buffer]
+        if all(each.target.names.isdisjoint(outer) for each in updates):
+            axes = tuple(Index(f"d{n}.{buffer.name}", size) for n, size in enumerate(buffer.shape))
+            starts = buffer.starts or (e.ZERO,) * len(axes)
+            element = Read(buffer, tuple(map(Expr.__add__, starts, axes)))
+            value = moved(e.cast(element, buffer.type.wide), "add", buffer.type)
+            value = e.cast(value, buffer.type)
+            before.append(Assign(axes, element, None, value, e.TRUE, updates[0].where))
+    return If(e.TRUE, (*before, transform(loop, rule)))
 
 
 def _with_an_end(loop: For) -> Node:

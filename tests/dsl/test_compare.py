@@ -141,6 +141,12 @@ def test_accumulation_across_iterations_may_be_regrouped():
         check_outputs(call_of(source, x, bins), [y])
 
 
+def test_the_start_of_an_accumulation_counts_as_a_term():
+    source = "op f(x: f32[N]) -> (y: f32[2] = 1e6):\n parallel i in N:\n  y[1] += x[i]"
+    x = np.full(1000, 0.1, np.float32)
+    assert check_outputs(call_of(source, x), [np.float32([1e6, 1_000_125])]) > 0
+
+
 def test_a_loop_that_waits_for_its_values_to_settle_is_still_judged():
     source = """
         op f(x: f32[1]) -> (y: f32):

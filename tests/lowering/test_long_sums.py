@@ -11,8 +11,8 @@ from tests.lowering.support import TWO_CORES
 
 TOTAL = "op total(x: T[N]) -> (y: wide(T)):\n T in (f32, f64, bf16)\n y = sum(x[i] for i in N)"
 GUARDED_MEAN = """
-op mean(x: f32[N], m: bool[N], *, n: int) -> (y: f32):
-    dynamic n
+op mean(x: f32[N], m: bool[N]) -> (y: f32):
+    n = f32(sum(i64(m[i]) for i in N))
     y = sum(x[i] for i in N if m[i]) / n if n > 0 else 0
 """
 EARLY_RETURN = """
@@ -21,9 +21,8 @@ def mean(x, m, n):
         return f32(0)
     return sum(x[i] for i in len(x) if m[i]) / n
 
-op f(x: f32[N], m: bool[N], *, n: int) -> (y: f32):
-    dynamic n
-    y = mean(x, m, n)
+op f(x: f32[N], m: bool[N]) -> (y: f32):
+    y = mean(x, m, f32(sum(i64(m[i]) for i in N)))
 """
 SEGMENTS = """
 op segments(x: f32[N], ends: i64[E]) -> (y: f32[E - 1]):
@@ -48,7 +47,7 @@ def assert_promised(got, expected):
 def test_a_mean_under_a_condition(source, rng):
     x, m = rng.random(50_000_000, np.float32), copies(True, 50_000_000, dtype=bool)
     op = compiled(source)
-    assert_promised(op(x, m, n=x.size), x.mean(dtype=np.float64))
+    assert_promised(op(x, m), x.mean(dtype=np.float64))
 
 
 def test_a_range_that_is_data():
@@ -133,13 +132,13 @@ def test_a_matrix_product_with_a_long_k(target, shape):
 
 def test_a_gpu_flushes_no_element_beyond_a_partial_tile():
     source = """
-    op f(x: f32[N, C], z: f32[N, C]) -> (y: f32[C, C]):
+    op f(x: bool[N, C], z: bool[C, N]) -> (y: f64[C, C]):
         dynamic N, C
-        y[i, j] = sum(x[n, i] * z[n, j] for n in N)
+        y[i, j] = sum(f64(x[n, i]) * f64(z[j, n]) for n in N) for i in C, j in min(i // 8 * 8 + 8, C)
     """
-    x = np.ones((1001, 5), np.float32)
+    x = np.ones((2100, 5), bool)
     with kachel.simulate_gpu():
-        assert_promised(compiled(source, small_gpu(cores=5))(x, x), 1001)
+        assert_promised(compiled(source, small_gpu(cores=5))(x, x.T.copy()), 2100)
 
 
 def test_a_triangle_of_products():
@@ -170,7 +169,7 @@ def test_a_histogram_across_a_parallel_loop():
 
 
 @pytest.mark.parametrize("term", ["x[n, c]", "x[n, c] * w[n]"])
-@pytest.mark.parametrize("shape", [(200_000, 2), (3000, 300)])
+@pytest.mark.parametrize("shape", [(1_000_000, 1), (3000, 300)])
 def test_the_reference_keeps_the_promise_in_f64(term, shape):
     op = compiled(f"op f(x: f64[N, C], w: f64[N]) -> (y: f64[C]):\n y[c] = sum({term} for n in N)")
     x = np.full(shape, 1.1e-16)
@@ -204,5 +203,5 @@ def test_an_update_keeps_its_order(body):
 def test_a_short_sum_has_one_accumulator():
     op = compiled(GUARDED_MEAN)
     for size in 1280, 10**6:
-        text = op.ir(normal(size), np.ones(size, bool), n=1, stage="vector")
+        text = op.ir(normal(size), np.ones(size, bool), stage="vector")
         assert ("math.absf" in text) == (size > 1280)
