@@ -134,7 +134,7 @@ def test_a_gpu_flushes_no_element_beyond_a_partial_tile():
     source = """
     op f(x: bool[N, C], z: bool[C, N]) -> (y: f64[C, C]):
         dynamic N, C
-        y[i, j] = sum(f64(x[n, i]) * f64(z[j, n]) for n in N) for i in C, j in min(i // 8 * 8 + 8, C)
+        y[i, j] = sum(f64(x[n, i]) * f64(z[j, n]) for n in N) for i in C, j in min(i//8 * 8 + 8, C)
     """
     x = np.ones((2100, 5), bool)
     with kachel.simulate_gpu():
