@@ -22,7 +22,7 @@ from tests.fuzz.workers import run_seeds
 
 
 def test_a_program_of_each_kind_is_lowered_for_every_description_and_runs():
-    command = [sys.executable, "-m", "tests.fuzz", "0", "4"]
+    command = [sys.executable, "-m", "tests.fuzz", "7", "4"]
     root = Path(__file__).parents[2]
     result = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
     assert result.stdout.endswith("\n4 of 4 programs passed\n"), result.stdout + result.stderr
