@@ -352,3 +352,12 @@ def test_a_random_program_matches_its_reference(seed):
     threads = kachel.get_num_threads()
     fuzz.trial_for(seed).run()
     kachel.set_num_threads(threads)
+
+
+def test_buffers_whose_size_is_data_do_not_multiply_into_gigabytes():
+    source = """
+    op f(x: f32[E, C], first: i32[D]) -> (y: f32[E, D]):
+        y[e, d] = sum(x[e, c] for c in C) * d for d in D, e in range(first[d], E)
+    """
+    plan = compiled(source, "h100").plan(np.zeros((3, 4096), "f4"), np.zeros(327_311, "i4"))
+    assert plan.workspace_bytes < 2**30

@@ -40,8 +40,8 @@ from kachel.lowering.vector.tails import when
 
 MOST_THREADS = 2**31 - 1
 """In one launch. A thread's number ranks its fault, and has half a word for that."""
-_PARTS_OF_MEMORY = 16
-"""Fewer blocks run if their buffers would take more than one such part."""
+_MIN_WORKSPACE = 512 << 20
+"""Fewer blocks run if their buffers would take more than this, and more than the arguments."""
 
 
 @dataclass(frozen=True)
@@ -89,11 +89,13 @@ def global_buffers(kernel: Kernel, steps: Steps) -> list[Buffer]:
 def steps_of(kernel: Kernel, gpu: Gpu, hardware: Hardware) -> Steps:
     """A block takes several tasks if there could be more of them than blocks."""
 
+    workspace = max(_MIN_WORKSPACE, sum(map(size_of, kernel.arguments)))
+
     def block(body: Body, test: Expr, host: tuple[Index, ...]) -> Iterator[Launch | Repeat]:
         for statement in body:
             match statement:
                 case Parallel():
-                    yield _launch(statement, test, host, gpu, hardware)
+                    yield _launch(statement, test, host, workspace, gpu, hardware)
                 case For(loop, inner):
                     yield Repeat(loop, tuple(block(inner, test, (*host, loop))))
                 case If(holds, then, otherwise):
@@ -104,7 +106,7 @@ def steps_of(kernel: Kernel, gpu: Gpu, hardware: Hardware) -> Steps:
 
 
 def _launch(
-    loop: Parallel, test: Expr, host: tuple[Index, ...], gpu: Gpu, hardware: Hardware
+    loop: Parallel, test: Expr, host: tuple[Index, ...], room: int, gpu: Gpu, hardware: Hardware
 ) -> Launch:
     level, buffers = hardware.levels[0], [alloc.buffer for alloc in find(loop.body, Alloc)]
     offsets, top = {}, 0
@@ -119,8 +121,7 @@ def _launch(
         most = hardware.cores * resident_blocks(top, gpu, hardware)
     private = {alloc.buffer for alloc in find(find(loop.body, Generic), Alloc)}
     needed = sum(size_of(b) * (gpu.block if b in private else 1) for b in spilled)
-    if needed and hardware.memory_capacity:
-        most = max(1, min(most, hardware.memory_capacity // _PARTS_OF_MEMORY // needed))
+    most = max(1, min(most, room // needed)) if needed else most
     block = Index("block.gpu", minimum(tasks, most) if is_known else index(most))
     turn = Index("turn.gpu", tasks - block, index(most))
     is_single = is_known and bounds.at_most(tasks, index(most))
