@@ -112,7 +112,7 @@ def test_an_older_chip_has_one_kind_of_core_and_no_bias_table(load):
         ("l1_size=262144", "l1_size=-1", "[AICoreSpec] l1_size must be from 256"),
         ("ddr_rate=20", "ddr_rate=nan", "[AICoreMemoryRates] ddr_rate must be from"),
         ("[SoCInfo]", "[Other]", "[SoCInfo] cube_core_cnt is missing"),
-        ("=Ascend999X1", "=<b>", "name must be"),
+        ("=Ascend999X1", "=" + "x" * 65, "name must be"),
         ("[version]", "", "not an .ini file"),
         ("[version]", "[version]\n=1", "not an .ini file"),
         ("#****", "#" * 300_000, "limited to 262,144 bytes"),

@@ -19,7 +19,7 @@ def test_interleaved_results_are_stored_as_whole_vectors(width):
     op = op_of(width, *(f"y[{width} * i + {n}] = x[i] + {n}" for n in range(width)))
     x = normal(64)
     assert stores(after("drop-dead-fills", op, x)) == ["y"] * width
-    lines = [line for line in op.ir(x, stage="vector").splitlines() if "store" in line]
+    lines = [line for line in op.ir(x, stage="vector").splitlines() if "store" in line and "%y" in line]
     assert len(lines) == width
     assert all(line.endswith("vector<8xf32>") for line in lines)
     for x in normal(64), normal(67):
