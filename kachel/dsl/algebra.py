@@ -9,7 +9,9 @@ from kachel.dsl import expr as e
 from kachel.dsl.types import Type
 
 
-def logic(op: str, left: e.Expr, right: e.Expr) -> e.Expr | None:
+def _fold_bools(op: str, left: e.Expr, right: e.Expr) -> e.Expr | None:
+    if op not in ("and", "or"):
+        return None
     neutral = e.TRUE if op == "and" else e.FALSE
     for one, other in ((left, right), (right, left)):
         if isinstance(one, e.Const):
@@ -17,7 +19,7 @@ def logic(op: str, left: e.Expr, right: e.Expr) -> e.Expr | None:
     return left if left is right else None
 
 
-def index_arithmetic(op: str, left: e.Expr, right: e.Expr) -> e.Expr | None:
+def _fold_indices(op: str, left: e.Expr, right: e.Expr) -> e.Expr | None:
     match op:
         case "add":
             return left + right
@@ -47,16 +49,19 @@ def index_arithmetic(op: str, left: e.Expr, right: e.Expr) -> e.Expr | None:
     return None
 
 
+e.FOLDERS.update({Type.BOOL: _fold_bools, Type.INDEX: _fold_indices})
+
+
 def _multiply(left: e.Expr, right: e.Expr) -> e.Expr | None:
     """Multiply out, so that `(i + 1) * S` and `S * i + S` meet."""
     (lefts, left_offset), (rights, right_offset) = e.terms_of(left), e.terms_of(right)
-    if lefts and rights and len(lefts) * len(rights) * left.depth > e.MOST_PRODUCT_TERMS**2:
+    if lefts and rights and len(lefts) * len(rights) * left.depth > e.MAX_PRODUCT_TERMS**2:
         return None
     parts = [(left, right_offset), *((term, factor * left_offset) for term, factor in rights)]
     for one, one_factor in lefts:
         for other, other_factor in rights:
             factors = sorted(e.factors_of(one) + e.factors_of(other), key=lambda term: term.digest)
-            if len(factors) > e.MOST_PRODUCT_TERMS:
+            if len(factors) > e.MAX_PRODUCT_TERMS:
                 return None
             term = reduce(lambda a, b: e.Apply("mul", (a, b), Type.INDEX), factors)
             parts.append((term, one_factor * other_factor))
@@ -85,3 +90,17 @@ def _divide(op: str, value: e.Expr, divisor: int) -> e.Expr | None:
             return whole + top // (inner * divisor)
     part = e.Apply(op, (rest, e.index(divisor)), Type.INDEX)
     return whole + part if op == "floordiv" else part
+
+
+def split_linear(value: e.Expr, atom: e.Expr) -> tuple[e.Expr | None, e.Expr]:
+    """`a` and `b` such that the value is `a * atom + b`. `a` is None if it has a higher power."""
+    parts = []
+    for term, factor in e.terms_of(value)[0]:
+        others = [other for other in e.factors_of(term) if other is not atom]
+        power = len(e.factors_of(term)) - len(others)
+        if power > 1:
+            return None, value
+        if power:
+            parts.append((e.product(others), factor))
+    scale = e.linear(parts)
+    return scale, value - scale * atom

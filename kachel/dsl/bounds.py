@@ -2,101 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 
 from kachel.dsl import expr as e
+from kachel.dsl.expr import interval, span_of
+from kachel.dsl.intervals import Interval, contains, union, wrapped
 from kachel.dsl.types import Type
 
-_MOST_PROOF_STEPS = 64
+__all__ = [
+    "Interval", "at_most", "contains", "extremes", "interval", "is_exact", "span_of", "union",
+    "wrapped",
+]  # fmt: skip
 
-Interval = tuple[int, int]
-"""The least and the greatest value."""
-
-
-def contains(outer: Interval, inner: Interval) -> bool:
-    return outer[0] <= inner[0] and inner[1] <= outer[1]
-
-
-def union(left: Interval, right: Interval) -> Interval:
-    return min(left[0], right[0]), max(left[1], right[1])
-
-
-def wrapped(interval: Interval, type: Type) -> Interval:
-    """What is known of a value once it is held in a type."""
-    return interval if contains(type.limits, interval) else type.limits
+_MAX_PROOF_STEPS = 64
 
 
 def is_exact(value: e.Expr) -> bool:
     """Whether an integer expression is sure not to wrap."""
     return contains(value.type.limits, value.interval)
-
-
-def span_of(value: e.Expr) -> Interval:
-    """The least and greatest value that an integer expression really takes."""
-    return wrapped(value.interval, value.type)
-
-
-def interval(value: e.Expr, span: Callable[[e.Expr], Interval] = span_of) -> Interval:
-    """Interval arithmetic: the range of a value before it wraps, from the `span` of its parts."""
-    match value:
-        case e.Const():
-            return int(value.value), int(value.value)
-        case e.Param() if value.limits:
-            return value.limits
-        case e.Index():
-            step = e.known(value.step) or 1
-            return 0, max(0, span(value.stop)[1] - 1) // step * step
-        case e.Sum():
-            ends = [sorted(end * factor for end in span(term)) for term, factor in value.terms]
-            low, high = map(sum, zip(*ends, strict=True))
-            return low + value.offset, high + value.offset
-        case e.Cond():
-            return union(span(value.then), span(value.otherwise))
-        case e.Apply("mul", (left, right)) if left is right and not left.type.is_float:
-            return 0, max(map(abs, span(left))) ** 2
-        case e.Apply() if not value.args[0].type.is_float and value.type is not Type.BOOL:
-            return _interval_of(value.op, *map(span, value.args)) or value.type.limits
-    return value.type.limits
-
-
-def _interval_of(op: str, left: Interval, right: Interval = (0, 0)) -> Interval | None:
-    match op:
-        case "cast":
-            return left
-        case "neg":
-            return -left[1], -left[0]
-        case "abs":
-            return 0, max(map(abs, left))
-        case "mod":
-            return min(0, right[0] + 1), max(0, right[1] - 1)
-        case "and" | "or" | "xor" | "shl" | "shr":
-            return _interval_of_bits(op, left, right)
-        case "min" | "max":
-            corners = list(map(min if op == "min" else max, left, right))
-        case "add" | "sub":
-            corners = [a + (b if op == "add" else -b) for a in left for b in right]
-        case "mul":
-            corners = [a * b for a in left for b in right]
-        case "floordiv" if right[0] > 0:
-            corners = [a // b for a in left for b in right]
-        case "floordiv":
-            corners = [0, *left, *(-a for a in left if right[0] < 0)]
-        case _:
-            return None
-    return min(corners), max(corners)
-
-
-def _interval_of_bits(op: str, left: Interval, right: Interval) -> Interval:
-    if op in ("shl", "shr"):
-        # A count out of range shifts every bit out, which gives 0 or, to the right, -1.
-        counts = right if contains((0, 63), right) else (0, 64)
-        corners = [a << n if op == "shl" else a >> n for a in left for n in counts]
-        corners += [0] * (counts != right)
-        return min(corners), max(corners)
-    if op == "and" and max(left[0], right[0]) >= 0:
-        return 0, min(high for low, high in (left, right) if low >= 0)
-    bits = max(max(end, ~end).bit_length() for end in (*left, *right))
-    return -(1 << bits) if min(left[0], right[0]) < 0 else 0, (1 << bits) - 1
 
 
 def at_most(low: e.Expr, high: e.Expr, gap: int = 0) -> bool:
@@ -109,7 +32,7 @@ def at_most(low: e.Expr, high: e.Expr, gap: int = 0) -> bool:
         return False  # Intervals lose nothing unless names depend on each other, as a tile's do.
     if max(map(abs, (*low.interval, *high.interval))) >= 2**62 and not _has_small_parts(low, high):
         return False
-    return _is_nonnegative(high - low - gap, iter(range(_MOST_PROOF_STEPS)))
+    return _is_nonnegative(high - low - gap, iter(range(_MAX_PROOF_STEPS)))
 
 
 def _has_small_parts(*values: e.Expr) -> bool:

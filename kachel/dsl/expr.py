@@ -7,16 +7,28 @@ written. An `Index` carries its own range, so what `bounds.py` proves needs no c
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
+from functools import cache, lru_cache, reduce
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kachel.dsl import algebra, bounds, scalars
+from kachel.dsl import intervals, scalars
+from kachel.dsl.intervals import Interval
 from kachel.dsl.nodes import Node, cached_property, map_children
 from kachel.dsl.scalars import Number
 from kachel.dsl.types import Type
 
-MOST_PRODUCT_TERMS = 16
+MAX_PRODUCT_TERMS = 16
+_MAX_UNMEMOISED_DEPTH = 8
+"""A formula memoises deeper nodes, whose shared operands could take exponential time."""
+_ON_INDICES = {op: scalars.ON_INTEGERS[op] for op in ("mul", "floordiv", "mod", "min", "max")}
+_ON_INDICES |= {op: scalars.ON_INTEGERS[op] for op in scalars.COMPARISONS}
+
+Formula = Callable[[Any], Any]
+"""A function from the values of an expression's names, as a mapping, to its own value."""
+
+FOLDERS: dict[Type, Callable[[str, Expr, Expr], Expr | None]] = {}
+"""The simplifier of binary operations on indices, and that on bools. See `algebra.py`."""
 
 
 class Expr(Node):
@@ -26,13 +38,17 @@ class Expr(Node):
         def type(self) -> Type: ...
 
     @cached_property
-    def interval(self) -> tuple[int, int]:
+    def interval(self) -> Interval:
         """The least and greatest value of an integer, before it wraps."""
-        return bounds.interval(self)
+        return interval(self)
 
-    def compute(self, value_of: Callable[[Expr], Number]) -> Number:
-        """How `value_of` treats a kind of node that is defined elsewhere."""
-        raise TypeError(f"{self} is not a function of parameters")
+    def closure(self, compiled: Callable[[Expr], Formula]) -> Formula:
+        """The hook by which `formula` compiles a kind of node that is defined elsewhere."""
+
+        def refuse(_: object) -> None:
+            raise TypeError(f"{self} is not a function of parameters")
+
+        return refuse
 
     def __add__(self, other: Expr | int) -> Expr:
         if isinstance(other, int):
@@ -233,23 +249,19 @@ def apply(op: str, *args: Expr, type: Type | None = None) -> Expr:
     """An operation on operands of one type. Only `bitcast` needs `type`."""
     type = type or (Type.BOOL if op in scalars.COMPARISONS else args[0].type)
     values = [arg.value for arg in args if isinstance(arg, Const)]
-    if len(values) == len(args) and (value := scalars.compute(op, values, type)) is not None:
-        return Const(value, type)
-    simpler = None
-    if args[0].type is Type.INDEX and op == "neg":
-        simpler = -args[0]
-    elif args[0].type is Type.INDEX and len(args) == 2:
-        simpler = algebra.index_arithmetic(op, *args)
-    elif op in ("and", "or") and type is Type.BOOL:
-        simpler = algebra.logic(op, *args)
-    return simpler or Apply(op, args, type)
+    if len(values) == len(args) and scalars.can_compute(op, args[0].type):
+        return Const(scalars.compute(op, values, type), type)
+    if op == "neg" and type is Type.INDEX:
+        return -args[0]
+    has_folder = len(args) == 2 and args[0].type in (Type.INDEX, Type.BOOL)
+    return (FOLDERS[args[0].type](op, *args) if has_folder else None) or Apply(op, args, type)
 
 
 def factors_of(term: Expr) -> list[Expr]:
     """A very long product counts as one factor: n squarings would give 2**n of them."""
     factors: list[Expr] = []
     pending = [term]
-    while pending and len(factors) <= 4 * MOST_PRODUCT_TERMS:
+    while pending and len(factors) <= 4 * MAX_PRODUCT_TERMS:
         part = pending.pop()
         if isinstance(part, Apply) and part.op == "mul":
             pending += part.args[::-1]
@@ -307,39 +319,91 @@ def identity_of(op: str, type: Type) -> Const:
     return const({"mul": 1, "and": -1}.get(op, 0), type)
 
 
-def value_of(value: Expr, params: Mapping[Any, Number], exact: bool = False) -> Number:
-    """Compute an expression of parameters, without building nodes.
+def span_of(value: Expr) -> Interval:
+    """The least and greatest value that an integer expression really takes."""
+    return intervals.wrapped(value.interval, value.type)
+
+
+def interval(value: Expr, span: Callable[[Expr], Interval] = span_of) -> Interval:
+    """Interval arithmetic: the range of a value before it wraps, from the `span` of its parts."""
+    match value:
+        case Const():
+            return int(value.value), int(value.value)
+        case Param() if value.limits:
+            return value.limits
+        case Index():
+            step = known(value.step) or 1
+            return 0, max(0, span(value.stop)[1] - 1) // step * step
+        case Sum():
+            ends = [sorted(end * factor for end in span(term)) for term, factor in value.terms]
+            low, high = map(sum, zip(*ends, strict=True))
+            return low + value.offset, high + value.offset
+        case Cond():
+            return intervals.union(span(value.then), span(value.otherwise))
+        case Apply("mul", (left, right)) if left is right and not left.type.is_float:
+            return 0, max(map(abs, span(left))) ** 2
+        case Apply() if not value.args[0].type.is_float and value.type is not Type.BOOL:
+            return intervals.apply(value.op, *map(span, value.args)) or value.type.limits
+    return value.type.limits
+
+
+def value_of(value: Expr, params: Mapping[Any, Number]) -> Number:
+    """Evaluate an expression, given the value of each parameter and index in it."""
+    result: Number = formula(value, False)(params)
+    return result
+
+
+@lru_cache(maxsize=4096)
+def formula(value: Expr, exact: bool) -> Formula:
+    """Closure compilation: an expression as a Python function of the values of its names.
 
     With `exact`, a sum or product of indices that would wrap raises OverflowError.
     """
-    done: dict[Expr, Number] = {}
 
-    def visit(node: Expr) -> Number:
-        if node.is_name:
-            return params[node]
-        if node not in done:
-            done[node] = compute(node)
-        return done[node]
+    @cache
+    def compiled(node: Expr) -> Formula:
+        compute = _closure(node, compiled, _overflow if exact else _wrap)
+        if node.depth <= _MAX_UNMEMOISED_DEPTH:
+            return compute
+        return lambda known: (
+            known[node] if node in known else known.setdefault(node, compute(known))
+        )
 
-    def fit(number: Any) -> int:
-        if exact and _wrap(number) != number:
-            raise OverflowError(f"{number} does not fit in 64 bits")
-        return _wrap(number)
+    root = compiled(value)
+    return root if value.depth <= _MAX_UNMEMOISED_DEPTH else lambda values: root(dict(values))
 
-    def compute(node: Expr) -> Number:
-        match node:
-            case Sum():
-                return fit(node.offset + sum([visit(t) * f for t, f in node.terms]))
-            case Const():
-                return node.value
-            case Apply(op="mul", type=Type.INDEX):
-                return fit(visit(node.args[0]) * visit(node.args[1]))
-            case Apply():
-                result = scalars.compute(node.op, [visit(arg) for arg in node.args], node.type)
-                if result is not None:
-                    return result
-            case Cond():
-                return visit(node.then if visit(node.test) else node.otherwise)
-        return node.compute(visit)
 
-    return visit(value)
+def _closure(
+    node: Expr, compiled: Callable[[Expr], Formula], on_overflow: Callable[[int], int]
+) -> Formula:
+    low, high = Type.INDEX.limits
+    match node:
+        case Param() | Index():
+            return operator.itemgetter(node)
+        case Const(number):
+            return lambda _: number
+        case Sum(terms, offset):
+            parts = [(compiled(term), factor) for term, factor in terms]
+
+            def total(values: Any) -> int:
+                result = offset
+                for part, factor in parts:
+                    result += part(values) * factor
+                return result if low <= result <= high else on_overflow(result)
+
+            return total
+        case Apply(op, (first, second)) if op in _ON_INDICES and first.type is Type.INDEX:
+            compute, left, right = _ON_INDICES[op], compiled(first), compiled(second)
+            fit = on_overflow if op == "mul" else _wrap
+            return lambda at: x if low <= (x := compute(left(at), right(at))) <= high else fit(x)
+        case Apply(op, args, type) if scalars.can_compute(op, args[0].type):
+            operands = list(map(compiled, args))
+            return lambda values: scalars.compute(op, [each(values) for each in operands], type)
+        case Cond():
+            test, then, otherwise = map(compiled, node.fields())
+            return lambda values: then(values) if test(values) else otherwise(values)
+    return node.closure(compiled)
+
+
+def _overflow(number: int) -> int:
+    raise OverflowError(f"{number} does not fit in 64 bits")

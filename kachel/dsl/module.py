@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import calls, expressions, files, parameters, signature
-from kachel.dsl.checker.context import Context, settle
-from kachel.dsl.checker.values import Function, Scalar, Strength, Value
+from kachel.dsl.checker import calls, files, parameters, signature
+from kachel.dsl.checker.context import Context
+from kachel.dsl.checker.driver import run_checker
+from kachel.dsl.checker.values import Function, Scalar, Strength, Value, as_scalar
 from kachel.dsl.definition import Definition, Types
 from kachel.dsl.errors import CompileError, Where, suggestion
 from kachel.dsl.expr import Expr
@@ -27,11 +28,11 @@ __all__ = ["Definition", "Module", "load_module", "parse_module"]
 
 def _define(origin: Origin, file: files.File, node: syntax.Op) -> Definition:
     where = node.name.where
-    choices = settle(lambda context: signature.type_choices(context, file, node), where)
+    choices = run_checker(lambda context: signature.type_choices(context, file, node), where)
 
     def check(types: Types) -> tuple[Program, Mapping[str, Number]]:
         named = dict(zip(choices, types, strict=True))
-        return settle(lambda context: signature.check_op(context, file, node, named), where)
+        return run_checker(lambda context: signature.check_op(context, file, node, named), where)
 
     first = tuple(each[0] for each in choices.values())
     program, input_defaults = check(first)
@@ -132,7 +133,7 @@ class Module:
             function = Function(node, files.scope_of(context, self._file))
             return calls.inline(context, function, arguments, node, splice=False)
 
-        return expressions.as_scalar(settle(inline, node.where), node.where).expr
+        return as_scalar(run_checker(inline, node.where), node.where).expr
 
 
 def parse_module(text: str, name: str = "<source>", folder: Path | None = None) -> Module:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from kachel.dsl import algebra  # noqa: F401  (It registers the folders of `expr.apply`.)
 from kachel.dsl.errors import Fault, Where
 from kachel.dsl.expr import (
     TRUE,
@@ -22,6 +23,7 @@ from kachel.dsl.expr import (
     Cond,
     Const,
     Expr,
+    Formula,
     Index,
     Named,
     Param,
@@ -94,10 +96,15 @@ class NonZero(Expr):
         value, where = fields
         return value if isinstance(value, Const) and value.value else NonZero(value, where)
 
-    def compute(self, value_of: Callable[[Expr], Number]) -> Number:
-        if value := value_of(self.value):
-            return value
-        raise Fault.division(self.where).error()
+    def closure(self, compiled: Callable[[Expr], Formula]) -> Formula:
+        divisor = compiled(self.value)
+
+        def checked(values: Any) -> Any:
+            if value := divisor(values):
+                return value
+            raise Fault.division(self.where).error()
+
+        return checked
 
 
 def trusting_divisors(extents: tuple[Expr, ...]) -> tuple[Expr, ...]:

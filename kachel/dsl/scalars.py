@@ -23,7 +23,7 @@ _ON_NUMBERS = {
     for name in ("add", "sub", "mul", "floordiv", "mod", "neg", "abs", *COMPARISONS)
 }
 
-_ON_INTEGERS: dict[str, Callable[..., Any]] = {
+ON_INTEGERS: dict[str, Callable[..., Any]] = {
     **_ON_NUMBERS,
     "xor": operator.xor,
     "and": operator.and_,
@@ -60,16 +60,16 @@ def convert(value: Number, type: Type) -> Number:
     return (value - low) % (high - low + 1) + low
 
 
-def compute(op: str, operands: list[Number], type: Type) -> Number | None:
-    """The result, of `type`, or None for an operation that is left to run time.
+def can_compute(op: str, operands: Type) -> bool:
+    """False for an operation that is left to run time."""
+    return op == "cast" or op in (_ON_FLOATS if operands.is_float else ON_INTEGERS)
 
-    Raises ZeroDivisionError for an integer division by zero.
-    """
+
+def compute(op: str, operands: list[Number], type: Type) -> Number:
+    """The result, of `type`. Raises ZeroDivisionError for an integer division by zero."""
     if op == "cast":
         return convert(operands[0], type)
     if not isinstance(operands[0], float):
-        return convert(_ON_INTEGERS[op](*operands), type) if op in _ON_INTEGERS else None
-    if op not in _ON_FLOATS:
-        return None
+        return convert(ON_INTEGERS[op](*operands), type)
     with np.errstate(all="ignore"):
         return convert(float(_ON_FLOATS[op](*map(np.float64, operands))), type)

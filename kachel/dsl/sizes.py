@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from kachel.dsl import expr as e
 from kachel.dsl import limits
-from kachel.dsl.checker import polynomials
+from kachel.dsl.algebra import split_linear
 from kachel.dsl.errors import CompileError
-from kachel.dsl.formulas import formula
 from kachel.dsl.nodes import deep_recursion, substitute
 from kachel.dsl.program import Buffer, Program, Require
 from kachel.dsl.scalars import Number
@@ -63,7 +62,7 @@ class Equations:
         for size in unknown:
             forms = []
             for axis in self._computed:
-                scale, rest = polynomials.split(axis.extent, size)
+                scale, rest = split_linear(axis.extent, size)
                 if scale and scale is not e.ZERO and (scale.names | rest.names).isdisjoint(unknown):
                     forms.append(Linear(axis, scale, rest))
             if forms:
@@ -142,7 +141,7 @@ class Equations:
 
 def check(requires: Iterable[Require], values: Mapping[e.Param, Number]) -> None:
     for requirement in requires:
-        if not formula(requirement.test, False)(values):
+        if not e.formula(requirement.test, False)(values):
             given = _given(requirement.test, values).strip(" ()")
             raise ValueError(requirement.where.show(requirement.message, *[given] * bool(given)))
 
@@ -162,7 +161,7 @@ def shape_of(buffer: Buffer, values: Mapping[e.Param, Number]) -> Shape:
 
 def _value(extent: e.Expr, values: Mapping[e.Param, Number], buffer: Buffer) -> int:
     try:
-        return int(formula(extent, True)(values))
+        return int(e.formula(extent, True)(values))
     except OverflowError:
         given = _given(extent, values)
         raise ValueError(f"the shape of {buffer.name} overflows 64 bits{given}") from None

@@ -1,9 +1,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
+from kachel.dsl.formulas import formula
 
 from kachel.dsl import expr as e
 from kachel.dsl.errors import Source, Where
-from kachel.dsl.formulas import formula
 from kachel.dsl.program import NonZero
 from kachel.dsl.types import Type
 

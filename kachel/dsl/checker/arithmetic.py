@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 from kachel.dsl import bounds
 from kachel.dsl import expr as e
-from kachel.dsl.checker.values import BOOL, DATA, FLOAT, INT, POSITION, Kind, Scalar, Strength
+from kachel.dsl.checker.values import (
+    BOOL,
+    DATA,
+    FLOAT,
+    INT,
+    POSITION,
+    Kind,
+    Scalar,
+    Value,
+    as_scalar,
+    literal,
+)
 from kachel.dsl.errors import CompileError, Where
 from kachel.dsl.program import NonZero, Reduce, guarded_extreme
 from kachel.dsl.types import Type
@@ -20,7 +31,7 @@ ON_BOOLS = {"and": "and", "or": "or", "xor": "xor", "max": "or", "min": "and"}
 _ON_BITS = ("and", "or", "xor", "shl", "shr")
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "lt", ">=": "le", "==": "eq", "!=": "ne"}
 _SIGNED = (Type.I8, Type.I16, Type.I32, Type.I64)
-_MOST_FLOAT_FACTORS = 4  # More would lose over 2 ulps.
+_MAX_FLOAT_FACTORS = 4  # More would lose over 2 ulps.
 
 
 def promote(left: Kind, right: Kind, where: Where) -> Kind:
@@ -104,11 +115,20 @@ def unary(sign: str, operand: Scalar, where: Where) -> Scalar:
     if sign == "not" or (sign == "~" and operand.kind == BOOL):
         return Scalar(e.negate(truth(operand)))
     if sign == "~":
-        return binary("xor", operand, Scalar(e.index(-1), Strength.WEAK), where)
+        return binary("xor", operand, literal(-1), where)
     kind = numeric(operand.kind)
     if sign == "+":
         return Scalar(convert(operand.expr, kind.type), kind.strength)
     return operate("neg", kind, operand)
+
+
+def operator(
+    sign: str, left: Scalar, right: Scalar, fresh: Callable[[str], str], where: Where
+) -> Scalar:
+    """One of `OPERATORS`. `fresh` names the loop of an integer power."""
+    if sign == "**":
+        return _power(left, right, fresh("factor"), where)
+    return binary(OPERATORS[sign], left, right, where)
 
 
 def binary(op: str, left: Scalar, right: Scalar, where: Where) -> Scalar:
@@ -132,8 +152,7 @@ def require_bits(op: str, kind: Kind, where: Where) -> None:
         raise CompileError.at(where, f"bit operations need integers, not {kind}")
 
 
-def power(base: Scalar, exponent: Scalar, counter: str, where: Where) -> Scalar:
-    """`counter` names the loop of an integer power that needs one."""
+def _power(base: Scalar, exponent: Scalar, counter: str, where: Where) -> Scalar:
     kind = numeric(promote(base.kind, exponent.kind, where))
     value = convert(base.expr, kind.type)
     times = exponent.expr.value if isinstance(exponent.expr, e.Const) else None
@@ -143,7 +162,7 @@ def power(base: Scalar, exponent: Scalar, counter: str, where: Where) -> Scalar:
             return binary("shl", Scalar(one, kind.strength), exponent, where)
         axis = e.Index(counter, e.cast(exponent.expr, Type.INDEX))
         return Scalar(Reduce("mul", (axis,), value), kind.strength)
-    most = _MOST_FLOAT_FACTORS if kind.type.is_float else 2**63
+    most = _MAX_FLOAT_FACTORS if kind.type.is_float else 2**63
     if times is not None and 0 <= times <= most and times == int(times):
         return Scalar(_repeat(value, int(times)) if times else one, kind.strength)
     if times == -1:
@@ -203,3 +222,11 @@ def bitcast(value: Scalar, type: Type, where: Where) -> Scalar:
     if source.type.is_integer and type.is_integer:
         return Scalar(e.cast(source, type))
     return Scalar(source if source.type is type else e.apply("bitcast", source, type=type))
+
+
+def as_index(value: Value, where: Where) -> e.Expr:
+    number = as_scalar(value, where)
+    if number.kind.type.is_float:
+        message = f"expected an integer, not {number.kind}: convert it with i64(...)"
+        raise CompileError.at(where, message, "'/' gives a float, and '//' an integer")
+    return convert(number.expr, Type.INDEX)

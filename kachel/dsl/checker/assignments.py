@@ -7,17 +7,8 @@ from contextlib import contextmanager
 
 from kachel.dsl import expr as e
 from kachel.dsl import syntax
-from kachel.dsl.checker import (
-    arithmetic,
-    builtins,
-    calls,
-    expressions,
-    inplace,
-    ranges,
-    tensors,
-    variables,
-)
-from kachel.dsl.checker.context import Context, Scope
+from kachel.dsl.checker import arithmetic, builtins, calls, inplace, ranges, tensors, variables
+from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
     BOOL,
     Function,
@@ -27,9 +18,11 @@ from kachel.dsl.checker.values import (
     Namespace,
     Range,
     Scalar,
+    Scope,
     Strength,
     Tensor,
     Value,
+    as_scalar,
 )
 from kachel.dsl.errors import CompileError, Where
 from kachel.dsl.nodes import Node, substitute
@@ -43,7 +36,7 @@ def assign(context: Context, node: syntax.Assign) -> None:
     *targets, source = node.chain
     single = [leaf for target in targets for leaf in syntax.leaves(target)]
     with _space(context, single, node.clauses or ()) as space:
-        value = (expressions.evaluate if space.axes else calls.spliced)(context, source)
+        value = context.evaluate(source) if space.axes else calls.spliced(context, source)
         pairs = [pair for target in targets for pair in _match(target, value, source.where)]
         if space.axes:
             writes = [_write(context, space, *pair, source.where, node.where) for pair in pairs]
@@ -65,8 +58,8 @@ def update(context: Context, node: syntax.Update) -> None:
         message = f"syntax error: '{sign}=' is not an update; did you mean max= or min=?"
         raise CompileError.at(node.op.where, message)
     with _space(context, [node.target], node.clauses or ()) as space:
-        source = (expressions.evaluate if space.axes else calls.spliced)(context, node.value)
-        value, where = expressions.as_scalar(source, node.value.where), node.value.where
+        source = context.evaluate(node.value) if space.axes else calls.spliced(context, node.value)
+        value, where = as_scalar(source, node.value.where), node.value.where
         target = _target(context, node.target)
     op = arithmetic.OPERATORS.get(sign, sign)
     if op in (*_ASSOCIATIVE, "sub"):
@@ -74,7 +67,7 @@ def update(context: Context, node: syntax.Update) -> None:
         write = _assignment(space, target, op, operand, node.target.where, node.where)
     else:
         old = Scalar(tensors.read(target, node.target.where), target.kind.strength)
-        new = expressions.operator(context, sign, old, value, node.where)
+        new = arithmetic.operator(sign, old, value, context.fresh, node.where)
         write = _write(context, space, node.target, new, where, node.where, target)
     context.body.append(inplace.checked(write))
 
@@ -114,7 +107,7 @@ def _target(context: Context, node: syntax.Syntax) -> Tensor:
     base, items = tensors.split(node)
     if not isinstance(base, syntax.Name):
         raise CompileError.at(node.where, "only a name or an element can be assigned to")
-    value = expressions.look_up(context, base)
+    value = context.look_up(base)
     role = value.buffer.role if isinstance(value, Tensor) else None
     problem = None
     if role is Role.INPUT:
@@ -129,7 +122,7 @@ def _target(context: Context, node: syntax.Syntax) -> Tensor:
         problem = f"it is {value.describe()}"
     if problem:
         raise CompileError.at(node.where, f"cannot assign to '{base.word}': {problem}")
-    subscripts = tuple(expressions.index(context, item) for item in items)
+    subscripts = tuple(context.index(item) for item in items)
     target = tensors.with_subscripts(value, subscripts, node.where)
     tensors.read(target, node.where)  # Every axis needs its subscript.
     return target
@@ -145,7 +138,7 @@ def _write(
     target: Tensor | None = None,
 ) -> Assign:
     target = target or _target(context, node)
-    number = variables.admit(context, target, expressions.as_scalar(value, source), source)
+    number = variables.admit(context, target, as_scalar(value, source), source)
     converted = arithmetic.assignable(number, target.kind, f"'{target.buffer.label}'", source)
     return _assignment(space, target, None, converted, node.where, where)
 
@@ -159,7 +152,7 @@ def _assignment(
 def _write_together(context: Context, writes: list[Assign]) -> None:
     """The assignments of one tuple: as statements of their own, or else in one loop nest."""
     buffers = [write.target.buffer for write in writes]
-    expressions.spend(context, len(writes) ** 2, writes[0].where)
+    context.count_terms(len(writes) ** 2, writes[0].where)
     for target in [write.target for write in writes]:
         writes = [inplace.checked(write, target) for write in writes]
     others = [buffers[:at] + buffers[at + 1 :] for at in range(len(writes))]
@@ -218,7 +211,7 @@ def _space(
 
 
 def _is_free(context: Context, word: str) -> bool:
-    value = next(context.scope.all(word), None)
+    value = context.scope.find(word)
     if value is None or isinstance(value, Function | Namespace | Inert):
         return True
     return value is builtins.SCOPE.values.get(word) and word not in ("True", "False")

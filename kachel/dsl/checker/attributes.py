@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import arithmetic, expressions, tensors
+from kachel.dsl.checker import arithmetic, tensors
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import BOOL, FLOAT, INT, Items, Kind, Scalar, Value
+from kachel.dsl.checker.values import BOOL, FLOAT, INT, Items, Kind, Scalar, Value, as_scalar
 from kachel.dsl.errors import CompileError, Where
 from kachel.dsl.program import Attribute
 from kachel.dsl.scalars import Number
@@ -25,7 +25,7 @@ def attribute(context: Context, node: syntax.Parameter, is_keyword: bool) -> Att
     params = tuple(e.Param(name, kind.type, None) for name in names)
     default = None
     if node.default:
-        value, where = expressions.evaluate(context, node.default), node.default.where
+        value, where = context.evaluate(node.default), node.default.where
         is_list = length is not None and isinstance(value, Items)
         given = tensors.unpack(value, len(params), where) if is_list else [value] * len(params)
         default = tuple(_constant(item, kind, word, where) for item in given)
@@ -42,19 +42,19 @@ def _form(
     if node.annotation is None:
         if node.default is None:
             return None
-        shape, numbers = tensors.flatten(expressions.evaluate(context, node.default), node.where)
+        shape, numbers = tensors.flatten(context.evaluate(node.default), node.where)
         kind = arithmetic.common(numbers, node.where) if numbers else None
         if len(shape) > 1 or kind is None or kind not in _KINDS.values():
             return None
         return kind, shape[0] if shape else None
-    head, extents = expressions.annotation(node.annotation)
+    head, extents = tensors.annotation(node.annotation)
     kind = _KINDS.get(head.word) if isinstance(head, syntax.Name) else None
     if kind is None or not extents:
         return (kind, None) if kind else None
     names = [name.word for name in syntax.free_names(extents[0])]
-    if len(extents) > 1 or not all(next(context.scope.all(word), None) for word in names):
+    if len(extents) > 1 or not all(context.scope.find(word) for word in names):
         return None
-    length = e.known(expressions.index(context, extents[0]))
+    length = e.known(context.index(extents[0]))
     if length is None or (kind == BOOL and not is_keyword):
         return None
     if not 1 <= length <= limits.ATTRIBUTE_ELEMENTS:
@@ -64,7 +64,7 @@ def _form(
 
 
 def _constant(value: Value, kind: Kind, word: str, where: Where) -> Number:
-    number = arithmetic.assignable(expressions.as_scalar(value, where), kind, f"'{word}'", where)
+    number = arithmetic.assignable(as_scalar(value, where), kind, f"'{word}'", where)
     if not isinstance(number, e.Const):
         raise CompileError.at(where, f"the default of '{word}' must be a constant")
     return number.value
@@ -73,8 +73,8 @@ def _constant(value: Value, kind: Kind, word: str, where: Where) -> Number:
 def input_default(context: Context, node: syntax.Parameter) -> Number:
     assert node.default
     word, where = node.name.word, node.default.where
-    value = expressions.evaluate(context, node.name)
+    value = context.evaluate(node.name)
     if not isinstance(value, Scalar):
         raise CompileError.at(where, f"'{word}' is a tensor, so it cannot have a default")
-    default = expressions.evaluate(context, node.default)
+    default = context.evaluate(node.default)
     return _constant(default, FLOAT if value.kind.type.is_float else value.kind, word, where)

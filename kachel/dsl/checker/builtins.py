@@ -7,8 +7,8 @@ from functools import reduce
 
 from kachel.dsl import expr as e
 from kachel.dsl import limits, scalars, syntax
-from kachel.dsl.checker import arithmetic, expressions, ranges, tensors
-from kachel.dsl.checker.context import Context, Scope
+from kachel.dsl.checker import arithmetic, ranges, tensors
+from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
     BOOL,
     DATA,
@@ -20,8 +20,11 @@ from kachel.dsl.checker.values import (
     Kind,
     Range,
     Scalar,
+    Scope,
     Strength,
     Value,
+    as_scalar,
+    literal,
     mismatch,
 )
 from kachel.dsl.errors import CompileError, Where, counted, suggestion
@@ -40,13 +43,12 @@ _ARGUMENT_COUNTS = {
     "fma": (3, 3),
     "range": (1, 3),
 }
-_FLOATS = {"inf": math.inf, "nan": math.nan, "pi": math.pi}
 
 SCOPE = Scope()
 SCOPE.values = {
     **{type.value: Kind(type) for type in Type if type is not Type.INDEX},
     **{word: Builtin(word) for word in _ARGUMENT_COUNTS},
-    **{word: Scalar(e.const(value, Type.F64), Strength.WEAK) for word, value in _FLOATS.items()},
+    **{word: literal(getattr(math, word)) for word in ("inf", "nan", "pi")},
     "True": Scalar(e.TRUE),
     "False": Scalar(e.FALSE),
     "None": NOTHING,
@@ -65,7 +67,7 @@ def call(context: Context, word: str, node: syntax.Call) -> Value:
         return _fold(context, word, arguments, where)
     match word:
         case "range":
-            ends = [expressions.index(context, argument) for argument in arguments]
+            ends = [context.index(argument) for argument in arguments]
             start, stop, step = (e.ZERO, ends[0], e.ONE) if len(ends) == 1 else (*ends, e.ONE)[:3]
             return ranges.between(start, stop, step, where)
         case "span" if isinstance(first, syntax.Generator):
@@ -73,20 +75,20 @@ def call(context: Context, word: str, node: syntax.Call) -> Value:
         case "span":
             raise CompileError.at(where, "span takes a generator, as in span(i + r for r in R)")
         case "tiles":
-            whole = ranges.as_range(expressions.position(context, first), first.where)
-            given = {name: expressions.index(context, value) for name, value in keywords.items()}
+            whole = ranges.as_range(context.position(first), first.where)
+            given = {name: context.index(value) for name, value in keywords.items()}
             return ranges.tiling(context, whole, given, where)
         case "reversed":
-            whole = ranges.as_range(expressions.position(context, first), first.where)
+            whole = ranges.as_range(context.position(first), first.where)
             return Range(whole.at(whole.count - 1), whole.count, -whole.step, whole.is_clamped)
         case "len":
-            whole = ranges.domain(expressions.position(context, first), first.where)
+            whole = ranges.domain(context.position(first), first.where)
             return Scalar(whole.length, Strength.WEAK)
         case "wide":
-            return expressions.kind(context, first).wide
+            return context.kind(first).wide
         case "bitcast":
             return _bitcast(context, arguments, where)
-    return _maths(context, word, [expressions.scalar(context, x) for x in arguments], where)
+    return _maths(context, word, [context.scalar(x) for x in arguments], where)
 
 
 def _arguments(
@@ -113,10 +115,10 @@ def _arguments(
 def cast(context: Context, kind: Kind, node: syntax.Call) -> Scalar:
     (argument,), _ = _arguments(str(kind), node, (1, 1))
     if isinstance(argument, syntax.Text) and argument.parts[0].lstrip("+-") in ("inf", "nan"):
-        value = Scalar(e.const(float(argument.parts[0][-4:]), Type.F64), Strength.WEAK)
+        value = literal(float(argument.parts[0][-4:]))
     else:
         with context.setting(indexing=False):
-            value = expressions.scalar(context, argument)
+            value = context.scalar(argument)
     if kind == BOOL:
         return Scalar(arithmetic.truth(value))
     strength = Strength.POSITION if kind == INT else kind.strength
@@ -125,12 +127,12 @@ def cast(context: Context, kind: Kind, node: syntax.Call) -> Scalar:
 
 def _bitcast(context: Context, arguments: list[syntax.Syntax], where: Where) -> Scalar:
     with context.setting(indexing=False):
-        value, kind = (expressions.evaluate(context, argument) for argument in arguments)
+        value, kind = (context.evaluate(argument) for argument in arguments)
     if isinstance(value, Kind):
         value, kind = kind, value
     if not isinstance(kind, Kind) or kind.is_weak:
         raise CompileError.at(where, "bitcast takes a value and a type, as in bitcast(x, i32)")
-    return arithmetic.bitcast(expressions.as_scalar(value, where), kind.type, where)
+    return arithmetic.bitcast(as_scalar(value, where), kind.type, where)
 
 
 def _maths(context: Context, word: str, operands: list[Scalar], where: Where) -> Value:
@@ -138,7 +140,7 @@ def _maths(context: Context, word: str, operands: list[Scalar], where: Where) ->
     first, last = operands[0], operands[-1]
     match word:
         case "pow":
-            return expressions.operator(context, "**", first, last, where)
+            return arithmetic.operator("**", first, last, context.fresh, where)
         case "divmod":
             return Items([arithmetic.binary(op, first, last, where) for op in ("floordiv", "mod")])
         case "fma" if not kind.type.is_float:
@@ -150,27 +152,24 @@ def _maths(context: Context, word: str, operands: list[Scalar], where: Where) ->
             return Scalar(arithmetic.compare("!=", first, first, where))
         case "isinf" | "isfinite":
             size = arithmetic.operate("abs", arithmetic.real(kind), first)
-            infinity = Scalar(e.const(math.inf, Type.F64), Strength.WEAK)
-            return Scalar(
-                arithmetic.compare("==" if word == "isinf" else "<", size, infinity, where)
-            )
+            sign = "==" if word == "isinf" else "<"
+            return Scalar(arithmetic.compare(sign, size, literal(math.inf), where))
     return arithmetic.operate(word, arithmetic.real(kind), first)
 
 
 def _fold(context: Context, word: str, arguments: list[syntax.Syntax], where: Where) -> Scalar:
     """`max(a, b, c)`, or a reduction of a tuple."""
-    values = [expressions.evaluate(context, argument) for argument in arguments]
+    values = [context.evaluate(argument) for argument in arguments]
     if len(values) == 1:
         if not isinstance(values[0], Items) or word.startswith("arg"):
             expected = f"a generator, as in {word}(x[k] for k in K)"
             raise mismatch(values[0], expected, arguments[0].where)
         values = [*tensors.flatten(values[0], where)[1]]
     if not 0 < len(values) <= limits.EXPRESSION_DEPTH:
-        raise CompileError.at(
-            where, f"{word} of a tuple takes 1 to {limits.EXPRESSION_DEPTH} items"
-        )
+        message = f"{word} of a tuple takes 1 to {limits.EXPRESSION_DEPTH} items"
+        raise CompileError.at(where, message)
     op = _REDUCTIONS[word]
-    numbers = [expressions.as_scalar(value, where) for value in values]
+    numbers = [as_scalar(value, where) for value in values]
     if op in ("and", "or"):
         numbers = [Scalar(arithmetic.truth(number)) for number in numbers]
     kind = arithmetic.common(numbers, where)
@@ -181,7 +180,7 @@ def _fold(context: Context, word: str, arguments: list[syntax.Syntax], where: Wh
 
 def _reduction(context: Context, op: str, node: syntax.Generator) -> Scalar:
     with ranges.generator(context, node) as space:
-        value = expressions.scalar(context, node.value)
+        value = context.scalar(node.value)
     axes = tuple(space.axes)
     if op.startswith("arg"):
         return _best_position(op, space, value, node.where)

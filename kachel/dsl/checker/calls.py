@@ -13,16 +13,8 @@ from itertools import count
 
 from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import (
-    builtins,
-    expressions,
-    inplace,
-    parameters,
-    statements,
-    tensors,
-    variables,
-)
-from kachel.dsl.checker.context import Context, Exit, Scope
+from kachel.dsl.checker import builtins, flow, inplace, parameters, tensors, variables
+from kachel.dsl.checker.context import Context, Exit, limit_depth
 from kachel.dsl.checker.values import (
     NOTHING,
     Builtin,
@@ -30,15 +22,17 @@ from kachel.dsl.checker.values import (
     Items,
     Kind,
     Scalar,
+    Scope,
     Tensor,
     Value,
+    as_scalar,
     mismatch,
 )
 from kachel.dsl.errors import CompileError, Where
 from kachel.dsl.nodes import Node, find, rewrite
 from kachel.dsl.program import Assign, Block, Body, Buffer, Declare, If, Read
 
-_MOST_NOTES = 4
+_MAX_NOTES = 4
 _State = ChainMap[Buffer, e.Expr]
 
 
@@ -56,15 +50,13 @@ def call(context: Context, node: syntax.Call, can_splice: bool = False) -> Value
 
 def spliced(context: Context, node: syntax.Syntax) -> Value:
     """Evaluate the whole right side of a statement. A `def` called there may add statements."""
-    if isinstance(node, syntax.Call) and isinstance(_callee(context, node.function), Function):
+    if isinstance(node, syntax.Call) and calls_def(context, node):
         return call(context, node, can_splice=True)
-    return expressions.evaluate(context, node)
+    return context.evaluate(node)
 
 
-def statement(context: Context, node: syntax.Call) -> None:
-    spliced(context, node)
-    if not isinstance(_callee(context, node.function), Function):
-        raise CompileError.at(node.where, "this value is not used")
+def calls_def(context: Context, node: syntax.Call) -> bool:
+    return isinstance(_callee(context, node.function), Function)
 
 
 def _callee(context: Context, node: syntax.Syntax) -> Value:
@@ -73,7 +65,7 @@ def _callee(context: Context, node: syntax.Syntax) -> Value:
         for value in context.scope.all(node.word):
             if isinstance(value, Builtin | Kind | Function):
                 return value
-    return expressions.evaluate(context, node)
+    return context.evaluate(node)
 
 
 def inline(
@@ -89,7 +81,7 @@ def inline(
         with context.setting(calls=(*context.calls, (at, node))):
             body, result = _run(context, function, arguments)
     except CompileError as error:
-        if len(context.calls) < _MOST_NOTES:
+        if len(context.calls) < _MAX_NOTES:
             place = f"{at.where.source.name}:{at.where.line}"
             error.args = (f"{error}\n  in '{name}', called at {place}",)
         raise
@@ -103,13 +95,13 @@ def inline(
 
 def _run(context: Context, function: Function, arguments: list[Value]) -> tuple[Body, Value]:
     node = function.node
-    exit = Exit("def", statements.new_flag(context, "going"))
+    exit = Exit("def", context.new_flag("going"))
     exit.last = node.body[-1]
     with context.block(node.where, Scope(function.scope, is_function=True)) as body:
-        context.scope.reassigned = statements.count_assignments(node.body)
+        context.scope.reassigned = flow.count_assignments(node.body)
         parameters.bind(context, node, arguments)
         returns = node.returns and parameters.result_kind(context, node.returns)
-        statements.leavable(context, exit, node.body, node.where)
+        flow.leavable(context, exit, node.body, node.where)
     body[:0] = [Declare(x.buffer, e.const(0, x.buffer.type), node.where) for x in exit.results]
     result = exit.result or NOTHING
     if result is not NOTHING and not (exit.is_certain or _always_returns(node.body)):
@@ -163,7 +155,7 @@ def _results(
     """Variables for a `def` with several `return`s, in the form of the first one's value."""
     if isinstance(value, Items):
         return Items([_results(context, exit, item, numbers, where) for item in value.items])
-    kind = expressions.as_scalar(value, where).kind
+    kind = as_scalar(value, where).kind
     variable = variables.inferred(context, "result", (context.calls, next(numbers)), kind)
     exit.results.append(variable)
     return tensors.element(variable, where)
@@ -176,7 +168,7 @@ def _paired(form: Value, value: Value, where: Where) -> Iterator[Scalar]:
         for pair in zip(form.items, tensors.unpack(value, len(form.items), where), strict=True):
             yield from _paired(*pair, where)
     elif form is not NOTHING:
-        yield expressions.as_scalar(value, where)
+        yield as_scalar(value, where)
 
 
 def _without_statements(body: Body, result: Value, where: Where) -> Value | None:
@@ -196,16 +188,13 @@ def _execute(body: Body, state: _State, where: Where) -> bool:
                 value = e.apply(op, e.cast(target, value.type), value) if op else value
                 state[target.buffer] = _resolve(e.cast(value, target.type), state, where)
             case If(test, then, otherwise):
-                test, one, other = (
-                    _resolve(test, state, where),
-                    state.new_child(),
-                    state.new_child(),
-                )
+                test = _resolve(test, state, where)
+                one, other = state.new_child(), state.new_child()
                 if not (_execute(then, one, where) and _execute(otherwise, other, where)):
                     return False
                 changed = [name for name in {**one.maps[0], **other.maps[0]} if name in state]
-                merged = {name: e.cond(test, one[name], other[name]) for name in changed}
-                state.update({name: _shallow(value, where) for name, value in merged.items()})
+                state.update({name: e.cond(test, one[name], other[name]) for name in changed})
+                limit_depth(max([state[name].depth for name in changed], default=0), where)
             case _:
                 return False
     return True
@@ -219,12 +208,8 @@ def _resolve(value: e.Expr, state: _State, where: Where) -> e.Expr:
             return node
         return state.get(node.buffer) if isinstance(node, Read) else None
 
-    return _shallow(rewrite(value, replace), where)
-
-
-def _shallow(value: e.Expr, where: Where) -> e.Expr:
-    if value.depth > limits.EXPRESSION_DEPTH:
-        raise expressions.too_deep(where)
+    value = rewrite(value, replace)
+    limit_depth(value.depth, where)
     return value
 
 
@@ -236,9 +221,8 @@ def _as_blocks(body: Body, result: Value, name: str, where: Where) -> Value:
             message = f"'{name}' writes '{write.target.buffer.label}', so it cannot be called here"
             raise CompileError.at(where, message, note)
     if _holds_tensor(result):
-        raise CompileError.at(
-            where, f"'{name}' returns a tensor, so it cannot be called here", note
-        )
+        message = f"'{name}' returns a tensor, so it cannot be called here"
+        raise CompileError.at(where, message, note)
     return result.map(lambda part: Block(body, part))
 
 

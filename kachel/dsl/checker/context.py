@@ -2,57 +2,20 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker.values import Kind, Value, Variable
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.nodes import deep_recursion, find
+from kachel.dsl.checker import arithmetic
+from kachel.dsl.checker.values import Kind, Scalar, Scope, Value, Variable, as_scalar, mismatch
+from kachel.dsl.errors import CompileError, Where, suggestion
+from kachel.dsl.nodes import find
 from kachel.dsl.program import Buffer, Require, Statement, Tile
-
-T = TypeVar("T")
-
-_MOST_PASSES = 20
-
-
-class Scope:
-    """The names of a block. Those in `pending` are worked out when they are first used."""
-
-    def __init__(self, parent: Scope | None = None, is_function: bool = False) -> None:
-        self.parent, self.is_function = parent, is_function
-        self.values: dict[str, Value] = {}
-        self.pending: dict[str, Callable[[], None]] = {}
-        self.reassigned: Counter[str] = Counter()
-        """How often the rest of the block assigns to each name."""
-
-    def chain(self) -> Iterator[Scope]:
-        scope: Scope | None = self
-        while scope:
-            yield scope
-            scope = scope.parent
-
-    def own(self, word: str) -> Value | None:
-        if word not in self.values and word in self.pending:
-            self.pending[word]()
-        return self.values.get(word)
-
-    def all(self, word: str) -> Iterator[Value]:
-        """Every meaning of a word, innermost first."""
-        return (value for scope in self.chain() if (value := scope.own(word)))
-
-    def local(self, word: str) -> Value | None:
-        """What assigning to a word would change. As in Python, that is nothing past a `def`."""
-        for scope in self.chain():
-            if word in scope.values or scope.is_function:
-                return scope.values.get(word)
-        return None
-
-    def words(self) -> list[str]:
-        return [word for scope in self.chain() for word in (*scope.values, *scope.pending)]
+from kachel.dsl.types import Type
 
 
 class Exit:
@@ -71,7 +34,9 @@ class Exit:
         self.last: syntax.Syntax | None = None
 
 
-class Context:
+class Context(ABC):
+    """The state of one pass over an op, and the way to check any part of a construct."""
+
     def __init__(self, hints: dict[Hashable, Kind]) -> None:
         self.scope = Scope()
         self.body: list[Statement] = []
@@ -97,6 +62,61 @@ class Context:
         self.depth = self.block_depth = self.inlined_calls = self.inlined_nodes = 0
         self._uses: Counter[str] = Counter()
         self._names: set[str] = set()
+
+    @abstractmethod
+    def evaluate(self, node: syntax.Syntax, /) -> Value:
+        """Dispatch on an expression, and give its value. This adds no statement."""
+
+    @abstractmethod
+    def check(self, node: syntax.Syntax, /) -> None:
+        """Dispatch on a statement, and append its IR to `body`."""
+
+    def scalar(self, node: syntax.Syntax) -> Scalar:
+        return as_scalar(self.evaluate(node), node.where)
+
+    def test(self, node: syntax.Syntax) -> e.Expr:
+        return arithmetic.truth(self.scalar(node))
+
+    def branch_test(self, node: syntax.Syntax) -> tuple[e.Expr, bool]:
+        """A test, and whether types decide it. If they do, the other branch is not checked."""
+        before = self.type_tests
+        condition = self.test(node)
+        return condition, isinstance(condition, e.Const) and self.type_tests > before
+
+    def position(self, node: syntax.Syntax) -> Value:
+        """The value of a subscript, a bound or an extent, with all its integers in 64 bits."""
+        with self.setting(indexing=True):
+            return self.evaluate(node)
+
+    def index(self, node: syntax.Syntax) -> e.Expr:
+        return arithmetic.as_index(self.position(node), node.where)
+
+    def kind(self, node: syntax.Syntax) -> Kind:
+        value = self.evaluate(node)
+        if not isinstance(value, Kind):
+            raise mismatch(value, "a type", node.where)
+        return value
+
+    def look_up(self, name: syntax.Name) -> Value:
+        if value := self.scope.find(name.word):
+            return value
+        message = f"unknown name '{name.word}'"
+        if name.word in self.ended:
+            note = "a name ends with its block: give it a value before the block"
+            raise CompileError.at(name.where, message, note)
+        note = "an index variable must be in a subscript on the left, or in a 'for' clause"
+        message += suggestion(name.word, self.scope.words())
+        raise CompileError.at(name.where, message, *[note] * self.indexing)
+
+    def count_terms(self, terms: int, where: Where) -> None:
+        """Charge the budget that stops inlining from growing an op exponentially."""
+        self.inlined_nodes += terms
+        if self.inlined_nodes > (limit := limits.INLINED_NODES):
+            message = f"the op has more than {limit:,} terms once its calls are inlined"
+            raise CompileError.at(where, message)
+
+    def new_flag(self, label: str) -> Buffer:
+        return Buffer(self.fresh(label), Type.BOOL, ())
 
     def fresh(self, label: str) -> str:
         """A name that nothing else in the program has."""
@@ -134,17 +154,7 @@ class Context:
         return value.names <= self.params and ops.isdisjoint(("fma", "bitcast"))
 
 
-def settle(check: Callable[[Context], T], where: Where) -> T:
-    """Check again and again, until the type of no scalar changes."""
-    hints: dict[Hashable, Kind] = {}
-    with deep_recursion():
-        for _ in range(_MOST_PASSES):
-            context = Context(hints)
-            try:
-                result = check(context)
-            except CompileError:
-                if not context.is_stale or context.inlined_nodes > limits.INLINED_NODES:
-                    raise
-            if not context.is_stale:
-                return result
-    raise CompileError.at(where, "the types of the scalars do not settle: declare them")
+def limit_depth(depth: int, where: Where, limit: int = limits.EXPRESSION_DEPTH) -> None:
+    if depth > limit:
+        message = f"this is nested more than {limits.EXPRESSION_DEPTH} deep once it is inlined"
+        raise CompileError.at(where, message)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from kachel.dsl import syntax
-from kachel.dsl.checker import builtins, statements
-from kachel.dsl.checker.context import Context, Scope
-from kachel.dsl.checker.values import Function, Inert, Namespace
+from kachel.dsl.checker import builtins
+from kachel.dsl.checker.context import Context
+from kachel.dsl.checker.values import Function, Inert, Namespace, Scope
 from kachel.dsl.errors import CompileError
 
 
@@ -63,7 +63,7 @@ def defer(context: Context, scope: Scope, node: syntax.Syntax) -> None:
         is_running = True
         own = Scope(scope, is_function=True)
         with context.setting(indexing=False, calls=()), context.block(node.where, own) as body:
-            statements.statement(context, node)
+            context.check(node)
         if body:
             message = "this is needed before the op runs, so it cannot read data or loop"
             raise CompileError.at(node.where, message)

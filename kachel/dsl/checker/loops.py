@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import expressions, races, ranges, statements, variables
-from kachel.dsl.checker.context import Context, Exit, Scope
-from kachel.dsl.checker.values import Range, Scalar, Tiling, Value
+from kachel.dsl.checker import flow, races, ranges, variables
+from kachel.dsl.checker.context import Context, Exit
+from kachel.dsl.checker.values import Range, Scalar, Scope, Tiling, Value
 from kachel.dsl.nodes import Node
 from kachel.dsl.program import Declare, For, Read, Tile
 from kachel.dsl.types import Type
@@ -15,11 +15,11 @@ _NEVER = e.index(2**62)
 
 
 def loop(context: Context, node: syntax.For | syntax.Parallel | syntax.While) -> None:
-    going = statements.new_flag(context, "going")
+    going = context.new_flag("going")
     if isinstance(node, syntax.Parallel):
         _nest(context, node, node.clauses, Exit("parallel", going))
         return
-    running = statements.new_flag(context, "running")
+    running = context.new_flag("running")
     exit, start = Exit("for", going, running), len(context.body)
     if isinstance(node, syntax.For):
         _nest(context, node, node.clauses, exit)
@@ -31,12 +31,12 @@ def loop(context: Context, node: syntax.For | syntax.Parallel | syntax.While) ->
 
 def _while(context: Context, node: syntax.While, exit: Exit) -> None:
     assert exit.running
-    test = expressions.test(context, node.test)
+    test = context.test(node.test)
     with context.block(node.where) as body:
-        statements.leavable(context, exit, node.body, node.where)
+        flow.leavable(context, exit, node.body, node.where)
     stop = variables.store(exit.running, e.FALSE, node.where)
     turn = e.Index(context.fresh("while"), _NEVER)
-    context.body.append(For(turn, statements.branch(test, tuple(body), (stop,)), exit.running))
+    context.body.append(For(turn, flow.branch(test, tuple(body), (stop,)), exit.running))
     exit.is_broken = True
 
 
@@ -46,14 +46,14 @@ def _nest(
     """One loop or filter for the first clauses, around those for the others."""
     if not clauses:
         with context.block(node.where) as body:
-            statements.leavable(context, exit, node.body, node.where)
+            flow.leavable(context, exit, node.body, node.where)
         context.body += body
         return
     if isinstance(clauses[0], syntax.Filter):
-        test = expressions.test(context, clauses[0].test)
+        test = context.test(clauses[0].test)
         with context.block(node.where) as body:
             _nest(context, node, clauses[1:], exit)
-        context.body += statements.branch(test, tuple(body))
+        context.body += flow.branch(test, tuple(body))
         return
     scope = Scope(context.scope)
     with context.setting(scope=scope):

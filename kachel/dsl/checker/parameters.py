@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kachel.dsl import expr as e
 from kachel.dsl import syntax
-from kachel.dsl.checker import expressions, tensors, variables
+from kachel.dsl.checker import tensors, variables
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
     Builtin,
@@ -15,6 +15,8 @@ from kachel.dsl.checker.values import (
     Strength,
     Tensor,
     Value,
+    as_scalar,
+    literal,
     mismatch,
 )
 from kachel.dsl.errors import CompileError, Where, counted, suggestion
@@ -56,13 +58,13 @@ def match(context: Context, function: Function, call: syntax.Call) -> list[Value
             message = f"'{name}' has no parameter '{word}'{suggestion(word, words)}"
             raise CompileError.at(argument.where, message)
         source = argument.value if isinstance(argument, syntax.Keyword) else argument
-        given[word] = expressions.evaluate(context, source)
+        given[word] = context.evaluate(source)
     for word, parameter in zip(words, parameters, strict=True):
         if word not in given:
             if parameter.default is None:
                 raise CompileError.at(call.where, f"'{name}' needs the argument '{word}'")
             with context.setting(scope=function.scope):
-                given[word] = expressions.evaluate(context, parameter.default)
+                given[word] = context.evaluate(parameter.default)
     return [given[word] for word in words]
 
 
@@ -79,23 +81,21 @@ def _annotated(context: Context, parameter: syntax.Parameter, value: Value) -> t
     name, annotation = parameter.name, parameter.annotation
     if annotation is None:
         return value, False
-    head, extents = expressions.annotation(annotation)
+    head, extents = tensors.annotation(annotation)
     what, where = f"'{name.word}'", annotation.where
     if isinstance(value, Scalar | Tensor):
         _capture(context, head, value.kind)
-    kind = expressions.evaluate(context, head)
+    kind = context.evaluate(head)
     if isinstance(kind, Builtin) and kind.name == "range":
         return value, False
     if not isinstance(kind, Kind):
         raise mismatch(kind, "a type", head.where)
     if not extents:
-        return variables.typed(expressions.as_scalar(value, where), kind, what, where), True
+        return variables.typed(as_scalar(value, where), kind, what, where), True
     if isinstance(value, Items):
-        expressions.spend(context, value.size, where)
+        context.count_terms(value.size, where)
         value = variables.typed(value, kind, what, where)
-        axes: list[Value] = [
-            Scalar(e.index(extent), Strength.WEAK) for extent in tensors.flatten(value, where)[0]
-        ]
+        axes: list[Value] = [literal(extent) for extent in tensors.flatten(value, where)[0]]
     elif isinstance(value, Tensor):
         if value.kind != kind:
             raise CompileError.at(where, f"{what} is {kind}, but its argument is {value.kind}")
@@ -111,19 +111,19 @@ def _annotated(context: Context, parameter: syntax.Parameter, value: Value) -> t
 
 
 def _capture(context: Context, node: syntax.Syntax, value: Value) -> None:
-    if isinstance(node, syntax.Name) and not next(context.scope.all(node.word), None):
+    if isinstance(node, syntax.Name) and not context.scope.find(node.word):
         context.scope.values[node.word] = value
 
 
 def result_kind(context: Context, node: syntax.Syntax) -> Value:
     """A return annotation. Of `f32[N]`, nothing is checked."""
-    return Items([]) if isinstance(node, syntax.Subscript) else expressions.evaluate(context, node)
+    return Items([]) if isinstance(node, syntax.Subscript) else context.evaluate(node)
 
 
 def converted(value: Value, kind: Value, where: Where) -> Value:
     """A result in the type, or the tuple of types, that its `def` declares."""
     if isinstance(kind, Kind):
-        return variables.typed(expressions.as_scalar(value, where), kind, "the result", where)
+        return variables.typed(as_scalar(value, where), kind, "the result", where)
     if isinstance(kind, Items) and kind.items:
         pairs = zip(tensors.unpack(value, len(kind.items), where), kind.items, strict=True)
         return Items([converted(*pair, where) for pair in pairs])

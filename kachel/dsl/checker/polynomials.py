@@ -10,12 +10,13 @@ from collections.abc import Iterator, Sequence
 
 from kachel.dsl import bounds
 from kachel.dsl import expr as e
+from kachel.dsl.algebra import split_linear
 from kachel.dsl.errors import Source, Where
 from kachel.dsl.nodes import Node, rewrite
 from kachel.dsl.program import NonZero, Read
 from kachel.dsl.types import Type
 
-_MOST_STEPS = 400
+_MAX_STEPS = 400
 _LARGEST_NUMBER = 2**31
 _NOWHERE = Where(Source("", ""), 1, 1)
 
@@ -29,20 +30,6 @@ def placeless(value: e.Expr) -> e.Expr:
         return node if node.is_name else None
 
     return rewrite(value, strip)
-
-
-def split(value: e.Expr, atom: e.Expr) -> tuple[e.Expr | None, e.Expr]:
-    """`a` and `b` such that the value is `a * atom + b`. `a` is None if it has a higher power."""
-    parts = []
-    for term, factor in e.terms_of(value)[0]:
-        others = [other for other in e.factors_of(term) if other is not atom]
-        power = len(e.factors_of(term)) - len(others)
-        if power > 1:
-            return None, value
-        if power:
-            parts.append((e.product(others), factor))
-    scale = e.linear(parts)
-    return scale, value - scale * atom
 
 
 def atoms(value: e.Expr) -> list[e.Expr]:
@@ -70,7 +57,7 @@ def is_nonnegative(goal: e.Expr, live: Sequence[e.Expr], facts: Sequence[e.Expr]
             if isinstance(atom, e.Index):  # It has a value, so its range is not empty.
                 known.append(placeless(atom.stop) - 1)
                 pending.append(atom.stop)
-    return _prove(goal, known, iter(range(_MOST_STEPS)))
+    return _prove(goal, known, iter(range(_MAX_STEPS)))
 
 
 def _prove(goal: e.Expr, facts: list[e.Expr], steps: Iterator[int]) -> bool:
@@ -85,7 +72,7 @@ def _prove(goal: e.Expr, facts: list[e.Expr], steps: Iterator[int]) -> bool:
     if goal in facts or (bounds.is_exact(goal) and bounds.at_most(e.ZERO, goal)):
         return True
     atom = max(atoms(goal), key=lambda atom: (atom.depth, atom.digest))
-    scale, rest = split(goal, atom)
+    scale, rest = split_linear(goal, atom)
     for sign in (1, -1):
         if scale is not None and _prove(scale * sign, facts, steps):
             limits = _limits(atom, sign, facts, steps)

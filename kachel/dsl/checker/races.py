@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 
 from kachel.dsl import expr as e
+from kachel.dsl.algebra import split_linear
 from kachel.dsl.checker import inplace, polynomials
 from kachel.dsl.errors import CompileError
 from kachel.dsl.nodes import Node, find
@@ -53,12 +54,12 @@ def _remainders(
     """Subscripts `a * q + r` with `0 <= r < a` are equal only if their `r` are, whatever `q` is."""
     found = {atom for subscript in subscripts for atom in polynomials.atoms(subscript)}
     atoms = [atom for atom in found if not isinstance(atom, e.Param)]
-    for scale in {polynomials.split(subscript, x)[0] for subscript in subscripts for x in atoms}:
+    for scale in {split_linear(subscript, x)[0] for subscript in subscripts for x in atoms}:
         if scale is None or scale is e.ZERO or not varying.isdisjoint(scale.names):
             continue
         rests = {}
         for subscript in subscripts:
-            multiples = [(x, 1) for x in atoms if polynomials.split(subscript, x)[0] is scale]
+            multiples = [(x, 1) for x in atoms if split_linear(subscript, x)[0] is scale]
             rests[subscript] = subscript - scale * e.linear(multiples)
         goals = [(x, goal) for x, rest in rests.items() for goal in (rest, scale - 1 - rest)]
         if all(polynomials.is_nonnegative(goal, [x], facts) for x, goal in goals):
@@ -69,7 +70,7 @@ def _owns(
     index: e.Index, subscripts: set[e.Expr], varying: set[Node], facts: Sequence[e.Expr]
 ) -> bool:
     """Whether all are `a * index + base + b` with one `a`, one `base`, and `0 <= b < a * step`."""
-    scales = {polynomials.split(subscript, index)[0] for subscript in subscripts}
+    scales = {split_linear(subscript, index)[0] for subscript in subscripts}
     scale = scales.pop()
     if scales or scale is None or scale is e.ZERO or not varying.isdisjoint(scale.names):
         return False

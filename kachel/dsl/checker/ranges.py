@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 from kachel.dsl import bounds, limits, syntax
 from kachel.dsl import expr as e
-from kachel.dsl.checker import arithmetic, expressions, tensors
-from kachel.dsl.checker.context import Context, Scope
+from kachel.dsl.checker import arithmetic, tensors
+from kachel.dsl.checker.context import Context, limit_depth
 from kachel.dsl.checker.values import (
     Items,
     Range,
     Scalar,
+    Scope,
     Strength,
     Tensor,
     Tiling,
@@ -29,7 +30,7 @@ _SMALL_DEPTH = 12  # `bounds.extremes` visits a shared part once for each use.
 
 def as_range(value: Value, where: Where) -> Range:
     if isinstance(value, Scalar):
-        return Range(e.ZERO, expressions.as_index(value, where))
+        return Range(e.ZERO, arithmetic.as_index(value, where))
     if isinstance(value, Tiling):
         raise CompileError.at(where, "only a 'for' or 'parallel' loop can run over tiles")
     if not isinstance(value, Range):
@@ -100,9 +101,8 @@ class Space:
     def add(self, clause: syntax.Clause | syntax.Filter) -> None:
         context = self.context
         if isinstance(clause, syntax.Filter):
-            self.condition = arithmetic.both(self.condition, expressions.test(context, clause.test))
-            if self.condition.depth > limits.EXPRESSION_DEPTH:
-                raise expressions.too_deep(clause.where)
+            self.condition = arithmetic.both(self.condition, context.test(clause.test))
+            limit_depth(self.condition.depth, clause.where)
             return
         over = iterable(context, clause.over)
         position = self.add_axis(clause.name, domain(over, clause.over.where))
@@ -111,8 +111,8 @@ class Space:
 
 def iterable(context: Context, node: syntax.Syntax) -> Value:
     if isinstance(node, syntax.Sequence):
-        return expressions.evaluate(context, node)
-    return expressions.position(context, node)
+        return context.evaluate(node)
+    return context.position(node)
 
 
 def has_data(value: Node) -> bool:
@@ -137,7 +137,7 @@ def generator(context: Context, node: syntax.Generator) -> Iterator[Space]:
 def span(context: Context, node: syntax.Generator) -> Range:
     """The smallest range that holds every value of a generator."""
     with generator(context, node) as space:
-        value = expressions.index(context, node.value)
+        value = context.index(node.value)
     axes, condition = tuple(space.axes), space.condition
     is_exact = _reaches_extremes(value, axes)
     is_small = is_exact or value.depth < _SMALL_DEPTH

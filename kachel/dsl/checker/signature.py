@@ -11,14 +11,23 @@ from kachel.dsl.checker import (
     arithmetic,
     attributes,
     builtins,
-    expressions,
     files,
+    flow,
     parameters,
-    statements,
+    tensors,
     variables,
 )
-from kachel.dsl.checker.context import Context, Exit, Scope
-from kachel.dsl.checker.values import Builtin, Items, Kind, Scalar, Strength, Tensor, Variable
+from kachel.dsl.checker.context import Context, Exit
+from kachel.dsl.checker.values import (
+    Builtin,
+    Items,
+    Kind,
+    Scalar,
+    Scope,
+    Strength,
+    Tensor,
+    Variable,
+)
 from kachel.dsl.errors import CompileError, suggestion
 from kachel.dsl.nodes import find, names_in
 from kachel.dsl.program import Assign, Attribute, Body, Buffer, Program, Require, Role
@@ -41,7 +50,7 @@ def type_choices(context: Context, file: files.File, op: syntax.Op) -> dict[str,
     for name, node in filter(None, map(_type_variable, op.body)):
         if name.word in choices or name.word in builtins.SCOPE.values:
             raise CompileError.at(name.where, f"'{name.word}' is already defined")
-        value = expressions.evaluate(context, node)
+        value = context.evaluate(node)
         listed = value.items if isinstance(value, Items) else [value]
         types = [kind.type for kind in listed if isinstance(kind, Kind) and not kind.is_weak]
         if not types or len(types) < len(listed):
@@ -106,7 +115,7 @@ def check_op(
 
 def _definitions(op: syntax.Op, taken: set[str]) -> dict[str, syntax.Syntax]:
     """The top-level statement that defines each name which nothing else assigns."""
-    counts = statements.count_assignments(op.body)
+    counts = flow.count_assignments(op.body)
     found: dict[str, syntax.Syntax] = {}
     for node in op.body:
         words = syntax.defined_names(node)
@@ -123,7 +132,7 @@ def _sizes(
     tensors: set[str],
 ) -> tuple[e.Param, ...]:
     """Each name in the inputs' shapes that means nothing else is a size."""
-    shapes = [expressions.annotation(x.annotation)[1] for x in inputs if x.annotation]
+    shapes = [tensors.annotation(x.annotation)[1] for x in inputs if x.annotation]
     nodes, seen, sizes = list(chain(*shapes)), set(tensors), []
     for node in nodes:
         for name in syntax.free_names(node):
@@ -143,13 +152,13 @@ def _buffer(context: Context, scope: Scope, node: syntax.Parameter, role: Role) 
     word = node.name.word
     if node.annotation is None:
         raise CompileError.at(node.where, f"'{word}' needs a type, as in {word}: f32[N]")
-    head, extents = expressions.annotation(node.annotation)
-    if isinstance(head, syntax.Name) and not next(context.scope.all(head.word), None):
+    head, extents = tensors.annotation(node.annotation)
+    if isinstance(head, syntax.Name) and not context.scope.find(head.word):
         kinds = [word for word, value in builtins.SCOPE.values.items() if isinstance(value, Kind)]
         message = f"unknown type '{head.word}'{suggestion(head.word, kinds)}"
         note = f"a type variable needs a line such as '{head.word} in (f16, f32)'"
         raise CompileError.at(head.where, message, note)
-    kind = expressions.kind(context, head)
+    kind = context.kind(head)
     if kind.is_weak:
         examples = "f32 or f64" if kind.type.is_float else "i32 or i64"
         raise CompileError.at(head.where, f"an {role} needs a sized type, such as {examples}")
@@ -160,13 +169,13 @@ def _buffer(context: Context, scope: Scope, node: syntax.Parameter, role: Role) 
 
 def _extent(context: Context, node: syntax.Syntax, role: Role) -> e.Expr:
     for name in syntax.free_names(node):
-        if not next(context.scope.all(name.word), None):
+        if not context.scope.find(name.word):
             message = f"unknown size '{name.word}'{suggestion(name.word, context.scope.words())}"
             note = (
                 "a size is in an input's shape, is an int attribute, or is assigned once in the op"
             )
             raise CompileError.at(name.where, message, note)
-    extent = expressions.index(context, node)
+    extent = context.index(node)
     if not context.is_static(extent):
         message = f"the shape of an {role} must depend on sizes and attributes alone"
         raise CompileError.at(node.where, message)
@@ -178,7 +187,7 @@ def _extent(context: Context, node: syntax.Syntax, role: Role) -> e.Expr:
 def _fill(context: Context, node: syntax.Parameter, buffer: Buffer) -> e.Expr:
     if node.default is None:
         return e.const(0, buffer.type)
-    value, where = expressions.scalar(context, node.default), node.default.where
+    value, where = context.scalar(node.default), node.default.where
     if not context.is_static(value.expr):
         raise CompileError.at(where, "an output must start from constants, sizes and attributes")
     return arithmetic.assignable(value, Kind(buffer.type), f"'{buffer.name}'", where)
@@ -208,13 +217,13 @@ def _body(context: Context, op: syntax.Op, arguments: list[syntax.Parameter]) ->
     nodes = tuple(x for x in op.body if not (isinstance(x, syntax.Dynamic) or _type_variable(x)))
     with context.block(op.where) as body:
         context.top = body
-        context.scope.reassigned = statements.count_assignments(nodes)
+        context.scope.reassigned = flow.count_assignments(nodes)
         for name in (argument.name for argument in arguments):
-            value = expressions.look_up(context, name)
+            value = context.look_up(name)
             if context.scope.reassigned[name.word] and isinstance(value, Scalar):
                 variables.bind(context, name, value)
-        exit = Exit("op", statements.new_flag(context, "going"))
-        statements.leavable(context, exit, nodes, op.where)
+        exit = Exit("op", context.new_flag("going"))
+        flow.leavable(context, exit, nodes, op.where)
     is_early = [isinstance(node, Require) and context.is_static(node.test) for node in body]
     context.requires[:0] = [node for node in compress(body, is_early) if isinstance(node, Require)]
     return tuple(node for node, early in zip(body, is_early, strict=True) if not early)

@@ -4,9 +4,20 @@ from __future__ import annotations
 
 from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import arithmetic, expressions
+from kachel.dsl.checker import arithmetic
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import DATA, INT, Items, Scalar, Strength, Tensor, Value, mismatch
+from kachel.dsl.checker.values import (
+    DATA,
+    INT,
+    Items,
+    Scalar,
+    Tensor,
+    Value,
+    as_scalar,
+    literal,
+    mismatch,
+    wrong_rank,
+)
 from kachel.dsl.errors import CompileError, Where, counted
 from kachel.dsl.program import Buffer, Read, Role
 from kachel.dsl.types import Type
@@ -24,7 +35,7 @@ def split(node: syntax.Syntax) -> tuple[syntax.Syntax, tuple[syntax.Syntax, ...]
 def subscript(context: Context, node: syntax.Subscript, default: Scalar | None = None) -> Value:
     base, nodes = split(node)
     value = subscripted(context, base)
-    subscripts = tuple(expressions.index(context, item) for item in nodes)
+    subscripts = tuple(context.index(item) for item in nodes)
     if isinstance(base, syntax.Member) and isinstance(value, Items):
         # A shape is counted from the end too, as in NumPy.
         subscripts = tuple(x + len(value.items) * ((e.known(x) or 0) < 0) for x in subscripts)
@@ -38,8 +49,8 @@ def subscript(context: Context, node: syntax.Subscript, default: Scalar | None =
 def subscripted(context: Context, base: syntax.Syntax) -> Value:
     """The value before a `[`. A scalar variable is not read here."""
     if isinstance(base, syntax.Name):
-        return expressions.look_up(context, base)
-    return expressions.evaluate(context, base)
+        return context.look_up(base)
+    return context.evaluate(base)
 
 
 def with_subscripts(value: Value, subscripts: tuple[e.Expr, ...], where: Where) -> Tensor:
@@ -49,12 +60,6 @@ def with_subscripts(value: Value, subscripts: tuple[e.Expr, ...], where: Where) 
     if len(given) > len(value.buffer.shape):
         raise wrong_rank(value.buffer, len(given), where)
     return Tensor(value.buffer, value.kind.strength, given) if subscripts else value
-
-
-def wrong_rank(buffer: Buffer, given: int, where: Where) -> CompileError:
-    axes = counted(len(buffer.shape), "axis", "axes")
-    message = f"'{buffer.label}' has {axes}, but is given {counted(given, 'subscript')}"
-    return CompileError.at(where, message)
 
 
 def read(tensor: Tensor, where: Where, default: e.Expr | None = None) -> Read:
@@ -94,7 +99,7 @@ def guarded(context: Context, node: syntax.Guarded) -> Value:
     if not isinstance(node.read, syntax.Subscript):
         raise CompileError.at(node.read.where, "'??' must follow a subscript, as in x[i] ?? 0")
     with context.setting(indexing=False):
-        default = expressions.scalar(context, node.default)
+        default = context.scalar(node.default)
     return subscript(context, node.read, default)
 
 
@@ -121,7 +126,7 @@ def unpack(value: Value, count: int, where: Where) -> list[Value]:
 def flatten(value: Value, where: Where) -> tuple[tuple[int, ...], list[Scalar]]:
     """The shape of a table and its elements, row by row."""
     if not isinstance(value, Items):
-        return (), [expressions.as_scalar(value, where)]
+        return (), [as_scalar(value, where)]
     if value.flat:
         return value.flat
     rows = [flatten(item, where) for item in value.items]
@@ -171,12 +176,12 @@ def _table_item(
 ) -> Value:
     shape, numbers = flatten(value, where)
     if value.table is None:
-        expressions.spend(context, len(numbers), where)
+        context.count_terms(len(numbers), where)
         value.table = _table(context, label, shape, numbers, where)
     if value.table:
         return element(with_subscripts(value.table, subscripts, where), where, default)
     # The items are computed. Look up the number of one, which tests the subscripts, and choose.
-    places = [Scalar(e.index(place), Strength.WEAK) for place in range(len(numbers))]
+    places = [literal(place) for place in range(len(numbers))]
     table = _table(context, label, shape, places, where)
     assert table
     tensor = with_subscripts(table, subscripts, where)
@@ -203,3 +208,13 @@ def _choose_by(place: e.Expr, numbers: list[Scalar], first: int, where: Where) -
     low = _choose_by(place, numbers[:half], first, where)
     high = _choose_by(place, numbers[half:], first + half, where)
     return arithmetic.choose(e.apply("lt", place, e.index(first + half)), low, high, where)
+
+
+def annotation(node: syntax.Syntax) -> tuple[syntax.Syntax, tuple[syntax.Syntax, ...]]:
+    """The type and the extents in `f32[M, N]` or `f32`."""
+    if not isinstance(node, syntax.Subscript):
+        return node, ()
+    if len(node.items) > limits.RANK:
+        axes = counted(len(node.items), "axis", "axes")
+        raise CompileError.at(node.where, f"this has {axes}; the most is {limits.RANK}")
+    return node.base, node.items

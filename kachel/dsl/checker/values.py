@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from kachel.dsl import expr as e
 from kachel.dsl import syntax
-from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.errors import CompileError, Where, counted
 from kachel.dsl.program import Buffer
 from kachel.dsl.types import Type
-
-if TYPE_CHECKING:
-    from kachel.dsl.checker.context import Scope
 
 
 class Strength(IntEnum):
@@ -177,6 +175,45 @@ def _is_constant(value: Value) -> bool:
     return isinstance(value, Scalar) and isinstance(value.expr, e.Const | e.Param)
 
 
+class Scope:
+    """The names of a block. Those in `pending` are worked out when they are first used."""
+
+    def __init__(self, parent: Scope | None = None, is_function: bool = False) -> None:
+        self.parent, self.is_function = parent, is_function
+        self.values: dict[str, Value] = {}
+        self.pending: dict[str, Callable[[], None]] = {}
+        self.reassigned: Counter[str] = Counter()
+        """How often the rest of the block assigns to each name."""
+
+    def chain(self) -> Iterator[Scope]:
+        scope: Scope | None = self
+        while scope:
+            yield scope
+            scope = scope.parent
+
+    def own(self, word: str) -> Value | None:
+        if word not in self.values and word in self.pending:
+            self.pending[word]()
+        return self.values.get(word)
+
+    def all(self, word: str) -> Iterator[Value]:
+        """Every meaning of a word, innermost first."""
+        return (value for scope in self.chain() if (value := scope.own(word)))
+
+    def find(self, word: str) -> Value | None:
+        return next(self.all(word), None)
+
+    def local(self, word: str) -> Value | None:
+        """What assigning to a word would change. As in Python, that is nothing past a `def`."""
+        for scope in self.chain():
+            if word in scope.values or scope.is_function:
+                return scope.values.get(word)
+        return None
+
+    def words(self) -> list[str]:
+        return [word for scope in self.chain() for word in (*scope.values, *scope.pending)]
+
+
 class Function(Value):
     noun = "a function"
 
@@ -213,3 +250,22 @@ NOTHING = Inert("a call that returns nothing")
 
 def mismatch(value: Value, expected: str, where: Where) -> CompileError:
     return CompileError.at(where, f"expected {expected}, not {value.describe()}")
+
+
+def wrong_rank(buffer: Buffer, given: int, where: Where) -> CompileError:
+    axes = counted(len(buffer.shape), "axis", "axes")
+    message = f"'{buffer.label}' has {axes}, but is given {counted(given, 'subscript')}"
+    return CompileError.at(where, message)
+
+
+def as_scalar(value: Value, where: Where) -> Scalar:
+    if isinstance(value, Tensor):
+        raise wrong_rank(value.buffer, len(value.given), where)
+    if not isinstance(value, Scalar):
+        raise mismatch(value, "a number", where)
+    return value
+
+
+def literal(value: int | float) -> Scalar:
+    """A Python number as a weakly typed constant."""
+    return Scalar(e.const(value, Type.INDEX if isinstance(value, int) else Type.F64), Strength.WEAK)

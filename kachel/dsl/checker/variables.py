@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from itertools import product
 
 from kachel.dsl import expr as e
-from kachel.dsl import limits, syntax
-from kachel.dsl.checker import arithmetic, calls, expressions, ranges, tensors
+from kachel.dsl import syntax
+from kachel.dsl.checker import arithmetic, ranges
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
     INT,
     Items,
     Kind,
-    Range,
     Scalar,
     Strength,
     Tensor,
     Value,
     Variable,
+    as_scalar,
 )
-from kachel.dsl.errors import CompileError, Where
+from kachel.dsl.errors import Where
 from kachel.dsl.nodes import Node, rewrite
-from kachel.dsl.program import Assign, Buffer, Declare, Read, Role
+from kachel.dsl.program import Assign, Buffer, Declare, Read
 from kachel.dsl.types import Type
 
 
@@ -109,77 +108,6 @@ def typed(value: Value, kind: Kind, what: str, where: Where) -> Value:
     """A scalar, or each element of a table, in a declared type."""
     if isinstance(value, Items):
         return Items([typed(item, kind, what, where) for item in value.items])
-    number = expressions.as_scalar(value, where)
+    number = as_scalar(value, where)
     strength = Strength.POSITION if kind == INT and number.kind != INT else kind.strength
     return Scalar(arithmetic.assignable(number, kind, what, where), strength)
-
-
-def declare(context: Context, node: syntax.Declare) -> None:
-    name, where = node.name, node.name.where
-    earlier = context.scope.local(name.word)
-    role = earlier.buffer.role if isinstance(earlier, Tensor) and not context.calls else None
-    if role in (Role.INPUT, Role.OUTPUT):
-        raise CompileError.at(where, f"'{name.word}' is already an {role}")
-    head, extents = expressions.annotation(node.annotation)
-    kind = expressions.kind(context, head)
-    value: Value = Scalar(e.const(0, kind.type), kind.strength)
-    if node.value:
-        value = typed(calls.spliced(context, node.value), kind, f"'{name.word}'", node.value.where)
-    is_placed = bool(node.level or node.copies)
-    if node.value and not (extents or is_placed):
-        bind(context, name, expressions.as_scalar(value, node.value.where), is_typed=True)
-        return
-    axes = [_axis(context, name.word, extent) for extent in extents]
-    if isinstance(value, Items):
-        expressions.spend(context, value.size, where)
-        shape, numbers = tensors.flatten(value, where)
-        if shape != tuple(e.known(axis.count) for axis in axes):
-            message = f"these values have the shape {list(shape)}, which '{name.word}' has not"
-            raise CompileError.at(where, message)
-        is_plain = not is_placed and all(axis.start is e.ZERO for axis in axes)
-        if is_plain and all(isinstance(number.expr, e.Const) for number in numbers):
-            context.scope.values[name.word] = value
-            return
-    starts = tuple(axis.start for axis in axes)
-    buffer = Buffer(
-        context.fresh(name.word),
-        kind.type,
-        tuple(axis.length for axis in axes),
-        starts=starts if any(start is not e.ZERO for start in starts) else (),
-        level=node.level.word if node.level else None,
-        copies=_copies(context, node.copies),
-    )
-    _fill(context, buffer, freeze(context, name.word, value, where), where)
-    context.scope.values[name.word] = (Tensor if axes else Variable)(buffer, kind.strength)
-
-
-def _axis(context: Context, label: str, node: syntax.Syntax) -> Range:
-    whole = ranges.as_range(expressions.position(context, node), node.where)
-    if whole.step is not e.ONE:
-        raise CompileError.at(node.where, "a buffer cannot be declared over a range with a step")
-    frozen = freeze(context, label, whole, node.where)
-    assert isinstance(frozen, Range)
-    return frozen
-
-
-def _copies(context: Context, node: syntax.Syntax | None) -> int:
-    if node is None:
-        return 1
-    copies = e.known(expressions.index(context, node)) or 0
-    if not 1 <= copies <= limits.COPIES:
-        message = f"the number of copies must be a constant from 1 to {limits.COPIES}"
-        raise CompileError.at(node.where, message)
-    return copies
-
-
-def _fill(context: Context, buffer: Buffer, value: Value, where: Where) -> None:
-    if isinstance(value, Scalar):
-        context.body.append(Declare(buffer, value.stored, where))
-        return
-    context.body.append(Declare(buffer, e.const(0, buffer.type), where))
-    shape, numbers = tensors.flatten(value, where)
-    axes = Tensor(buffer).axes
-    for offsets, number in zip(product(*map(range, shape)), numbers, strict=True):
-        subscripts = tuple(axis.start + offset for axis, offset in zip(axes, offsets, strict=True))
-        target = Read(buffer, subscripts, None, where)
-        context.body.append(Assign((), target, None, number.stored, e.TRUE, where))
