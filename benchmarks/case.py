@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from kachel.dsl.types import Type
+from kachel.ir.types import Type
 from kachel.runtime import empty
 from kachel.runtime.memory import Array
 

@@ -14,7 +14,7 @@ from benchmarks.case import KACHEL, Case, Contender, Family, Setup, Work, random
 from benchmarks.layers import BIRDS_EYE, CORE, NETWORKS, Layer
 from benchmarks.peers import ONNX_RUNTIME, PYTORCH, Node, onnx_runtime, pytorch, tensor
 from kachel import ops
-from kachel.dsl.types import Type
+from kachel.ir.types import Type
 from kachel.runtime import empty
 from kachel.runtime.memory import Array
 

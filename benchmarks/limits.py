@@ -12,8 +12,8 @@ from benchmarks.case import Work
 from benchmarks.timing import pause
 from kachel import hardware
 from kachel.dialect.context import parse, run_passes
-from kachel.dsl.types import Type
-from kachel.runtime.engine import Engine
+from kachel.ir.types import Type
+from kachel.runtime.jit.engine import Engine
 from kachel.runtime.memory import Array, aligned
 
 _UNIT = 256

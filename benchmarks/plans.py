@@ -19,8 +19,8 @@ import numpy as np
 import kachel
 from kachel.cli.jobs import Choices, Job, job_for
 from kachel.lowering.pipeline import Lowering
-from kachel.lowering.plan import Plan
 from kachel.ops.catalog import ENTRIES
+from kachel.plan.records import Plan
 
 SPARSE_GRAD = Path(__file__).parents[1] / "examples" / "sparse_grad.tile"
 

@@ -28,7 +28,7 @@ NEIGHBOURS: list[_Sizes] = [
     (100_003, (997, 131)),
 ]
 _ZIPF_EXPONENT = 1.2
-_MOST_FOR_NUMPY = 40_000_000
+_MAX_FOR_NUMPY = 40_000_000
 
 
 def rows_of(kind: str, points: int, rows: int) -> Array:
@@ -90,7 +90,7 @@ def _setup(points: int, shape: tuple[int, ...], kind: str) -> Setup:
         NUMBA: with_numba,
         ONNX_RUNTIME: with_onnx,
     }
-    if updates.size <= _MOST_FOR_NUMPY:
+    if updates.size <= _MAX_FOR_NUMPY:
         contenders[NUMPY] = partial(Contender, add_at)
     expected = add_at()
     work = Work(updates.size, rows.nbytes + updates.nbytes, expected.nbytes)

@@ -16,7 +16,7 @@ from benchmarks.peers import pytorch, tensor
 from examples.sweeps import Sweep, read_sweep, synthetic_sweep
 from kachel import ops
 from kachel.dsl.sizes import Shape
-from kachel.dsl.types import Type
+from kachel.ir.types import Type
 from kachel.runtime import empty
 from kachel.runtime.memory import Array
 

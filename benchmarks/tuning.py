@@ -14,8 +14,8 @@ from typing import Any
 import kachel
 from examples import gallery
 from kachel.cli.jobs import Choices, job_for
-from kachel.lowering.views.words import duration
 from kachel.ops.catalog import ENTRIES
+from kachel.plan.words import duration
 from kachel.runtime import Op
 
 Call = tuple[Op, tuple[Any, ...], dict[str, Any]]

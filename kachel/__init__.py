@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from kachel.dsl.deep_stack import on_deep_stack
-from kachel.dsl.errors import CompileError, InternalError
+from kachel.errors import CompileError, InternalError
 
 if TYPE_CHECKING:
     from kachel.runtime import (

@@ -8,8 +8,8 @@ from IPython.core.error import UsageError
 from IPython.core.magic import Magics, cell_magic, magics_class
 from IPython.core.magic_arguments import argument, magic_arguments, parse_argstring
 
-from kachel.dsl.errors import CompileError
 from kachel.dsl.module import parse_module
+from kachel.errors import CompileError
 from kachel.runtime import Op
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kachel.cli import check, commands, export, tune
 from kachel.cli.application import app
-from kachel.dsl.errors import CompileError, InternalError
+from kachel.errors import CompileError, InternalError
 from kachel.runtime.gpu.loader import GpuError
 
 COMMAND_MODULES = (commands, tune, export, check)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kachel.cli.application import app, examples
-from kachel.dsl.errors import CompileError
+from kachel.errors import CompileError
 
 if TYPE_CHECKING:
     from kachel.dsl.module import Module

@@ -24,7 +24,7 @@ from kachel.cli.options import (
     split_pairs,
 )
 from kachel.files import npy_bytes, write_files
-from kachel.lowering.views.words import duration
+from kachel.plan.words import duration
 from kachel.runtime.timing import measure, show_rate, time_calls
 
 if TYPE_CHECKING:

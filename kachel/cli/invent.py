@@ -10,12 +10,12 @@ import numpy as np
 
 from kachel.cli.options import require_known
 from kachel.dsl.binding import attribute_values
-from kachel.dsl.expr import Expr, Index, Param, value_of
 from kachel.dsl.module import Definition
-from kachel.dsl.nodes import Node, find, names_in, rewrite
-from kachel.dsl.program import Assign, Buffer, Declare, Program, Read
 from kachel.dsl.sizes import Values, check, shape_of
-from kachel.dsl.types import Type
+from kachel.ir.expr import Expr, Index, Param, value_of
+from kachel.ir.nodes import Node, find, names_in, rewrite
+from kachel.ir.program import Assign, Buffer, Declare, Program, Read
+from kachel.ir.types import Type
 from kachel.runtime.memory import Array, empty
 
 Shapes = Mapping[str, tuple[int, ...]]

@@ -16,15 +16,15 @@ from kachel.cli.options import Pairs, read_array, read_size, read_value, require
 from kachel.dsl.binding import bind_call, type_of
 from kachel.dsl.compare import check_outputs, relative_error
 from kachel.dsl.module import Definition
-from kachel.dsl.program import Program
 from kachel.dsl.rounding import float_limits
-from kachel.dsl.types import Type
 from kachel.hardware import builtin_names
+from kachel.ir.program import Program
+from kachel.ir.types import Type
 from kachel.ops.catalog import ENTRIES
 from kachel.ops.entry import Entry
 from kachel.runtime import Op, load
+from kachel.runtime.call.results import as_tuple
 from kachel.runtime.memory import Array
-from kachel.runtime.results import as_tuple
 
 _METHOD_OPTIONS = ("stage", "seconds", "progress")
 """`Op.ir` and `Op.tune` would take an attribute with one of these names for their own."""

@@ -80,7 +80,7 @@ def read_value(text: str) -> Any:
 def read_array(name: str, path: str) -> Any:
     import numpy as np
 
-    from kachel.dsl.types import Type
+    from kachel.ir.types import Type
 
     with Path(path).open("rb") as file:
         try:

@@ -8,10 +8,9 @@ from __future__ import annotations
 import math
 import struct
 
-from kachel.dsl import bounds
-from kachel.dsl.expr import Apply, Const, Expr, all_of, apply, cast, cond, const, known
-from kachel.dsl.scalars import FUNCTIONS
-from kachel.dsl.types import Type
+from kachel.ir.expr import Apply, Const, Expr, all_of, apply, cast, cond, const, known, span_of
+from kachel.ir.scalars import FUNCTIONS
+from kachel.ir.types import Type
 
 _ON_FLOATS = {
     **{op: f"arith.{op}f" for op in ("add", "sub", "mul", "div", "neg")},
@@ -79,7 +78,7 @@ def spelling(node: Apply) -> str | Expr:
     if type is Type.BOOL and op in ("lt", "le", "min", "max"):
         return cast(apply(op, *(cast(arg, Type.I32) for arg in node.args)), node.type)
     if op in _ON_NATURALS:
-        naturals = all(bounds.span_of(arg)[0] >= 0 for arg in node.args)
+        naturals = all(span_of(arg)[0] >= 0 for arg in node.args)
         return _ON_NATURALS[op] if naturals else _divide_integers(op, *node.args)
     return _ON_INTEGERS.get(op) or _integer_recipe(op, *node.args)
 
@@ -148,7 +147,7 @@ def _cast(value: Expr, to: Type) -> str | Expr:
         if to.wide is not to:
             return Apply("cast", (cast(value, Type.F64),), to)
         if source is Type.INDEX:
-            small = max(map(abs, bounds.span_of(value))) < 2**31
+            small = max(map(abs, span_of(value))) < 2**31
             return Apply("cast", (cast(value, Type.I32 if small else Type.I64),), to)
         return "arith.uitofp" if unsigned else "arith.sitofp"
     if Type.INDEX in (source, to):

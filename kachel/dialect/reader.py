@@ -8,7 +8,10 @@ from typing import Any
 from mlir import ir
 
 from kachel.dialect.context import plain_operations
-from kachel.dialect.kernel import (
+from kachel.dialect.operations import DOTS, MEANINGS, native
+from kachel.dsl.limits import SIZE
+from kachel.ir.expr import ZERO, Expr, Index, Param, apply, cast, cond, const, index, known
+from kachel.ir.kernel import (
     Alloc,
     Check,
     Generic,
@@ -22,11 +25,8 @@ from kachel.dialect.kernel import (
     TileSize,
     strides_of,
 )
-from kachel.dialect.operations import DOTS, MEANINGS, native
-from kachel.dsl.expr import ZERO, Expr, Index, Param, apply, cast, cond, const, index, known
-from kachel.dsl.limits import SIZE
-from kachel.dsl.program import Body, Buffer, For, If, Parallel, Role, Statement
-from kachel.dsl.types import Type
+from kachel.ir.program import Body, Buffer, For, If, Parallel, Role, Statement
+from kachel.ir.types import Type
 
 _PREDICATES = {
     "arith.cmpi": {0: "eq", 1: "ne", 2: "slt", 3: "sle"},

@@ -13,11 +13,11 @@ import numpy as np
 from kachel.dsl import sizes
 from kachel.dsl.deep_stack import on_deep_stack
 from kachel.dsl.definition import Definition
-from kachel.dsl.errors import counted, suggestion
-from kachel.dsl.nodes import deep_recursion
-from kachel.dsl.program import Attribute, Buffer, Call, Program
-from kachel.dsl.scalars import Number, convert
-from kachel.dsl.types import Type
+from kachel.errors import counted, suggestion
+from kachel.ir.nodes import deep_recursion
+from kachel.ir.program import Attribute, Buffer, Call, Program
+from kachel.ir.scalars import Number, convert
+from kachel.ir.types import Type
 
 _NUMBERS = (bool, int, float, np.generic)
 

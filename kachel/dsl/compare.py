@@ -17,16 +17,16 @@ import numpy as np
 from kachel.dsl.evaluator import evaluate
 from kachel.dsl.evaluator.arithmetic import Array
 from kachel.dsl.evaluator.sizes import large_tiles, small_tiles
-from kachel.dsl.expr import Param
-from kachel.dsl.nodes import deep_recursion
-from kachel.dsl.program import Buffer, Call
 from kachel.dsl.rounding import MARGIN, disturb, float_limits, has_jumps
-from kachel.dsl.types import Type
+from kachel.ir.expr import Param
+from kachel.ir.nodes import deep_recursion
+from kachel.ir.program import Buffer, Call
+from kachel.ir.types import Type
 
 Reference = tuple[Mapping[Param, int], Sequence[Array]]
 """Tile sizes, and the outputs that they give."""
 
-_MOST_DISTURBED_RUNS = 16
+_MAX_DISTURBED_RUNS = 16
 _PIECE = 2**13
 _RUN_TIME_FAULTS = (IndexError, ValueError, ZeroDivisionError)
 
@@ -89,7 +89,7 @@ def _spreads(call: Call, references: Sequence[Reference]) -> Iterator[list[Array
     """How far rounding has been seen to move each element: at first not at all, then after runs."""
     spreads = [np.zeros(shape) for shape in call.output_shapes]
     yield spreads
-    for seed, (tiles, clean) in zip(range(_MOST_DISTURBED_RUNS), cycle(references)):
+    for seed, (tiles, clean) in zip(range(_MAX_DISTURBED_RUNS), cycle(references)):
         body = disturb(call.program.body, seed)
         if body == call.program.body:
             return

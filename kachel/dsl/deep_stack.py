@@ -26,7 +26,7 @@ _STACK_BYTES = 64 << 20
 _WAKE_SECONDS = 0.1
 """A signal that another thread receives does not wake the caller."""
 _RETRY_SECONDS = 0.005
-_PURE = ("kachel.dsl.", "kachel.dialect.", "kachel.lowering.")
+_PURE = ("kachel.ir.", "kachel.dsl.", "kachel.dialect.", "kachel.lowering.")
 """An exception at any point of these packages leaves nothing half changed."""
 _STATEFUL = (__name__, "kachel.dialect.context")
 """Except for these modules."""

@@ -6,12 +6,12 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from kachel.dsl.errors import Where
 from kachel.dsl.origin import Origin
-from kachel.dsl.program import Program
-from kachel.dsl.scalars import Number
 from kachel.dsl.sizes import Equations
-from kachel.dsl.types import Type
+from kachel.errors import Where
+from kachel.ir.program import Program
+from kachel.ir.scalars import Number
+from kachel.ir.types import Type
 
 Types = tuple[Type, ...]
 """One for each type variable."""

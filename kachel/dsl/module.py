@@ -14,14 +14,14 @@ from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.driver import run_checker
 from kachel.dsl.checker.values import Function, Scalar, Strength, Value, as_scalar
 from kachel.dsl.definition import Definition, Types
-from kachel.dsl.errors import CompileError, Where, suggestion
-from kachel.dsl.expr import Expr
 from kachel.dsl.origin import Origin, Text, read_text
 from kachel.dsl.parser import parse
-from kachel.dsl.program import Program
-from kachel.dsl.scalars import Number
 from kachel.dsl.sizes import Equations
-from kachel.dsl.types import Type
+from kachel.errors import CompileError, Where, suggestion
+from kachel.ir.expr import Expr
+from kachel.ir.program import Program
+from kachel.ir.scalars import Number
+from kachel.ir.types import Type
 
 __all__ = ["Definition", "Module", "load_module", "parse_module"]
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kachel.dsl import limits
-from kachel.dsl.errors import CompileError
+from kachel.errors import CompileError
 
 
 class Text(NamedTuple):

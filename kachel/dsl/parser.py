@@ -13,7 +13,7 @@ from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
 from lark.visitors import Transformer_NonRecursive
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.errors import CompileError, Source, Where
+from kachel.errors import CompileError, Source, Where
 
 GRAMMAR = Path(__file__).with_name("grammar.lark")
 

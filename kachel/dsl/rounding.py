@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from kachel.dsl import expr as e
 from kachel.dsl.evaluator.reductions import conditions_of, few_factors
-from kachel.dsl.expr import Apply, Expr, Index
-from kachel.dsl.nodes import Node, find, substitute, transform
-from kachel.dsl.program import Assign, Body, For, If, Parallel, Read, Reduce
-from kachel.dsl.scalars import APPROXIMATE
-from kachel.dsl.types import Type
+from kachel.ir import expr as e
+from kachel.ir.expr import Apply, Expr, Index
+from kachel.ir.nodes import Node, find, substitute, transform
+from kachel.ir.program import Assign, Body, For, If, Parallel, Read, Reduce
+from kachel.ir.scalars import APPROXIMATE
+from kachel.ir.types import Type
 
 MARGIN = 2
 """A result may be so many times as far from the reference as the disturbed runs are."""
@@ -33,7 +33,7 @@ _TERM_ROUNDINGS = 8
 _STEPS = frozenset(["floor", "ceil", "round", "floordiv", "mod"])
 _DIRECTIONS = {0: 1, 1: 1, 2: -1, 3: -1}
 """With the first seeds all errors go one way, as they do when the data are all alike."""
-_MOST_ITERATIONS = 4096
+_MAX_ITERATIONS = 4096
 
 
 def float_limits(type: Type) -> tuple[float, float]:
@@ -159,7 +159,7 @@ def _drift(loop: Parallel) -> Node:
 
 def _with_an_end(loop: For) -> Node:
     """A `while` that waits for its values to settle might never see disturbed ones do so."""
-    return substitute(loop, {loop.index: loop.index.but(stop=e.index(_MOST_ITERATIONS))})
+    return substitute(loop, {loop.index: loop.index.but(stop=e.index(_MAX_ITERATIONS))})
 
 
 def _count(reduction: Reduce) -> Expr:

@@ -6,13 +6,13 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from kachel.dsl import expr as e
 from kachel.dsl import limits
-from kachel.dsl.algebra import split_linear
-from kachel.dsl.errors import CompileError
-from kachel.dsl.nodes import deep_recursion, substitute
-from kachel.dsl.program import Buffer, Program, Require
-from kachel.dsl.scalars import Number
+from kachel.errors import CompileError
+from kachel.ir import expr as e
+from kachel.ir.algebra import split_linear
+from kachel.ir.nodes import deep_recursion, substitute
+from kachel.ir.program import Buffer, Program, Require
+from kachel.ir.scalars import Number
 
 Shape = tuple[int, ...]
 Values = dict[e.Param, Number]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, dataclass_transform
 
-from kachel.dsl.errors import Where
+from kachel.errors import Where
 
 
 @dataclass_transform(eq_default=False)

@@ -7,25 +7,36 @@ from functools import cached_property
 from typing import Any
 
 from kachel.dialect.context import parse
-from kachel.dialect.emit import Emitted, emit
-from kachel.dialect.kernel import Kernel, Once
 from kachel.dialect.reader import read
-from kachel.dialect.variant import Variant
 from kachel.dialect.writer import write
-from kachel.dsl.errors import Fault, internal_errors
-from kachel.dsl.expr import Param
-from kachel.dsl.nodes import deep_recursion, find
-from kachel.dsl.program import Buffer
+from kachel.errors import Fault, internal_errors
 from kachel.hardware import Gpu, Hardware
 from kachel.hardware.tuned import Tuned
-from kachel.lowering.accumulators import share_accumulators
-from kachel.lowering.arena import Arena, lay_out
-from kachel.lowering.choices import Choices
-from kachel.lowering.fills import drop_dead_fills
-from kachel.lowering.frame import Memory
-from kachel.lowering.fuse import fuse
-from kachel.lowering.fuse_halos import fuse_halos
-from kachel.lowering.fuse_rows import fuse_rows
+from kachel.ir.expr import Param
+from kachel.ir.kernel import Kernel, Once
+from kachel.ir.nodes import deep_recursion, find
+from kachel.ir.program import Buffer
+from kachel.ir.variant import Variant
+from kachel.lowering.ascend.by_use import place_by_use
+from kachel.lowering.ascend.cube_shapes import shape_for_cube
+from kachel.lowering.ascend.emulate_on_host import emulate_on_host
+from kachel.lowering.ascend.partition_across_cores import partition_across_cores, share_sums
+from kachel.lowering.ascend.report import plan_for_scratchpads
+from kachel.lowering.ascend.statements import stage_statements
+from kachel.lowering.codegen.arena import Arena, lay_out
+from kachel.lowering.codegen.flatten import flatten
+from kachel.lowering.codegen.frame import Memory
+from kachel.lowering.codegen.to_llvm import to_llvm
+from kachel.lowering.codegen.unroll import unroll
+from kachel.lowering.codegen.vectorise import vectorise
+from kachel.lowering.cpu.merge_interleaved import merge_interleaved
+from kachel.lowering.cpu.owner_computes import owner_computes
+from kachel.lowering.cpu.pair_products import pair_products
+from kachel.lowering.cpu.report import plan_for_caches
+from kachel.lowering.cpu.split_conditionals import split_conditionals
+from kachel.lowering.cpu.tiler import Tiled, tile
+from kachel.lowering.cpu.tuning_records import Choices
+from kachel.lowering.emit import Emitted, emit
 from kachel.lowering.gpu.cost import Model
 from kachel.lowering.gpu.grids import launches_in, steps_of
 from kachel.lowering.gpu.kernels import write_kernels
@@ -33,36 +44,25 @@ from kachel.lowering.gpu.launches import cut_into_launches
 from kachel.lowering.gpu.manifest import manifest_of
 from kachel.lowering.gpu.merging import merge_launches
 from kachel.lowering.gpu.placement import place_on_gpu
+from kachel.lowering.gpu.report import plan_for_gpu
 from kachel.lowering.gpu.scalar_loops import thread_scalar_loops
 from kachel.lowering.gpu.sorting import sort_updates
 from kachel.lowering.gpu.tiler import Mapped, tile_for_gpu
-from kachel.lowering.long_sums import block_long_sums, block_outer_sums
-from kachel.lowering.merge import merge_interleaved
-from kachel.lowering.once import constant_buffers, run_once
-from kachel.lowering.origins import with_origins
-from kachel.lowering.owners import share_by_owner
-from kachel.lowering.pairs import pair_products
-from kachel.lowering.pieces import cut_into_pieces
-from kachel.lowering.placement import place_buffers
-from kachel.lowering.plan import Plan
-from kachel.lowering.refusals import check_levels, require_memory
-from kachel.lowering.report.caches import plan_for_caches
-from kachel.lowering.report.gpus import plan_for_gpu
-from kachel.lowering.report.scratchpads import plan_for_scratchpads
-from kachel.lowering.reroll import reroll
-from kachel.lowering.scalar_loops import vectorise_scalar_loops
-from kachel.lowering.simplify import simplify
-from kachel.lowering.staging.by_use import place_by_use
-from kachel.lowering.staging.cube_shapes import shape_for_cube
-from kachel.lowering.staging.shares import share_among_cores, share_sums
-from kachel.lowering.staging.stand_in import stand_in
-from kachel.lowering.staging.statements import stage_statements
-from kachel.lowering.tile_sizes import Solution, solve_tile_sizes
-from kachel.lowering.tiler import Tiled, tile
-from kachel.lowering.to_llvm import to_llvm
-from kachel.lowering.vector.flatten import flatten
-from kachel.lowering.vector.unroll import unroll
-from kachel.lowering.vector.vectorise import vectorise
+from kachel.lowering.transforms.dead_fills import drop_dead_fills
+from kachel.lowering.transforms.fuse import fuse
+from kachel.lowering.transforms.fuse_halos import fuse_halos
+from kachel.lowering.transforms.fuse_rows import fuse_rows
+from kachel.lowering.transforms.hoist_bound_work import constant_buffers, hoist_bound_work
+from kachel.lowering.transforms.long_sums import block_long_sums, block_outer_sums
+from kachel.lowering.transforms.placement import place_buffers
+from kachel.lowering.transforms.refusals import check_levels, require_memory
+from kachel.lowering.transforms.reroll import reroll
+from kachel.lowering.transforms.scalar_loops import vectorise_scalar_loops
+from kachel.lowering.transforms.simplify import simplify
+from kachel.lowering.transforms.split_reductions import split_reductions
+from kachel.lowering.transforms.tile_sizes import Solution, solve_tile_sizes
+from kachel.plan.origins import with_origins
+from kachel.plan.records import Plan
 
 Passes = Iterator[tuple[str, Callable[[Kernel], Kernel]]]
 
@@ -100,7 +100,7 @@ class Lowering:
             yield "fuse-halos", lambda kernel: fuse_halos(kernel, hardware)
         if not (hardware.scratchpads or hardware.gpu):
             # After those, which need a statement whole. Its pieces then share their rows.
-            yield "cut-into-pieces", cut_into_pieces
+            yield "cut-into-pieces", split_conditionals
         yield "fuse-rows", lambda kernel: fuse_rows(kernel, hardware)
         if hardware.gpu:
             yield from self._for_gpu(hardware.gpu)
@@ -111,16 +111,16 @@ class Lowering:
         hardware = self.hardware
         yield "solve-tile-sizes", self._solve
         # Shares are whole tiles, so this needs their sizes.
-        yield "share-accumulators", lambda kernel: share_accumulators(kernel, hardware)
+        yield "share-accumulators", lambda kernel: split_reductions(kernel, hardware)
         # After that, so that each core's share is vectorised.
         yield "vectorise-scalar-loops", vectorise_scalar_loops
         # Single tiles are gone after this, and their statements may now be neighbours.
         yield "simplify-and-fuse", lambda kernel: fuse(simplify(kernel))
         # Last before tiling, as it takes over the fill of its target, which must not fuse again.
-        yield "share-by-owner", lambda kernel: share_by_owner(kernel, hardware)
+        yield "share-by-owner", lambda kernel: owner_computes(kernel, hardware)
         yield "tile", self._tile
         # After tiling, which adds the packing of bound operands.
-        yield "run-once", run_once
+        yield "run-once", hoist_bound_work
         # After every choice, none of which it should affect.
         yield "block-long-sums", block_long_sums
         yield "place-buffers", lambda kernel: place_buffers(kernel, hardware)
@@ -134,7 +134,10 @@ class Lowering:
         yield "stage-statements", self._stage
         yield "shape-for-cube", self._shape
         # Shares start where a tile may, so this needs the cube's alignments.
-        yield "share-among-cores", lambda kernel: share_among_cores(kernel, hardware, self._own)
+        yield (
+            "share-among-cores",
+            lambda kernel: partition_across_cores(kernel, hardware, self._own),
+        )
         yield "solve-tile-sizes", self._solve
 
     def _for_gpu(self, gpu: Gpu) -> Passes:
@@ -142,7 +145,7 @@ class Lowering:
         # First, so that tiles are sized for what the threads will really do.
         yield "thread-scalar-loops", lambda kernel: thread_scalar_loops(kernel, gpu)
         yield "solve-tile-sizes", self._solve
-        yield "share-accumulators", lambda kernel: share_accumulators(kernel, hardware)
+        yield "share-accumulators", lambda kernel: split_reductions(kernel, hardware)
         yield "simplify-and-fuse", lambda kernel: fuse(simplify(kernel))
         yield "sort-updates", lambda kernel: sort_updates(kernel, gpu)
         # Before launches are cut, as a flush between two launches must be one too.
@@ -160,7 +163,7 @@ class Lowering:
     def _for_host(self) -> Passes:
         """What it takes to run a plan for scratchpads here. The plan is complete without it."""
         if self.hardware.scratchpads:
-            yield "stand-in", lambda kernel: stand_in(kernel, self.hardware)
+            yield "stand-in", lambda kernel: emulate_on_host(kernel, self.hardware)
             yield "block-long-sums", block_long_sums
             yield "place-buffers", lambda kernel: place_buffers(kernel, self.hardware)
 

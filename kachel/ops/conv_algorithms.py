@@ -6,12 +6,13 @@ import math
 
 from kachel import hardware
 from kachel.dsl.sizes import Shape
+from kachel.ir.expr import ceil_div
 from kachel.ops.arguments import three_axes
 from kachel.ops.conv_shapes import Layer
 
-_MOST_TERMS = 2048
+_MAX_TERMS = 2048
 """Winograd's error grows with the root of the terms summed. Here it is 1e-5 of the largest."""
-_FEWEST_CHANNELS = 8
+_MIN_CHANNELS = 8
 """With fewer, the transforms cost more than they save, and planning them is wasted."""
 _CELLS = {(1, 1): (1, 1, 1), (3, 1): (6, 4, 2), (5, 1): (4, 2, 2), (3, 2): (4, 4, 2)}
 """By an axis's taps and stride, largest first. The first is accurate only along a single axis."""
@@ -37,8 +38,8 @@ def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
         )
     machine = hardware.load(layer.hardware)
     is_accelerator = machine.cube or machine.gpu
-    pays = min(layer.channels, layer.outputs) >= _FEWEST_CHANNELS * max(strides) ** 2
-    is_accurate = layer.channels * depth <= _MOST_TERMS
+    pays = min(layer.channels, layer.outputs) >= _MIN_CHANNELS * max(strides) ** 2
+    is_accurate = layer.channels * depth <= _MAX_TERMS
     if layer.algorithm == "direct" or not suits:
         return [None]
     if layer.algorithm == "auto" and (is_accelerator or not (pays and is_accurate)):
@@ -57,7 +58,7 @@ def fewest_cycles(layer: Layer, batch: int, output: Shape, cell: Shape | None) -
     products = math.prod(
         extent * taps
         if side == 1
-        else -(-extent // (side * gap)) * gap * ((side - 1) * step + taps)
+        else ceil_div(extent, side * gap) * gap * ((side - 1) * step + taps)
         for extent, taps, step, gap, side in zip(*shapes, strict=True)
     )
     element = layer.dtype.itemsize if cell is None and layer.dtype.name == "bfloat16" else 4

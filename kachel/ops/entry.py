@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from kachel.dsl.sizes import Shape
-from kachel.dsl.types import Type
+from kachel.ir.types import Type
 from kachel.runtime import Op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from kachel.dsl.sizes import Shape
-from kachel.dsl.types import Type
+from kachel.ir.types import Type
 from kachel.ops import deform, reference, scatter, targets
 from kachel.ops.arguments import integer, per_group
 from kachel.ops.conv_shapes import describe_layer

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from kachel.dsl.sizes import Shape
+from kachel.ir.expr import ceil_div
 from kachel.ops.arguments import as_bits, integer, numbers, per_group, three_axes
 from kachel.ops.sources import hardware_key, library_op
 from kachel.runtime.memory import Array
@@ -32,7 +33,7 @@ def from_nc1hwc0(x: Array, channels: int, groups: int = 1, *, hardware: Target =
     x, block = _operand("x", x, "N, C1, H, W, C0", "N, D, C1, H, W, C0")
     channels, groups = integer("channels", channels, 0), integer("groups", groups, 1)
     each = per_group("channels", channels, groups)
-    blocks = -(-each // block)
+    blocks = ceil_div(each, block)
     batch, *depth, _, height, width, _ = x.shape
     expected = (batch, *depth, groups * blocks, height, width, block)
     if x.shape != expected:

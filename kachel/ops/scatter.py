@@ -19,7 +19,7 @@ from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 from kachel.runtime.tensors import replayable
 
-MOST_COORDINATES = 16
+MAX_COORDINATES = 16
 
 _REDUCTIONS = (None, "add", "mul", "max", "min")
 """In the order of their numbers in the source. The unsigned forms of the last two follow."""
@@ -114,7 +114,7 @@ def _tuples(indices: Array, shape: Shape) -> tuple[Array, Array, Shape]:
     indices = array("indices", indices)
     if indices.dtype.kind != "i" or indices.itemsize < 4:
         raise TypeError(f"indices must be int32 or int64, not {indices.dtype.name}")
-    most = min(len(shape), MOST_COORDINATES)
+    most = min(len(shape), MAX_COORDINATES)
     if not indices.ndim or not 1 <= indices.shape[-1] <= most:
         raise ValueError(
             f"indices must be [..., r] with r from 1 to {most} to index shape {shape}, "

@@ -13,7 +13,7 @@ from kachel.ops.arguments import choice, integer
 from kachel.ops.convolution import PerAxis
 from kachel.ops.sparse_search import Search
 
-MOST_TAPS = 1 << 15
+MAX_TAPS = 1 << 15
 
 
 def checked_search(
@@ -55,8 +55,8 @@ def checked_shape(spatial_shape: PerAxis) -> Shape:
 
 def checked_kernel(kernel_size: PerAxis) -> Shape:
     kernel = _three("kernel_size", kernel_size, 1)
-    if math.prod(kernel) > MOST_TAPS:
-        raise ValueError(f"kernel_size must have at most {MOST_TAPS} taps, not {kernel}")
+    if math.prod(kernel) > MAX_TAPS:
+        raise ValueError(f"kernel_size must have at most {MAX_TAPS} taps, not {kernel}")
     return kernel
 
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
+from kachel.ir.expr import ceil_div
 from kachel.ops.arguments import LARGEST_OPTION
 from kachel.ops.sources import library_op
 from kachel.runtime import Op
 from kachel.runtime.memory import Array
 
-_MOST_CELLS = 2**63 - 1
+_MAX_CELLS = 2**63 - 1
 _CELLS_A_RUN = 1 << 13
 """One task looks at about this many cells: its points times the taps."""
 _RUNS_A_CALL = 99
@@ -51,8 +52,8 @@ class Search:
         units = _units(self._padded)
         places = np.indices((planes, lines), np.int64).reshape(2, -1).T[: planes * lines // 2 + 1]
         distances = places * self.dilation[:2] @ units[1:3] - units[1:] @ self.padding
-        run = -(-_CELLS_A_RUN // math.prod(self.kernel))
-        runs = min(-(-len(keys) // run), _RUNS_A_CALL)
+        run = ceil_div(_CELLS_A_RUN, math.prod(self.kernel))
+        runs = min(ceil_div(len(keys), run), _RUNS_A_CALL)
         find = rules_op("find_neighbours", self.hardware)
         options = {"RUNS": runs, "run": run, "taps": taps, "dilation": self.dilation[2]}
         found = [np.empty((0, 3), np.int32)]
@@ -83,7 +84,7 @@ class Search:
     def _sorted_keys(self, coords: Array) -> tuple[Array, Array]:
         """The points' keys in the padded grid, ascending, and the row of each."""
         _check_rows("inputs", len(coords))
-        batches = _MOST_CELLS // math.prod(self._padded)
+        batches = _MAX_CELLS // math.prod(self._padded)
         if not batches:
             raise ValueError(
                 f"spatial_shape must have under 2^63 cells with its padding, not {self._padded}"

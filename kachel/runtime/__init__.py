@@ -2,12 +2,12 @@
 
 from importlib import import_module
 
-from kachel.runtime.compiler import RecompileWarning
 from kachel.runtime.gpu import simulate_gpu
+from kachel.runtime.jit.threads import get_num_threads, set_num_threads
 from kachel.runtime.memory import empty
 from kachel.runtime.op import Op, compile, load
 from kachel.runtime.tensors import takes_tensors
-from kachel.runtime.threads import get_num_threads, set_num_threads
+from kachel.runtime.variants import RecompileWarning
 
 __all__ = [
     "Op",

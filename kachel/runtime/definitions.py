@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from kachel.dsl.definition import Definition, Types
-from kachel.dsl.errors import internal_errors
 from kachel.dsl.origin import Origin
 from kachel.dsl.sizes import Equations
+from kachel.errors import internal_errors
 from kachel.runtime import cache
-from kachel.runtime.code import compiles
+from kachel.runtime.jit.code import compiles
 
 
 @compiles

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from kachel.lowering.frame import ALIGNMENT
+from kachel.ir.expr import round_up
+from kachel.lowering.codegen.frame import ALIGNMENT
 
 Array = NDArray[Any]
 Allocator = Callable[[], Array]
@@ -27,7 +28,7 @@ POOL_SIZES = 32
 BLOCKS_A_SIZE = 4
 WORKSPACE_BYTES = 64 << 20
 """The most that a thread keeps to itself. A larger workspace comes from the pool."""
-_MOST_BYTES = sys.maxsize // 2
+_MAX_BYTES = sys.maxsize // 2
 
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
@@ -38,12 +39,12 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
     """`empty` with its decisions made in advance."""
     size = math.prod(shape) * dtype.itemsize
-    if (size or math.prod(filter(None, shape)) * dtype.itemsize) > _MOST_BYTES:
+    if (size or math.prod(filter(None, shape)) * dtype.itemsize) > _MAX_BYTES:
         raise MemoryError(f"cannot allocate an array of shape {shape} and type {dtype}")
     if size <= SMALL_BYTES:
         return partial(np.empty, shape, dtype)
     step = 1 << (size.bit_length() - 4)  # Sizes within an eighth of each other share blocks.
-    return partial(_pool.take, -(-size // step) * step, shape, dtype)
+    return partial(_pool.take, round_up(size, step), shape, dtype)
 
 
 def aligned(size: int, allocate: Callable[..., Array] = np.empty) -> Array:

@@ -17,22 +17,22 @@ from kachel.dsl.binding import refuse_masked
 from kachel.dsl.deep_stack import on_deep_stack
 from kachel.dsl.definition import Definition
 from kachel.dsl.origin import Origin
-from kachel.dsl.program import Call
 from kachel.hardware import Hardware
-from kachel.runtime.arrays import copy_of
-from kachel.runtime.caller import Args, Caller, Kwargs, Request
-from kachel.runtime.code import compiles
-from kachel.runtime.compiler import Compiler
+from kachel.ir.program import Call
+from kachel.runtime.call.arrays import copy_of
+from kachel.runtime.call.caller import Args, Caller, Kwargs, Request
+from kachel.runtime.call.entry import shared_entry
+from kachel.runtime.call.results import as_tuple, deliver
 from kachel.runtime.definitions import definition_of
-from kachel.runtime.dynamo import untraced
-from kachel.runtime.entry import shared_entry
+from kachel.runtime.jit.code import compiles
 from kachel.runtime.memory import Array
-from kachel.runtime.results import as_tuple, deliver
 from kachel.runtime.tensors import Views, call_on_arrays, has_tensors, is_on_gpu, takes_tensors
+from kachel.runtime.tensors.dynamo import untraced
+from kachel.runtime.variants import Compiler
 
 if TYPE_CHECKING:
     from kachel.lowering.pipeline import Lowering
-    from kachel.lowering.plan import Plan
+    from kachel.plan.records import Plan
     from kachel.runtime.tuning import Tuning
 
 Target = str | os.PathLike[str] | Hardware
@@ -204,7 +204,7 @@ def _check_outputs(call: Call, outputs: list[Array]) -> float:
 
 @compiles
 def _text(lowering: Lowering, stage: str) -> str:
-    from kachel.runtime.engine import assembly
+    from kachel.runtime.jit.engine import assembly
 
     if stage == "asm":
         return assembly(lowering.module(), lowering.hardware)

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from kachel.dialect.variant import Layout, Variant
-from kachel.dsl.expr import ZERO, Expr, Param, const, index
-from kachel.dsl.nodes import substitute
-from kachel.dsl.program import Buffer, Call, Program, trusting_divisors
-from kachel.dsl.types import Type
+from kachel.ir.expr import ZERO, Expr, Param, const, index
+from kachel.ir.nodes import substitute
+from kachel.ir.program import Buffer, Call, Program, trusting_divisors
+from kachel.ir.types import Type
+from kachel.ir.variant import Layout, Variant
 from kachel.runtime.memory import Array
 
 Limits = tuple[int, int]

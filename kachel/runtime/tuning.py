@@ -17,11 +17,11 @@ from rich.progress import BarColumn, Progress, TextColumn
 from kachel.dsl.compare import Judge
 from kachel.hardware import Hardware, writer
 from kachel.hardware.tuned import Tuned
-from kachel.lowering.views.words import duration
-from kachel.runtime.caller import Args, Kwargs
-from kachel.runtime.code import compiles
+from kachel.plan.words import duration
+from kachel.runtime.call.caller import Args, Kwargs
+from kachel.runtime.call.results import as_tuple
+from kachel.runtime.jit.code import compiles
 from kachel.runtime.memory import Array
-from kachel.runtime.results import as_tuple
 from kachel.runtime.timing import measure
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from kachel.dsl.binding import name_arguments
 from kachel.dsl.definition import Definition
-from kachel.dsl.types import Type
+from kachel.ir.types import Type
 from kachel.runtime import Op
-from kachel.runtime.results import result_type
+from kachel.runtime.call.results import result_type
 from kachel.runtime.tensors import as_tensor
 from kachel.torch.common import per_axis
 from kachel.torch.operators import Args, Operator, is_castable, operator

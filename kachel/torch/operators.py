@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kachel.runtime import threads
+from kachel.runtime.jit import threads
 from kachel.torch.transforms import is_functionalizing, loop_over_batch, transformable
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -65,7 +65,7 @@ class Operator:
 
     def _run(self, *args: Any) -> Any:
         # The two share a pool, which ends and starts threads if its teams differ in size.
-        count = min(torch.get_num_threads(), threads.MOST_THREADS)
+        count = min(torch.get_num_threads(), threads.MAX_THREADS)
         if count != threads.get_num_threads():
             threads.set_num_threads(count)
         return self._function(*args)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kachel.dsl import expr as e
 from kachel.dsl.definition import Definition
-from kachel.dsl.program import NonZero
 from kachel.dsl.sizes import Equations
-from kachel.dsl.types import Type
+from kachel.ir import expr as e
+from kachel.ir.program import NonZero
+from kachel.ir.types import Type
 
 DTYPES: dict[Type, Any] = {
     type: getattr(torch, type.dtype.name) for type in Type if type is not Type.INDEX

@@ -12,7 +12,7 @@ from kachel import hardware
 from kachel.cli import main
 from kachel.cli.jobs import Choices, job_for
 from kachel.cli.options import read_value
-from kachel.dsl.types import Type
+from kachel.ir.types import Type
 
 SOURCE = """
 op linear(x: f32[M, K], w: f32[K, N], bias: f32[N]) -> (y: f32[M, N]):

@@ -4,7 +4,7 @@ from ml_dtypes import bfloat16
 
 from kachel.dsl.binding import bind_call
 from kachel.dsl.module import parse_module
-from kachel.dsl.types import Type
+from kachel.ir.types import Type
 
 WINDOW = parse_module("""
 op window(x: T[N, W], w: T[S], gain: T = 1, *, stride: int = 1, pad: int[2] = 0) -> (y: T[N, O]):

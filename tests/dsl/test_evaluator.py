@@ -33,11 +33,11 @@ def by_label(sizes):
 def _every_way(request, monkeypatch):
     """Make small inputs take the paths that large ones do."""
     if "einsum" in request.param:
-        monkeypatch.setattr(reductions, "_FEWEST_EINSUM_TERMS", 0)
+        monkeypatch.setattr(reductions, "_MIN_EINSUM_TERMS", 0)
     if "chunks" in request.param:
-        monkeypatch.setattr(chunks, "_MOST_LIVE_ELEMENTS", 300)
+        monkeypatch.setattr(chunks, "_MAX_LIVE_ELEMENTS", 300)
     if request.param == "one by one":
-        monkeypatch.setattr(chunks, "_MOST_LIVE_ELEMENTS", 0)
+        monkeypatch.setattr(chunks, "_MAX_LIVE_ELEMENTS", 0)
 
 
 @pytest.mark.usefixtures("_every_way")

@@ -2,10 +2,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kachel.dsl.formulas import formula
 
-from kachel.dsl import expr as e
-from kachel.dsl.errors import Source, Where
-from kachel.dsl.program import NonZero
-from kachel.dsl.types import Type
+from kachel.errors import Source, Where
+from kachel.ir import expr as e
+from kachel.ir.program import NonZero
+from kachel.ir.types import Type
 
 A, B = e.Param("a", Type.INDEX), e.Param("b", Type.INDEX)
 DIVISOR = NonZero(B, Where(Source("", ""), 1, 1))

@@ -3,8 +3,8 @@ import sys
 import pytest
 
 from kachel.dsl import limits
-from kachel.dsl.errors import CompileError
 from kachel.dsl.module import parse_module
+from kachel.errors import CompileError
 from tests.dsl.checker.support import X, op, refused, y_of
 
 

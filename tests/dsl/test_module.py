@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from kachel.dsl import expr as e
 from kachel.dsl.binding import bind_call
-from kachel.dsl.errors import CompileError
 from kachel.dsl.evaluator import evaluate
 from kachel.dsl.module import load_module, parse_module
-from kachel.dsl.types import Type
+from kachel.errors import CompileError
+from kachel.ir import expr as e
+from kachel.ir.types import Type
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "language.md").read_text(encoding="utf-8")
 EXAMPLES = [text for text in re.findall(r"(?s)```tile\n(.*?)```", MANUAL) if "import" not in text]

@@ -4,7 +4,7 @@ import lark
 import pytest
 
 from kachel.dsl import parser, syntax
-from kachel.dsl.errors import CompileError
+from kachel.errors import CompileError
 
 SOURCE = "op f(x: f32[N]) -> (y: f32[N]):\n    for i in N:\n        y[i] = x[i] + 1\n"
 

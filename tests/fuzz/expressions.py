@@ -9,7 +9,7 @@ import math
 from tests.fuzz.model import EXACT, TYPES, Range, Value, Variable, wide
 from tests.fuzz.writer import Writer
 
-MOST_POINTS = 400_000
+MAX_POINTS = 400_000
 SIZES = [0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 49, 64, 70, 129, 300, 1025, 2100]
 
 HELPERS = """\
@@ -40,7 +40,7 @@ class Expressions(Writer):
         super().__init__(random, sizes | {"E": random.choice([2, 3, 5])})
         self.is_large, self.open_sizes = is_large, list("ABCD") * is_large
         """The sizes of a large program get their values when they are first used."""
-        self.most_points = 10 * MOST_POINTS if is_large else MOST_POINTS
+        self.most_points = 10 * MAX_POINTS if is_large else MAX_POINTS
         self.most_elements = self.most_points // (2 if is_large else 10)
         self.plain = random.choice([0.7, 0.95] if is_large else [0.3, 0.7, 0.95])
         """How often the ordinary choice is made."""
@@ -67,7 +67,7 @@ class Expressions(Writer):
 
     def summed_variables(self, scope, number):
         """For a contraction, which may have many points but not too many terms to be exact."""
-        return self.some_variables(scope, number, min(30 * MOST_POINTS, scope.points * EXACT // 16))
+        return self.some_variables(scope, number, min(30 * MAX_POINTS, scope.points * EXACT // 16))
 
     def clauses(self, variables, scope):
         """Whole ranges mostly, but also parts, reversals, triangles, data and filters."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tests.fuzz.expressions import Expressions, converted
 from tests.fuzz.model import EXACT, Array, Range, Tensor, Value, Variable, wide
 
-MOST_SERIAL_POINTS = 1500
+MAX_SERIAL_POINTS = 1500
 """The evaluator runs a statement with several targets one point at a time."""
 
 
@@ -156,7 +156,7 @@ class Idioms(Expressions):
     def several_targets(self, scope):
         """A tuple or chained assignment, and perhaps a swap or a butterfly in place."""
         type, lines = self.some_type(), []
-        variables = self.some_variables(scope, self.one_of(1, 2, 2), MOST_SERIAL_POINTS)
+        variables = self.some_variables(scope, self.one_of(1, 2, 2), MAX_SERIAL_POINTS)
         inner, depth = scope.over(variables), self.one_of(0, 1, 1)
         u, v = (self.value(type, inner, depth).within(EXACT / 4) for _ in "uv")
         clauses = self.clauses(variables, scope)

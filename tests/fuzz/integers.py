@@ -14,7 +14,7 @@ from tests.fuzz import exact
 from tests.fuzz.model import Array
 from tests.fuzz.writer import Writer, indented
 
-MOST_POINTS = 25_000
+MAX_POINTS = 25_000
 TYPES = ["u8", "i8", "i16", "i32", "i64"]
 SMALL = [0, 1, 1, 2, 3, 5, 7, 16, 100, -1, -3]
 EDGES = [127, 128, 255, 256, -128, 32767, 32768, 65535, -32768, 2**31 - 1, -(2**31), 2**32 - 1]
@@ -188,7 +188,7 @@ class _Integers(Writer):
     def room_for_loop(self, place):
         """A new variable, over a size that the oracle has time for."""
         points = math.prod(self.sizes[size] for _, size in place.variables)
-        sizes = [size for size in "KKBA" if points * self.sizes[size] <= MOST_POINTS]
+        sizes = [size for size in "KKBA" if points * self.sizes[size] <= MAX_POINTS]
         return self.variables([self.random.choice(sizes[:3])])[0] if sizes else None
 
     def reduction(self, place, depth):

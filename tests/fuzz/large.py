@@ -9,15 +9,15 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 import kachel
-from kachel.dialect.kernel import Prefetch
-from kachel.dsl.nodes import find
-from kachel.dsl.program import Parallel
-from kachel.dsl.types import Type
-from kachel.runtime.compiler import lower
+from kachel.ir.kernel import Prefetch
+from kachel.ir.nodes import find
+from kachel.ir.program import Parallel
+from kachel.ir.types import Type
+from kachel.runtime.variants import lower
 
 SIZES = [4, 4, 16, 64, 100, 256, 1400, 4096, 30_000, 100_000, 3_000_001]
 LONGEST = 2**31 + 5
-MOST_ELEMENTS = [2**22, 2**25, 2**25, 2**28, 2**32]
+MAX_ELEMENTS = [2**22, 2**25, 2**25, 2**28, 2**32]
 """In any one array. A program gets one of these limits."""
 WORKSPACE_RATIO, WORKSPACE_ALLOWANCE = 4, 2**30
 """A workspace may be so many times the bytes that a program declares, and so many bytes more."""
@@ -33,7 +33,7 @@ class AtLargeSizes:
         axes = [name for array in self.declared for name in array.shape if name in varied]
         if axes and chooser.random() < 0.7:  # One axis takes all the room that the others leave.
             self.sizes[chooser.choice(axes)] = LONGEST
-        most = chooser.choice(MOST_ELEMENTS)
+        most = chooser.choice(MAX_ELEMENTS)
         while self.elements(largest := max(self.declared, key=self.elements)) > most:
             name = max(re.findall("[A-Z]", " ".join(largest.shape)), key=self.sizes.get)
             self.sizes[name] = self.sizes[name] // 3 + 1

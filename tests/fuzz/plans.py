@@ -8,15 +8,16 @@ from unittest.mock import patch
 
 from kachel import hardware
 from kachel.lowering import pipeline  # noqa: F401 (It imports every pass.)
-from kachel.lowering.cost import cache_tile, register_choice, register_tile, search
+from kachel.lowering.cpu.cost import cache_tile, register_choice, register_tile
+from kachel.lowering.transforms import search
 
 THRESHOLDS = {
     "FORK_CYCLES": [0],
     "_OPERATIONS_WORTH_SHARING": [0, -(10**9)],
-    "_LEAST_BYTES": [0],
+    "_MIN_BYTES": [0],
     "_WIDEST_HALO": [100],
     "_ROWS_A_CORE": [0, 8],
-    "_LEAST_POINTS": [0],
+    "_MIN_POINTS": [0],
     "_SCANNED_BYTES": [0, 256],
     "_LARGEST_RESERVATION": [64, 2**26],
     "_FAR": [0, 1],

@@ -7,7 +7,7 @@ from tests.fuzz.idioms import Idioms
 from tests.fuzz.model import EXACT, Array, Range, Scope, Tensor, Value, Variable, wide
 from tests.fuzz.writer import indented
 
-MOST_TRIPS = 150
+MAX_TRIPS = 150
 
 
 def random_program(random):
@@ -231,7 +231,7 @@ class _Statements(Idioms):
         is_parallel, is_tiled = self.chance(0.65), not self.scalar_loops and self.chance(0.6)
         inner, clauses, owners = scope.block(), [], []
         for _ in range(self.one_of(1, 1, 2)):
-            most = 2000 if is_tiled and inner.trips == 1 else MOST_TRIPS // inner.trips
+            most = 2000 if is_tiled and inner.trips == 1 else MAX_TRIPS // inner.trips
             axis = self.some_range(most)
             if is_tiled:
                 owners.append(replace(axis, text=self.name("r")))

@@ -11,7 +11,7 @@ import numpy as np
 
 import kachel
 from kachel import hardware
-from kachel.dsl.types import Type
+from kachel.ir.types import Type
 from tests.fuzz.model import Expected
 from tests.fuzz.other_ways import by_upstream_loops, on_emulated_arm, suits_upstream
 from tests.fuzz.plans import erratic_planner, random_hardware

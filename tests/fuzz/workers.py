@@ -11,9 +11,9 @@ import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 
-MOST_SECONDS = 120
+MAX_SECONDS = 120
 """For one step."""
-MOST_IN_A_CHILD = 50
+MAX_IN_A_CHILD = 50
 """Seeds. Machine code is never freed."""
 SECONDS_TO_FINISH = 20
 """After the deadline, for the seeds that have begun."""
@@ -91,13 +91,13 @@ class _Child:
         self.errors.close()
 
 
-def run_seeds(steps_for, seeds, *, workers=1, seconds=float("inf"), patience=MOST_SECONDS):
+def run_seeds(steps_for, seeds, *, workers=1, seconds=float("inf"), patience=MAX_SECONDS):
     """Yields each seed with its `Step`s, or with None if it was cut short by the time limit."""
     seeds, deadline, busy = iter(seeds), time.monotonic() + seconds, {}
 
     def give_next_seed(child=None):
         seed = next(seeds, None) if time.monotonic() < deadline else None
-        is_worn = child and (len(child.seeds) == MOST_IN_A_CHILD or not child.process.is_alive())
+        is_worn = child and (len(child.seeds) == MAX_IN_A_CHILD or not child.process.is_alive())
         if child and (is_worn or seed is None):
             child.close()
         if seed is not None:

@@ -13,10 +13,10 @@ from unittest.mock import patch
 import numpy as np
 from cuda.bindings import driver
 
-from kachel.runtime.compiler import Compiler
 from kachel.runtime.gpu import loader, replay
 from kachel.runtime.gpu.simulator import Simulator
 from kachel.runtime.gpu.simulator.memory import Allocation
+from kachel.runtime.variants import Compiler
 
 Result, Attribute = driver.CUresult, driver.CUdevice_attribute
 OK = Result.CUDA_SUCCESS

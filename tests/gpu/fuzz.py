@@ -20,7 +20,7 @@ from tests.fuzz.trial import Trial
 from tests.gpu.layers import Layer
 from tests.gpu.support import assemble, small_gpu
 
-MOST_SECONDS = 5
+MAX_SECONDS = 5
 
 
 def trial_for(seed):
@@ -62,7 +62,7 @@ def main(first, count, mode=""):
         if seed % 5 == 0:
             trial = Layer(seed, trial.hardware, scale=8 + (trial.hardware.gpu.block * 3) // 4)
         try:
-            signal.alarm(MOST_SECONDS * (10 if mode == "real" else 1))
+            signal.alarm(MAX_SECONDS * (10 if mode == "real" else 1))
             run(trial, mode)
         except TimeoutError:
             verdict = "took too long"

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from kachel import hardware
 from kachel.dialect.context import parse
-from kachel.dialect.kernel import Store, walk
 from kachel.dialect.reader import read
+from kachel.ir.kernel import Store, walk
 from tests.language.harness import compiled
 
 TWO_CORES = replace(hardware.load("avx2"), cores=2)

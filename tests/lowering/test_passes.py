@@ -8,9 +8,9 @@ from ml_dtypes import bfloat16
 
 import kachel
 from kachel import hardware
-from kachel.dialect.kernel import REGISTERS, Alloc, Generic, Once, groups, loaded, written
-from kachel.dsl.program import For, Parallel
-from kachel.dsl.types import Type
+from kachel.ir.kernel import REGISTERS, Alloc, Generic, Once, groups, loaded, written
+from kachel.ir.program import For, Parallel
+from kachel.ir.types import Type
 from tests.language.harness import compiled, integers, normal
 from tests.lowering.support import TWO_CORES, after, statements, stores
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 
-from kachel.runtime import compiler
+from kachel.runtime import variants
 
 
 def awkward_copies(array):
@@ -22,5 +22,5 @@ def awkward_copies(array):
 @contextmanager
 def compilations():
     """A list that gains an item for each kernel that is compiled."""
-    with mock.patch.object(compiler, "Kernel", side_effect=compiler.Kernel) as spy:
+    with mock.patch.object(variants, "Kernel", side_effect=variants.Kernel) as spy:
         yield spy.call_args_list

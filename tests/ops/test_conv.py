@@ -9,7 +9,7 @@ from ml_dtypes import bfloat16
 from kachel import hardware, ops
 from kachel.ops import convolution
 from kachel.ops.conv_shapes import ALGORITHMS
-from kachel.runtime import compiler
+from kachel.runtime import variants
 
 TOLERANCES = {np.float32: 2e-5, np.float16: 2**-10, bfloat16: 2**-7, np.float64: 1e-13}
 
@@ -266,8 +266,8 @@ def test_an_input_of_more_than_2_to_the_31_elements(tmp_path):
 
 
 def test_varying_batches_do_not_keep_recompiling(rng, monkeypatch):
-    lowered, lower = [], compiler.lower
-    monkeypatch.setattr(compiler, "lower", lambda *args: lowered.append(args) or lower(*args))
+    lowered, lower = [], variants.lower
+    monkeypatch.setattr(variants, "lower", lambda *args: lowered.append(args) or lower(*args))
     for batch in range(1, 41):
         operands = normal(rng, (batch, 2, 11), (3, 2, 2))
         assert_right(ops.conv(*operands), *operands)

@@ -1,7 +1,7 @@
 import pytest
 
 import kachel
-from kachel.runtime.caller import Caller
+from kachel.runtime.call.caller import Caller
 
 
 @pytest.fixture(autouse=True)

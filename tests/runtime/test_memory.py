@@ -7,7 +7,7 @@ import pytest
 
 import kachel
 from kachel.runtime import empty, memory
-from kachel.runtime.linker import Linked
+from kachel.runtime.jit.linker import Linked
 from kachel.runtime.memory import address
 
 

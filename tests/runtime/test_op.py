@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import kachel
-from kachel.runtime import compiler
+from kachel.runtime import variants
 
 FILL = "op fill(x: f32[N], *, k: int = 1) -> (y: f32[N]):\n    y[i] = x[i] + k\n"
 
@@ -169,7 +169,7 @@ def test_assembly_has_the_instructions_of_the_description(linear, rng, hardware,
 
 
 def test_an_op_that_keeps_recompiling_warns_once(monkeypatch):
-    monkeypatch.setattr(compiler, "VALUES_BEFORE_WARNING", 2)
+    monkeypatch.setattr(variants, "VALUES_BEFORE_WARNING", 2)
     loud, quiet = kachel.compile(FILL), kachel.compile(FILL, warn=False)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -182,7 +182,7 @@ def test_an_op_that_keeps_recompiling_warns_once(monkeypatch):
 
 
 def test_a_kernel_that_leaves_the_cache_still_runs(monkeypatch):
-    monkeypatch.setattr(compiler, "MOST_KERNELS", 1)
+    monkeypatch.setattr(variants, "MAX_KERNELS", 1)
     op, x = kachel.compile(FILL), np.zeros(1, np.float32)
     assert [op(x, k=k)[0] for k in (1, 2, 1, 2)] == [1, 2, 1, 2]
     assert len(op._caller.compiler._kernels) == 1
@@ -205,8 +205,8 @@ def test_an_output_too_large_to_allocate():
 
 
 def test_a_call_after_a_plan_does_not_plan_again(monkeypatch):
-    lowered, lower = [], compiler.lower
-    monkeypatch.setattr(compiler, "lower", lambda *args: lowered.append(args) or lower(*args))
+    lowered, lower = [], variants.lower
+    monkeypatch.setattr(variants, "lower", lambda *args: lowered.append(args) or lower(*args))
     op, x = kachel.compile("op copy(x: f32[N]) -> (y: f32[N]): y[i] = x[i]"), np.ones(3, "f4")
     assert op.plan(x) == op.plan(x)
     assert op(x).tolist() == [1, 1, 1]

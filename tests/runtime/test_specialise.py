@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kachel
-from kachel.dsl.expr import ZERO, Const, value_of
+from kachel.ir.expr import ZERO, Const, value_of
 from kachel.runtime.specialise import magnitude, variant_of
 
 SOURCE = """

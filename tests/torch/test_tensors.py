@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import kachel
-from kachel.runtime import dlpack, takes_tensors
+from kachel.runtime import takes_tensors
+from kachel.runtime.tensors import dlpack
 
 torch = pytest.importorskip("torch")
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from kachel.dialect.kernel import Kernel, strides_of
 from kachel.dialect.operations import literal, type_name
 from kachel.dialect.text import commas, region, string
 from kachel.dialect.writer.statements import write_statements
 from kachel.dialect.writer.values import FUNCTIONS, Values, memref
-from kachel.dsl.expr import Const, Param, known
-from kachel.dsl.nodes import find
-from kachel.dsl.program import Buffer, Role
+from kachel.ir.expr import Const, Param, known
+from kachel.ir.kernel import Kernel, strides_of
+from kachel.ir.nodes import find
+from kachel.ir.program import Buffer, Role
 
 
 def write(kernel: Kernel) -> str:

@@ -6,8 +6,12 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from kachel.dialect.access import Affine, affine
-from kachel.dialect.kernel import (
+from kachel.dialect.operations import type_name
+from kachel.dialect.text import commas, region, string
+from kachel.dialect.writer.values import Values, memref
+from kachel.ir.affine import Affine, affine
+from kachel.ir.expr import ONE, ZERO, Index, known, linear
+from kachel.ir.kernel import (
     Generic,
     Kind,
     Load,
@@ -17,12 +21,8 @@ from kachel.dialect.kernel import (
     strides_of,
     written,
 )
-from kachel.dialect.operations import type_name
-from kachel.dialect.text import commas, region, string
-from kachel.dialect.writer.values import Values, memref
-from kachel.dsl.expr import ONE, ZERO, Index, known, linear
-from kachel.dsl.program import Body, Buffer
-from kachel.dsl.types import Type
+from kachel.ir.program import Body, Buffer
+from kachel.ir.types import Type
 
 
 @dataclass(frozen=True)

@@ -2,21 +2,12 @@
 
 from __future__ import annotations
 
-from kachel.dialect.kernel import (
-    Alloc,
-    Generic,
-    Load,
-    Once,
-    Prefetch,
-    Store,
-    indices_of,
-    unchecked,
-)
 from kachel.dialect.text import commas, region, string
 from kachel.dialect.writer.generics import write_generic
 from kachel.dialect.writer.values import Values, memref
-from kachel.dsl.expr import ZERO, known
-from kachel.dsl.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.ir.expr import ZERO, known
+from kachel.ir.kernel import Alloc, Generic, Load, Once, Prefetch, Store, indices_of, unchecked
+from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 
 
 def write_statements(body: Body, values: Values) -> None:

@@ -6,12 +6,12 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kachel.dialect.kernel import Check, Load, Prefetch, Store, strides_of, written
 from kachel.dialect.operations import DOTS, literal, spelling, type_name
 from kachel.dialect.text import Names, commas, operation, region
-from kachel.dsl.expr import ONE, ZERO, Apply, Cond, Const, Expr, Index, Param, Sum, index, known
-from kachel.dsl.nodes import Node
-from kachel.dsl.program import Buffer, Statement
+from kachel.ir.expr import ONE, ZERO, Apply, Cond, Const, Expr, Index, Param, Sum, index, known
+from kachel.ir.kernel import Check, Load, Prefetch, Store, strides_of, written
+from kachel.ir.nodes import Node
+from kachel.ir.program import Buffer, Statement
 
 CHECK = "kachel.check"
 FUNCTIONS = {

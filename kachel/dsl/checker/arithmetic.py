@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from kachel.dsl import bounds
-from kachel.dsl import expr as e
 from kachel.dsl.checker.values import (
     BOOL,
     DATA,
@@ -19,9 +17,12 @@ from kachel.dsl.checker.values import (
     as_scalar,
     literal,
 )
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.program import NonZero, Reduce, guarded_extreme
-from kachel.dsl.types import Type
+from kachel.errors import CompileError, Where
+from kachel.ir import expr as e
+from kachel.ir import intervals
+from kachel.ir.expr import span_of
+from kachel.ir.program import NonZero, Reduce, guarded_extreme
+from kachel.ir.types import Type
 
 OPERATORS = {
     "+": "add", "-": "sub", "*": "mul", "/": "div", "//": "floordiv", "%": "mod", "**": "pow",
@@ -192,7 +193,7 @@ def fits(value: Scalar, kind: Kind) -> bool:
     """Whether storing a value in a type is sure not to wrap it."""
     if not (kind.type.is_integer and value.kind.type.is_integer):
         return True
-    return bounds.contains(kind.type.limits, bounds.span_of(value.expr))
+    return intervals.contains(kind.type.limits, span_of(value.expr))
 
 
 def choose(test: e.Expr, then: Scalar, otherwise: Scalar, where: Where) -> Scalar:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kachel.dsl import expr as e
 from kachel.dsl import syntax
 from kachel.dsl.checker import arithmetic, builtins, calls, inplace, ranges, tensors, variables
 from kachel.dsl.checker.context import Context
@@ -24,10 +23,11 @@ from kachel.dsl.checker.values import (
     Value,
     as_scalar,
 )
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.nodes import Node, substitute
-from kachel.dsl.program import Assign, Body, For, If, Role
-from kachel.dsl.types import Type
+from kachel.errors import CompileError, Where
+from kachel.ir import expr as e
+from kachel.ir.nodes import Node, substitute
+from kachel.ir.program import Assign, Body, For, If, Role
+from kachel.ir.types import Type
 
 _ASSOCIATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, tensors
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import BOOL, FLOAT, INT, Items, Kind, Scalar, Value, as_scalar
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.program import Attribute
-from kachel.dsl.scalars import Number
+from kachel.errors import CompileError, Where
+from kachel.ir import expr as e
+from kachel.ir.program import Attribute
+from kachel.ir.scalars import Number
 
 _KINDS = {"int": INT, "float": FLOAT, "bool": BOOL}
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from functools import reduce
 
-from kachel.dsl import expr as e
-from kachel.dsl import limits, scalars, syntax
+from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, ranges, tensors
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
@@ -27,9 +26,11 @@ from kachel.dsl.checker.values import (
     literal,
     mismatch,
 )
-from kachel.dsl.errors import CompileError, Where, counted, suggestion
-from kachel.dsl.program import Reduce, with_i32_identity
-from kachel.dsl.types import Type
+from kachel.errors import CompileError, Where, counted, suggestion
+from kachel.ir import expr as e
+from kachel.ir import scalars
+from kachel.ir.program import Reduce, with_i32_identity
+from kachel.ir.types import Type
 
 _REDUCTIONS = {
     "sum": "add", "prod": "mul", "max": "max", "min": "min", "any": "or", "all": "and",

@@ -11,7 +11,6 @@ from collections import ChainMap
 from collections.abc import Iterator
 from itertools import count
 
-from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import builtins, flow, inplace, parameters, tensors, variables
 from kachel.dsl.checker.context import Context, Exit, limit_depth
@@ -28,9 +27,10 @@ from kachel.dsl.checker.values import (
     as_scalar,
     mismatch,
 )
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.nodes import Node, find, rewrite
-from kachel.dsl.program import Assign, Block, Body, Buffer, Declare, If, Read
+from kachel.errors import CompileError, Where
+from kachel.ir import expr as e
+from kachel.ir.nodes import Node, find, rewrite
+from kachel.ir.program import Assign, Block, Body, Buffer, Declare, If, Read
 
 _MAX_NOTES = 4
 _State = ChainMap[Buffer, e.Expr]

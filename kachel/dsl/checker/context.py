@@ -8,14 +8,14 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic
 from kachel.dsl.checker.values import Kind, Scalar, Scope, Value, Variable, as_scalar, mismatch
-from kachel.dsl.errors import CompileError, Where, suggestion
-from kachel.dsl.nodes import find
-from kachel.dsl.program import Buffer, Require, Statement, Tile
-from kachel.dsl.types import Type
+from kachel.errors import CompileError, Where, suggestion
+from kachel.ir import expr as e
+from kachel.ir.nodes import find
+from kachel.ir.program import Buffer, Require, Statement, Tile
+from kachel.ir.types import Type
 
 
 class Exit:

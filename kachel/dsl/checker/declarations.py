@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from itertools import product
 
-from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import calls, ranges, tensors, variables
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import Items, Range, Scalar, Tensor, Value, Variable, as_scalar
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.program import Assign, Buffer, Declare, Read, Role
+from kachel.errors import CompileError, Where
+from kachel.ir import expr as e
+from kachel.ir.program import Assign, Buffer, Declare, Read, Role
 
 
 def declare(context: Context, node: syntax.Declare) -> None:

@@ -9,8 +9,8 @@ from kachel.dsl import limits
 from kachel.dsl.checker import expressions, statements
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import Kind
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.nodes import deep_recursion
+from kachel.errors import CompileError, Where
+from kachel.ir.nodes import deep_recursion
 
 T = TypeVar("T")
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import reduce
 
-from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, calls, ranges, tensors
 from kachel.dsl.checker.context import Context, limit_depth
@@ -22,8 +21,9 @@ from kachel.dsl.checker.values import (
     as_scalar,
     literal,
 )
-from kachel.dsl.errors import CompileError, Where, suggestion
-from kachel.dsl.types import Type
+from kachel.errors import CompileError, Where, suggestion
+from kachel.ir import expr as e
+from kachel.ir.types import Type
 
 
 def evaluate(context: Context, node: syntax.Syntax) -> Value:

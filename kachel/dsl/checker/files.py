@@ -9,7 +9,7 @@ from kachel.dsl import syntax
 from kachel.dsl.checker import builtins
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import Function, Inert, Namespace, Scope
-from kachel.dsl.errors import CompileError
+from kachel.errors import CompileError
 
 
 @dataclass(frozen=True, eq=False)

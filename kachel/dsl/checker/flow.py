@@ -11,12 +11,12 @@ from __future__ import annotations
 
 from collections import Counter
 
-from kachel.dsl import expr as e
 from kachel.dsl import syntax
 from kachel.dsl.checker import variables
 from kachel.dsl.checker.context import Context, Exit
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.program import Assign, Body, Buffer, Declare, For, If, Statement
+from kachel.errors import CompileError, Where
+from kachel.ir import expr as e
+from kachel.ir.program import Assign, Body, Buffer, Declare, For, If, Statement
 
 
 def count_assignments(nodes: syntax.Block) -> Counter[str]:

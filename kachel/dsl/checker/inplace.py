@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from kachel.dsl import expr as e
 from kachel.dsl.checker import polynomials
-from kachel.dsl.errors import CompileError
-from kachel.dsl.nodes import Node, find, rewrite
-from kachel.dsl.program import Assign, Block, Buffer, Declare, For, Parallel, Read, Reduce
+from kachel.errors import CompileError
+from kachel.ir import expr as e
+from kachel.ir.nodes import Node, find, rewrite
+from kachel.ir.program import Assign, Block, Buffer, Declare, For, Parallel, Read, Reduce
 
 
 def made_in(tree: Any) -> set[Node]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import flow, races, ranges, variables
 from kachel.dsl.checker.context import Context, Exit
 from kachel.dsl.checker.values import Range, Scalar, Scope, Tiling, Value
-from kachel.dsl.nodes import Node
-from kachel.dsl.program import Declare, For, Read, Tile
-from kachel.dsl.types import Type
+from kachel.ir import expr as e
+from kachel.ir.nodes import Node
+from kachel.ir.program import Declare, For, Read, Tile
+from kachel.ir.types import Type
 
 _NEVER = e.index(2**62)
 

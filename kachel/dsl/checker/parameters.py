@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from kachel.dsl import expr as e
 from kachel.dsl import syntax
 from kachel.dsl.checker import tensors, variables
 from kachel.dsl.checker.context import Context
@@ -19,7 +18,8 @@ from kachel.dsl.checker.values import (
     literal,
     mismatch,
 )
-from kachel.dsl.errors import CompileError, Where, counted, suggestion
+from kachel.errors import CompileError, Where, counted, suggestion
+from kachel.ir import expr as e
 
 
 def split(

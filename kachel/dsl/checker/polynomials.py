@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from kachel.dsl import bounds
-from kachel.dsl import expr as e
-from kachel.dsl.algebra import split_linear
-from kachel.dsl.errors import Source, Where
-from kachel.dsl.nodes import Node, rewrite
-from kachel.dsl.program import NonZero, Read
-from kachel.dsl.types import Type
+from kachel.errors import Source, Where
+from kachel.ir import bounds
+from kachel.ir import expr as e
+from kachel.ir.algebra import split_linear
+from kachel.ir.expr import span_of
+from kachel.ir.nodes import Node, rewrite
+from kachel.ir.program import NonZero, Read
+from kachel.ir.types import Type
 
 _MAX_STEPS = 400
 _LARGEST_NUMBER = 2**31
@@ -94,5 +95,5 @@ def _limits(atom: e.Expr, sign: int, facts: list[e.Expr], steps: Iterator[int]) 
     for fact in facts:
         if e.terms_of(fact)[0] == ((atom, sign),):
             yield atom - fact * sign
-    if abs(limit := bounds.span_of(atom)[sign < 0]) < _LARGEST_NUMBER:
+    if abs(limit := span_of(atom)[sign < 0]) < _LARGEST_NUMBER:
         yield e.index(limit)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import chain
 
-from kachel.dsl import expr as e
-from kachel.dsl.algebra import split_linear
 from kachel.dsl.checker import inplace, polynomials
-from kachel.dsl.errors import CompileError
-from kachel.dsl.nodes import Node, find
-from kachel.dsl.program import Assign, Body, Buffer, Parallel, Read
+from kachel.errors import CompileError
+from kachel.ir import expr as e
+from kachel.ir.algebra import split_linear
+from kachel.ir.nodes import Node, find
+from kachel.ir.program import Assign, Body, Buffer, Parallel, Read
 
 
 def parallel(indices: tuple[e.Index, ...], body: Body, facts: Sequence[e.Expr]) -> Parallel:

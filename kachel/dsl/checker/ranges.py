@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kachel.dsl import bounds, limits, syntax
-from kachel.dsl import expr as e
+from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, tensors
 from kachel.dsl.checker.context import Context, limit_depth
 from kachel.dsl.checker.values import (
@@ -20,10 +19,13 @@ from kachel.dsl.checker.values import (
     Value,
     mismatch,
 )
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.nodes import Node, find
-from kachel.dsl.program import Block, Buffer, NonZero, Reduce, Require
-from kachel.dsl.types import Type
+from kachel.errors import CompileError, Where
+from kachel.ir import bounds
+from kachel.ir import expr as e
+from kachel.ir.expr import ceil_div
+from kachel.ir.nodes import Node, find
+from kachel.ir.program import Block, Buffer, NonZero, Reduce, Require
+from kachel.ir.types import Type
 
 _SMALL_DEPTH = 12  # `bounds.extremes` visits a shared part once for each use.
 
@@ -45,7 +47,7 @@ def between(start: e.Expr, stop: e.Expr, step: e.Expr, where: Where) -> Range:
     if (known := e.known(step)) is None:
         is_up = e.apply("lt", e.ZERO, step)
         distance = e.cond(is_up, _distance(start, stop), -_distance(stop, start))
-        return Range(start, -(-distance // NonZero(step, where)), step)
+        return Range(start, ceil_div(distance, NonZero(step, where)), step)
     distance = _distance(start, stop) if known > 0 else _distance(stop, start)
     return Range(start, e.ceil_div(distance, abs(known)), step)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from itertools import chain, compress, islice
 
-from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import (
     arithmetic,
@@ -28,11 +27,12 @@ from kachel.dsl.checker.values import (
     Tensor,
     Variable,
 )
-from kachel.dsl.errors import CompileError, suggestion
-from kachel.dsl.nodes import find, names_in
-from kachel.dsl.program import Assign, Attribute, Body, Buffer, Program, Require, Role
-from kachel.dsl.scalars import Number
-from kachel.dsl.types import Type
+from kachel.errors import CompileError, suggestion
+from kachel.ir import expr as e
+from kachel.ir.nodes import find, names_in
+from kachel.ir.program import Assign, Attribute, Body, Buffer, Program, Require, Role
+from kachel.ir.scalars import Number
+from kachel.ir.types import Type
 
 
 def _type_variable(node: syntax.Syntax) -> tuple[syntax.Name, syntax.Syntax] | None:

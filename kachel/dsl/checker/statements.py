@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from kachel.dsl import expr as e
 from kachel.dsl import syntax
 from kachel.dsl.checker import assignments, calls, declarations, flow, loops, polynomials
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import Function
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.program import Body, Require
+from kachel.errors import CompileError, Where
+from kachel.ir import expr as e
+from kachel.ir.program import Body, Require
 
 
 def check(context: Context, node: syntax.Syntax) -> None:

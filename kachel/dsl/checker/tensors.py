@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from kachel.dsl import expr as e
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic
 from kachel.dsl.checker.context import Context
@@ -18,9 +17,10 @@ from kachel.dsl.checker.values import (
     mismatch,
     wrong_rank,
 )
-from kachel.dsl.errors import CompileError, Where, counted
-from kachel.dsl.program import Buffer, Read, Role
-from kachel.dsl.types import Type
+from kachel.errors import CompileError, Where, counted
+from kachel.ir import expr as e
+from kachel.ir.program import Buffer, Read, Role
+from kachel.ir.types import Type
 
 
 def split(node: syntax.Syntax) -> tuple[syntax.Syntax, tuple[syntax.Syntax, ...]]:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
 
-from kachel.dsl import expr as e
 from kachel.dsl import syntax
-from kachel.dsl.errors import CompileError, Where, counted
-from kachel.dsl.program import Buffer
-from kachel.dsl.types import Type
+from kachel.errors import CompileError, Where, counted
+from kachel.ir import expr as e
+from kachel.ir.program import Buffer
+from kachel.ir.types import Type
 
 
 class Strength(IntEnum):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from kachel.dsl import expr as e
 from kachel.dsl import syntax
 from kachel.dsl.checker import arithmetic, ranges
 from kachel.dsl.checker.context import Context
@@ -19,10 +18,11 @@ from kachel.dsl.checker.values import (
     Variable,
     as_scalar,
 )
-from kachel.dsl.errors import Where
-from kachel.dsl.nodes import Node, rewrite
-from kachel.dsl.program import Assign, Buffer, Declare, Read
-from kachel.dsl.types import Type
+from kachel.errors import Where
+from kachel.ir import expr as e
+from kachel.ir.nodes import Node, rewrite
+from kachel.ir.program import Assign, Buffer, Declare, Read
+from kachel.ir.types import Type
 
 
 def declare_scalar(context: Context, label: str, type: Type, where: Where) -> Buffer:

@@ -16,9 +16,9 @@ from kachel.dsl.evaluator.expressions import compute
 from kachel.dsl.evaluator.scope import Run, Scope, Store
 from kachel.dsl.evaluator.sizes import Estimates, large_tiles
 from kachel.dsl.evaluator.statements import run_body
-from kachel.dsl.expr import Param
-from kachel.dsl.nodes import deep_recursion, names_in
-from kachel.dsl.program import Buffer, Call, Role
+from kachel.ir.expr import Param
+from kachel.ir.nodes import deep_recursion, names_in
+from kachel.ir.program import Buffer, Call, Role
 
 
 @deep_recursion()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kachel.dsl.types import Type
+from kachel.ir.types import Type
 
 Array = NDArray[Any]
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from kachel.dsl.evaluator.arithmetic import Array
 from kachel.dsl.evaluator.scope import Scope
-from kachel.dsl.expr import Index
-from kachel.dsl.nodes import Node
+from kachel.ir.expr import Index, ceil_div
+from kachel.ir.nodes import Node
 
-_MOST_LIVE_ELEMENTS = 2**24
+_MAX_LIVE_ELEMENTS = 2**24
 
 
 def chunks(
@@ -32,7 +32,7 @@ def chunks(
     """
     if not axes:
         return iter([scope])
-    most_lanes = min(most_lanes, _MOST_LIVE_ELEMENTS // scope.run.estimates.lane_elements(work))
+    most_lanes = min(most_lanes, _MAX_LIVE_ELEMENTS // scope.run.estimates.lane_elements(work))
     sizes = {axis: 1 if axis in one_by_one else longest(scope, axes, axis) for axis in axes}
     footprints = [(scope.shape_of(part), [a for a in axes if a in part.names]) for part in parts]
     for outer, inner in footprints or [(scope.shape, list(axes))]:
@@ -54,7 +54,7 @@ def longest(scope: Scope, axes: Sequence[Index], axis: Index) -> int:
 
 def count_values(scope: Scope, axis: Index) -> tuple[Array, int]:
     """How many values an axis takes in each lane, and the most in a lane that matters."""
-    counts = np.asarray(-(-np.maximum(scope.value(axis.stop), 0) // scope.value(axis.step)))
+    counts = np.asarray(ceil_div(np.maximum(scope.value(axis.stop), 0), scope.value(axis.step)))
     if scope.masks and not scope.stores.keys().isdisjoint(axis.names):
         return counts, scope.largest(counts)
     return counts, int(counts.max())

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from kachel.dsl.errors import Fault
 from kachel.dsl.evaluator.arithmetic import Array, apply
 from kachel.dsl.evaluator.memory import load
 from kachel.dsl.evaluator.reductions import reduce
 from kachel.dsl.evaluator.scope import Scope
 from kachel.dsl.evaluator.statements import run_body
-from kachel.dsl.expr import Apply, Cond, Const, Expr, Sum
-from kachel.dsl.program import Block, NonZero, Read, Reduce
+from kachel.errors import Fault
+from kachel.ir.expr import Apply, Cond, Const, Expr, Sum
+from kachel.ir.program import Block, NonZero, Read, Reduce
 
 
 def compute(scope: Scope, node: Expr) -> Array:

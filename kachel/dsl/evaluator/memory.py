@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from kachel.dsl.errors import Fault
 from kachel.dsl.evaluator.arithmetic import COMBINE, Array, convert
 from kachel.dsl.evaluator.scope import Scope, Store
-from kachel.dsl.expr import ZERO
-from kachel.dsl.program import Buffer, Declare, Read
-from kachel.dsl.types import Type
+from kachel.errors import Fault
+from kachel.ir.expr import ZERO
+from kachel.ir.program import Buffer, Declare, Read
+from kachel.ir.types import Type
 
 
 def declare(scope: Scope, statement: Declare) -> Scope:

@@ -9,17 +9,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from kachel.dsl import expr as e
 from kachel.dsl.evaluator.arithmetic import COMBINE, Array, contract, convert
 from kachel.dsl.evaluator.chunks import chunks, longest
 from kachel.dsl.evaluator.scope import Scope
-from kachel.dsl.expr import Apply, Expr
-from kachel.dsl.program import Reduce, nonzero_entries
-from kachel.dsl.types import Type
+from kachel.ir import expr as e
+from kachel.ir.expr import Apply, Expr
+from kachel.ir.program import Reduce, nonzero_entries
+from kachel.ir.types import Type
 
-_MOST_LANES = 2**18
-_FEWEST_EINSUM_TERMS = 2**12
-_MOST_FACTORS = 8
+_MAX_LANES = 2**18
+_MIN_EINSUM_TERMS = 2**12
+_MAX_FACTORS = 8
 _MAX_F64_CHAIN = 1024
 
 
@@ -29,7 +29,7 @@ def reduce(scope: Scope, node: Reduce) -> Array:
     factors = few_factors(node.value) if node.op == "add" else [node.value]
     if len(factors) > 1:
         extents = [longest(scope, node.axes, axis) for axis in node.axes]
-        if math.prod([*scope.shape, *extents]) >= _FEWEST_EINSUM_TERMS:
+        if math.prod([*scope.shape, *extents]) >= _MIN_EINSUM_TERMS:
             total = _sum_products(scope, node, factors)
             if total is not None:
                 return convert(total, node.type)
@@ -42,7 +42,7 @@ def few_factors(term: Expr) -> list[Expr]:
     waiting = [term]
     while waiting:
         part = waiting.pop()
-        has_room = len(factors) + len(waiting) + 2 <= _MOST_FACTORS
+        has_room = len(factors) + len(waiting) + 2 <= _MAX_FACTORS
         if isinstance(part, Apply) and part.op == "mul" and has_room:
             waiting += part.args[::-1]
         else:
@@ -64,7 +64,7 @@ def _terms(
     """
     conditions = conditions_of(node)
     parts = [*factors, *conditions, *node.axes] if apart else []
-    for whole in chunks(scope, node.axes, node, _MOST_LANES, parts=parts):
+    for whole in chunks(scope, node.axes, node, _MAX_LANES, parts=parts):
         chunk = whole
         for condition in conditions:
             chunk = chunk.where(chunk.value(condition))

@@ -8,11 +8,11 @@ from functools import reduce
 
 import numpy as np
 
-from kachel.dsl.errors import Fault
 from kachel.dsl.evaluator.arithmetic import Array, contract, long_axes
 from kachel.dsl.evaluator.sizes import Estimates
-from kachel.dsl.expr import Expr
-from kachel.dsl.nodes import Node
+from kachel.errors import Fault
+from kachel.ir.expr import Expr
+from kachel.ir.nodes import Node
 
 Memo = dict[Expr, Array]
 

@@ -6,16 +6,15 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from kachel.dsl.bounds import span_of
-from kachel.dsl.expr import Expr, Index, Param, const, value_of
-from kachel.dsl.nodes import Node, find, names_in, substitute
-from kachel.dsl.program import Call, Declare, Tile
-from kachel.dsl.scalars import Number
+from kachel.ir.expr import Expr, Index, Param, const, round_up, span_of, value_of
+from kachel.ir.nodes import Node, find, names_in, substitute
+from kachel.ir.program import Call, Declare, Tile
+from kachel.ir.scalars import Number
 
-_MOST_BUFFER_ELEMENTS = 2**22
+_MAX_BUFFER_ELEMENTS = 2**22
 _DATA_TILE = 256
 """The size of a tile of a range whose length is data."""
-_MOST_SMALL_TILES = 128
+_MAX_SMALL_TILES = 128
 
 
 @dataclass
@@ -48,7 +47,7 @@ def large_tiles(call: Call) -> dict[Param, int]:
     def elements(choice: dict[Param, int]) -> int:
         return Estimates({**call.values, **choice}).buffer_elements(call.program.body)
 
-    while sizes and (needed := elements(sizes)) > _MOST_BUFFER_ELEMENTS:
+    while sizes and (needed := elements(sizes)) > _MAX_BUFFER_ELEMENTS:
         halved = [
             {**sizes, tile.size: _allowed(call, tile, (sizes[tile.size] + 1) // 2)}
             for tile in sorted(call.program.tiles, key=lambda tile: -sizes[tile.size])
@@ -63,7 +62,7 @@ def large_tiles(call: Call) -> dict[Param, int]:
 def small_tiles(call: Call) -> dict[Param, int]:
     """Tiles that leave a tail, and are as small as they can be without being very many."""
     large = large_tiles(call)
-    pieces = max(3, round(_MOST_SMALL_TILES ** (1 / max(1, len(large)))))
+    pieces = max(3, round(_MAX_SMALL_TILES ** (1 / max(1, len(large)))))
     longest_axis = max([1, *(extent for array in call.arrays for extent in array.shape)])
     sizes = {}
     for tile, length in _lengths(call, longest_axis).items():
@@ -90,4 +89,4 @@ def _allowed(call: Call, tile: Tile, size: int) -> int:
     if tile.pinned is not None:
         return int(value_of(tile.pinned, call.values))
     align = int(value_of(tile.align, call.values))
-    return -(-max(1, size) // align) * align
+    return round_up(max(1, size), align)

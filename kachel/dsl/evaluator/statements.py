@@ -6,16 +6,16 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from kachel.dsl.errors import Fault
 from kachel.dsl.evaluator.chunks import chunks, count_values
 from kachel.dsl.evaluator.memory import accumulating, declare, load, write
 from kachel.dsl.evaluator.scope import Scope
-from kachel.dsl.expr import Index, terms_of
-from kachel.dsl.program import Assign, Body, Declare, For, If, Parallel, Read, Require
-from kachel.dsl.types import Type
+from kachel.errors import Fault
+from kachel.ir.expr import Index, terms_of
+from kachel.ir.program import Assign, Body, Declare, For, If, Parallel, Read, Require
+from kachel.ir.types import Type
 
-_MOST_STATEMENT_LANES = 2**16
-_MOST_LOOP_LANES = 2**13
+_MAX_STATEMENT_LANES = 2**16
+_MAX_LOOP_LANES = 2**13
 """Fewer than a statement's, to leave room for the axes of the statements in the loop."""
 
 
@@ -65,7 +65,7 @@ def _parallel(scope: Scope, loop: Parallel) -> None:
         for buffer, _ in loop.accumulated:
             type = Type.I64 if buffer.type.is_integer else buffer.type
             stack.enter_context(accumulating(scope, buffer, Type.F64 if type.is_float else type))
-        for chunk in chunks(scope, loop.indices, loop, _MOST_LOOP_LANES):
+        for chunk in chunks(scope, loop.indices, loop, _MAX_LOOP_LANES):
             run_body(chunk, loop.body)
 
 
@@ -81,7 +81,7 @@ def _assign(scope: Scope, statement: Assign) -> None:
             scope,
             statement.axes,
             statement,
-            _MOST_STATEMENT_LANES,
+            _MAX_STATEMENT_LANES,
             in_order=bool(repeating),
             one_by_one=repeating if reads_itself else (),
         ):

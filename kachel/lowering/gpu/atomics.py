@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from kachel.dialect.kernel import Generic, Kind, Load, Store, update_of
-from kachel.dsl.expr import Apply, Index, index
-from kachel.dsl.nodes import Node, find, rewrite, substitute
-from kachel.dsl.program import Body, Parallel
-from kachel.dsl.types import Type
 from kachel.hardware import Gpu
+from kachel.ir.expr import Apply, Index, index
+from kachel.ir.kernel import Generic, Kind, Load, Store, update_of
+from kachel.ir.nodes import Node, find, rewrite, substitute
+from kachel.ir.program import Body, Parallel
+from kachel.ir.types import Type
 from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.scalar_loops import results_of
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from kachel.dialect.access import affine
-from kachel.dialect.kernel import accesses, address
-from kachel.dsl.expr import Expr, Index, digits, maximum, product
-from kachel.lowering.cost.operands import Access
+from kachel.ir.affine import affine
+from kachel.ir.expr import Expr, Index, digits, maximum, product
+from kachel.ir.kernel import accesses, address
+from kachel.lowering.analysis.operands import Access
 
 
 def points_of(axes: Iterable[Index]) -> Expr:

@@ -9,10 +9,10 @@ from itertools import groupby
 from operator import or_
 from typing import Any
 
-from kachel.dialect.kernel import REGISTERS, Alloc, Generic, groups, indices_of, map_bodies, written
-from kachel.dsl.nodes import find, names_in
-from kachel.dsl.program import Body, Buffer, For, If, Statement
-from kachel.lowering.vector.lanes import is_register
+from kachel.ir.kernel import REGISTERS, Alloc, Generic, groups, indices_of, map_bodies, written
+from kachel.ir.nodes import find, names_in
+from kachel.ir.program import Body, Buffer, For, If, Statement
+from kachel.lowering.codegen.lanes import is_register
 
 
 class Barrier(Statement):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kachel.dialect.kernel import REGISTERS, Generic, Kind, Load, Schedule, Store
-from kachel.dsl.expr import ZERO, Apply, Expr, Index, cast, index, known, maximum, minimum
-from kachel.dsl.nodes import substitute
-from kachel.dsl.program import Buffer, Role
 from kachel.hardware import Gpu
+from kachel.ir.expr import ZERO, Apply, Expr, Index, cast, ceil_div, index, known, maximum, minimum
+from kachel.ir.kernel import REGISTERS, Generic, Kind, Load, Schedule, Store
+from kachel.ir.nodes import substitute
+from kachel.ir.program import Buffer, Role
 from kachel.lowering.gpu.axes import movements, points_of, values_at
 from kachel.lowering.gpu.contractions import Contraction, Shape
-from kachel.lowering.simplify import runs_once
+from kachel.lowering.transforms.simplify import runs_once
 
 
 class Side:
@@ -51,7 +51,7 @@ class Side:
         is_along_terms, self.terms_at_once = self.direction(most)
         each = self.terms_at_once if self.terms_at_once > 1 else min(most, self.run)
         units = shape.depth * length // each
-        self.schedule = Schedule((1, -(-units // gpu.block), each))
+        self.schedule = Schedule((1, ceil_div(units, gpu.block), each))
         extents = tuple(map(index, (min(units, gpu.block), *self.schedule.steps[1:])))
         self.copy_axes = tuple(map(Index, map(name, ("copier", "turn", "member")), extents))
         copier, turn, member = self.copy_axes

@@ -5,22 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from kachel.dialect.kernel import (
-    REGISTERS,
-    Alloc,
-    Generic,
-    Group,
-    Kind,
-    Load,
-    Schedule,
-    Store,
-    join,
-    loops,
-    redirect,
-    reduction_indices,
-    update_of,
-)
-from kachel.dsl.expr import (
+from kachel.hardware import Gpu
+from kachel.ir.expr import (
     TRUE,
     ZERO,
     Apply,
@@ -37,15 +23,29 @@ from kachel.dsl.expr import (
     minimum,
     product,
 )
-from kachel.dsl.nodes import Node, rewrite, substitute
-from kachel.dsl.program import Body, Buffer, For, If
-from kachel.hardware import Gpu
+from kachel.ir.kernel import (
+    REGISTERS,
+    Alloc,
+    Generic,
+    Group,
+    Kind,
+    Load,
+    Schedule,
+    Store,
+    join,
+    loops,
+    redirect,
+    reduction_indices,
+    update_of,
+)
+from kachel.ir.nodes import Node, rewrite, substitute
+from kachel.ir.program import Body, Buffer, For, If
+from kachel.lowering.codegen.tails import when
 from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.contraction_sides import Side
 from kachel.lowering.gpu.contractions import Axes, Contraction, Shape
 from kachel.lowering.gpu.layouts import in_bounds
-from kachel.lowering.simplify import runs_once
-from kachel.lowering.vector.tails import when
+from kachel.lowering.transforms.simplify import runs_once
 
 
 @dataclass(frozen=True)

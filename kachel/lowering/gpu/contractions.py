@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from kachel.dialect.kernel import Check, Generic, Group, Kind, Load, Store, loaded, update_of
-from kachel.dsl.expr import Cond, Index, Param
-from kachel.dsl.nodes import Node, find, rewrite
-from kachel.dsl.program import Buffer
 from kachel.hardware import Gpu, Hardware
-from kachel.lowering.cost.operands import Operand
-from kachel.lowering.cost.work import describe
-from kachel.lowering.estimate import Sizes, trips
+from kachel.ir.expr import Cond, Index, Param, ceil_div
+from kachel.ir.kernel import Check, Generic, Group, Kind, Load, Store, loaded, update_of
+from kachel.ir.nodes import Node, find, rewrite
+from kachel.ir.program import Buffer
+from kachel.lowering.analysis.iteration_counts import Sizes, trips
+from kachel.lowering.analysis.operands import Operand
+from kachel.lowering.analysis.profile import describe
 from kachel.lowering.gpu.axes import by_stride, movements, power_of_two
 from kachel.lowering.gpu.formulas import is_known_to_host
 
@@ -23,7 +23,7 @@ _DEPTH = 16
 """The terms that are copied at a time. Fewer would spend more of the time at barriers."""
 _COPY_INSTRUCTIONS = 4
 _SPARE_REGISTERS = 32
-_MOST_SPLITS = 256
+_MAX_SPLITS = 256
 
 
 @dataclass(frozen=True)
@@ -76,9 +76,9 @@ class Contraction:
         batch, width = trips(self.batch, sizes), self.store.buffer.type.wide.bytes
         in_load, warps = max(1, gpu.widest_load // width), gpu.block // gpu.warp
         depth, cores = min(_DEPTH, power_of_two(2 * terms - 1)), hardware.cores if is_launch else 1
-        waits = -(-terms // depth)
-        most_splits = min(waits, _MOST_SPLITS) if is_launch and self.may_split() else 1
-        lengths = {-(-waits // n) for n in range(1, most_splits + 1)}
+        waits = ceil_div(terms, depth)
+        most_splits = min(waits, _MAX_SPLITS) if is_launch and self.may_split() else 1
+        lengths = {ceil_div(waits, n) for n in range(1, most_splits + 1)}
 
         # Fitted to an H100. `busy` is one block's cycles for a part, if nothing makes it wait.
         copying = [
@@ -96,16 +96,16 @@ class Contraction:
             resident = min(gpu.threads, int(gpu.registers / registers)) // gpu.block
             if resident < 2 and tall * wide > 1:
                 continue
-            loads = -(-tall // in_load) - (-wide // in_load)
+            loads = ceil_div(tall, in_load) + ceil_div(wide, in_load)
             fetching = (height * copying[0] + length * copying[1]) / gpu.block
             issued = depth * (tall * wide + loads + fetching)
             moved = depth * max(loads, (tall + wide) * width / 8) + 2 * copied
             busy = warps * (issued**3 / hardware.vector.fma_units**3 + moved**3) ** (1 / 3)
-            tiles = batch * -(-rows // height) * -(-columns // length)
+            tiles = batch * ceil_div(rows, height) * ceil_div(columns, length)
             for each in sorted(lengths, reverse=True):
-                splits = -(-waits // each)
-                blocks = -(-tiles * splits // cores)
-                waves = -(-blocks // max(1, resident))
+                splits = ceil_div(waits, each)
+                blocks = ceil_div(tiles * splits, cores)
+                waves = ceil_div(blocks, max(1, resident))
                 cycles = blocks * (each * busy + warps * tall * wide * 2)
                 cycles += waves * (each * waiting + 4 * gpu.latency)
                 if splits > 1:

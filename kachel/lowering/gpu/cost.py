@@ -7,19 +7,19 @@ from collections import Counter
 from collections.abc import Set
 from typing import NamedTuple
 
-from kachel.dialect.kernel import Alloc, Group, Kind, bodies, groups, indices_of
-from kachel.dsl.expr import Index
-from kachel.dsl.nodes import find
-from kachel.dsl.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.hardware import Gpu, Hardware
-from kachel.lowering.cost.operands import Access
-from kachel.lowering.estimate import Sizes, loop_indices, operations, trips
+from kachel.ir.expr import Index, ceil_div
+from kachel.ir.kernel import Alloc, Group, Kind, bodies, groups, indices_of
+from kachel.ir.nodes import find
+from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.lowering.analysis.allocation import bytes_at
+from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, operations, trips
+from kachel.lowering.analysis.operands import Access
+from kachel.lowering.analysis.privatisation import private_buffers
 from kachel.lowering.gpu.axes import movements
 from kachel.lowering.gpu.contractions import Contraction, as_contraction
 from kachel.lowering.gpu.formulas import is_formula
-from kachel.lowering.gpu.layouts import MOST_COPIES
-from kachel.lowering.private import private_buffers
-from kachel.lowering.scratchpads import bytes_at
+from kachel.lowering.gpu.layouts import MAX_COPIES
 
 _OVERLAPPED_LOADS = 4
 """How many steps of a loop a thread has in flight."""
@@ -93,7 +93,9 @@ class Model:
                     total += self.launch(trips(indices, sizes), inner, sizes)
                 case Parallel(indices, inner):  # Each core gets a share of its longest axis.
                     shares = min(self.hardware.cores, max(trips([i], sizes) for i in indices))
-                    total += self.launch(shares, inner, sizes, -(-trips(indices, sizes) // shares))
+                    total += self.launch(
+                        shares, inner, sizes, ceil_div(trips(indices, sizes), shares)
+                    )
                 case If(_, then, otherwise):
                     total += self.gpu.launch + self.grid(then + otherwise, sizes, host)
                 case For(index, inner, None) if is_formula(index.stop, host):
@@ -117,8 +119,8 @@ class Model:
         return self.private[body]
 
     def cycles(self, blocks: int, cost: Cost, shared: int) -> float:
-        hardware, each = self.hardware, -(-blocks // self.hardware.cores)
-        waves = -(-each // resident_blocks(shared, self.gpu, hardware))
+        hardware, each = self.hardware, ceil_div(blocks, self.hardware.cores)
+        waves = ceil_div(each, resident_blocks(shared, self.gpu, hardware))
         rate = hardware.levels[1].rate if hardware.levels[1:] else hardware.memory_rate
         busy = math.hypot(cost.instructions / hardware.vector.fma_units, cost.bytes / rate)
         return self.gpu.launch + each * busy + waves * cost.waiting
@@ -154,12 +156,12 @@ class Model:
         if contraction and (shape := contraction.shape(self.hardware, cores > 1, sizes)):
             return cores, Cost(shape.cycles * self.hardware.vector.fma_units, moved / cores, 0)
         points = trips(group[0].parallel, sizes)
-        tiles, spare = -(-points // gpu.block), max(1, gpu.block // points)
-        latency = gpu.latency / min(MOST_COPIES, -(-tiles // cores))
+        tiles, spare = ceil_div(points, gpu.block), max(1, gpu.block // points)
+        latency = gpu.latency / min(MAX_COPIES, ceil_div(tiles, cores))
         instructions = steps = 0.0
         for member, each in zip(group, work, strict=True):
             lanes = spare if Kind.REDUCTION in member.kinds else 1
             terms = max(1, trips(member.serial, sizes) / lanes)
-            instructions += min(warps, -(-points * lanes // gpu.warp)) * terms * each
+            instructions += min(warps, ceil_div(points * lanes, gpu.warp)) * terms * each
             steps += terms - 1
         return tiles, Cost(instructions, moved / tiles, latency * (1 + steps / _OVERLAPPED_LOADS))

@@ -14,11 +14,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kachel.dialect.kernel import Check
 from kachel.dialect.text import commas, region
-from kachel.dsl.expr import Index
-from kachel.dsl.nodes import find, names_in
-from kachel.dsl.program import Body
+from kachel.ir.expr import Index
+from kachel.ir.kernel import Check
+from kachel.ir.nodes import find, names_in
+from kachel.ir.program import Body
 
 RECORD, ALARM, LAUNCH = "kachel.record", "kachel.alarm", "kachel.launch"
 """The names of the arguments that hold the record, that flag, and the number of the launch."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from kachel.dsl.expr import Apply, Cond, Const, Expr, Index, Param, Sum
-from kachel.dsl.nodes import find
-from kachel.dsl.types import Type
+from kachel.ir.expr import Apply, Cond, Const, Expr, Index, Param, Sum
+from kachel.ir.nodes import find
+from kachel.ir.types import Type
 
 _OPERATIONS = frozenset(
     ["mul", "floordiv", "mod", "min", "max", "lt", "le", "eq", "ne", "and", "or", "xor"]

@@ -6,39 +6,22 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from kachel.dialect.kernel import (
-    Alloc,
-    Generic,
-    Kernel,
-    Load,
-    redirect,
-    strides_of,
-    walk,
-)
-from kachel.dsl import bounds
-from kachel.dsl.expr import (
-    FALSE,
-    TRUE,
-    Expr,
-    Index,
-    cond,
-    index,
-    minimum,
-    negate,
-)
-from kachel.dsl.nodes import Node, find, rewrite, substitute
-from kachel.dsl.program import Body, Buffer, For, If, Parallel
 from kachel.hardware import Gpu, Hardware
-from kachel.lowering.estimate import size_of
+from kachel.ir import bounds
+from kachel.ir.expr import FALSE, TRUE, Expr, Index, cond, index, minimum, negate
+from kachel.ir.kernel import Alloc, Generic, Kernel, Load, redirect, strides_of, walk
+from kachel.ir.nodes import Node, find, rewrite, substitute
+from kachel.ir.program import Body, Buffer, For, If, Parallel
+from kachel.lowering.analysis.iteration_counts import size_of
+from kachel.lowering.codegen.tails import when
 from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.barriers import Round
 from kachel.lowering.gpu.cost import resident_blocks
 from kachel.lowering.gpu.formulas import is_formula
 from kachel.lowering.gpu.placement import shared_bytes
-from kachel.lowering.placement import MAIN_MEMORY
-from kachel.lowering.vector.tails import when
+from kachel.lowering.transforms.placement import MAIN_MEMORY
 
-MOST_THREADS = 2**31 - 1
+MAX_THREADS = 2**31 - 1
 """In one launch. A thread's number ranks its fault, and has half a word for that."""
 _MIN_WORKSPACE = 512 << 20
 """Fewer blocks run if their buffers would take more than this, and more than the arguments."""
@@ -115,7 +98,7 @@ def _launch(
     spilled = [buffer for buffer in buffers if buffer.level == MAIN_MEMORY]
     thread = Index("thread.gpu", index(gpu.block if find(loop.body, Generic) else 1))
 
-    tasks, most = points_of(loop.indices), MOST_THREADS // gpu.block
+    tasks, most = points_of(loop.indices), MAX_THREADS // gpu.block
     is_known = is_formula(tasks, host)
     if spilled or not is_known:
         most = hardware.cores * resident_blocks(top, gpu, hardware)

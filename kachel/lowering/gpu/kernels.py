@@ -6,17 +6,22 @@ import math
 import re
 from dataclasses import dataclass
 
-from kachel.dialect.kernel import Check, Generic, Kernel, Load, Store, address
 from kachel.dialect.operations import type_name
 from kachel.dialect.text import commas, region
-from kachel.dsl import bounds
-from kachel.dsl.expr import ZERO, Apply, Index, Param, known, product
-from kachel.dsl.nodes import find
-from kachel.dsl.program import Body, Buffer, For, Role, Statement
-from kachel.dsl.types import Type
 from kachel.hardware import Isa
-from kachel.lowering.arena import Arena
-from kachel.lowering.frame import Memory as Sizes
+from kachel.ir.expr import ZERO, Apply, Index, Param, known, product, span_of
+from kachel.ir.kernel import Check, Generic, Kernel, Load, Store, address
+from kachel.ir.nodes import find
+from kachel.ir.program import Body, Buffer, For, Role, Statement
+from kachel.ir.types import Type
+from kachel.lowering.codegen.arena import Arena
+from kachel.lowering.codegen.builder import Builder, Value, element_name
+from kachel.lowering.codegen.frame import Memory as Sizes
+from kachel.lowering.codegen.frame_access import Frame, memref
+from kachel.lowering.codegen.lanes import is_register
+from kachel.lowering.codegen.memory import Memory
+from kachel.lowering.codegen.values import Active
+from kachel.lowering.codegen.vectorise import Function, tables_in
 from kachel.lowering.gpu import faults
 from kachel.lowering.gpu.atomics import ATOMIC
 from kachel.lowering.gpu.axes import power_of_two
@@ -24,21 +29,15 @@ from kachel.lowering.gpu.barriers import Barrier
 from kachel.lowering.gpu.grids import Launch
 from kachel.lowering.gpu.narrow import NarrowValues
 from kachel.lowering.gpu.threads import for_threads
-from kachel.lowering.vector.builder import Builder, Value, element_name
-from kachel.lowering.vector.frame_access import Frame, memref
-from kachel.lowering.vector.lanes import is_register
-from kachel.lowering.vector.memory import Memory
-from kachel.lowering.vector.values import Active
-from kachel.lowering.vector.vectorise import Function, tables_in
 
 _SHARED = "#gpu.address_space<workgroup>"
 _LONGEST = 2**56
 _LARGE_TILE = 32
 """Results of one thread."""
-_MOST_STEPS = 32
-_MOST_LOADS_BY_DATA = 12
+_MAX_STEPS = 32
+_MAX_LOADS_BY_DATA = 12
 """A loop whose length is data is often short."""
-_MOST_UNROLLED, _MOST_WHOLE = 256, 2048
+_MAX_UNROLLED, _MAX_WHOLE = 256, 2048
 """The operations in the body of an unrolled loop, and in a loop that is unrolled whole."""
 # Left to itself, the conversion defines an array of no bytes, which LLVM may take at its word.
 _SHARED_MEMORY = (
@@ -72,7 +71,7 @@ def write_kernels(kernel: Kernel, launches: list[Launch], isa: Isa) -> tuple[str
 
 
 def _length(buffer: Buffer) -> int:
-    return max(1, min(_LONGEST, bounds.span_of(product(buffer.shape))[1]))
+    return max(1, min(_LONGEST, span_of(product(buffer.shape))[1]))
 
 
 class _Arguments(Frame):
@@ -202,12 +201,12 @@ def _unrolling(loop: For) -> str:
     if any(find(loop.body, kind) for kind in (For, Barrier)):
         return ""
     steps, size = known(loop.index.count), max(1, len(find(loop.body, Apply)))
-    if steps and steps <= _MOST_STEPS and steps * size <= _MOST_WHOLE:
+    if steps and steps <= _MAX_STEPS and steps * size <= _MAX_WHOLE:
         times = steps
     else:
         loads = sum(bool(element.indices) for element in find(loop.body, Load))
-        most = _MOST_LOADS_BY_DATA if find(loop.index.stop, Load) else _MOST_STEPS
-        times = power_of_two(min(_MOST_UNROLLED // size, most // max(1, loads)))
+        most = _MAX_LOADS_BY_DATA if find(loop.index.stop, Load) else _MAX_STEPS
+        times = power_of_two(min(_MAX_UNROLLED // size, most // max(1, loads)))
     return f" {{loop_annotation = #llvm.loop_annotation<unroll = <count = {times} : i32>>}}"
 
 
@@ -228,7 +227,7 @@ class _Kernel(Function):
 
     def text(self, symbol: str, follows_fault: bool) -> str:
         builder, launch, arguments = self.builder, self.launch, self.arguments
-        blocks = max(1, bounds.span_of(launch.block.stop)[1])
+        blocks = max(1, span_of(launch.block.stop)[1])
         block = arguments.top(f"gpu.block_id x upper_bound {blocks}", Type.INDEX, "block")
         self.values.given |= {
             launch.block: block,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import count
 
-from kachel.dialect.elements import stored
-from kachel.dialect.kernel import Alloc, Generic, Kernel, Load, Store, groups
-from kachel.dsl.expr import ONE, ZERO, Index, cast
-from kachel.dsl.nodes import Node, find, names_in, transform
-from kachel.dsl.program import Body, Buffer, For, If, Parallel, Statement
-from kachel.dsl.types import Type
+from kachel.ir.expr import ONE, ZERO, Index, cast
+from kachel.ir.kernel import Alloc, Generic, Kernel, Load, Store, groups
+from kachel.ir.nodes import Node, find, names_in, transform
+from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.ir.types import Type
+from kachel.lowering.emit.elements import stored
 from kachel.lowering.gpu.cost import Model
 
 

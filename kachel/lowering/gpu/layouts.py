@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 
-from kachel.dialect.kernel import Alloc, Group
-from kachel.dsl.expr import TRUE, Apply, Expr, Index, all_of, apply, ceil_div, index, known
-from kachel.dsl.nodes import find, substitute
-from kachel.dsl.program import Body, If
 from kachel.hardware import Gpu
-from kachel.lowering.cost.operands import Access
-from kachel.lowering.estimate import trips
+from kachel.ir.expr import TRUE, Apply, Expr, Index, all_of, apply, ceil_div, index, known
+from kachel.ir.kernel import Alloc, Group
+from kachel.ir.nodes import find, substitute
+from kachel.ir.program import Body, If
+from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.operands import Access
+from kachel.lowering.codegen.tails import when
 from kachel.lowering.gpu.axes import power_of_two, spread
-from kachel.lowering.vector.tails import when
 
-MOST_COPIES = 4
-_MOST_OPERATIONS = 128
+MAX_COPIES = 4
+_MAX_OPERATIONS = 128
 """A larger body keeps a thread busy enough by itself."""
 
 
@@ -63,9 +63,9 @@ def in_copies(
     They are evenly spaced along one axis, so they share all that the axis does not move.
     """
     has_arrays = any(alloc.buffer.shape for alloc in find(group, Alloc))
-    if has_arrays or len(find(group, Apply)) > _MOST_OPERATIONS:
+    if has_arrays or len(find(group, Apply)) > _MAX_OPERATIONS:
         return layout
-    count, least = power_of_two(min(most, MOST_COPIES)), gpu.warp // 4
+    count, least = power_of_two(min(most, MAX_COPIES)), gpu.warp // 4
     is_serial = any(member.serial for member in group)
     for at, axis in reversed(list(enumerate(layout.order))):
         lanes = trips(layout.order[at:]) // count

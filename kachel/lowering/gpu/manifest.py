@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kachel.dialect.kernel import Kernel
-from kachel.dsl.errors import Fault
-from kachel.dsl.expr import known, product
+from kachel.errors import Fault
+from kachel.ir.expr import known, product
+from kachel.ir.kernel import Kernel
 from kachel.lowering.gpu.faults import RECORD
 from kachel.lowering.gpu.formulas import formula
 from kachel.lowering.gpu.grids import Repeat, Steps, global_buffers

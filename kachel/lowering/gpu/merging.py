@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from itertools import count
 
-from kachel.dialect.kernel import REGISTERS, Alloc, Kernel, map_bodies, written
-from kachel.dsl.expr import Index, apply, maximum, minimum
-from kachel.dsl.nodes import find, substitute
-from kachel.dsl.program import Body, If, Parallel, Statement
 from kachel.hardware import Gpu
-from kachel.lowering.estimate import operations
+from kachel.ir.expr import Index, apply, maximum, minimum
+from kachel.ir.kernel import REGISTERS, Alloc, Kernel, map_bodies, written
+from kachel.ir.nodes import find, substitute
+from kachel.ir.program import Body, If, Parallel, Statement
+from kachel.lowering.analysis.iteration_counts import operations
 from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.faults import may_fault
 from kachel.lowering.gpu.formulas import is_known_to_host

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from kachel.dialect.operations import spelling
-from kachel.dsl.expr import Apply, Const, Expr, Sum, index, known, linear, terms_of
-from kachel.dsl.types import Type
-from kachel.lowering.vector.builder import Value
-from kachel.lowering.vector.values import Active, Values, is_small
+from kachel.ir.expr import Apply, Const, Expr, Sum, index, known, linear, terms_of
+from kachel.ir.types import Type
+from kachel.lowering.codegen.builder import Value
+from kachel.lowering.codegen.values import Active, Values, is_small
 
 _LIMIT = 2**31
 _ON_SMALL = frozenset(["floordiv", "mod", "min", "max", "lt", "le", "eq", "ne"])

@@ -5,32 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import reduce
 
-from kachel.dialect.access import hull
-from kachel.dialect.kernel import (
-    REGISTERS,
-    Alloc,
-    Check,
-    Generic,
-    Kernel,
-    map_bodies,
-    strides_of,
-    walk,
-)
-from kachel.dsl.errors import CompileError, Where
-from kachel.dsl.expr import TRUE, Expr, Index, all_of, apply, index, maximum, minimum
-from kachel.dsl.nodes import Node, find, transform
-from kachel.dsl.program import Body, Buffer, If, Parallel, Statement
+from kachel.errors import CompileError, Where
 from kachel.hardware import Hardware, Level
-from kachel.lowering.estimate import size_of
-from kachel.lowering.extents import most
+from kachel.ir.affine import hull
+from kachel.ir.expr import TRUE, Expr, Index, all_of, apply, index, maximum, minimum
+from kachel.ir.kernel import REGISTERS, Alloc, Check, Generic, Kernel, map_bodies, strides_of, walk
+from kachel.ir.nodes import Node, find, transform
+from kachel.ir.program import Body, Buffer, If, Parallel, Statement
+from kachel.lowering.analysis.allocation import bytes_at, footprint
+from kachel.lowering.analysis.extents import most
+from kachel.lowering.analysis.iteration_counts import size_of
 from kachel.lowering.gpu.formulas import is_formula, is_known_to_host
-from kachel.lowering.placement import MAIN_MEMORY
-from kachel.lowering.refusals import Places, describe
-from kachel.lowering.scratchpads import bytes_at, footprint
+from kachel.lowering.transforms.placement import MAIN_MEMORY
+from kachel.lowering.transforms.refusals import Places, describe
 
 _LARGEST = 2**40
 """Bytes. A copy of such a buffer for each thread still has a size that fits 64 bits."""
-_LEAST_RESERVED_BITS = 14
+_MIN_RESERVED_BITS = 14
 """A buffer whose size is data has room for at least 2 to this power of elements."""
 
 
@@ -122,7 +113,7 @@ def _reserved(buffer: Buffer, longest: Expr) -> tuple[tuple[Expr, ...], list[Exp
     """Extents that the host can compute, and the tests that they are enough."""
     limits = [_bound(extent) for extent in buffer.shape]
     guessed = [at for at, limit in enumerate(limits) if limit is None]
-    room = maximum(longest * 2, 1 << _LEAST_RESERVED_BITS // max(1, len(guessed)))
+    room = maximum(longest * 2, 1 << _MIN_RESERVED_BITS // max(1, len(guessed)))
     shape = tuple(
         maximum(extent if is_formula(extent) else minimum(limit or room, most(extent, {})), 1)
         for limit, extent in zip(limits, buffer.shape, strict=True)
@@ -136,4 +127,4 @@ def _bound(extent: Expr) -> Expr | None:
         high = hull(extent, [name for name in extent.names if isinstance(name, Index)])[1]
         return high if is_formula(high) else index(most(extent, {}))
     limit = most(extent, {})
-    return index(limit) if limit <= 1 << _LEAST_RESERVED_BITS // 2 else None
+    return index(limit) if limit <= 1 << _MIN_RESERVED_BITS // 2 else None

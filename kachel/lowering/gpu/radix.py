@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from kachel.dialect.kernel import Alloc, Generic, Kind, Load, Store, pointwise
 from kachel.dialect.operations import native
-from kachel.dsl import bounds
-from kachel.dsl.expr import (
+from kachel.hardware import Gpu
+from kachel.ir.expr import (
     ONE,
     ZERO,
     Expr,
@@ -19,11 +18,12 @@ from kachel.dsl.expr import (
     const,
     index,
     minimum,
+    span_of,
 )
-from kachel.dsl.program import Body, Buffer, For, Parallel, Statement
-from kachel.dsl.types import Type
-from kachel.hardware import Gpu
-from kachel.lowering.owners.update import Update, as_index, put, reduction
+from kachel.ir.kernel import Alloc, Generic, Kind, Load, Store, pointwise
+from kachel.ir.program import Body, Buffer, For, Parallel, Statement
+from kachel.ir.types import Type
+from kachel.lowering.analysis.indexed_update import Update, as_index, put, reduction
 
 Keys = Callable[[Expr], tuple[Body, Expr]]
 """From a point to some statements, and its key after them."""
@@ -41,10 +41,10 @@ class Radix:
 
     def __init__(self, update: Update, gpu: Gpu) -> None:
         self.update, self.block, self.size = update, gpu.block, _POINTS_A_THREAD * gpu.block
-        points, rows = (bounds.span_of(each)[1] for each in (update.points, update.rows))
+        points, rows = (span_of(each)[1] for each in (update.points, update.rows))
         self.type = Type.I32 if max(points, rows) < 2**31 else Type.I64
-        self.passes = -(-rows.bit_length() // gpu.block.bit_length())
-        self.bits = -(-rows.bit_length() // self.passes)
+        self.passes = ceil_div(rows.bit_length(), gpu.block.bit_length())
+        self.bits = ceil_div(rows.bit_length(), self.passes)
         self.base, self.tiles = 1 << self.bits, ceil_div(update.points, self.size)
         self.run = min(self.base, gpu.block, max(1, gpu.transaction // self.type.bytes))
         """The digits whose counts one block sums."""
@@ -148,7 +148,7 @@ class Radix:
         each, digit = self.axis("each", tile.length), self.axis("value", self.base)
         group, lower = (self.axis(label, self.base // self.run) for label in ("run", "earlier"))
         turn = self.axis("turn", tile.length, self.block)
-        own, word = self.axis("mover", turn.length), self.axis("word", -(-self.block // _WORD))
+        own, word = self.axis("mover", turn.length), self.axis("word", ceil_div(self.block, _WORD))
         keys, points = (self.array(label, self.size) for label in ("key", "point"))
         flags = self.update.buffer(f"flags.{self.number}", Type.I32, word.stop, self.base)
         firsts, cursors = self.array("firsts", group.stop), self.array("cursor", self.base)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kachel.dialect.access import determined
-from kachel.dialect.kernel import (
+from kachel.hardware import Gpu
+from kachel.ir.affine import determined
+from kachel.ir.expr import Index
+from kachel.ir.kernel import (
     Alloc,
     Check,
     Generic,
@@ -19,12 +21,10 @@ from kachel.dialect.kernel import (
     walk,
     written,
 )
-from kachel.dsl.expr import Index
-from kachel.dsl.nodes import find, substitute
-from kachel.dsl.program import Body, Buffer, If, Parallel, Statement
-from kachel.hardware import Gpu
-from kachel.lowering.estimate import loop_indices, trips
-from kachel.lowering.owners.update import as_update
+from kachel.ir.nodes import find, substitute
+from kachel.ir.program import Body, Buffer, If, Parallel, Statement
+from kachel.lowering.analysis.indexed_update import as_update
+from kachel.lowering.analysis.iteration_counts import loop_indices, trips
 
 
 def thread_scalar_loops(kernel: Kernel, gpu: Gpu) -> Kernel:

@@ -5,7 +5,24 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import count
 
-from kachel.dialect.kernel import (
+from kachel.hardware import Gpu
+from kachel.ir import bounds
+from kachel.ir.expr import (
+    TRUE,
+    ZERO,
+    Expr,
+    Index,
+    all_of,
+    apply,
+    cast,
+    ceil_div,
+    cond,
+    index,
+    linear,
+    minimum,
+    span_of,
+)
+from kachel.ir.kernel import (
     Alloc,
     Check,
     Generic,
@@ -21,29 +38,14 @@ from kachel.dialect.kernel import (
     unchecked,
     written,
 )
-from kachel.dsl import bounds
-from kachel.dsl.expr import (
-    TRUE,
-    ZERO,
-    Expr,
-    Index,
-    all_of,
-    apply,
-    cast,
-    cond,
-    index,
-    linear,
-    minimum,
-)
-from kachel.dsl.nodes import Node, find, rewrite, substitute
-from kachel.dsl.program import Body, Buffer, For, If, Parallel, Statement
-from kachel.dsl.types import Type
-from kachel.hardware import Gpu
-from kachel.lowering.estimate import typical
+from kachel.ir.nodes import Node, find, rewrite, substitute
+from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.ir.types import Type
+from kachel.lowering.analysis.indexed_update import Update, as_index, as_update, put
+from kachel.lowering.analysis.iteration_counts import typical
 from kachel.lowering.gpu.atomics import by_atomics
 from kachel.lowering.gpu.formulas import is_known_to_host
 from kachel.lowering.gpu.radix import Radix
-from kachel.lowering.owners.update import Update, as_index, as_update, put
 
 _BITS_A_STEP = 2
 _BATCH_PER_LAUNCH_CYCLE = 4096
@@ -90,7 +92,7 @@ def _sorted(update: Update, before: list[Statement], gpu: Gpu) -> Body:
     the target, so it has at least as many points as that has rows.
     """
     size = max(gpu.launch * _BATCH_PER_LAUNCH_CYCLE, typical(update.rows))
-    if not update.batch and bounds.span_of(update.points)[1] > size:
+    if not update.batch and span_of(update.points)[1] > size:
         batch = update.index("batch", update.points, size)
         return (For(batch, _sorted(replace(update, batch=batch), [], gpu)),)
     radix = Radix(update, gpu)
@@ -124,7 +126,7 @@ def _filtered(update: Update, point: Expr) -> Expr:
 def _search(update: Update, starts: Buffer, radix: Radix) -> Generic:
     """For the number of keys below each row. The probes of one step are read at once."""
     row = update.index("first", update.rows + 1)
-    steps = -(-bounds.span_of(update.points)[1].bit_length() // _BITS_A_STEP)
+    steps = ceil_div(span_of(update.points)[1].bit_length(), _BITS_A_STEP)
     step = update.index("step", steps)
     below, start = update.let("below", ZERO)
     gap = apply("shr", index(1 << (steps - 1) * _BITS_A_STEP), step * _BITS_A_STEP)

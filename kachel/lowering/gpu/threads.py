@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kachel.dialect.kernel import (
+from kachel.ir.expr import ONE, ZERO, Index, apply, ceil_div
+from kachel.ir.kernel import (
     REGISTERS,
     Alloc,
     Generic,
@@ -19,19 +20,18 @@ from kachel.dialect.kernel import (
     groups,
     map_bodies,
 )
-from kachel.dsl.expr import ONE, ZERO, Index, apply, ceil_div
-from kachel.dsl.nodes import Node, rewrite, substitute, transform
-from kachel.dsl.program import Body, Buffer, For, If, Statement
-from kachel.lowering.give_up import give_up_after_faults
+from kachel.ir.nodes import Node, rewrite, substitute, transform
+from kachel.ir.program import Body, Buffer, For, If, Statement
+from kachel.lowering.codegen.flatten import flatten
+from kachel.lowering.codegen.tails import when
+from kachel.lowering.codegen.unroll import unroll
 from kachel.lowering.gpu.atomics import with_atomic_stores
 from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.barriers import Alone, with_barriers
 from kachel.lowering.gpu.faults import may_fault
 from kachel.lowering.gpu.grids import Launch
-from kachel.lowering.simplify import runs_once
-from kachel.lowering.vector.flatten import flatten
-from kachel.lowering.vector.tails import when
-from kachel.lowering.vector.unroll import unroll
+from kachel.lowering.gpu.poll_for_faults import poll_for_faults
+from kachel.lowering.transforms.simplify import runs_once
 
 _OWN = "thread"
 """The level of a thread's part of a buffer in registers, until its elements become scalars."""
@@ -54,11 +54,11 @@ def for_threads(launch: Launch, kernel: Kernel) -> Body:
                 yield map_bodies(item, block)
 
     # The block's loops are cut before they get barriers, and a thread's own when they exist.
-    body = give_up_after_faults(kernel.with_body(launch.body)).body
+    body = poll_for_faults(kernel.with_body(launch.body)).body
     if launch.thread.stop is not ONE:
         body = with_barriers(body, may_fault(body))
     unrolled = unroll(flatten(kernel.with_body(block(body))))
-    return _in_scalars(give_up_after_faults(unrolled).body)
+    return _in_scalars(poll_for_faults(unrolled).body)
 
 
 def _shared_out(group: Group, thread: Index) -> Body:

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
-from kachel.dialect.kernel import (
+from kachel.hardware import Gpu, Hardware
+from kachel.ir.expr import ONE, Apply, Index, apply, ceil_div, identity_of, index, maximum
+from kachel.ir.kernel import (
     REGISTERS,
     Alloc,
     Generic,
@@ -25,20 +27,11 @@ from kachel.dialect.kernel import (
     redirect,
     update_of,
 )
-from kachel.dsl.expr import (
-    ONE,
-    Apply,
-    Index,
-    apply,
-    ceil_div,
-    identity_of,
-    index,
-    maximum,
-)
-from kachel.dsl.nodes import find, substitute
-from kachel.dsl.program import Body, Buffer, For, Parallel, Statement
-from kachel.hardware import Gpu, Hardware
-from kachel.lowering.estimate import trips
+from kachel.ir.nodes import find, substitute
+from kachel.ir.program import Body, Buffer, For, Parallel, Statement
+from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.privatisation import private_buffers
+from kachel.lowering.codegen.tails import when
 from kachel.lowering.gpu.atomics import is_atomic
 from kachel.lowering.gpu.axes import (
     by_stride,
@@ -50,10 +43,8 @@ from kachel.lowering.gpu.axes import (
 )
 from kachel.lowering.gpu.contraction_tiles import Tiles
 from kachel.lowering.gpu.contractions import Contraction, Shape, as_contraction
-from kachel.lowering.gpu.layouts import MOST_COPIES, Layout, in_bounds, in_copies, in_patches
+from kachel.lowering.gpu.layouts import MAX_COPIES, Layout, in_bounds, in_copies, in_patches
 from kachel.lowering.gpu.scalar_loops import results_of
-from kachel.lowering.private import private_buffers
-from kachel.lowering.vector.tails import when
 
 _STEPS_A_LANE = 8
 """A reduction is cut only into parts of at least so many terms, as each cut costs a barrier."""
@@ -129,13 +120,13 @@ class _Tiler:
         gpu = self.gpu
         moving = [a for a in movements(group, group[0].parallel) if a.buffer not in private]
         axes = by_stride(group[0].parallel, moving, gpu.transaction)
-        rows = -(-trips(axes) // (self.hardware.cores if is_launch else 1))
+        rows = ceil_div(trips(axes), self.hardware.cores if is_launch else 1)
         lanes = [self.lanes(member, rows, axes[-1]) for member in group]
         is_cut, has_loops = max(lanes) > 1, any(m.serial or find(m, For) for m in group)
 
         is_pointwise = not any(member.serial for member in group)
         layout = in_patches(axes, moving, gpu, self.name) if is_pointwise else Layout(axes)
-        if not is_cut and rows >= gpu.block * (MOST_COPIES if is_launch else 2):
+        if not is_cut and rows >= gpu.block * (MAX_COPIES if is_launch else 2):
             layout = in_copies(layout, group, rows // gpu.block, gpu, self.name)
         size = gpu.block // max(lanes)
         if has_loops and not is_cut:  # Few long threads are better spread over all cores.

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 from kachel.dialect.context import parse
 from kachel.dsl.sizes import Shape
-from kachel.runtime.code import compiles
-from kachel.runtime.engine import object_file
 from kachel.runtime.export.entry import entry_module
 from kachel.runtime.export.header import header_of
 from kachel.runtime.export.interface import interface_of
 from kachel.runtime.export.parameters import require_symbol
 from kachel.runtime.export.sizing import Sizing
 from kachel.runtime.export.variants import cases_of, ranges_of
+from kachel.runtime.jit.code import compiles
+from kachel.runtime.jit.engine import object_file
 from kachel.runtime.op import Op
 from kachel.runtime.specialise import Limits
 

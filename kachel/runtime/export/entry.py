@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 
-from kachel.dsl import expr as e
 from kachel.dsl import limits
+from kachel.ir import expr as e
 from kachel.lowering.pipeline import Lowering
-from kachel.runtime.builder import Operand, Value
 from kachel.runtime.export import symbols
 from kachel.runtime.export.interface import Argument
 from kachel.runtime.export.parameters import Parameter, Passes, parameters_of, shapes_symbol
 from kachel.runtime.export.runner import LIBC, Runner, Status
 from kachel.runtime.export.sizing import Sizing
 from kachel.runtime.export.variants import Case
+from kachel.runtime.jit.builder import Operand, Value
 
-_MOST_BYTES = 2**62
+_MAX_BYTES = 2**62
 
 
 def entry_module(
@@ -114,7 +114,7 @@ class _Writer(Runner):
             name, element = argument.buffer.label, argument.buffer.type.bytes
             start, size = self.given[Passes.DATA, argument], self.value(element)
             for extent in self.shape(argument):
-                room = self.value(_MOST_BYTES) // (size + size.equals(0))
+                room = self.value(_MAX_BYTES) // (size + size.equals(0))
                 self.require((extent > room).equals(0), f"{self.symbol}: {name} is too large")
                 size *= extent
             self.require((start > 0) | size.equals(0), f"{self.symbol}: {name} is null")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from kachel.dsl import expr as e
 from kachel.hardware import Hardware
-from kachel.lowering.views.header import comment
+from kachel.ir import expr as e
+from kachel.plan.header import comment
 from kachel.runtime.export.interface import Interface
 from kachel.runtime.export.parameters import parameters_of, shapes_symbol
 from kachel.runtime.export.runner import MESSAGE_BYTES, Status

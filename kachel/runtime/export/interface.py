@@ -6,12 +6,12 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kachel.dsl import expr as e
-from kachel.dsl.nodes import substitute
-from kachel.dsl.program import Buffer, Program
-from kachel.dsl.scalars import Number
 from kachel.dsl.sizes import Shape
-from kachel.runtime.caller import Request
+from kachel.ir import expr as e
+from kachel.ir.nodes import substitute
+from kachel.ir.program import Buffer, Program
+from kachel.ir.scalars import Number
+from kachel.runtime.call.caller import Request
 from kachel.runtime.memory import Array
 from kachel.runtime.specialise import params_of
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from enum import StrEnum
 from typing import NamedTuple
 
-from kachel.dsl import expr as e
-from kachel.dsl.scalars import FUNCTIONS
-from kachel.dsl.types import Type
+from kachel.ir import expr as e
+from kachel.ir.scalars import FUNCTIONS
+from kachel.ir.types import Type
 from kachel.runtime.export.interface import Argument, Interface
 from kachel.runtime.export.runner import LIBC
 

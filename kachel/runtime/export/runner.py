@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from kachel.dialect.text import string
-from kachel.dsl.errors import Fault
-from kachel.lowering.frame import ALIGNMENT, Memory, Slot
-from kachel.runtime.builder import WORD, Builder, Operand, Value
-from kachel.runtime.threads import MOST_THREADS
+from kachel.errors import Fault
+from kachel.lowering.codegen.frame import ALIGNMENT, Memory, Slot
+from kachel.runtime.jit.builder import WORD, Builder, Operand, Value
+from kachel.runtime.jit.threads import MAX_THREADS
 
 MESSAGE_BYTES = 1024
 LIBC = {
@@ -118,8 +118,8 @@ class Runner(Builder):
                 with self.when((fork > 0) & (number > 0) & threads.within(2, 2**63 - 1)):
                     frame[Slot.THREADS] = threads
                     frame[Slot.FORK], frame[Slot.THREAD_NUMBER] = fork, number
-                    with self.when(threads > MOST_THREADS):
-                        frame[Slot.THREADS] = MOST_THREADS
+                    with self.when(threads > MAX_THREADS):
+                        frame[Slot.THREADS] = MAX_THREADS
             size = shared + per_thread * frame[Slot.THREADS] + ALIGNMENT
             block = self.emit(f"llvm.call @malloc({size.name}) : (i64) -> !llvm.ptr")
             with self.when(self.address(block).equals(0)):

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kachel.dialect.variant import Layout, Variant
-from kachel.dsl import expr as e
 from kachel.dsl import limits
-from kachel.dsl.nodes import substitute
-from kachel.dsl.program import Assign, Buffer, Read, Role
 from kachel.dsl.sizes import Equations
-from kachel.dsl.types import Type
 from kachel.hardware import Hardware
+from kachel.ir import expr as e
+from kachel.ir.nodes import substitute
+from kachel.ir.program import Assign, Buffer, Read, Role
+from kachel.ir.types import Type
+from kachel.ir.variant import Layout, Variant
 from kachel.lowering.pipeline import Lowering
 from kachel.runtime.export.interface import Interface
 from kachel.runtime.export.variants import Box

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from mlir import ir
 
-from kachel.lowering.frame import RUN
+from kachel.lowering.codegen.frame import RUN
 from kachel.lowering.pipeline import Lowering
 
 

@@ -14,11 +14,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from kachel.dsl import bounds
-from kachel.dsl import expr as e
-from kachel.dsl.nodes import find, substitute
-from kachel.dsl.program import trusting_divisors
-from kachel.dsl.types import Type
+from kachel.ir import bounds
+from kachel.ir import expr as e
+from kachel.ir.expr import span_of
+from kachel.ir.nodes import find, substitute
+from kachel.ir.program import trusting_divisors
+from kachel.ir.types import Type
 from kachel.runtime.export.interface import Argument, Interface
 from kachel.runtime.specialise import (
     MAGNITUDES,
@@ -32,9 +33,9 @@ from kachel.runtime.specialise import (
 
 LARGEST = 10**9 - 1
 """Of a dynamic value for which no range is given."""
-MOST_EXACT = 24
-MOST_VARIANTS = 100
-_MOST_BOXES = 1000
+MAX_EXACT = 24
+MAX_VARIANTS = 100
+_MAX_BOXES = 1000
 _NARROW = "give narrower ranges"
 
 T = TypeVar("T")
@@ -84,22 +85,22 @@ def cases_of(interface: Interface, ranges: Box) -> list[Case]:
         [each for each in MAGNITUDES if low <= each[0] <= high] for low, high in ranges.values()
     ]
     cases = []
-    if math.prod(map(len, magnitudes)) <= _MOST_BOXES:
-        cases = list(islice(_cases(interface, magnitudes), MOST_EXACT + 1))
-    if not 0 < len(cases) <= MOST_EXACT:
+    if math.prod(map(len, magnitudes)) <= _MAX_BOXES:
+        cases = list(islice(_cases(interface, magnitudes), MAX_EXACT + 1))
+    if not 0 < len(cases) <= MAX_EXACT:
         example = [
             {magnitude(int(interface.example[param]))}.intersection(choices)
             for param, choices in zip(ranges, magnitudes, strict=True)
         ]
         signs = [_by_sign(*limits) for limits in ranges.values()]
-        if math.prod(map(len, signs)) > _MOST_BOXES:
+        if math.prod(map(len, signs)) > _MAX_BOXES:
             raise ValueError(f"{interface.program.name} has too many dynamic values; {_NARROW}")
-        general = islice(_cases(interface, signs), MOST_VARIANTS + 1)
+        general = islice(_cases(interface, signs), MAX_VARIANTS + 1)
         cases = [*_cases(interface, list(map(list, example))), *general]
     if not cases:
         raise ValueError(f"{interface.program.name} accepts no values in these ranges")
-    if len(cases) > MOST_VARIANTS:
-        raise ValueError(f"{interface.program.name} needs over {MOST_VARIANTS} variants; {_NARROW}")
+    if len(cases) > MAX_VARIANTS:
+        raise ValueError(f"{interface.program.name} needs over {MAX_VARIANTS} variants; {_NARROW}")
     return cases
 
 
@@ -140,7 +141,7 @@ def _limits_of(value: e.Const | None) -> Limits | None:
 
 
 def _emptiness(extent: e.Expr) -> list[bool]:
-    low, high = bounds.span_of(extent)
+    low, high = span_of(extent)
     return [False] * (high > 0) + [True] * (low <= 0 <= high)
 
 

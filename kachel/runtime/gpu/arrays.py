@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from kachel.dsl.types import Type
+from kachel.ir.types import Type
 from kachel.runtime.gpu.loader import Gpu
 from kachel.runtime.gpu.trace import Source, tracing
 from kachel.runtime.memory import Array

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from kachel.runtime import memory
-from kachel.runtime.arrays import copy_of, is_usable, span
-from kachel.runtime.caller import Args, Caller, Kwargs, Request
+from kachel.runtime.call.arrays import copy_of, is_usable, span
+from kachel.runtime.call.caller import Args, Caller, Kwargs, Request
+from kachel.runtime.call.results import deliver, result_type
 from kachel.runtime.gpu import simulating
 from kachel.runtime.gpu.arrays import DeviceArray, Place
 from kachel.runtime.gpu.constants import copy_on
 from kachel.runtime.gpu.loader import Device, Gpu
 from kachel.runtime.gpu.trace import Run, Source, tracing
 from kachel.runtime.memory import Array
-from kachel.runtime.results import deliver, result_type
 from kachel.runtime.specialise import form_of
 
 

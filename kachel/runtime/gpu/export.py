@@ -7,17 +7,17 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kachel.dsl import expr as e
 from kachel.dsl import limits
-from kachel.dsl.errors import Fault
-from kachel.dsl.nodes import substitute
-from kachel.dsl.program import Program
 from kachel.dsl.sizes import Equations
-from kachel.dsl.types import Type
+from kachel.errors import Fault
 from kachel.files import File, write_files
+from kachel.ir import expr as e
+from kachel.ir.nodes import substitute
+from kachel.ir.program import Program
+from kachel.ir.types import Type
 from kachel.lowering.gpu.formulas import formula, is_formula
 from kachel.lowering.gpu.manifest import fault_of
-from kachel.runtime.arrays import copy_of, span
+from kachel.runtime.call.arrays import copy_of, span
 from kachel.runtime.export.interface import Argument, Interface, interface_of
 from kachel.runtime.gpu import loader
 from kachel.runtime.op import Op

@@ -38,9 +38,9 @@ Launcher = Callable[[Any], None]
 
 _RECORD, _ALARM, _LAUNCH = "kachel.record", "kachel.alarm", "kachel.launch"
 NO_FAULT = b"\xff" * 64
-_MOST_ARGUMENTS = 4096 // 8
+_MAX_ARGUMENTS = 4096 // 8
 _ALIGNMENT = 256
-_MOST_KEPT_LAUNCHES = 1024
+_MAX_KEPT_LAUNCHES = 1024
 _MAX_SCHEDULES = 256
 _LIMITS = {
     "blocks": "MAX_GRID_DIM_X",
@@ -271,7 +271,7 @@ class Gpu:
     def launcher(self, code: str, step: Step, blocks: int, words: Sequence[Word]) -> Launcher:
         name, threads, shared = step["kernel"], step["threads"], step["shared_bytes"]
         needs = {**step, "blocks": blocks, "arguments": len(words)}
-        for key, limit in {**self._limits, "arguments": _MOST_ARGUMENTS}.items():
+        for key, limit in {**self._limits, "arguments": _MAX_ARGUMENTS}.items():
             if needs[key] > limit:
                 raise GpuError(f"{name} needs {needs[key]:,} {key}, and the GPU allows {limit:,}")
         module = _modules(self.ordinal).get(code)
@@ -385,8 +385,8 @@ class _Schedule:
                 # The last launcher keeps the module loaded, even if there are too many to keep.
                 self.last = launcher = device.launcher(self.code, step, blocks, words)
                 yield launcher
-                kept += [launcher] * (len(kept) <= _MOST_KEPT_LAUNCHES)
-        if len(kept) <= _MOST_KEPT_LAUNCHES:
+                kept += [launcher] * (len(kept) <= _MAX_KEPT_LAUNCHES)
+        if len(kept) <= _MAX_KEPT_LAUNCHES:
             self.kept[part] = kept
 
 

@@ -12,8 +12,8 @@ from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
 
 from kachel.hardware import Isa
-from kachel.runtime.engine import run_tool
 from kachel.runtime.gpu.loader import GpuError
+from kachel.runtime.jit.engine import run_tool
 
 _LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
 _INTRINSICS = {"fma": "fma", "sqrt": "sqrt", "fabs": "fabs", "rint": "roundeven"}

@@ -13,8 +13,8 @@ from functools import partial
 from typing import Any
 
 from kachel import hardware as descriptions
-from kachel.runtime.arrays import span
-from kachel.runtime.caller import Args, Kwargs, add_bounded
+from kachel.runtime.call.arrays import span
+from kachel.runtime.call.caller import Args, Kwargs, add_bounded
 from kachel.runtime.gpu import simulating
 from kachel.runtime.gpu.arrays import DeviceArray, Maker, Place, on_device
 from kachel.runtime.gpu.constants import keep_if_captured

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from kachel.dsl.binding import bind_call
-from kachel.dsl.errors import CompileError
 from kachel.dsl.evaluator import evaluate
 from kachel.dsl.module import parse_module
+from kachel.errors import CompileError
 
 HEADER = "op f(x: f32[N], k: i32[N], *, a: int = 2) -> (y: f32[N]):"
 X, K = np.float32([3, -1, 4, 1.5, -5]), np.int32([2, 0, 1, 1, 4])

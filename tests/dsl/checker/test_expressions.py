@@ -3,10 +3,10 @@ import math
 import numpy as np
 import pytest
 
-from kachel.dsl import expr as e
-from kachel.dsl.nodes import find
-from kachel.dsl.program import Buffer, Declare, NonZero, Role
-from kachel.dsl.types import Type
+from kachel.ir import expr as e
+from kachel.ir.nodes import find
+from kachel.ir.program import Buffer, Declare, NonZero, Role
+from kachel.ir.types import Type
 from tests.dsl.checker.support import K, X, op, program, refused, run, y_of
 
 TYPED = (

@@ -3,9 +3,9 @@ from itertools import product
 
 import pytest
 
-from kachel.dsl.errors import CompileError
-from kachel.dsl.nodes import find
-from kachel.dsl.program import Parallel
+from kachel.errors import CompileError
+from kachel.ir.nodes import find
+from kachel.ir.program import Parallel
 from tests.dsl.checker.support import op, program, refused
 
 HEADER = "op f(x: f32[N, S], k: i32[N], *, a: int) -> (y: f32[N], z: f32[N, S] = 0, s: f32 = 0):"

@@ -3,9 +3,9 @@ import random
 import numpy as np
 import pytest
 
-from kachel.dsl import expr as e
-from kachel.dsl.nodes import find
-from kachel.dsl.program import Assign, Block, Declare, For, Parallel, Read, Require
+from kachel.ir import expr as e
+from kachel.ir.nodes import find
+from kachel.ir.program import Assign, Block, Declare, For, Parallel, Read, Require
 from tests.dsl.checker.support import K, X, op, program, refused, run, y_of
 
 MATRIX = "op f(x: f32[M, N], k: i32[M]) -> (y: f32[M, N]):"

@@ -16,10 +16,10 @@ import numpy as np
 
 from kachel.dialect.context import parse
 from kachel.lowering.gpu.faults import ALARM, RECORD
-from kachel.runtime.code import compiles
 from kachel.runtime.gpu.loader import NO_FAULT, Launcher, Step, Watch, Word
 from kachel.runtime.gpu.simulator.interpreter import Function, Threads, functions_of
 from kachel.runtime.gpu.simulator.memory import Allocation, Memory, Parameter, SimulationError
+from kachel.runtime.jit.code import compiles
 from kachel.runtime.memory import Array
 
 __all__ = ["SimulationError", "Simulator"]

@@ -1,0 +1,1 @@
+"""Questions about a kernel, each answered in one place. Nothing here changes a kernel."""

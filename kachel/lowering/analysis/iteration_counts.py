@@ -1,0 +1,99 @@
+"""Numbers for what is only known at run time, to plan with. Nothing here affects a result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+from kachel.ir.expr import ONE, Apply, Cond, Const, Expr, Index, Param, Sum, ceil_div, span_of
+from kachel.ir.kernel import Load, Store, indices_of, walk
+from kachel.ir.nodes import find
+from kachel.ir.program import Buffer, Statement
+from kachel.ir.scalars import compute
+from kachel.ir.types import Type
+
+Sizes = Mapping[Param, int]
+
+_UNKNOWN_LENGTH = 32
+
+
+def typical(value: Expr, sizes: Sizes | None = None) -> int:
+    """An extent in the first iteration of every loop, with each dynamic size in mid-range."""
+    return _estimate(value, sizes or {}, {})
+
+
+def representative(value: Expr, sizes: Sizes) -> int:
+    """Like `typical`, but an extent that grows, as a triangle's rows do, is taken halfway."""
+    rows = (name for name in value.names if isinstance(name, Index) and name.step is ONE)
+    halfway: dict[Expr, int | None] = {row: representative(row.stop, sizes) // 2 for row in rows}
+    return max(typical(value, sizes), _estimate(value, sizes, halfway))
+
+
+def _estimate(value: Expr, sizes: Sizes, known: dict[Expr, int | None]) -> int:
+    """`known` has the values to assume. It also remembers shared parts, so each is visited once."""
+
+    def guess(part: Expr) -> int | None:
+        if part not in known:
+            known[part] = _guess(part, sizes, guess)
+        return known[part]
+
+    result = guess(value)
+    return min(_UNKNOWN_LENGTH, span_of(value)[1]) if result is None else result
+
+
+def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> int | None:
+    match value:
+        case Const():
+            return int(value.value)
+        case Param(limits=(low, high)):
+            return sizes.get(value) or int(math.copysign(math.sqrt(abs(low * high)), high))
+        case Index():
+            return 0
+        case Sum(terms, offset):
+            parts = [guess(term) for term, _ in terms]
+            known = [
+                part * f for part, (_, f) in zip(parts, terms, strict=True) if part is not None
+            ]
+            return offset + sum(known) if len(known) == len(parts) else None
+        case Apply(op, args, Type.INDEX) if args[0].type is Type.INDEX:
+            operands = [part for arg in args if (part := guess(arg)) is not None]
+            if op == "min" and operands:  # A tile of a range that is data counts as whole.
+                return min(operands)
+            if len(operands) == len(args) and (operands[-1] or op not in ("floordiv", "mod")):
+                result = compute(op, list(operands), Type.INDEX)
+                return None if result is None else int(result)
+        case Cond():
+            return guess(value.then)
+    return None
+
+
+def trips(indices: Iterable[Index], sizes: Sizes | None = None) -> int:
+    """How often a body runs. A loop with no end in sight, a `while`, counts as a short one."""
+    counts = (ceil_div(typical(i.stop, sizes), max(1, typical(i.step, sizes))) for i in indices)
+    return math.prod(max(1, count) if count < 2**60 else _UNKNOWN_LENGTH for count in counts)
+
+
+def whole_trips(indices: Iterable[Index], sizes: Sizes | None = None) -> float:
+    """Like `trips`, with a partial tile counting as its share of a whole one."""
+    return math.prod(
+        max(1, min(trips([i], sizes), typical(i.stop, sizes) / max(1, typical(i.step, sizes))))
+        for i in indices
+    )
+
+
+def loop_indices(statements: Iterable[Statement]) -> list[Index]:
+    return [index for statement in statements for index in indices_of(statement)]
+
+
+def size_of(buffer: Buffer, sizes: Sizes | None = None) -> int:
+    """In bytes."""
+    return math.prod(max(0, typical(e, sizes)) for e in buffer.shape) * buffer.type.bytes
+
+
+def operations(body: Iterable[Statement]) -> int:
+    """Roughly how many scalar operations a block does."""
+    return sum(
+        trips(loop_indices(around)) * (1 + len(find(store.value, Apply)) + len(find(store, Load)))
+        for store, around in walk(body)
+        if isinstance(store, Store)
+    )

@@ -1,0 +1,192 @@
+"""The operands of a statement: what it reads and writes, and how that moves through memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from kachel.dialect.operations import DOTS
+from kachel.ir.affine import affine
+from kachel.ir.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, linear, span_of
+from kachel.ir.kernel import Check, Load, address
+from kachel.ir.nodes import Node, find, substitute, transform
+from kachel.ir.program import Buffer
+from kachel.ir.types import Type
+from kachel.lowering.analysis.iteration_counts import Sizes, size_of, typical
+from kachel.lowering.codegen.dots import as_word
+
+Extents = Mapping[Index, int]
+Coordinate = dict[Index, int]
+"""An axis by itself, or a window: a sum of multiples of axes, such as `2 * i + r`."""
+
+_LONG_AXIS = 32
+_MAX_SKIPPED = 4
+"""A window may span this many times the elements that are read in it."""
+_COSTS = {"div": 6, "sqrt": 6, "floordiv": 8, "mod": 8, "min": 2, "max": 2, "pow": 200}
+_COSTS[DOTS[Type.I32]] = 2
+_COSTS |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "erf"), 16)
+
+
+def instructions(value: Expr) -> int:
+    """For the outermost operation of an expression."""
+    if isinstance(value, Apply):
+        return _COSTS.get(value.op, 1)
+    return int(isinstance(value, Cond | Sum | Check))
+
+
+def _away_from_edges(offset: Expr, axes: tuple[Index, ...], sizes: Sizes) -> Expr:
+    """Without the clamps and wraps that only the ends of a long axis meet."""
+
+    def inside(node: Node) -> Node | None:
+        if not (isinstance(node, Apply) and node.op in ("min", "max", "mod")):
+            return None
+        moving = [arg for arg in node.args if not arg.names.isdisjoint(axes)]
+        if (
+            node.type is not Type.INDEX
+            or len(moving) != 1
+            or (form := affine(moving[0], axes)).irregular
+        ):
+            return None
+        reach = max(typical(axis.stop, sizes) for axis in form.steps)
+        wraps_often = node.op == "mod" and 2 * typical(node.args[1], sizes) < reach
+        return None if wraps_often or reach < _LONG_AXIS else moving[0]
+
+    return transform(offset, inside) if affine(offset, axes).irregular else offset
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """How one load or store moves through memory."""
+
+    element: Load
+    size: int
+    """Of its buffer, in bytes."""
+    steps: dict[Index, int | None]
+    """In elements, for each axis that moves it, shortest first. None if the step is data."""
+
+    @classmethod
+    def of(cls, element: Load, axes: tuple[Index, ...], sizes: Sizes) -> Access:
+        form = affine(_away_from_edges(address(element), axes, sizes), axes)
+        steps: dict[Index, int | None] = dict(form.steps)
+        for term, factor in form.irregular:
+            factors = factors_of(term)
+            moving = [part for part in factors if not part.names.isdisjoint(axes)]
+            if len(moving) == 1 and isinstance(axis := moving[0], Index) and axis in axes:
+                scale = math.prod(typical(part, sizes) for part in factors if part is not axis)
+                if (step := steps.get(axis, 0)) is not None:
+                    steps[axis] = step + factor * max(scale, 64)  # A dynamic step is never 1.
+            else:
+                steps.update({axis: None for axis in axes if axis in term.names})
+        ordered = sorted(steps.items(), key=lambda item: abs(item[1] or math.inf))
+        return cls(element, size_of(element.buffer, sizes), dict(ordered))
+
+    @property
+    def buffer(self) -> Buffer:
+        return self.element.buffer
+
+    def step(self, axis: Index | None) -> int | None:
+        return self.steps.get(axis, 0) if axis else 0
+
+    def stride(self, axis: Index | None) -> float:
+        """The size of a step, to order axes by. An axis with no fixed step is outermost."""
+        return abs(self.step(axis) or math.inf)
+
+    def blocks(self, extents: Extents) -> list[list[int]]:
+        """What a box touches, as nested runs: a stride and a count for each, the first dense."""
+        blocks = [[1, 1]]
+        for axis, step in self.steps.items():
+            if step and (extent := extents.get(axis, 1)) > 1:
+                stride, count = blocks[-1]
+                if abs(step) <= stride * count + 3 * (stride == 1):
+                    blocks[-1][1] += (extent - 1) * abs(step) // stride
+                else:
+                    blocks.append([abs(step), extent])
+        return blocks
+
+    def runs(self, extents: Extents) -> tuple[int, int]:
+        """The number of contiguous runs that a box touches, and the bytes in each."""
+        (_, length), *outer = self.blocks(extents)
+        scattered = [extents.get(axis, 1) for axis, step in self.steps.items() if step is None]
+        return math.prod([count for _, count in outer] + scattered), length * self.buffer.type.bytes
+
+    def bytes(self, extents: Extents) -> int:
+        return math.prod(self.runs(extents))
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """An element that is read or written, or an expression that some axis does not change."""
+
+    value: Expr
+    axes: frozenset[Index]
+    accesses: tuple[Access, ...]
+    """At least one, that of the largest buffer first and those in subscripts last."""
+    arithmetic: int
+    weight: int
+    """How often the body uses it, loops within the body included."""
+    is_target: bool = False
+    coordinates: tuple[Coordinate, ...] = ()
+    """What a packed copy would be subscripted by. Empty if it may not be computed in advance."""
+
+    @classmethod
+    def of(cls, value: Expr, axes: tuple[Index, ...], weight: int, sizes: Sizes) -> Operand:
+        elements = [e for e in find(value, Load) if e.indices and not e.buffer.values]
+        subscripts = {part for element in elements for part in find(element.indices, Expr)}
+        # Tests on axes alone are shared by many elements, and mostly leave the inner loops.
+        parts = (part for part in find(value, Expr) if part not in subscripts and find(part, Load))
+        arithmetic = sum(map(instructions, parts))
+        if first := as_word(value):  # LLVM makes one load of it.
+            elements, arithmetic = [first], 0
+        accesses = [Access.of(element, axes, sizes) for element in elements]
+        accesses.sort(key=lambda access: (access.element in subscripts, -access.size))
+        used = frozenset(axis for axis in axes if axis in value.names)
+        return cls(value, used, tuple(accesses), arithmetic, weight)
+
+    @property
+    def access(self) -> Access:
+        return self.accesses[0]
+
+    @cached_property
+    def has_window(self) -> bool:
+        return any(len(coordinate) > 1 for coordinate in self.coordinates)
+
+    def count(self, extents: Extents) -> int:
+        """The number of different values in a box."""
+        if not self.has_window:
+            return math.prod([extents.get(axis, 1) for axis in self.axes])
+        return math.prod([span(coordinate, extents) for coordinate in self.coordinates])
+
+
+def span(coordinate: Coordinate, extents: Extents) -> int:
+    return 1 + sum([abs(step) * (extents.get(axis, 1) - 1) for axis, step in coordinate.items()])
+
+
+def coordinates_of(value: Expr, axes: tuple[Index, ...]) -> tuple[Coordinate, ...]:
+    """A window wherever `value` depends on some axes through their sum alone, then the others.
+
+    The copy of a window also holds the elements that a stride skips, so it must have no check.
+    """
+    free = [axis for axis in axes if axis in value.names]
+    windows = []
+    for element in [] if find(value, Check) else find(value, Load):
+        for subscript in element.indices:
+            steps = affine(subscript, free).steps
+            divisor = math.gcd(*steps.values()) or 1
+            window = {axis: step // divisor for axis, step in steps.items()}
+            moved = placing(window, linear(window.items()))
+            most = {axis: max(1, span_of(axis.stop)[1]) for axis in window}
+            is_dense = span(window, most) <= _MAX_SKIPPED * math.prod(most.values())
+            if len(window) > 1 and is_dense and moved and substitute(value, moved) is value:
+                windows.append(window)
+                free = [axis for axis in free if axis not in window]
+    return (*windows, *({axis: 1} for axis in free))
+
+
+def placing(coordinate: Coordinate, position: Expr) -> dict[Index, Expr]:
+    """Values for its axes, perhaps outside their ranges, that put a coordinate at `position`."""
+    for pivot, step in coordinate.items():
+        if abs(step) == 1:
+            return {axis: position * step if axis is pivot else ZERO for axis in coordinate}
+    return {}

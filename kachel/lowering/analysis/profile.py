@@ -1,0 +1,237 @@
+"""A group of statements as the cost model sees it: its axes, operands and arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from kachel.ir.expr import Apply, Cond, Expr, Index, const
+from kachel.ir.kernel import (
+    Alloc,
+    Generic,
+    Group,
+    Kind,
+    Load,
+    Store,
+    accumulates_in_place,
+    always_evaluated,
+    walk,
+    written,
+)
+from kachel.ir.nodes import find, substitute
+from kachel.ir.program import Buffer, For, If
+from kachel.ir.types import Type
+from kachel.lowering.analysis.band import band_of
+from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, representative, trips
+from kachel.lowering.analysis.operands import Operand, coordinates_of, instructions
+
+_MAX_UNROLLED = 400
+
+
+@dataclass(frozen=True, eq=False)
+class StatementProfile:
+    """One statement of a group."""
+
+    generic: Generic
+    operands: tuple[Operand, ...]
+    arithmetic: int
+    """Instructions at each point, apart from those of the operands."""
+    repeats: int
+    """How often the busiest loop within the body runs. 1 if there is none."""
+    _shares: dict[tuple[Index, int], float] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def is_ragged(self) -> bool:
+        """Whether data decide the length of a loop within the body."""
+        return bool(find([loop.index.stop for loop in find(self.generic.body, For)], Load))
+
+    @cached_property
+    def read(self) -> frozenset[Load]:
+        """What a statement with no serial axis reads, which may include its own target."""
+        return frozenset(() if self.generic.serial else find(self.generic.body, Load))
+
+    def fresh_share(self, axis: Index, rows: int) -> float:
+        """Of the loads of so many rows along an axis, those that no other row makes too."""
+        if (axis, rows) not in self._shares:
+            moving = [element for element in self.read if axis in element.names]
+            every = {substitute(e, {axis: axis + row}) for e in moving for row in range(rows)}
+            self._shares[axis, rows] = len(every) / (rows * len(moving)) if moving else 1
+        return self._shares[axis, rows]
+
+
+@dataclass(frozen=True, eq=False)
+class GroupProfile:
+    parts: tuple[StatementProfile, ...]
+    main: StatementProfile
+    """The part that takes longest."""
+    extents: dict[Index, int]
+
+    @cached_property
+    def parallel(self) -> tuple[Index, ...]:
+        return self.main.generic.parallel
+
+    @cached_property
+    def serial(self) -> tuple[Index, ...]:
+        return self.main.generic.serial
+
+    @cached_property
+    def operands(self) -> list[Operand]:
+        return [operand for part in self.parts for operand in part.operands]
+
+    @cached_property
+    def accumulates(self) -> bool:
+        """Whether the main part keeps its results in registers while its serial axes run."""
+        return bool(self.serial) and accumulates_in_place(self.main.generic)
+
+    @cached_property
+    def is_stencil(self) -> bool:
+        """Whether neighbouring points read the same elements, with no sum to hide that."""
+        return any(self.main.fresh_share(axis, 3) < 1 for axis in self.parallel)
+
+    @cached_property
+    def regroups(self) -> bool:
+        return Kind.REDUCTION in self.main.generic.kinds
+
+    @cached_property
+    def element_bytes(self) -> int:
+        """The size of what the main part computes with."""
+        types = [store.buffer.type.wide for store in find(self.main.generic.body, Store)]
+        floats = [type.bytes for type in types if type.is_float]
+        return max(floats or [type.bytes for type in types if type is not Type.INDEX] + [4])
+
+    @cached_property
+    def obstacle(self) -> str | None:
+        """Why the group cannot be vectorised."""
+        if any(alloc.buffer.shape for alloc in find([p.generic for p in self.parts], Alloc)):
+            return "it declares a buffer for each element"
+        if not self.parallel and not self.regroups:
+            return "its updates must run in input order"
+        return None
+
+    @cached_property
+    def tables(self) -> list[Load]:
+        return [e for e in find([part.generic for part in self.parts], Load) if e.buffer.values]
+
+    @cached_property
+    def unrolled(self) -> frozenset[Index]:
+        """The axes that subscript a constant table, and are unrolled so that its entries fold."""
+        subscripts = find([element.indices for element in self.tables], Index)
+        axes = frozenset(a for a in self.extents if a in subscripts and not a.stop.names)
+        sizes = (trips(axes.intersection(part.generic.axes)) for part in self.parts)
+        return axes if max(sizes) <= _MAX_UNROLLED and self.may_unroll(axes) else frozenset()
+
+    @cached_property
+    def density(self) -> float:
+        """The share of a sum that is left once the zeros of those tables are skipped."""
+        entries = [value for table in self.tables if self.unrolled for value in table.buffer.values]
+        zeros = sum(value is const(0, value.type) for value in entries)
+        return 1 - zeros / len(entries) if entries else 1
+
+    def may_unroll(self, axes: frozenset[Index]) -> bool:
+        """Updates stay in input order only if a plain body is unrolled along all ordered axes."""
+        for generic in (part.generic for part in self.parts):
+            ordered = generic.axes_of(Kind.ORDERED)
+            is_plain = len(generic.body) == 1 and not find(generic.body, Alloc)
+            if not axes.isdisjoint(ordered) and not (is_plain and axes.issuperset(ordered)):
+                return False
+        return True
+
+
+def describe(group: Group, private: frozenset[Buffer], sizes: Sizes) -> GroupProfile:
+    """`private` buffers only pass values between the members, and cost nothing."""
+
+    def effort(part: StatementProfile) -> int:
+        return trips(part.generic.serial, sizes) * (part.arithmetic + len(part.operands))
+
+    parts = tuple(_part(member, private, written(group), sizes) for member in group)
+    extents = {
+        axis: max(1, representative(axis.stop, sizes)) for member in group for axis in member.axes
+    }
+    return GroupProfile(parts, max(parts, key=effort), extents)
+
+
+def _part(
+    generic: Generic, private: frozenset[Buffer], changed: frozenset[Buffer], sizes: Sizes
+) -> StatementProfile:
+    operands: list[Operand] = []
+    arithmetic, repeats = 0, 1
+    seen: set[Expr] = set()
+    # A filter that leads to loops is taken to pick out rare cases.
+    is_rare = len(generic.body) == 1 and isinstance(generic.body[0], If) and find(generic, For)
+    band = band_of(generic)
+    for statement, around in walk(band.guard.then if band else generic.body):
+        if (is_rare and around) or not isinstance(statement, Store | If):
+            continue
+        weight = trips(loop_indices(around), sizes)
+        repeats = max(repeats, weight)
+        if isinstance(statement, Store) and statement.indices and statement.buffer not in private:
+            seen.add(statement.target)
+            target = Operand.of(statement.target, generic.axes, weight, sizes)
+            operands.append(replace(target, is_target=True))
+        root = statement.value if isinstance(statement, Store) else statement.test
+        may_pack = generic.serial and not around and accumulates_in_place(generic)
+        unconditional = set(always_evaluated(root)) if may_pack else set()
+        for value, is_operand in _split(root, generic, changed, seen):
+            if not is_operand:
+                arithmetic += weight * instructions(value)
+            elif value.names.isdisjoint(private):
+                operand = Operand.of(value, generic.axes, weight, sizes)
+                is_number = value.type not in (Type.BOOL, Type.INDEX)
+                if is_number and value in unconditional and value.names.isdisjoint(changed):
+                    operand = replace(operand, coordinates=coordinates_of(value, generic.axes))
+                operands.append(operand)
+    return StatementProfile(
+        generic, tuple(_through_scalars(operands, generic)), arithmetic, repeats
+    )
+
+
+def _through_scalars(operands: list[Operand], generic: Generic) -> Iterator[Operand]:
+    """A subscript that is read from a scalar of the body moves with whatever was stored there."""
+    moves = {alloc.buffer: set[Index]() for alloc in find(generic.body, Alloc)}
+
+    def axes_behind(value: Expr) -> set[Index]:
+        return {axis for scalar in moves if scalar in value.names for axis in moves[scalar]}
+
+    for store in (store for store, _ in walk(generic.body) if isinstance(store, Store)):
+        if store.buffer in moves and not store.indices:
+            own = (axis for axis in generic.axes if axis in store.value.names)
+            moves[store.buffer].update(own, axes_behind(store.value))
+    for operand in operands:
+        accesses = tuple(
+            replace(
+                a, steps=a.steps | {x: None for x in generic.axes if x in axes_behind(a.element)}
+            )
+            for a in operand.accesses
+        )
+        yield replace(operand, accesses=accesses, axes=operand.axes | axes_behind(operand.value))
+
+
+def _split(
+    value: Expr, generic: Generic, changed: frozenset[Buffer], seen: set[Expr]
+) -> Iterator[tuple[Expr, bool]]:
+    """The operations of an expression down to its operands, which are flagged."""
+    if value in seen or value.is_name or not value.names:
+        return
+    seen.add(value)
+    loads = find(value, Load)
+    if loads and all(element.buffer.values for element in loads):
+        return  # Unrolling makes a constant of it.
+    reads_array = any(element.indices and not element.buffer.values for element in loads)
+    is_reused = bool(generic.serial) and not value.names.issuperset(generic.axes)
+    if reads_array and (_is_element(value) or (is_reused and value.names.isdisjoint(changed))):
+        yield value, True
+        return
+    yield value, False
+    for child in value.children:
+        if isinstance(child, Expr):
+            yield from _split(child, generic, changed, seen)
+
+
+def _is_element(value: Expr) -> bool:
+    match value:
+        case Apply("cast", (inner,)):
+            return _is_element(inner)
+        case Cond(test, then, otherwise):
+            return _is_element(then) and not otherwise.names and not find(test, Load)
+    return isinstance(value, Load)

@@ -1,0 +1,187 @@
+"""The plan for a chip with scratchpads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from kachel.hardware import Hardware, Holds
+from kachel.ir.expr import ceil_div, round_up
+from kachel.ir.kernel import Alloc, Generic, Kernel, Load, accesses, bodies, walk, written
+from kachel.ir.nodes import find
+from kachel.ir.program import Body, Buffer, For, Parallel, Statement
+from kachel.lowering import report
+from kachel.lowering.analysis.allocation import bytes_at
+from kachel.lowering.analysis.extents import most
+from kachel.lowering.analysis.iteration_counts import (
+    Sizes,
+    loop_indices,
+    size_of,
+    typical,
+    whole_trips,
+)
+from kachel.lowering.analysis.operands import Extents
+from kachel.lowering.ascend.forms import holds
+from kachel.lowering.ascend.partition_across_cores import runs_on_cube
+from kachel.lowering.ascend.timing import Pipe, PipeModel
+from kachel.lowering.codegen.frame import ALIGNMENT
+from kachel.lowering.transforms.tile_sizes import Solution, nests
+from kachel.plan.records import (
+    AxisShare,
+    BufferUse,
+    Cores,
+    LevelUse,
+    LoopPlan,
+    Placement,
+    Plan,
+    unique,
+)
+
+_GUESSED = "data decide how long some loops run, so the predicted time rests on a guess"
+
+
+def plan_for_scratchpads(
+    original: Kernel, solution: Solution, notes: list[str], hardware: Hardware, values: Sizes
+) -> Plan:
+    """`values` has the dynamic sizes of a call."""
+    kernel, sizes = solution.kernel, {**solution.sizes, **values}
+    tiles, limits = dict[str, int](), {}
+    for param, limit in solution.limits().items():
+        name = unique(param.label, tiles)
+        tiles[name], limits[name] = sizes[param], limit
+    pipes, cycles, loops = dict.fromkeys(Pipe, 0.0), 0.0, []
+    for nest in nests(kernel.body):
+        model = _model(nest, solution, sizes)
+        cycles += model.cycles(sizes)
+        pipes = {pipe: pipes[pipe] + time for pipe, time in model.pipes(sizes).items()}
+        for loop, around in walk([nest]):
+            if isinstance(loop, Parallel) or (loop is nest and not find(nest, Parallel)):
+                own = _model(loop, solution, sizes) if around else model
+                time = own.cycles(sizes) * whole_trips(loop_indices(around), sizes)
+                loops.append((time, _loop(loop, hardware, sizes, on_cube=own.on_cube)))
+    ranked = [loop for _, loop in sorted(loops, key=lambda item: -item[0])]
+    main = ranked[0] if ranked else LoopPlan(0, "vector", hardware.cores, Cores(1, 1, 1), {})
+    moved = report.argument_bytes(original, values)
+    streaming = moved / hardware.memory_rate / max([1, *(loop.cores.used for loop in ranked)])
+    busiest = str(max(pipes, key=pipes.__getitem__)) if cycles > streaming else "main memory's rate"
+    peak = max(report.vector_peak(original, hardware), _cube_peak(kernel, hardware))
+    cycles, layout = max(cycles, streaming), _layout(solution)
+    cores = max(loop.available for loop in ranked or [main])
+    return Plan(
+        kernel.name,
+        hardware.name,
+        tiles,
+        limits,
+        main.cores,
+        _levels(layout, hardware),
+        _workspace(kernel.body, hardware, sizes),
+        0,
+        report.flops(original, sizes),
+        round(cycles),
+        report.prediction(cycles, busiest, moved, peak, cores, hardware),
+        report.tensors(original, _uses(kernel, sizes), values),
+        ranked or [main],
+        layout=layout,
+        notes=notes + [_GUESSED] * _has_loops_over_data(kernel),
+    )
+
+
+def _has_loops_over_data(kernel: Kernel) -> bool:
+    statements = [statement for statement, _ in walk(kernel.body)]
+    stops = [index.stop for index in loop_indices(statements)]
+    return any(find(stops, Load)) or any(loop.running for loop in find(statements, For))
+
+
+def _model(nest: Statement, solution: Solution, sizes: Sizes) -> PipeModel:
+    on_cube = runs_on_cube(nest, solution.hardware, solution.own)
+    return PipeModel(nest, sizes, solution.hardware, on_cube=on_cube)
+
+
+def _loop(loop: Statement, hardware: Hardware, sizes: Sizes, *, on_cube: bool) -> LoopPlan:
+    axes: dict[str, AxisShare] = {}
+    for index in loop.indices if isinstance(loop, Parallel) else ():
+        extent = max(1, typical(index.stop, sizes))
+        share = max(1, min(extent, typical(index.step, sizes)))
+        axes[unique(index.label, axes)] = AxisShare(extent, share, ceil_div(extent, share))
+    shares = axes.values()
+    cores = Cores(
+        math.prod(axis.count for axis in shares),
+        math.prod(axis.share for axis in shares),
+        math.prod(axis.extent - (axis.count - 1) * axis.share for axis in shares),
+    )
+    if not axes:
+        whole = math.prod(max(1, typical(i.stop, sizes)) for i in loop_indices([loop]))
+        cores = Cores(1, whole, whole)
+    line = next((generic.line for generic in find(loop, Generic) if generic.line), 0)
+    line = loop.line or line if isinstance(loop, Parallel) else line
+    if hardware.cube and on_cube:
+        return LoopPlan(line, "cube", hardware.cube.count, cores, axes)
+    return LoopPlan(line, "vector", hardware.cores, cores, axes)
+
+
+def _cube_peak(kernel: Kernel, hardware: Hardware) -> float:
+    widths = [b.type.bytes for b in find(kernel.body, Buffer) if holds(b, hardware) is Holds.LEFT]
+    cube = hardware.cube
+    return 2 * cube.count * cube.m * cube.n * cube.k_bytes / min(widths) if cube and widths else 0
+
+
+def _layout(solution: Solution) -> list[Placement]:
+    lines = {
+        buffer: generic.line
+        for generic in reversed(find(solution.kernel.body, Generic))
+        for buffer in written([generic])
+    }
+    layout = []
+    for level, spots in solution.spots():
+        names: list[str] = []
+        for life, offset, size in spots:
+            buffer, place = life.buffer, solution.places.get(life.buffer.name)
+            names.append(unique(buffer.label, names))
+            shape = [max(1, most(extent, solution.sizes)) for extent in buffer.shape]
+            line = place.line if place else lines.get(buffer, 0)
+            facts = buffer.copies, shape, str(buffer.type), line, life.first, life.last
+            layout.append(Placement(level.name, names[-1], offset, size, *facts))
+    return layout
+
+
+def _levels(layout: Sequence[Placement], hardware: Hardware) -> dict[str, LevelUse]:
+    levels = {}
+    for level in hardware.scratchpads.values():
+        own = [place for place in layout if place.level == level.name]
+        used = max((place.offset + place.bytes for place in own), default=0)
+        buffers = {place.buffer: BufferUse(place.bytes, place.copies) for place in own}
+        levels[level.name] = LevelUse(level.capacity, level.reserved, used, buffers)
+    return levels
+
+
+def _workspace(body: Body, hardware: Hardware, sizes: Sizes) -> int:
+    """The buffers in memory. Each core has its own of those in a shared loop."""
+    taken = peak = 0
+    for statement in body:
+        if isinstance(statement, Alloc):
+            buffer = statement.buffer
+            if buffer.shape and not holds(buffer, hardware):
+                taken += round_up(_bytes(buffer, sizes), ALIGNMENT)
+        cores = 1
+        if isinstance(statement, Parallel):
+            cores = _loop(statement, hardware, sizes, on_cube=False).cores.used
+        inner = max((_workspace(each, hardware, sizes) for each in bodies(statement)), default=0)
+        peak = max(peak, taken + cores * inner)
+    return peak
+
+
+def _bytes(buffer: Buffer, sizes: Sizes) -> int:
+    """An extent that is data has no useful bound, and counts as a typical one."""
+    bound = bytes_at(buffer, sizes)
+    return size_of(buffer, sizes) if find(buffer.shape, Load) and bound > 2**31 else bound
+
+
+def _uses(kernel: Kernel, sizes: Sizes) -> Iterator[tuple[Load, Extents]]:
+    weighed = [
+        (whole_trips(loop_indices((*around, statement)), sizes), statement)
+        for statement, around in walk(kernel.body)
+        if isinstance(statement, Generic)
+    ]
+    for _, generic in sorted(weighed, key=lambda item: -item[0]):
+        extents = {axis: min(most(axis.stop, sizes), 2**40) or 1 for axis in generic.axes}
+        yield from ((element, extents) for element in accesses(generic.body))

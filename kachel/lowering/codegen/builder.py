@@ -1,0 +1,212 @@
+"""Writes one function, computing each value once and in the outermost loop that can have it."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+
+from kachel.dialect.operations import literal, type_name
+from kachel.dialect.text import Names, commas, operation, region
+from kachel.ir.expr import const
+from kachel.ir.scalars import Number
+from kachel.ir.types import Type
+
+
+def element_name(type: Type) -> str:
+    """Half floats are carried as their bits: LLVM would widen and round them to move them."""
+    return "i16" if type in (Type.F16, Type.BF16) else type_name(type)
+
+
+def shaped(element: str, lanes: int) -> str:
+    return f"vector<{lanes}x{element}>" if lanes else element
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    type: Type
+    lanes: int = 0
+    """0 for a scalar, which all lanes share."""
+    depth: int = 0
+    """That of the scope that defines it."""
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def mlir(self) -> str:
+        return shaped(element_name(self.type), self.lanes)
+
+
+@dataclass
+class Scope:
+    depth: int
+    floor: int
+    """The depth of the innermost scope that may not run, and that nothing may leave."""
+    known: ChainMap[str, Value]
+    lines: list[str] = field(default_factory=list)
+
+
+class Builder:
+    def __init__(self) -> None:
+        self.names = Names()
+        self.scopes = [Scope(0, 0, ChainMap())]
+        self.numbers = count()
+
+    @property
+    def depth(self) -> int:
+        return len(self.scopes) - 1
+
+    @contextmanager
+    def scope(self, always_runs: bool = False) -> Iterator[list[str]]:
+        outer, depth = self.scopes[-1], len(self.scopes)
+        self.scopes.append(
+            Scope(depth, outer.floor if always_runs else depth, outer.known.new_child())
+        )
+        yield self.scopes[-1].lines
+        self.scopes.pop()
+
+    def fresh(self, type: Type, lanes: int = 0, label: str = "") -> Value:
+        """A name for something that is defined here."""
+        return Value(self.names.new(label), type, lanes, self.depth)
+
+    def token(self) -> Value:
+        """Something with no value, that whatever uses it must come after."""
+        return Value(f"token{next(self.numbers)}", Type.BOOL, 0, self.depth)
+
+    def line(self, text: str) -> None:
+        self.scopes[-1].lines.append(text)
+
+    def let(self, text: str, label: str = "") -> str:
+        name = self.names.new(label)
+        self.line(f"{name} = {text}")
+        return name
+
+    def emit(
+        self,
+        text: str,
+        type: Type,
+        lanes: int,
+        uses: Sequence[Value],
+        *,
+        label: str = "",
+        results: bool = True,
+    ) -> Value:
+        """An op that depends on `uses` alone. With none, it goes to the top of the function."""
+        key = f"{text} {type} {commas(uses)}"
+        if (value := self.scopes[-1].known.get(key)) is None:
+            depth = max([self.scopes[-1].floor, *[use.depth for use in uses]]) if uses else 0
+            value = Value(self.names.new(label) if results else "", type, lanes, depth)
+            self.scopes[depth].lines.append(f"{value} = {text}" if results else text)
+            self.scopes[depth].known[key] = value
+        return value
+
+    # Pure operations
+
+    def constant(self, number: Number, type: Type, lanes: int = 0) -> Value:
+        value = const(number, type)
+        text = literal(value)
+        if element_name(type) != type_name(type):
+            text = str(type.dtype.type(value.value).view("i2"))
+        text = f"dense<{text}>" if lanes else text
+        suffix = f" : {shaped(element_name(type), lanes)}" if lanes or type is not Type.BOOL else ""
+        label = f"c{number}" if type is Type.INDEX and not lanes else "cst"
+        return self.emit(f"arith.constant {text}{suffix}", type, lanes, (), label=label)
+
+    def index(self, number: int) -> Value:
+        return self.constant(number, Type.INDEX)
+
+    def vector(self, numbers: Sequence[Number], type: Type) -> Value:
+        items = commas(literal(const(number, type)) for number in numbers)
+        text = f"arith.constant dense<[{items}]> : {shaped(element_name(type), len(numbers))}"
+        return self.emit(text, type, len(numbers), (), label="cst")
+
+    def prefix(self, count: int, lanes: int) -> Value:
+        """The mask of the first lanes."""
+        return self.vector([lane < count for lane in range(lanes)], Type.BOOL)
+
+    def spread(self, value: Value, lanes: int) -> Value:
+        if value.lanes or not lanes:
+            return value
+        to = shaped(value.mlir, lanes)
+        return self.emit(
+            f"vector.broadcast {value} : {value.mlir} to {to}", value.type, lanes, [value]
+        )
+
+    def op(self, name: str, *operands: Value, type: Type | None = None) -> Value:
+        """An `arith` or `math` op, on vectors if any operand is one."""
+        lanes = max([operand.lanes for operand in operands])
+        spread = [self.spread(operand, lanes) for operand in operands]
+        type = type or (Type.BOOL if ".cmp" in name else operands[0].type)
+        name = "vector.fma" if name == "math.fma" and lanes else name
+        text = operation(
+            name, list(map(str, spread)), spread[0].mlir, shaped(element_name(type), lanes)
+        )
+        return self.emit(text, type, lanes, spread)
+
+    def convert(self, value: Value, type: Type) -> Value:
+        """Between `index` and an integer, if the types differ."""
+        return value if value.type is type else self.op("arith.index_cast", value, type=type)
+
+    def select(self, test: Value, then: Value, otherwise: Value) -> Value:
+        lanes = max(test.lanes, then.lanes, otherwise.lanes)
+        then, otherwise = self.spread(then, lanes), self.spread(otherwise, lanes)
+        types = f"{test.mlir}, {then.mlir}" if test.lanes else then.mlir
+        text = f"arith.select {test}, {then}, {otherwise} : {types}"
+        return self.emit(text, then.type, lanes, (test, then, otherwise))
+
+    def both(self, left: Value | None, right: Value) -> Value:
+        return self.op("arith.andi", left, right) if left else right
+
+    def negate(self, test: Value) -> Value:
+        return self.op("arith.xori", test, self.constant(True, Type.BOOL, test.lanes))
+
+    def any(self, test: Value) -> Value:
+        if not test.lanes:
+            return test
+        return self.emit(
+            f"vector.reduction <or>, {test} : {test.mlir} into i1", Type.BOOL, 0, [test]
+        )
+
+    def extract(self, value: Value, lane: Value) -> Value:
+        if not value.lanes:
+            return value
+        text = f"vector.extract {value}[{lane}] : {element_name(value.type)} from {value.mlir}"
+        return self.emit(text, value.type, 0, (value, lane))
+
+    def shuffle(self, left: Value, right: Value, picks: Sequence[int]) -> Value:
+        text = f"vector.shuffle {left}, {right} [{commas(picks)}] : {left.mlir}, {right.mlir}"
+        return self.emit(text, left.type, len(picks), (left, right))
+
+    def fenced(self, value: Value) -> Value:
+        """The same float, of which LLVM then knows nothing."""
+        signature = f"({value.mlir}) -> {value.mlir}"
+        text = f'llvm.call_intrinsic "llvm.arithmetic.fence"({value}) : {signature}'
+        return self.emit(text, value.type, value.lanes, [value])
+
+    def guarded(
+        self,
+        test: Value | None,
+        text: str,
+        type: Type,
+        lanes: int,
+        uses: Sequence[Value],
+        *,
+        is_slow: bool = False,
+    ) -> Value:
+        """Like `emit`, but zero unless `test` holds in some lane.
+
+        LLVM takes a maths function for cheap and would run it regardless, unless it `is_slow`.
+        """
+        if test is None:
+            return self.emit(text, type, lanes, uses)
+        test, zero = self.any(test), self.constant(0, type, lanes)
+        then = [f"%.guarded = {text}", f"scf.yield %.guarded : {zero.mlir}"]
+        then[:0] = ['llvm.call_intrinsic "llvm.sideeffect"() : () -> ()'] * is_slow
+        otherwise = region(" else", [f"scf.yield {zero} : {zero.mlir}"])
+        return self.emit(
+            region(f"scf.if {test} -> ({zero.mlir})", then, otherwise), type, lanes, (*uses, test)
+        )

@@ -1,0 +1,79 @@
+"""Give the inside of an axis a body of its own, with no test, clamp or wrap for the edges."""
+
+from __future__ import annotations
+
+from kachel.ir import bounds
+from kachel.ir.expr import FALSE, TRUE, ZERO, Apply, Expr, Index, all_of, apply, linear, terms_of
+from kachel.ir.nodes import Node, find, substitute, transform
+from kachel.ir.program import Buffer, For, If
+from kachel.ir.types import Type
+from kachel.lowering.analysis.iteration_counts import typical
+
+_MIN_TRIPS = 4
+_MAX_TESTS = 6
+
+
+def with_interior(loop: For, lane: Index) -> For:
+    """Of a loop over vectors. What holds in its middle third is tested once for all lanes.
+
+    Before:  for j: y[j + lane] = x[max(j + lane - 1, 0)]
+    After:   for j: (y[j + lane] = x[j + lane - 1]) if j >= 1 else (as before)
+    """
+    if typical(loop.index.stop) < _MIN_TRIPS:
+        return loop
+    facts = _Facts(loop, lane)
+    inside = transform(loop.body, facts.simplified)
+    if not 0 < len(facts.offsets) <= _MAX_TESTS:
+        return loop
+    tests = (apply("le", ZERO, base + offset) for base, offset in facts.offsets.items())
+    return loop.but(body=(If(all_of(tests), inside, loop.body),))
+
+
+class _Facts:
+    def __init__(self, loop: For, lane: Index) -> None:
+        self.index, self.lane = loop.index, lane
+        # By name, since a variable whose range is simplified becomes another node.
+        self.inner = {lane.name, *(inner.index.name for inner in find(loop.body, For))}
+        stop = loop.index.stop
+        self.middle = [{loop.index: stop // 3}, {loop.index: (stop * 2 - 1) // 3}]
+        self.offsets: dict[Expr, int] = {}
+        """Each key plus its value is taken not to be negative."""
+
+    def simplified(self, node: Node) -> Node | None:
+        if not isinstance(node, Apply) or not {self.index, self.lane} <= node.names:
+            return None
+        if node.args[0].type is not Type.INDEX or len(node.args) != 2:
+            return None
+        (left, right), op = node.args, node.op
+        if any(isinstance(name, Buffer) for name in node.names):
+            return None
+        if op in ("lt", "le"):
+            holds = self.assume((left, right, op == "lt"))
+            return TRUE if holds else FALSE if self.assume((right, left, op == "le")) else None
+        if op in ("min", "max"):
+            for low, high in (left, right), (right, left):
+                if self.assume((low, high, False)):
+                    return low if op == "min" else high
+        if op == "mod":
+            periods = typical(substitute(left, self.middle[0])) // max(1, typical(right))
+            start = right * periods
+            if self.assume((start, left, False), (left, start + right, True)):
+                return left - start
+        return None
+
+    def assume(self, *claims: tuple[Expr, Expr, bool]) -> bool:
+        """That `low <= high` in each, or `<` if it is strict, provided it is so in the middle."""
+        slacks = []
+        for low, high, is_strict in claims:
+            gap = high - low - is_strict
+            moving = [n for n in gap.names if isinstance(n, Index) and n.name in self.inner]
+            ends = bounds.extremes(gap, moving)
+            if not ends or not all(map(bounds.is_exact, (low, high, gap, *ends))):
+                return False
+            slacks.append(ends[0])
+        if any(typical(substitute(slack, at)) < 0 for slack in slacks for at in self.middle):
+            return False
+        for terms, offset in map(terms_of, slacks):
+            base = linear(terms)
+            self.offsets[base] = min(offset, self.offsets.get(base, offset))
+        return True

@@ -1,0 +1,150 @@
+"""Operations that LLVM would do slowly, wrongly or by a call, in terms of those it does well."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+from pathlib import Path
+
+from kachel.dialect.operations import native
+from kachel.dsl.module import Module, load_module
+from kachel.hardware import Isa
+from kachel.ir import intervals
+from kachel.ir.expr import Apply, Const, Expr, Param, apply, cast, cond, const, span_of
+from kachel.ir.nodes import Node, substitute, transform
+from kachel.ir.scalars import APPROXIMATE
+from kachel.ir.types import Type
+from kachel.lowering.emit.narrowing import narrow_integers
+
+IN_PRELUDE = APPROXIMATE - {"pow"}
+_IN_F64_ON_GPUS = frozenset({"exp", "log", "tanh"})
+"""For the others a GPU has NVIDIA's library, which needs no vectors."""
+_BIAS = const(1.5 * 2**52, Type.F64)
+"""Its last bit is worth 1, so adding a small integer to it or to its bits gives the same bits."""
+
+
+def refined(node: Apply, isa: Isa) -> Expr | None:
+    op, value = node.op, node.args[0]
+    if op == "cast" and isa.arch == "x86_64" and "f16c" not in isa.features:
+        if (value.type, node.type) == (Type.F16, Type.F32):
+            return _call("widen_f16", cast(_bits(value, Type.I16), Type.I32))
+        if (value.type, node.type) == (Type.F32, Type.F16):
+            return _bits(cast(_call("round_to_f16", value), Type.I16), Type.F16)
+    if op == "cast" and _lacks_conversion(value, node.type, isa):
+        return cast(_as_f64(value), node.type)
+    if op == "cast":
+        return _converted(value, node.type)
+    if not node.type.is_float:
+        return None
+    if _is_inlined(op, node.type, isa):
+        return _call(f"{op}_{node.type}", *node.args)
+    if op in ("min", "max"):
+        return _extreme(op, *node.args)
+    return None
+
+
+def _is_inlined(op: str, type: Type, isa: Isa) -> bool:
+    if type is Type.F64 and isa.arch == "nvptx64":
+        return op in _IN_F64_ON_GPUS
+    return type in (Type.F32, Type.F64) and op in APPROXIMATE
+
+
+@cache
+def _prelude() -> Module:
+    return load_module(Path(__file__).with_name("prelude.tile"))
+
+
+@cache
+def _function(name: str, *arguments: Param) -> Expr:
+    def from_library(node: Node) -> Node | None:
+        if isinstance(node, Apply) and node.op in ("sin", "cos"):
+            return native(f"math.{node.op}", *node.args)
+        return None
+
+    return transform(narrow_integers(_prelude().function(name, *arguments)), from_library)
+
+
+def _call(name: str, *values: Expr) -> Expr:
+    arguments = {Param(f"argument{n}", value.type): value for n, value in enumerate(values)}
+    return substitute(_function(name, *arguments), arguments)
+
+
+def _extreme(op: str, left: Expr, right: Expr) -> Expr:
+    """A tie or a NaN makes a comparison false and picks `right`, so only `left` needs a test."""
+    if isinstance(right, Const) and right.value == 0:  # The sign of a zero shows who won a tie.
+        return cond(apply("le", *((right, left) if op == "min" else (left, right))), right, left)
+    if isinstance(right, Const):
+        left, right = right, left
+    best = cond(apply("lt", *((left, right) if op == "min" else (right, left))), left, right)
+    if isinstance(left, Const) and not math.isnan(left.value):
+        return best
+    # LLVM would merge a second choice with the first, and then not use the CPU's own max or min.
+    word = Type.I32 if left.type is Type.F32 else Type.I64
+    mask = native("arith.extsi", apply("ne", left, left), type=word)
+    return apply("sub", best, _bits(apply("and", _bits(left, word), mask), left.type))
+
+
+def _converted(value: Expr, to: Type) -> Expr | None:
+    source = value.type
+    if source.is_float and to.is_float and Type.F32 not in (source, to):
+        single = _rounded_to_odd(value) if source is Type.F64 else Apply("cast", (value,), Type.F32)
+        return Apply("cast", (single,), to)
+    if (source, to) == (Type.BF16, Type.F32):
+        bits = native("arith.extui", _bits(value, Type.I16), type=Type.I32)
+        return _bits(native("arith.shli", bits, _word(16)), Type.F32)
+    if (source, to) == (Type.F32, Type.BF16):  # The instruction for this flushes denormals.
+        bits = _bits(value, Type.I32)
+        odd = apply("and", native("arith.shrui", bits, _word(16)), _word(1))
+        nearest = apply("add", apply("add", bits, _word(0x7FFF)), odd)
+        rounded = cond(apply("ne", value, value), apply("or", bits, _word(1 << 22)), nearest)
+        return _bits(cast(native("arith.shrui", rounded, _word(16)), Type.I16), Type.BF16)
+    return None
+
+
+def _lacks_conversion(value: Expr, to: Type, isa: Isa) -> bool:
+    """x86 before AVX-512 converts 64-bit integers to floats one lane at a time."""
+    if not (value.type is Type.I64 and to.is_float and isa.arch == "x86_64"):
+        return False
+    return _fits_mantissa(value) and "avx512dq" not in isa.features
+
+
+def _fits_mantissa(value: Expr) -> bool:
+    return intervals.contains((1 - 2**51, 2**51 - 1), span_of(value))
+
+
+def _as_f64(value: Expr) -> Expr:
+    return apply("sub", _bits(apply("add", value, _bits(_BIAS, Type.I64)), Type.F64), _BIAS)
+
+
+def divided_as_floats(name: str, top: Expr, bottom: Expr) -> Expr | None:
+    """A truncating integer division or remainder, for vectors, which have no such instruction.
+
+    The `f64` quotient of integers under 2**51 never rounds to or past the next whole number.
+    LLVM itself turns a 32-bit division by a constant into a multiplication.
+    """
+    is_cheap = isinstance(bottom, Const) and (
+        top.type is Type.I32 or int(bottom.value).bit_count() == 1
+    )
+    if top.type is Type.INDEX or is_cheap or not (_fits_mantissa(top) and _fits_mantissa(bottom)):
+        return None
+    ratio = native("math.trunc", apply("div", cast(top, Type.F64), cast(bottom, Type.F64)))
+    whole = apply("sub", _bits(apply("add", ratio, _BIAS), Type.I64), _bits(_BIAS, Type.I64))
+    quotient = cast(whole, top.type)
+    return quotient if "div" in name else apply("sub", top, apply("mul", quotient, bottom))
+
+
+def _rounded_to_odd(value: Expr) -> Expr:
+    """An `f32` that rounds to a half type as the `f64` itself would."""
+    nearest = Apply("cast", (value,), Type.F32)
+    back = Apply("cast", (nearest,), Type.F64)
+    too_large = apply("lt", apply("abs", value), apply("abs", back))
+    truncated = apply("sub", _bits(nearest, Type.I32), cast(too_large, Type.I32))
+    return _bits(apply("or", truncated, cast(apply("ne", back, value), Type.I32)), Type.F32)
+
+
+def _word(value: int) -> Expr:
+    return const(value, Type.I32)
+
+
+def _bits(value: Expr, type: Type) -> Expr:
+    return Apply("bitcast", (value,), type)

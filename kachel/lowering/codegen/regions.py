@@ -1,0 +1,174 @@
+"""Branches and loops, with the scalars that flow through them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from kachel.dialect.text import commas, region
+from kachel.ir import bounds
+from kachel.ir.expr import ONE, known
+from kachel.ir.kernel import Alloc, Load, Prefetch, Store
+from kachel.ir.nodes import find
+from kachel.ir.program import Body, Buffer, For, If
+from kachel.ir.types import Type
+from kachel.lowering.codegen.builder import Value
+from kachel.lowering.codegen.lanes import is_register, stored_in
+from kachel.lowering.codegen.stores import Stores
+from kachel.lowering.codegen.values import Active
+
+
+class Regions:
+    """`block` emits the statements inside."""
+
+    def __init__(self, stores: Stores, block: Callable[[Body, Active], None]) -> None:
+        self.stores, self.memory, self.block = stores, stores.memory, block
+        self.builder, self.values = stores.builder, stores.values
+        self.reached: Value
+        """Where the variable of the last loop stopped."""
+
+    def carried(self, *bodies: Body) -> list[Buffer]:
+        """Get ready for a region: the scalars that it changes, which must flow through it."""
+        self.stores.flush()
+        declared = {alloc.buffer for alloc in find(bodies, Alloc)}
+        return [
+            b for body in bodies for b in stored_in(body) if is_register(b) and b not in declared
+        ]
+
+    def current(self, scalars: Sequence[Buffer]) -> list[Value]:
+        return [self.values.given[scalar] for scalar in scalars]
+
+    def renew(self, scalars: Sequence[Buffer], body: Body = ()) -> list[Value]:
+        """New names for scalars, and new versions of the arrays that `body` writes."""
+        for scalar in scalars:
+            lanes = self.memory.widths.get(scalar, 0)
+            self.values.given[scalar] = self.builder.fresh(scalar.type, lanes, scalar.label)
+        for buffer in stored_in(body):
+            self.memory.touch(buffer)
+        self.values.forget()
+        return self.current(scalars)
+
+    def pass_on(self, scalars: Sequence[Buffer]) -> None:
+        if scalars:
+            self.builder.line(_yield(self.current(scalars)))
+
+    def close(
+        self, text: str, scalars: Sequence[Buffer], body: Body, extra: Sequence[Value] = ()
+    ) -> None:
+        results = [*extra, *self.renew(scalars, body)]
+        self.builder.line(f"{commas(results)} = {text}" if results else text)
+
+    def choose(self, test: Value, arms: Sequence[tuple[Body, Active]]) -> None:
+        scalars = list(dict.fromkeys(self.carried(*(body for body, _ in arms))))
+        before, versions, regions = self.current(scalars), dict(self.memory.versions), []
+        for body, where in [*arms, ((), Active())][:2]:
+            with self.builder.scope() as lines:
+                self.block(body, where)
+                self.pass_on(scalars)
+            self.values.given.update(zip(scalars, before, strict=True))
+            self.memory.versions = dict(versions)
+            regions.append(lines)
+        otherwise = region(" else", regions[1]) if regions[1] else ""
+        text = region(f"scf.if {test}{_returning(before)}", regions[0], otherwise)
+        self.close(text, scalars, tuple(statement for body, _ in arms for statement in body))
+
+    def branch(self, statement: If, where: Active) -> None:
+        test = self.values(statement.test, where)
+        if not test.lanes:
+            self.choose(test, [(statement.then, where), (statement.otherwise, where)])
+            return
+        for body, holds in (
+            (statement.then, test),
+            (statement.otherwise, self.builder.negate(test)),
+        ):
+            inside = self.values.under(where, holds)
+            if all(isinstance(inner, Store | Alloc | Prefetch) for inner in body):
+                self.block(body, inside)
+            else:
+                self.choose(self.any_active(inside), [(body, inside)])
+
+    def any_active(self, where: Active) -> Value:
+        mask = self.values.mask(where)
+        assert mask
+        return self.builder.any(mask)
+
+    def loop(self, loop: For, where: Active) -> None:
+        builder, index = self.builder, loop.index
+        stop, step = self.values(index.stop, where), self.values(index.step, where)
+        if loop.running or stop.lanes:
+            self.while_loop(loop, stop, step, where)
+            return
+        if not bounds.at_most(ONE, index.stop) and not isinstance(loop, _Entered):
+            entered = _Entered(*loop.fields())
+            self.choose(
+                builder.op("arith.cmpi slt,", builder.index(0), stop), [((entered,), where)]
+            )
+            self.reached = stop
+            return
+        if known(index.count) == 2:
+            # LLVM makes a flag of such a counter, and then spills to compute addresses from it.
+            stop = builder.select(self.memory.frame.surely_true(), stop, step)
+        scalars = self.carried(loop.body)
+        before = self.current(scalars)
+        with builder.scope(always_runs=True) as lines:
+            variable = self.values.given[index] = builder.fresh(Type.INDEX, label=index.label)
+            arguments = self.renew(scalars, loop.body)
+            self.block(loop.body, where)
+            self.pass_on(scalars)
+        head = f"scf.for {variable} = {builder.index(0)} to {stop} step {step}"
+        if scalars:
+            head += f" iter_args({_pairs(arguments, before)}){_returning(before)}"
+        self.close(region(head, lines, self.memory.frame.loop_hint), scalars, loop.body)
+        self.reached = stop
+
+    def while_loop(self, loop: For, stop: Value, step: Value, where: Active) -> None:
+        """It runs while any lane does. After a fault it must stop, as it may read nonsense."""
+        builder, scalars = self.builder, self.carried(loop.body)
+        before = [builder.index(0), *self.current(scalars)]
+
+        def enter() -> tuple[list[Value], Active]:
+            variable = self.values.given[loop.index] = builder.fresh(
+                Type.INDEX, label=loop.index.label
+            )
+            arguments = [variable, *self.renew(scalars, loop.body)]
+            going = builder.op("arith.cmpi slt,", variable, stop)
+            if loop.running:
+                going = builder.both(going, self.values(Load(loop.running), where))
+            return arguments, self.values.under(where, going)
+
+        with builder.scope() as test:
+            arguments, inside = enter()
+            going = self.any_active(inside)
+            if is_sound := self.memory.frame.is_sound():
+                going = builder.both(going, is_sound)
+            builder.line(f"scf.condition({going}) {commas(arguments)} : {_types(arguments)}")
+        head = f"scf.while ({_pairs(arguments, before)}) : ({_types(before)}){_returning(before)}"
+        with builder.scope() as lines:
+            arguments, inside = enter()
+            self.block(loop.body, inside if inside.mask and inside.mask.lanes else where)
+            builder.line(
+                _yield([builder.op("arith.addi", arguments[0], step), *self.current(scalars)])
+            )
+        entry = f"^bb0({commas(f'{argument}: {argument.mlir}' for argument in arguments)}):"
+        text = region(head, test, region(" do", [entry, *lines]))
+        self.reached = builder.fresh(Type.INDEX)
+        self.close(text, scalars, loop.body, [self.reached])
+
+
+class _Entered(For):
+    """A loop that is known to run at least once, so that work may be hoisted out of it."""
+
+
+def _types(values: Sequence[Value]) -> str:
+    return commas(value.mlir for value in values)
+
+
+def _returning(values: Sequence[Value]) -> str:
+    return f" -> ({_types(values)})" if values else ""
+
+
+def _yield(values: Sequence[Value]) -> str:
+    return f"scf.yield {commas(values)} : {_types(values)}"
+
+
+def _pairs(names: Sequence[Value], values: Sequence[Value]) -> str:
+    return commas(f"{name} = {value}" for name, value in zip(names, values, strict=True))

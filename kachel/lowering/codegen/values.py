@@ -1,0 +1,302 @@
+"""Expressions as scalar and vector ops. A value is a vector only if its lanes can differ.
+
+There are no branches here: a conditional computes both arms, and a mask keeps the arm that is not
+taken from touching memory or raising.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+
+from kachel.dialect.operations import DOTS, spelling
+from kachel.dialect.text import commas, operation, region
+from kachel.hardware import Isa
+from kachel.ir.expr import (
+    ZERO,
+    Apply,
+    Cond,
+    Const,
+    Expr,
+    Index,
+    Param,
+    Sum,
+    known,
+    span_of,
+    terms_of,
+)
+from kachel.ir.kernel import Check, Load
+from kachel.ir.nodes import Node
+from kachel.ir.scalars import APPROXIMATE
+from kachel.ir.types import Type
+from kachel.lowering.codegen.builder import Builder, Value, shaped
+from kachel.lowering.codegen.dots import dot_instruction, without_dot
+from kachel.lowering.codegen.lanes import Across
+from kachel.lowering.codegen.maths import IN_PRELUDE, divided_as_floats, refined
+
+FAIL = "kachel.fail"
+
+_LIBRARY_CALLS = frozenset({"math.powf", "arith.remf", *(f"math.{name}" for name in IN_PRELUDE)})
+_SLOW = APPROXIMATE | _LIBRARY_CALLS
+_DIVISIONS = frozenset({"arith.divui", "arith.remui", "arith.divsi", "arith.remsi"})
+
+
+@dataclass(frozen=True)
+class Active:
+    """The lanes that evaluate something: the first `count` of `lane`, and of those, `mask`."""
+
+    lane: Index | None = None
+    count: Expr | None = None
+    mask: Value | None = None
+    outer: Active | None = field(default=None, compare=False)
+    """The lanes before the last test narrowed them. What was computed there holds here."""
+
+    @property
+    def lanes(self) -> int:
+        return known(self.lane.stop) or 0 if self.lane else 0
+
+
+class Values:
+    def __init__(
+        self,
+        builder: Builder,
+        isa: Isa,
+        param: Callable[[Param], Value],
+        load: Callable[[Load, Active], Value],
+    ) -> None:
+        self.builder, self.isa, self.param, self.load = builder, isa, param, load
+        self.given: dict[Node, Value] = {}
+        """The loop variables and the scalars."""
+        self.done: dict[tuple[Expr, Active], Value] = {}
+
+    def forget(self) -> None:
+        """Called for each statement, as the last one may have changed what expressions read."""
+        self.done = {}
+
+    def under(self, where: Active, test: Value) -> Active:
+        return replace(where, mask=self.builder.both(where.mask, test), outer=where)
+
+    def mask(self, where: Active) -> Value | None:
+        """The mask of a vector access."""
+        if where.lane is None or where.count is None or where.count is where.lane.stop:
+            return where.mask
+        if (count := known(where.count)) is not None:
+            first = self.builder.prefix(count, where.lanes)
+        else:
+            ends = [self.narrow(end, Active(where.lane)) for end in (where.lane, where.count)]
+            first = self.builder.op("arith.cmpi slt,", *ends)
+        return self.builder.both(where.mask, first)
+
+    def named(self, value: Value) -> Param:
+        """An expression that stands for a value."""
+        name = Param(f"value{value}", value.type)
+        self.given[name] = value
+        return name
+
+    def __call__(self, node: Expr, where: Active) -> Value:
+        if (value := self.earlier(node, where)) is None:
+            value = self.done[node, where] = self.compute(node, where)
+        return value
+
+    def earlier(self, node: Expr, where: Active | None) -> Value | None:
+        while where and (node, where) not in self.done:
+            where = where.outer
+        return self.done[node, where] if where else None
+
+    def compute(self, node: Expr, where: Active) -> Value:
+        builder = self.builder
+        match node:
+            case Const():
+                return builder.constant(node.value, node.type)
+            case Index() if node is where.lane:
+                return builder.vector(range(where.lanes), Type.INDEX)
+            case Index():
+                return self.given[node]
+            case Param():
+                return self.given.get(node) or self.param(node)
+            case Sum(terms, offset):
+                return self.total(((self(term, where), f) for term, f in terms), offset, Type.INDEX)
+            case Apply():
+                return self.apply(node, where)
+            case Cond(test, then, otherwise):
+                holds = self(test, where)
+                taken = self.arm(then, where, holds, negated=False)
+                return builder.select(holds, taken, self.arm(otherwise, where, holds, negated=True))
+            case Load():
+                return self.load(node, where)
+            case Check():
+                return self.check(node, where)
+            case Across(op, value, lanes):
+                return self.across(op, builder.spread(self(value, where), lanes))
+        raise AssertionError(node)
+
+    def arm(self, node: Expr, where: Active, test: Value, negated: bool) -> Value:
+        if self.is_harmless(node, where):
+            return self(node, where)
+        return self(node, self.under(where, self.builder.negate(test) if negated else test))
+
+    def is_harmless(self, node: Expr, where: Active) -> bool:
+        """Whether an arm needs no mask: all that could fault or take long is computed already."""
+        seen, stack = set(), [node]
+        while stack:
+            part = stack.pop()
+            if part in seen or part.is_name or self.earlier(part, where):
+                continue
+            if isinstance(part, Check) or (isinstance(part, Load) and part.indices):
+                return False
+            if isinstance(part, Apply) and part.op in _SLOW:
+                return False
+            seen.add(part)
+            stack += [child for child in part.children if isinstance(child, Expr)]
+        return True
+
+    def total(self, terms: Iterable[tuple[Value, int]], offset: int, type: Type) -> Value:
+        """Outer terms first, so that their sum leaves the inner loops, and the constant last."""
+        builder, result = self.builder, None
+        for value, factor in sorted(terms, key=lambda term: (term[0].lanes, term[0].depth)):
+            scaled = (
+                value
+                if factor == 1
+                else builder.op("arith.muli", value, builder.constant(factor, type))
+            )
+            result = builder.op("arith.addi", result, scaled) if result else scaled
+        if result and not offset:
+            return result
+        last = builder.constant(offset, type)
+        return builder.op("arith.addi", result, last) if result else last
+
+    def narrow(self, node: Expr, where: Active) -> Value:
+        """The low 32 bits of an index, which take half the registers."""
+
+        def term(part: Expr) -> Value:
+            if part is where.lane:
+                return self.builder.vector(range(where.lanes), Type.I32)
+            return self.builder.convert(self(part, where), Type.I32)
+
+        terms, offset = terms_of(node)
+        return self.total(((term(part), factor) for part, factor in terms), offset, Type.I32)
+
+    def apply(self, node: Apply, where: Active) -> Value:
+        builder, source = self.builder, node.args[0].type
+        name = refined(node, self.isa) or spelling(node)
+        if isinstance(name, Expr):
+            return self(name, where)
+        if (
+            source is Type.INDEX
+            and where.lane in node.names
+            and all(map(is_small, (node, *node.args)))
+        ):
+            if node.type is Type.BOOL:
+                return builder.op(name, *(self.narrow(arg, where) for arg in node.args))
+            if name in _DIVISIONS and known(node.args[1]):
+                result = builder.op(name, *(self.narrow(arg, where) for arg in node.args))
+                return builder.convert(result, Type.INDEX)
+        if where.lane not in node.names and (ends := _as_unsigned(node)):
+            return builder.op("arith.cmpi ult,", *(self(end, where) for end in ends))
+        operands = [self(arg, where) for arg in node.args]
+        if (
+            name in _DIVISIONS
+            and operands[0].lanes
+            and (same := divided_as_floats(name, *node.args))
+        ):
+            return self(same, where)
+        if name == "arith.bitcast" and source.bytes < 4:
+            return replace(operands[0], type=node.type)
+        if name in DOTS.values():
+            lanes = max(operand.lanes for operand in operands)
+            intrinsic = dot_instruction(node.type, lanes, self.isa)
+            return self.dot(intrinsic, operands) if intrinsic else self(without_dot(node), where)
+        if Type.F16 in (source, node.type):
+            return self.half(operands[0], node.type)
+        if (name, self.isa.arch) == ("arith.truncf", "x86_64"):
+            # LLVM could round an `f64` straight on to `f16`, by a function that is not linked.
+            return builder.fenced(builder.op(name, *operands, type=node.type))
+        if name in _DIVISIONS and not known(node.args[1]):  # A lane out of use must not trap.
+            zero, one = builder.constant(0, source), builder.constant(1, source)
+            operands[1] = builder.select(
+                builder.op("arith.cmpi eq,", operands[1], zero), one, operands[1]
+            )
+        if name in _LIBRARY_CALLS and where.mask:
+            lanes = max(operand.lanes for operand in operands)
+            operands = [builder.spread(operand, lanes) for operand in operands]
+            text = operation(name, list(map(str, operands)), operands[0].mlir, "")
+            return builder.guarded(where.mask, text, node.type, lanes, operands, is_slow=True)
+        return builder.op(name, *operands, type=node.type)
+
+    def dot(self, intrinsic: str, operands: list[Value]) -> Value:
+        """The instruction for floats adds to the total itself."""
+        builder, lanes = self.builder, max(operand.lanes for operand in operands)
+        *words, total = (builder.spread(operand, lanes) for operand in operands)
+        halves = shaped("bf16" if total.type.is_float else "i16", 2 * lanes)
+        pairs = [
+            builder.emit(f"vector.bitcast {word} : {word.mlir} to {halves}", word.type, 0, [word])
+            for word in words
+        ]
+        first = [total] * total.type.is_float
+        signature = f"({commas([*(v.mlir for v in first), halves, halves])}) -> {total.mlir}"
+        text = f'llvm.call_intrinsic "{intrinsic}"({commas(first + pairs)}) : {signature}'
+        result = builder.emit(text, total.type, lanes, first + pairs)
+        return result if first else builder.op("arith.addi", total, result)
+
+    def half(self, value: Value, to: Type) -> Value:
+        """Convert between `f32` and the bits of an `f16`."""
+        half, bits, single = (shaped(name, value.lanes) for name in ("f16", "i16", "f32"))
+        steps = [("arith.truncf", single, half), ("arith.bitcast", half, bits)]
+        if to is Type.F32:
+            steps = [("arith.bitcast", bits, half), ("arith.extf", half, single)]
+        for name, before, after in steps:
+            value = self.builder.emit(
+                operation(name, [value.name], before, after), to, value.lanes, [value]
+            )
+        return value
+
+    def across(self, op: str, value: Value) -> Value:
+        while value.lanes > 1:
+            half = value.lanes // 2
+            parts = [self.builder.shuffle(value, value, range(at, at + half)) for at in (0, half)]
+            value = self(Apply(op, tuple(map(self.named, parts)), value.type), Active())
+        return self.builder.extract(value, self.builder.index(0))
+
+    def check(self, node: Check, where: Active) -> Value:
+        builder = self.builder
+        test = self(node.test, where)
+        details = [self(detail, where) for detail in (*node.details, ZERO, ZERO, ZERO)[:3]]
+        varies = any(value and value.lanes for value in (test, where.mask, *details))
+        bad = builder.both(self.mask(where) if varies else where.mask, builder.negate(test))
+        lines, arguments = [], [detail.name for detail in details]
+        if varies:
+            bad = builder.spread(bad, where.lanes)
+            word = f"i{bad.lanes}"
+            lines = [
+                f"%.bits = llvm.bitcast {bad} : {bad.mlir} to {word}",
+                f"%.first = math.cttz %.bits : {word}",
+                f"%.lane = arith.index_castui %.first : {word} to index",
+            ]
+            for at, detail in enumerate(details):
+                if detail.lanes:
+                    arguments[at] = f"%.detail{at}"
+                    extract = f"vector.extract {detail}[%.lane] : index from {detail.mlir}"
+                    lines.append(f"{arguments[at]} = {extract}")
+        failed = builder.any(bad)
+        lines.append(
+            f"func.call @{FAIL}(%frame, {builder.index(node.fault)}, {commas(arguments)})"
+            " : (!llvm.ptr, index, index, index, index) -> ()"
+        )
+        builder.emit(
+            region(f"scf.if {failed}", lines), Type.BOOL, 0, (failed, *details), results=False
+        )
+        return test
+
+
+def _as_unsigned(test: Apply) -> tuple[Expr, Expr] | None:
+    """`0 <= i < n` is one comparison, but LLVM does not know that a size is never negative."""
+    match test:
+        case Apply("and", (Apply("le", (low, value)), Apply("lt", (same, stop)))):
+            if low is ZERO and value is same and span_of(stop)[0] >= 0:
+                return value, stop
+    return None
+
+
+def is_small(value: Expr) -> bool:
+    """Whether it fits 32 bits."""
+    return max(map(abs, span_of(value))) < 2**31

@@ -1,0 +1,69 @@
+"""Sum products of `bf16` or short integers two at a time, where an instruction does that."""
+
+from __future__ import annotations
+
+from kachel.dialect.operations import DOTS, native
+from kachel.hardware import Hardware
+from kachel.ir.affine import affine
+from kachel.ir.expr import Apply, Expr, Index, apply, ceil_div, cond, const
+from kachel.ir.kernel import Generic, Kernel, Kind, Load, Store
+from kachel.ir.nodes import Node, find, substitute, transform
+from kachel.ir.types import Type
+from kachel.lowering.analysis.iteration_counts import trips, typical
+from kachel.lowering.codegen.dots import dot_instruction, half_word, word_of
+
+_MIN_REUSE = 8
+
+
+def pair_products(kernel: Kernel, hardware: Hardware) -> Kernel:
+    """The pairs are operands like any other, so the tiler packs them where that pays.
+
+    Before:  sum[m, n] = fma(f32(x[m, k]), f32(w[k, n]), sum[m, n]) for k in K
+    After:   sum[m, n] = dot(pair(x[m, 2k], x[m, 2k + 1]), pair(w[2k, n], w[2k + 1, n]), sum[m, n])
+    """
+    lanes = hardware.vector.bytes // 4
+    types = [type for type in DOTS if dot_instruction(type, lanes, hardware.isa)]
+    return kernel.with_body(transform(kernel.body, lambda node: _paired(node, types)))
+
+
+def _paired(node: Node, types: list[Type]) -> Generic | None:
+    if not isinstance(node, Generic):
+        return None
+    match node.body:
+        case (Store(value=Apply("fma", (left, right, own))) as store,):
+            pass
+        case (Store(value=Apply("add", (own, Apply("mul", (left, right))), Type.I32)) as store,):
+            pass
+        case _:
+            return None
+    factors = [
+        bits for factor in (left, right) if own.type in types and (bits := half_word(factor))
+    ]
+    axes = node.axes_of(Kind.REDUCTION)
+    if len(factors) < 2 or own is not store.target or not axes or not own.names.isdisjoint(axes):
+        return None
+    others = [[a for a in node.parallel if a not in factor.names] for factor in factors]
+    if any(trips(others_of_one) < _MIN_REUSE for others_of_one in others):
+        return None
+    usable = [axis for axis in axes if typical(axis.stop) >= 2 and _stands_alone(axis, node)]
+    if not usable:
+        return None
+    axis = max(usable, key=lambda axis: typical(axis.stop))
+    half = Index(axis.name, ceil_div(axis.stop, 2))
+
+    def pair(bits: Expr) -> Expr:
+        low, high = (substitute(bits, {axis: half * 2 + odd}) for odd in (0, 1))
+        high = cond(apply("lt", half * 2 + 1, axis.stop), high, const(0, Type.I32))
+        return word_of(low, high)
+
+    value = native(DOTS[own.type], *map(pair, factors), own, type=own.type)
+    axes = tuple(half if other is axis else other for other in node.axes)
+    return node.but(axes=axes, body=(store.but(value=value),))
+
+
+def _stands_alone(axis: Index, generic: Generic) -> bool:
+    """Whether an axis is in no window, whose copy would have to hold both alignments of pairs."""
+    subscripts = [
+        subscript for element in find(generic.body, Load) for subscript in element.indices
+    ]
+    return all(len(affine(s, generic.axes).steps) <= 1 for s in subscripts if axis in s.names)

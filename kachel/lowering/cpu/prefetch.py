@@ -1,0 +1,186 @@
+"""Ask early for the data that a CPU's own prefetcher would bring late.
+
+A prefetch cannot fault, so these run past the ends of rows and arrays without a test.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from kachel.hardware import Hardware
+from kachel.ir.expr import ONE, ZERO, Expr, Index, ceil_div, index
+from kachel.ir.kernel import Alloc, Check, Load, Prefetch, strides_of
+from kachel.ir.nodes import Node, find, substitute
+from kachel.ir.program import Body, For
+from kachel.lowering.analysis.operands import Access, Operand
+from kachel.lowering.cpu.cost.cache_tile import Tiling
+from kachel.lowering.cpu.cost.loop_order import has_panels
+from kachel.lowering.cpu.cost.machine import STREAMS, budget, home_level, is_crowded
+from kachel.lowering.cpu.cost.packing_model import Packing
+
+_LEAD = 2048
+"""In bytes. Panels get twice this, as they are read at nearly the rate that they come at."""
+_LONG_RUN = 4096
+_MAX_PER_STEP = 64
+
+
+@dataclass(frozen=True)
+class Prefetcher:
+    tiling: Tiling
+    tiles: Mapping[Index, Index]
+    """The start of the present tile, for each axis that is cut, outermost first."""
+    hardware: Hardware
+
+    def operands(self, packed: Mapping[Operand, Load]) -> Iterator[Prefetch]:
+        """For the main part's body. `packed` has the elements that stand for packed operands."""
+        work = self.tiling.work
+        for operand in work.main.operands:
+            if operand.is_target or work.main.repeats > 1:
+                continue
+            accesses = self.regular(operand.accesses)
+            if not self.pays(operand.access):
+                continue
+            if self.tiling.packing.get(operand) is Packing.EACH_TILE:
+                yield from (prefetch for access in accesses for prefetch in self.next_tile(access))
+                continue
+            if element := packed.get(operand):
+                if has_panels(operand, work, self.tiling.registers):
+                    yield _beyond(element, index(2 * _LEAD // element.type.bytes))
+                    continue
+                accesses = [Access.of(element, work.main.generic.axes, {})]
+            for access in accesses:
+                if moves := self.soon(access):
+                    yield Prefetch(access.buffer, substitute(access.element.indices, moves))
+
+    def results(self) -> Iterator[Prefetch]:
+        """For the start of a register tile: where its results will go once its sum is done."""
+        work, vector = self.tiling.work, self.tiling.registers.vector
+        if not work.accumulates or work.unrolled or not self.are_cheap:
+            return
+        parts = (part for part in work.parts if not part.generic.serial)
+        targets = (o.access for part in parts for o in part.operands if o.is_target)
+        for access in self.regular(targets):
+            if access.step(vector) == 1:
+                yield Prefetch(access.buffer, access.element.indices)
+
+    @property
+    def are_cheap(self) -> bool:
+        """With less than a line to a vector, a loop has no slots to spare for prefetches."""
+        return self.hardware.vector.bytes >= self.hardware.levels[0].alignment
+
+    def pays(self, access: Access) -> bool:
+        """Dear prefetches pay only where memory and arithmetic take about as long as each other."""
+        if self.are_cheap:
+            return self.is_far(access)
+        work, hardware = self.tiling.work, self.hardware
+        points = math.prod(work.extents[axis] for axis in work.main.generic.axes)
+        compute = points / self.tiling.registers.lanes / hardware.vector.fma_units
+        fetch = access.bytes(work.extents) / hardware.memory_rate
+        return access.size > budget(hardware.levels[-1]) and compute / 4 <= fetch <= 2 * compute
+
+    def is_far(self, access: Access) -> bool:
+        return access.size > budget(home_level(self.hardware))
+
+    def regular(self, accesses: Iterable[Access]) -> list[Access]:
+        """Those that are far, and whose subscripts can be computed anywhere without a fault."""
+        return [
+            access
+            for access in filter(self.is_far, accesses)
+            if access.element.names.isdisjoint(self.inner_names)
+            and not any(find(access.element.indices, kind) for kind in (Load, Check))
+        ]
+
+    @cached_property
+    def inner_names(self) -> set[Node]:
+        return defined_in(tuple(s for part in self.tiling.work.parts for s in part.generic.body))
+
+    def per_line(self, access: Access) -> int:
+        return max(1, self.hardware.levels[0].alignment // access.buffer.type.bytes)
+
+    def soon(self, access: Access) -> dict[Index, Expr] | None:
+        """The axes of an element that will be needed soon, in terms of those of the present one."""
+        work, sizes, registers = self.tiling.work, self.tiling.sizes, self.tiling.registers
+        vector, width = registers.vector, access.buffer.type.bytes
+        if work.accumulates and access.step(vector) == 0:
+            return self.next_rows(access)
+        if not vector or access.step(vector) not in (1, 2):
+            return None
+        if work.accumulates and vector in work.parallel:
+            for row in (axis for axis in work.parallel if axis is not vector):
+                if registers.step(row) > 1 and access.stride(row) * width < _LEAD:
+                    return {row: row + 2 * registers.step(row)}
+            along = self.tiling.serial[-1]
+            if (stride := access.stride(along) * width) <= _LEAD // 4:
+                return {along: along + int(_LEAD // stride)}
+            rows, _ = access.runs({axis: sizes[axis] for axis in work.serial})
+            return {vector: vector + max(registers.width, _LEAD // width // rows)}
+        # Short runs end before the prefetcher has found them, so ask for a later run.
+        count, length = access.runs(sizes)
+        for axis, step in access.steps.items() if count > STREAMS and length < _LONG_RUN else ():
+            if step and abs(step) * width > length and sizes[axis] > registers.step(axis):
+                return {axis: axis + max(registers.step(axis), ceil_div(_LEAD, length))}
+        return {vector: vector + _LEAD // width}
+
+    def next_rows(self, access: Access) -> dict[Index, Expr] | None:
+        """While a register tile walks along its rows, the next tile's, a line at each step."""
+        registers, along = self.tiling.registers, self.tiling.serial[-1]
+        rows = [a for a in self.tiling.parallel if registers.step(a) > 1 and access.step(a)]
+        if (pace := access.step(along)) not in (1, 2) or len(rows) != 1:
+            return None
+        row, count, per_line = (
+            rows[0],
+            registers.step(rows[0]),
+            max(1, self.per_line(access) // pace),
+        )
+        if is_crowded(access, {row: 2 * count}):  # They would evict the rows in use.
+            return None
+        turn = along % min(per_line, 1 << (count - 1).bit_length())
+        return {row: (row // count + 1) * count + turn, along: along // per_line * per_line}
+
+    def next_tile(self, access: Access) -> Iterator[Prefetch]:
+        """What the next tile will copy, a batch of lines at a time over the steps of this one."""
+        sizes, per_line = self.tiling.sizes, self.per_line(access)
+        moving = [axis for axis in self.tiles if access.step(axis)]
+        (_, length), *blocks = access.blocks(sizes)
+        is_dense = ONE in strides_of(access.buffer) and None not in access.steps.values()
+        if not moving or not is_dense or length < per_line:
+            return
+        step, steps = self.progress(self.tiling.parallel + self.tiling.serial)
+        lines, runs = length // per_line + 1, math.prod(count for _, count in blocks)
+        batch = min(lines, ceil_div(lines * runs, steps), _MAX_PER_STEP)
+        batches = ceil_div(lines, batch)
+        number = step // (1 << max(1, steps // (batches * runs)).bit_length() - 1)
+        offset: Expr = ZERO
+        for stride, count in [[batch * per_line, batches], *blocks]:
+            offset, number = offset + number % count * stride, number // count
+        corner: dict[Index, Expr] = {axis: self.tiles.get(axis, ZERO) for axis in sizes}
+        corner[moving[-1]] += sizes[moving[-1]]
+        first = Load(access.buffer, substitute(access.element.indices, corner))
+        for line in range(batch):
+            yield _beyond(first, offset + line * per_line)
+
+    def progress(self, axes: Iterable[Index]) -> tuple[Expr, int]:
+        """The number of the present step along some axes, and how many steps a tile takes."""
+        step: Expr = ZERO
+        steps = 1
+        for axis in axes:
+            size = self.tiling.registers.step(axis)
+            if (count := ceil_div(self.tiling.sizes[axis], size)) > 1:
+                step = step * count + (axis - self.tiles.get(axis, ZERO)) // size
+                steps *= count
+        return step, steps
+
+
+def defined_in(body: Body) -> set[Node]:
+    """The loop variables and buffers that are not in scope for a prefetch at the top of a body."""
+    return {*(loop.index for loop in find(body, For)), *(a.buffer for a in find(body, Alloc))}
+
+
+def _beyond(element: Load, distance: Expr) -> Prefetch:
+    """So many elements further on in memory."""
+    last = max(axis for axis, stride in enumerate(strides_of(element.buffer)) if stride is ONE)
+    indices = (at + distance if axis == last else at for axis, at in enumerate(element.indices))
+    return Prefetch(element.buffer, tuple(indices))

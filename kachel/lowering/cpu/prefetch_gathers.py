@@ -1,0 +1,122 @@
+"""Ask early for the gathered rows of a contraction, which no hardware prefetcher can foresee."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from kachel.ir.expr import TRUE, ZERO, Apply, Expr, Index, ceil_div, maximum, minimum
+from kachel.ir.kernel import Check, Load, Prefetch, Store, always_evaluated
+from kachel.ir.nodes import Node, find, substitute, transform
+from kachel.ir.program import Body, For, Role
+from kachel.lowering.analysis.operands import Access
+from kachel.lowering.cpu.prefetch import Prefetcher, defined_in
+
+_LEAD = 32
+"""In rows."""
+_LONGEST_LEAD = 256
+_MAX_LINES = 16
+"""Of one row. The hardware follows a longer one by itself."""
+_NEVER_TRAP = frozenset({"cast", "and", "le", "lt", "add", "sub", "mul", "min", "max"})
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """`x[ids[across], along]`, where the data decide the row and `along` is contiguous."""
+
+    access: Access
+    across: Index
+    along: Index
+    start: Expr
+    per_line: int
+    lines: int
+
+    def prefetch(self, lead: int, line: Expr) -> Prefetch:
+        moves = {self.across: self.across + lead, self.along: self.start + line * self.per_line}
+        indices = substitute(self.access.element.indices, moves)
+        return Prefetch(self.access.buffer, transform(indices, self._harmless))
+
+    def _harmless(self, node: Node) -> Node | None:
+        """Rows beyond the last are asked for too, so no test may fail and no read may stray."""
+        if isinstance(node, Check):
+            return TRUE if self.across in node.names else node.test
+        if isinstance(node, Load) and node.indices:
+            pairs = zip(node.indices, node.buffer.shape, strict=True)
+            return Load(node.buffer, tuple(maximum(minimum(at, n - 1), 0) for at, n in pairs))
+        return None
+
+
+def for_each_tile(plan: Prefetcher) -> Iterator[Prefetch]:
+    """For the start of a register tile whose rows are gathered: those of a later one."""
+    for rows in _gathered(plan):
+        if rows.across in plan.tiling.work.parallel:
+            yield from (rows.prefetch(_LEAD, ZERO + line) for line in range(rows.lines))
+
+
+def for_each_step(plan: Prefetcher) -> Iterator[Prefetch]:
+    """For a sum over gathered rows: the next ones."""
+    tiling = plan.tiling
+    for rows in _gathered(plan):
+        if rows.across in plan.tiling.work.serial:
+            lead = min(max(tiling.sizes[rows.across], _LEAD), _LONGEST_LEAD)
+            yield from _shared_out(plan, rows, lead, tiling.parallel)
+
+
+def in_loops(plan: Prefetcher, body: Body) -> Body:
+    """For a loop in a body, such as a sum over a range that is data: its later rows."""
+    vector = plan.tiling.registers.vector
+
+    def with_prefetches(node: Node) -> Node | None:
+        if not (vector and isinstance(node, For) and vector not in node.index.names):
+            return None
+        values = [store.value for store in node.body if isinstance(store, Store)]
+        elements = [e for value in values for e in always_evaluated(value) if isinstance(e, Load)]
+        inner = defined_in(node.body)
+        accesses = [
+            Access.of(element, (vector, node.index), {})
+            for element in elements
+            if element.indices and element.names.isdisjoint(inner)
+        ]
+        early = [
+            prefetch
+            for rows in _rows_of(plan, accesses)
+            for prefetch in _shared_out(plan, rows, _LEAD, (vector,))
+        ]
+        return node.but(body=(*early, *node.body))
+
+    return transform(body, with_prefetches)
+
+
+def _shared_out(plan: Prefetcher, rows: _Rows, lead: int, axes: Iterable[Index]) -> list[Prefetch]:
+    """Each register tile along `axes` asks for other lines of a row."""
+    number, tiles = plan.progress(axes)
+    first = number * rows.lines // tiles
+    return [rows.prefetch(lead, first + line) for line in range(ceil_div(rows.lines, tiles))]
+
+
+def _gathered(plan: Prefetcher) -> Iterator[_Rows]:
+    work = plan.tiling.work
+    operands = work.main.operands if work.accumulates and work.main.repeats == 1 else ()
+    # Only an operand that is surely evaluated has coordinates.
+    return _rows_of(plan, [a for o in operands if o.coordinates for a in o.accesses])
+
+
+def _rows_of(plan: Prefetcher, accesses: Iterable[Access]) -> Iterator[_Rows]:
+    for access in accesses:
+        if not plan.is_far(access) or list(access.steps.values()) != [1, None]:
+            continue
+        along, across = access.steps
+        if along not in plan.tiling.sizes:
+            continue
+        per_line = plan.per_line(access)
+        lines = min(ceil_div(plan.tiling.sizes[along], per_line), _MAX_LINES)
+        if across is not plan.tiling.registers.vector and _can_look_ahead(access, across):
+            yield _Rows(access, across, along, plan.tiles.get(along, ZERO) + 0, per_line, lines)
+
+
+def _can_look_ahead(access: Access, across: Index) -> bool:
+    subscripts = access.element.indices
+    tables = [element.buffer for element in find(subscripts, Load) if element.indices]
+    steps = [part.op for part in find(subscripts, Apply) if across in part.names]
+    are_inputs = all(table.role is Role.INPUT and ZERO not in table.shape for table in tables)
+    return are_inputs and _NEVER_TRAP.issuperset(steps)

@@ -1,0 +1,74 @@
+"""From a checked op and the shapes of its arguments to the `tile` stage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kachel.errors import CompileError, Fault, Where
+from kachel.ir.expr import Apply, Expr, known
+from kachel.ir.kernel import Kernel, TileSize
+from kachel.ir.nodes import find, substitute
+from kachel.ir.program import Buffer, Declare, Tile
+from kachel.ir.scalars import APPROXIMATE
+from kachel.ir.variant import Variant
+from kachel.lowering.emit.elements import stored
+from kachel.lowering.emit.emitter import Emitter
+from kachel.lowering.emit.narrowing import narrow_integers
+from kachel.lowering.emit.sparse_rounding import round_sparsely
+
+
+@dataclass(frozen=True)
+class Emitted:
+    kernel: Kernel
+    faults: tuple[Fault, ...]
+    places: dict[str, Where]
+    """Where each buffer and tile is declared, by name."""
+
+
+def emit(variant: Variant, *, for_cpu: bool = False) -> Emitted:
+    """`for_cpu` allows serial code where that saves memory."""
+    program, values = variant.program, dict(variant.values)
+    arguments = {
+        buffer: buffer.but(shape=layout.shape, strides=layout.strides)
+        for buffer, layout in zip(program.inputs + program.outputs, variant.layouts, strict=True)
+    }
+    for buffer in arguments.values():
+        _require_exact_shape(buffer, program.where)
+    fills = zip(program.outputs, program.fills, strict=True)
+    body = (*(Declare(buffer, fill, program.where) for buffer, fill in fills), *program.body)
+    emitter = Emitter()
+    body = narrow_integers(substitute(body, {**values, **arguments}))
+    body = emitter.block(round_sparsely(body, emitter.elements.fresh) if for_cpu else body)
+    kernel = Kernel(
+        program.name,
+        tuple(map(stored, arguments.values())),
+        variant.params,
+        frozenset(stored(buffer) for buffer in arguments.values() if buffer.name in variant.bound),
+        tuple(_tile_size(tile, variant) for tile in program.tiles),
+        body,
+    )
+    places = {**emitter.places, **{tile.size.name: tile.where for tile in program.tiles}}
+    return Emitted(kernel, tuple(emitter.elements.faults), places)
+
+
+def _require_exact_shape(argument: Buffer, where: Where) -> None:
+    """The caller computes it too, and the two must agree to the last element."""
+    for part in find(argument.shape, Apply):
+        if part.op in APPROXIMATE:
+            message = f"the shape of {argument.label} cannot use {part.op} on a run-time value"
+            note = "it is approximate: compute the extent in Python, and pass it as an int"
+            raise CompileError.at(where, message, note)
+
+
+def _tile_size(tile: Tile, variant: Variant) -> TileSize:
+    def number(value: Expr, word: str) -> int:
+        result = known(substitute(value, dict(variant.values)))
+        if result is None or not 0 < result <= 2**40:
+            raise CompileError.at(tile.where, f"{word}= must be positive, and cannot be dynamic")
+        return result
+
+    align = number(tile.align, "align")
+    pinned = number(tile.pinned, "size") if tile.pinned else None
+    if pinned and pinned % align:
+        raise CompileError.at(tile.where, f"size={pinned} is not a multiple of align={align}")
+    return TileSize(tile.size, align, pinned)

@@ -1,0 +1,150 @@
+"""Elements of arrays: how they are stored, and the checks on reaching them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from itertools import count
+
+from kachel.errors import Fault
+from kachel.ir import bounds
+from kachel.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Apply,
+    Const,
+    Expr,
+    Index,
+    all_of,
+    apply,
+    cast,
+    cond,
+    const,
+    factors_of,
+    terms_of,
+    within,
+)
+from kachel.ir.kernel import Check, Load, load, strides_of
+from kachel.ir.program import Buffer, NonZero, Read, Role
+from kachel.ir.types import Type
+
+
+def stored(buffer: Buffer) -> Buffer:
+    """MLIR's integers have no sign, and its `i1` has no layout in memory. Tables are 64-bit."""
+    if buffer.role is Role.TABLE:
+        type = Type.F64 if buffer.type.is_float else Type.I64
+        return buffer.but(type=type, values=tuple(cast(value, type) for value in buffer.values))
+    if buffer.type is Type.INDEX and buffer.shape:
+        return buffer.but(type=Type.I64)
+    is_flag = buffer.type is Type.BOOL and buffer.role is Role.LOCAL and not buffer.shape
+    if is_flag or buffer.type not in (Type.U8, Type.BOOL):
+        return buffer
+    return buffer.but(type=Type.I8)
+
+
+def subscript_bounds(read: Read) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Each subscript, with the start and the stop of its axis."""
+    starts = read.buffer.starts or (ZERO,) * len(read.subscripts)
+    for subscript, start, extent in zip(read.subscripts, starts, read.buffer.shape, strict=True):
+        yield subscript, start, start + extent
+
+
+class Elements:
+    """Translates reads, divisors and `u8` values. `value` translates their operands."""
+
+    def __init__(self, value: Callable[[Expr], Expr]) -> None:
+        self.value = value
+        self.faults: list[Fault] = []
+        self.buffers: dict[Buffer, Buffer] = {}
+        self.numbers = count()
+
+    def fresh(self, label: str) -> str:
+        return f"{label}.e{next(self.numbers)}"
+
+    def declare(self, buffer: Buffer) -> Buffer:
+        shape = tuple(map(self.value, buffer.shape))
+        name = self.fresh(buffer.name) if buffer in self.buffers else buffer.name
+        self.buffers[buffer] = stored(buffer).but(name=name, shape=shape, starts=())
+        return self.buffers[buffer]
+
+    def buffer(self, buffer: Buffer) -> Buffer:
+        return self.buffers.get(buffer) or stored(buffer)
+
+    def check(self, test: Expr, fault: Fault, *details: Expr) -> Expr:
+        if test is TRUE:
+            return TRUE
+        if fault not in self.faults:
+            self.faults.append(fault)
+        return Check(test, self.faults.index(fault) + 1, details)
+
+    def locate(self, read: Read) -> tuple[Load, Expr]:
+        """The element, and a test that must hold before it is touched.
+
+        A subscript that is data is checked by itself and replaced by 0 if it is bad, so that loops
+        that do not change it need no test. One that moves with a loop is left as it is, to stay
+        contiguous, and the access is skipped.
+        """
+        buffer = self.buffer(read.buffer)
+        never_empty = all(
+            bounds.at_most(ONE, extent) or (buffer.role is not Role.LOCAL and extent is not ZERO)
+            for extent in buffer.shape
+        )
+        indices, tests = [], []
+        for axis, bound in enumerate(subscript_bounds(read)):
+            subscript, start, stop = map(self.value, bound)
+            offset, extent = subscript - start, buffer.shape[axis]
+            test = FALSE if extent is ZERO else within(offset, ZERO, extent)
+            if read.default is None:
+                if read.where is None:  # The emitter's own access.
+                    test = TRUE
+                else:
+                    fault = Fault.index(read.where, buffer.label, axis)
+                    test = self.check(test, fault, subscript, start, stop)
+                if never_empty and not _moves(offset) and strides_of(buffer)[axis] is not ZERO:
+                    offset, test = cond(test, offset, ZERO), TRUE
+            indices.append(offset)
+            tests.append(test)
+        return Load(buffer, tuple(indices)), all_of(tests)
+
+    def loaded(self, read: Read, element: Load) -> Expr:
+        type = read.buffer.type
+        return cast(load(element.buffer, element.indices), Type.I8 if type is Type.U8 else type)
+
+    def translate(self, node: Expr) -> Expr | None:
+        match node:
+            case Read():
+                element, inside = self.locate(node)
+                value = self.loaded(node, element)
+                if node.default is None:
+                    return cond(inside, value, const(0, value.type))
+                value = _convert(value, node.buffer.type, node.type)
+                return cond(inside, value, self.value(node.default))
+            case NonZero(divisor, where):
+                divisor = self.value(divisor)
+                test = apply("ne", divisor, const(0, divisor.type))
+                one = const(1, divisor.type)
+                return cond(self.check(test, Fault.division(where)), divisor, one)
+            case Const(value, Type.U8):
+                return const(value, Type.I8)
+            case Apply("cast", (operand,), type):
+                return _convert(self.value(operand), operand.type, type)
+            case Apply("bitcast", (operand,), Type.U8):
+                return self.value(operand)
+        return None
+
+
+def _moves(offset: Expr) -> bool:
+    return any(isinstance(part, Index) for t, _ in terms_of(offset)[0] for part in factors_of(t))
+
+
+def _convert(value: Expr, source: Type, to: Type) -> Expr:
+    """A cast, where a `u8` is held in an `i8`."""
+    if source is Type.U8:
+        value = apply("and", cast(value, Type.I32), const(255, Type.I32))
+    if to is not Type.U8:
+        return cast(value, to)
+    if source.is_float:
+        positive = apply("max", cast(value, Type.I32), const(0, Type.I32))
+        value = apply("min", positive, const(255, Type.I32))
+    return cast(value, Type.I8)

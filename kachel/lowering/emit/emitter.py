@@ -1,0 +1,311 @@
+"""From the statements of a checked op to those of a kernel.
+
+Each statement becomes a `linalg.generic`. A reduction that can be gets one of its own:
+
+    y[m, n] = max(sum(x[m, k] * w[k, n] for k in K), 0)
+
+    sum[m, n] = 0;  sum[m, n] = fma(x[m, k], w[k, n], sum[m, n]);  y[m, n] = max(sum[m, n], 0)
+
+The others, such as those under a condition or over a range that is data, are loops in the body.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from kachel.dsl import limits
+from kachel.errors import CompileError, Fault, Where
+from kachel.ir.affine import determined
+from kachel.ir.expr import (
+    FALSE,
+    ONE,
+    TRUE,
+    ZERO,
+    Cond,
+    Const,
+    Expr,
+    Index,
+    all_of,
+    apply,
+    cast,
+    cond,
+    map_operands,
+    span_of,
+    within,
+)
+from kachel.ir.kernel import Alloc, Generic, Kind, Load, Store, loops, pointwise
+from kachel.ir.nodes import Node, find, rewrite
+from kachel.ir.program import (
+    Assign,
+    Block,
+    Body,
+    Buffer,
+    Declare,
+    For,
+    If,
+    Parallel,
+    Read,
+    Reduce,
+    Require,
+    Statement,
+)
+from kachel.lowering.emit.elements import Elements, subscript_bounds
+from kachel.lowering.emit.hoisting import hoisted
+from kachel.lowering.emit.reductions import (
+    as_updates,
+    find_position,
+    has_loops,
+    new_value,
+    written_out,
+)
+from kachel.lowering.emit.rounding import round_once
+from kachel.lowering.emit.triangles import over_box
+
+_MAX_INNER_RESULTS = 1 << 26
+"""A reduction inside another gets a buffer up to this size, which later shrinks to a few rows."""
+_MAX_UNSHRUNK = 1 << 22
+"""Likewise, if the outer one has a single result, and so no rows."""
+
+
+def _is_empty(axes: tuple[Index, ...]) -> bool:
+    return any(axis.stop.interval[1] <= 0 for axis in axes)
+
+
+def _is_bounded(extent: Expr) -> bool:
+    """Not if it is data, or comes of arithmetic that `bounds.py` cannot follow, as on floats."""
+    is_data = any(isinstance(name, Buffer) for name in extent.names)
+    return not (is_data or (extent.names and span_of(extent)[1] > limits.SIZE))
+
+
+def _is_too_large(buffer: Buffer) -> bool:
+    """For MLIR's types. An extent known only at run time is tested when it is allocated."""
+    fixed = filter(_is_bounded, buffer.shape)
+    return math.prod(max(1, span_of(extent)[1]) for extent in fixed) >= 2**62
+
+
+class Emitter:
+    def __init__(self) -> None:
+        self.elements = Elements(self.value)
+        self.places: dict[str, Where] = {}
+        self.out: list[Statement] = []
+        self.done: dict[Node, Node] = {}
+        self.indices: dict[Index, Index] = {}
+        self.nested = False
+        """Whether this is inside a generic, where there can be no other."""
+        self.in_parallel = False
+        self.where: Where
+
+    # Statements
+
+    def block(self, body: Body) -> Body:
+        with self.scope() as out:
+            self.statements(body)
+        return tuple(out)
+
+    @contextmanager
+    def scope(self, nested: bool = False) -> Iterator[list[Statement]]:
+        saved = self.out, self.done, self.nested
+        self.out, self.done, self.nested = [], dict(self.done), self.nested or nested
+        yield self.out
+        self.out, self.done, self.nested = saved
+
+    def statements(self, body: Body) -> None:
+        for position, statement in enumerate(body):
+            self.done = {}
+            self.where = getattr(statement, "where", None) or self.where
+            if isinstance(statement, Require):
+                fault = Fault(ValueError, statement.where, statement.message)
+                test = self.elements.check(self.value(self.hoist(statement.test)), fault)
+                self.out.append(If(test, self.block(body[position + 1 :])))
+                break
+            if widened := round_once(statement, self.elements.fresh, self.where, self.in_parallel):
+                self.statements(widened)
+            else:
+                self.statement(statement)
+        self.done = {}
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Declare(buffer, fill):
+                self.declare(buffer, fill)
+            case Assign() if not _is_empty(statement.axes):
+                self.assign(statement, Kind.ORDERED)
+            case If(test, then, otherwise):
+                test = self.value(self.hoist(test))
+                if isinstance(test, Const):
+                    self.out += self.block(then if test.value else otherwise)
+                else:
+                    self.out.append(If(test, self.block(then), self.block(otherwise)))
+            case For(index, body, running) if not _is_empty((index,)):
+                flag = running and self.elements.buffer(running)
+                self.out.append(For(self.index(index), self.block(body), flag))
+            case Parallel(indices, (Assign() as only,), ()) if all(i.step is ONE for i in indices):
+                self.statements((only.but(axes=indices + only.axes),))
+            case Parallel(indices) if not _is_empty(indices):
+                self.parallel(statement)
+
+    def parallel(self, loop: Parallel) -> None:
+        line = next((assign.where.line for assign in find(loop.body, Assign)), 0)
+        shared = tuple((self.elements.buffer(buffer), op) for buffer, op in loop.accumulated)
+        outer, self.in_parallel = self.in_parallel, True
+        indices = tuple(map(self.index, loop.indices))
+        self.out.append(Parallel(indices, self.block(loop.body), shared, line))
+        self.in_parallel = outer
+
+    def declare(self, buffer: Buffer, fill: Expr) -> None:
+        target = self.elements.declare(buffer)
+        if _is_too_large(target):
+            raise CompileError.at(self.where, f"{target.label} has 2**62 elements or more")
+        self.places[target.name] = self.where
+        if target.role == "local":
+            self.out.append(Alloc(target))
+        axes = tuple(Index(self.elements.fresh(f"d{n}"), e) for n, e in enumerate(target.shape))
+        if not _is_empty(axes):
+            store = Store(target, axes, cast(self.value(self.hoist(fill)), target.type))
+            line = self.where.line
+            self.out += loops(axes, (store,)) if self.nested else [pointwise(axes, store, line)]
+
+    def assign(self, statement: Assign, serial: Kind) -> None:
+        """`serial` is the kind of the axes along which the statement may hit one element twice."""
+        if not self.nested and serial is Kind.ORDERED:
+            statement = over_box(statement)
+        axes = statement.axes
+        if any(self.nested or not axis.stop.names.isdisjoint(axes) for axis in axes):
+            self.peel(statement, serial)
+            return
+        parallel = determined(statement.target.subscripts, axes)
+        repeating = tuple(axis for axis in axes if axis not in parallel)
+        if statement.condition is TRUE or serial is Kind.ORDERED:
+            target, condition = statement.target.buffer, statement.condition
+            value = self.hoist(statement.value, axes, repeating, target, condition)
+            statement = statement.but(value=value)
+        indices = tuple(map(self.index, axes))
+        with self.scope(nested=bool(axes)) as body:
+            self.guarded(self.value(statement.condition), lambda: self.store(statement))
+        kinds = tuple(Kind.PARALLEL if axis in parallel else serial for axis in axes)
+        self.out += [Generic(indices, kinds, tuple(body), self.where.line)] if axes else body
+
+    def peel(self, statement: Assign, serial: Kind) -> None:
+        """Make a loop of the first axis."""
+        first, index = statement.axes[0], self.index(statement.axes[0])
+        with self.scope() as body:
+            self.assign(statement.but(axes=statement.axes[1:]), serial)
+        if not self.nested and first in determined(statement.target.subscripts, statement.axes):
+            self.out.append(Parallel((index,), tuple(body)))
+        else:
+            self.out.append(For(index, tuple(body), is_reduction=serial is Kind.REDUCTION))
+
+    def guarded(self, test: Expr, action: Callable[[], None]) -> None:
+        with self.scope() as body:
+            action()
+        self.out += body if test is TRUE else [If(test, tuple(body))]
+
+    def store(self, statement: Assign) -> None:
+        value, read = new_value(statement), statement.target
+        target, in_range = self.elements.locate(read)
+
+        def write() -> None:
+            self.done[read] = self.elements.loaded(read, target)
+            result = self.value(cast(value, read.buffer.type))
+            self.out.append(Store(target.buffer, target.indices, cast(result, target.type)))
+
+        self.guarded(in_range, write)
+
+    # Expressions
+
+    def hoist(
+        self,
+        value: Expr,
+        axes: tuple[Index, ...] = (),
+        serial: tuple[Index, ...] = (),
+        target: Buffer | None = None,
+        condition: Expr = TRUE,
+    ) -> Expr:
+        """Compute reductions ahead, into buffers over `axes`. The rest is as for `hoisted`."""
+        results: dict[Node, Expr] = {}
+        for part, boxed in () if self.nested else hoisted(value, axes, serial, target, condition):
+            # It must raise nothing if the statement has no points.
+            runs = all_of(apply("lt", ZERO, a.stop) for a in axes if a not in part.names)
+            needed = boxed.but(condition=cond(runs, boxed.condition, FALSE))
+            results[part] = self.reduce(needed, tuple(a for a in axes if a in part.names))
+        return rewrite(value, results.get) if results else value
+
+    def reduce(self, node: Reduce, axes: tuple[Index, ...]) -> Expr:
+        """Emit a reduction for each point of `axes`. The result is still to be translated."""
+        node = node.but(value=rewrite(node.value, written_out))
+        every = (*axes, *node.axes)
+        is_box = all(axis.stop.names.isdisjoint(every) for axis in every)
+        points = math.prod(span_of(axis.stop)[1] for axis in every)
+        most = _MAX_INNER_RESULTS if axes else _MAX_UNSHRUNK
+        if is_box and node.condition is TRUE and points <= most:
+            node = node.but(value=self.hoist(node.value, every))
+        if node.op.startswith("arg"):
+            return find_position(node, lambda part: self.reduce(part, axes))
+        for axis in axes:
+            self.index(axis)
+        declare, update = as_updates(node, axes, self.elements.fresh, self.where)
+        self.declare(declare.buffer, declare.fill)
+        if not _is_empty(node.axes):
+            self.assign(update, Kind.REDUCTION)
+        return cast(update.target, node.type)
+
+    def index(self, index: Index) -> Index:
+        """Translate a variable where its loop begins, which is when its range is evaluated."""
+        self.indices[index] = Index(index.name, self.value(index.stop), index.step)
+        self.done.pop(index, None)
+        return self.indices[index]
+
+    def value(self, node: Expr) -> Expr:
+        """Translate an expression, emitting first whatever loops it needs."""
+        if node not in self.done:
+            self.done[node] = self.translate(node)
+        result = self.done[node]
+        assert isinstance(result, Expr)
+        return result
+
+    def translate(self, node: Expr) -> Expr:
+        match node:
+            case Index():
+                return self.indices.get(node, node)
+            case Reduce():
+                with self.scope(nested=True) as body:
+                    result = self.reduce(node, ())
+                self.out += body
+                return self.value(result)
+            case Block(body, result):
+                done, where = self.done, self.where
+                with self.scope(nested=True) as out:
+                    self.statements(body)
+                    result = self.value(result)
+                self.done, self.where = done, where
+                return self.keep(tuple(out), result)
+            case Cond(test, then, otherwise) if has_loops(node):
+                return self.branch(self.value(test), then, otherwise)
+            case Read() if node.default and has_loops(node.default):
+                inside = all_of(within(*bound) for bound in subscript_bounds(node))
+                element = cast(node.but(default=None), node.type)
+                return self.branch(self.value(inside), element, node.default)
+        return self.elements.translate(node) or map_operands(node, self.value)
+
+    def keep(self, body: Body, value: Expr) -> Expr:
+        """The value of an expression after `body`, whose names end with it."""
+        result = Buffer(self.elements.fresh("value"), value.type, ())
+        self.out += [Alloc(result), If(TRUE, (*body, Store(result, (), value)))]
+        return Load(result)
+
+    def branch(self, test: Expr, *choices: Expr) -> Expr:
+        arms, values = [], []
+        for choice in choices:
+            with self.scope() as body:
+                values.append(self.value(choice))
+            arms.append(body)
+        if not any(arms):
+            return Cond(test, *values)
+        result = Buffer(self.elements.fresh("value"), values[0].type, ())
+        then, otherwise = (
+            (*arm, Store(result, (), v)) for arm, v in zip(arms, values, strict=True)
+        )
+        self.out += [Alloc(result), If(test, then, otherwise)]
+        return Load(result)

@@ -1,0 +1,113 @@
+"""Updates, and reductions in terms of them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+
+from kachel.errors import Where
+from kachel.ir.expr import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Apply,
+    Expr,
+    Index,
+    all_of,
+    apply,
+    cast,
+    cond,
+    const,
+    identity_of,
+    index,
+    known,
+    maximum,
+)
+from kachel.ir.nodes import Node, find, substitute
+from kachel.ir.program import Assign, Block, Buffer, Declare, Read, Reduce, Role, nonzero_entries
+from kachel.ir.types import Type
+
+MAX_CHAIN = 1280
+"""The most float additions in a row into one accumulator of a sum.
+
+The promised 1e-4 is 1,677 roundings of `f32`. The rest are for merging lanes and cores.
+"""
+_LABELS = {"add": "sum", "mul": "prod", "and": "all", "or": "any"}
+_MAX_WRITTEN_OUT = 4
+
+
+def new_value(statement: Assign) -> Expr:
+    """What a statement stores. An update that adds a product of floats is fused."""
+    op, value = statement.op, statement.value
+    return _updated(op, cast(statement.target, value.type), value) if op else value
+
+
+def _updated(op: str, own: Expr, value: Expr) -> Expr:
+    match value if op == "add" and value.type.is_float else None:
+        case Apply("mul", (left, right)):
+            return apply("fma", left, right, own)
+        case Apply("neg", (Apply("mul", (left, right)),)):
+            return apply("fma", apply("neg", left), right, own)
+    return Apply(op, (own, value), value.type)
+
+
+def has_loops(value: Expr) -> bool:
+    return any(isinstance(part, Reduce | Block) for part in find(value, Expr))
+
+
+def written_out(node: Node) -> Expr | None:
+    """A reduction of a few floats, such as a sum over x, y and z, as a plain expression."""
+    if not (isinstance(node, Reduce) and node.type.is_float and node.condition is TRUE):
+        return None
+    counts = [known(axis.stop) or 0 for axis in node.axes]
+    is_short = all(count > 0 for count in counts) and math.prod(counts) <= _MAX_WRITTEN_OUT
+    # A table's zeros are skipped in the products that the source has, and in no others.
+    has_table = any(read.buffer.role is Role.TABLE for read in find(node.value, Read))
+    if has_loops(node.value) or has_table or not is_short:
+        return None
+    result: Expr = identity_of(node.op, node.type)
+    for point in itertools.product(*map(range, counts)):
+        value = substitute(node.value, dict(zip(node.axes, map(index, point), strict=True)))
+        result = _updated(node.op, result, cast(value, node.type))
+    return result
+
+
+def accumulator_type(type: Type) -> Type:
+    """Indices and bools accumulate as plain integers, whose updates every pass recognises."""
+    return {Type.INDEX: Type.I64, Type.BOOL: Type.I32}.get(type, type)
+
+
+def as_updates(
+    node: Reduce, axes: tuple[Index, ...], fresh: Callable[[str], str], where: Where
+) -> tuple[Declare, Assign]:
+    """A buffer over `axes`, and the update that leaves the reduction in it."""
+    value = cast(node.value, accumulator_type(node.type))
+    shape = tuple(maximum(axis.stop, 0) for axis in axes)
+    result = Buffer(fresh(_LABELS.get(node.op, node.op)), value.type, shape)
+    start, condition = identity_of(node.op, value.type), node.condition
+    if node.op == "add" and (tests := nonzero_entries(value)):
+        condition = cond(condition, all_of(tests), FALSE)
+        start = const(-0.0, value.type)  # Unlike 0.0, adding it is no operation at all.
+    # The same reduction may be emitted twice, once inside the other.
+    own = {axis: axis for axis in node.axes}
+    for axis in node.axes:
+        own[axis] = Index(fresh(axis.label), substitute(axis.stop, own))
+    value, condition = substitute((value, condition), own)
+    update = Assign((*axes, *own.values()), Read(result, axes), node.op, value, condition, where)
+    return Declare(result, start, where), update
+
+
+def find_position(node: Reduce, reduce: Callable[[Reduce], Expr]) -> Expr:
+    """`argmax` or `argmin` as two plain reductions: the best value, then its first position."""
+    (axis,) = node.axes
+    value = cast(node.value, Type.I32) if node.value.type is Type.BOOL else node.value
+    best = reduce(Reduce(node.op.removeprefix("arg"), node.axes, value, node.condition))
+    is_best = apply("or", apply("eq", value, best), apply("ne", value, value))
+    type = Type.I32 if axis.stop.interval[1] < 2**31 else Type.I64
+    nowhere = identity_of("min", type)
+    first = reduce(
+        Reduce("min", node.axes, cond(is_best, cast(axis, type), nowhere), node.condition)
+    )
+    position = cast(first, Type.INDEX) + (node.start or ZERO)
+    return cond(apply("eq", first, nowhere), index(-1), position)

@@ -1,0 +1,121 @@
+"""The plan for a GPU."""
+
+from __future__ import annotations
+
+import math
+
+from kachel.hardware import Gpu, Hardware
+from kachel.ir.expr import Index, ceil_div
+from kachel.ir.kernel import Alloc, Kernel, accesses
+from kachel.ir.nodes import find
+from kachel.lowering import report
+from kachel.lowering.analysis.iteration_counts import Sizes, operations, size_of, trips, typical
+from kachel.lowering.gpu.grids import Launch, global_buffers, launches_in, steps_of
+from kachel.lowering.gpu.placement import shared_bytes
+from kachel.lowering.gpu.tiler import Mapped
+from kachel.lowering.transforms.tile_sizes import Solution
+from kachel.plan.records import (
+    BufferUse,
+    Cores,
+    LaunchPlan,
+    LevelUse,
+    LoopPlan,
+    Plan,
+    StatementPlan,
+    unique,
+)
+
+
+def plan_for_gpu(
+    written: Kernel,
+    planned: Kernel,
+    solution: Solution,
+    mapped: list[Mapped],
+    cycles: float,
+    gpu: Gpu,
+    values: Sizes,
+) -> Plan:
+    """`values` has the dynamic sizes of a call."""
+    hardware = solution.hardware
+    steps = steps_of(planned, gpu, hardware)
+    launches = list(launches_in(steps))
+
+    def blocks(launch: Launch) -> int:
+        return trips([launch.block], values)
+
+    busiest = max(launches, key=lambda each: blocks(each) * operations(each.body), default=None)
+    cores = _cores(blocks(busiest) if busiest else 1, hardware)
+    fullest = max(launches, key=lambda launch: launch.shared_bytes, default=None)
+    uses = (
+        (element, _tile(each))
+        for each in sorted(mapped, key=lambda each: -operations(each.group))
+        for element in accesses(each.group)
+    )
+    moved, peak = report.argument_bytes(written, values), report.vector_peak(written, hardware)
+    cycles = max(cycles, moved / (hardware.memory_rate * hardware.cores))
+    return Plan(
+        planned.name,
+        hardware.name,
+        {param.label: size for param, size in solution.sizes.items()},
+        {param.label: limit for param, limit in solution.limits().items()},
+        cores,
+        {hardware.levels[0].name: _shared_memory(fullest, hardware)},
+        sum(size_of(buffer, values) for buffer in global_buffers(planned, steps)),
+        0,
+        report.flops(written, {**solution.sizes, **values}),
+        round(cycles),
+        report.prediction(cycles, None, moved, peak, hardware.cores, hardware),
+        report.tensors(written, uses, values),
+        [LoopPlan(busiest.line if busiest else 0, "GPU", hardware.cores, cores, {})],
+        [_statement(each, gpu, values) for each in mapped if each.contraction],
+        launches=[
+            LaunchPlan(each.line, blocks(each), trips([each.thread]), each.shared_bytes)
+            for each in launches
+        ],
+    )
+
+
+def _cores(blocks: int, hardware: Hardware) -> Cores:
+    return Cores.sharing(blocks, ceil_div(blocks, hardware.cores))
+
+
+def _shared_memory(launch: Launch | None, hardware: Hardware) -> LevelUse:
+    level, uses = hardware.levels[0], dict[str, BufferUse]()
+    for alloc in find(launch.body, Alloc) if launch else ():
+        if alloc.buffer.level == level.name:
+            uses[unique(alloc.buffer.label, uses)] = BufferUse(shared_bytes(alloc.buffer, level), 1)
+    return LevelUse(level.capacity, level.reserved, sum(use.bytes for use in uses.values()), uses)
+
+
+def _tile(mapped: Mapped) -> dict[Index, int]:
+    """A tile of several axes taken as one, as a box that starts at their origin."""
+    if not mapped.contraction:
+        return {}
+    contraction, shape = mapped.contraction
+    box = {}
+    for axes, left in zip(
+        (*contraction.sides, contraction.terms), (*shape.sides, shape.depth), strict=True
+    ):
+        for axis in reversed(axes):
+            box[axis] = min(left, trips([axis]))
+            left = math.ceil(left / box[axis])  # noqa: PLW2901
+    return box
+
+
+def _statement(mapped: Mapped, gpu: Gpu, values: Sizes) -> StatementPlan:
+    assert mapped.contraction
+    contraction, shape = mapped.contraction
+    *sides, terms = (
+        "*".join(a.label for a in axes) for axes in (*contraction.sides, contraction.terms)
+    )
+    return StatementPlan(
+        contraction.main.line,
+        {axis.label: typical(axis.stop, values) for axis in contraction.main.axes},
+        {**dict(zip(sides, shape.sides, strict=True)), terms: shape.depth},
+        dict(zip(sides, shape.steps, strict=True)),
+        sides[1],
+        min(gpu.warp, shape.threads[1]),
+        {factor.access.buffer.label: "for each tile" for factor in contraction.factors},
+        mapped.is_launch,
+        None,
+    )

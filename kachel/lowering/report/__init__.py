@@ -1,1 +1,0 @@
-"""Reads a `Plan` off the kernels that the passes leave."""

@@ -1,0 +1,1 @@
+"""Passes that any target can list."""

@@ -1,0 +1,168 @@
+"""Drop the fills that nothing can see."""
+
+from __future__ import annotations
+
+from kachel.ir import bounds
+from kachel.ir.affine import affine
+from kachel.ir.expr import ONE, ZERO, Apply, Expr, Index, maximum
+from kachel.ir.kernel import (
+    Alloc,
+    Check,
+    Generic,
+    Kernel,
+    Load,
+    Store,
+    bodies,
+    indices_of,
+    map_bodies,
+    written,
+)
+from kachel.ir.nodes import find
+from kachel.ir.program import Body, Buffer, For, If, Statement
+
+Box = tuple[tuple[Expr, Expr], ...]
+"""A start and a length along each axis."""
+
+_MAX_BOXES = 16
+
+
+def drop_dead_fills(kernel: Kernel) -> Kernel:
+    """Drop a fill if each element is written before it is read or returned, else delay it.
+
+    Before:  y[m] = 0; for ms in tiles: y[m] = f(m) for m in ms
+    After:   for ms in tiles: y[m] = f(m) for m in ms
+    """
+    return kernel.with_body(_block(kernel.body))
+
+
+def _block(body: Body) -> Body:
+    result: list[Statement] = []  # In reverse.
+    users: dict[object, list[Statement]] = {}
+    for position in reversed(range(len(body))):
+        statement = map_bodies(body[position], _block)
+        buffer = _filled(statement)
+        if buffer and users.get(buffer):
+            is_own = position > 0 and body[position - 1] is Alloc(buffer)
+            if _is_dead(buffer, tuple(users[buffer][::-1]), is_own):
+                continue
+            first_use = max(at for at, other in enumerate(result) if other is users[buffer][-1])
+            result.insert(first_use + 1, statement)
+        else:
+            result.append(statement)
+        for name in statement.names:
+            users.setdefault(name, []).append(statement)
+    return tuple(result[::-1])
+
+
+def _filled(statement: Statement) -> Buffer | None:
+    match statement:
+        case Generic(axes, _, (Store(buffer, indices, value),)) if not value.names:
+            moving = [(at, n) for at, n in zip(indices, buffer.shape, strict=True) if n is not ONE]
+            if moving == [(axis, axis.stop) for axis in axes]:
+                return buffer
+    return None
+
+
+class _ReadsFillError(Exception):
+    pass
+
+
+def _is_dead(buffer: Buffer, users: Body, ends_with_block: bool) -> bool:
+    try:
+        boxes = _written_boxes(users, buffer, [])
+    except _ReadsFillError:
+        return False
+    return ends_with_block or _is_whole(boxes, buffer)
+
+
+def _is_whole(boxes: list[Box], buffer: Buffer) -> bool:
+    return any(_contains(box, tuple((ZERO, extent) for extent in buffer.shape)) for box in boxes)
+
+
+def _contains(outer: Box, inner: Box) -> bool:
+    return all(
+        (start is at or bounds.at_most(start, at))
+        and (at + count is start + length or bounds.at_most(at + count, start + length))
+        for (start, length), (at, count) in zip(outer, inner, strict=True)
+    )
+
+
+def _holds(box: Box, element: Load) -> bool:
+    """A subscript is in range where it is evaluated, so a whole axis holds any."""
+    axes = zip(box, element.indices, element.buffer.shape, strict=True)
+    return all(side == (ZERO, n) or _contains((side,), ((at, ONE),)) for side, at, n in axes)
+
+
+def _written_boxes(body: Body, buffer: Buffer, before: list[Box]) -> list[Box]:
+    """The boxes sure to be written by the end of a block, given those written before it."""
+    boxes = list(before)
+    for statement in body:
+        if buffer not in statement.names or _is_whole(boxes, buffer):
+            continue
+        own = [part for part in statement.children if isinstance(part, Expr)]
+        own += [index.stop for index in indices_of(statement)]
+        for element in find(own, Load):
+            if element.buffer is buffer and not any(_holds(box, element) for box in boxes):
+                raise _ReadsFillError
+        for box in _new_boxes(statement, buffer, boxes):
+            # A box that is given by data may be somewhere else by the time it is read.
+            if not find(box, Load):
+                _add(boxes, box)
+    return boxes
+
+
+def _new_boxes(statement: Statement, buffer: Buffer, before: list[Box]) -> list[Box]:
+    if isinstance(statement, Store):
+        return [tuple((i, ONE) for i in statement.indices)] * (statement.buffer is buffer)
+    inner = [_written_boxes(body, buffer, before) for body in bodies(statement)]
+    if isinstance(statement, If):
+        if _must_hold(statement.test):
+            return inner[0]
+        return [box for box in inner[0] if box in inner[1]]
+    if buffer not in written([statement]) or (isinstance(statement, For) and statement.running):
+        return []
+    boxes = [box for box in inner[0] if box not in before]
+    pending = list(indices_of(statement))
+    while pending and boxes:
+        index = next((i for i in pending if _sweep(boxes[0], i)), pending[0])
+        boxes = [swept for box in boxes if (swept := _sweep(box, index))]
+        pending.remove(index)
+    return boxes
+
+
+def _must_hold(test: Expr) -> bool:
+    """Whether the call fails unless this is true."""
+    if isinstance(test, Apply) and test.op == "and":
+        return all(map(_must_hold, test.args))
+    return isinstance(test, Check)
+
+
+def _sweep(box: Box, index: Index) -> Box | None:
+    """What a box covers as `index` takes all its values, if that is a box."""
+    moving = [axis for axis, extent in enumerate(box) if any(index in e.names for e in extent)]
+    if not moving:
+        return box if bounds.at_most(ONE, index.stop) else None
+    axis = moving[0]
+    start, length = box[axis]
+    form = affine(start, [index])
+    step = form.step(index)
+    full = index.length if index.step is not ONE else ONE
+    if len(moving) > 1 or not step or step < 0 or length is not full * step:
+        return None
+    return (*box[:axis], (form.base, maximum(index.stop, 0) * step), *box[axis + 1 :])
+
+
+def _add(boxes: list[Box], new: Box) -> None:
+    """Add a box, merged with one that it continues."""
+    for box in boxes:
+        differing = [axis for axis, extent in enumerate(box) if extent != new[axis]]
+        if not differing:
+            return
+        axis = differing[0]
+        for (start, length), (next_start, more) in ((box[axis], new[axis]), (new[axis], box[axis])):
+            are_real = bounds.at_most(ZERO, length) and bounds.at_most(ZERO, more)
+            if len(differing) == 1 and start + length is next_start and are_real:
+                boxes.remove(box)
+                _add(boxes, (*box[:axis], (start, length + more), *box[axis + 1 :]))
+                return
+    boxes[:] = [*boxes, new][-_MAX_BOXES:]

@@ -1,0 +1,118 @@
+"""Join neighbouring statements that pass elements to each other point by point."""
+
+from __future__ import annotations
+
+from kachel.ir.affine import determined
+from kachel.ir.expr import Expr, Index, maximum
+from kachel.ir.kernel import (
+    Alloc,
+    Generic,
+    Kernel,
+    Load,
+    accesses,
+    accumulates_in_place,
+    join,
+    map_bodies,
+    written,
+)
+from kachel.ir.nodes import find, substitute
+from kachel.ir.program import Body, Buffer, For, If, Statement
+from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.transforms.hoist_bound_work import constant_buffers
+
+_MAX_MEMBERS = 48
+_MUCH = 32
+
+
+def fuse(kernel: Kernel) -> Kernel:
+    """Give such statements the same parallel axes, and mark them as joined.
+
+    Before:  sum[a, b] = 0;  sum[m, n] += x[m, k] * w[k, n];  y[i, j] = max(sum[i, j], 0)
+    After:   for i, j: (sum[i, j] = 0;  sum[i, j] += x[i, k] * w[k, j];  y[i, j] = ...)
+    """
+    return kernel.with_body(_block(kernel.body, constant_buffers(kernel)))
+
+
+def _block(body: Body, constant: frozenset[Buffer]) -> Body:
+    result: list[Statement] = []  # In reverse, like the two below.
+    group: list[Generic] = []
+    allocs: list[Statement] = []
+
+    def close() -> None:
+        result.extend([*join(group[::-1])[::-1], *allocs])
+        group.clear()
+        allocs.clear()
+
+    for statement in reversed(body):
+        if isinstance(statement, Alloc) and group and statement.buffer.shape:
+            allocs.append(statement)
+        elif not isinstance(statement, Generic):
+            close()
+            result.append(map_bodies(statement, lambda inner: _block(inner, constant)))
+        elif (
+            group
+            and _suits(statement, group[-1], constant)
+            and not (_needs_packing(statement) and any(map(_needs_packing, group)))
+            and (member := _as_member(statement, group))
+        ):
+            group.append(member)
+        else:
+            close()
+            group.append(statement)
+    close()
+    return tuple(result[::-1])
+
+
+def _suits(producer: Generic, consumer: Generic, constant: frozenset[Buffer]) -> bool:
+    """Work that could be done once stays apart, and so do branches too large to copy."""
+    if written([producer]).issubset(constant) != written([consumer]).issubset(constant):
+        return False
+    return not any(find(branch, For) for branch in find([producer, consumer], If))
+
+
+def _needs_packing(generic: Generic) -> bool:
+    """Only one member of a group has its operands packed, so two of these stay apart."""
+    factors = [e for e in find(generic.body, Load) if not e.names.isdisjoint(generic.serial)]
+    reuses = [trips(a for a in generic.parallel if a not in e.names) for e in factors]
+    return trips(generic.serial) >= _MUCH and sum(reuse >= _MUCH for reuse in reuses) > 1
+
+
+def _as_member(producer: Generic, group: list[Generic]) -> Generic | None:
+    """The producer on the group's axes, if it may run in the group's loops."""
+    axes = group[0].parallel
+    if not axes or len(producer.parallel) != len(axes) or len(group) >= _MAX_MEMBERS:
+        return None
+    if not (accumulates_in_place(producer) and accumulates_in_place(group[0])):
+        return None
+    theirs = accesses([member.body for member in group])
+    changed = written([producer, *group])
+    for own in accesses(producer.body):
+        other = next((e for e in theirs if e.buffer is own.buffer and e.buffer in changed), None)
+        if other and (renaming := _renaming(own, other, producer.parallel, axes)):
+            member = substitute(producer, renaming)
+            member = member.along(axes + member.serial)
+            return member if _meet_pointwise(accesses(member.body), theirs, changed, axes) else None
+    return None
+
+
+def _renaming(
+    own: Load, other: Load, own_axes: tuple[Index, ...], axes: tuple[Index, ...]
+) -> dict[Index, Expr] | None:
+    renaming: dict[Index, Expr] = {}
+    for left, right in zip(own.indices, other.indices, strict=True):
+        lefts = [axis for axis in own_axes if axis in left.names]
+        pairs = zip(lefts, [axis for axis in axes if axis in right.names], strict=False)
+        renaming |= {a: b for a, b in pairs if maximum(a.stop, 0) is maximum(b.stop, 0)}
+    return renaming if len(set(renaming.values())) == len(axes) else None
+
+
+def _meet_pointwise(
+    own: list[Load], theirs: list[Load], changed: frozenset[Buffer], axes: tuple[Index, ...]
+) -> bool:
+    for buffer in changed & {e.buffer for e in own} & {e.buffer for e in theirs}:
+        elements = {element for element in own + theirs if element.buffer is buffer}
+        element = next(iter(elements))
+        if len(elements) > 1 or len(determined(element.indices, axes)) < len(axes):
+            return False
+    ranges = [axis.stop for element in own + theirs for axis in find(element, Index)]
+    return all(stop.names.isdisjoint(changed) for stop in ranges)

@@ -1,0 +1,61 @@
+"""Give every buffer a fixed shape and a memory level."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kachel.hardware import Hardware
+from kachel.ir.expr import Expr, Param, index, span_of
+from kachel.ir.kernel import REGISTERS, Alloc, Kernel, bodies, strides_of
+from kachel.ir.nodes import Node, transform
+from kachel.ir.program import Body, Buffer
+from kachel.lowering.analysis.heap import is_on_heap
+from kachel.lowering.analysis.iteration_counts import size_of
+from kachel.lowering.cpu.cost.machine import budget
+
+MAIN_MEMORY = "memory"
+
+
+def takes_memory(buffer: Buffer) -> bool:
+    return bool(buffer.shape) and buffer.level != REGISTERS
+
+
+def live_buffers(body: Body, outer: tuple[Buffer, ...] = ()) -> Iterator[tuple[Buffer, ...]]:
+    """At each declaration, the buffers that are alive, the new one last."""
+    for statement in body:
+        if isinstance(statement, Alloc) and takes_memory(statement.buffer):
+            outer = (*outer, statement.buffer)
+            yield outer
+        for inner in bodies(statement):
+            yield from live_buffers(inner, outer)
+
+
+def place_buffers(kernel: Kernel, hardware: Hardware) -> Kernel:
+    """Pad each buffer to its largest tile, and name the nearest level that holds it.
+
+    Before:  picked = tile.buffer(min(176, P - ps), 128)
+    After:   picked = memref.alloc() {level = "L2"} : memref<176x128xf32>
+    """
+    levels = {alive[-1].name: _level(alive, hardware) for alive in live_buffers(kernel.body)}
+
+    def placed(node: Node) -> Node | None:
+        if not (isinstance(node, Buffer) and node.role == "local" and node.shape):
+            return None
+        shape = node.shape if is_on_heap(node) else tuple(map(_padded, node.shape))
+        buffer = node.but(shape=shape, level=node.level or levels.get(node.name))
+        return buffer.but(strides=strides_of(buffer))
+
+    return kernel.with_body(transform(kernel.body, placed))
+
+
+def _padded(extent: Expr) -> Expr:
+    """An extent that is a dynamic size stays, as its limit may be ten times as large."""
+    is_size = all(isinstance(name, Param) for name in extent.names)
+    return extent if is_size and extent.names else index(max(1, span_of(extent)[1]))
+
+
+def _level(alive: tuple[Buffer, ...], hardware: Hardware) -> str:
+    size = size_of(alive[-1])
+    nearer = sum(size_of(buffer) for buffer in alive if size_of(buffer) <= size)
+    caches = (level for level in hardware.levels if not level.holds)
+    return next((level.name for level in caches if nearer <= budget(level)), MAIN_MEMORY)

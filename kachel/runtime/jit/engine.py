@@ -1,0 +1,112 @@
+"""From a module in the LLVM dialect to machine code, to run or to read."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from mlir._mlir_libs import _mlirExecutionEngine
+from mlir.execution_engine import ExecutionEngine
+
+from kachel.hardware import Hardware
+from kachel.runtime.jit.linker import llvm_folder, set_options
+from kachel.runtime.tensors.dlpack import capsule_pointer
+
+OPT_LEVEL = 2
+LLVM_OPTIONS = ("-disable-vector-combine",)
+"""In LLVM 22 that pass aborts the process on some shuffles that take one lane of a select."""
+
+
+class Engine:
+    """Owns machine code: an address is good for as long as its engine lives."""
+
+    def __init__(self, module: Any, opt_level: int | None = None) -> None:
+        set_options(*LLVM_OPTIONS)
+        self._engine = ExecutionEngine(module, OPT_LEVEL if opt_level is None else opt_level)
+
+    def address(self, name: str) -> int:
+        """Of MLIR's wrapper, which takes an array of pointers to the function's arguments."""
+        address: int = self._engine.raw_lookup(name)
+        if not address:
+            raise RuntimeError(f"LLVM could not link {name}; this is a fault in Kachel")
+        return address
+
+    def object_code(self) -> bytes:
+        """What `Linked` can load; empty if it cannot be had.
+
+        LLVM aborts the process if it fails to write a file, as on a full disk, so it gets a pipe.
+        That needs a reader, and so the C function, since its binding would keep the GIL.
+        """
+        dump = ctypes.CDLL(_mlirExecutionEngine.__file__).mlirExecutionEngineDumpToObjectFile
+        engine = ctypes.c_void_p(capsule_pointer(self._engine._CAPIPtr))
+        parts: list[bytes] = []
+        with suppress(OSError, RuntimeError):
+            reading, writing = os.pipe()
+            with os.fdopen(reading, "rb") as pipe:
+                reader = threading.Thread(target=lambda: parts.append(pipe.read()))
+                with os.fdopen(writing, "wb"), _same_signal_handlers():
+                    path = f"/dev/fd/{writing}".encode()
+                    os.close(os.open(path, os.O_WRONLY))
+                    reader.start()
+                    dump(engine, _StringRef(path, len(path)))
+                reader.join()
+        return b"".join(parts)
+
+
+class _StringRef(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_char_p), ("length", ctypes.c_size_t))
+
+
+@contextmanager
+def _same_signal_handlers() -> Iterator[None]:
+    """LLVM installs its own when it first opens a file to write, and they would swallow SIGUSR1."""
+    sigaction = ctypes.CDLL(None).sigaction
+    before = {number: ctypes.create_string_buffer(256) for number in range(1, signal.NSIG)}
+    known = [number for number, action in before.items() if not sigaction(number, None, action)]
+    try:
+        yield
+    finally:
+        for number in known:
+            now = ctypes.create_string_buffer(256)
+            sigaction(number, None, now)
+            if now.raw[:8] != before[number].raw[:8]:
+                sigaction(number, before[number], None)
+
+
+def assembly(module: Any, hardware: Hardware) -> str:
+    """What the engine would make of a module, on a machine with this description's instructions."""
+    if hardware.gpu:
+        from kachel.runtime.gpu.ptx import ptx_of
+
+        return ptx_of(module, hardware.isa)
+    return _compiled(module, f"{hardware.isa.arch}-unknown-linux-gnu").decode()
+
+
+def object_file(module: Any, hardware: Hardware) -> bytes:
+    """Position-independent code for this description's instructions and this operating system."""
+    system = "apple-macos11" if sys.platform == "darwin" else "unknown-linux-gnu"
+    triple = f"{hardware.isa.arch}-{system}"
+    return _compiled(module, triple, "-filetype=obj", "-relocation-model=pic")
+
+
+def _compiled(module: Any, triple: str, *options: str) -> bytes:
+    from mlir.dialects.llvm import translate_module_to_llvmir
+
+    common = f"-O{OPT_LEVEL}", f"-mtriple={triple}", *LLVM_OPTIONS
+    text = translate_module_to_llvmir(module.operation).encode()
+    return run_tool("llc", [*common, *options], run_tool("opt", common, text))
+
+
+def run_tool(name: str, options: Sequence[str], data: bytes) -> bytes:
+    tool = llvm_folder() / "bin" / name
+    done = subprocess.run([tool, *options], input=data, capture_output=True, check=False)
+    if done.returncode:
+        raise RuntimeError(f"{name} failed: {done.stderr.decode(errors='replace')}")
+    return done.stdout

@@ -1,0 +1,104 @@
+"""The generated functions that run a kernel, and let Python handle signals while it runs.
+
+A long kernel calls `poll` now and then. On the main thread, a few times a second, that takes the
+GIL and runs Python's pending signal handlers. If one raises, as that of Ctrl-C does, the kernel
+sees a fault and returns, with the exception still set. Otherwise it carries on. So Kachel installs
+no handler of its own.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from kachel.lowering.codegen.frame import Slot
+from kachel.runtime.jit.builder import WORD, Builder, Operand, Value
+
+_INTERVAL_NS = 200_000_000
+"""Each check may wait 5 ms for the GIL, if another Python thread is busy."""
+_COARSE_CLOCK = 5 if sys.platform == "darwin" else 6
+"""`CLOCK_MONOTONIC_RAW_APPROX` or `CLOCK_MONOTONIC_COARSE`: reading it needs no system call."""
+_INTERRUPTED = -1
+_SPINS, _YIELDS, _SLEEP_US = 10_000, 30_000, 200
+"""A waiting thread first spins, then yields its core, and then sleeps between its looks."""
+
+
+class Interrupts(Builder):
+    def __init__(self) -> None:
+        super().__init__()
+        self.table: list[str] = []
+        """The names, for `objects.address_of`, of the addresses that the code needs."""
+
+    def outside(self, name: str) -> Value:
+        if name not in self.table:
+            self.table.append(name)
+        return self.address_of("table")[self.table.index(name)]
+
+    def python(self, name: str, *operands: Operand, bits: int = 64) -> Value:
+        """Call a function of Python's C interface, or of the C library."""
+        return self.call(self.outside(name), *operands, bits=bits)
+
+    def define_run(self) -> None:
+        """MLIR's wrapper of a function takes an array of pointers to the arguments."""
+        with self.function("run", 3) as (function, frame, keeps_gil):
+            packed = self.stack(2)
+            packed[0], packed[1] = packed + WORD, frame
+            with self.when(keeps_gil):
+                self.call(function, packed)
+                self.give(0)
+            state = self.python("PyEval_SaveThread")
+            self.call(function, packed)
+            self.python("PyEval_RestoreThread", state)
+            self.give(0)
+
+    def define_poll(self) -> None:
+        with self.function("poll", 1) as (frame,):
+            time, error = self.stack(2), self.stack(3)
+            self.return_unless_interruptible(frame)
+
+            def now() -> Value:
+                self.python("clock_gettime", _COARSE_CLOCK, time)
+                return time[0] * 10**9 + time[1]
+
+            with self.when(frame[Slot.DEADLINE].equals(0)):
+                frame[Slot.DEADLINE] = now() + _INTERVAL_NS
+            with self.when(now() > frame[Slot.DEADLINE]):
+                self.run_handlers(frame, error)
+                frame[Slot.DEADLINE] = now() + _INTERVAL_NS
+            self.give(0)
+
+    def run_handlers(self, frame: Value, error: Value) -> None:
+        """A handler may call an op, so the thread's workspace, which is in use, is set aside."""
+        gil = self.python("PyGILState_Ensure", bits=32)
+        state, name = self.outside("thread_state"), self.outside("workspace")
+        workspace = self.python("PyObject_GetAttr", state, name)
+        self.python("PyObject_SetAttr", state, name, self.outside("()"))
+        with self.when(self.python("PyErr_CheckSignals", bits=32)):
+            frame[Slot.FAULT] = _INTERRUPTED
+        self.python("PyErr_Fetch", error, error + WORD, error + 2 * WORD)
+        self.python("PyObject_SetAttr", state, name, workspace)
+        self.python("Py_DecRef", workspace)
+        self.python("PyErr_Restore", error[0], error[1], error[2])
+        self.python("PyGILState_Release", gil)
+
+    def define_join(self) -> None:
+        """Keep polling until the other threads have finished their tasks."""
+        with self.function("join", 4) as (frame, flags, stride, count):
+            finished = self.stack(1)
+            finished[0] = 0
+            self.return_unless_interruptible(frame)
+            with self.loop(2**63 - 1) as turn:
+                with self.when((flags + finished[0] * stride).volatile().equals(0)):
+                    finished[0] += 1
+                with self.when(finished[0].equals(count)):
+                    self.give(0)
+                with self.when(turn > _SPINS):
+                    self.python("sched_yield")
+                    self.call("poll", frame)
+                with self.when(turn > _SPINS + _YIELDS):
+                    self.python("usleep", _SLEEP_US)
+            self.give(0)
+
+    def return_unless_interruptible(self, frame: Value) -> None:
+        is_main = self.python("pthread_self").equals(self.outside("main_thread")[0])
+        with self.when(is_main.equals(0) | frame[Slot.FAULT]):
+            self.give(0)
