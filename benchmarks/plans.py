@@ -20,7 +20,7 @@ import kachel
 from kachel.cli.jobs import Choices, Job, job_for
 from kachel.lowering.pipeline import Lowering
 from kachel.ops.catalog import ENTRIES
-from kachel.plan.records import Plan
+from kachel.plan import Plan
 
 SPARSE_GRAD = Path(__file__).parents[1] / "examples" / "sparse_grad.tile"
 

@@ -17,6 +17,7 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("KACHEL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("KACHEL_CACHE_BYTES", "0")
+        patch.setenv("KACHEL_VERIFY", "1")
         yield
 
 

@@ -117,7 +117,7 @@ def dump(
         print(job.op.ir(*job.args, stage=stage or "linalg", **job.kwargs).rstrip("\n"))
         return
     files = [(f"{name}.mlir", text) for name, text in job.op.passes(*job.args, **job.kwargs)]
-    suffix = "ptx" if job.op.hardware.gpu else "s"
+    suffix = job.op._lower(job.args, job.kwargs).target.assembly_suffix
     files.append((f"asm.{suffix}", job.op.ir(*job.args, stage="asm", **job.kwargs)))
     to.mkdir(parents=True, exist_ok=True)
     numbered = [(to / f"{n:02}-{name}", text.encode()) for n, (name, text) in enumerate(files)]

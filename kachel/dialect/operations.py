@@ -33,9 +33,6 @@ _ON_NATURALS = {"floordiv": "arith.divui", "mod": "arith.remui"}
 _CASTS: tuple[str, ...] = ("extsi", "extui", "trunci", "index_cast", "index_castui")
 _CASTS += ("sitofp", "uitofp", "extf", "truncf")
 
-DOTS = {Type.F32: "kachel.dot.bf16", Type.I32: "kachel.dot.i16"}
-"""`dot(a, b, c)` is `c` plus the products of the two halves of the words `a` and `b`."""
-
 MEANINGS = {
     **{
         name: op for names in (_ON_FLOATS, _ON_INTEGERS, _ON_NATURALS) for op, name in names.items()

@@ -8,10 +8,11 @@ from typing import Any
 from mlir import ir
 
 from kachel.dialect.context import plain_operations
-from kachel.dialect.operations import DOTS, MEANINGS, native
+from kachel.dialect.operations import MEANINGS, native
 from kachel.dsl.limits import SIZE
 from kachel.ir.expr import ZERO, Expr, Index, Param, apply, cast, cond, const, index, known
 from kachel.ir.kernel import (
+    DOTS,
     Alloc,
     Check,
     Generic,
@@ -26,6 +27,7 @@ from kachel.ir.kernel import (
     strides_of,
 )
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Role, Statement
+from kachel.ir.scalars import UNLIKELY
 from kachel.ir.types import Type
 
 _PREDICATES = {
@@ -154,7 +156,7 @@ class _Reader:
                 return Prefetch(operands[0].buffer, tuple(operands[1:]))
             case "memref.store":
                 return Store(operands[1].buffer, tuple(operands[2:]), operands[0])
-            case "func.call" if facts["callee"].value in DOTS.values():
+            case "func.call" if facts["callee"].value in (UNLIKELY, *DOTS.values()):
                 return native(facts["callee"].value, *operands, type=operands[-1].type)
             case "func.call":
                 return Check(operands[0], known(operands[1]) or 0, tuple(operands[2:]))

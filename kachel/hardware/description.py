@@ -134,6 +134,12 @@ class Hardware:
     cube: Cube | None = None
     tuned: tuple[Tuned, ...] = ()
     gpu: Gpu | None = None
+    named_target: str | None = None
+
+    @property
+    def target(self) -> str:
+        """The folder of `kachel.lowering` that compiles for it."""
+        return self.named_target or ("gpu" if self.gpu else "ascend" if self.scratchpads else "cpu")
 
     def with_records(self, *records: Tuned) -> Hardware:
         """They take the place of any for the same op and arguments."""
@@ -156,6 +162,7 @@ class Hardware:
         table = {
             "format": FORMAT,
             "name": self.name,
+            "target": self.named_target,
             "ghz": self.ghz,
             "isa": isa if is_cpu else None,
             "gpu": self.gpu and asdict(self.gpu),

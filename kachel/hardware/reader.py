@@ -59,7 +59,7 @@ def read_table(values: dict[str, Any], source: str, host: Callable[[], Hardware]
     top = Table(values, source)
     if (version := top.get("format", int)) != FORMAT:  # First, as other formats have other keys.
         top.fail("format", f"is {show(version)}, and this version of Kachel reads {FORMAT}")
-    top.allow("format name ghz isa gpu cores levels memory tuned")
+    top.allow("format name target ghz isa gpu cores levels memory tuned")
     cores = top.table("cores", "vector cube")
     core = cores.table("vector", "count bytes registers fma_units fma_latency loads")
     name = top.word("name", _NAME, "1 to 64 letters or other characters, on one line")
@@ -87,6 +87,9 @@ def read_table(values: dict[str, Any], source: str, host: Callable[[], Hardware]
         cube=_cube(cores) if "cube" in cores else None,
         tuned=tuple(map(_tuned, top.tables("tuned", "op arguments tiles statements"))),
         gpu=gpu,
+        named_target=top.word("target", r"[a-z][a-z0-9_]*", "a folder's name")
+        if "target" in top
+        else None,
     )
 
 

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, TypeVar
 
-from kachel.dialect.operations import DOTS
 from kachel.ir.expr import (
     TRUE,
     Apply,
@@ -34,6 +33,9 @@ from kachel.ir.types import Type
 T = TypeVar("T")
 
 _QUOTIENTS = {"mod": "floordiv", "arith.remsi": "arith.divsi"}
+
+DOTS = {Type.F32: "kachel.dot.bf16", Type.I32: "kachel.dot.i16"}
+"""`dot(a, b, c)` is `c` plus the products of the two halves of the words `a` and `b`."""
 
 REGISTERS = "registers"
 """The level of a buffer that joined statements pass values through. It takes no memory."""
@@ -145,6 +147,43 @@ class Once(Statement):
     """Work on bound inputs alone. It runs before the first call, and what it writes is kept."""
 
     body: Body
+
+
+class Lanes(Statement):
+    """`body` for the first `count` values of `lane` at once. `count` is at least 1.
+
+    The other lanes touch no memory and raise nothing, but their scalars may hold anything.
+    """
+
+    lane: Index
+    count: Expr
+    body: Body
+
+
+class Origin(Statement):
+    """What follows comes from this line of the source. It is only a comment."""
+
+    line: int
+
+
+class Across(Expr):
+    """All the lanes of `value`, combined with `op`."""
+
+    op: str
+    value: Expr
+    lanes: int
+
+    @property
+    def type(self) -> Type:
+        return self.value.type
+
+
+class Poll(Statement):
+    """Count `work` operations, and poll if that is due. After a fault, return from the function."""
+
+    work: int
+    step: int | None = None
+    """If given, it follows a loop with this step, and counts `work` for each iteration that ran."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from kachel.ir.types import Type
 
 Number = bool | int | float
 
+UNLIKELY = "kachel.unlikely"
+"""The identity on bools. It marks a test that seldom holds."""
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 FUNCTIONS = frozenset({"exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "floor", "ceil", "round"})
 APPROXIMATE = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"})
@@ -25,6 +27,7 @@ _ON_NUMBERS = {
 
 ON_INTEGERS: dict[str, Callable[..., Any]] = {
     **_ON_NUMBERS,
+    UNLIKELY: bool,
     "xor": operator.xor,
     "and": operator.and_,
     "or": operator.or_,

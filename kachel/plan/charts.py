@@ -8,7 +8,7 @@ from itertools import product
 
 from kachel.plan import words
 from kachel.plan.markup import Markup, tag
-from kachel.plan.records import LevelUse, LoopPlan, Placement, Plan, TensorPlan
+from kachel.plan.records import LevelUse, LoopPlan, Placement, PlanRecord, TensorPlan
 
 Colours = Callable[[str], str]
 """Gives the style that sets a buffer's colour."""
@@ -116,7 +116,7 @@ def _shares(loop: LoopPlan) -> Iterator[int]:
     return map(math.prod, product(*sides))
 
 
-def roofline(plan: Plan) -> Markup:
+def roofline(plan: PlanRecord) -> Markup:
     """Both axes are logarithmic. An op that only moves data has no place on it."""
     facts = plan.predicted
     if not (plan.flops and facts.memory_bytes and facts.seconds):

@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 
 from kachel.plan import words
-from kachel.plan.records import Plan, unique
+from kachel.plan.records import PlanRecord, unique
 
 Field = tuple[str, int, str]
 """A name, a value and a remark."""
 
 
-def header(plan: Plan) -> str:
+def header(plan: PlanRecord) -> str:
     """A struct with one constant of it. It compiles as C99 and as C++."""
     fields: dict[str, tuple[int, str]] = {}
     for name, value, remark in _fields(plan):
@@ -38,7 +38,7 @@ def header(plan: Plan) -> str:
     return "\n".join(lines)
 
 
-def _fields(plan: Plan) -> Iterator[Field]:
+def _fields(plan: PlanRecord) -> Iterator[Field]:
     for number, loop in enumerate(plan.loops):
         prefix, where = (
             f"loop{number + 1}_" * bool(number),

@@ -10,7 +10,7 @@ from pathlib import Path
 from kachel.plan import charts, words
 from kachel.plan.markup import Content, Markup, tag
 from kachel.plan.origins import origins
-from kachel.plan.records import LevelUse, Placement, Plan
+from kachel.plan.records import LevelUse, Placement, PlanRecord
 
 _HUES = (212, 28, 152, 272, 348, 186, 48, 316, 96, 238)
 _MAX_LOOPS = 3
@@ -21,7 +21,7 @@ _HEAD = Markup(
 )
 
 
-def page(plan: Plan, source: str, stages: Mapping[str, str]) -> str:
+def page(plan: PlanRecord, source: str, stages: Mapping[str, str]) -> str:
     """It loads nothing else."""
     title = tag("title", f"{plan.op} on {plan.hardware}")
     code = _code(source, stages) if source or stages else None
@@ -29,7 +29,7 @@ def page(plan: Plan, source: str, stages: Mapping[str, str]) -> str:
     return "<!doctype html>\n" + tag("html", tag("head", _HEAD, title), body, lang="en") + "\n"
 
 
-def fragment(plan: Plan) -> str:
+def fragment(plan: PlanRecord) -> str:
     """Its styles reach nothing around it, and it has no script."""
     return str(_whole(plan, None))
 
@@ -38,7 +38,7 @@ def _asset(name: str) -> Markup:
     return Markup(Path(__file__).with_name(name).read_text(encoding="utf-8"))
 
 
-def _whole(plan: Plan, code: Content) -> Markup:
+def _whole(plan: PlanRecord, code: Content) -> Markup:
     hues: dict[str, int] = {}
 
     def colour(name: str) -> str:
@@ -71,7 +71,7 @@ def _card(title: str, *content: Content) -> Markup:
     return tag("section", tag("h2", title), content)
 
 
-def _figures(plan: Plan) -> Markup:
+def _figures(plan: PlanRecord) -> Markup:
     loop, limit = plan.loops[0], plan.predicted.limit
     time = words.duration(plan.predicted.seconds).replace("us", "\u00b5s")
     figures = {
@@ -83,7 +83,7 @@ def _figures(plan: Plan) -> Markup:
     return tag("dl", (tag("div", tag("dt", what), tag("dd", n)) for what, n in figures.items()))
 
 
-def _tiles(plan: Plan) -> Markup:
+def _tiles(plan: PlanRecord) -> Markup:
     rows = (
         tag(
             "tr",
@@ -97,7 +97,7 @@ def _tiles(plan: Plan) -> Markup:
     return tag("table", head, rows) if plan.tiles else tag("p.soft", "Nothing is tiled.")
 
 
-def _statements(plan: Plan) -> Markup:
+def _statements(plan: PlanRecord) -> Markup:
     rows = (
         tag("tr", tag("td.soft", label), tag("td", text), data_line=statement.line or None)
         for statement in plan.statements
@@ -107,7 +107,7 @@ def _statements(plan: Plan) -> Markup:
     return tag("table", rows)
 
 
-def _cores(plan: Plan) -> Iterator[Markup]:
+def _cores(plan: PlanRecord) -> Iterator[Markup]:
     for loop in plan.loops[:_MAX_LOOPS]:
         where = f"Line {loop.line}: " * bool(loop.line)
         yield charts.core_bars(loop)
@@ -122,7 +122,7 @@ def _cores(plan: Plan) -> Iterator[Markup]:
         yield tag("p.soft", f"Shorter loops, not drawn: {len(more)}.")
 
 
-def _levels(plan: Plan, colour: charts.Colours) -> Iterator[Markup]:
+def _levels(plan: PlanRecord, colour: charts.Colours) -> Iterator[Markup]:
     for name, level in plan.levels.items():
         places = [p for p in plan.layout if p.level == name] or list(_stacked(name, level))
         legend = (
@@ -158,7 +158,7 @@ def _stacked(name: str, level: LevelUse) -> Iterator[Placement]:
         offset += use.bytes
 
 
-def _tensors(plan: Plan, colour: charts.Colours) -> Markup:
+def _tensors(plan: PlanRecord, colour: charts.Colours) -> Markup:
     figures = [
         tag(
             "figure",

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Container
+from dataclasses import dataclass, field
 from itertools import count
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -128,7 +127,7 @@ class LaunchPlan:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PlanRecord:
     op: str
     hardware: str
     tiles: dict[str, int]
@@ -151,34 +150,6 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     launches: list[LaunchPlan] = field(default_factory=list)
     """On a GPU, in order."""
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
-
-    def to_header(self) -> str:
-        """The tiling data as a C struct, for a kernel that is written by hand."""
-        from kachel.plan.header import header
-
-        return header(self)
-
-    def to_html(self, source: str = "", stages: Mapping[str, str] | None = None) -> str:
-        """One self-contained page. With the op's source and IR by stage, it links the two."""
-        from kachel.plan.page import page
-
-        return page(self, source, stages or {})
-
-    def _repr_html_(self) -> str:
-        from kachel.plan.page import fragment
-
-        return fragment(self)
-
-    def __str__(self) -> str:
-        from kachel.plan.table import table
-
-        return table(self)
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(str(self))
 
 
 def unique(label: str, taken: Container[str]) -> str:

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from textwrap import wrap
 
 from kachel.plan import words
-from kachel.plan.records import Plan
+from kachel.plan.records import PlanRecord
 
 Row = tuple[str, str]
 
 _TILES_WIDTH = 44
 
 
-def table(plan: Plan) -> str:
+def table(plan: PlanRecord) -> str:
     rows = [*_tiles(plan), *_cores(plan), *_launches(plan)]
     for statement in plan.statements:
         rows += words.statement(statement)
@@ -37,7 +37,7 @@ def _columns(rows: Sequence[Sequence[str]], alignments: str) -> list[str]:
     ]
 
 
-def _tiles(plan: Plan) -> Iterator[Row]:
+def _tiles(plan: PlanRecord) -> Iterator[Row]:
     limited: dict[str, dict[str, int]] = {}
     for name, size in plan.tiles.items():
         limited.setdefault(plan.limits[name], {})[name] = size
@@ -49,14 +49,14 @@ def _tiles(plan: Plan) -> Iterator[Row]:
         yield "tiles" * (not number), line
 
 
-def _cores(plan: Plan) -> Iterator[Row]:
+def _cores(plan: PlanRecord) -> Iterator[Row]:
     for number, loop in enumerate(plan.loops):
         line = f"line {loop.line}: " * (len(plan.loops) > 1 and loop.line > 0)
         yield "cores" * (not number), line + words.shares(loop)
         yield "", words.grid(loop) and f"  {words.grid(loop)}" * (len(loop.axes) > 1)
 
 
-def _launches(plan: Plan) -> Iterator[Row]:
+def _launches(plan: PlanRecord) -> Iterator[Row]:
     for number, launch in enumerate(plan.launches):
         line = f"line {launch.line}" if launch.line else "added"
         shared = f", {launch.shared_bytes:,} bytes shared" * bool(launch.shared_bytes)
@@ -66,13 +66,13 @@ def _launches(plan: Plan) -> Iterator[Row]:
         )
 
 
-def _caches(plan: Plan) -> Iterator[Row]:
+def _caches(plan: PlanRecord) -> Iterator[Row]:
     for name, level in plan.levels.items():
         buffers = ", ".join(f"{label} {use.bytes:,}" for label, use in level.buffers.items())
         yield name, buffers and f"{words.fullness(level)}: {buffers}"
 
 
-def _scratchpads(plan: Plan) -> Iterator[Row]:
+def _scratchpads(plan: PlanRecord) -> Iterator[Row]:
     cells = [
         (
             place.buffer,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
-from kachel.plan.records import LevelUse, LoopPlan, Plan, StatementPlan
+from kachel.plan.records import LevelUse, LoopPlan, PlanRecord, StatementPlan
 
 
 def pairs(sizes: Mapping[str, int]) -> str:
@@ -47,7 +47,7 @@ def grid(loop: LoopPlan) -> str:
     return ", ".join(f"{name}: {a.extent:,} in {a.count} shares of {a.share:,}" for name, a in cut)
 
 
-def predicted(plan: Plan) -> str:
+def predicted(plan: PlanRecord) -> str:
     limit = f", limited by {plan.predicted.limit}" * bool(plan.predicted.limit)
     return f"{duration(plan.predicted.seconds)}{limit} (a prediction, not a measurement)"
 

@@ -32,7 +32,7 @@ from kachel.runtime.variants import Compiler
 
 if TYPE_CHECKING:
     from kachel.lowering.pipeline import Lowering
-    from kachel.plan.records import Plan
+    from kachel.plan import Plan
     from kachel.runtime.tuning import Tuning
 
 Target = str | os.PathLike[str] | Hardware
@@ -158,11 +158,16 @@ class Op:
         """The code for these arguments at a stage: tile, linalg, vector, llvm or asm."""
         if stage not in STAGES:
             raise ValueError(f"stage must be one of {', '.join(STAGES)}, not {stage!r}")
-        return _text(self._lower(args, kwargs), stage)
+        return compiles(self._lower(args, kwargs).text)(stage)
 
     def passes(self, /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
         """The name of each pass, in order, with the code that it leaves."""
-        return compiles(self._lower(args, kwargs).passes)()
+        records = self._lower(args, kwargs).records
+        return compiles(lambda: [(each.name, each.dump()) for each in records()])()
+
+    def pass_times(self, /, *args: Any, **kwargs: Any) -> list[tuple[str, float]]:
+        """The name of each pass, in order, with the seconds that it took."""
+        return [(each.name, each.seconds) for each in compiles(self._lower(args, kwargs).records)()]
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -200,15 +205,6 @@ def _check_outputs(call: Call, outputs: list[Array]) -> float:
     from kachel.dsl.compare import check_outputs
 
     return check_outputs(call, outputs)
-
-
-@compiles
-def _text(lowering: Lowering, stage: str) -> str:
-    from kachel.runtime.jit.engine import assembly
-
-    if stage == "asm":
-        return assembly(lowering.module(), lowering.hardware)
-    return lowering.text(stage)
 
 
 def _unpickle(recipe: tuple[Any, ...], bound: Kwargs) -> Op:

@@ -53,10 +53,6 @@ class Tuning:
 
 def tune(op: Op, args: Args, kwargs: Kwargs, seconds: float, *, progress: bool) -> Tuning:
     """Try candidates in the model's order, and start again from each that wins."""
-    if op.hardware.scratchpads:
-        raise ValueError(f"plans for {op.hardware.name} cannot be timed here, so not tuned")
-    if op.hardware.gpu:
-        raise ValueError(f"{op.hardware.name} is a GPU, whose plans cannot be tuned")
     if not 0 <= seconds < math.inf:
         raise ValueError(f"seconds must be finite and not negative, not {seconds}")
 
@@ -71,12 +67,13 @@ def tune(op: Op, args: Args, kwargs: Kwargs, seconds: float, *, progress: bool) 
 
     best = op
     tried: set[Tuned] = set()
+    pending = alternatives(op)
     columns = TextColumn("{task.description}", markup=False), BarColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
         task = bar.add_task(f"tuning {op.name}", total=seconds)
         judge = Judge(op._request(args, kwargs).call)
         judge.check(outputs(op))
-        pending, start = alternatives(op), perf_counter()
+        start = perf_counter()
         while pending and perf_counter() - start < seconds:
             tried.add(record := pending.pop(0))
             rival = op.on(op.hardware.with_records(record))

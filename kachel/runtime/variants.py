@@ -92,15 +92,18 @@ class Compiler:
         return Kernel(program, code)
 
     def _for_driver(self, program: Program, form: Form) -> Kernels:
-        from kachel.runtime.gpu.loader import Kernels
+        from kachel.runtime.gpu.loader import GpuError, Kernels
 
         def build() -> Kernels:
-            from kachel.runtime.gpu.ptx import complete_ptx_of
+            from kachel.lowering.gpu.ptx import missing_from
 
             lowering = self.inspect(program, form)
-            return Kernels(
-                complete_ptx_of(lowering.module(), self._hardware.isa), lowering.manifest
-            )
+            if missing := missing_from(ptx := lowering.text("asm")):
+                raise GpuError(
+                    f"{', '.join(missing)} on a GPU needs NVIDIA's libdevice: install Kachel's "
+                    "extra `gpu`, or set CUDA_HOME to a CUDA toolkit"
+                )
+            return Kernels(ptx, lowering.generated.manifest)
 
         return cache.remembered(("ptx", *self._key(program, form, self._hardware)), build)
 
@@ -108,7 +111,7 @@ class Compiler:
         from kachel.runtime.gpu.loader import Kernels
 
         lowering = self.inspect(program, form)
-        return Kernels(lowering.text("vector"), lowering.manifest)
+        return Kernels(lowering.text("vector"), lowering.generated.manifest)
 
     def _kept(
         self,

@@ -64,7 +64,7 @@ def main(options):
             steps_on_arm(trial) if options.arm else steps_of(trial, everywhere=options.everywhere)
         )
 
-    os.environ["KACHEL_CACHE_BYTES"] = "0"
+    os.environ.update(KACHEL_CACHE_BYTES="0", KACHEL_VERIFY="1")
     warm_up()
     gc.freeze()
     seeds = range(options.first, options.first + options.count)

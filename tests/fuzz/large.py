@@ -69,7 +69,7 @@ class AtLargeSizes:
                 return ["refused as too large"]
             raise
         self.check_workspace(plan, machine)
-        return list(_optimisations(lowering._planning, plan))
+        return list(_optimisations(lowering.scheduled[0].records, plan))
 
     def check_workspace(self, plan, machine):
         declared = sum(self.elements(array) * Type(array.type).bytes for array in self.declared)
@@ -80,8 +80,8 @@ class AtLargeSizes:
 
 
 def _optimisations(steps, plan):
-    yield from (name for (_, old), (name, new) in pairwise(steps) if new.body != old.body)
-    body = steps[-1][1].body
+    yield from (new.name for old, new in pairwise(steps) if new.output.body != old.output.body)
+    body = steps[-1].output.body
     found = {
         "packing": any(statement.packed for statement in plan.statements),
         "prefetching": find(body, Prefetch),

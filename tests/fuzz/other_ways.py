@@ -47,7 +47,7 @@ int main(void) {{
 
 def suits_upstream(text):
     """It cannot link its roundings to half types or a dot product, and aborts on an `i1`."""
-    return not re.search(r"f16|kachel\.dot|memref<i1\b", text)
+    return not re.search(r"f16|kachel\.dot|kachel\.unlikely|memref<i1\b", text)
 
 
 def by_upstream_loops(op, arguments, outs):

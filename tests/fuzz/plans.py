@@ -7,8 +7,9 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from kachel import hardware
-from kachel.lowering import pipeline  # noqa: F401 (It imports every pass.)
+from kachel.lowering.cpu import target  # noqa: F401 (It imports every pass.)
 from kachel.lowering.cpu.cost import cache_tile, register_choice, register_tile
+from kachel.lowering.gpu import poll_for_faults  # noqa: F401
 from kachel.lowering.transforms import search
 
 THRESHOLDS = {

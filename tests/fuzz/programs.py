@@ -252,7 +252,11 @@ class _Statements(Idioms):
         return [f"{'parallel' if is_parallel else 'for'} {', '.join(clauses)}:", *body]
 
     def branch(self, scope, depth):
-        lines = [f"if {self.test(scope, 1)}:", *self.inside(scope.block(), depth)]
+        test = self.test(scope, 1)
+        lines = [
+            f"if unlikely({test}):" if len(test) % 5 == 0 else f"if {test}:",
+            *self.inside(scope.block(), depth),
+        ]
         if self.chance(0.5):
             lines += ["else:", *self.inside(scope.block(), depth)]
         return lines

@@ -11,7 +11,7 @@ from ml_dtypes import bfloat16
 import kachel
 from kachel import hardware
 from kachel.dialect.context import parse
-from kachel.runtime.gpu import ptx
+from kachel.lowering.gpu import ptx
 from kachel.runtime.gpu.loader import GpuError
 from tests.gpu import fuzz
 from tests.gpu.support import assemble, needs_cuda, small_gpu

@@ -87,7 +87,7 @@ def test_each_core_gets_its_own_part_of_a_long_accumulation(length, parts):
         parallel p in P:
             y[ids[p]] += 1
     """
-    kernel = after("share-accumulators", source, integers(0, 7, length))
+    kernel = after("split-reductions", source, integers(0, 7, length))
     buffers = [alloc.buffer for alloc in statements(kernel, Alloc)]
     assert [[extent.value for extent in buffer.shape] for buffer in buffers] == parts
 
@@ -108,7 +108,7 @@ def test_only_long_work_is_threaded(size, is_threaded):
 
 def test_a_bound_operand_is_read_only_before_the_first_call():
     op = compiled(LINEAR, TWO_CORES).bind(w=normal(256, 256).T)
-    kernel = after("run-once", op, normal(256, 256))
+    kernel = after("hoist-bound-work", op, normal(256, 256))
     (once,) = statements(kernel, Once)
     rest = [statement for statement in kernel.body if statement is not once]
     assert loaded(once) == kernel.bound

@@ -6,7 +6,19 @@ from kachel.dialect.text import commas, region, string
 from kachel.dialect.writer.generics import write_generic
 from kachel.dialect.writer.values import Values, memref
 from kachel.ir.expr import ZERO, known
-from kachel.ir.kernel import Alloc, Generic, Load, Once, Prefetch, Store, indices_of, unchecked
+from kachel.ir.kernel import (
+    Alloc,
+    Generic,
+    Lanes,
+    Load,
+    Once,
+    Origin,
+    Poll,
+    Prefetch,
+    Store,
+    indices_of,
+    unchecked,
+)
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 
 
@@ -39,6 +51,15 @@ def _statement(statement: Statement, values: Values) -> str:
         case Once(body):
             lines = [*_block(body, values), "scf.yield"]
             return region("scf.execute_region", lines, " {kachel.once}")
+        case Lanes(lane, count, body):
+            facts = f"{{lanes = {known(lane.stop)}}} : (index) -> index"
+            values.lines.append(f'{values.bind(lane)} = "tile.lane"({values(count)}) {facts}')
+            write_statements(body, values)
+            return "// end of the lanes"
+        case Poll(work):
+            return f'"tile.poll"() {{work = {work}}} : () -> ()'
+        case Origin(line):
+            return f"// line {line}"
         case For() | Parallel():
             return _loop(statement, values)
         case Generic():

@@ -6,16 +6,18 @@ from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from kachel.dialect.operations import DOTS, literal, spelling, type_name
+from kachel.dialect.operations import literal, spelling, type_name
 from kachel.dialect.text import Names, commas, operation, region
 from kachel.ir.expr import ONE, ZERO, Apply, Cond, Const, Expr, Index, Param, Sum, index, known
-from kachel.ir.kernel import Check, Load, Prefetch, Store, strides_of, written
+from kachel.ir.kernel import DOTS, Across, Check, Load, Prefetch, Store, strides_of, written
 from kachel.ir.nodes import Node
 from kachel.ir.program import Buffer, Statement
+from kachel.ir.scalars import UNLIKELY
 
 CHECK = "kachel.check"
 FUNCTIONS = {
     CHECK: "(i1, index, index, index, index) -> i1",
+    UNLIKELY: "(i1) -> i1",
     **{name: f"(i32, i32, {type}) -> {type}" for type, name in DOTS.items()},
 }
 
@@ -137,6 +139,10 @@ class Values:
                 return self.let(f"arith.select {choices} : {type}")
             case Load(buffer):
                 return self.let(f"memref.load {self.element(node)} : {memref(buffer)}")
+            case Across(op, value):
+                return self.let(
+                    f'"tile.across"({self(value)}) {{op = "{op}"}} : ({type}) -> {type}'
+                )
             case Check(test, fault, details):
                 return self.call(CHECK, (test, index(fault), *(*details, ZERO, ZERO, ZERO)[:3]))
         raise AssertionError(node)

@@ -38,7 +38,7 @@ _REDUCTIONS = {
 }  # fmt: skip
 _ARGUMENT_COUNTS = {
     **dict.fromkeys([*scalars.FUNCTIONS, *_REDUCTIONS, "abs", "isnan", "isinf"], (1, 1)),
-    **dict.fromkeys(["isfinite", "len", "wide", "span", "tiles", "reversed"], (1, 1)),
+    **dict.fromkeys(["isfinite", "unlikely", "len", "wide", "span", "tiles", "reversed"], (1, 1)),
     **dict.fromkeys(["max", "min"], (1, limits.EXPRESSION_DEPTH)),
     **dict.fromkeys(["bitcast", "pow", "divmod"], (2, 2)),
     "fma": (3, 3),
@@ -149,6 +149,8 @@ def _maths(context: Context, word: str, operands: list[Scalar], where: Where) ->
             return arithmetic.operate("add", kind, product, last)
         case "fma" | "abs":
             return arithmetic.operate(word, kind, *operands)
+        case "unlikely":
+            return Scalar(e.apply(scalars.UNLIKELY, arithmetic.truth(first)))
         case "isnan":
             return Scalar(arithmetic.compare("!=", first, first, where))
         case "isinf" | "isfinite":

@@ -129,11 +129,11 @@ def _sizes(
     context: Context,
     inputs: list[syntax.Parameter],
     definitions: dict[str, syntax.Syntax],
-    tensors: set[str],
+    taken: set[str],
 ) -> tuple[e.Param, ...]:
     """Each name in the inputs' shapes that means nothing else is a size."""
     shapes = [tensors.annotation(x.annotation)[1] for x in inputs if x.annotation]
-    nodes, seen, sizes = list(chain(*shapes)), set(tensors), []
+    nodes, seen, sizes = list(chain(*shapes)), set(taken), []
     for node in nodes:
         for name in syntax.free_names(node):
             if name.word in seen:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kachel.ir.scalars import UNLIKELY
 from kachel.ir.types import Type
 
 Array = NDArray[Any]
@@ -25,6 +26,7 @@ COMBINE: dict[str, np.ufunc] = {
 
 _EXACT: dict[str, Callable[..., Any]] = {
     **COMBINE,
+    UNLIKELY: np.asarray,
     "sub": np.subtract,
     "div": np.divide,
     "floordiv": np.floor_divide,

@@ -9,7 +9,7 @@ import numpy as np
 
 from kachel.dsl.evaluator.arithmetic import Array
 from kachel.dsl.evaluator.scope import Scope
-from kachel.ir.expr import Index, ceil_div
+from kachel.ir.expr import Index
 from kachel.ir.nodes import Node
 
 _MAX_LIVE_ELEMENTS = 2**24
@@ -54,7 +54,7 @@ def longest(scope: Scope, axes: Sequence[Index], axis: Index) -> int:
 
 def count_values(scope: Scope, axis: Index) -> tuple[Array, int]:
     """How many values an axis takes in each lane, and the most in a lane that matters."""
-    counts = np.asarray(ceil_div(np.maximum(scope.value(axis.stop), 0), scope.value(axis.step)))
+    counts = np.asarray(-(-np.maximum(scope.value(axis.stop), 0) // scope.value(axis.step)))
     if scope.masks and not scope.stores.keys().isdisjoint(axis.names):
         return counts, scope.largest(counts)
     return counts, int(counts.max())

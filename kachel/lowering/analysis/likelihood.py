@@ -4,20 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kachel.ir.expr import Apply, Cond, Const
+from kachel.ir.expr import Apply
 from kachel.ir.kernel import map_bodies
 from kachel.ir.program import Body, If, Statement
+from kachel.ir.scalars import UNLIKELY
 
 
 def is_unlikely(statement: Statement) -> bool:
-    """Whether this is `if (0 if usual else 2) > 1`, or the same with other constants.
-
-    Estimates take the first arm of a conditional expression, and with that arm the test fails.
-    """
-    match statement:
-        case If(Apply("lt", (Const() as threshold, Cond(_, Const() as usual, _)))):
-            return usual.value <= threshold.value
-    return False
+    test = statement.test if isinstance(statement, If) else None
+    return isinstance(test, Apply) and test.op == UNLIKELY
 
 
 def likely_path(body: Body) -> Body:

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from kachel.dialect.operations import DOTS
 from kachel.ir.affine import affine
 from kachel.ir.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, linear, span_of
-from kachel.ir.kernel import Check, Load, address
+from kachel.ir.kernel import DOTS, Check, Load, address
 from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.program import Buffer
 from kachel.ir.types import Type
@@ -21,6 +20,8 @@ Extents = Mapping[Index, int]
 Coordinate = dict[Index, int]
 """An axis by itself, or a window: a sum of multiples of axes, such as `2 * i + r`."""
 
+LONGEST_SHUFFLED_STEP = 8
+"""Up to this stride, a vector is loaded whole and shuffled rather than gathered."""
 _LONG_AXIS = 32
 _MAX_SKIPPED = 4
 """A window may span this many times the elements that are read in it."""

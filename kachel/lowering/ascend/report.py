@@ -10,7 +10,6 @@ from kachel.ir.expr import ceil_div, round_up
 from kachel.ir.kernel import Alloc, Generic, Kernel, Load, accesses, bodies, walk, written
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
-from kachel.lowering import report
 from kachel.lowering.analysis.allocation import bytes_at
 from kachel.lowering.analysis.extents import most
 from kachel.lowering.analysis.iteration_counts import (
@@ -25,62 +24,42 @@ from kachel.lowering.ascend.forms import holds
 from kachel.lowering.ascend.partition_across_cores import runs_on_cube
 from kachel.lowering.ascend.timing import Pipe, PipeModel
 from kachel.lowering.codegen.frame import ALIGNMENT
+from kachel.lowering.report import Report, solved_tiles
 from kachel.lowering.transforms.tile_sizes import Solution, nests
-from kachel.plan.records import (
-    AxisShare,
-    BufferUse,
-    Cores,
-    LevelUse,
-    LoopPlan,
-    Placement,
-    Plan,
-    unique,
-)
+from kachel.plan.records import AxisShare, BufferUse, Cores, LevelUse, LoopPlan, Placement, unique
 
 _GUESSED = "data decide how long some loops run, so the predicted time rests on a guess"
 
 
-def plan_for_scratchpads(
-    original: Kernel, solution: Solution, notes: list[str], hardware: Hardware, values: Sizes
-) -> Plan:
-    """`values` has the dynamic sizes of a call."""
-    kernel, sizes = solution.kernel, {**solution.sizes, **values}
-    tiles, limits = dict[str, int](), {}
-    for param, limit in solution.limits().items():
-        name = unique(param.label, tiles)
-        tiles[name], limits[name] = sizes[param], limit
+def report(solution: Solution, own: frozenset[str], notes: list[str], values: Sizes) -> Report:
+    """`own` names the buffers that were not added to stage a statement."""
+    kernel, hardware, sizes = solution.kernel, solution.hardware, {**solution.sizes, **values}
+
+    def model_of(nest: Statement) -> PipeModel:
+        return PipeModel(nest, sizes, hardware, on_cube=runs_on_cube(nest, hardware, own))
+
     pipes, cycles, loops = dict.fromkeys(Pipe, 0.0), 0.0, []
     for nest in nests(kernel.body):
-        model = _model(nest, solution, sizes)
+        model = model_of(nest)
         cycles += model.cycles(sizes)
         pipes = {pipe: pipes[pipe] + time for pipe, time in model.pipes(sizes).items()}
         for loop, around in walk([nest]):
             if isinstance(loop, Parallel) or (loop is nest and not find(nest, Parallel)):
-                own = _model(loop, solution, sizes) if around else model
-                time = own.cycles(sizes) * whole_trips(loop_indices(around), sizes)
-                loops.append((time, _loop(loop, hardware, sizes, on_cube=own.on_cube)))
+                inner = model_of(loop) if around else model
+                time = inner.cycles(sizes) * whole_trips(loop_indices(around), sizes)
+                loops.append((time, _loop(loop, hardware, sizes, on_cube=inner.on_cube)))
     ranked = [loop for _, loop in sorted(loops, key=lambda item: -item[0])]
-    main = ranked[0] if ranked else LoopPlan(0, "vector", hardware.cores, Cores(1, 1, 1), {})
-    moved = report.argument_bytes(original, values)
-    streaming = moved / hardware.memory_rate / max([1, *(loop.cores.used for loop in ranked)])
-    busiest = str(max(pipes, key=pipes.__getitem__)) if cycles > streaming else "main memory's rate"
-    peak = max(report.vector_peak(original, hardware), _cube_peak(kernel, hardware))
-    cycles, layout = max(cycles, streaming), _layout(solution)
-    cores = max(loop.available for loop in ranked or [main])
-    return Plan(
-        kernel.name,
-        hardware.name,
-        tiles,
-        limits,
-        main.cores,
+    layout = _layout(solution)
+    return Report(
+        cycles,
+        ranked or [LoopPlan(0, "vector", hardware.cores, Cores(1, 1, 1), {})],
         _levels(layout, hardware),
         _workspace(kernel.body, hardware, sizes),
-        0,
-        report.flops(original, sizes),
-        round(cycles),
-        report.prediction(cycles, busiest, moved, peak, cores, hardware),
-        report.tensors(original, _uses(kernel, sizes), values),
-        ranked or [main],
+        uses=_uses(kernel, sizes),
+        tiles=solved_tiles(solution, has_shares=True),
+        bottleneck=str(max(pipes, key=pipes.__getitem__)),
+        streams=max([1, *(loop.cores.used for loop in ranked)]),
+        matrix_peak=_cube_peak(kernel, hardware),
         layout=layout,
         notes=notes + [_GUESSED] * _has_loops_over_data(kernel),
     )
@@ -90,11 +69,6 @@ def _has_loops_over_data(kernel: Kernel) -> bool:
     statements = [statement for statement, _ in walk(kernel.body)]
     stops = [index.stop for index in loop_indices(statements)]
     return any(find(stops, Load)) or any(loop.running for loop in find(statements, For))
-
-
-def _model(nest: Statement, solution: Solution, sizes: Sizes) -> PipeModel:
-    on_cube = runs_on_cube(nest, solution.hardware, solution.own)
-    return PipeModel(nest, sizes, solution.hardware, on_cube=on_cube)
 
 
 def _loop(loop: Statement, hardware: Hardware, sizes: Sizes, *, on_cube: bool) -> LoopPlan:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
+from kachel.hardware import Hardware
 from kachel.ir.expr import Param, ceil_div, round_up
 from kachel.ir.kernel import Generic, TileSize, indices_of, walk
 from kachel.ir.nodes import find, names_in
@@ -13,6 +14,7 @@ from kachel.ir.program import Statement
 from kachel.lowering.analysis.capacity import CapacityConstraints, largest
 from kachel.lowering.analysis.extents import WHOLE, most
 from kachel.lowering.analysis.iteration_counts import Sizes
+from kachel.lowering.ascend.partition_across_cores import runs_on_cube
 from kachel.lowering.ascend.timing import PipeModel
 from kachel.lowering.transforms.search import descend
 
@@ -20,14 +22,16 @@ _AT_ONCE = 7
 """The most sizes that are searched together. Neighbours belong to one statement."""
 
 
-def solve_for_scratchpads(
+def choose_tile_sizes(
     nest: Statement,
     free: list[TileSize],
     smallest: Sizes,
     room: CapacityConstraints,
-    model: PipeModel,
+    hardware: Hardware,
+    own: frozenset[str],
 ) -> dict[Param, int]:
     """Start from tiles that fill the scratchpads, go downhill, then take what is left."""
+    model = PipeModel(nest, smallest, hardware, on_cube=runs_on_cube(nest, hardware, own))
     stops = {i.step: i.stop for statement, _ in walk([nest]) for i in indices_of(statement)}
     whole = {**smallest, **{tile.param: WHOLE for tile in free}}
     options = {tile.param: _options(tile, most(stops[tile.param], whole)) for tile in free}

@@ -1,43 +1,13 @@
-"""The nodes that unrolling adds, and which values differ from lane to lane."""
+"""Uniformity analysis: which values differ from lane to lane."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
 from kachel.ir.expr import Expr, Index, known
-from kachel.ir.kernel import Load, Store, bodies
+from kachel.ir.kernel import Lanes, Load, Store, bodies
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, If, Role, Statement
-from kachel.ir.types import Type
-
-
-class Lanes(Statement):
-    """`body` for the first `count` values of `lane` at once. `count` is at least 1.
-
-    The other lanes touch no memory and raise nothing, but their scalars may hold anything.
-    """
-
-    lane: Index
-    count: Expr
-    body: Body
-
-
-class Origin(Statement):
-    """What follows comes from this line of the source. It is only a comment."""
-
-    line: int
-
-
-class Across(Expr):
-    """All the lanes of `value`, combined with `op`."""
-
-    op: str
-    value: Expr
-    lanes: int
-
-    @property
-    def type(self) -> Type:
-        return self.value.type
 
 
 def is_register(buffer: Buffer) -> bool:

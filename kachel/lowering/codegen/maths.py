@@ -12,7 +12,7 @@ from kachel.hardware import Isa
 from kachel.ir import intervals
 from kachel.ir.expr import Apply, Const, Expr, Param, apply, cast, cond, const, span_of
 from kachel.ir.nodes import Node, substitute, transform
-from kachel.ir.scalars import APPROXIMATE
+from kachel.ir.scalars import APPROXIMATE, UNLIKELY
 from kachel.ir.types import Type
 from kachel.lowering.emit.narrowing import narrow_integers
 
@@ -25,6 +25,8 @@ _BIAS = const(1.5 * 2**52, Type.F64)
 
 def refined(node: Apply, isa: Isa) -> Expr | None:
     op, value = node.op, node.args[0]
+    if op == UNLIKELY:
+        return value
     if op == "cast" and isa.arch == "x86_64" and "f16c" not in isa.features:
         if (value.type, node.type) == (Type.F16, Type.F32):
             return _call("widen_f16", cast(_bits(value, Type.I16), Type.I32))

@@ -22,11 +22,11 @@ from kachel.ir.kernel import Load, Prefetch, Store
 from kachel.ir.nodes import find, names_in, substitute
 from kachel.ir.program import Buffer
 from kachel.ir.types import Type
+from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP
 from kachel.lowering.codegen.builder import Builder, Value, element_name, shaped
 from kachel.lowering.codegen.frame_access import Frame, memref
 from kachel.lowering.codegen.lanes import varies
 from kachel.lowering.codegen.values import Active, Values
-from kachel.lowering.cpu.cost.register_tile import LONGEST_SHUFFLED_STEP
 
 _AVX_BYTES = 32
 _READ_SOON = "rw = 0 : i32, hint = 3 : i32, cache = 1 : i32"

@@ -10,12 +10,12 @@ import math
 from typing import NamedTuple
 
 from kachel.ir.expr import Apply, Index, ceil_div, known, span_of
-from kachel.ir.kernel import Load, Once, Store
+from kachel.ir.kernel import Kernel, Lanes, Load, Once, Poll, Store
 from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.program import Body, For, If, Parallel, Statement
 from kachel.ir.scalars import APPROXIMATE
 from kachel.lowering.analysis.iteration_counts import typical
-from kachel.lowering.codegen.lanes import Lanes, inner_bodies
+from kachel.lowering.codegen.lanes import inner_bodies
 
 MAX_WORK = 1 << 23
 """Roughly a millisecond of arithmetic, or a fifth of a second if every access misses the caches."""
@@ -29,14 +29,6 @@ _ACCESS_WORK, _LIBRARY_WORK = 4, 64
 _LIBRARY_CALLS = APPROXIMATE | {"powf", "arith.remf"}
 
 
-class Poll(Statement):
-    """Count `work` operations, and poll if that is due. After a fault, return from the function."""
-
-    work: int
-    step: int | None = None
-    """If given, it follows a loop with this step, and counts `work` for each iteration that ran."""
-
-
 class _Counted(NamedTuple):
     """Statements with their polls, and upper bounds on their work."""
 
@@ -46,16 +38,20 @@ class _Counted(NamedTuple):
     """The part of `total` that the enclosing code must count."""
 
 
-def insert_polls(body: Body) -> Body:
+def insert_polls(kernel: Kernel) -> Kernel:
     """A loop that may be long, and has a light body, is strip-mined.
 
     Before:  for z in range(n): ...
     After:   for zs in tiles(range(n), size=2**19): (for z in zs: ...); poll(16 * len(zs))
     """
-    once = [Once(insert_polls(s.body)) for s in body if isinstance(s, Once)]
-    rest = tuple(s for s in body if not isinstance(s, Once))
-    counted = _block(rest)
-    return (*once, *(counted.body if counted.total > MAX_WORK else rest))
+    once = [Once(_with_polls(s.body)) for s in kernel.body if isinstance(s, Once)]
+    rest = tuple(s for s in kernel.body if not isinstance(s, Once))
+    return kernel.with_body((*once, *_with_polls(rest)))
+
+
+def _with_polls(body: Body) -> Body:
+    counted = _block(body)
+    return counted.body if counted.total > MAX_WORK else body
 
 
 def _block(body: Body) -> _Counted:

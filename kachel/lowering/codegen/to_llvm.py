@@ -18,19 +18,11 @@ _CONVERSIONS = (
     "convert-to-llvm",
     "reconcile-unrealized-casts",
 )
-_TO_NVVM = (
-    "convert-scf-to-cf",
-    "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}",
-    "reconcile-unrealized-casts",
-)
 
 
 @plain_operations()
 def to_llvm(module: Any, isa: Isa) -> None:
     """Convert a module of the `vector` stage in place."""
-    if isa.arch == "nvptx64":
-        run_passes(module, f"gpu.module({','.join(_TO_NVVM)})")
-        return
     run_passes(module, ",".join(_CONVERSIONS))
     features = commas(string(f"+{feature}") for feature in isa.features)
     # Without any one of these, LLVM generates the instructions of the machine that it runs on.

@@ -11,13 +11,16 @@ from typing import Any
 from kachel.ir.expr import ONE, TRUE, Const, Expr, Index, apply, identity_of, index, known, minimum
 from kachel.ir.kernel import (
     REGISTERS,
+    Across,
     Alloc,
     Check,
     Generic,
     Group,
     Kernel,
     Kind,
+    Lanes,
     Load,
+    Origin,
     Prefetch,
     Schedule,
     Store,
@@ -33,7 +36,6 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.codegen.interior import with_interior
-from kachel.lowering.codegen.lanes import Across, Lanes, Origin
 from kachel.lowering.codegen.tails import cover, head_of, when
 from kachel.lowering.transforms.long_sums import (
     Accumulator,

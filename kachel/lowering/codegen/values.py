@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from kachel.dialect.operations import DOTS, spelling
+from kachel.dialect.operations import spelling
 from kachel.dialect.text import commas, operation, region
 from kachel.hardware import Isa
 from kachel.ir.expr import (
@@ -25,13 +25,12 @@ from kachel.ir.expr import (
     span_of,
     terms_of,
 )
-from kachel.ir.kernel import Check, Load
+from kachel.ir.kernel import DOTS, Across, Check, Load
 from kachel.ir.nodes import Node
 from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.types import Type
 from kachel.lowering.codegen.builder import Builder, Value, shaped
 from kachel.lowering.codegen.dots import dot_instruction, without_dot
-from kachel.lowering.codegen.lanes import Across
 from kachel.lowering.codegen.maths import IN_PRELUDE, divided_as_floats, refined
 
 FAIL = "kachel.fail"

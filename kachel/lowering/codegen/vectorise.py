@@ -9,7 +9,7 @@ from kachel.dialect.operations import literal
 from kachel.dialect.text import commas, region, string
 from kachel.hardware import Isa
 from kachel.ir.expr import Const, maximum, product
-from kachel.ir.kernel import Alloc, Check, Kernel, Load, Once, Prefetch, Store
+from kachel.ir.kernel import Alloc, Check, Kernel, Lanes, Load, Once, Origin, Poll, Prefetch, Store
 from kachel.ir.nodes import Node, find
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Role, Statement
 from kachel.ir.types import Type
@@ -18,9 +18,9 @@ from kachel.lowering.codegen.arena import Arena
 from kachel.lowering.codegen.builder import Builder, Value
 from kachel.lowering.codegen.float_mode import enter_default_mode
 from kachel.lowering.codegen.frame_access import Frame, fail_function, memref, poll_function
-from kachel.lowering.codegen.lanes import Lanes, Origin, is_register, varying_scalars
+from kachel.lowering.codegen.lanes import is_register, varying_scalars
 from kachel.lowering.codegen.memory import Memory
-from kachel.lowering.codegen.polls import MAX_WORK, Poll, insert_polls
+from kachel.lowering.codegen.polls import MAX_WORK
 from kachel.lowering.codegen.regions import Regions
 from kachel.lowering.codegen.stores import Stores
 from kachel.lowering.codegen.values import FAIL, Active, Values
@@ -35,11 +35,10 @@ def vectorise(
     After:   %a = vector.fma (vector.broadcast (memref.load %x)), (vector.load %w), %a
     """
     module = _Module(kernel, arena, isa, out_of_memory, varying_scalars(kernel.body))
-    body = insert_polls(kernel.body)
-    for statement in body:
+    for statement in kernel.body:
         if isinstance(statement, Once):
             module.entry(frame.PREPARE, statement.body)
-    module.entry(frame.RUN, tuple(s for s in body if not isinstance(s, Once)))
+    module.entry(frame.RUN, tuple(s for s in kernel.body if not isinstance(s, Once)))
     parts = [*tables_in(kernel.body), *module.functions]
     if any(f"@{FAIL}(" in function for function in module.functions):
         parts.append(fail_function())

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from kachel.dialect.operations import DOTS, native
+from kachel.dialect.operations import native
 from kachel.hardware import Hardware
 from kachel.ir.affine import affine
 from kachel.ir.expr import Apply, Expr, Index, apply, ceil_div, cond, const
-from kachel.ir.kernel import Generic, Kernel, Kind, Load, Store
+from kachel.ir.kernel import DOTS, Generic, Kernel, Kind, Load, Store
 from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.types import Type
 from kachel.lowering.analysis.iteration_counts import trips, typical

@@ -15,10 +15,11 @@ from kachel.ir.expr import ONE, ZERO, Expr, Index, ceil_div, index
 from kachel.ir.kernel import Alloc, Check, Load, Prefetch, strides_of
 from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.program import Body, For
+from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.operands import Access, Operand
 from kachel.lowering.cpu.cost.cache_tile import Tiling
 from kachel.lowering.cpu.cost.loop_order import has_panels
-from kachel.lowering.cpu.cost.machine import STREAMS, budget, home_level, is_crowded
+from kachel.lowering.cpu.cost.machine import STREAMS, is_crowded
 from kachel.lowering.cpu.cost.packing_model import Packing
 
 _LEAD = 2048

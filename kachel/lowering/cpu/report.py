@@ -8,57 +8,41 @@ from kachel.hardware import Hardware, Level
 from kachel.ir.expr import ceil_div
 from kachel.ir.kernel import Kernel, indices_of, walk
 from kachel.ir.program import Parallel, Statement
-from kachel.lowering import report
 from kachel.lowering.analysis.allocation import footprint
 from kachel.lowering.analysis.heap import most_bytes
 from kachel.lowering.analysis.iteration_counts import Sizes, operations, trips, typical
 from kachel.lowering.codegen.arena import lay_out
 from kachel.lowering.cpu.cost.cache_tile import Tiling
 from kachel.lowering.cpu.tiler import Tiled
+from kachel.lowering.report import Report, solved_tiles
 from kachel.lowering.transforms.placement import live_buffers
 from kachel.lowering.transforms.tile_sizes import PREDICTED, WHOLE_AXIS, Solution
-from kachel.plan.records import BufferUse, Cores, LevelUse, LoopPlan, Plan, StatementPlan
+from kachel.plan.records import BufferUse, Cores, LevelUse, LoopPlan, StatementPlan
 
 
-def plan_for_caches(
-    written: Kernel,
-    planned: Kernel,
-    solution: Solution,
-    tiled: Tiled,
-    hardware: Hardware,
-    values: Sizes,
-) -> Plan:
-    """`values` has the dynamic sizes of a call."""
+def report(planned: Kernel, solution: Solution, tiled: Tiled, values: Sizes) -> Report:
+    hardware, tiles = solution.hardware, solved_tiles(solution)
     statements = [_statement(tiling, values) for tiling in tiled.tilings]
     cores, memory = _cores(planned, hardware, values), lay_out(planned).memory
-    tiles = {param.label: size for param, size in solution.sizes.items()}
-    limits = {param.label: limit for param, limit in solution.limits().items()}
     largest = max(statements, key=lambda s: math.prod(s.extents.values()), default=None)
     if largest and not tiles:
-        tiles = {**largest.extents, **largest.tile}
-        limits = {name: PREDICTED if name in largest.tile else WHOLE_AXIS for name in tiles}
+        tiles = {name: (size, WHOLE_AXIS) for name, size in largest.extents.items()}
+        tiles |= {name: (size, PREDICTED) for name, size in largest.tile.items()}
     uses = (
         (access.element, {**tiling.work.extents, **tiling.sizes})
         for tiling in sorted(tiled.tilings, key=lambda tiling: -tiling.cycles)
         for operand in tiling.work.operands
         for access in operand.accesses
     )
-    moved, peak = report.argument_bytes(written, values), report.vector_peak(written, hardware)
-    return Plan(
-        planned.name,
-        hardware.name,
-        tiles,
-        limits,
-        cores,
+    return Report(
+        tiled.cycles,
+        [LoopPlan(largest.line if largest else 0, "CPU", hardware.cores, cores, {})],
         {level.name: _level(planned, level) for level in hardware.levels},
         memory.workspace(cores.used),
         memory.held,
-        report.flops(written, {**solution.sizes, **values}),
-        round(tiled.cycles),
-        report.prediction(tiled.cycles, None, moved, peak, hardware.cores, hardware),
-        report.tensors(written, uses, values),
-        [LoopPlan(largest.line if largest else 0, "CPU", hardware.cores, cores, {})],
-        statements,
+        uses,
+        tiles,
+        statements=statements,
     )
 
 

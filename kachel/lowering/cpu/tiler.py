@@ -35,6 +35,7 @@ from kachel.lowering.cpu.cost.packing_model import Packing
 from kachel.lowering.cpu.nest import Nest
 from kachel.lowering.cpu.packing import pack
 from kachel.lowering.cpu.tuning_records import Choices
+from kachel.lowering.transforms.hoist_bound_work import constant_buffers
 from kachel.lowering.transforms.subranges import Range
 
 
@@ -46,14 +47,14 @@ class Tiled:
 
 
 def tile(
-    kernel: Kernel, hardware: Hardware, constant: frozenset[Buffer], choices: Choices | None = None
+    kernel: Kernel, hardware: Hardware, choices: Choices | None = None
 ) -> tuple[Kernel, Tiled]:
-    """`constant` buffers depend on bound inputs alone, so packing them ahead is free.
+    """Packing an operand that depends on bound inputs alone counts as free.
 
     Before:  for m, n: (sum = 0;  sum += x[m, k] * w[k, n];  y[m, n] = sum)
     After:   parallel ms, ns: (panels = w[:, ns];  for each register tile: (sum = 0;  ...))
     """
-    tiler = _Tiler(hardware, constant, choices)
+    tiler = _Tiler(hardware, constant_buffers(kernel), choices)
     return kernel.with_body(tiler.block(kernel.body, _Place(hardware.cores))), tiler.result
 
 

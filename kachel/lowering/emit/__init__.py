@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kachel.errors import CompileError, Fault, Where
 from kachel.ir.expr import Apply, Expr, known
 from kachel.ir.kernel import Kernel, TileSize
 from kachel.ir.nodes import find, substitute
-from kachel.ir.program import Buffer, Declare, Tile
+from kachel.ir.program import Body, Buffer, Declare, Tile
 from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.variant import Variant
 from kachel.lowering.emit.elements import stored
 from kachel.lowering.emit.emitter import Emitter
 from kachel.lowering.emit.narrowing import narrow_integers
-from kachel.lowering.emit.sparse_rounding import round_sparsely
 
 
 @dataclass(frozen=True)
 class Emitted:
+    variant: Variant
     kernel: Kernel
-    faults: tuple[Fault, ...]
+    faults: list[Fault]
+    """Compiled code reports one by its position here, from 1."""
     places: dict[str, Where]
     """Where each buffer and tile is declared, by name."""
 
+    def out_of_memory(self, buffer: Buffer) -> int:
+        """Adds the fault of failing to allocate a buffer, and gives its number."""
+        where = self.places.get(buffer.name, self.variant.program.where)
+        self.faults.append(Fault(MemoryError, where, f"no memory for {buffer.label}"))
+        return len(self.faults)
 
-def emit(variant: Variant, *, for_cpu: bool = False) -> Emitted:
-    """`for_cpu` allows serial code where that saves memory."""
+
+def emit(variant: Variant, rewrite: Callable[[Body, Callable[[str], str]], Body]) -> Emitted:
+    """`rewrite` is the target's turn at the statements. It is given a maker of new names."""
     program, values = variant.program, dict(variant.values)
     arguments = {
         buffer: buffer.but(shape=layout.shape, strides=layout.strides)
@@ -38,7 +46,7 @@ def emit(variant: Variant, *, for_cpu: bool = False) -> Emitted:
     body = (*(Declare(buffer, fill, program.where) for buffer, fill in fills), *program.body)
     emitter = Emitter()
     body = narrow_integers(substitute(body, {**values, **arguments}))
-    body = emitter.block(round_sparsely(body, emitter.elements.fresh) if for_cpu else body)
+    body = emitter.block(rewrite(body, emitter.elements.fresh))
     kernel = Kernel(
         program.name,
         tuple(map(stored, arguments.values())),
@@ -48,7 +56,7 @@ def emit(variant: Variant, *, for_cpu: bool = False) -> Emitted:
         body,
     )
     places = {**emitter.places, **{tile.size.name: tile.where for tile in program.tiles}}
-    return Emitted(kernel, tuple(emitter.elements.faults), places)
+    return Emitted(variant, kernel, emitter.elements.faults, places)
 
 
 def _require_exact_shape(argument: Buffer, where: Where) -> None:

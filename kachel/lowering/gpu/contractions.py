@@ -8,10 +8,20 @@ from itertools import product
 
 from kachel.hardware import Gpu, Hardware
 from kachel.ir.expr import Cond, Index, Param, ceil_div
-from kachel.ir.kernel import Check, Generic, Group, Kind, Load, Store, loaded, update_of
+from kachel.ir.kernel import (
+    Check,
+    Generic,
+    Group,
+    Kind,
+    Load,
+    Store,
+    accesses,
+    loaded,
+    update_of,
+)
 from kachel.ir.nodes import Node, find, rewrite
 from kachel.ir.program import Buffer
-from kachel.lowering.analysis.iteration_counts import Sizes, trips
+from kachel.lowering.analysis.iteration_counts import Sizes, operations, trips
 from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.analysis.profile import describe
 from kachel.lowering.gpu.axes import by_stride, movements, power_of_two
@@ -161,3 +171,20 @@ def as_contraction(group: Group, private: frozenset[Buffer], gpu: Gpu) -> Contra
     if not (rows and columns):
         return None
     return Contraction(group, main, (left, right), (rows, columns), batch, terms)
+
+
+def rows_suit_blocks(members: list[Group], columns: list[Axes], hardware: Hardware) -> bool:
+    """A block needs rows that are whole in memory, and a contraction needs tiles of its own."""
+    gpu, rows = hardware.gpu, trips(column[-1] for column in columns)
+    assert gpu
+    for at, group in enumerate(members):
+        own, found = {column[at] for column in columns}, as_contraction(group, frozenset(), gpu)
+        others = {axis for member in group for axis in member.axes} - own
+        is_across = any(
+            e.indices and e.indices[-1] in own and not e.names.isdisjoint(others)
+            for e in accesses(group)
+        )
+        if is_across or (found and found.shape(hardware, True, {})):
+            return False
+    each = operations(member for group in members for member in group) / rows
+    return rows >= hardware.cores or each < gpu.launch * gpu.warp

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from kachel.hardware import Gpu, Hardware
-from kachel.ir.expr import Index, ceil_div
-from kachel.ir.kernel import Alloc, Group, Kind, bodies, groups, indices_of
+from kachel.ir.expr import Index, Param, ceil_div
+from kachel.ir.kernel import Alloc, Group, Kind, TileSize, bodies, groups, indices_of, walk
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.allocation import bytes_at
+from kachel.lowering.analysis.capacity import CapacityConstraints
+from kachel.lowering.analysis.extents import WHOLE, most
 from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, operations, trips
 from kachel.lowering.analysis.operands import Access
 from kachel.lowering.analysis.privatisation import private_buffers
@@ -20,6 +22,7 @@ from kachel.lowering.gpu.axes import movements
 from kachel.lowering.gpu.contractions import Contraction, as_contraction
 from kachel.lowering.gpu.formulas import is_formula
 from kachel.lowering.gpu.layouts import MAX_COPIES
+from kachel.lowering.transforms.search import descend
 
 _OVERLAPPED_LOADS = 4
 """How many steps of a loop a thread has in flight."""
@@ -165,3 +168,23 @@ class Model:
             instructions += min(warps, ceil_div(points * lanes, gpu.warp)) * terms * each
             steps += terms - 1
         return tiles, Cost(instructions, moved / tiles, latency * (1 + steps / _OVERLAPPED_LOADS))
+
+
+def choose_tile_sizes(
+    nest: Statement, free: list[TileSize], sizes: Sizes, room: CapacityConstraints, model: Model
+) -> dict[Param, int]:
+    """A size is its whole axis, or its alignment times a power of two."""
+    loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
+    largest = {**sizes, **{tile.param: WHOLE for tile in free}}
+    options = {}
+    for tile in free:
+        units = max(1, ceil_div(min(WHOLE, most(loops[tile.param].stop, largest)), tile.align))
+        counts = {units, *(1 << power for power in range(units.bit_length()))}
+        options[tile.param] = [count * tile.align for count in sorted(counts, reverse=True)]
+
+    def cost(choice: Mapping[Param, int]) -> float:
+        trial = {**sizes, **choice}
+        return math.inf if room.overfull(trial) else model.grid((nest,), trial)
+
+    ends = [{param: each[end] for param, each in options.items()} for end in (0, -1)]
+    return descend(options, ends, cost)

@@ -3,40 +3,36 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from kachel.hardware import Gpu, Hardware
 from kachel.ir.expr import Index, ceil_div
 from kachel.ir.kernel import Alloc, Kernel, accesses
 from kachel.ir.nodes import find
-from kachel.lowering import report
 from kachel.lowering.analysis.iteration_counts import Sizes, operations, size_of, trips, typical
 from kachel.lowering.gpu.grids import Launch, global_buffers, launches_in, steps_of
 from kachel.lowering.gpu.placement import shared_bytes
 from kachel.lowering.gpu.tiler import Mapped
-from kachel.lowering.transforms.tile_sizes import Solution
+from kachel.lowering.report import Report
 from kachel.plan.records import (
     BufferUse,
     Cores,
     LaunchPlan,
     LevelUse,
     LoopPlan,
-    Plan,
     StatementPlan,
     unique,
 )
 
 
-def plan_for_gpu(
-    written: Kernel,
+def report(
     planned: Kernel,
-    solution: Solution,
     mapped: list[Mapped],
-    cycles: float,
+    cycles: Callable[[Sizes], float],
     gpu: Gpu,
+    hardware: Hardware,
     values: Sizes,
-) -> Plan:
-    """`values` has the dynamic sizes of a call."""
-    hardware = solution.hardware
+) -> Report:
     steps = steps_of(planned, gpu, hardware)
     launches = list(launches_in(steps))
 
@@ -51,23 +47,14 @@ def plan_for_gpu(
         for each in sorted(mapped, key=lambda each: -operations(each.group))
         for element in accesses(each.group)
     )
-    moved, peak = report.argument_bytes(written, values), report.vector_peak(written, hardware)
-    cycles = max(cycles, moved / (hardware.memory_rate * hardware.cores))
-    return Plan(
-        planned.name,
-        hardware.name,
-        {param.label: size for param, size in solution.sizes.items()},
-        {param.label: limit for param, limit in solution.limits().items()},
-        cores,
+    return Report(
+        cycles(values),
+        [LoopPlan(busiest.line if busiest else 0, "GPU", hardware.cores, cores, {})],
         {hardware.levels[0].name: _shared_memory(fullest, hardware)},
         sum(size_of(buffer, values) for buffer in global_buffers(planned, steps)),
-        0,
-        report.flops(written, {**solution.sizes, **values}),
-        round(cycles),
-        report.prediction(cycles, None, moved, peak, hardware.cores, hardware),
-        report.tensors(written, uses, values),
-        [LoopPlan(busiest.line if busiest else 0, "GPU", hardware.cores, cores, {})],
-        [_statement(each, gpu, values) for each in mapped if each.contraction],
+        uses=uses,
+        streams=hardware.cores,
+        statements=[_statement(each, gpu, values) for each in mapped if each.contraction],
         launches=[
             LaunchPlan(each.line, blocks(each), trips([each.thread]), each.shared_bytes)
             for each in launches

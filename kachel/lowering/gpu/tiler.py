@@ -59,13 +59,16 @@ class Mapped:
     contraction: tuple[Contraction, Shape] | None = None
 
 
-def tile_for_gpu(kernel: Kernel, gpu: Gpu, hardware: Hardware, mapped: list[Mapped]) -> Kernel:
-    """What it decides is added to `mapped`.
+def tile_for_gpu(kernel: Kernel, gpu: Gpu, hardware: Hardware) -> tuple[Kernel, list[Mapped]]:
+    """It also gives what it decided for each group.
 
     Before:  y[i, j] = x[i, j] + 1
     After:   parallel tile in tiles(M * N, size=256): y[...] = x[...] + 1 for each point of it
     """
-    return kernel.with_body(_Tiler(gpu, hardware, mapped).block(kernel.body, is_outside=True))
+    mapped: list[Mapped] = []
+    return kernel.with_body(
+        _Tiler(gpu, hardware, mapped).block(kernel.body, is_outside=True)
+    ), mapped
 
 
 @dataclass

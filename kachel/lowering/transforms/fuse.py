@@ -19,6 +19,7 @@ from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.transforms.hoist_bound_work import constant_buffers
+from kachel.lowering.transforms.simplify import simplify
 
 _MAX_MEMBERS = 48
 _MUCH = 32
@@ -31,6 +32,10 @@ def fuse(kernel: Kernel) -> Kernel:
     After:   for i, j: (sum[i, j] = 0;  sum[i, j] += x[i, k] * w[k, j];  y[i, j] = ...)
     """
     return kernel.with_body(_block(kernel.body, constant_buffers(kernel)))
+
+
+def simplify_and_fuse(kernel: Kernel) -> Kernel:
+    return fuse(simplify(kernel))
 
 
 def _block(body: Body, constant: frozenset[Buffer]) -> Body:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -24,14 +24,15 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import Node, find, names_in
 from kachel.ir.program import Body, Buffer, Parallel, Statement
-from kachel.lowering.analysis.iteration_counts import operations, size_of, trips
-from kachel.lowering.cpu.cost.machine import budget, home_level
-from kachel.lowering.gpu.contractions import as_contraction
+from kachel.lowering.analysis.caches import budget, home_level
+from kachel.lowering.analysis.iteration_counts import size_of, trips
 from kachel.lowering.transforms.hoist_bound_work import constant_buffers
 from kachel.lowering.transforms.subranges import Range, new_tile, restricted
 
 Column = tuple[Index, ...]
 """For each group of a run, its axis that goes along the same rows."""
+Pays = Callable[[list[Group], list[Column], Hardware], bool]
+"""Whether fusing these groups along these rows is profitable."""
 
 _ROWS_A_CORE = 8
 _ROWS_A_CORE_TO_REUSE = 256
@@ -39,8 +40,8 @@ _ROWS_A_CORE_TO_REUSE = 256
 MAX_GROUPS = 16
 
 
-def fuse_rows(kernel: Kernel, hardware: Hardware) -> Kernel:
-    """The new tile sizes are solved like the program's own.
+def fuse_rows(kernel: Kernel, hardware: Hardware, pays: Pays | None = None) -> Kernel:
+    """The new tile sizes are solved like the program's own. `pays` replaces the test for caches.
 
     Before:  top[i] = max(x[i, j] for j in N);  y[i, j] = exp(x[i, j] - top[i])
     After:   parallel is in tiles(M): (top: f32[is];  top[i] = max(...);  y[i, j] = exp(...))
@@ -62,7 +63,7 @@ def fuse_rows(kernel: Kernel, hardware: Hardware) -> Kernel:
                     yield from item
                 else:
                     yield item if isinstance(item, Parallel) else map_bodies(item, block)
-            elif not run.extend(item, hardware):
+            elif not run.extend(item, pays or _pays, hardware):
                 # The latest declarations are for the new run.
                 later = [a for a in run.allocs if a.buffer not in names_in(run.groups)]
                 run.allocs = [alloc for alloc in run.allocs if alloc not in later]
@@ -84,7 +85,7 @@ class _Run:
     groups: list[Group] = field(default_factory=list)
     columns: list[Column] = field(default_factory=list)
 
-    def extend(self, group: Group, hardware: Hardware) -> bool:
+    def extend(self, group: Group, pays: Pays, hardware: Hardware) -> bool:
         """Take a group in, if enough rows of the whole run stay independent."""
         members = [*self.groups, group]
         if len(members) > MAX_GROUPS or not all(map(accumulates_in_place, (*group, *members[0]))):
@@ -93,7 +94,7 @@ class _Run:
         columns = list({c[-1]: c for c in longer if _are_rows(c, members)}.values())
         if not columns or len({column[0] for column in columns}) < len(columns):
             return False
-        if not (_pays_on_gpu if hardware.gpu else _pays)(members, columns, hardware):
+        if not pays(members, columns, hardware):
             return False
         self.groups, self.columns = members, columns
         return True
@@ -135,23 +136,6 @@ def _pays(members: list[Group], columns: list[Column], hardware: Hardware) -> bo
     ]
     is_reused = any(size_of(buffer) > budget(home_level(hardware)) for buffer in fixed)
     return rows >= hardware.cores * (_ROWS_A_CORE_TO_REUSE if is_reused else _ROWS_A_CORE)
-
-
-def _pays_on_gpu(members: list[Group], columns: list[Column], hardware: Hardware) -> bool:
-    """A block needs rows that are whole in memory, and a contraction needs tiles of its own."""
-    gpu, rows = hardware.gpu, trips(column[-1] for column in columns)
-    assert gpu
-    for at, group in enumerate(members):
-        own, found = {column[at] for column in columns}, as_contraction(group, frozenset(), gpu)
-        others = {axis for member in group for axis in member.axes} - own
-        is_across = any(
-            e.indices and e.indices[-1] in own and not e.names.isdisjoint(others)
-            for e in accesses(group)
-        )
-        if is_across or (found and found.shape(hardware, True, {})):
-            return False
-    each = operations(member for group in members for member in group) / rows
-    return rows >= hardware.cores or each < gpu.launch * gpu.warp
 
 
 def _in_tile(buffer: Buffer, cut: dict[int | None, Index], indices: tuple[Expr, ...]) -> Load:

@@ -9,9 +9,9 @@ from kachel.ir.expr import Expr, Param, index, span_of
 from kachel.ir.kernel import REGISTERS, Alloc, Kernel, bodies, strides_of
 from kachel.ir.nodes import Node, transform
 from kachel.ir.program import Body, Buffer
+from kachel.lowering.analysis.caches import budget
 from kachel.lowering.analysis.heap import is_on_heap
 from kachel.lowering.analysis.iteration_counts import size_of
-from kachel.lowering.cpu.cost.machine import budget
 
 MAIN_MEMORY = "memory"
 

@@ -14,7 +14,7 @@ from kachel.lowering.analysis.capacity import CapacityConstraints, Overflow, lar
 from kachel.lowering.analysis.extents import most
 from kachel.lowering.analysis.iteration_counts import Sizes
 from kachel.lowering.transforms.placement import live_buffers
-from kachel.plan.records import Plan
+from kachel.plan import Plan
 
 Places = Mapping[str, Where]
 """Where each buffer and tile is declared, by name."""

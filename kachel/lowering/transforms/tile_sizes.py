@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kachel.hardware import Hardware, Level
-from kachel.ir.expr import Expr, Index, Param, ceil_div, index
+from kachel.ir.expr import Expr, Index, Param, index
 from kachel.ir.kernel import Kernel, TileSize, bodies, indices_of, walk
 from kachel.ir.nodes import Node, substitute
 from kachel.ir.program import Body, Parallel, Statement
 from kachel.lowering.analysis.allocation import Allocation, smallest_sizes
 from kachel.lowering.analysis.capacity import CapacityConstraints
-from kachel.lowering.analysis.extents import WHOLE, most
+from kachel.lowering.analysis.extents import most
 from kachel.lowering.analysis.iteration_counts import Sizes
-from kachel.lowering.analysis.likelihood import likely_path
-from kachel.lowering.ascend.partition_across_cores import runs_on_cube
-from kachel.lowering.ascend.solve import solve_for_scratchpads
-from kachel.lowering.ascend.timing import PipeModel
-from kachel.lowering.cpu.cost.loops import LoopModel
-from kachel.lowering.cpu.tuning_records import Choices
-from kachel.lowering.gpu.cost import Model
 from kachel.lowering.transforms.refusals import Places, require_fit
-from kachel.lowering.transforms.search import descend
 
 WHOLE_AXIS = "the whole axis"
 PREDICTED = "the predicted time"
 
-_FIRST_GUESS = 192
+Choose = Callable[[Statement, list[TileSize], Sizes, CapacityConstraints], dict[Param, int]]
+"""A target's search: the sizes of some tiles of a loop nest, given those of the others."""
 
 
 @dataclass(frozen=True)
@@ -37,8 +29,6 @@ class Solution:
     """With its sizes still unknown."""
     hardware: Hardware
     places: Places
-    own: frozenset[str]
-    """The names of the buffers that were not added to stage a statement."""
     room: CapacityConstraints
     sizes: dict[Param, int]
     reasons: Mapping[Param, str]
@@ -57,8 +47,8 @@ class Solution:
             )
         return replace(self.kernel, tiles=(), body=substitute(self.kernel.body, values))
 
-    def limits(self) -> dict[Param, str]:
-        """What keeps each tile from being larger."""
+    def limits(self, *, has_shares: bool = False) -> dict[Param, str]:
+        """What keeps each tile from being larger. With `has_shares`, a `parallel` splits cores."""
         sizes = {**smallest_sizes(self.kernel), **self.sizes}
         loops: dict[Expr, Index] = {}
         ends: dict[Expr, tuple[Index, str]] = {}
@@ -67,7 +57,7 @@ class Solution:
                 loops[loop.step] = loop
                 if loop not in loop.length.names:
                     continue
-                if isinstance(statement, Parallel) and self.hardware.scratchpads:
+                if isinstance(statement, Parallel) and has_shares:
                     ends[loop.length] = loop, "a core's share"
                 elif isinstance(loop.step, Param) and loop.step in sizes:
                     ends[loop.length] = loop, f"the tile {loop.step.label} around it"
@@ -93,10 +83,9 @@ def solve_tile_sizes(
     kernel: Kernel,
     hardware: Hardware,
     places: Places,
-    own: frozenset[str],
-    reasons: Mapping[Param, str],
-    choices: Choices,
-) -> Solution:
+    choose: Choose,
+    reasons: Mapping[Param, str] | None = None,
+) -> tuple[Kernel, Solution]:
     """Choose for each `tile.size` the constant that the cost model likes best, of those that fit.
 
     Larger tiles fetch shared operands less often; smaller ones keep buffers near and cores even.
@@ -107,15 +96,10 @@ def solve_tile_sizes(
     require_fit(kernel, room, sizes, hardware, places)
     for nest in nests(kernel.body):
         free = [tile for tile in tiles if not tile.pinned and tile.param in nest.names]
-        if free and hardware.scratchpads:
-            model = PipeModel(nest, sizes, hardware, on_cube=runs_on_cube(nest, hardware, own))
-            sizes = sizes | solve_for_scratchpads(nest, free, sizes, room, model)
-        elif free and hardware.gpu:
-            sizes = sizes | _solve_for_gpu(nest, free, sizes, room, Model(hardware.gpu, hardware))
-        elif free:
-            sizes = sizes | _solve_for_caches(nest, free, sizes, room, hardware, choices)
+        sizes = sizes | (choose(nest, free, sizes, room) if free else {})
     solved = {tile.param: sizes[tile.param] for tile in tiles}
-    return Solution(kernel, hardware, places, own, room, solved, reasons)
+    solution = Solution(kernel, hardware, places, room, solved, reasons or {})
+    return solution.solved(), solution
 
 
 def nests(body: Body) -> Iterator[Statement]:
@@ -126,45 +110,3 @@ def nests(body: Body) -> Iterator[Statement]:
         else:
             for inner in bodies(statement):
                 yield from nests(inner)
-
-
-def _solve_for_gpu(
-    nest: Statement, free: list[TileSize], sizes: Sizes, room: CapacityConstraints, model: Model
-) -> dict[Param, int]:
-    """A size is its whole axis, or its alignment times a power of two."""
-    loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
-    largest = {**sizes, **{tile.param: WHOLE for tile in free}}
-    options = {}
-    for tile in free:
-        units = max(1, ceil_div(min(WHOLE, most(loops[tile.param].stop, largest)), tile.align))
-        counts = {units, *(1 << power for power in range(units.bit_length()))}
-        options[tile.param] = [count * tile.align for count in sorted(counts, reverse=True)]
-
-    def cost(choice: Mapping[Param, int]) -> float:
-        trial = {**sizes, **choice}
-        return math.inf if room.overfull(trial) else model.grid((nest,), trial)
-
-    ends = [{param: each[end] for param, each in options.items()} for end in (0, -1)]
-    return descend(options, ends, cost)
-
-
-def _solve_for_caches(
-    nest: Statement,
-    free: list[TileSize],
-    sizes: Sizes,
-    room: CapacityConstraints,
-    hardware: Hardware,
-    choices: Choices,
-) -> dict[Param, int]:
-    loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
-    guess = {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}
-    model = LoopModel(likely_path((nest,)), guess, hardware)
-    whole = {**sizes, **{tile.param: WHOLE for tile in free}}
-    options = {tile.param: model.sizes_for(tile, loops[tile.param], whole) for tile in free}
-
-    def cost(choice: Mapping[Param, int]) -> float:
-        trial = {**sizes, **choice}
-        return math.inf if room.overfull(trial) else model.cycles(trial)
-
-    ends = [{param: each[end] for param, each in options.items()} for end in (-1, 0)]
-    return choices.tile_sizes(descend(options, ends, cost), options, cost)

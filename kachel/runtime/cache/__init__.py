@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from kachel.lowering.codegen.llvm import llvm_folder
 from kachel.runtime.cache.store import Store
-from kachel.runtime.jit.linker import llvm_folder
 
 T = TypeVar("T")
 Key = tuple[object, ...]

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from kachel.dialect.context import parse
 from kachel.dsl.sizes import Shape
+from kachel.lowering.codegen.llvm import object_file
+from kachel.lowering.target import target_for
 from kachel.runtime.export.entry import entry_module
 from kachel.runtime.export.header import header_of
 from kachel.runtime.export.interface import interface_of
@@ -18,7 +20,6 @@ from kachel.runtime.export.parameters import require_symbol
 from kachel.runtime.export.sizing import Sizing
 from kachel.runtime.export.variants import cases_of, ranges_of
 from kachel.runtime.jit.code import compiles
-from kachel.runtime.jit.engine import object_file
 from kachel.runtime.op import Op
 from kachel.runtime.specialise import Limits
 
@@ -45,10 +46,8 @@ def export(
     Only with `shapes` do the axes keep the order that they have in the example's memory.
     """
     require_symbol(symbol)
-    if op.hardware.gpu:
-        raise ValueError(f"{op.hardware.name} is a GPU: use kachel.runtime.gpu.export.export")
-    if op.hardware.scratchpads:
-        raise ValueError(f"Kachel emits no code for {op.hardware.name}, only a plan and its header")
+    if reason := target_for(op.hardware).why_no_object_file:
+        raise ValueError(f"there is no object file for {op.hardware.name}: {reason}")
     request, compiler = op._request(tuple(args), kwargs), op._caller.compiler
     if request.form.bound:
         raise ValueError(f"{op.name} has bound inputs, which cannot be exported")
@@ -58,5 +57,5 @@ def export(
     lowerings = [compiler.inspect(interface.program, case.form) for case in cases]
     sizing = Sizing(interface, limits, op.hardware)
     module = parse(entry_module(symbol, sizing, cases, lowerings))
-    code = object_file(module, op.hardware)
+    code = object_file(module, op.hardware.isa)
     return Exported(header_of(symbol, interface, limits, cases, op.hardware), code, len(cases))

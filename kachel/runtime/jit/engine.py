@@ -5,23 +5,17 @@ from __future__ import annotations
 import ctypes
 import os
 import signal
-import subprocess
-import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from mlir._mlir_libs import _mlirExecutionEngine
 from mlir.execution_engine import ExecutionEngine
 
-from kachel.hardware import Hardware
-from kachel.runtime.jit.linker import llvm_folder, set_options
+from kachel.lowering.codegen.llvm import LLVM_OPTIONS, OPT_LEVEL
+from kachel.runtime.jit.linker import set_options
 from kachel.runtime.tensors.dlpack import capsule_pointer
-
-OPT_LEVEL = 2
-LLVM_OPTIONS = ("-disable-vector-combine",)
-"""In LLVM 22 that pass aborts the process on some shuffles that take one lane of a select."""
 
 
 class Engine:
@@ -78,35 +72,3 @@ def _same_signal_handlers() -> Iterator[None]:
             sigaction(number, None, now)
             if now.raw[:8] != before[number].raw[:8]:
                 sigaction(number, before[number], None)
-
-
-def assembly(module: Any, hardware: Hardware) -> str:
-    """What the engine would make of a module, on a machine with this description's instructions."""
-    if hardware.gpu:
-        from kachel.runtime.gpu.ptx import ptx_of
-
-        return ptx_of(module, hardware.isa)
-    return _compiled(module, f"{hardware.isa.arch}-unknown-linux-gnu").decode()
-
-
-def object_file(module: Any, hardware: Hardware) -> bytes:
-    """Position-independent code for this description's instructions and this operating system."""
-    system = "apple-macos11" if sys.platform == "darwin" else "unknown-linux-gnu"
-    triple = f"{hardware.isa.arch}-{system}"
-    return _compiled(module, triple, "-filetype=obj", "-relocation-model=pic")
-
-
-def _compiled(module: Any, triple: str, *options: str) -> bytes:
-    from mlir.dialects.llvm import translate_module_to_llvmir
-
-    common = f"-O{OPT_LEVEL}", f"-mtriple={triple}", *LLVM_OPTIONS
-    text = translate_module_to_llvmir(module.operation).encode()
-    return run_tool("llc", [*common, *options], run_tool("opt", common, text))
-
-
-def run_tool(name: str, options: Sequence[str], data: bytes) -> bytes:
-    tool = llvm_folder() / "bin" / name
-    done = subprocess.run([tool, *options], input=data, capture_output=True, check=False)
-    if done.returncode:
-        raise RuntimeError(f"{name} failed: {done.stderr.decode(errors='replace')}")
-    return done.stdout

@@ -9,7 +9,7 @@ op scale(x: f32[M, N], w: f32[N, N]) -> (y: f32[M, N]):
         if {test}:
             y[m, n] = sum(x[m, k] * w[k, n] for k in N) for m in ms
 """
-PLAIN, UNLIKELY = "x[ms.start, 0] > 0", "(0 if x[ms.start, 0] <= 0 else 2) > 1"
+PLAIN, UNLIKELY = "x[ms.start, 0] > 0", "unlikely(x[ms.start, 0] > 0)"
 
 
 def test_an_unlikely_branch_is_not_planned_for_but_still_runs():

@@ -73,9 +73,9 @@ def assert_stays_in_its_arenas(op, inputs, attributes):
     with patch.object(memory, "workspace", marked):
         op.check(*inputs, **attributes)
     lowering = op._lower(inputs, attributes)
-    arena, workspace = lowering._arena, taken[0]
+    arena, workspace = lowering.generated.arena, taken[0]
     assert (workspace[: arena.memory.workspace(1)] != 0xFF).any()
-    for level, spots in lowering._solution.spots():
+    for level, spots in lowering.scheduled[1].tile_sizes.spots():
         own = [spot for spot in spots if spot.life.buffer.name in arena.addresses]
         space, address = arena.addresses[own[0].life.buffer.name]
         start = address - own[0].offset + arena.memory.shared * (space is Space.THREAD)

@@ -53,7 +53,7 @@ def test_a_concatenation_is_cut_into_copies(value, header):
             y[i, j] = {value}
     """
     op, (a, b) = compiled(source, TWO_CORES), (normal(5, 37), normal(5, 21))
-    kernel = after("cut-into-pieces", op, a, b)
+    kernel = after("split-conditionals", op, a, b)
     assert stores(kernel) == ["y"] * 3
     assert header or not find(kernel.body, Check)
     np.testing.assert_array_equal(op(a, b), np.hstack([a, b, a]))

@@ -82,7 +82,7 @@ def test_the_first_bad_index_is_reported(size, kind):
 def test_only_a_large_update_is_shared():
     def loops(points):
         inputs = normal(points, 37), integers(0, 9, points, dtype=np.int64)
-        return statements(after("share-by-owner", SEGMENT_SUM, *inputs, rows=9), Parallel)
+        return statements(after("owner-computes", SEGMENT_SUM, *inputs, rows=9), Parallel)
 
     assert loops(5_000)
     assert not loops(50)

@@ -8,16 +8,10 @@ from dataclasses import dataclass
 
 from kachel.hardware import Hardware
 from kachel.ir.expr import Index, ceil_div
+from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.analysis.profile import GroupProfile
-from kachel.lowering.cpu.cost.machine import (
-    FORK_CYCLES,
-    WAYS,
-    budget,
-    home_level,
-    makespan,
-    overlapped,
-)
+from kachel.lowering.cpu.cost.machine import FORK_CYCLES, WAYS, makespan, overlapped
 from kachel.lowering.cpu.cost.packing_model import OperandCost, Packing, PackingModel, Task
 from kachel.lowering.cpu.cost.register_choice import best_tiles
 from kachel.lowering.cpu.cost.register_tile import RegisterTile, cycles

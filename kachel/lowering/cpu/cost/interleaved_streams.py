@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from kachel.hardware import Hardware
 from kachel.ir.expr import Index
+from kachel.lowering.analysis.caches import budget
 from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.analysis.profile import GroupProfile
-from kachel.lowering.cpu.cost.machine import PAGE, STREAMS, WAYS, budget
+from kachel.lowering.cpu.cost.machine import PAGE, STREAMS, WAYS
 
 _FAR = 1
 """In what the last cache can be counted on to hold."""

@@ -4,30 +4,34 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from kachel.hardware import Hardware
-from kachel.ir.expr import Index, ceil_div, round_up
+from kachel.ir.expr import Index, Param, ceil_div, round_up
 from kachel.ir.kernel import Alloc, Group, TileSize, bodies, groups, indices_of, walk
 from kachel.ir.program import Body, Buffer, Parallel, Statement
+from kachel.lowering.analysis.caches import budget, home_level
+from kachel.lowering.analysis.capacity import CapacityConstraints
+from kachel.lowering.analysis.extents import WHOLE
 from kachel.lowering.analysis.iteration_counts import Sizes, size_of, trips, typical, whole_trips
+from kachel.lowering.analysis.likelihood import likely_path
 from kachel.lowering.analysis.operands import Access, Extents
 from kachel.lowering.analysis.privatisation import private_buffers
 from kachel.lowering.analysis.profile import GroupProfile, describe
 from kachel.lowering.cpu.cost.machine import (
-    budget,
     cut_cycles,
     fetch_cycles,
-    home_level,
     makespan,
     overlapped,
     rate_for,
 )
 from kachel.lowering.cpu.cost.register_choice import best_tiles
 from kachel.lowering.cpu.cost.register_tile import RegisterTile, cycles
+from kachel.lowering.transforms.search import descend
 
 _STATEMENT_CYCLES = 30
+_FIRST_GUESS = 192
 
 
 @dataclass(frozen=True)
@@ -143,3 +147,26 @@ def _revisited(
             visits[buffer] += 1
             if visits[buffer] == 2 and buffer not in local:
                 yield work, access
+
+
+def choose_tile_sizes(
+    nest: Statement,
+    free: list[TileSize],
+    sizes: Sizes,
+    room: CapacityConstraints,
+    hardware: Hardware,
+    settle: Callable[..., dict[Param, int]],
+) -> dict[Param, int]:
+    """`settle` has the last word, given the best sizes, the options and their cost."""
+    loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
+    guess = {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}
+    model = LoopModel(likely_path((nest,)), guess, hardware)
+    whole = {**sizes, **{tile.param: WHOLE for tile in free}}
+    options = {tile.param: model.sizes_for(tile, loops[tile.param], whole) for tile in free}
+
+    def cost(choice: Mapping[Param, int]) -> float:
+        trial = {**sizes, **choice}
+        return math.inf if room.overfull(trial) else model.cycles(trial)
+
+    ends = [{param: each[end] for param, each in options.items()} for end in (-1, 0)]
+    return settle(descend(options, ends, cost), options, cost)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 
-from kachel.hardware import Hardware, Level
+from kachel.hardware import Hardware
 from kachel.ir.expr import ceil_div
+from kachel.lowering.analysis.caches import budget
 from kachel.lowering.analysis.operands import Access, Extents
 
 FORK_CYCLES = 9000
@@ -19,16 +20,6 @@ STREAMS = 16
 _RUN_START = 1800
 """Starting a run costs as much as reading this many bytes, divided by the level's rate."""
 _CUT_ROW = 300
-
-
-def home_level(hardware: Hardware) -> Level:
-    """The largest level that a core has to itself."""
-    return [hardware.levels[0], *(level for level in hardware.levels if not level.shared)][-1]
-
-
-def budget(level: Level) -> float:
-    """A cache also holds what streams through it, so only a part can be counted on."""
-    return (0.4 if level.shared else 0.6) * (level.capacity - level.reserved)
 
 
 def rate_for(size: float, hardware: Hardware) -> float:

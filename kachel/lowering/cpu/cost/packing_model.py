@@ -8,6 +8,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from kachel.hardware import Hardware
+from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.operands import Access, Extents, Operand, span
 from kachel.lowering.analysis.profile import GroupProfile
 from kachel.lowering.cpu.cost.interleaved_streams import has_strands, is_streamed, slowing
@@ -16,10 +17,8 @@ from kachel.lowering.cpu.cost.machine import (
     FORK_CYCLES,
     PAGE,
     STREAMS,
-    budget,
     cut_cycles,
     fetch_cycles,
-    home_level,
     is_crowded,
     rate_for,
 )

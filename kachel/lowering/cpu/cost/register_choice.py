@@ -9,9 +9,10 @@ from itertools import permutations
 from kachel.hardware import Hardware
 from kachel.ir.expr import Expr, Index, ceil_div
 from kachel.ir.nodes import find
+from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.operands import Extents, instructions
 from kachel.lowering.analysis.profile import GroupProfile
-from kachel.lowering.cpu.cost.machine import PAGE, budget, home_level
+from kachel.lowering.cpu.cost.machine import PAGE
 from kachel.lowering.cpu.cost.register_tile import RegisterTile, cycles
 
 _MAX_ROWS = 16

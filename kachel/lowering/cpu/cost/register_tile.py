@@ -11,13 +11,10 @@ from kachel.hardware import Hardware
 from kachel.ir.expr import Index, ceil_div
 from kachel.ir.kernel import Generic, Schedule
 from kachel.ir.program import Role
-from kachel.lowering.analysis.operands import Access, Extents, Operand, span
+from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP, Access, Extents, Operand, span
 from kachel.lowering.analysis.profile import GroupProfile, StatementProfile
 from kachel.lowering.cpu.cost.interleaved_streams import is_streamed, slowing
 from kachel.lowering.cpu.cost.machine import crowding, is_crowded, is_tangled
-
-LONGEST_SHUFFLED_STEP = 8
-"""Up to this stride, a vector is loaded whole and shuffled rather than gathered."""
 
 _ADDRESS_REGISTERS = 8
 _SPILL_LATENCY = 8

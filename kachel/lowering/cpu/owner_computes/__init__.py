@@ -12,9 +12,9 @@ from kachel.hardware import Hardware
 from kachel.ir.expr import FALSE, TRUE, Expr, all_of, apply, index, negate
 from kachel.ir.kernel import Generic, Kernel, map_bodies
 from kachel.ir.program import Body, If, Parallel, Statement
+from kachel.lowering.analysis.caches import budget
 from kachel.lowering.analysis.indexed_update import Update, as_update
 from kachel.lowering.analysis.iteration_counts import typical
-from kachel.lowering.cpu.cost.machine import budget
 from kachel.lowering.cpu.owner_computes.scanning import by_scanning
 from kachel.lowering.cpu.owner_computes.sorting import by_sorting
 from kachel.lowering.cpu.owner_computes.survey import Survey

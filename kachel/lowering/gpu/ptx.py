@@ -11,10 +11,15 @@ from typing import Any
 from mlir import ir
 from mlir.dialects.llvm import translate_module_to_llvmir
 
+from kachel.dialect.context import plain_operations, run_passes
 from kachel.hardware import Isa
-from kachel.runtime.gpu.loader import GpuError
-from kachel.runtime.jit.engine import run_tool
+from kachel.lowering.codegen.llvm import run_tool
 
+_TO_NVVM = (
+    "convert-scf-to-cf",
+    "convert-gpu-to-nvvm{use-bare-ptr-memref-call-conv=true}",
+    "reconcile-unrealized-casts",
+)
 _LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
 _INTRINSICS = {"fma": "fma", "sqrt": "sqrt", "fabs": "fabs", "rint": "roundeven"}
 _INTRINSICS |= {name: name for name in ("floor", "ceil", "copysign")}
@@ -36,6 +41,16 @@ def _hidden(shift: re.Match[str]) -> str:
     return f"{raw} = {operation}\n{name} = call i{bits} {move}"
 
 
+def missing_from(ptx: str) -> list[str]:
+    """The functions of libdevice that some code calls, and lacks."""
+    return sorted(set(re.findall(r"^\.extern \.func .*?\b__nv_(\w+)", ptx, re.MULTILINE)))
+
+
+@plain_operations()
+def to_nvvm(module: Any) -> None:
+    run_passes(module, f"gpu.module({','.join(_TO_NVVM)})")
+
+
 def ptx_of(module: Any, isa: Isa) -> str:
     """Without libdevice, the maths functions that need it are left undefined."""
     kernels = module.body.operations[0].operation
@@ -52,16 +67,6 @@ def ptx_of(module: Any, isa: Isa) -> str:
     code = _SHIFT.sub(_hidden, run_tool("opt", [*target, "-S"], code).decode()).encode()
     # Only the multiply-adds that the language promises may be fused.
     return run_tool("llc", [*target, "-nvptx-fma-level=0"], code).decode()
-
-
-def complete_ptx_of(module: Any, isa: Isa) -> str:
-    ptx = ptx_of(module, isa)
-    if missing := sorted(set(re.findall(r"^\.extern \.func .*?\b__nv_(\w+)", ptx, re.MULTILINE))):
-        raise GpuError(
-            f"{', '.join(missing)} on a GPU needs NVIDIA's libdevice: install Kachel's extra `gpu`,"
-            " or set CUDA_HOME to a CUDA toolkit"
-        )
-    return ptx
 
 
 def libdevice() -> Path | None:

@@ -1,0 +1,75 @@
+"""A CPU with caches: its passes in order, each with the reason for its place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from kachel.ir.program import Body
+from kachel.lowering.cpu.cost.loops import choose_tile_sizes
+from kachel.lowering.cpu.merge_interleaved import merge_interleaved
+from kachel.lowering.cpu.owner_computes import owner_computes
+from kachel.lowering.cpu.pair_products import pair_products
+from kachel.lowering.cpu.report import report
+from kachel.lowering.cpu.sparse_rounding import round_sparsely
+from kachel.lowering.cpu.split_conditionals import split_conditionals
+from kachel.lowering.cpu.tiler import tile
+from kachel.lowering.cpu.tuning_records import Choices
+from kachel.lowering.emit import Emitted
+from kachel.lowering.passes import PassManager
+from kachel.lowering.target import Scheduled, Target
+from kachel.lowering.transforms.dead_fills import drop_dead_fills
+from kachel.lowering.transforms.fuse import fuse, simplify_and_fuse
+from kachel.lowering.transforms.fuse_halos import fuse_halos
+from kachel.lowering.transforms.fuse_rows import fuse_rows
+from kachel.lowering.transforms.hoist_bound_work import hoist_bound_work
+from kachel.lowering.transforms.long_sums import block_long_sums
+from kachel.lowering.transforms.placement import place_buffers
+from kachel.lowering.transforms.reroll import reroll
+from kachel.lowering.transforms.scalar_loops import vectorise_scalar_loops
+from kachel.lowering.transforms.simplify import simplify
+from kachel.lowering.transforms.split_reductions import split_reductions
+from kachel.lowering.transforms.tile_sizes import solve_tile_sizes
+
+
+class CpuTarget(Target):
+    def before_emitting(self, body: Body, fresh: Callable[[str], str]) -> Body:
+        return round_sparsely(body, fresh)
+
+    def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
+        hardware, choices = self.hardware, Choices(source.variant, self.hardware)
+        passes.run("simplify", simplify)
+        # Before fills are dropped, as only the merged statement covers its target.
+        passes.run("merge-interleaved", merge_interleaved)
+        # Before any loop is tiled, while it is plain what each statement covers.
+        passes.run("drop-dead-fills", drop_dead_fills)
+        passes.run("pair-products", pair_products, hardware)
+        # Early, so that tiles are sized without the buffers that fusion removes.
+        passes.run("fuse", fuse)
+        # Before the passes whose time it saves, and after fusion, which needs no loop.
+        passes.run("reroll", reroll)
+        # Before rows are fused, which would take only a part of a chain of stencils.
+        passes.run("fuse-halos", fuse_halos, hardware)
+        # After those, which need a statement whole. Its pieces then share their rows.
+        passes.run("split-conditionals", split_conditionals)
+        passes.run("fuse-rows", fuse_rows, hardware)
+        choose = partial(choose_tile_sizes, hardware=hardware, settle=choices.tile_sizes)
+        sizes = passes.run("solve-tile-sizes", solve_tile_sizes, hardware, source.places, choose)
+        # A core's part is a number of whole tiles, so this needs their sizes.
+        passes.run("split-reductions", split_reductions, hardware)
+        # After that, so that each core's part is vectorised.
+        passes.run("vectorise-scalar-loops", vectorise_scalar_loops)
+        # Loops of one tile are gone after this, and their statements may now be neighbours.
+        passes.run("simplify-and-fuse", simplify_and_fuse)
+        # Last before tiling, as it takes over the fill of its target, which must not fuse again.
+        passes.run("owner-computes", owner_computes, hardware)
+        tiled = passes.run("tile", tile, hardware, choices)
+        # After tiling, which adds the packing of bound operands.
+        passes.run("hoist-bound-work", hoist_bound_work)
+        # After every choice, none of which it should affect.
+        passes.run("block-long-sums", block_long_sums)
+        passes.run("place-buffers", place_buffers, hardware)
+        return Scheduled(sizes, partial(report, passes.kernel, sizes, tiled), choices.alternatives)
+
+
+TARGET = CpuTarget

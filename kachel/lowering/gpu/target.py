@@ -1,0 +1,84 @@
+"""An NVIDIA GPU: its passes in order, each with the reason for its place."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from kachel.lowering.emit import Emitted
+from kachel.lowering.gpu.contractions import rows_suit_blocks
+from kachel.lowering.gpu.cost import Model, choose_tile_sizes
+from kachel.lowering.gpu.grids import launches_in, steps_of
+from kachel.lowering.gpu.kernels import write_kernels
+from kachel.lowering.gpu.launches import cut_into_launches
+from kachel.lowering.gpu.manifest import manifest_of
+from kachel.lowering.gpu.merging import merge_launches
+from kachel.lowering.gpu.placement import place_on_gpu
+from kachel.lowering.gpu.ptx import ptx_of, to_nvvm
+from kachel.lowering.gpu.report import report
+from kachel.lowering.gpu.scalar_loops import thread_scalar_loops
+from kachel.lowering.gpu.sorting import sort_updates
+from kachel.lowering.gpu.tiler import tile_for_gpu
+from kachel.lowering.passes import PassManager
+from kachel.lowering.target import Generated, Scheduled, Target
+from kachel.lowering.transforms.dead_fills import drop_dead_fills
+from kachel.lowering.transforms.fuse import fuse, simplify_and_fuse
+from kachel.lowering.transforms.fuse_rows import fuse_rows
+from kachel.lowering.transforms.long_sums import block_long_sums, block_outer_sums
+from kachel.lowering.transforms.reroll import reroll
+from kachel.lowering.transforms.simplify import simplify
+from kachel.lowering.transforms.split_reductions import split_reductions
+from kachel.lowering.transforms.tile_sizes import solve_tile_sizes
+
+
+class GpuTarget(Target):
+    assembly_suffix = "ptx"
+    why_no_object_file = "it is a GPU: use kachel.runtime.gpu.export.export"
+
+    def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
+        hardware, gpu, where = self.hardware, self.hardware.gpu, source.variant.program.where
+        assert gpu
+        model = Model(gpu, hardware)
+        passes.run("simplify", simplify)
+        passes.run("drop-dead-fills", drop_dead_fills)
+        passes.run("fuse", fuse)
+        passes.run("reroll", reroll)
+        passes.run("fuse-rows", fuse_rows, hardware, rows_suit_blocks)
+        # Before tiles are sized, so that they are sized for what the threads will really do.
+        passes.run("thread-scalar-loops", thread_scalar_loops, gpu)
+        choose = partial(choose_tile_sizes, model=model)
+        sizes = passes.run("solve-tile-sizes", solve_tile_sizes, hardware, source.places, choose)
+        passes.run("split-reductions", split_reductions, hardware)
+        passes.run("simplify-and-fuse", simplify_and_fuse)
+        passes.run("sort-updates", sort_updates, gpu)
+        cycles = partial(model.grid, passes.kernel.body)
+        # Before launches are cut, as a flush between two launches must be a launch too.
+        passes.run("block-outer-sums", block_outer_sums)
+        passes.run("cut-into-launches", cut_into_launches, model)
+        mapped = passes.run("tile", tile_for_gpu, gpu, hardware)
+        passes.run("merge-launches", merge_launches, gpu, hardware.cores)
+        passes.run("block-long-sums", block_long_sums)
+        # Last, as tiling adds buffers of its own.
+        passes.run(
+            "place-buffers", place_on_gpu, hardware, source.places, where, source.out_of_memory
+        )
+        return Scheduled(sizes, partial(report, passes.kernel, mapped, cycles, gpu, hardware))
+
+    def generate(self, passes: PassManager, source: Emitted, scheduled: Scheduled) -> Generated:
+        kernel, hardware = passes.kernel, self.hardware
+        assert hardware.gpu
+        with passes.step("vectorise") as record:
+            steps = steps_of(kernel, hardware.gpu, hardware)
+            text, signatures = write_kernels(kernel, list(launches_in(steps)), hardware.isa)
+            record.output = text
+            manifest = manifest_of(kernel, steps, signatures, tuple(source.faults))
+        return Generated(text, manifest=manifest)
+
+    def to_llvm(self, module: Any) -> None:
+        to_nvvm(module)
+
+    def assembly(self, module: Any) -> str:
+        return ptx_of(module, self.hardware.isa)
+
+
+TARGET = GpuTarget
