@@ -64,10 +64,20 @@ def test_no_layer_imports_a_peer(layer):
     assert [place for place, parts in imports(layer) if parts[0] in peers] == []
 
 
-@pytest.mark.parametrize("layer", [layer for layer in MAY_IMPORT if layer != "dsl"])
+@pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_the_parts_of_a_layer_form_no_cycle(layer):
-    """In `dsl`, expressions and the rules that simplify them need each other."""
     TopologicalSorter(parts_imported(layer)).prepare()
+
+
+def test_the_modules_of_the_language_form_no_cycle_even_by_late_imports():
+    graph = defaultdict(set)
+    for path in (PACKAGE / "dsl").rglob("*.py"):
+        module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom):
+                names = {f"{node.module}.{alias.name}" for alias in node.names}
+                graph[module.removesuffix(".__init__")] |= {node.module, *names}
+    TopologicalSorter(graph).prepare()
 
 
 def test_the_cost_model_imports_no_pass():

@@ -10,7 +10,7 @@ from pygments.token import Comment, Keyword, Name, Number, Operator, Punctuation
 
 from kachel.dsl import parser
 from kachel.dsl.checker.builtins import SCOPE
-from kachel.dsl.checker.values import Builtin, Kind
+from kachel.dsl.checker.values import Builtin, DType
 
 _PATTERNS = {terminal.name: terminal.pattern for terminal in parser.grammar().terminals}
 _LITERALS = [pattern.value for pattern in _PATTERNS.values() if pattern.type == "str"]
@@ -43,7 +43,7 @@ class KachelLexer(RegexLexer):
             ),
             (_words(filter(str.isalpha, _LITERALS)), Keyword),
             (_words(parser.SOFT_KEYWORDS, then=rf"(?=[ \t]+\(?\s*{_NAME})"), Keyword),
-            (_words(_built_in(Kind)), Keyword.Type),
+            (_words(_built_in(DType)), Keyword.Type),
             (_words(_built_in(Builtin)), Name.Builtin),
             (_words(_built_in(object)), Keyword.Constant),
             (_NAME, Name),

@@ -12,7 +12,7 @@ from kachel.dsl import limits, syntax
 from kachel.dsl.checker import calls, files, parameters, signature
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.driver import run_checker
-from kachel.dsl.checker.values import Function, Scalar, Strength, Value, as_scalar
+from kachel.dsl.checker.values import Entity, Function, Scalar, Strength
 from kachel.dsl.definition import Definition, Types
 from kachel.dsl.origin import Origin, Text, read_text
 from kachel.dsl.parser import parse
@@ -66,8 +66,7 @@ def _type_variables(op: syntax.Op, choices: Mapping[str, Types]) -> dict[str, st
     """The inputs whose type is a variable, with that variable."""
     heads = {}
     for node in parameters.split(op.parameters)[0]:
-        annotation = node.annotation
-        head = annotation.base if isinstance(annotation, syntax.Subscript) else annotation
+        head = node.annotation and syntax.split_annotation(node.annotation)[0]
         if isinstance(head, syntax.Name) and head.word in choices:
             heads[node.name.word] = head.word
     for word, types in choices.items():
@@ -124,16 +123,16 @@ class Module:
         node = self._file.names.get(name)
         if not isinstance(node, syntax.Function):
             raise CompileError(f"{self.name} has no def '{name}'")
-        arguments: list[Value] = [
+        arguments: list[Entity] = [
             Scalar(arg, Strength.POSITION if arg.type is Type.INDEX else Strength.TYPED)
             for arg in args
         ]
 
-        def inline(context: Context) -> Value:
+        def inline(context: Context) -> Entity:
             function = Function(node, files.scope_of(context, self._file))
             return calls.inline(context, function, arguments, node, splice=False)
 
-        return as_scalar(run_checker(inline, node.where), node.where).expr
+        return run_checker(inline, node.where).as_scalar(node.where).expr
 
 
 def parse_module(text: str, name: str = "<source>", folder: Path | None = None) -> Module:
@@ -192,14 +191,11 @@ class _Loader:
                 for name, _ in node.aliases:
                     if name.word not in other.names:
                         message = f"{node.path[-1].word} has no '{name.word}'"
-                        raise CompileError.at(
-                            name.where, message + suggestion(name.word, other.names)
-                        )
+                        hint = suggestion(name.word, other.names)
+                        raise CompileError.at(name.where, message + hint)
                 words = {(alias or name).word: name.word for name, alias in node.aliases}
                 public = {word: word for word in other.names if not word.startswith("_")}
-                return {
-                    word: other.origin(original) for word, original in (words or public).items()
-                }
+                return {word: other.origin(source) for word, source in (words or public).items()}
             case syntax.Evaluate(value=syntax.Text()):
                 return {}
         if defined := syntax.defined_names(node):

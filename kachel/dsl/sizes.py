@@ -1,4 +1,4 @@
-"""Finding an op's sizes from the shapes of its inputs, and its shapes from its sizes."""
+"""Shape inference: an op's sizes from its inputs' shapes, and its outputs' shapes from those."""
 
 from __future__ import annotations
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, dataclass_transform
 
-from kachel.errors import Where
+from kachel.dsl import limits
+from kachel.errors import CompileError, Where, counted
 
 
 @dataclass_transform(eq_default=False)
@@ -191,17 +192,20 @@ class Star(Syntax):
     """The `*` among parameters."""
 
 
+Parameters = tuple[Parameter | Star, ...]
+
+
 class Function(Syntax):
     name: Name
-    parameters: tuple[Parameter | Star, ...]
+    parameters: Parameters
     returns: Syntax | None
     body: Block
 
 
 class Op(Syntax):
     name: Name
-    parameters: tuple[Parameter | Star, ...]
-    outputs: tuple[Parameter | Star, ...]
+    parameters: Parameters
+    outputs: Parameters
     body: Block
 
 
@@ -274,3 +278,13 @@ def defined_names(statement: Syntax) -> list[str]:
     if isinstance(statement, Declare) and statement.value:
         return [statement.name.word]
     return assigned_names(statement) if isinstance(statement, Assign) else []
+
+
+def split_annotation(node: Syntax) -> tuple[Syntax, tuple[Syntax, ...]]:
+    """The type and the extents in `f32[M, N]` or `f32`."""
+    if not isinstance(node, Subscript):
+        return node, ()
+    if len(node.items) > limits.RANK:
+        axes = counted(len(node.items), "axis", "axes")
+        raise CompileError.at(node.where, f"this has {axes}; the most is {limits.RANK}")
+    return node.base, node.items

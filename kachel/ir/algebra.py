@@ -1,4 +1,8 @@
-"""The rules by which `expr.apply` simplifies. Each gives None if it has nothing simpler."""
+"""Folders: the peephole simplifications of `expr.apply`. Each gives None if it does not apply.
+
+They use the prover in `bounds.py`, which is built on `expr.py`, so they register themselves there.
+Importing `program.py` loads them.
+"""
 
 from __future__ import annotations
 

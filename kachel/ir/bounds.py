@@ -1,4 +1,4 @@
-"""What can be proved about integer expressions from the ranges of their variables."""
+"""Value range analysis: proofs about integer expressions, from the ranges of their variables."""
 
 from __future__ import annotations
 

@@ -249,8 +249,8 @@ def apply(op: str, *args: Expr, type: Type | None = None) -> Expr:
     """An operation on operands of one type. Only `bitcast` needs `type`."""
     type = type or (Type.BOOL if op in scalars.COMPARISONS else args[0].type)
     values = [arg.value for arg in args if isinstance(arg, Const)]
-    if len(values) == len(args) and scalars.can_compute(op, args[0].type):
-        return Const(scalars.compute(op, values, type), type)
+    if len(values) == len(args) and (value := scalars.compute(op, values, type)) is not None:
+        return Const(value, type)
     if op == "neg" and type is Type.INDEX:
         return -args[0]
     has_folder = len(args) == 2 and args[0].type in (Type.INDEX, Type.BOOL)
@@ -258,7 +258,7 @@ def apply(op: str, *args: Expr, type: Type | None = None) -> Expr:
 
 
 def factors_of(term: Expr) -> list[Expr]:
-    """A very long product counts as one factor: n squarings would give 2**n of them."""
+    """Flatten a product. A very long one stays whole: n squarings would give 2**n factors."""
     factors: list[Expr] = []
     pending = [term]
     while pending and len(factors) <= 4 * MAX_PRODUCT_TERMS:
@@ -295,7 +295,7 @@ def product(values: Iterable[Expr]) -> Expr:
 
 
 def digits(number: Expr, bases: Sequence[Expr]) -> list[Expr]:
-    """One for each base, the most significant first. That one takes all that is left."""
+    """Delinearise into a mixed radix, most significant digit first. That digit is unbounded."""
     found = []
     for base in bases[:0:-1]:
         found.append(number % base)
@@ -320,7 +320,7 @@ def within(value: Expr, start: Expr, stop: Expr) -> Expr:
 
 
 def identity_of(op: str, type: Type) -> Const:
-    """The value that `op` leaves every other unchanged with."""
+    """The identity element of a reduction."""
     if op in ("min", "max"):
         low, high = (-float("inf"), float("inf")) if type.is_float else type.limits
         return const(high if op == "min" else low, type)

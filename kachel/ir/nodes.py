@@ -1,7 +1,7 @@
-"""Immutable, interned nodes, and the traversals that serve every kind of them.
+"""Immutable, hash-consed IR nodes, and generic traversals.
 
 Equal nodes are one object, so `is` compares whole trees, and a value used twice is stored once.
-Expressions are therefore graphs: a traversal must remember what it has visited, as these do.
+Expressions are therefore DAGs: a traversal must memoise, as these do.
 """
 
 from __future__ import annotations

@@ -107,7 +107,7 @@ class NonZero(Expr):
 
 
 def trusting_divisors(extents: tuple[Expr, ...]) -> tuple[Expr, ...]:
-    """Extents that have been computed once, and so need no check on their divisors."""
+    """Remove the zero checks from extents that have already been computed once."""
 
     def trusted(node: Node) -> Node | None:
         if not isinstance(node, NonZero):
@@ -153,7 +153,7 @@ def guarded_extreme(value: Cond) -> Reduce | None:
 
 
 def nonzero_entries(term: Expr) -> list[Expr]:
-    """A sum skips a product that has a zero of a table as a factor. A test for each."""
+    """`entry != 0` for each factor read from a table: a sum skips the term if one is zero."""
     parts: dict[Expr, None] = {}
     pending = [term]
     while pending:

@@ -1,4 +1,4 @@
-"""What each operation means on Python numbers. Constants fold by this, and sizes are computed."""
+"""The semantics of each operation on Python numbers, for constant folding and for shapes."""
 
 from __future__ import annotations
 
@@ -68,11 +68,13 @@ def can_compute(op: str, operands: Type) -> bool:
     return op == "cast" or op in (_ON_FLOATS if operands.is_float else ON_INTEGERS)
 
 
-def compute(op: str, operands: list[Number], type: Type) -> Number:
-    """The result, of `type`. Raises ZeroDivisionError for an integer division by zero."""
+def compute(op: str, operands: list[Number], type: Type) -> Number | None:
+    """The result, or None unless `can_compute`. An integer division by zero raises."""
     if op == "cast":
         return convert(operands[0], type)
     if not isinstance(operands[0], float):
-        return convert(ON_INTEGERS[op](*operands), type)
+        return convert(ON_INTEGERS[op](*operands), type) if op in ON_INTEGERS else None
+    if op not in _ON_FLOATS:
+        return None
     with np.errstate(all="ignore"):
         return convert(float(_ON_FLOATS[op](*map(np.float64, operands))), type)

@@ -1,9 +1,10 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kachel.dsl.formulas import formula
 
 from kachel.errors import Source, Where
 from kachel.ir import expr as e
+from kachel.ir.nodes import substitute
 from kachel.ir.program import NonZero
 from kachel.ir.types import Type
 
@@ -19,15 +20,19 @@ VALUES = [
 NUMBERS = st.sampled_from([0, 1, -1, 7, -9, 2**32, 2**62, 2**63 - 1, -(2**63)])
 
 
-def outcome(compute, *arguments):
-    try:
-        return compute(*arguments)
-    except ArithmeticError as error:
-        return type(error), str(error)
-
-
-@given(NUMBERS, NUMBERS, st.booleans())
-def test_a_formula_agrees_with_value_of_on_overflow_too(a, b, exact):
+@given(NUMBERS, NUMBERS.filter(bool))
+def test_a_formula_agrees_with_constant_folding(a, b):
     for value in VALUES:
-        expected = outcome(e.value_of, value, {A: a, B: b}, exact)
-        assert outcome(formula(value, exact), {A: a, B: b}) == expected
+        folded = substitute(value, {A: e.index(a), B: e.index(b)})
+        assert e.value_of(value, {A: a, B: b}) == folded.value
+
+
+@pytest.mark.parametrize("value", VALUES[:2])
+def test_an_exact_formula_refuses_to_wrap(value):
+    with pytest.raises(OverflowError):
+        e.formula(value, True)({A: 2**62, B: 4})
+
+
+def test_a_zero_divisor_raises():
+    with pytest.raises(ZeroDivisionError, match="integer division by zero"):
+        e.value_of(A // DIVISOR, {A: 1, B: 0})

@@ -1,5 +1,8 @@
 """From the syntax tree to a `Program`: names, types, shapes, and the rules for writing.
 
-The checker runs a source abstractly. An expression evaluates to one of `values.py`, and a
-statement appends checked statements to the `Context`. Start reading at `signature.py`.
+The checker is an abstract interpreter. An expression evaluates to an `Entity` (`values.py`), and a
+statement appends IR to the `Context`. Start reading at `signature.py`.
+
+`expressions.py` and `statements.py` dispatch on the syntax node to a module for each construct.
+Those never import a dispatcher: they recurse through `Context.evaluate` and `Context.check`.
 """

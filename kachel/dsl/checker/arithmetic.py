@@ -1,22 +1,11 @@
-"""The rules for types: what operands are converted to, and what each operator builds."""
+"""Type promotion, and the IR that each operator builds."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from kachel.dsl.checker.values import (
-    BOOL,
-    DATA,
-    FLOAT,
-    INT,
-    POSITION,
-    Kind,
-    Scalar,
-    Value,
-    as_scalar,
-    literal,
-)
+from kachel.dsl.checker.values import BOOL, DATA, FLOAT, INT, POSITION, DType, Entity, Scalar, weak
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
 from kachel.ir import intervals
@@ -35,8 +24,8 @@ _SIGNED = (Type.I8, Type.I16, Type.I32, Type.I64)
 _MAX_FLOAT_FACTORS = 4  # More would lose over 2 ulps.
 
 
-def promote(left: Kind, right: Kind, where: Where) -> Kind:
-    """The type in which two operands meet."""
+def promote(left: DType, right: DType, where: Where) -> DType:
+    """The type to which both operands are converted."""
     if left == right:
         return left
     low, high = sorted([INT if kind == BOOL else kind for kind in (left, right)], key=_order)
@@ -50,36 +39,36 @@ def promote(left: Kind, right: Kind, where: Where) -> Kind:
         return high
     if low == FLOAT:
         return FLOAT
-    if high == Kind(Type.I64) or low == high:
+    if high == DType(Type.I64) or low == high:
         return high
     return POSITION if POSITION in (low, high) else DATA
 
 
-def exact(kind: Kind) -> Kind:
+def exact(kind: DType) -> DType:
     """The type of a sum or a product of any number of terms."""
     return DATA if kind.type is Type.I32 else numeric(kind)
 
 
-def _order(kind: Kind) -> tuple[int, int]:
+def _order(kind: DType) -> tuple[int, int]:
     return kind.strength, kind.type.bytes
 
 
-def common(values: Sequence[Scalar], where: Where) -> Kind:
+def common(values: Sequence[Scalar], where: Where) -> DType:
     kinds = sorted([value.kind for value in values], key=_order, reverse=True)
     return reduce(lambda left, right: promote(left, right, where), kinds)
 
 
-def numeric(kind: Kind) -> Kind:
+def numeric(kind: DType) -> DType:
     """A bool counts as a weak integer."""
     return INT if kind == BOOL else kind
 
 
-def real(kind: Kind) -> Kind:
+def real(kind: DType) -> DType:
     return kind if kind.type.is_float else FLOAT
 
 
 def convert(value: e.Expr, type: Type) -> e.Expr:
-    """A cast that goes inside `1 if c else 0`, so that no choice is made in 64 bits."""
+    """A cast, sunk into the arms of `1 if c else 0` so that the select is not 64 bits wide."""
     if isinstance(value, e.Cond) and not guarded_extreme(value):
         arms = value.then, value.otherwise
         if any(isinstance(arm, e.Const) for arm in arms):
@@ -87,11 +76,11 @@ def convert(value: e.Expr, type: Type) -> e.Expr:
     return e.cast(value, type)
 
 
-def operate(op: str, kind: Kind, *operands: Scalar) -> Scalar:
+def operate(op: str, kind: DType, *operands: Scalar) -> Scalar:
     return Scalar(e.apply(op, *[convert(x.expr, kind.type) for x in operands]), kind.strength)
 
 
-def assignable(value: Scalar, target: Kind, what: str, where: Where) -> e.Expr:
+def assignable(value: Scalar, target: DType, what: str, where: Where) -> e.Expr:
     """A value in the type of a target. Only a cast turns one kind of number into another."""
     source = value.kind
     if target == BOOL:
@@ -116,7 +105,7 @@ def unary(sign: str, operand: Scalar, where: Where) -> Scalar:
     if sign == "not" or (sign == "~" and operand.kind == BOOL):
         return Scalar(e.negate(truth(operand)))
     if sign == "~":
-        return binary("xor", operand, literal(-1), where)
+        return binary("xor", operand, weak(-1), where)
     kind = numeric(operand.kind)
     if sign == "+":
         return Scalar(convert(operand.expr, kind.type), kind.strength)
@@ -148,7 +137,7 @@ def divisor(value: e.Expr, where: Where) -> e.Expr:
     return value if e.known(value) else NonZero(value, where)
 
 
-def require_bits(op: str, kind: Kind, where: Where) -> None:
+def require_bits(op: str, kind: DType, where: Where) -> None:
     if op in _ON_BITS and kind.type.is_float:
         raise CompileError.at(where, f"bit operations need integers, not {kind}")
 
@@ -184,12 +173,12 @@ def _repeat(value: e.Expr, times: int) -> e.Expr:
 def compare(sign: str, left: Scalar, right: Scalar, where: Where) -> e.Expr:
     kind = promote(left.kind, right.kind, where)
     if kind == BOOL:
-        kind = Kind(Type.I32)
+        kind = DType(Type.I32)
     operands = (right, left) if sign in (">", ">=") else (left, right)
     return operate(_COMPARISONS[sign], kind, *operands).expr
 
 
-def fits(value: Scalar, kind: Kind) -> bool:
+def fits(value: Scalar, kind: DType) -> bool:
     """Whether storing a value in a type is sure not to wrap it."""
     if not (kind.type.is_integer and value.kind.type.is_integer):
         return True
@@ -225,8 +214,8 @@ def bitcast(value: Scalar, type: Type, where: Where) -> Scalar:
     return Scalar(source if source.type is type else e.apply("bitcast", source, type=type))
 
 
-def as_index(value: Value, where: Where) -> e.Expr:
-    number = as_scalar(value, where)
+def as_index(value: Entity, where: Where) -> e.Expr:
+    number = value.as_scalar(where)
     if number.kind.type.is_float:
         message = f"expected an integer, not {number.kind}: convert it with i64(...)"
         raise CompileError.at(where, message, "'/' gives a float, and '//' an integer")

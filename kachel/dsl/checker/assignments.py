@@ -10,22 +10,21 @@ from kachel.dsl.checker import arithmetic, builtins, calls, inplace, ranges, ten
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
     BOOL,
+    DType,
+    Entity,
     Function,
     Inert,
     Items,
-    Kind,
     Namespace,
     Range,
     Scalar,
     Scope,
     Strength,
     Tensor,
-    Value,
-    as_scalar,
 )
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
-from kachel.ir.nodes import Node, substitute
+from kachel.ir.nodes import substitute
 from kachel.ir.program import Assign, Body, For, If, Role
 from kachel.ir.types import Type
 
@@ -35,21 +34,27 @@ _ASSOCIATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
 def assign(context: Context, node: syntax.Assign) -> None:
     *targets, source = node.chain
     single = [leaf for target in targets for leaf in syntax.leaves(target)]
+
+    def write(target: syntax.Syntax, value: Entity) -> Assign:
+        tensor = _target(context, target)
+        stored = variables.converted(context, tensor, value.as_scalar(source.where), source.where)
+        return space.assign(tensors.read(tensor, target.where), None, stored, node.where)
+
     with _space(context, single, node.clauses or ()) as space:
         value = context.evaluate(source) if space.axes else calls.spliced(context, source)
         pairs = [pair for target in targets for pair in _match(target, value, source.where)]
         if space.axes:
-            writes = [_write(context, space, *pair, source.where, node.where) for pair in pairs]
-            _write_together(context, writes)
+            _write_together(context, [write(*pair) for pair in pairs])
             return
     if len(pairs) > 1:
-        pairs = [(to, variables.freeze(context, _word(to), x, to.where)) for to, x in pairs]
+        for at, (target, value) in enumerate(pairs):
+            label = tensors.label_of(tensors.split(target)[0])
+            pairs[at] = target, variables.snapshot(context, label, value, target.where)
     for target, value in pairs:
         if isinstance(target, syntax.Name) and not context.scope.local(target.word):
             variables.bind(context, target, value)
         else:
-            write = _write(context, space, target, value, source.where, node.where)
-            context.body.append(inplace.checked(write))
+            context.body.append(inplace.checked(write(target, value)))
 
 
 def update(context: Context, node: syntax.Update) -> None:
@@ -59,16 +64,19 @@ def update(context: Context, node: syntax.Update) -> None:
         raise CompileError.at(node.op.where, message)
     with _space(context, [node.target], node.clauses or ()) as space:
         source = context.evaluate(node.value) if space.axes else calls.spliced(context, node.value)
-        value, where = as_scalar(source, node.value.where), node.value.where
+        value, where = source.as_scalar(node.value.where), node.value.where
         target = _target(context, node.target)
     op = arithmetic.OPERATORS.get(sign, sign)
+    element = tensors.read(target, node.target.where)
     if op in (*_ASSOCIATIVE, "sub"):
-        op, operand = _operand(op, target, variables.admit(context, target, value, where), where)
-        write = _assignment(space, target, op, operand, node.target.where, node.where)
+        op, operand = _operand(op, target, variables.widen(context, target, value, where), where)
+        write = space.assign(element, op, operand, node.where)
     else:
-        old = Scalar(tensors.read(target, node.target.where), target.kind.strength)
+        old = Scalar(element, target.kind.strength)
         new = arithmetic.operator(sign, old, value, context.fresh, node.where)
-        write = _write(context, space, node.target, new, where, node.where, target)
+        write = space.assign(
+            element, None, variables.converted(context, target, new, where), node.where
+        )
     context.body.append(inplace.checked(write))
 
 
@@ -83,19 +91,14 @@ def _operand(op: str, target: Tensor, value: Scalar, where: Where) -> tuple[str,
         return arithmetic.ON_BOOLS[op], operand
     if op in ("min", "max") and not arithmetic.fits(value, kind):
         operand = e.cast(value.expr, Type.I64)
-    elif kind.type is Type.F32 and value.kind == Kind(Type.F64):
+    elif kind.type is Type.F32 and value.kind == DType(Type.F64):
         operand = value.expr
     return ("add", e.apply("neg", operand)) if op == "sub" else (op, operand)
 
 
-def _word(target: syntax.Syntax) -> str:
-    base = tensors.split(target)[0]
-    return base.word if isinstance(base, syntax.Name) else "value"
-
-
 def _match(
-    target: syntax.Syntax, value: Value, where: Where
-) -> Iterator[tuple[syntax.Syntax, Value]]:
+    target: syntax.Syntax, value: Entity, where: Where
+) -> Iterator[tuple[syntax.Syntax, Entity]]:
     if not isinstance(target, syntax.Sequence):
         yield target, value
         return
@@ -119,34 +122,13 @@ def _target(context: Context, node: syntax.Syntax) -> Tensor:
     elif not items and isinstance(value, Scalar):
         problem = "it is a size or an index variable"
     elif not isinstance(value, Tensor):
-        problem = f"it is {value.describe()}"
+        problem = f"it is {value.noun}"
     if problem:
         raise CompileError.at(node.where, f"cannot assign to '{base.word}': {problem}")
     subscripts = tuple(context.index(item) for item in items)
     target = tensors.with_subscripts(value, subscripts, node.where)
     tensors.read(target, node.where)  # Every axis needs its subscript.
     return target
-
-
-def _write(
-    context: Context,
-    space: ranges.Space,
-    node: syntax.Syntax,
-    value: Value,
-    source: Where,
-    where: Where,
-    target: Tensor | None = None,
-) -> Assign:
-    target = target or _target(context, node)
-    number = variables.admit(context, target, as_scalar(value, source), source)
-    converted = arithmetic.assignable(number, target.kind, f"'{target.buffer.label}'", source)
-    return _assignment(space, target, None, converted, node.where, where)
-
-
-def _assignment(
-    space: ranges.Space, target: Tensor, op: str | None, value: e.Expr, at: Where, where: Where
-) -> Assign:
-    return Assign(tuple(space.axes), tensors.read(target, at), op, value, space.condition, where)
 
 
 def _write_together(context: Context, writes: list[Assign]) -> None:
@@ -162,7 +144,7 @@ def _write_together(context: Context, writes: list[Assign]) -> None:
     first = writes[0]
     with context.block(first.where) as inner:
         values = [
-            variables.freeze(context, write.target.buffer.label, Scalar(write.value), write.where)
+            variables.snapshot(context, write.target.buffer.label, Scalar(write.value), write.where)
             for write in writes
         ]
         for write, value in zip(writes, values, strict=True):
@@ -177,15 +159,14 @@ def _write_together(context: Context, writes: list[Assign]) -> None:
 def _renamed(context: Context, write: Assign) -> Assign:
     for at in range(len(write.axes)):
         axis = write.axes[at]
-        renamed: Node = axis.but(name=context.fresh(axis.label))
-        write = substitute(write, {axis: renamed})
+        write = substitute(write, {axis: axis.but(name=context.fresh(axis.label))})
     return write
 
 
 @contextmanager
 def _space(
     context: Context, targets: Sequence[syntax.Syntax], clauses: syntax.Clauses
-) -> Iterator[ranges.Space]:
+) -> Iterator[ranges.IterationSpace]:
     """The axes of a statement, with its index variables in scope.
 
     The clauses keep their order. A variable with no clause goes before the first one that comes
@@ -199,7 +180,7 @@ def _space(
     order = list(left)
     waiting = [word for word in order if word not in explicit and _is_free(context, word)]
     with context.setting(scope=Scope(context.scope)):
-        space = ranges.Space(context)
+        space = ranges.IterationSpace(context)
         for clause in (*clauses, None):
             for word in [word for word in waiting if _goes_before(word, clause, order)]:
                 waiting.remove(word)

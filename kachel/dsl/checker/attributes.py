@@ -5,7 +5,7 @@ from __future__ import annotations
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, tensors
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import BOOL, FLOAT, INT, Items, Kind, Scalar, Value, as_scalar
+from kachel.dsl.checker.values import BOOL, FLOAT, INT, DType, Entity, Items, Scalar
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
 from kachel.ir.program import Attribute
@@ -29,7 +29,7 @@ def attribute(context: Context, node: syntax.Parameter, is_keyword: bool) -> Att
         is_list = length is not None and isinstance(value, Items)
         given = tensors.unpack(value, len(params), where) if is_list else [value] * len(params)
         default = tuple(_constant(item, kind, word, where) for item in given)
-    values: list[Value] = [Scalar(param, kind.strength) for param in params]
+    values: list[Entity] = [Scalar(param, kind.strength) for param in params]
     context.scope.values[word] = values[0] if length is None else Items(values)
     context.params.update(params)
     return Attribute(word, params, length is not None, default)
@@ -37,7 +37,7 @@ def attribute(context: Context, node: syntax.Parameter, is_keyword: bool) -> Att
 
 def _form(
     context: Context, node: syntax.Parameter, is_keyword: bool
-) -> tuple[Kind, int | None] | None:
+) -> tuple[DType, int | None] | None:
     """An attribute's type and length. With no annotation, they are those of its default."""
     if node.annotation is None:
         if node.default is None:
@@ -47,7 +47,7 @@ def _form(
         if len(shape) > 1 or kind is None or kind not in _KINDS.values():
             return None
         return kind, shape[0] if shape else None
-    head, extents = tensors.annotation(node.annotation)
+    head, extents = syntax.split_annotation(node.annotation)
     kind = _KINDS.get(head.word) if isinstance(head, syntax.Name) else None
     if kind is None or not extents:
         return (kind, None) if kind else None
@@ -63,8 +63,8 @@ def _form(
     return kind, length
 
 
-def _constant(value: Value, kind: Kind, word: str, where: Where) -> Number:
-    number = arithmetic.assignable(as_scalar(value, where), kind, f"'{word}'", where)
+def _constant(value: Entity, kind: DType, word: str, where: Where) -> Number:
+    number = arithmetic.assignable(value.as_scalar(where), kind, f"'{word}'", where)
     if not isinstance(number, e.Const):
         raise CompileError.at(where, f"the default of '{word}' must be a constant")
     return number.value

@@ -15,16 +15,14 @@ from kachel.dsl.checker.values import (
     INT,
     NOTHING,
     Builtin,
+    DType,
+    Entity,
     Items,
-    Kind,
     Range,
     Scalar,
     Scope,
     Strength,
-    Value,
-    as_scalar,
-    literal,
-    mismatch,
+    weak,
 )
 from kachel.errors import CompileError, Where, counted, suggestion
 from kachel.ir import expr as e
@@ -47,9 +45,9 @@ _ARGUMENT_COUNTS = {
 
 SCOPE = Scope()
 SCOPE.values = {
-    **{type.value: Kind(type) for type in Type if type is not Type.INDEX},
+    **{type.value: DType(type) for type in Type if type is not Type.INDEX},
     **{word: Builtin(word) for word in _ARGUMENT_COUNTS},
-    **{word: literal(getattr(math, word)) for word in ("inf", "nan", "pi")},
+    **{word: weak(getattr(math, word)) for word in ("inf", "nan", "pi")},
     "True": Scalar(e.TRUE),
     "False": Scalar(e.FALSE),
     "None": NOTHING,
@@ -58,7 +56,7 @@ SCOPE.values = {
 }
 
 
-def call(context: Context, word: str, node: syntax.Call) -> Value:
+def call(context: Context, word: str, node: syntax.Call) -> Entity:
     options = ("align", "size") if word == "tiles" else ()
     arguments, keywords = _arguments(word, node, _ARGUMENT_COUNTS[word], options)
     first, where = arguments[0], node.where
@@ -84,7 +82,7 @@ def call(context: Context, word: str, node: syntax.Call) -> Value:
             return Range(whole.at(whole.count - 1), whole.count, -whole.step, whole.is_clamped)
         case "len":
             whole = ranges.domain(context.position(first), first.where)
-            return Scalar(whole.length, Strength.WEAK)
+            return weak(whole.length)
         case "wide":
             return context.kind(first).wide
         case "bitcast":
@@ -113,10 +111,10 @@ def _arguments(
     return positional, keywords
 
 
-def cast(context: Context, kind: Kind, node: syntax.Call) -> Scalar:
+def cast(context: Context, kind: DType, node: syntax.Call) -> Scalar:
     (argument,), _ = _arguments(str(kind), node, (1, 1))
     if isinstance(argument, syntax.Text) and argument.parts[0].lstrip("+-") in ("inf", "nan"):
-        value = literal(float(argument.parts[0][-4:]))
+        value = weak(float(argument.parts[0][-4:]))
     else:
         with context.setting(indexing=False):
             value = context.scalar(argument)
@@ -129,14 +127,14 @@ def cast(context: Context, kind: Kind, node: syntax.Call) -> Scalar:
 def _bitcast(context: Context, arguments: list[syntax.Syntax], where: Where) -> Scalar:
     with context.setting(indexing=False):
         value, kind = (context.evaluate(argument) for argument in arguments)
-    if isinstance(value, Kind):
+    if isinstance(value, DType):
         value, kind = kind, value
-    if not isinstance(kind, Kind) or kind.is_weak:
+    if not isinstance(kind, DType) or kind.is_weak:
         raise CompileError.at(where, "bitcast takes a value and a type, as in bitcast(x, i32)")
-    return arithmetic.bitcast(as_scalar(value, where), kind.type, where)
+    return arithmetic.bitcast(value.as_scalar(where), kind.type, where)
 
 
-def _maths(context: Context, word: str, operands: list[Scalar], where: Where) -> Value:
+def _maths(context: Context, word: str, operands: list[Scalar], where: Where) -> Entity:
     kind = arithmetic.numeric(arithmetic.common(operands, where))
     first, last = operands[0], operands[-1]
     match word:
@@ -156,7 +154,7 @@ def _maths(context: Context, word: str, operands: list[Scalar], where: Where) ->
         case "isinf" | "isfinite":
             size = arithmetic.operate("abs", arithmetic.real(kind), first)
             sign = "==" if word == "isinf" else "<"
-            return Scalar(arithmetic.compare(sign, size, literal(math.inf), where))
+            return Scalar(arithmetic.compare(sign, size, weak(math.inf), where))
     return arithmetic.operate(word, arithmetic.real(kind), first)
 
 
@@ -166,13 +164,13 @@ def _fold(context: Context, word: str, arguments: list[syntax.Syntax], where: Wh
     if len(values) == 1:
         if not isinstance(values[0], Items) or word.startswith("arg"):
             expected = f"a generator, as in {word}(x[k] for k in K)"
-            raise mismatch(values[0], expected, arguments[0].where)
+            raise values[0].mismatch(expected, arguments[0].where)
         values = [*tensors.flatten(values[0], where)[1]]
     if not 0 < len(values) <= limits.EXPRESSION_DEPTH:
         message = f"{word} of a tuple takes 1 to {limits.EXPRESSION_DEPTH} items"
         raise CompileError.at(where, message)
     op = _REDUCTIONS[word]
-    numbers = [as_scalar(value, where) for value in values]
+    numbers = [value.as_scalar(where) for value in values]
     if op in ("and", "or"):
         numbers = [Scalar(arithmetic.truth(number)) for number in numbers]
     kind = arithmetic.common(numbers, where)
@@ -186,7 +184,7 @@ def _reduction(context: Context, op: str, node: syntax.Generator) -> Scalar:
         value = context.scalar(node.value)
     axes = tuple(space.axes)
     if op.startswith("arg"):
-        return _best_position(op, space, value, node.where)
+        return _arg_reduction(op, space, value, node.where)
     if op in ("and", "or") or (value.kind == BOOL and op in arithmetic.ON_BOOLS):
         truth = arithmetic.truth(value)
         return Scalar(Reduce(arithmetic.ON_BOOLS[op], axes, truth, space.condition))
@@ -198,7 +196,7 @@ def _reduction(context: Context, op: str, node: syntax.Generator) -> Scalar:
 
 
 def _extreme(node: Reduce, origin: Type) -> e.Expr:
-    """Over nothing, give the limit of a narrow type or of `i32`, which survives being stored."""
+    """An empty `min` or `max` gives the limit of the data's type, so storing it does not wrap."""
     if origin.is_narrow_integer:
         limit = e.cast(e.identity_of(node.op, origin), Type.I32)
         best = e.apply(node.op, node.but(value=e.cast(node.value, Type.I32)), limit)
@@ -206,7 +204,7 @@ def _extreme(node: Reduce, origin: Type) -> e.Expr:
     return with_i32_identity(node)
 
 
-def _best_position(op: str, space: ranges.Space, value: Scalar, where: Where) -> Scalar:
+def _arg_reduction(op: str, space: ranges.IterationSpace, value: Scalar, where: Where) -> Scalar:
     if len(space.axes) > 1:
         raise CompileError.at(where, f"{op} runs over one variable, not {len(space.axes)}")
     whole = space.ranges[0]

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator
-from itertools import count
 
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import builtins, flow, inplace, parameters, tensors, variables
@@ -17,15 +16,13 @@ from kachel.dsl.checker.context import Context, Exit, limit_depth
 from kachel.dsl.checker.values import (
     NOTHING,
     Builtin,
+    DType,
+    Entity,
     Function,
     Items,
-    Kind,
     Scalar,
     Scope,
     Tensor,
-    Value,
-    as_scalar,
-    mismatch,
 )
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
@@ -36,19 +33,19 @@ _MAX_NOTES = 4
 _State = ChainMap[Buffer, e.Expr]
 
 
-def call(context: Context, node: syntax.Call, can_splice: bool = False) -> Value:
+def call(context: Context, node: syntax.Call, can_splice: bool = False) -> Entity:
     callee = _callee(context, node.function)
     if isinstance(callee, Builtin):
         return builtins.call(context, callee.name, node)
-    if isinstance(callee, Kind):
+    if isinstance(callee, DType):
         return builtins.cast(context, callee, node)
     if not isinstance(callee, Function):
-        raise mismatch(callee, "a function", node.function.where)
+        raise callee.mismatch("a function", node.function.where)
     with context.setting(indexing=False):
         return inline(context, callee, parameters.match(context, callee, node), node, can_splice)
 
 
-def spliced(context: Context, node: syntax.Syntax) -> Value:
+def spliced(context: Context, node: syntax.Syntax) -> Entity:
     """Evaluate the whole right side of a statement. A `def` called there may add statements."""
     if isinstance(node, syntax.Call) and calls_def(context, node):
         return call(context, node, can_splice=True)
@@ -59,18 +56,18 @@ def calls_def(context: Context, node: syntax.Call) -> bool:
     return isinstance(_callee(context, node.function), Function)
 
 
-def _callee(context: Context, node: syntax.Syntax) -> Value:
-    """A scalar named `max` does not hide the function."""
+def _callee(context: Context, node: syntax.Syntax) -> Entity:
+    """Name lookup that skips what cannot be called: a scalar `max` does not hide the function."""
     if isinstance(node, syntax.Name):
         for value in context.scope.all(node.word):
-            if isinstance(value, Builtin | Kind | Function):
+            if isinstance(value, Builtin | DType | Function):
                 return value
     return context.evaluate(node)
 
 
 def inline(
-    context: Context, function: Function, arguments: list[Value], at: syntax.Syntax, splice: bool
-) -> Value:
+    context: Context, function: Function, arguments: list[Entity], at: syntax.Syntax, splice: bool
+) -> Entity:
     node, name = function.node, function.node.name.word
     if any(node is outer for _, outer in context.calls):
         raise CompileError.at(at.where, f"'{name}' calls itself, which an inlined def cannot")
@@ -85,15 +82,16 @@ def inline(
             place = f"{at.where.source.name}:{at.where.line}"
             error.args = (f"{error}\n  in '{name}', called at {place}",)
         raise
-    if (plain := _without_statements(body, result, at.where)) is not None:
-        return plain
+    state: _State = ChainMap()
+    if _execute(body, state, at.where):
+        return result.map(lambda part: _resolve(part, state, at.where))
     if splice:
         context.body += body
         return result
     return _as_blocks(body, result, name, at.where)
 
 
-def _run(context: Context, function: Function, arguments: list[Value]) -> tuple[Body, Value]:
+def _run(context: Context, function: Function, arguments: list[Entity]) -> tuple[Body, Entity]:
     node = function.node
     exit = Exit("def", context.new_flag("going"))
     exit.last = node.body[-1]
@@ -101,8 +99,8 @@ def _run(context: Context, function: Function, arguments: list[Value]) -> tuple[
         context.scope.reassigned = flow.count_assignments(node.body)
         parameters.bind(context, node, arguments)
         returns = node.returns and parameters.result_kind(context, node.returns)
-        flow.leavable(context, exit, node.body, node.where)
-    body[:0] = [Declare(x.buffer, e.const(0, x.buffer.type), node.where) for x in exit.results]
+        flow.check_body(context, exit, node.body, node.where)
+    body[:0] = [variables.zeroed(variable.buffer, node.where) for variable in exit.results]
     result = exit.result or NOTHING
     if result is not NOTHING and not (exit.is_certain or _always_returns(node.body)):
         message = f"'{node.name.word}' can reach its end without returning a value"
@@ -134,7 +132,7 @@ def _breaks(nodes: syntax.Block) -> bool:
     )
 
 
-def give_back(context: Context, node: syntax.Return) -> None:
+def check_return(context: Context, node: syntax.Return) -> None:
     """Keep the value of a `return`."""
     exit = next(exit for exit in reversed(context.exits) if exit.kind in ("def", "op"))
     if node.value and exit.kind == "op":
@@ -143,43 +141,34 @@ def give_back(context: Context, node: syntax.Return) -> None:
     if exit.result is None and (node is exit.last or value is NOTHING):
         exit.result = value
         return
-    exit.result = exit.result or _results(context, exit, value, count(), node.where)
+    exit.result = exit.result or _results(context, exit, value, node.where)
     numbers = list(_paired(exit.result, value, node.where))
     for variable, number in zip(exit.results, numbers, strict=True):
         variables.assign(context, variable, number, node.where)
 
 
-def _results(
-    context: Context, exit: Exit, value: Value, numbers: Iterator[int], where: Where
-) -> Value:
+def _results(context: Context, exit: Exit, value: Entity, where: Where) -> Entity:
     """Variables for a `def` with several `return`s, in the form of the first one's value."""
     if isinstance(value, Items):
-        return Items([_results(context, exit, item, numbers, where) for item in value.items])
-    kind = as_scalar(value, where).kind
-    variable = variables.inferred(context, "result", (context.calls, next(numbers)), kind)
+        return Items([_results(context, exit, item, where) for item in value.items])
+    kind = value.as_scalar(where).kind
+    variable = variables.new_variable(context, "result", kind, (context.calls, len(exit.results)))
     exit.results.append(variable)
     return tensors.element(variable, where)
 
 
-def _paired(form: Value, value: Value, where: Where) -> Iterator[Scalar]:
+def _paired(form: Entity, value: Entity, where: Where) -> Iterator[Scalar]:
     if (form is NOTHING) != (value is NOTHING):
         raise CompileError.at(where, "either every 'return' of a def has a value, or none has")
     if isinstance(form, Items):
         for pair in zip(form.items, tensors.unpack(value, len(form.items), where), strict=True):
             yield from _paired(*pair, where)
     elif form is not NOTHING:
-        yield as_scalar(value, where)
-
-
-def _without_statements(body: Body, result: Value, where: Where) -> Value | None:
-    """The result as plain expressions, if the body only assigns its own scalars and branches."""
-    state: _State = ChainMap()
-    if not _execute(body, state, where):
-        return None
-    return result.map(lambda part: _resolve(part, state, where))
+        yield value.as_scalar(where)
 
 
 def _execute(body: Body, state: _State, where: Where) -> bool:
+    """Symbolic execution into `state`. False unless the body only sets scalars and branches."""
     for node in body:
         match node:
             case Declare(buffer, fill) if not buffer.shape:
@@ -213,8 +202,8 @@ def _resolve(value: e.Expr, state: _State, where: Where) -> e.Expr:
     return value
 
 
-def _as_blocks(body: Body, result: Value, name: str, where: Where) -> Value:
-    own = inplace.made_in(body)
+def _as_blocks(body: Body, result: Entity, name: str, where: Where) -> Entity:
+    own = inplace.defined_in(body)
     note = "make the call a statement, or the whole right side of one with no index variables"
     for write in find(body, Assign):
         if write.target.buffer not in own:
@@ -226,7 +215,7 @@ def _as_blocks(body: Body, result: Value, name: str, where: Where) -> Value:
     return result.map(lambda part: Block(body, part))
 
 
-def _holds_tensor(value: Value) -> bool:
+def _holds_tensor(value: Entity) -> bool:
     if isinstance(value, Items):
         return any(map(_holds_tensor, value.items))
     return isinstance(value, Tensor)

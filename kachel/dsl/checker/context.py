@@ -1,4 +1,4 @@
-"""The state of one pass over an op: its scopes, its names and the statements made so far."""
+"""What every part of the checker shares: scopes, the IR made so far, and the dispatchers."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic
-from kachel.dsl.checker.values import Kind, Scalar, Scope, Value, Variable, as_scalar, mismatch
+from kachel.dsl.checker.values import DType, Entity, Scalar, Scope, Variable
 from kachel.errors import CompileError, Where, suggestion
 from kachel.ir import expr as e
 from kachel.ir.nodes import find
@@ -19,7 +19,7 @@ from kachel.ir.types import Type
 
 
 class Exit:
-    """Something that a statement can leave early: a loop's iteration, a `def` or the op."""
+    """A jump target: a loop's iteration, a `def` or the op. See `flow.py`."""
 
     def __init__(self, kind: str, going: Buffer, running: Buffer | None = None) -> None:
         self.kind = kind
@@ -28,7 +28,7 @@ class Exit:
         self.running = running
         self.jumps = 0
         self.is_tested = self.is_broken = self.is_certain = False
-        self.result: Value | None = None
+        self.result: Entity | None = None
         self.results: list[Variable] = []
         """Where a `def` keeps its value, unless its only `return` is its last statement."""
         self.last: syntax.Syntax | None = None
@@ -37,7 +37,7 @@ class Exit:
 class Context(ABC):
     """The state of one pass over an op, and the way to check any part of a construct."""
 
-    def __init__(self, hints: dict[Hashable, Kind]) -> None:
+    def __init__(self, inferred: dict[Hashable, DType]) -> None:
         self.scope = Scope()
         self.body: list[Statement] = []
         self.top: list[Statement] | None = None
@@ -46,8 +46,8 @@ class Context(ABC):
         self.calls: tuple[tuple[syntax.Syntax, syntax.Function], ...] = ()
         self.indexing = False
         """Inside a subscript, a range bound or a shape, where all integers are 64-bit."""
-        self.hints = hints
-        """The types that earlier passes found for scalars."""
+        self.inferred = inferred
+        """The types that earlier passes found for scalars. If one widens, this pass `is_stale`."""
         self.is_stale = False
         self.files: dict[object, Scope] = {}
         self.params: set[e.Param] = set()
@@ -55,7 +55,7 @@ class Context(ABC):
         self.requires: list[Require] = []
         self.facts: list[e.Expr] = []
         """What the op's `require`s show not to be negative."""
-        self.settled: set[Buffer] = set()
+        self.snapshots: set[Buffer] = set()
         """The scalars that are assigned only once."""
         self.ended: set[str] = set()
         self.type_tests = 0
@@ -64,7 +64,7 @@ class Context(ABC):
         self._names: set[str] = set()
 
     @abstractmethod
-    def evaluate(self, node: syntax.Syntax, /) -> Value:
+    def evaluate(self, node: syntax.Syntax, /) -> Entity:
         """Dispatch on an expression, and give its value. This adds no statement."""
 
     @abstractmethod
@@ -72,7 +72,7 @@ class Context(ABC):
         """Dispatch on a statement, and append its IR to `body`."""
 
     def scalar(self, node: syntax.Syntax) -> Scalar:
-        return as_scalar(self.evaluate(node), node.where)
+        return self.evaluate(node).as_scalar(node.where)
 
     def test(self, node: syntax.Syntax) -> e.Expr:
         return arithmetic.truth(self.scalar(node))
@@ -83,7 +83,7 @@ class Context(ABC):
         condition = self.test(node)
         return condition, isinstance(condition, e.Const) and self.type_tests > before
 
-    def position(self, node: syntax.Syntax) -> Value:
+    def position(self, node: syntax.Syntax) -> Entity:
         """The value of a subscript, a bound or an extent, with all its integers in 64 bits."""
         with self.setting(indexing=True):
             return self.evaluate(node)
@@ -91,13 +91,13 @@ class Context(ABC):
     def index(self, node: syntax.Syntax) -> e.Expr:
         return arithmetic.as_index(self.position(node), node.where)
 
-    def kind(self, node: syntax.Syntax) -> Kind:
+    def kind(self, node: syntax.Syntax) -> DType:
         value = self.evaluate(node)
-        if not isinstance(value, Kind):
-            raise mismatch(value, "a type", node.where)
+        if not isinstance(value, DType):
+            raise value.mismatch("a type", node.where)
         return value
 
-    def look_up(self, name: syntax.Name) -> Value:
+    def look_up(self, name: syntax.Name) -> Entity:
         if value := self.scope.find(name.word):
             return value
         message = f"unknown name '{name.word}'"

@@ -7,7 +7,7 @@ from itertools import product
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import calls, ranges, tensors, variables
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import Items, Range, Scalar, Tensor, Value, Variable, as_scalar
+from kachel.dsl.checker.values import Entity, Items, Range, Scalar, Tensor, Variable
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
 from kachel.ir.program import Assign, Buffer, Declare, Read, Role
@@ -19,16 +19,16 @@ def declare(context: Context, node: syntax.Declare) -> None:
     role = earlier.buffer.role if isinstance(earlier, Tensor) and not context.calls else None
     if role in (Role.INPUT, Role.OUTPUT):
         raise CompileError.at(where, f"'{name.word}' is already an {role}")
-    head, extents = tensors.annotation(node.annotation)
+    head, extents = syntax.split_annotation(node.annotation)
     kind = context.kind(head)
-    value: Value = Scalar(e.const(0, kind.type), kind.strength)
+    value: Entity = Scalar(e.const(0, kind.type), kind.strength)
     if node.value:
         value = variables.typed(
             calls.spliced(context, node.value), kind, f"'{name.word}'", node.value.where
         )
     is_placed = bool(node.level or node.copies)
     if node.value and not (extents or is_placed):
-        variables.bind(context, name, as_scalar(value, node.value.where), is_typed=True)
+        variables.bind(context, name, value.as_scalar(node.value.where), is_typed=True)
         return
     axes = [_axis(context, name.word, extent) for extent in extents]
     if isinstance(value, Items):
@@ -50,7 +50,7 @@ def declare(context: Context, node: syntax.Declare) -> None:
         level=node.level.word if node.level else None,
         copies=_copies(context, node.copies),
     )
-    _fill(context, buffer, variables.freeze(context, name.word, value, where), where)
+    _fill(context, buffer, variables.snapshot(context, name.word, value, where), where)
     context.scope.values[name.word] = (Tensor if axes else Variable)(buffer, kind.strength)
 
 
@@ -58,7 +58,7 @@ def _axis(context: Context, label: str, node: syntax.Syntax) -> Range:
     whole = ranges.as_range(context.position(node), node.where)
     if whole.step is not e.ONE:
         raise CompileError.at(node.where, "a buffer cannot be declared over a range with a step")
-    frozen = variables.freeze(context, label, whole, node.where)
+    frozen = variables.snapshot(context, label, whole, node.where)
     assert isinstance(frozen, Range)
     return frozen
 
@@ -73,11 +73,11 @@ def _copies(context: Context, node: syntax.Syntax | None) -> int:
     return copies
 
 
-def _fill(context: Context, buffer: Buffer, value: Value, where: Where) -> None:
+def _fill(context: Context, buffer: Buffer, value: Entity, where: Where) -> None:
     if isinstance(value, Scalar):
         context.body.append(Declare(buffer, value.stored, where))
         return
-    context.body.append(Declare(buffer, e.const(0, buffer.type), where))
+    context.body.append(variables.zeroed(buffer, where))
     shape, numbers = tensors.flatten(value, where)
     axes = Tensor(buffer).axes
     for offsets, number in zip(product(*map(range, shape)), numbers, strict=True):

@@ -8,7 +8,7 @@ from typing import TypeVar
 from kachel.dsl import limits
 from kachel.dsl.checker import expressions, statements
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import Kind
+from kachel.dsl.checker.values import DType
 from kachel.errors import CompileError, Where
 from kachel.ir.nodes import deep_recursion
 
@@ -24,10 +24,10 @@ class _Checker(Context):
 
 def run_checker(check: Callable[[Context], T], where: Where) -> T:
     """Call `check` with a new context each time, until no scalar's inferred type widens."""
-    hints: dict[Hashable, Kind] = {}
+    inferred: dict[Hashable, DType] = {}
     with deep_recursion():
         for _ in range(_MAX_PASSES):
-            context = _Checker(hints)
+            context = _Checker(inferred)
             try:
                 result = check(context)
             except CompileError:

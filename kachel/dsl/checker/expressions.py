@@ -1,4 +1,4 @@
-"""Evaluating an expression, and demanding a certain sort of value from it."""
+"""The dispatcher for expressions, with operators, conditionals and members."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, calls, ranges, tensors
 from kachel.dsl.checker.context import Context, limit_depth
 from kachel.dsl.checker.values import (
+    DType,
+    Entity,
     Inert,
     Items,
-    Kind,
     Namespace,
     Range,
     Scalar,
+    Scope,
     Strength,
     Tensor,
-    Value,
-    as_scalar,
-    literal,
+    weak,
 )
 from kachel.errors import CompileError, Where, suggestion
 from kachel.ir import expr as e
 from kachel.ir.types import Type
 
 
-def evaluate(context: Context, node: syntax.Syntax) -> Value:
+def evaluate(context: Context, node: syntax.Syntax) -> Entity:
     context.count_terms(1, node.where)
     context.depth += 1
     try:
@@ -43,7 +43,7 @@ def evaluate(context: Context, node: syntax.Syntax) -> Value:
     return value
 
 
-def _evaluate(context: Context, node: syntax.Syntax) -> Value:
+def _evaluate(context: Context, node: syntax.Syntax) -> Entity:
     match node:
         case syntax.Name():
             return context.look_up(node)
@@ -75,7 +75,7 @@ def _evaluate(context: Context, node: syntax.Syntax) -> Value:
 def _number(value: int | float, where: Where) -> Scalar:
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise CompileError.at(where, "this integer does not fit in 64 bits")
-    return literal(value)
+    return weak(value)
 
 
 def _binary(context: Context, node: syntax.Binary) -> Scalar:
@@ -98,14 +98,14 @@ def _comparisons(context: Context, node: syntax.Compare) -> Iterator[e.Expr]:
         left = right
 
 
-def _compare(context: Context, sign: str, left: Value, right: Value, where: Where) -> e.Expr:
-    if isinstance(left, Kind) and isinstance(right, Kind) and sign in ("==", "!="):
+def _compare(context: Context, sign: str, left: Entity, right: Entity, where: Where) -> e.Expr:
+    if isinstance(left, DType) and isinstance(right, DType) and sign in ("==", "!="):
         context.type_tests += 1
         return e.const((left == right) == (sign == "=="), Type.BOOL)
-    return arithmetic.compare(sign, as_scalar(left, where), as_scalar(right, where), where)
+    return arithmetic.compare(sign, left.as_scalar(where), right.as_scalar(where), where)
 
 
-def _contains(context: Context, value: Value, collection: Value, where: Where) -> e.Expr:
+def _contains(context: Context, value: Entity, collection: Entity, where: Where) -> e.Expr:
     if isinstance(collection, Items):
         limit_depth(len(collection.items), where)
         context.count_terms(len(collection.items), where)
@@ -116,7 +116,7 @@ def _contains(context: Context, value: Value, collection: Value, where: Where) -
     )
 
 
-def _conditional(context: Context, node: syntax.Conditional) -> Value:
+def _conditional(context: Context, node: syntax.Conditional) -> Entity:
     condition, is_decided = context.branch_test(node.test)
     if is_decided:
         return context.evaluate(node.then if condition is e.TRUE else node.otherwise)
@@ -125,7 +125,7 @@ def _conditional(context: Context, node: syntax.Conditional) -> Value:
     return _choose(condition, then, otherwise, node.where)
 
 
-def _choose(condition: e.Expr, then: Value, otherwise: Value, where: Where) -> Value:
+def _choose(condition: e.Expr, then: Entity, otherwise: Entity, where: Where) -> Entity:
     if isinstance(then, Items) and isinstance(otherwise, Items):
         pairs = zip(then.items, tensors.unpack(otherwise, len(then.items), where), strict=True)
         return Items([_choose(condition, one, other, where) for one, other in pairs])
@@ -133,27 +133,23 @@ def _choose(condition: e.Expr, then: Value, otherwise: Value, where: Where) -> V
         parts = [(one.start, one.count, one.step) for one in (then, otherwise)]
         start, count, step = [e.cond(condition, *pair) for pair in zip(*parts, strict=True)]
         return Range(start, count, step)
-    return arithmetic.choose(condition, as_scalar(then, where), as_scalar(otherwise, where), where)
+    return arithmetic.choose(condition, then.as_scalar(where), otherwise.as_scalar(where), where)
 
 
-def _member(base: Value, node: syntax.Member) -> Value:
+def _member(base: Entity, node: syntax.Member) -> Entity:
     word = node.name.word
-    if isinstance(base, Namespace):
-        if value := base.scope.own(word):
-            return value
-        known = [*base.scope.values, *base.scope.pending]
-    else:
-        members = _members(base, node.where)
-        if word in members:
-            return members[word]
-        known = list(members)
-    message = f"{base.describe()} has no '{word}'{suggestion(word, known)}"
+    members = base.scope if isinstance(base, Namespace) else Scope()
+    members.values.update(_members(base, node.where))
+    if value := members.own(word):
+        return value
+    known = [*members.values, *members.pending]
+    message = f"{base.noun} has no '{word}'{suggestion(word, known)}"
     raise CompileError.at(node.name.where, message)
 
 
-def _members(base: Value, where: Where) -> dict[str, Value]:
+def _members(base: Entity, where: Where) -> dict[str, Entity]:
     if isinstance(base, Tensor):
-        extents: list[Value] = [Scalar(axis.count, Strength.WEAK) for axis in base.axes]
+        extents: list[Entity] = [weak(axis.count) for axis in base.axes]
         return {"shape": Items(extents), "dtype": base.kind}
     if isinstance(base, Range) or (isinstance(base, Scalar) and base.kind.type.is_integer):
         whole = ranges.as_range(base, where)

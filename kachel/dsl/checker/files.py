@@ -8,7 +8,7 @@ from functools import partial
 from kachel.dsl import syntax
 from kachel.dsl.checker import builtins
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import Function, Inert, Namespace, Scope
+from kachel.dsl.checker.values import Entity, Function, Inert, Namespace, Scope
 from kachel.errors import CompileError
 
 
@@ -35,8 +35,7 @@ def scope_of(context: Context, file: File) -> Scope:
                 case File():
                     scope.values[word] = Namespace(scope_of(context, meaning))
                 case tuple((other, original)):
-                    source = scope_of(context, other)
-                    scope.pending[word] = partial(_copy, source, original, scope, word)
+                    scope.pending[word] = partial(scope_of(context, other).own, original)
                 case syntax.Function():
                     scope.values[word] = Function(meaning, scope)
                 case syntax.Op():
@@ -46,17 +45,11 @@ def scope_of(context: Context, file: File) -> Scope:
     return context.files[file]
 
 
-def _copy(source: Scope, original: str, scope: Scope, word: str) -> None:
-    value = source.own(original)
-    assert value
-    scope.values[word] = value
-
-
 def defer(context: Context, scope: Scope, node: syntax.Syntax) -> None:
-    """Check a definition when one of its names is first used. It must not need any code."""
+    """Check a definition lazily, on the first use of one of its names. It may emit no IR."""
     is_running = False
 
-    def define() -> None:
+    def define(word: str) -> Entity | None:
         nonlocal is_running
         if is_running:
             raise CompileError.at(node.where, "this definition depends on itself")
@@ -68,5 +61,6 @@ def defer(context: Context, scope: Scope, node: syntax.Syntax) -> None:
             message = "this is needed before the op runs, so it cannot read data or loop"
             raise CompileError.at(node.where, message)
         scope.values.update(own.values)
+        return own.values.get(word)
 
-    scope.pending.update(dict.fromkeys(syntax.defined_names(node), define))
+    scope.pending.update({word: partial(define, word) for word in syntax.defined_names(node)})

@@ -16,7 +16,7 @@ from kachel.dsl.checker import variables
 from kachel.dsl.checker.context import Context, Exit
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
-from kachel.ir.program import Assign, Body, Buffer, Declare, For, If, Statement
+from kachel.ir.program import Assign, Body, Buffer, Declare, For, If, Read, Statement
 
 
 def count_assignments(nodes: syntax.Block) -> Counter[str]:
@@ -32,45 +32,50 @@ def check_block(context: Context, nodes: syntax.Block) -> None:
         context.scope.reassigned.subtract(syntax.assigned_names(node))
         context.check(node)
         if exit.jumps > jumps and node is not nodes[-1]:
-            if _surely_clears(tuple(context.body[start:]), exit.going):
+            if _always_clears(tuple(context.body[start:]), exit.going):
                 return
-            with context.block(node.where) as rest:
-                check_block(context, nodes[at + 1 :])
-            context.body[start:] = _unless_left(exit, tuple(context.body[start:]), tuple(rest))
+            rest = nested_block(context, nodes[at + 1 :], node.where)
+            context.body[start:] = _guard_rest(exit, tuple(context.body[start:]), rest)
             return
 
 
-def _unless_left(exit: Exit, first: Body, rest: Body) -> Body:
+def nested_block(context: Context, nodes: syntax.Block | None, where: Where) -> Body:
+    with context.block(where) as body:
+        check_block(context, nodes or ())
+    return tuple(body)
+
+
+def _guard_rest(exit: Exit, first: Body, rest: Body) -> Body:
     """`first`, then `rest` if it did not jump. After `if c: return`, that is an `else`."""
-    if not rest or _surely_clears(first, exit.going):
+    if not rest or _always_clears(first, exit.going):
         return first
     if not any(exit.going in statement.names for statement in first):
         return first + rest
     *before, last = first
     if isinstance(last, If) and not any(exit.going in statement.names for statement in before):
-        if _surely_clears(last.then, exit.going):
-            return (*before, last.but(otherwise=_unless_left(exit, last.otherwise, rest)))
-        if _surely_clears(last.otherwise, exit.going):
-            return (*before, last.but(then=_unless_left(exit, last.then, rest)))
+        if _always_clears(last.then, exit.going):
+            return (*before, last.but(otherwise=_guard_rest(exit, last.otherwise, rest)))
+        if _always_clears(last.otherwise, exit.going):
+            return (*before, last.but(then=_guard_rest(exit, last.then, rest)))
     exit.is_tested = True
-    return (*first, If(variables.load(exit.going), rest))
+    return (*first, If(Read(exit.going, ()), rest))
 
 
-def _surely_clears(body: Body, flag: Buffer) -> bool:
+def _always_clears(body: Body, flag: Buffer) -> bool:
     match body[-1:]:
         case (If(_, then, otherwise),):
-            return _surely_clears(then, flag) and _surely_clears(otherwise, flag)
+            return _always_clears(then, flag) and _always_clears(otherwise, flag)
         case (Assign(target=target),):
             return target.buffer is flag
     return False
 
 
-def leavable(context: Context, exit: Exit, nodes: syntax.Block, where: Where) -> None:
+def check_body(context: Context, exit: Exit, nodes: syntax.Block, where: Where) -> None:
     """Check a loop's body or a function's, which a jump can leave."""
     start = len(context.body)
     with context.setting(exits=[*context.exits, exit]):
         check_block(context, nodes)
-    exit.is_certain = _surely_clears(tuple(context.body[start:]), exit.going)
+    exit.is_certain = _always_clears(tuple(context.body[start:]), exit.going)
     if exit.is_tested:
         context.body.insert(start, Declare(exit.going, e.TRUE, where))
     elif exit.jumps:

@@ -1,4 +1,4 @@
-"""The rule for a statement that reads its own target."""
+"""The dependence check for a statement that reads its own target."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from kachel.ir.nodes import Node, find, rewrite
 from kachel.ir.program import Assign, Block, Buffer, Declare, For, Parallel, Read, Reduce
 
 
-def made_in(tree: Any) -> set[Node]:
-    """The index variables and buffers that start their lives in some statements."""
+def defined_in(tree: Any) -> set[Node]:
+    """The index variables and buffers that some statements define."""
     made: set[Node] = set()
     for node in find(tree, Node):
         match node:
             case Assign(axes=axes) | Reduce(axes=axes) | Parallel(indices=axes):
-                made.update(axes, *[made_in(axis.stop) for axis in axes])
+                made.update(axes, *[defined_in(axis.stop) for axis in axes])
             case For():
                 made.add(node.index)
             case Declare():
@@ -36,11 +36,11 @@ def checked(statement: Assign, target: Read | None = None) -> Assign:
     """Refuse a statement whose result would depend on the order in which elements are written."""
     target = target or statement.target
     buffer, label = target.buffer, target.buffer.label
-    parts = (statement.axes, statement.target.subscripts, statement.value, statement.condition)
+    parts = operands_of(statement)
     if not (reads := reads_of(buffer, parts)):
         return statement
     note = "compute the value in another buffer or scalar first"
-    inner = made_in(statement)
+    inner = defined_in(statement)
     if any(isinstance(name, e.Index) and buffer in name.stop.names for name in inner):
         message = f"a range of this statement reads '{label}', which the statement writes"
         raise CompileError.at(statement.where, message, note)
@@ -59,7 +59,7 @@ def checked(statement: Assign, target: Read | None = None) -> Assign:
 
 
 def _element(read: Read) -> list[e.Expr]:
-    return [polynomials.placeless(subscript) for subscript in read.subscripts]
+    return [polynomials.strip_locations(subscript) for subscript in read.subscripts]
 
 
 def _differ(read: Read, target: Read, varying: set[Node]) -> bool:
@@ -69,3 +69,12 @@ def _differ(read: Read, target: Read, varying: set[Node]) -> bool:
         for one, other in zip(_element(read), _element(target), strict=True)
         if varying.isdisjoint(one.names | other.names)
     )
+
+
+def operands_of(node: Node) -> tuple[Node, ...]:
+    """The expressions that a statement evaluates, without its target."""
+    if isinstance(node, Assign):
+        return (*node.axes, *node.target.subscripts, node.value, node.condition)
+    if isinstance(node, e.Expr | Buffer):
+        return ()
+    return tuple(child for child in node.children if isinstance(child, e.Expr))

@@ -5,13 +5,13 @@ from __future__ import annotations
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import flow, races, ranges, variables
 from kachel.dsl.checker.context import Context, Exit
-from kachel.dsl.checker.values import Range, Scalar, Scope, Tiling, Value
+from kachel.dsl.checker.values import Entity, Range, Scalar, Scope, Tiling
 from kachel.ir import expr as e
 from kachel.ir.nodes import Node
 from kachel.ir.program import Declare, For, Read, Tile
 from kachel.ir.types import Type
 
-_NEVER = e.index(2**62)
+_UNBOUNDED = e.index(2**62)
 
 
 def loop(context: Context, node: syntax.For | syntax.Parallel | syntax.While) -> None:
@@ -33,9 +33,9 @@ def _while(context: Context, node: syntax.While, exit: Exit) -> None:
     assert exit.running
     test = context.test(node.test)
     with context.block(node.where) as body:
-        flow.leavable(context, exit, node.body, node.where)
+        flow.check_body(context, exit, node.body, node.where)
     stop = variables.store(exit.running, e.FALSE, node.where)
-    turn = e.Index(context.fresh("while"), _NEVER)
+    turn = e.Index(context.fresh("while"), _UNBOUNDED)
     context.body.append(For(turn, flow.branch(test, tuple(body), (stop,)), exit.running))
     exit.is_broken = True
 
@@ -46,7 +46,7 @@ def _nest(
     """One loop or filter for the first clauses, around those for the others."""
     if not clauses:
         with context.block(node.where) as body:
-            flow.leavable(context, exit, node.body, node.where)
+            flow.check_body(context, exit, node.body, node.where)
         context.body += body
         return
     if isinstance(clauses[0], syntax.Filter):
@@ -63,7 +63,7 @@ def _nest(
         for word, value in list(scope.values.items()):
             if isinstance(value, Scalar) and isinstance(value.stored, Read | e.Cond):
                 # The element of a table or a tensor is read as its iteration starts.
-                scope.values[word] = variables.freeze(context, word, value, node.where)
+                scope.values[word] = variables.snapshot(context, word, value, node.where)
         _nest(context, node, clauses[len(indices) :], exit)
     if exit.kind == "parallel":
         context.body.append(races.parallel(indices, tuple(body), context.facts))
@@ -85,7 +85,7 @@ def _independent(context: Context, clauses: syntax.Clauses) -> tuple[e.Index, ..
     return tuple(indices)
 
 
-def _names(value: Value) -> set[Node]:
+def _names(value: Entity) -> set[Node]:
     found: set[Node] = set()
 
     def note(part: e.Expr) -> e.Expr:
@@ -96,11 +96,11 @@ def _names(value: Value) -> set[Node]:
     return found
 
 
-def _variable(context: Context, clause: syntax.Clause, over: Value) -> tuple[e.Index, Value]:
+def _variable(context: Context, clause: syntax.Clause, over: Entity) -> tuple[e.Index, Entity]:
     word, where = clause.name.word, clause.over.where
     if isinstance(over, Scalar):
         over = ranges.as_range(over, where)
-    over = variables.freeze(context, "bound", over, where)
+    over = variables.snapshot(context, "bound", over, where)
     if not isinstance(over, Tiling):
         whole = ranges.domain(over, where)
         index = e.Index(context.fresh(word), whole.count)

@@ -5,45 +5,28 @@ from __future__ import annotations
 from kachel.dsl import syntax
 from kachel.dsl.checker import tensors, variables
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import (
-    Builtin,
-    Function,
-    Items,
-    Kind,
-    Scalar,
-    Strength,
-    Tensor,
-    Value,
-    as_scalar,
-    literal,
-    mismatch,
-)
+from kachel.dsl.checker.values import Builtin, DType, Entity, Function, Items, Scalar, Tensor, weak
 from kachel.errors import CompileError, Where, counted, suggestion
 from kachel.ir import expr as e
 
 
-def split(
-    nodes: tuple[syntax.Parameter | syntax.Star, ...],
-) -> tuple[list[syntax.Parameter], int]:
+def split(nodes: syntax.Parameters) -> tuple[list[syntax.Parameter], int]:
     """The parameters, and how many of them come before the `*`."""
     stars = [node for node in nodes if isinstance(node, syntax.Star)]
     if len(stars) > 1:
         raise CompileError.at(stars[1].where, "there can be only one '*'")
     found: dict[str, syntax.Parameter] = {}
-    for node in nodes:
-        if (
-            isinstance(node, syntax.Parameter)
-            and found.setdefault(node.name.word, node) is not node
-        ):
+    for node in (node for node in nodes if isinstance(node, syntax.Parameter)):
+        if found.setdefault(node.name.word, node) is not node:
             raise CompileError.at(node.name.where, f"'{node.name.word}' is declared twice")
     return list(found.values()), nodes.index(stars[0]) if stars else len(nodes)
 
 
-def match(context: Context, function: Function, call: syntax.Call) -> list[Value]:
+def match(context: Context, function: Function, call: syntax.Call) -> list[Entity]:
     """A value for each parameter."""
     parameters, positional = split(function.node.parameters)
     words, name = [parameter.name.word for parameter in parameters], function.node.name.word
-    given: dict[str, Value] = {}
+    given: dict[str, Entity] = {}
     for at, argument in enumerate(call.arguments):
         if isinstance(argument, syntax.Keyword):
             word = argument.name.word
@@ -68,12 +51,12 @@ def match(context: Context, function: Function, call: syntax.Call) -> list[Value
     return [given[word] for word in words]
 
 
-def bind(context: Context, node: syntax.Function, arguments: list[Value]) -> None:
+def bind(context: Context, node: syntax.Function, arguments: list[Entity]) -> None:
     for parameter, value in zip(split(node.parameters)[0], arguments, strict=True):
         variables.bind(context, parameter.name, *_annotated(context, parameter, value))
 
 
-def _annotated(context: Context, parameter: syntax.Parameter, value: Value) -> tuple[Value, bool]:
+def _annotated(context: Context, parameter: syntax.Parameter, value: Entity) -> tuple[Entity, bool]:
     """An argument held to its annotation, and whether that fixes its type.
 
     New names in the annotation take the argument's type and shape.
@@ -81,27 +64,27 @@ def _annotated(context: Context, parameter: syntax.Parameter, value: Value) -> t
     name, annotation = parameter.name, parameter.annotation
     if annotation is None:
         return value, False
-    head, extents = tensors.annotation(annotation)
+    head, extents = syntax.split_annotation(annotation)
     what, where = f"'{name.word}'", annotation.where
     if isinstance(value, Scalar | Tensor):
         _capture(context, head, value.kind)
     kind = context.evaluate(head)
     if isinstance(kind, Builtin) and kind.name == "range":
         return value, False
-    if not isinstance(kind, Kind):
-        raise mismatch(kind, "a type", head.where)
+    if not isinstance(kind, DType):
+        raise kind.mismatch("a type", head.where)
     if not extents:
-        return variables.typed(as_scalar(value, where), kind, what, where), True
+        return variables.typed(value.as_scalar(where), kind, what, where), True
     if isinstance(value, Items):
         context.count_terms(value.size, where)
         value = variables.typed(value, kind, what, where)
-        axes: list[Value] = [literal(extent) for extent in tensors.flatten(value, where)[0]]
+        axes: list[Entity] = [weak(extent) for extent in tensors.flatten(value, where)[0]]
     elif isinstance(value, Tensor):
         if value.kind != kind:
             raise CompileError.at(where, f"{what} is {kind}, but its argument is {value.kind}")
-        axes = [Scalar(x.count, Strength.WEAK) if x.start is e.ZERO else x for x in value.axes]
+        axes = [weak(x.count) if x.start is e.ZERO else x for x in value.axes]
     else:
-        raise mismatch(value, f"a tensor for {what}", where)
+        raise value.mismatch(f"a tensor for {what}", where)
     if len(axes) != len(extents):
         message = f"{what} has {counted(len(extents), 'axis', 'axes')}, its argument {len(axes)}"
         raise CompileError.at(where, message)
@@ -110,20 +93,20 @@ def _annotated(context: Context, parameter: syntax.Parameter, value: Value) -> t
     return value, False
 
 
-def _capture(context: Context, node: syntax.Syntax, value: Value) -> None:
+def _capture(context: Context, node: syntax.Syntax, value: Entity) -> None:
     if isinstance(node, syntax.Name) and not context.scope.find(node.word):
         context.scope.values[node.word] = value
 
 
-def result_kind(context: Context, node: syntax.Syntax) -> Value:
+def result_kind(context: Context, node: syntax.Syntax) -> Entity:
     """A return annotation. Of `f32[N]`, nothing is checked."""
     return Items([]) if isinstance(node, syntax.Subscript) else context.evaluate(node)
 
 
-def converted(value: Value, kind: Value, where: Where) -> Value:
+def converted(value: Entity, kind: Entity, where: Where) -> Entity:
     """A result in the type, or the tuple of types, that its `def` declares."""
-    if isinstance(kind, Kind):
-        return variables.typed(as_scalar(value, where), kind, "the result", where)
+    if isinstance(kind, DType):
+        return variables.typed(value.as_scalar(where), kind, "the result", where)
     if isinstance(kind, Items) and kind.items:
         pairs = zip(tensors.unpack(value, len(kind.items), where), kind.items, strict=True)
         return Items([converted(*pair, where) for pair in pairs])

@@ -1,7 +1,7 @@
-"""Inequalities with products of symbols in them, such as `a * i + b < a * n`.
+"""A prover of polynomial inequalities, such as `a * i + b < a * n`, by substituting bounds.
 
-`bounds.at_most` proves only what holds even if arithmetic wraps, which a product of two sizes
-might. Here numbers are integers: a subscript that has wrapped is far outside every tensor.
+`bounds.at_most` proves only what holds in wrapping arithmetic, and a product of sizes might wrap.
+Here integers are unbounded, which suits the race check: a subscript that wraps is out of range.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from kachel.ir.program import NonZero, Read
 from kachel.ir.types import Type
 
 _MAX_STEPS = 400
-_LARGEST_NUMBER = 2**31
+_MAX_COEFFICIENT = 2**31
 _NOWHERE = Where(Source("", ""), 1, 1)
 
 
-def placeless(value: e.Expr) -> e.Expr:
-    """An expression without its places, so that two spellings of `ids[p]` are one node."""
+def strip_locations(value: e.Expr) -> e.Expr:
+    """An expression without source locations, so that two uses of `ids[p]` are one node."""
 
     def strip(node: Node) -> Node | None:
         if isinstance(node, Read | NonZero) and node.where != _NOWHERE:
@@ -43,7 +43,7 @@ def facts_from(test: e.Expr) -> list[e.Expr]:
         case e.Cond(first, second, e.FALSE) | e.Apply("and", (first, second)):
             return [*{*facts_from(first), *facts_from(second)}]
         case e.Apply("lt" | "le" as op, (low, high)) if low.type is Type.INDEX:
-            return [placeless(high - low) - (op == "lt")]
+            return [strip_locations(high - low) - (op == "lt")]
     return []
 
 
@@ -56,7 +56,7 @@ def is_nonnegative(goal: e.Expr, live: Sequence[e.Expr], facts: Sequence[e.Expr]
         for atom in set(atoms(pending.pop())) - seen:
             seen.add(atom)
             if isinstance(atom, e.Index):  # It has a value, so its range is not empty.
-                known.append(placeless(atom.stop) - 1)
+                known.append(strip_locations(atom.stop) - 1)
                 pending.append(atom.stop)
     return _prove(goal, known, iter(range(_MAX_STEPS)))
 
@@ -66,7 +66,7 @@ def _prove(goal: e.Expr, facts: list[e.Expr], steps: Iterator[int]) -> bool:
     terms, offset = e.terms_of(goal)
     if not terms:
         return offset >= 0
-    if next(steps, None) is None or any(abs(factor) > _LARGEST_NUMBER for _, factor in terms):
+    if next(steps, None) is None or any(abs(factor) > _MAX_COEFFICIENT for _, factor in terms):
         return False
     if goal.interval[0] >= 0 or any((e.known(goal - fact) or 0) > 0 for fact in facts):
         return True
@@ -85,7 +85,7 @@ def _limits(atom: e.Expr, sign: int, facts: list[e.Expr], steps: Iterator[int]) 
     """Lower bounds of an atom if `sign` is 1, and upper bounds if it is -1."""
     match atom:
         case e.Index() if sign < 0:
-            yield placeless(atom.stop) - 1
+            yield strip_locations(atom.stop) - 1
         case e.Apply("min" | "max" as op, args) if (op == "max") == (sign > 0):
             yield from args
         case e.Apply("mod", (_, divisor)):
@@ -95,5 +95,5 @@ def _limits(atom: e.Expr, sign: int, facts: list[e.Expr], steps: Iterator[int]) 
     for fact in facts:
         if e.terms_of(fact)[0] == ((atom, sign),):
             yield atom - fact * sign
-    if abs(limit := span_of(atom)[sign < 0]) < _LARGEST_NUMBER:
+    if abs(limit := span_of(atom)[sign < 0]) < _MAX_COEFFICIENT:
         yield e.index(limit)

@@ -1,4 +1,4 @@
-"""The rule for `parallel`: each buffer that the loop writes is owned or accumulated."""
+"""The race check of `parallel`: each element has one owning iteration, or is a reduction."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kachel.ir.program import Assign, Body, Buffer, Parallel, Read
 
 def parallel(indices: tuple[e.Index, ...], body: Body, facts: Sequence[e.Expr]) -> Parallel:
     """The loop, if it cannot race. No expression in `facts` is negative."""
-    inner = inplace.made_in(body)
+    inner = inplace.defined_in(body)
     writes: dict[Buffer, list[Assign]] = {}
     for write in find(body, Assign):
         if write.target.buffer not in inner:
@@ -35,7 +35,7 @@ def _unowned(
 
     Once one variable is known to be equal in both, it can help to pin down another: `y[i * M + j]`.
     """
-    rows = [map(polynomials.placeless, access.subscripts) for access in accesses]
+    rows = [map(polynomials.strip_locations, access.subscripts) for access in accesses]
     columns = [set(column) for column in zip(*rows, strict=True)]
     unowned = list(indices)
     while unowned:
@@ -51,7 +51,7 @@ def _unowned(
 def _remainders(
     subscripts: set[e.Expr], varying: set[Node], facts: Sequence[e.Expr]
 ) -> Iterator[set[e.Expr]]:
-    """Subscripts `a * q + r` with `0 <= r < a` are equal only if their `r` are, whatever `q` is."""
+    """Delinearise: with `0 <= r < a`, subscripts `a * q + r` are equal only if their `r` are."""
     found = {atom for subscript in subscripts for atom in polynomials.atoms(subscript)}
     atoms = [atom for atom in found if not isinstance(atom, e.Param)]
     for scale in {split_linear(subscript, x)[0] for subscript in subscripts for x in atoms}:
@@ -107,17 +107,7 @@ def _accumulation(index: e.Index, updates: list[Assign], body: Body) -> str:
             problem = "it is assigned here" if update.op is None else "it is updated in two ways"
             raise CompileError.at(update.where, f"{subject}: {problem}", *notes)
     for node in find(body, Node):
-        parts = _read_parts(node)
-        if reads := inplace.reads_of(buffer, parts):
+        if reads := inplace.reads_of(buffer, inplace.operands_of(node)):
             raise CompileError.at(reads[0].where or first.where, f"{subject}: it is read", *notes)
     assert first.op
     return first.op
-
-
-def _read_parts(node: Node) -> tuple[Node, ...]:
-    """The expressions that a statement evaluates, which its target is not one of."""
-    if isinstance(node, Assign):
-        return (*node.axes, *node.target.subscripts, node.value, node.condition)
-    if isinstance(node, e.Expr | Buffer):
-        return ()
-    return tuple(child for child in node.children if isinstance(child, e.Expr))

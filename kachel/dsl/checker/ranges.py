@@ -8,35 +8,24 @@ from contextlib import contextmanager
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, tensors
 from kachel.dsl.checker.context import Context, limit_depth
-from kachel.dsl.checker.values import (
-    Items,
-    Range,
-    Scalar,
-    Scope,
-    Strength,
-    Tensor,
-    Tiling,
-    Value,
-    mismatch,
-)
+from kachel.dsl.checker.values import Entity, Items, Range, Scalar, Scope, Strength, Tensor, Tiling
 from kachel.errors import CompileError, Where
 from kachel.ir import bounds
 from kachel.ir import expr as e
-from kachel.ir.expr import ceil_div
 from kachel.ir.nodes import Node, find
-from kachel.ir.program import Block, Buffer, NonZero, Reduce, Require
+from kachel.ir.program import Assign, Block, Buffer, NonZero, Read, Reduce, Require
 from kachel.ir.types import Type
 
 _SMALL_DEPTH = 12  # `bounds.extremes` visits a shared part once for each use.
 
 
-def as_range(value: Value, where: Where) -> Range:
+def as_range(value: Entity, where: Where) -> Range:
     if isinstance(value, Scalar):
         return Range(e.ZERO, arithmetic.as_index(value, where))
     if isinstance(value, Tiling):
         raise CompileError.at(where, "only a 'for' or 'parallel' loop can run over tiles")
     if not isinstance(value, Range):
-        raise mismatch(value, "a size or a range", where)
+        raise value.mismatch("a size or a range", where)
     return value
 
 
@@ -47,7 +36,7 @@ def between(start: e.Expr, stop: e.Expr, step: e.Expr, where: Where) -> Range:
     if (known := e.known(step)) is None:
         is_up = e.apply("lt", e.ZERO, step)
         distance = e.cond(is_up, _distance(start, stop), -_distance(stop, start))
-        return Range(start, ceil_div(distance, NonZero(step, where)), step)
+        return Range(start, -(-distance // NonZero(step, where)), step)
     distance = _distance(start, stop) if known > 0 else _distance(stop, start)
     return Range(start, e.ceil_div(distance, abs(known)), step)
 
@@ -66,21 +55,21 @@ def contains(whole: Range, value: e.Expr, where: Where) -> e.Expr:
     return arithmetic.both(is_inside, e.apply("eq", distance % step, e.ZERO))
 
 
-def domain(value: Value, where: Where) -> Range:
+def domain(value: Entity, where: Where) -> Range:
     """What a clause counts through. For a table or a tensor, that is its first axis."""
     if isinstance(value, Items):
         return Range(e.ZERO, e.index(len(value.items)))
     return value.axes[0] if isinstance(value, Tensor) else as_range(value, where)
 
 
-def member(context: Context, over: Value, position: e.Expr, node: syntax.Syntax) -> Value:
+def member(context: Context, over: Entity, position: e.Expr, node: syntax.Syntax) -> Entity:
     """The value of a clause's variable."""
     if isinstance(over, Items | Tensor):
-        return tensors.item(context, over, position, node)
+        return tensors.item(context, over, tensors.label_of(node), (position,), node.where)
     return Scalar(position, Strength.POSITION)
 
 
-class Space:
+class IterationSpace:
     """The points of a statement or a generator: its axes, and a condition on them."""
 
     def __init__(self, context: Context) -> None:
@@ -100,6 +89,9 @@ class Space:
         self.ranges.append(whole)
         return whole.at(self.axes[-1])
 
+    def assign(self, target: Read, op: str | None, value: e.Expr, where: Where) -> Assign:
+        return Assign(tuple(self.axes), target, op, value, self.condition, where)
+
     def add(self, clause: syntax.Clause | syntax.Filter) -> None:
         context = self.context
         if isinstance(clause, syntax.Filter):
@@ -111,10 +103,8 @@ class Space:
         context.scope.values[clause.name.word] = member(context, over, position, clause.over)
 
 
-def iterable(context: Context, node: syntax.Syntax) -> Value:
-    if isinstance(node, syntax.Sequence):
-        return context.evaluate(node)
-    return context.position(node)
+def iterable(context: Context, node: syntax.Syntax) -> Entity:
+    return context.evaluate(node) if isinstance(node, syntax.Sequence) else context.position(node)
 
 
 def has_data(value: Node) -> bool:
@@ -127,10 +117,10 @@ def can_fail(value: e.Expr) -> bool:
 
 
 @contextmanager
-def generator(context: Context, node: syntax.Generator) -> Iterator[Space]:
+def generator(context: Context, node: syntax.Generator) -> Iterator[IterationSpace]:
     """The space of a generator, with its variables in scope."""
     with context.setting(scope=Scope(context.scope)):
-        space = Space(context)
+        space = IterationSpace(context)
         for clause in node.clauses:
             space.add(clause)
         yield space
@@ -175,16 +165,16 @@ def tiling(context: Context, whole: Range, options: dict[str, e.Expr], where: Wh
         # A size of 0 is let through, so that `size=N` works on an empty axis.
         least = int(word == "align" or isinstance(value, e.Const) or value.interval[0] < 0)
         is_valid = e.within(value, e.index(least), e.index(limits.SIZE + 1))
-        _demand(context, is_valid, f"{word}= must be between 1 and 2**56", where)
+        _add_require(context, is_valid, f"{word}= must be between 1 and 2**56", where)
     align, size = options.get("align", e.ONE), options.get("size")
     if size is None:
         return Tiling(whole, align, None, where)
     is_aligned = e.apply("eq", size % align, e.ZERO)
-    _demand(context, is_aligned, "size= must be a multiple of align=", where)
+    _add_require(context, is_aligned, "size= must be a multiple of align=", where)
     return Tiling(whole, align, e.maximum(size, align), where)
 
 
-def _demand(context: Context, test: e.Expr, message: str, where: Where) -> None:
+def _add_require(context: Context, test: e.Expr, message: str, where: Where) -> None:
     if test is e.FALSE:
         raise CompileError.at(where, message)
     if test is not e.TRUE:

@@ -3,29 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import chain, compress, islice
+from itertools import chain, islice
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import (
-    arithmetic,
-    attributes,
-    builtins,
-    files,
-    flow,
-    parameters,
-    tensors,
-    variables,
-)
+from kachel.dsl.checker import arithmetic, attributes, builtins, files, flow, parameters, variables
 from kachel.dsl.checker.context import Context, Exit
 from kachel.dsl.checker.values import (
     Builtin,
+    DType,
     Items,
-    Kind,
     Scalar,
     Scope,
     Strength,
     Tensor,
     Variable,
+    weak,
 )
 from kachel.errors import CompileError, suggestion
 from kachel.ir import expr as e
@@ -52,7 +44,7 @@ def type_choices(context: Context, file: files.File, op: syntax.Op) -> dict[str,
             raise CompileError.at(name.where, f"'{name.word}' is already defined")
         value = context.evaluate(node)
         listed = value.items if isinstance(value, Items) else [value]
-        types = [kind.type for kind in listed if isinstance(kind, Kind) and not kind.is_weak]
+        types = [kind.type for kind in listed if isinstance(kind, DType) and not kind.is_weak]
         if not types or len(types) < len(listed):
             raise CompileError.at(node.where, "expected types, as in T in (f16, f32)")
         choices[name.word] = tuple(dict.fromkeys(types))
@@ -64,7 +56,7 @@ def check_op(
 ) -> tuple[Program, dict[str, Number]]:
     """The program, and the defaults of its scalar inputs."""
     context.scope = scope = Scope(files.scope_of(context, file), is_function=True)
-    scope.values.update({word: Kind(type) for word, type in types.items()})
+    scope.values.update({word: DType(type) for word, type in types.items()})
     arguments, positional = parameters.split(op.parameters)
     outputs, count = parameters.split(op.outputs)
     parameters.split((*arguments, *outputs))
@@ -129,11 +121,11 @@ def _sizes(
     context: Context,
     inputs: list[syntax.Parameter],
     definitions: dict[str, syntax.Syntax],
-    taken: set[str],
+    tensors: set[str],
 ) -> tuple[e.Param, ...]:
     """Each name in the inputs' shapes that means nothing else is a size."""
-    shapes = [tensors.annotation(x.annotation)[1] for x in inputs if x.annotation]
-    nodes, seen, sizes = list(chain(*shapes)), set(taken), []
+    shapes = [syntax.split_annotation(x.annotation)[1] for x in inputs if x.annotation]
+    nodes, seen, sizes = list(chain(*shapes)), set(tensors), []
     for node in nodes:
         for name in syntax.free_names(node):
             if name.word in seen:
@@ -143,7 +135,7 @@ def _sizes(
                 nodes.append(definitions[name.word])
             elif isinstance(next(context.scope.all(name.word), Builtin("")), Builtin):
                 sizes.append(e.Param(context.fresh(name.word), Type.INDEX, (0, limits.SIZE)))
-                context.scope.values[name.word] = Scalar(sizes[-1], Strength.WEAK)
+                context.scope.values[name.word] = weak(sizes[-1])
     context.params.update(sizes)
     return tuple(sizes)
 
@@ -152,9 +144,9 @@ def _buffer(context: Context, scope: Scope, node: syntax.Parameter, role: Role) 
     word = node.name.word
     if node.annotation is None:
         raise CompileError.at(node.where, f"'{word}' needs a type, as in {word}: f32[N]")
-    head, extents = tensors.annotation(node.annotation)
+    head, extents = syntax.split_annotation(node.annotation)
     if isinstance(head, syntax.Name) and not context.scope.find(head.word):
-        kinds = [word for word, value in builtins.SCOPE.values.items() if isinstance(value, Kind)]
+        kinds = [word for word, value in builtins.SCOPE.values.items() if isinstance(value, DType)]
         message = f"unknown type '{head.word}'{suggestion(head.word, kinds)}"
         note = f"a type variable needs a line such as '{head.word} in (f16, f32)'"
         raise CompileError.at(head.where, message, note)
@@ -190,7 +182,7 @@ def _fill(context: Context, node: syntax.Parameter, buffer: Buffer) -> e.Expr:
     value, where = context.scalar(node.default), node.default.where
     if not context.is_static(value.expr):
         raise CompileError.at(where, "an output must start from constants, sizes and attributes")
-    return arithmetic.assignable(value, Kind(buffer.type), f"'{buffer.name}'", where)
+    return arithmetic.assignable(value, DType(buffer.type), f"'{buffer.name}'", where)
 
 
 def _dynamic(
@@ -223,7 +215,7 @@ def _body(context: Context, op: syntax.Op, arguments: list[syntax.Parameter]) ->
             if context.scope.reassigned[name.word] and isinstance(value, Scalar):
                 variables.bind(context, name, value)
         exit = Exit("op", context.new_flag("going"))
-        flow.leavable(context, exit, nodes, op.where)
-    is_early = [isinstance(node, Require) and context.is_static(node.test) for node in body]
-    context.requires[:0] = [node for node in compress(body, is_early) if isinstance(node, Require)]
-    return tuple(node for node, early in zip(body, is_early, strict=True) if not early)
+        flow.check_body(context, exit, nodes, op.where)
+    early = [node for node in body if isinstance(node, Require) and context.is_static(node.test)]
+    context.requires[:0] = early
+    return tuple(node for node in body if node not in early)

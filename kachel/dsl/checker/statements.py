@@ -1,4 +1,4 @@
-"""Blocks and branches, and the ways to leave them early."""
+"""The dispatcher for statements, with `if` and `require`."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from kachel.dsl import syntax
 from kachel.dsl.checker import assignments, calls, declarations, flow, loops, polynomials
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import Function
-from kachel.errors import CompileError, Where
+from kachel.errors import CompileError
 from kachel.ir import expr as e
-from kachel.ir.program import Body, Require
+from kachel.ir.program import Require
 
 
 def check(context: Context, node: syntax.Syntax) -> None:
@@ -30,7 +30,7 @@ def check(context: Context, node: syntax.Syntax) -> None:
         case syntax.Jump():
             flow.jump(context, node.word, node.where)
         case syntax.Return():
-            calls.give_back(context, node)
+            calls.check_return(context, node)
             flow.jump(context, "return", node.where)
         case syntax.Function():
             context.scope.values[node.name.word] = Function(node, context.scope)
@@ -44,17 +44,14 @@ def check(context: Context, node: syntax.Syntax) -> None:
             raise CompileError.at(node.where, "this belongs at the top level of a file")
 
 
-def _block(context: Context, nodes: syntax.Block | None, where: Where) -> Body:
-    with context.block(where) as body:
-        flow.check_block(context, nodes or ())
-    return tuple(body)
-
-
 def _branch(context: Context, node: syntax.If) -> None:
     test, is_decided = context.branch_test(node.test)
-    then = () if is_decided and test is e.FALSE else _block(context, node.then, node.where)
-    otherwise = () if is_decided and test is e.TRUE else _block(context, node.otherwise, node.where)
-    context.body += flow.branch(test, then, otherwise)
+    if is_decided:
+        arm = node.then if test is e.TRUE else node.otherwise
+        context.body += flow.nested_block(context, arm, node.where)
+    else:
+        arms = [flow.nested_block(context, arm, node.where) for arm in (node.then, node.otherwise)]
+        context.body += flow.branch(test, *arms)
 
 
 def _require(context: Context, node: syntax.Require) -> None:

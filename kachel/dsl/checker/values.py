@@ -1,4 +1,4 @@
-"""What a name or an expression can stand for while a source is checked."""
+"""The checker's abstract values, and the scopes that bind names to them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import ClassVar
 
 from kachel.dsl import syntax
 from kachel.errors import CompileError, Where, counted
@@ -23,19 +22,23 @@ class Strength(IntEnum):
     TYPED = 2
 
 
-class Value:
-    noun: ClassVar[str]
+class Entity:
+    noun: str
+    """What error messages call it."""
 
-    def describe(self) -> str:
-        return self.noun
+    def mismatch(self, expected: str, where: Where) -> CompileError:
+        return CompileError.at(where, f"expected {expected}, not {self.noun}")
 
-    def map(self, change: Callable[[e.Expr], e.Expr]) -> Value:
+    def as_scalar(self, where: Where) -> Scalar:
+        raise self.mismatch("a number", where)
+
+    def map(self, change: Callable[[e.Expr], e.Expr]) -> Entity:
         """This value with each of its expressions changed."""
         return self
 
 
 @dataclass(frozen=True)
-class Kind(Value):
+class DType(Entity):
     """The type of a scalar. The weak ones are `float`, an F64, and `int`, an INDEX or an I64."""
 
     noun = "a type"
@@ -51,17 +54,17 @@ class Kind(Value):
         return self.strength is not Strength.TYPED
 
     @property
-    def wide(self) -> Kind:
-        return Kind(self.type.wide, self.strength)
+    def wide(self) -> DType:
+        return DType(self.type.wide, self.strength)
 
 
-INT, FLOAT = Kind(Type.INDEX, Strength.WEAK), Kind(Type.F64, Strength.WEAK)
-POSITION, BOOL = Kind(Type.INDEX, Strength.POSITION), Kind(Type.BOOL)
-DATA = Kind(Type.I64, Strength.WEAK)
+INT, FLOAT = DType(Type.INDEX, Strength.WEAK), DType(Type.F64, Strength.WEAK)
+POSITION, BOOL = DType(Type.INDEX, Strength.POSITION), DType(Type.BOOL)
+DATA = DType(Type.I64, Strength.WEAK)
 """An `int` that comes of narrow or `i32` data. Unlike an INDEX, it is not multiplied out."""
 
 
-class Scalar(Value):
+class Scalar(Entity):
     """A number, widened for arithmetic. `origin` is the type that it was read or cast as."""
 
     noun = "a number"
@@ -70,23 +73,33 @@ class Scalar(Value):
         self, value: e.Expr, strength: Strength = Strength.TYPED, origin: Type | None = None
     ) -> None:
         self.origin = origin or value.type
-        self.kind = DATA if value.type.is_narrow_integer else Kind(value.type.wide, strength)
+        self.kind = DATA if value.type.is_narrow_integer else DType(value.type.wide, strength)
         self.expr = e.cast(value, self.kind.type)
 
     @property
-    def declared(self) -> Kind:
+    def declared(self) -> DType:
         """The type that the source gave it."""
-        return self.kind if self.origin is self.kind.type else Kind(self.origin)
+        return self.kind if self.origin is self.kind.type else DType(self.origin)
 
     @property
     def stored(self) -> e.Expr:
         return e.cast(self.expr, self.origin)
 
+    def as_scalar(self, where: Where) -> Scalar:
+        return self
+
     def map(self, change: Callable[[e.Expr], e.Expr]) -> Scalar:
         return Scalar(change(self.expr), self.kind.strength, self.origin)
 
 
-class Tensor(Value):
+def weak(value: e.Expr | float) -> Scalar:
+    """A weakly typed scalar, such as a literal or a size."""
+    if not isinstance(value, e.Expr):
+        value = e.const(value, Type.INDEX if isinstance(value, int) else Type.F64)
+    return Scalar(value, Strength.WEAK)
+
+
+class Tensor(Entity):
     """A buffer, with the subscripts that it has been given so far."""
 
     noun = "a tensor"
@@ -95,7 +108,7 @@ class Tensor(Value):
         self, buffer: Buffer, strength: Strength = Strength.TYPED, given: tuple[e.Expr, ...] = ()
     ) -> None:
         self.buffer, self.given = buffer, given
-        self.kind = Kind(buffer.type, strength)
+        self.kind = DType(buffer.type, strength)
 
     @property
     def axes(self) -> list[Range]:
@@ -103,6 +116,14 @@ class Tensor(Value):
         starts = self.buffer.starts or (e.ZERO,) * len(self.buffer.shape)
         pairs = list(zip(starts, self.buffer.shape, strict=True))[len(self.given) :]
         return [Range(start, extent, is_clamped=True) for start, extent in pairs]
+
+    def wrong_rank(self, where: Where) -> CompileError:
+        axes = counted(len(self.buffer.shape), "axis", "axes")
+        given = counted(len(self.given), "subscript")
+        return CompileError.at(where, f"'{self.buffer.label}' has {axes}, but is given {given}")
+
+    def as_scalar(self, where: Where) -> Scalar:
+        raise self.wrong_rank(where)
 
     def map(self, change: Callable[[e.Expr], e.Expr]) -> Tensor:
         return Tensor(self.buffer, self.kind.strength, tuple(map(change, self.given)))
@@ -116,7 +137,7 @@ class Variable(Tensor):
         self.key = key
 
 
-class Range(Value):
+class Range(Entity):
     """`count` values, `step` apart. Unless it is clamped, `count` may be negative."""
 
     noun = "a range"
@@ -141,7 +162,7 @@ class Range(Value):
         return Range(change(self.start), change(self.count), change(self.step), self.is_clamped)
 
 
-class Tiling(Value):
+class Tiling(Entity):
     noun = "tiles(...)"
 
     def __init__(self, whole: Range, align: e.Expr, pinned: e.Expr | None, where: Where) -> None:
@@ -151,12 +172,12 @@ class Tiling(Value):
         return Tiling(self.whole.map(change), self.align, self.pinned, self.where)
 
 
-class Items(Value):
+class Items(Entity):
     """A tuple or a list. It becomes a table where a subscript is not a constant."""
 
     noun = "a table"
 
-    def __init__(self, items: list[Value]) -> None:
+    def __init__(self, items: list[Entity]) -> None:
         self.items = items
         inner = [item for item in items if isinstance(item, Items)]
         self.size: int = len(items) + sum(max(0, item.size - 1) for item in inner)
@@ -169,7 +190,7 @@ class Items(Value):
         return self if self.is_constant else Items([item.map(change) for item in self.items])
 
 
-def _is_constant(value: Value) -> bool:
+def _is_constant(value: Entity) -> bool:
     if isinstance(value, Items):
         return value.is_constant
     return isinstance(value, Scalar) and isinstance(value.expr, e.Const | e.Param)
@@ -180,8 +201,8 @@ class Scope:
 
     def __init__(self, parent: Scope | None = None, is_function: bool = False) -> None:
         self.parent, self.is_function = parent, is_function
-        self.values: dict[str, Value] = {}
-        self.pending: dict[str, Callable[[], None]] = {}
+        self.values: dict[str, Entity] = {}
+        self.pending: dict[str, Callable[[], Entity | None]] = {}
         self.reassigned: Counter[str] = Counter()
         """How often the rest of the block assigns to each name."""
 
@@ -191,19 +212,19 @@ class Scope:
             yield scope
             scope = scope.parent
 
-    def own(self, word: str) -> Value | None:
+    def own(self, word: str) -> Entity | None:
         if word not in self.values and word in self.pending:
-            self.pending[word]()
+            return self.pending[word]()
         return self.values.get(word)
 
-    def all(self, word: str) -> Iterator[Value]:
+    def all(self, word: str) -> Iterator[Entity]:
         """Every meaning of a word, innermost first."""
         return (value for scope in self.chain() if (value := scope.own(word)))
 
-    def find(self, word: str) -> Value | None:
+    def find(self, word: str) -> Entity | None:
         return next(self.all(word), None)
 
-    def local(self, word: str) -> Value | None:
+    def local(self, word: str) -> Entity | None:
         """What assigning to a word would change. As in Python, that is nothing past a `def`."""
         for scope in self.chain():
             if word in scope.values or scope.is_function:
@@ -214,58 +235,32 @@ class Scope:
         return [word for scope in self.chain() for word in (*scope.values, *scope.pending)]
 
 
-class Function(Value):
+class Function(Entity):
     noun = "a function"
 
     def __init__(self, node: syntax.Function, scope: Scope) -> None:
         self.node, self.scope = node, scope
 
 
-class Builtin(Value):
+class Builtin(Entity):
     noun = "a function"
 
     def __init__(self, name: str) -> None:
         self.name = name
 
 
-class Namespace(Value):
+class Namespace(Entity):
     noun = "an imported file"
 
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
 
 
-class Inert(Value):
+class Inert(Entity):
     """Something that can be named, but not computed with."""
 
-    def __init__(self, description: str) -> None:
-        self.description = description
-
-    def describe(self) -> str:
-        return self.description
+    def __init__(self, noun: str) -> None:
+        self.noun = noun
 
 
 NOTHING = Inert("a call that returns nothing")
-
-
-def mismatch(value: Value, expected: str, where: Where) -> CompileError:
-    return CompileError.at(where, f"expected {expected}, not {value.describe()}")
-
-
-def wrong_rank(buffer: Buffer, given: int, where: Where) -> CompileError:
-    axes = counted(len(buffer.shape), "axis", "axes")
-    message = f"'{buffer.label}' has {axes}, but is given {counted(given, 'subscript')}"
-    return CompileError.at(where, message)
-
-
-def as_scalar(value: Value, where: Where) -> Scalar:
-    if isinstance(value, Tensor):
-        raise wrong_rank(value.buffer, len(value.given), where)
-    if not isinstance(value, Scalar):
-        raise mismatch(value, "a number", where)
-    return value
-
-
-def literal(value: int | float) -> Scalar:
-    """A Python number as a weakly typed constant."""
-    return Scalar(e.const(value, Type.INDEX if isinstance(value, int) else Type.F64), Strength.WEAK)

@@ -13,7 +13,7 @@ import numpy as np
 
 from kachel.dsl.evaluator.arithmetic import Array, convert
 from kachel.dsl.evaluator.expressions import compute
-from kachel.dsl.evaluator.scope import Run, Scope, Store
+from kachel.dsl.evaluator.scope import Evaluation, LaneScope, Storage
 from kachel.dsl.evaluator.sizes import Estimates, large_tiles
 from kachel.dsl.evaluator.statements import run_body
 from kachel.ir.expr import Param
@@ -26,19 +26,23 @@ def evaluate(call: Call, tile_sizes: Mapping[Param, int] | None = None) -> tuple
     """The outputs of a call. A tile that `tile_sizes` leaves out is as large as memory allows."""
     program = call.program
     values = {**call.values, **large_tiles(call), **(tile_sizes or {})}
-    scope = Scope(
-        Run(compute, Estimates(values)),
+    scope = LaneScope(
+        Evaluation(compute, Estimates(values)),
         indices={param: np.array(value, param.type.dtype) for param, value in values.items()},
-        stores={b: Store.of(array) for b, array in zip(program.inputs, call.arrays, strict=True)},
+        stores={b: Storage.of(array) for b, array in zip(program.inputs, call.arrays, strict=True)},
     )
     with np.errstate(all="ignore"):
         for table in names_in((program.body, program.fills)):
             if isinstance(table, Buffer) and table.role is Role.TABLE:
                 elements = [convert(scope.value(value), table.type) for value in table.values]
                 shape = [int(scope.value(extent)) for extent in table.shape]
-                scope.stores[table] = Store.of(np.array(elements, table.type.dtype).reshape(shape))
+                scope.stores[table] = Storage.of(
+                    np.array(elements, table.type.dtype).reshape(shape)
+                )
         outputs = zip(program.outputs, call.output_shapes, program.fills, strict=True)
         for output, extents, fill in outputs:
-            scope.stores[output] = Store.of(np.full(extents, scope.value(fill), output.type.dtype))
+            scope.stores[output] = Storage.of(
+                np.full(extents, scope.value(fill), output.type.dtype)
+            )
         run_body(scope, program.body)
     return tuple(scope.stores[output].data for output in program.outputs)

@@ -91,14 +91,14 @@ def _saturate(value: Array, type: Type) -> Array:
 
 
 def _round_to_odd(value: Array) -> Array:
-    """An f32 that rounds to a narrower type just as the f64 `value` would."""
+    """Round to odd: an f32 that rounds again to a narrower type just as `value` itself would."""
     nearest = value.astype(np.float32)
     towards_zero = nearest.view(np.int32) - (np.abs(nearest) > np.abs(value))
     return np.asarray(towards_zero | (nearest != value)).view(np.float32)
 
 
 def _fma(left: Array, right: Array, addend: Array) -> Array:
-    """An f64 multiply and add that puts back what each rounding lost, as Dekker and Knuth do."""
+    """An f64 FMA by error-free transformations: Dekker's product and Knuth's two-sum."""
     product = left * right
     (a, small_a), (b, small_b) = _split(left), _split(right)
     product_loss = a * b - product + a * small_b + small_a * b + small_a * small_b

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 import numpy as np
 
 from kachel.dsl.evaluator.arithmetic import Array
-from kachel.dsl.evaluator.scope import Scope
+from kachel.dsl.evaluator.scope import LaneScope
 from kachel.ir.expr import Index
 from kachel.ir.nodes import Node
 
@@ -16,27 +16,27 @@ _MAX_LIVE_ELEMENTS = 2**24
 
 
 def chunks(
-    scope: Scope,
+    scope: LaneScope,
     axes: Sequence[Index],
     work: Node,
-    most_lanes: int,
+    max_lanes: int,
     *,
     parts: Sequence[Node] = (),
     in_order: bool = False,
     one_by_one: Collection[Index] = (),
-) -> Iterator[Scope]:
+) -> Iterator[LaneScope]:
     """Scopes in which to do `work`, that together hold each point of `axes` once.
 
-    None has over `most_lanes` lanes, if that can be helped. With `parts`, the limit holds for each
+    None has over `max_lanes` lanes, if that can be helped. With `parts`, the limit holds for each
     of those alone. With `in_order`, the lanes of one chunk after another are the points in order.
     """
     if not axes:
         return iter([scope])
-    most_lanes = min(most_lanes, _MAX_LIVE_ELEMENTS // scope.run.estimates.lane_elements(work))
+    max_lanes = min(max_lanes, _MAX_LIVE_ELEMENTS // scope.run.estimates.lane_elements(work))
     sizes = {axis: 1 if axis in one_by_one else longest(scope, axes, axis) for axis in axes}
     footprints = [(scope.shape_of(part), [a for a in axes if a in part.names]) for part in parts]
     for outer, inner in footprints or [(scope.shape, list(axes))]:
-        while math.prod(outer) * math.prod(sizes[axis] for axis in inner) > most_lanes:
+        while math.prod(outer) * math.prod(sizes[axis] for axis in inner) > max_lanes:
             long = [axis for axis in inner if sizes[axis] > 1]
             if not long:
                 break
@@ -45,14 +45,14 @@ def chunks(
     return _walk(scope, list(sizes.items()))
 
 
-def longest(scope: Scope, axes: Sequence[Index], axis: Index) -> int:
+def longest(scope: LaneScope, axes: Sequence[Index], axis: Index) -> int:
     """The most values that one of `axes` takes, though its range depend on the others; or 1."""
     earlier = [other for other in axes if other in axis.stop.names]
     outer = chunks(scope.only_for(axis) if earlier else scope, earlier, axis, 2**16)
     return max([1, *(count_values(chunk, axis)[1] for chunk in outer)])
 
 
-def count_values(scope: Scope, axis: Index) -> tuple[Array, int]:
+def count_values(scope: LaneScope, axis: Index) -> tuple[Array, int]:
     """How many values an axis takes in each lane, and the most in a lane that matters."""
     counts = np.asarray(-(-np.maximum(scope.value(axis.stop), 0) // scope.value(axis.step)))
     if scope.masks and not scope.stores.keys().isdisjoint(axis.names):
@@ -60,7 +60,7 @@ def count_values(scope: Scope, axis: Index) -> tuple[Array, int]:
     return counts, int(counts.max())
 
 
-def _walk(scope: Scope, sizes: list[tuple[Index, int]]) -> Iterator[Scope]:
+def _walk(scope: LaneScope, sizes: list[tuple[Index, int]]) -> Iterator[LaneScope]:
     if not sizes:
         yield scope
         return

@@ -7,15 +7,15 @@ import numpy as np
 from kachel.dsl.evaluator.arithmetic import Array, apply
 from kachel.dsl.evaluator.memory import load
 from kachel.dsl.evaluator.reductions import reduce
-from kachel.dsl.evaluator.scope import Scope
+from kachel.dsl.evaluator.scope import LaneScope
 from kachel.dsl.evaluator.statements import run_body
 from kachel.errors import Fault
 from kachel.ir.expr import Apply, Cond, Const, Expr, Sum
 from kachel.ir.program import Block, NonZero, Read, Reduce
 
 
-def compute(scope: Scope, node: Expr) -> Array:
-    """Compute one node. Its operands come from `Scope.value`, which remembers them."""
+def compute(scope: LaneScope, node: Expr) -> Array:
+    """Compute one node. Its operands come from `LaneScope.value`, which remembers them."""
     match node:
         case Apply():
             return apply(node.op, list(map(scope.value, node.args)), node.type)

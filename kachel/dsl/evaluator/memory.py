@@ -9,24 +9,24 @@ from dataclasses import replace
 import numpy as np
 
 from kachel.dsl.evaluator.arithmetic import COMBINE, Array, convert
-from kachel.dsl.evaluator.scope import Scope, Store
+from kachel.dsl.evaluator.scope import LaneScope, Storage
 from kachel.errors import Fault
 from kachel.ir.expr import ZERO
 from kachel.ir.program import Buffer, Declare, Read
 from kachel.ir.types import Type
 
 
-def declare(scope: Scope, statement: Declare) -> Scope:
+def declare(scope: LaneScope, statement: Declare) -> LaneScope:
     buffer = statement.buffer
     starts = tuple(map(scope.value, buffer.starts or (ZERO,) * len(buffer.shape)))
     extents = tuple(map(scope.value, buffer.shape))
     data = np.empty(scope.shape + tuple(map(scope.largest, extents)), buffer.type.dtype)
     fill = scope.value(statement.fill)
     data[...] = fill.reshape(fill.shape + (1,) * len(extents))
-    return replace(scope, stores={**scope.stores, buffer: Store(data, starts, extents)})
+    return replace(scope, stores={**scope.stores, buffer: Storage(data, starts, extents)})
 
 
-def load(scope: Scope, read: Read) -> Array:
+def load(scope: LaneScope, read: Read) -> Array:
     store = scope.stores[read.buffer]
     if not read.subscripts:
         return convert(store.data.copy(), read.type)
@@ -38,7 +38,7 @@ def load(scope: Scope, read: Read) -> Array:
     return np.where(outside, scope.where(outside).value(read.default), found)
 
 
-def write(scope: Scope, target: Read, op: str | None, value: Array, may_collide: bool) -> None:
+def write(scope: LaneScope, target: Read, op: str | None, value: Array, may_collide: bool) -> None:
     """Assign or update in the order of the lanes, which only matters if they `may_collide`."""
     store = scope.stores[target.buffer]
     data, type = store.data, target.buffer.type
@@ -63,7 +63,7 @@ def write(scope: Scope, target: Read, op: str | None, value: Array, may_collide:
 
 
 @contextmanager
-def accumulating(scope: Scope, buffer: Buffer, type: Type) -> Iterator[None]:
+def accumulating(scope: LaneScope, buffer: Buffer, type: Type) -> Iterator[None]:
     """Hold a buffer in `type` meanwhile, so that many updates are rounded once."""
     store = scope.stores[buffer]
     if store.is_accumulating:
@@ -78,12 +78,12 @@ def _updated(old: Array, op: str, value: Array, type: Type) -> Array:
     return convert(np.asarray(COMBINE[op](old.astype(value.dtype, copy=False), value)), type)
 
 
-def _in_active_lanes(scope: Scope, value: Array) -> Array:
+def _in_active_lanes(scope: LaneScope, value: Array) -> Array:
     value = np.broadcast_to(value, scope.shape)
     return value[np.broadcast_to(scope.active(), scope.shape)] if scope.masks else value.ravel()
 
 
-def _locate(scope: Scope, read: Read) -> tuple[tuple[Array, ...], Array]:
+def _locate(scope: LaneScope, read: Read) -> tuple[tuple[Array, ...], Array]:
     """Safe subscripts into the store's data, and the lanes that are really outside it."""
     store = scope.stores[read.buffer]
     position = [

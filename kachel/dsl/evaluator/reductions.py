@@ -11,25 +11,25 @@ import numpy as np
 
 from kachel.dsl.evaluator.arithmetic import COMBINE, Array, contract, convert
 from kachel.dsl.evaluator.chunks import chunks, longest
-from kachel.dsl.evaluator.scope import Scope
+from kachel.dsl.evaluator.scope import LaneScope
 from kachel.ir import expr as e
 from kachel.ir.expr import Apply, Expr
 from kachel.ir.program import Reduce, nonzero_entries
 from kachel.ir.types import Type
 
 _MAX_LANES = 2**18
-_MIN_EINSUM_TERMS = 2**12
+_FEWEST_EINSUM_TERMS = 2**12
 _MAX_FACTORS = 8
 _MAX_F64_CHAIN = 1024
 
 
-def reduce(scope: Scope, node: Reduce) -> Array:
+def reduce(scope: LaneScope, node: Reduce) -> Array:
     if node.op.startswith("arg"):
         return _find_best(scope, node)
     factors = few_factors(node.value) if node.op == "add" else [node.value]
     if len(factors) > 1:
         extents = [longest(scope, node.axes, axis) for axis in node.axes]
-        if math.prod([*scope.shape, *extents]) >= _MIN_EINSUM_TERMS:
+        if math.prod([*scope.shape, *extents]) >= _FEWEST_EINSUM_TERMS:
             total = _sum_products(scope, node, factors)
             if total is not None:
                 return convert(total, node.type)
@@ -56,8 +56,8 @@ def conditions_of(node: Reduce) -> list[Expr]:
 
 
 def _terms(
-    scope: Scope, node: Reduce, factors: Sequence[Expr], *, apart: bool = False
-) -> Iterator[tuple[Scope, list[Array], list[Array]]]:
+    scope: LaneScope, node: Reduce, factors: Sequence[Expr], *, apart: bool = False
+) -> Iterator[tuple[LaneScope, list[Array], list[Array]]]:
     """Each chunk, its factors, and the masks of the terms that count.
 
     With `apart`, the factors will not be broadcast together, so a chunk can be far larger.
@@ -73,7 +73,7 @@ def _terms(
             yield chunk, list(map(chunk.value, factors)), masks
 
 
-def _combine(scope: Scope, node: Reduce, factors: Sequence[Expr]) -> Array:
+def _combine(scope: LaneScope, node: Reduce, factors: Sequence[Expr]) -> Array:
     dtype = (Type.F64 if node.type.is_float else node.type).dtype
     identity = np.array(e.identity_of(node.op, node.type).value, dtype)
     total = _Pairwise(COMBINE[node.op], identity)
@@ -129,7 +129,7 @@ def _cut(operand: Array, box: Sequence[slice]) -> Array:
     return operand[tuple(cut if size > 1 else slice(None) for cut, size in pairs)]
 
 
-def _sum_products(scope: Scope, node: Reduce, factors: Sequence[Expr]) -> Array | None:
+def _sum_products(scope: LaneScope, node: Reduce, factors: Sequence[Expr]) -> Array | None:
     """None if a factor is not finite: multiplying by masks, and factoring, would then be wrong."""
     dtype = np.float64 if node.type.is_float else np.int64
     total = _Pairwise(np.add, np.zeros((), dtype))
@@ -152,7 +152,7 @@ def _sum_products(scope: Scope, node: Reduce, factors: Sequence[Expr]) -> Array 
     return total.result()
 
 
-def _find_best(scope: Scope, node: Reduce) -> Array:
+def _find_best(scope: LaneScope, node: Reduce) -> Array:
     op = node.op.removeprefix("arg")
     pick = COMBINE[op]
     worst = np.array(e.identity_of(op, node.value.type).value, node.value.type.dtype)

@@ -1,4 +1,4 @@
-"""The lanes that run together, and what names stand for in them."""
+"""The evaluator's environment: a grid of masked lanes, and the values of names in them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ Memo = dict[Expr, Array]
 
 
 @dataclass
-class Store:
+class Storage:
     """A buffer's elements. One declared in many lanes has a copy for each, on the first axes.
 
     Starts and extents can differ from lane to lane, and `data` has room for the longest.
@@ -30,7 +30,7 @@ class Store:
     is_accumulating: bool = False
 
     @classmethod
-    def of(cls, data: Array) -> Store:
+    def of(cls, data: Array) -> Storage:
         return cls(data, (np.array(0),) * data.ndim, tuple(map(np.array, data.shape)))
 
     @property
@@ -39,25 +39,25 @@ class Store:
 
 
 @dataclass
-class Run:
+class Evaluation:
     """What all the scopes of one evaluation share."""
 
-    compute: Callable[[Scope, Expr], Array]
+    compute: Callable[[LaneScope, Expr], Array]
     estimates: Estimates
     mask_uses: int = 0
     """Goes up whenever masks affect a result, which then holds in their lanes alone."""
 
 
 @dataclass
-class Scope:
+class LaneScope:
     """A grid of lanes. Each array has no axes, or broadcasts to `shape` from its *first* axis.
 
-    A lane is active where all the masks hold. The others compute harmless rubbish.
+    A lane is active where all the masks hold. The others compute values that are never used.
     """
 
-    run: Run
+    run: Evaluation
     indices: dict[Node, Array]
-    stores: dict[Node, Store]
+    stores: dict[Node, Storage]
     shape: tuple[int, ...] = ()
     masks: tuple[Array, ...] = ()
     memos: tuple[tuple[frozenset[Node], Memo], ...] = field(
@@ -88,21 +88,21 @@ class Scope:
             return array
         return array.reshape(array.shape[:rank] + (1,) * (rank - array.ndim))
 
-    def afresh(self) -> Scope:
+    def afresh(self) -> LaneScope:
         """This scope with nothing remembered, for use after memory has changed."""
-        return Scope(self.run, self.indices, self.stores, self.shape, self.masks)
+        return LaneScope(self.run, self.indices, self.stores, self.shape, self.masks)
 
-    def where(self, test: Array) -> Scope:
+    def where(self, test: Array) -> LaneScope:
         if test.all():
             return self
         return replace(self, masks=(*self.masks, test), masked_memo=dict(self.masked_memo))
 
-    def varying(self, names: Iterable[Node]) -> Scope:
+    def varying(self, names: Iterable[Node]) -> LaneScope:
         """A scope that forgets, when it ends, the values that depend on `names`."""
         memos = (*self.memos, (frozenset(names), {}))
         return replace(self, memos=memos, masked_memo=dict(self.masked_memo))
 
-    def over(self, index: Node, values: Array) -> Scope:
+    def over(self, index: Node, values: Array) -> LaneScope:
         """A scope in which `index` takes these values, along a new axis if they are several."""
         shape = self.shape
         if values.size > 1:
@@ -120,7 +120,7 @@ class Scope:
                 axes.update(long_axes(self.stores[name].lanes))
         return tuple(size if axis in axes else 1 for axis, size in enumerate(self.shape))
 
-    def only_for(self, node: Node) -> Scope:
+    def only_for(self, node: Node) -> LaneScope:
         """This scope with one lane for all those that agree about `node`."""
         return replace(self, shape=self.shape_of(node))
 

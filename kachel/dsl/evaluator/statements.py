@@ -8,7 +8,7 @@ import numpy as np
 
 from kachel.dsl.evaluator.chunks import chunks, count_values
 from kachel.dsl.evaluator.memory import accumulating, declare, load, write
-from kachel.dsl.evaluator.scope import Scope
+from kachel.dsl.evaluator.scope import LaneScope
 from kachel.errors import Fault
 from kachel.ir.expr import Index, terms_of
 from kachel.ir.program import Assign, Body, Declare, For, If, Parallel, Read, Require
@@ -19,7 +19,7 @@ _MAX_LOOP_LANES = 2**13
 """Fewer than a statement's, to leave room for the axes of the statements in the loop."""
 
 
-def run_body(scope: Scope, body: Body) -> Scope:
+def run_body(scope: LaneScope, body: Body) -> LaneScope:
     """Run a block, and give the scope at its end."""
     for statement in body:
         scope = scope.afresh()
@@ -42,14 +42,14 @@ def run_body(scope: Scope, body: Body) -> Scope:
     return scope.afresh()
 
 
-def _run_if_active(scope: Scope, body: Body) -> bool:
+def _run_if_active(scope: LaneScope, body: Body) -> bool:
     is_active = bool(scope.active().any())
     if is_active:
         run_body(scope, body)
     return is_active
 
 
-def _loop(scope: Scope, loop: For) -> None:
+def _loop(scope: LaneScope, loop: For) -> None:
     counts, most = count_values(scope, loop.index)
     step = scope.value(loop.index.step)
     for number in range(most):
@@ -60,7 +60,7 @@ def _loop(scope: Scope, loop: For) -> None:
             return
 
 
-def _parallel(scope: Scope, loop: Parallel) -> None:
+def _parallel(scope: LaneScope, loop: Parallel) -> None:
     with ExitStack() as stack:
         for buffer, _ in loop.accumulated:
             type = Type.I64 if buffer.type.is_integer else buffer.type
@@ -69,7 +69,7 @@ def _parallel(scope: Scope, loop: Parallel) -> None:
             run_body(chunk, loop.body)
 
 
-def _assign(scope: Scope, statement: Assign) -> None:
+def _assign(scope: LaneScope, statement: Assign) -> None:
     target, op = statement.target, statement.op
     repeating = _repeating_axes(statement)
     may_collide = bool(repeating) or scope.stores[target.buffer].is_accumulating
@@ -94,9 +94,8 @@ def _repeating_axes(statement: Assign) -> list[Index]:
     """The axes along which two points may write the same element."""
     repeating = list(statement.axes)
     for subscript in statement.target.subscripts if repeating else ():
-        moving = [
-            (t, f) for t, f in terms_of(subscript)[0] if not t.names.isdisjoint(statement.axes)
-        ]
+        terms, _ = terms_of(subscript)
+        moving = [(t, f) for t, f in terms if not t.names.isdisjoint(statement.axes)]
         if len(moving) == 1 and abs(moving[0][1]) < 2**31:
             repeating = [axis for axis in repeating if axis is not moving[0][0]]
     return repeating
