@@ -1,4 +1,4 @@
-"""Imports point one way."""
+"""Imports point one way. Those inside functions and under `TYPE_CHECKING` count too."""
 
 import ast
 import subprocess
@@ -12,89 +12,87 @@ import pytest
 import kachel
 
 PACKAGE = Path(kachel.__file__).parent
-LAYERS = ["dsl", "dialect", "lowering", "runtime", "ops", "cli"]
-MAY_IMPORT = {
-    "hardware": {"hardware"},
-    **{layer: {"hardware", *LAYERS[: depth + 1]} for depth, layer in enumerate(LAYERS)},
-    "authoring": {"dsl", "runtime", "authoring"},
-    "torch": {"hardware", *LAYERS[:-1], "torch"},
+LAYERS = [
+    *("errors", "files", "hardware", "ir", "dsl", "dialect", "plan", "lowering", "runtime", "ops"),
+    *("torch", "authoring", "cli", "__main__"),
+]
+"""Each may import only those before it."""
+TARGETS = {path.parent.name for path in PACKAGE.glob("lowering/*/target.py")}
+FILES = {path.relative_to(PACKAGE).with_suffix("").parts: path for path in PACKAGE.rglob("*.py")}
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (tuple((prefix + alias.name).split(".")) for alias in node.names)
+
+
+def module_of(name):
+    """The file that defines a dotted name of the package."""
+    candidates = name, (*name, "__init__"), name[:-1], (*name[:-1], "__init__")
+    return next(each for each in candidates if each in FILES)
+
+
+IMPORTS = {module: set(imported_by(path)) for module, path in FILES.items()}
+EDGES = {
+    (module, module_of(name[1:]))
+    for module, names in IMPORTS.items()
+    for name in names
+    if name[0] == "kachel"
 }
 
 
-def imports(layer):
-    """Every import in a layer, those inside functions too, as a place and the parts of a name."""
-    for path in (PACKAGE / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                for alias in node.names:
-                    yield f"{path.name}:{node.lineno}", (prefix + alias.name).split(".")
+def loaded_by(script):
+    command = [sys.executable, "-c", f"import sys\n{script}\nprint(*sys.modules)"]
+    return set(subprocess.check_output(command, cwd=PACKAGE.parent, text=True).split())
 
 
-def layer_of(parts):
-    """The names of the top package are the runtime's."""
-    return parts[1] if parts[1:] and parts[1] in MAY_IMPORT else "runtime"
+def test_a_layer_imports_only_those_below_it():
+    rank = {layer: at for at, layer in enumerate(LAYERS)} | {"__init__": LAYERS.index("ops") - 0.5}
+    assert [(a, b) for a, b in EDGES if rank[a[0]] < rank[b[0]]] == []
 
 
-def parts_imported(layer):
-    """For each file and folder directly in a layer, those others that it imports as it loads."""
+def test_the_files_and_folders_of_each_folder_form_no_cycle():
     graph = defaultdict(set)
-    for path in (PACKAGE / layer).rglob("*.py"):
-        part = path.relative_to(PACKAGE / layer).parts[0].removesuffix(".py")
-        for node in ast.parse(path.read_bytes()).body:
-            if isinstance(node, ast.ImportFrom):
-                names = (f"{node.module}.{alias.name}".split(".") for alias in node.names)
-                graph[part] |= {name[2] for name in names if name[:2] == ["kachel", layer]} - {part}
-    return graph
-
-
-def test_every_package_has_its_place():
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == set(MAY_IMPORT)
-
-
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_a_layer_imports_only_those_below_it(layer):
-    used = {(place, layer_of(parts)) for place, parts in imports(layer) if parts[0] == "kachel"}
-    assert [entry for entry in used if entry[1] not in MAY_IMPORT[layer]] == []
-
-
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_no_layer_imports_a_peer(layer):
-    peers = {"torch", "onnx", "onnxruntime", "numba", "benchmarks"} - {layer}
-    assert [place for place, parts in imports(layer) if parts[0] in peers] == []
-
-
-@pytest.mark.parametrize("layer", MAY_IMPORT)
-def test_the_parts_of_a_layer_form_no_cycle(layer):
-    TopologicalSorter(parts_imported(layer)).prepare()
-
-
-def test_the_modules_of_the_language_form_no_cycle_even_by_late_imports():
-    graph = defaultdict(set)
-    for path in (PACKAGE / "dsl").rglob("*.py"):
-        module = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
-        for node in ast.walk(ast.parse(path.read_bytes())):
-            if isinstance(node, ast.ImportFrom):
-                names = {f"{node.module}.{alias.name}" for alias in node.names}
-                graph[module.removesuffix(".__init__")] |= {node.module, *names}
+    for user, used in EDGES - {(module, module) for module in FILES}:
+        depth = next(at for at, (a, b) in enumerate(zip(user, used, strict=False), 1) if a != b)
+        graph[user[:depth]].add(used[:depth])
     TopologicalSorter(graph).prepare()
 
 
-def test_the_cost_model_imports_no_pass():
-    assert parts_imported("lowering")["cost"] <= {"dots", "estimate", "extents", "private"}
+def test_in_the_lowering_only_a_target_imports_its_folder():
+    within = [(a, b) for a, b in EDGES if a[0] == b[0] == "lowering"]
+    assert [(a, b) for a, b in within if b[1] in TARGETS and a[1] != b[1]] == []
 
 
-def test_the_views_see_only_a_plan():
-    assert parts_imported("lowering")["views"] == {"plan", "origins"}
+def test_analyses_import_no_pass():
+    used = {b[1] for a, b in EDGES if a[:2] == ("lowering", "analysis") and b[0] == "lowering"}
+    assert used == {"analysis"}
 
 
-@pytest.mark.parametrize("layer", ["dsl", "hardware"])
-def test_the_lowest_layers_name_no_mlir(layer):
-    assert [place for place, parts in imports(layer) if parts[0] == "mlir"] == []
+def test_no_layer_imports_a_peer():
+    peers = {"torch", "onnx", "onnxruntime", "numba", "benchmarks"}
+    assert [m for m, names in IMPORTS.items() if {n[0] for n in names} & peers - {m[0]}] == []
+
+
+def test_the_lowest_layers_name_no_mlir():
+    users = {module[0] for module, names in IMPORTS.items() for n in names if n[0] == "mlir"}
+    assert users <= {"dialect", "lowering", "runtime"}
 
 
 def test_describing_the_host_loads_no_large_library():
-    script = "import sys, kachel.hardware; kachel.hardware.host(); print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", script], cwd=PACKAGE.parent, text=True)
-    assert "kachel.hardware" in loaded.split()
-    assert {"mlir", "numpy", "lark"}.isdisjoint(loaded.split())
+    loaded = loaded_by("import kachel.hardware; kachel.hardware.host()")
+    assert "kachel.hardware" in loaded
+    assert {"mlir", "numpy", "lark"}.isdisjoint(loaded)
+
+
+@pytest.mark.parametrize(
+    ("description", "target"), [("avx2", "cpu"), ("h100", "gpu"), ("ascend910b", "ascend")]
+)
+def test_only_the_target_in_use_is_imported(description, target):
+    loaded = loaded_by(f"""
+import numpy, kachel
+op = kachel.compile("op f(x: f32[N]) -> (y: f32[N]): y[i] = x[i]", hardware="{description}")
+op.ir(numpy.ones(9, "f4"), stage="llvm")""")
+    assert {name for name in TARGETS if f"kachel.lowering.{name}" in loaded} == {target}

@@ -9,7 +9,8 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-from kachel.hardware import Hardware, HardwareError
+from kachel.errors import CompileError
+from kachel.hardware import Hardware
 from kachel.hardware.tuned import Tuned
 from kachel.ir.program import Body
 from kachel.lowering.analysis.iteration_counts import Sizes
@@ -92,6 +93,6 @@ def target_for(hardware: Hardware) -> Target:
     package = f"kachel.lowering.{hardware.target}"
     spec = find_spec(package)
     if not (spec and spec.submodule_search_locations and find_spec(f"{package}.target")):
-        raise HardwareError(f"{hardware.name} names the target {hardware.target}, which is unknown")
+        raise CompileError(f"{hardware.name} names the target {hardware.target}, which is unknown")
     target: Target = import_module(f"{package}.target").TARGET(hardware)
     return target

@@ -5,9 +5,6 @@ import random
 
 import pytest
 
-from kachel.ir import (
-    algebra,  # noqa: F401  (`algebra` registers the folders.)
-)
 from kachel.ir import expr as e
 from kachel.ir.expr import span_of
 from kachel.ir.nodes import substitute

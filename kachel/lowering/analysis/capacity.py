@@ -11,7 +11,7 @@ from kachel.ir.kernel import Kernel
 from kachel.ir.program import Buffer
 from kachel.lowering.analysis.allocation import Scratchpads, bytes_at, footprint, height, lifetimes
 from kachel.lowering.analysis.iteration_counts import Sizes
-from kachel.lowering.transforms.placement import live_buffers
+from kachel.lowering.analysis.liveness import live_buffers
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from kachel.ir.kernel import DOTS, Check, Load, address
 from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.program import Buffer
 from kachel.ir.types import Type
+from kachel.lowering.analysis.dots import as_word
 from kachel.lowering.analysis.iteration_counts import Sizes, size_of, typical
-from kachel.lowering.codegen.dots import as_word
 
 Extents = Mapping[Index, int]
 Coordinate = dict[Index, int]

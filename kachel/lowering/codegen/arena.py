@@ -13,8 +13,8 @@ from kachel.ir.nodes import find
 from kachel.ir.program import Body, Parallel
 from kachel.lowering.analysis.allocation import Allocation, height
 from kachel.lowering.analysis.heap import is_on_heap, most_bytes
+from kachel.lowering.analysis.liveness import takes_memory
 from kachel.lowering.codegen.frame import ALIGNMENT, Memory
-from kachel.lowering.transforms.placement import takes_memory
 
 
 class Space(Enum):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import reduce
 
 from kachel.ir.expr import ONE, Expr, apply, cast, const, linear
@@ -14,7 +15,8 @@ from kachel.lowering.analysis.heap import is_on_heap
 
 def flatten(kernel: Kernel) -> Kernel:
     """Before: y[m, n] = sum[m, n].  After: y[256 * m + n] = sum, if `sum` is in registers."""
-    return kernel.with_body(rewrite(kernel.body, _flattened))
+    arguments, body = rewrite((kernel.arguments, kernel.body), _flattened)
+    return replace(kernel, arguments=arguments, body=body)
 
 
 def _flattened(node: Node) -> Node | None:

@@ -29,8 +29,8 @@ from kachel.ir.kernel import DOTS, Across, Check, Load
 from kachel.ir.nodes import Node
 from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.types import Type
+from kachel.lowering.analysis.dots import dot_instruction, without_dot
 from kachel.lowering.codegen.builder import Builder, Value, shaped
-from kachel.lowering.codegen.dots import dot_instruction, without_dot
 from kachel.lowering.codegen.maths import IN_PRELUDE, divided_as_floats, refined
 
 FAIL = "kachel.fail"

@@ -9,8 +9,8 @@ from kachel.ir.expr import Apply, Expr, Index, apply, ceil_div, cond, const
 from kachel.ir.kernel import DOTS, Generic, Kernel, Kind, Load, Store
 from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.types import Type
+from kachel.lowering.analysis.dots import dot_instruction, half_word, word_of
 from kachel.lowering.analysis.iteration_counts import trips, typical
-from kachel.lowering.codegen.dots import dot_instruction, half_word, word_of
 
 _MIN_REUSE = 8
 

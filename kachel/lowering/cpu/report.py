@@ -11,11 +11,11 @@ from kachel.ir.program import Parallel, Statement
 from kachel.lowering.analysis.allocation import footprint
 from kachel.lowering.analysis.heap import most_bytes
 from kachel.lowering.analysis.iteration_counts import Sizes, operations, trips, typical
+from kachel.lowering.analysis.liveness import live_buffers
 from kachel.lowering.codegen.arena import lay_out
 from kachel.lowering.cpu.cost.cache_tile import Tiling
 from kachel.lowering.cpu.tiler import Tiled
 from kachel.lowering.report import Report, solved_tiles
-from kachel.lowering.transforms.placement import live_buffers
 from kachel.lowering.transforms.tile_sizes import PREDICTED, WHOLE_AXIS, Solution
 from kachel.plan.records import BufferUse, Cores, LevelUse, LoopPlan, StatementPlan
 

@@ -23,6 +23,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.analysis.iteration_counts import loop_indices, trips, typical, whole_trips
 from kachel.lowering.analysis.likelihood import is_unlikely
 from kachel.lowering.analysis.operands import Operand
@@ -35,7 +36,6 @@ from kachel.lowering.cpu.cost.packing_model import Packing
 from kachel.lowering.cpu.nest import Nest
 from kachel.lowering.cpu.packing import pack
 from kachel.lowering.cpu.tuning_records import Choices
-from kachel.lowering.transforms.hoist_bound_work import constant_buffers
 from kachel.lowering.transforms.subranges import Range
 
 

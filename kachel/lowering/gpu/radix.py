@@ -23,7 +23,7 @@ from kachel.ir.expr import (
 from kachel.ir.kernel import Alloc, Generic, Kind, Load, Store, pointwise
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
 from kachel.ir.types import Type
-from kachel.lowering.analysis.indexed_update import Update, as_index, put, reduction
+from kachel.lowering.transforms.indexed_update import Update, as_index, put, reduction
 
 Keys = Callable[[Expr], tuple[Body, Expr]]
 """From a point to some statements, and its key after them."""

@@ -23,8 +23,8 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, If, Parallel, Statement
-from kachel.lowering.analysis.indexed_update import as_update
 from kachel.lowering.analysis.iteration_counts import loop_indices, trips
+from kachel.lowering.transforms.indexed_update import as_update
 
 
 def thread_scalar_loops(kernel: Kernel, gpu: Gpu) -> Kernel:

@@ -41,11 +41,11 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.ir.types import Type
-from kachel.lowering.analysis.indexed_update import Update, as_index, as_update, put
 from kachel.lowering.analysis.iteration_counts import typical
 from kachel.lowering.gpu.atomics import by_atomics
 from kachel.lowering.gpu.formulas import is_known_to_host
 from kachel.lowering.gpu.radix import Radix
+from kachel.lowering.transforms.indexed_update import Update, as_index, as_update, put
 
 _BITS_A_STEP = 2
 _BATCH_PER_LAUNCH_CYCLE = 4096

@@ -17,8 +17,8 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
+from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.analysis.iteration_counts import trips
-from kachel.lowering.transforms.hoist_bound_work import constant_buffers
 from kachel.lowering.transforms.simplify import simplify
 
 _MAX_MEMBERS = 48

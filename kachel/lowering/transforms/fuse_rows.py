@@ -25,8 +25,8 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, find, names_in
 from kachel.ir.program import Body, Buffer, Parallel, Statement
 from kachel.lowering.analysis.caches import budget, home_level
+from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.analysis.iteration_counts import size_of, trips
-from kachel.lowering.transforms.hoist_bound_work import constant_buffers
 from kachel.lowering.transforms.subranges import Range, new_tile, restricted
 
 Column = tuple[Index, ...]

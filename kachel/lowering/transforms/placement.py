@@ -2,32 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from kachel.hardware import Hardware
 from kachel.ir.expr import Expr, Param, index, span_of
-from kachel.ir.kernel import REGISTERS, Alloc, Kernel, bodies, strides_of
+from kachel.ir.kernel import Kernel, strides_of
 from kachel.ir.nodes import Node, transform
-from kachel.ir.program import Body, Buffer
+from kachel.ir.program import Buffer
 from kachel.lowering.analysis.caches import budget
 from kachel.lowering.analysis.heap import is_on_heap
 from kachel.lowering.analysis.iteration_counts import size_of
+from kachel.lowering.analysis.liveness import live_buffers
 
 MAIN_MEMORY = "memory"
-
-
-def takes_memory(buffer: Buffer) -> bool:
-    return bool(buffer.shape) and buffer.level != REGISTERS
-
-
-def live_buffers(body: Body, outer: tuple[Buffer, ...] = ()) -> Iterator[tuple[Buffer, ...]]:
-    """At each declaration, the buffers that are alive, the new one last."""
-    for statement in body:
-        if isinstance(statement, Alloc) and takes_memory(statement.buffer):
-            outer = (*outer, statement.buffer)
-            yield outer
-        for inner in bodies(statement):
-            yield from live_buffers(inner, outer)
 
 
 def place_buffers(kernel: Kernel, hardware: Hardware) -> Kernel:

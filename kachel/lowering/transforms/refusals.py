@@ -13,7 +13,7 @@ from kachel.lowering.analysis.allocation import bytes_at, footprint
 from kachel.lowering.analysis.capacity import CapacityConstraints, Overflow, largest
 from kachel.lowering.analysis.extents import most
 from kachel.lowering.analysis.iteration_counts import Sizes
-from kachel.lowering.transforms.placement import live_buffers
+from kachel.lowering.analysis.liveness import live_buffers
 from kachel.plan import Plan
 
 Places = Mapping[str, Where]

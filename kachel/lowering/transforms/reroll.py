@@ -19,7 +19,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import Node, find, names_in, substitute, transform
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
-from kachel.lowering.transforms.hoist_bound_work import constant_buffers
+from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.transforms.step_constants import (
     at_step,
     constants_in,

@@ -13,11 +13,11 @@ from kachel.ir.expr import FALSE, TRUE, Expr, all_of, apply, index, negate
 from kachel.ir.kernel import Generic, Kernel, map_bodies
 from kachel.ir.program import Body, If, Parallel, Statement
 from kachel.lowering.analysis.caches import budget
-from kachel.lowering.analysis.indexed_update import Update, as_update
 from kachel.lowering.analysis.iteration_counts import typical
 from kachel.lowering.cpu.owner_computes.scanning import by_scanning
 from kachel.lowering.cpu.owner_computes.sorting import by_sorting
 from kachel.lowering.cpu.owner_computes.survey import Survey
+from kachel.lowering.transforms.indexed_update import Update, as_update
 
 _MIN_BYTES = 1 << 18
 """Of updates, in all. Fewer are done before a team has divided them."""

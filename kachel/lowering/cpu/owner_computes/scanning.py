@@ -19,8 +19,8 @@ from kachel.ir.expr import (
 )
 from kachel.ir.program import Body, For, If, Parallel, Statement
 from kachel.ir.types import Type
-from kachel.lowering.analysis.indexed_update import Update
 from kachel.lowering.cpu.owner_computes.survey import Survey
+from kachel.lowering.transforms.indexed_update import Update
 
 _UNROLLED = 8
 

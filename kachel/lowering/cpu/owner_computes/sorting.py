@@ -19,8 +19,8 @@ from kachel.ir.expr import (
 from kachel.ir.kernel import Alloc, Load, pointwise
 from kachel.ir.program import Body, For, If, Parallel, Statement
 from kachel.ir.types import Type
-from kachel.lowering.analysis.indexed_update import Update, as_index, put
 from kachel.lowering.analysis.iteration_counts import typical
+from kachel.lowering.transforms.indexed_update import Update, as_index, put
 
 _POINTS_A_BUCKET = 16
 _MAX_BUCKETS = 512

@@ -6,8 +6,8 @@ from kachel.ir.expr import ZERO, Expr, apply, cond, index, minimum
 from kachel.ir.kernel import Alloc, Generic, Load
 from kachel.ir.program import Body, If, Parallel
 from kachel.ir.types import Type
-from kachel.lowering.analysis.indexed_update import Update, as_index, put, reduction
 from kachel.lowering.analysis.iteration_counts import typical
+from kachel.lowering.transforms.indexed_update import Update, as_index, put, reduction
 
 _BLOCK = 1024
 _BLOCK_BYTES = 16 << 10
