@@ -54,6 +54,7 @@ class Target(ABC):
 
     assembly_suffix = "s"
     why_no_object_file: str | None = None
+    """The message that refuses an export to C. `{}` stands for the description's name."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware

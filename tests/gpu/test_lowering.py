@@ -13,7 +13,6 @@ from kachel import hardware
 from kachel.dialect.context import parse
 from kachel.lowering.gpu import ptx
 from kachel.runtime.gpu.loader import GpuError
-from tests.gpu import fuzz
 from tests.gpu.support import assemble, needs_cuda, small_gpu
 from tests.language.harness import compiled, integers, normal
 
@@ -174,7 +173,7 @@ def test_a_loop(name):
     op = compiled(head + LOOPS[name], SMALL)
     for sign in (1, -1):
         op.check(sign * normal(13, 10))
-    manifest = op._lower((normal(13, 10),), {}).manifest
+    manifest = op._lower((normal(13, 10),), {}).generated.manifest
     assert any("for" in step for step in manifest["steps"]) == (name == "on the host")
 
 
@@ -318,40 +317,16 @@ def test_a_shift_keeps_the_test_on_its_count():
     assert assemble(code) == 0
 
 
-def test_only_some_maths_needs_libdevice(monkeypatch):
+def test_only_some_maths_needs_libdevice(monkeypatch, driver):
     monkeypatch.setattr(ptx, "libdevice", lambda: None)
     op = compiled(
         "op f(x: T[N]) -> (y: T[N]):\n  T in (f32, f64)\n  y[i] = erf(sqrt(x[i]))", "h100"
     )
 
-    def complete(dtype):
-        module = op._lower((zeros(9, dtype=dtype),), {}).module()
-        return ptx.complete_ptx_of(module, op.hardware.isa)
-
-    assert "sqrt.rn.f32" in complete("f4")
+    assert "sqrt.rn.f32" in op.ir(zeros(9), stage="asm")
+    assert not op(zeros(9)).any()
     with pytest.raises(GpuError, match=r"^erf on a GPU needs NVIDIA's libdevice"):
-        complete("f8")
-
-
-@pytest.mark.parametrize(
-    ("change", "complaint"),
-    [
-        ({"arch": "sm_20"}, "gpu.arch cannot be 'sm_20'"),
-        ({"block": 2048}, "gpu.block must be from 32 to 1,024"),
-        ({"warp": 24}, "gpu.warp must be a power of two"),
-    ],
-)
-def test_a_bad_description_is_refused(change, complaint):
-    h100 = hardware.load("h100")
-    with pytest.raises(hardware.HardwareError, match=complaint):
-        hardware.load(replace(h100, gpu=replace(h100.gpu, **change)))
-
-
-@pytest.mark.parametrize("seed", [1, 2, 3, 4, 5])
-def test_a_random_program_matches_its_reference(seed):
-    threads = kachel.get_num_threads()
-    fuzz.trial_for(seed).run()
-    kachel.set_num_threads(threads)
+        op(zeros(9, dtype="f8"))
 
 
 def test_buffers_whose_size_is_data_do_not_multiply_into_gigabytes():

@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from kachel.ir import bounds
 from kachel.ir import expr as e
 from kachel.ir.expr import span_of
 from kachel.ir.nodes import substitute

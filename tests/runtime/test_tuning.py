@@ -126,7 +126,7 @@ def test_saving_overwrites_nothing_else(op, tmp_path, text):
 
 
 def test_a_plan_for_another_chip_is_not_tuned(op):
-    with pytest.raises(ValueError, match="ascend910b cannot be timed"):
+    with pytest.raises(ValueError, match="ascend910b cannot be tuned"):
         op.on("ascend910b").tune(X, W)
 
 

@@ -28,7 +28,7 @@ from kachel.lowering.transforms.tile_sizes import solve_tile_sizes
 
 
 class AscendTarget(Target):
-    why_no_object_file = "Kachel emits no code for it, only a plan and its header"
+    why_no_object_file = "Kachel emits no code for {}, only a plan and its header"
 
     def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
         hardware, places = self.hardware, source.places

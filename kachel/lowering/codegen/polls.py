@@ -44,9 +44,11 @@ def insert_polls(kernel: Kernel) -> Kernel:
     Before:  for z in range(n): ...
     After:   for zs in tiles(range(n), size=2**19): (for z in zs: ...); poll(16 * len(zs))
     """
-    once = [Once(_with_polls(s.body)) for s in kernel.body if isinstance(s, Once)]
-    rest = tuple(s for s in kernel.body if not isinstance(s, Once))
-    return kernel.with_body((*once, *_with_polls(rest)))
+    body = list(_with_polls(tuple(s for s in kernel.body if not isinstance(s, Once))))
+    for at, statement in enumerate(kernel.body):
+        if isinstance(statement, Once):  # It becomes a function of its own, with its own count.
+            body.insert(at, Once(_with_polls(statement.body)))
+    return kernel.with_body(body)
 
 
 def _with_polls(body: Body) -> Body:

@@ -34,14 +34,17 @@ def split_reductions(kernel: Kernel, hardware: Hardware) -> Kernel:
     """
 
     def block(body: Body) -> Iterator[Statement]:
+        was_split = False
         for statement in body:
             loop = _as_loop(statement, hardware) if isinstance(statement, Generic) else statement
-            if not isinstance(loop, Parallel):
-                yield map_bodies(statement, block)
-            elif loop.accumulated and _is_worth_sharing(loop, hardware):
+            follows_split = was_split
+            was_split = isinstance(loop, Parallel) and _is_worth_sharing(loop, hardware)
+            if isinstance(loop, Parallel) and was_split:
                 yield from _shared(loop, hardware.cores)
+            elif isinstance(statement, Generic):
+                yield statement.but(joined=False) if follows_split else statement
             else:
-                yield statement
+                yield statement if isinstance(loop, Parallel) else map_bodies(statement, block)
 
     return kernel.with_body(block(kernel.body))
 
@@ -62,7 +65,7 @@ def _as_loop(generic: Generic, hardware: Hardware) -> Statement:
     tile = Index(f"{axis.name}.part", axis.stop, _share(axis, hardware.cores))
     inner = Index(axis.name, tile.length)
     axes = tuple(inner if other is axis else other for other in generic.axes)
-    part = generic.but(axes=axes, body=substitute(generic.body, {axis: tile + inner}))
+    part = generic.but(axes=axes, joined=False, body=substitute(generic.body, {axis: tile + inner}))
     return Parallel((tile,), (part,), tuple(item for item in updates if item[0] not in declared))
 
 
@@ -72,7 +75,8 @@ def _share(index: Index, cores: int) -> Expr:
 
 def _is_worth_sharing(loop: Parallel, hardware: Hardware) -> bool:
     merging = hardware.cores * sum(size_of(buffer) for buffer, _ in loop.accumulated)
-    return hardware.cores > 1 and operations([loop]) > _OPERATIONS_WORTH_SHARING + merging
+    has_parts = bool(loop.accumulated) and hardware.cores > 1
+    return has_parts and operations([loop]) > _OPERATIONS_WORTH_SHARING + merging
 
 
 def _shared(loop: Parallel, cores: int) -> Iterator[Statement]:

@@ -47,7 +47,7 @@ def export(
     """
     require_symbol(symbol)
     if reason := target_for(op.hardware).why_no_object_file:
-        raise ValueError(f"there is no object file for {op.hardware.name}: {reason}")
+        raise ValueError(reason.format(op.hardware.name))
     request, compiler = op._request(tuple(args), kwargs), op._caller.compiler
     if request.form.bound:
         raise ValueError(f"{op.name} has bound inputs, which cannot be exported")
