@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from enum import StrEnum
 from typing import Any
 
+from kachel.hardware.chooser import Chooser
 from kachel.hardware.tuned import Tuned
 
 FORMAT = 1
@@ -135,6 +136,8 @@ class Hardware:
     tuned: tuple[Tuned, ...] = ()
     gpu: Gpu | None = None
     named_target: str | None = None
+    chooser: Chooser = Chooser()  # noqa: RUF009 (It is immutable.)
+    """Like `tuned`, it steers the planner. Unlike that, it is in no file and no cache key."""
 
     @property
     def target(self) -> str:
