@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import permutations
 from typing import TypeVar
 
+from kachel.hardware.chooser import Chooser
+
 K = TypeVar("K")
 
 
@@ -13,6 +15,7 @@ def descend(
     options: Mapping[K, Sequence[int]],
     starts: Iterable[dict[K, int]],
     cost: Callable[[dict[K, int]], float],
+    chooser: Chooser = Chooser(),  # noqa: B008 (It is immutable.)
 ) -> dict[K, int]:
     """The best choice met by going downhill from each start. Options are listed largest first."""
     known: dict[tuple[int, ...], float] = {}
@@ -39,10 +42,10 @@ def descend(
 
     def downhill(choice: dict[K, int]) -> dict[K, int]:
         while True:
-            best = min([choice, *resized(choice)], key=cached)
-            best = min([choice, *traded(choice)], key=cached) if best is choice else best
+            best = chooser.cheapest([choice, *resized(choice)], cached)
+            best = chooser.cheapest([choice, *traded(choice)], cached) if best is choice else best
             if best is choice:
                 return choice
             choice = best
 
-    return min(map(downhill, starts), key=cached)
+    return chooser.cheapest(map(downhill, starts), cached)
