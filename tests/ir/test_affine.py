@@ -1,8 +1,10 @@
 import pytest
 
-from kachel.ir.affine import affine, determined, hull
+from kachel.ir.affine import affine
 from kachel.ir.expr import Index, Param, index
 from kachel.ir.types import Type
+from kachel.lowering.analysis.dependences import determined
+from kachel.lowering.analysis.footprints import hull
 
 ROW, COLUMN = Index("i", index(10)), Index("j", index(4))
 SHIFT = Param("shift", Type.INDEX, (0, 9))

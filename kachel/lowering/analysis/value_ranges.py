@@ -12,7 +12,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from kachel.ir import intervals
-from kachel.ir.affine import determined
 from kachel.ir.expr import Apply, Cond, Expr, Index, apply, cast, identity_of, interval
 from kachel.ir.intervals import Interval, union
 from kachel.ir.nodes import find
@@ -31,6 +30,7 @@ from kachel.ir.program import (
     guarded_extreme,
 )
 from kachel.ir.types import Type
+from kachel.lowering.analysis.dependences import determined
 
 _EXACT_ROUNDS = 3
 _MAX_ROUNDS = 24

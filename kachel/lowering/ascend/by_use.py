@@ -28,9 +28,9 @@ from kachel.lowering.analysis.allocation import (
     lifetimes,
     smallest_sizes,
 )
+from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.extents import most
 from kachel.lowering.analysis.iteration_counts import Sizes
-from kachel.lowering.analysis.privatisation import private_buffers
 from kachel.lowering.ascend.forms import Contraction, holds, is_fill, moved_by, only_store
 from kachel.lowering.transforms.simplify import simplified
 

@@ -28,8 +28,8 @@ from kachel.ir.program import Body, Buffer, If, Parallel, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.allocation import bytes_at, footprint, smallest_sizes
 from kachel.lowering.analysis.extents import WHOLE, most
+from kachel.lowering.analysis.footprints import Range
 from kachel.lowering.ascend.forms import holds
-from kachel.lowering.transforms.subranges import Range
 
 T = TypeVar("T")
 

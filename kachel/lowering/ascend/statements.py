@@ -11,8 +11,8 @@ from kachel.ir.kernel import Alloc, Group, Kernel, groups, map_bodies
 from kachel.ir.nodes import names_in
 from kachel.ir.program import Body, Buffer, Statement
 from kachel.lowering.analysis.allocation import Allocation, Scratchpads, height, lifetimes
+from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.iteration_counts import trips
-from kachel.lowering.analysis.privatisation import private_buffers
 from kachel.lowering.ascend.by_use import is_core_nest
 from kachel.lowering.ascend.cube import contraction_in, finished, on_cube
 from kachel.lowering.ascend.forms import is_fill

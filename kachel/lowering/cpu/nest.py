@@ -24,6 +24,7 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, names_in, rewrite
 from kachel.ir.program import Body, Buffer, For, If, Parallel
 from kachel.lowering.analysis.band import Band, band_of
+from kachel.lowering.analysis.footprints import Range, covered
 from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.cpu.cost.cache_tile import Tiling
 from kachel.lowering.cpu.cost.interleaved_streams import has_strands
@@ -35,7 +36,7 @@ from kachel.lowering.cpu.prefetch_gathers import for_each_step, for_each_tile, i
 from kachel.lowering.emit.reductions import MAX_CHAIN
 from kachel.lowering.transforms.long_sums import blocked, from_zero
 from kachel.lowering.transforms.simplify import runs_once, simplified
-from kachel.lowering.transforms.subranges import Range, covered, restricted
+from kachel.lowering.transforms.subranges import restricted
 
 _MIN_RESTARTED_TERMS = 32
 """From this length, a block's sum starts at zero and is then added to those before it."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from kachel.ir.affine import hull
 from kachel.ir.expr import (
     ZERO,
     Expr,
@@ -26,12 +25,12 @@ from kachel.ir.expr import (
 from kachel.ir.kernel import Alloc, Check, Load, Store, pointwise
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, If, Parallel
+from kachel.lowering.analysis.footprints import Range, covered, hull
 from kachel.lowering.analysis.operands import Operand, placing
 from kachel.lowering.cpu.cost.cache_tile import Tiling
 from kachel.lowering.cpu.cost.loop_order import has_panels, layout
 from kachel.lowering.cpu.cost.machine import PAGE
 from kachel.lowering.transforms.simplify import simplified
-from kachel.lowering.transforms.subranges import Range, covered
 
 
 def pack(

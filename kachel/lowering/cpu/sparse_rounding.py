@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from kachel.ir.affine import hull
 from kachel.ir.bounds import is_exact
 from kachel.ir.expr import (
     FALSE,
@@ -27,6 +26,7 @@ from kachel.ir.expr import (
 from kachel.ir.kernel import loops, map_bodies
 from kachel.ir.nodes import find
 from kachel.ir.program import Assign, Body, Buffer, Declare, For, If, Parallel, Read, Statement
+from kachel.lowering.analysis.footprints import hull
 from kachel.lowering.emit.elements import subscript_bounds
 from kachel.lowering.emit.reductions import accumulator_type, has_loops
 from kachel.lowering.emit.rounding import needs_widening, reads_target

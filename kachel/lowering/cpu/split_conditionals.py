@@ -10,9 +10,10 @@ from kachel.ir.kernel import Generic, Kernel, Load, Store, groups, map_bodies
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Statement
 from kachel.lowering.analysis.band import slacks_of
+from kachel.lowering.analysis.footprints import Range
 from kachel.lowering.analysis.iteration_counts import typical
 from kachel.lowering.transforms.simplify import simplified
-from kachel.lowering.transforms.subranges import Range, restricted
+from kachel.lowering.transforms.subranges import restricted
 
 _POINTS_WORTH_CUTTING = 32
 """Along the axis that is cut."""

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import count
 
 from kachel.hardware import Hardware
-from kachel.ir.affine import hull
 from kachel.ir.expr import Index
 from kachel.ir.kernel import (
     Alloc,
@@ -24,10 +23,11 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.constants import constant_buffers
+from kachel.lowering.analysis.dependences import private_buffers
+from kachel.lowering.analysis.footprints import Range, hull
 from kachel.lowering.analysis.iteration_counts import loop_indices, trips, typical, whole_trips
 from kachel.lowering.analysis.likelihood import is_unlikely
 from kachel.lowering.analysis.operands import Operand
-from kachel.lowering.analysis.privatisation import private_buffers
 from kachel.lowering.analysis.profile import describe
 from kachel.lowering.cpu.collapse import collapse
 from kachel.lowering.cpu.cost.cache_tile import Tiling, TilingProblem
@@ -36,7 +36,6 @@ from kachel.lowering.cpu.cost.packing_model import Packing
 from kachel.lowering.cpu.nest import Nest
 from kachel.lowering.cpu.packing import pack
 from kachel.lowering.cpu.tuning_records import Choices
-from kachel.lowering.transforms.subranges import Range
 
 
 @dataclass

@@ -17,7 +17,6 @@ from contextlib import contextmanager
 
 from kachel.dsl import limits
 from kachel.errors import CompileError, Fault, Where
-from kachel.ir.affine import determined
 from kachel.ir.expr import (
     FALSE,
     ONE,
@@ -51,6 +50,7 @@ from kachel.ir.program import (
     Require,
     Statement,
 )
+from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.emit.elements import Elements, subscript_bounds
 from kachel.lowering.emit.hoisting import hoisted
 from kachel.lowering.emit.reductions import (

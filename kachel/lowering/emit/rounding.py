@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import reduce
 
 from kachel.errors import Where
-from kachel.ir.affine import determined, hull
 from kachel.ir.expr import (
     TRUE,
     Apply,
@@ -24,6 +23,8 @@ from kachel.ir.expr import (
 from kachel.ir.nodes import Node, find, names_in, rewrite
 from kachel.ir.program import Assign, Body, Buffer, Declare, For, Parallel, Read, Statement
 from kachel.ir.types import Type
+from kachel.lowering.analysis.dependences import determined
+from kachel.lowering.analysis.footprints import hull
 from kachel.lowering.emit.elements import subscript_bounds
 from kachel.lowering.emit.reductions import MAX_CHAIN, accumulator_type
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from kachel.ir.affine import affine, determined
+from kachel.ir.affine import affine
 from kachel.ir.bounds import extremes, is_exact
 from kachel.ir.expr import FALSE, ZERO, Expr, Index, cond, within
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Assign, Read, Reduce
+from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.emit.hoisting import hoisted
 
 

@@ -14,10 +14,10 @@ from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.allocation import bytes_at
 from kachel.lowering.analysis.capacity import CapacityConstraints
+from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.extents import WHOLE, most
 from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, operations, trips
 from kachel.lowering.analysis.operands import Access
-from kachel.lowering.analysis.privatisation import private_buffers
 from kachel.lowering.gpu.axes import movements
 from kachel.lowering.gpu.contractions import Contraction, as_contraction
 from kachel.lowering.gpu.formulas import is_formula

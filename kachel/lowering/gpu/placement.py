@@ -7,13 +7,13 @@ from functools import reduce
 
 from kachel.errors import CompileError, Where
 from kachel.hardware import Hardware, Level
-from kachel.ir.affine import hull
 from kachel.ir.expr import TRUE, Expr, Index, all_of, apply, index, maximum, minimum
 from kachel.ir.kernel import REGISTERS, Alloc, Check, Generic, Kernel, map_bodies, strides_of, walk
 from kachel.ir.nodes import Node, find, transform
 from kachel.ir.program import Body, Buffer, If, Parallel, Statement
 from kachel.lowering.analysis.allocation import bytes_at, footprint
 from kachel.lowering.analysis.extents import most
+from kachel.lowering.analysis.footprints import hull
 from kachel.lowering.analysis.iteration_counts import size_of
 from kachel.lowering.gpu.formulas import is_formula, is_known_to_host
 from kachel.lowering.transforms.placement import MAIN_MEMORY

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kachel.hardware import Gpu
-from kachel.ir.affine import determined
 from kachel.ir.expr import Index
 from kachel.ir.kernel import (
     Alloc,
@@ -23,6 +22,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, If, Parallel, Statement
+from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.analysis.iteration_counts import loop_indices, trips
 from kachel.lowering.transforms.indexed_update import as_update
 

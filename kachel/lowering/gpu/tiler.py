@@ -29,8 +29,8 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
+from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.iteration_counts import trips
-from kachel.lowering.analysis.privatisation import private_buffers
 from kachel.lowering.codegen.tails import when
 from kachel.lowering.gpu.atomics import is_atomic
 from kachel.lowering.gpu.axes import (

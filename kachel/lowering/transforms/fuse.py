@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from kachel.ir.affine import determined
 from kachel.ir.expr import Expr, Index, maximum
 from kachel.ir.kernel import (
     Alloc,
@@ -18,6 +17,7 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.analysis.constants import constant_buffers
+from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.transforms.simplify import simplify
 

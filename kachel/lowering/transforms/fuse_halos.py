@@ -32,9 +32,10 @@ from kachel.ir.nodes import Node, find, names_in
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
 from kachel.lowering.analysis.caches import budget
 from kachel.lowering.analysis.constants import constant_buffers
+from kachel.lowering.analysis.footprints import Range, covered
 from kachel.lowering.analysis.iteration_counts import size_of, typical
 from kachel.lowering.transforms.fuse_rows import MAX_GROUPS
-from kachel.lowering.transforms.subranges import Range, covered, new_tile, restricted
+from kachel.lowering.transforms.subranges import new_tile, restricted
 
 Ranges = dict[Index, Range]
 

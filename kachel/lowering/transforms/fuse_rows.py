@@ -26,8 +26,9 @@ from kachel.ir.nodes import Node, find, names_in
 from kachel.ir.program import Body, Buffer, Parallel, Statement
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.constants import constant_buffers
+from kachel.lowering.analysis.footprints import Range
 from kachel.lowering.analysis.iteration_counts import size_of, trips
-from kachel.lowering.transforms.subranges import Range, new_tile, restricted
+from kachel.lowering.transforms.subranges import new_tile, restricted
 
 Column = tuple[Index, ...]
 """For each group of a run, its axis that goes along the same rows."""

@@ -13,11 +13,11 @@ from kachel.ir.kernel import Alloc, Group, TileSize, bodies, groups, indices_of,
 from kachel.ir.program import Body, Buffer, Parallel, Statement
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.capacity import CapacityConstraints
+from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.extents import WHOLE
 from kachel.lowering.analysis.iteration_counts import Sizes, size_of, trips, typical, whole_trips
 from kachel.lowering.analysis.likelihood import likely_path
 from kachel.lowering.analysis.operands import Access, Extents
-from kachel.lowering.analysis.privatisation import private_buffers
 from kachel.lowering.analysis.profile import GroupProfile, describe
 from kachel.lowering.cpu.cost.machine import (
     cut_cycles,
