@@ -55,7 +55,8 @@ def builtin_names() -> tuple[str, ...]:
 def load(hardware: str | os.PathLike[str] | Hardware) -> Hardware:
     """The validated description for a built-in name, a TOML file, a CANN `.ini` or a `Hardware`."""
     if isinstance(hardware, Hardware):
-        return read_table(hardware.to_dict(), f"hardware {hardware.name!r}", host)
+        checked = read_table(hardware.to_dict(), f"hardware {hardware.name!r}", host)
+        return replace(checked, chooser=hardware.chooser)
     if not isinstance(hardware, str | os.PathLike):
         kind = type(hardware).__name__
         raise TypeError(f"hardware must be a name, a path or a Hardware, not {kind}")
