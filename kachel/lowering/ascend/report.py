@@ -20,9 +20,9 @@ from kachel.lowering.analysis.iteration_counts import (
     whole_trips,
 )
 from kachel.lowering.analysis.operands import Extents
+from kachel.lowering.ascend.cost_model import Pipe, PipeModel
 from kachel.lowering.ascend.forms import holds
 from kachel.lowering.ascend.partition_across_cores import runs_on_cube
-from kachel.lowering.ascend.timing import Pipe, PipeModel
 from kachel.lowering.codegen.frame import ALIGNMENT
 from kachel.lowering.report import Report, solved_tiles
 from kachel.lowering.transforms.tile_sizes import Solution, nests

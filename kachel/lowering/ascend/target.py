@@ -6,13 +6,13 @@ from functools import partial
 
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer
-from kachel.lowering.ascend.by_use import place_by_use
-from kachel.lowering.ascend.cube_shapes import shape_for_cube
 from kachel.lowering.ascend.emulate_on_host import emulate_on_host
 from kachel.lowering.ascend.partition_across_cores import partition_across_cores, share_sums
+from kachel.lowering.ascend.place_by_use import place_by_use
 from kachel.lowering.ascend.report import report
-from kachel.lowering.ascend.solve import choose_tile_sizes
-from kachel.lowering.ascend.statements import stage_statements
+from kachel.lowering.ascend.shape_for_cube import shape_for_cube
+from kachel.lowering.ascend.stage_statements import stage_statements
+from kachel.lowering.ascend.tile_search import choose_tile_sizes
 from kachel.lowering.emit import Emitted
 from kachel.lowering.passes import PassManager
 from kachel.lowering.target import Scheduled, Target

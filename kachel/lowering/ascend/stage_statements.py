@@ -13,11 +13,11 @@ from kachel.ir.program import Body, Buffer, Statement
 from kachel.lowering.analysis.allocation import Allocation, Scratchpads, height, lifetimes
 from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.iteration_counts import trips
-from kachel.lowering.ascend.by_use import is_core_nest
-from kachel.lowering.ascend.cube import contraction_in, finished, on_cube
 from kachel.lowering.ascend.forms import is_fill
+from kachel.lowering.ascend.place_by_use import is_core_nest
 from kachel.lowering.ascend.site import Site
-from kachel.lowering.ascend.vector import on_vector_core
+from kachel.lowering.ascend.stage_cube import contraction_in, finished, on_cube
+from kachel.lowering.ascend.stage_vector import on_vector_core
 
 
 def stage_statements(

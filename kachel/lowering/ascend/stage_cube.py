@@ -18,7 +18,7 @@ from kachel.lowering.ascend.forms import (
     only_store,
 )
 from kachel.lowering.ascend.site import COPIES, Cuts, Site, Transfer, copy, moved, within
-from kachel.lowering.ascend.vector import on_vector_core, shrunk
+from kachel.lowering.ascend.stage_vector import on_vector_core, shrunk
 from kachel.lowering.transforms.subranges import restricted
 
 

@@ -14,8 +14,8 @@ from kachel.ir.program import Statement
 from kachel.lowering.analysis.capacity import CapacityConstraints, largest
 from kachel.lowering.analysis.extents import WHOLE, most
 from kachel.lowering.analysis.iteration_counts import Sizes
+from kachel.lowering.ascend.cost_model import PipeModel
 from kachel.lowering.ascend.partition_across_cores import runs_on_cube
-from kachel.lowering.ascend.timing import PipeModel
 from kachel.lowering.transforms.search import descend
 
 _AT_ONCE = 7
