@@ -1,10 +1,11 @@
-"""Sums over a triangle or a band, which are planned as if they were over a box."""
+"""Recognises reductions over a triangle or a band, which are then tiled like dense ones."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kachel.hardware.chooser import Chooser
 from kachel.ir.affine import Affine, affine
 from kachel.ir.expr import TRUE, ZERO, Apply, Cond, Const, Expr, Index, span_of, within
 from kachel.ir.kernel import Check, Generic, Kind, Load, Store, accesses, accumulates_in_place
@@ -26,33 +27,34 @@ class Band:
     """The test holds where none of these is negative. Each has a step of 1 or -1 along `axis`."""
 
 
-def band_of(generic: Generic) -> Band | None:
-    """Only if the update could be computed outside the band too, as packing its operands does."""
+def band_of(generic: Generic, chooser: Chooser = Chooser()) -> Band | None:  # noqa: B008
+    """Its reads must be in bounds outside the band too, as packing copies whole tiles."""
     match generic.body:
         case (If(test, (Store() as update,), ()) as guard,) if accumulates_in_place(generic):
             elements = accesses(update)
         case _:
             return None
-    if find(guard, Check) or not all(map(_exists, elements)):
+    if find(guard, Check) or not all(map(_is_in_bounds, elements)):
         return None
     if all(element.names.issuperset(generic.parallel) for element in elements):
         return None  # With nothing to reuse, branches skip what is outside just as well.
     forms = [slack and affine(slack, generic.axes) for slack in slacks_of(test)]
     slacks = tuple(form for form in forms if form and not form.irregular)
+    min_terms = chooser.threshold("terms_worth_a_band", _TERMS_WORTH_A_BAND)
     for axis in generic.axes_of(Kind.REDUCTION) if len(slacks) == len(forms) else ():
         is_bounded = all(slack.step(axis) in (1, -1) for slack in slacks)
-        if is_bounded and typical(axis.stop) >= _TERMS_WORTH_A_BAND:
+        if is_bounded and typical(axis.stop) >= min_terms:
             return Band(axis, guard, slacks)
     return None
 
 
-def _exists(element: Load) -> bool:
+def _is_in_bounds(element: Load) -> bool:
     pairs = zip(element.indices, element.buffer.shape, strict=True)
     return all(within(subscript, ZERO, extent) is TRUE for subscript, extent in pairs)
 
 
 def slacks_of(test: Expr) -> Iterator[Expr | None]:
-    """What must not be negative for a test to hold. None for a part that is no such bound."""
+    """A conjunction as the left sides of inequalities `x >= 0`. None for any other conjunct."""
     match test:
         case Apply("and", (left, right)) | Cond(left, right, Const(False)):
             yield from (*slacks_of(left), *slacks_of(right))

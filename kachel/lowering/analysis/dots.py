@@ -1,4 +1,4 @@
-"""Instructions that sum two products at once, and the words that hold their pairs of factors."""
+"""Two-way dot product instructions, and the 32-bit words that hold their pairs of factors."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def dot_instruction(type: Type, lanes: int, isa: Isa) -> str | None:
 
 
 def without_dot(node: Apply) -> Expr:
-    """For vectors too short for the instruction."""
+    """Expand a dot product into two multiply-adds, for vectors too short for the instruction."""
     *words, total = node.args
     sixteen = const(16, Type.I32)
     for half in ("arith.andi", const(-1 << 16, Type.I32)), ("arith.shli", sixteen):
@@ -38,7 +38,7 @@ def without_dot(node: Apply) -> Expr:
 
 
 def as_word(value: Expr) -> Load | None:
-    """The first element of a pair that lies side by side in memory, and needs no guard."""
+    """The first element of a pair that is adjacent in memory, so that one load reads its word."""
     match find(value, Load):
         case [low, high] if low.type is Type.BF16 and low.buffer is high.buffer:
             halves = [half_word(cast(element, Type.F32)) for element in (low, high)]

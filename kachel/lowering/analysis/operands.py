@@ -1,4 +1,4 @@
-"""The operands of a statement: what it reads and writes, and how that moves through memory."""
+"""The operands of a statement: what it reads and writes, and their access patterns."""
 
 from __future__ import annotations
 
@@ -23,32 +23,43 @@ Coordinate = dict[Index, int]
 LONGEST_SHUFFLED_STEP = 8
 """Up to this stride, a vector is loaded whole and shuffled rather than gathered."""
 _LONG_AXIS = 32
+"""From this extent, the boundary cases of an axis are too few to count."""
+_MIN_DYNAMIC_STRIDE = 64
+"""A stride that is only known at run time is taken to be at least this, so never contiguous."""
+_MAX_GAP = 3
+"""Elements with no more than this between them count as one contiguous run."""
 _MAX_SKIPPED = 4
 """A window may span this many times the elements that are read in it."""
+_CLAMPS = "min", "max", "mod"
 _COSTS = {"div": 6, "sqrt": 6, "floordiv": 8, "mod": 8, "min": 2, "max": 2, "pow": 200}
 _COSTS[DOTS[Type.I32]] = 2
 _COSTS |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "erf"), 16)
 
 
+def is_array(element: Load) -> bool:
+    """Whether it is in memory, unlike a scalar or an entry of a constant table."""
+    return bool(element.indices) and not element.buffer.values
+
+
+def arrays_in(tree: object) -> list[Load]:
+    return [element for element in find(tree, Load) if is_array(element)]
+
+
 def instructions(value: Expr) -> int:
-    """For the outermost operation of an expression."""
+    """An estimate for the outermost operation of an expression."""
     if isinstance(value, Apply):
         return _COSTS.get(value.op, 1)
     return int(isinstance(value, Cond | Sum | Check))
 
 
 def _away_from_edges(offset: Expr, axes: tuple[Index, ...], sizes: Sizes) -> Expr:
-    """Without the clamps and wraps that only the ends of a long axis meet."""
+    """An offset without the clamps and wraps that only apply at the ends of a long axis."""
 
     def inside(node: Node) -> Node | None:
-        if not (isinstance(node, Apply) and node.op in ("min", "max", "mod")):
+        if not isinstance(node, Apply) or node.op not in _CLAMPS or node.type is not Type.INDEX:
             return None
         moving = [arg for arg in node.args if not arg.names.isdisjoint(axes)]
-        if (
-            node.type is not Type.INDEX
-            or len(moving) != 1
-            or (form := affine(moving[0], axes)).irregular
-        ):
+        if len(moving) != 1 or (form := affine(moving[0], axes)).irregular:
             return None
         reach = max(typical(axis.stop, sizes) for axis in form.steps)
         wraps_often = node.op == "mod" and 2 * typical(node.args[1], sizes) < reach
@@ -59,13 +70,13 @@ def _away_from_edges(offset: Expr, axes: tuple[Index, ...], sizes: Sizes) -> Exp
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """How one load or store moves through memory."""
+    """The access pattern of one load or store: its stride along each axis."""
 
     element: Load
     size: int
     """Of its buffer, in bytes."""
     steps: dict[Index, int | None]
-    """In elements, for each axis that moves it, shortest first. None if the step is data."""
+    """In elements, for each axis that moves it, shortest first. None if data-dependent."""
 
     @classmethod
     def of(cls, element: Load, axes: tuple[Index, ...], sizes: Sizes) -> Access:
@@ -77,7 +88,7 @@ class Access:
             if len(moving) == 1 and isinstance(axis := moving[0], Index) and axis in axes:
                 scale = math.prod(typical(part, sizes) for part in factors if part is not axis)
                 if (step := steps.get(axis, 0)) is not None:
-                    steps[axis] = step + factor * max(scale, 64)  # A dynamic step is never 1.
+                    steps[axis] = step + factor * max(scale, _MIN_DYNAMIC_STRIDE)
             else:
                 steps.update({axis: None for axis in axes if axis in term.names})
         ordered = sorted(steps.items(), key=lambda item: abs(item[1] or math.inf))
@@ -100,7 +111,7 @@ class Access:
         for axis, step in self.steps.items():
             if step and (extent := extents.get(axis, 1)) > 1:
                 stride, count = blocks[-1]
-                if abs(step) <= stride * count + 3 * (stride == 1):
+                if abs(step) <= stride * count + _MAX_GAP * (stride == 1):
                     blocks[-1][1] += (extent - 1) * abs(step) // stride
                 else:
                     blocks.append([abs(step), extent])
@@ -118,7 +129,7 @@ class Access:
 
 @dataclass(frozen=True, eq=False)
 class Operand:
-    """An element that is read or written, or an expression that some axis does not change."""
+    """An element that is read or written, or an expression that is invariant along some axis."""
 
     value: Expr
     axes: frozenset[Index]
@@ -133,7 +144,7 @@ class Operand:
 
     @classmethod
     def of(cls, value: Expr, axes: tuple[Index, ...], weight: int, sizes: Sizes) -> Operand:
-        elements = [e for e in find(value, Load) if e.indices and not e.buffer.values]
+        elements = arrays_in(value)
         subscripts = {part for element in elements for part in find(element.indices, Expr)}
         # Tests on axes alone are shared by many elements, and mostly leave the inner loops.
         parts = (part for part in find(value, Expr) if part not in subscripts and find(part, Load))
@@ -165,7 +176,7 @@ def span(coordinate: Coordinate, extents: Extents) -> int:
 
 
 def coordinates_of(value: Expr, axes: tuple[Index, ...]) -> tuple[Coordinate, ...]:
-    """A window wherever `value` depends on some axes through their sum alone, then the others.
+    """The axes of a packed copy. Axes that `value` uses only through their sum form one window.
 
     The copy of a window also holds the elements that a stride skips, so it must have no check.
     """
@@ -186,7 +197,7 @@ def coordinates_of(value: Expr, axes: tuple[Index, ...]) -> tuple[Coordinate, ..
 
 
 def placing(coordinate: Coordinate, position: Expr) -> dict[Index, Expr]:
-    """Values for its axes, perhaps outside their ranges, that put a coordinate at `position`."""
+    """Solve `coordinate == position` for its axes. The values may be outside their ranges."""
     for pivot, step in coordinate.items():
         if abs(step) == 1:
             return {axis: position * step if axis is pivot else ZERO for axis in coordinate}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from kachel.hardware.chooser import Chooser
 from kachel.ir.expr import Apply, Cond, Expr, Index, const
 from kachel.ir.kernel import (
     Alloc,
@@ -22,9 +23,11 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Buffer, For, If
 from kachel.ir.types import Type
-from kachel.lowering.analysis.band import band_of
+from kachel.lowering.analysis.band import Band, band_of
 from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, representative, trips
-from kachel.lowering.analysis.operands import Operand, coordinates_of, instructions
+from kachel.lowering.analysis.operands import Operand, coordinates_of, instructions, is_array
+
+Buffers = frozenset[Buffer]
 
 _MAX_UNROLLED = 400
 
@@ -39,11 +42,12 @@ class StatementProfile:
     """Instructions at each point, apart from those of the operands."""
     repeats: int
     """How often the busiest loop within the body runs. 1 if there is none."""
+    band: Band | None
     _shares: dict[tuple[Index, int], float] = field(default_factory=dict, init=False)
 
     @cached_property
     def is_ragged(self) -> bool:
-        """Whether data decide the length of a loop within the body."""
+        """Whether a loop within the body has a data-dependent trip count."""
         return bool(find([loop.index.stop for loop in find(self.generic.body, For)], Load))
 
     @cached_property
@@ -52,7 +56,7 @@ class StatementProfile:
         return frozenset(() if self.generic.serial else find(self.generic.body, Load))
 
     def fresh_share(self, axis: Index, rows: int) -> float:
-        """Of the loads of so many rows along an axis, those that no other row makes too."""
+        """The fraction of loads that CSE leaves, if `axis` is unrolled `rows` times."""
         if (axis, rows) not in self._shares:
             moving = [element for element in self.read if axis in element.names]
             every = {substitute(e, {axis: axis + row}) for e in moving for row in range(rows)}
@@ -91,11 +95,12 @@ class GroupProfile:
 
     @cached_property
     def regroups(self) -> bool:
+        """Whether the main part is a reduction that may be reassociated."""
         return Kind.REDUCTION in self.main.generic.kinds
 
     @cached_property
     def element_bytes(self) -> int:
-        """The size of what the main part computes with."""
+        """The width of the main part's arithmetic, which sets the number of lanes."""
         types = [store.buffer.type.wide for store in find(self.main.generic.body, Store)]
         floats = [type.bytes for type in types if type.is_float]
         return max(floats or [type.bytes for type in types if type is not Type.INDEX] + [4])
@@ -123,7 +128,7 @@ class GroupProfile:
 
     @cached_property
     def density(self) -> float:
-        """The share of a sum that is left once the zeros of those tables are skipped."""
+        """The fraction of a sum that is left once the zeros of those tables are skipped."""
         entries = [value for table in self.tables if self.unrolled for value in table.buffer.values]
         zeros = sum(value is const(0, value.type) for value in entries)
         return 1 - zeros / len(entries) if entries else 1
@@ -138,13 +143,18 @@ class GroupProfile:
         return True
 
 
-def describe(group: Group, private: frozenset[Buffer], sizes: Sizes) -> GroupProfile:
+def describe(
+    group: Group,
+    private: Buffers,
+    sizes: Sizes,
+    chooser: Chooser = Chooser(),  # noqa: B008
+) -> GroupProfile:
     """`private` buffers only pass values between the members, and cost nothing."""
 
     def effort(part: StatementProfile) -> int:
         return trips(part.generic.serial, sizes) * (part.arithmetic + len(part.operands))
 
-    parts = tuple(_part(member, private, written(group), sizes) for member in group)
+    parts = tuple(_part(m, band_of(m, chooser), private, written(group), sizes) for m in group)
     extents = {
         axis: max(1, representative(axis.stop, sizes)) for member in group for axis in member.axes
     }
@@ -152,14 +162,13 @@ def describe(group: Group, private: frozenset[Buffer], sizes: Sizes) -> GroupPro
 
 
 def _part(
-    generic: Generic, private: frozenset[Buffer], changed: frozenset[Buffer], sizes: Sizes
+    generic: Generic, band: Band | None, private: Buffers, changed: Buffers, sizes: Sizes
 ) -> StatementProfile:
     operands: list[Operand] = []
     arithmetic, repeats = 0, 1
     seen: set[Expr] = set()
     # A filter that leads to loops is taken to pick out rare cases.
     is_rare = len(generic.body) == 1 and isinstance(generic.body[0], If) and find(generic, For)
-    band = band_of(generic)
     for statement, around in walk(band.guard.then if band else generic.body):
         if (is_rare and around) or not isinstance(statement, Store | If):
             continue
@@ -181,17 +190,17 @@ def _part(
                 if is_number and value in unconditional and value.names.isdisjoint(changed):
                     operand = replace(operand, coordinates=coordinates_of(value, generic.axes))
                 operands.append(operand)
-    return StatementProfile(
-        generic, tuple(_through_scalars(operands, generic)), arithmetic, repeats
-    )
+    traced = tuple(_through_scalars(operands, generic))
+    return StatementProfile(generic, traced, arithmetic, repeats, band)
 
 
 def _through_scalars(operands: list[Operand], generic: Generic) -> Iterator[Operand]:
-    """A subscript that is read from a scalar of the body moves with whatever was stored there."""
+    """Dataflow through scalars: a subscript read from one depends on the axes of its stores."""
     moves = {alloc.buffer: set[Index]() for alloc in find(generic.body, Alloc)}
 
-    def axes_behind(value: Expr) -> set[Index]:
-        return {axis for scalar in moves if scalar in value.names for axis in moves[scalar]}
+    def axes_behind(value: Expr) -> list[Index]:
+        behind = [axes for scalar, axes in moves.items() if scalar in value.names]
+        return [axis for axis in generic.axes if any(axis in axes for axes in behind)]
 
     for store in (store for store, _ in walk(generic.body) if isinstance(store, Store)):
         if store.buffer in moves and not store.indices:
@@ -199,25 +208,25 @@ def _through_scalars(operands: list[Operand], generic: Generic) -> Iterator[Oper
             moves[store.buffer].update(own, axes_behind(store.value))
     for operand in operands:
         accesses = tuple(
-            replace(
-                a, steps=a.steps | {x: None for x in generic.axes if x in axes_behind(a.element)}
-            )
+            replace(a, steps=a.steps | dict.fromkeys(axes_behind(a.element)))
             for a in operand.accesses
         )
-        yield replace(operand, accesses=accesses, axes=operand.axes | axes_behind(operand.value))
+        yield replace(
+            operand, accesses=accesses, axes=operand.axes.union(axes_behind(operand.value))
+        )
 
 
 def _split(
-    value: Expr, generic: Generic, changed: frozenset[Buffer], seen: set[Expr]
+    value: Expr, generic: Generic, changed: Buffers, seen: set[Expr]
 ) -> Iterator[tuple[Expr, bool]]:
-    """The operations of an expression down to its operands, which are flagged."""
+    """Each operation of an expression with False, down to each of its operands with True."""
     if value in seen or value.is_name or not value.names:
         return
     seen.add(value)
     loads = find(value, Load)
     if loads and all(element.buffer.values for element in loads):
         return  # Unrolling makes a constant of it.
-    reads_array = any(element.indices and not element.buffer.values for element in loads)
+    reads_array = any(map(is_array, loads))
     is_reused = bool(generic.serial) and not value.names.issuperset(generic.axes)
     if reads_array and (_is_element(value) or (is_reused and value.names.isdisjoint(changed))):
         yield value, True

@@ -1,1 +1,1 @@
-"""The passes for a chip with scratchpads. `pipeline.py` lists them in order."""
+"""The back end for Ascend chips, which have scratchpads. `target.py` lists its passes."""

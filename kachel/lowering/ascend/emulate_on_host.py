@@ -1,4 +1,4 @@
-"""Let the host stand in for a chip with scratchpads. It adds no buffer and changes no tile."""
+"""Runs an Ascend plan on the host CPU, with the same buffers and tiles."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from functools import partial
 
 from kachel.hardware import Hardware
 from kachel.ir.affine import affine
-from kachel.ir.expr import ZERO, Expr, Index, index, span_of
+from kachel.ir.expr import ZERO, Expr, index, span_of
 from kachel.ir.kernel import (
     Alloc,
     Generic,
@@ -22,47 +22,46 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, For, Statement
+from kachel.lowering.ascend.forms import holds
 from kachel.lowering.transforms.simplify import simplified
 
-_LANES = 16
+_HOST_LANES = 16
 
 
 def emulate_on_host(kernel: Kernel, hardware: Hardware) -> Kernel:
-    """Use the copies of each buffer in turn, and run statements along the host's lanes.
+    """Make multi-buffering explicit as a rotating subscript, and vectorise for the host.
 
     Before:  for ps: (picked: f32[176, C] * 2;  picked[p, c] = ...)
     After:   for ps: (picked: f32[2, 176, C];  picked[ps // 176 % 2, p, c] = ...)
     """
 
-    def block(body: Body, turn: Expr) -> Iterator[Statement]:
+    def block(body: Body, iteration: Expr) -> Iterator[Statement]:
+        declared = (s.buffer for s in body if isinstance(s, Alloc) and holds(s.buffer, hardware))
         doubled = {
-            s.buffer: s.buffer.but(shape=(index(s.buffer.copies), *s.buffer.shape), copies=1)
-            for s in body
-            if isinstance(s, Alloc)
-            and s.buffer.copies > 1
-            and s.buffer.level in hardware.scratchpads
+            b: b.but(shape=(index(b.copies), *b.shape), copies=1) for b in declared if b.copies > 1
         }
         moves = {
-            old: lambda at, new=new: Load(new, (turn % new.shape[0], *at))
+            old: lambda at, new=new: Load(new, (iteration % new.shape[0], *at))
             for old, new in doubled.items()
         }
         for statement in body:
             if isinstance(statement, Alloc) and statement.buffer in doubled:
                 yield Alloc(doubled[statement.buffer])
                 continue
-            inner = turn + _number(statement.index) if isinstance(statement, For) else turn
-            new = map_bodies(redirect(statement, moves), partial(block, turn=inner))
-            yield _scheduled(new) if isinstance(new, Generic) else new
+            inner = iteration + _trip_number(statement)
+            new = map_bodies(redirect(statement, moves), partial(block, iteration=inner))
+            yield _vectorised(new) if isinstance(new, Generic) else new
 
     return kernel.with_body(block(simplified(kernel.body), ZERO))
 
 
-def _number(loop: Index) -> Expr:
-    return loop // loop.step if span_of(loop)[1] < 2**48 else ZERO
+def _trip_number(loop: Statement) -> Expr:
+    index = loop.index if isinstance(loop, For) else None
+    return index // index.step if index and span_of(index)[1] < 2**48 else ZERO
 
 
-def _scheduled(generic: Generic) -> Generic:
-    """Lanes go along a parallel axis, so no sum depends on their number."""
+def _vectorised(generic: Generic) -> Generic:
+    """Only a parallel axis is vectorised, so no sum's rounding depends on the host."""
     targets = [address(store) for store in find(generic.body, Store) if store.indices]
     along = [a for a in generic.parallel if {affine(at, [a]).step(a) for at in targets} == {1}]
     if not along or any(alloc.buffer.shape for alloc in find(generic.body, Alloc)):
@@ -70,6 +69,6 @@ def _scheduled(generic: Generic) -> Generic:
     vector = along[-1]
     parallel = (*(axis for axis in generic.parallel if axis is not vector), vector)
     axes = parallel + generic.serial if accumulates_in_place(generic) else generic.serial + parallel
-    lanes = max(2, min(_LANES, 1 << (vector.stop.interval[1] - 1).bit_length()))
+    lanes = max(2, min(_HOST_LANES, 1 << (vector.stop.interval[1] - 1).bit_length()))
     steps = tuple(lanes if axis is vector else 1 for axis in axes)
     return generic.along(axes).but(schedule=Schedule(steps, axes.index(vector), lanes))

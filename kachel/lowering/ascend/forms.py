@@ -1,4 +1,4 @@
-"""The kinds of statement that a chip with scratchpads treats differently."""
+"""Matches the statements that Ascend has hardware for: copies, cube products and their windows."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from kachel.ir.expr import (
     Index,
     apply,
     cast,
-    cond,
     round_up,
     span_of,
     terms_of,
@@ -25,8 +24,10 @@ from kachel.ir.expr import (
 from kachel.ir.kernel import Generic, Kind, Load, Store
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer, Role
+from kachel.lowering.analysis.contractions import Contraction, contraction_of, only_store, unwidened
 from kachel.lowering.analysis.extents import most
 from kachel.lowering.analysis.iteration_counts import Sizes, typical
+from kachel.lowering.analysis.operands import arrays_in as arrays_in  # noqa: PLC0414
 
 
 def holds(buffer: Buffer, hardware: Hardware) -> Holds | None:
@@ -34,25 +35,9 @@ def holds(buffer: Buffer, hardware: Hardware) -> Holds | None:
     return next((level.holds for level in hardware.levels if level.name == buffer.level), None)
 
 
-def arrays_in(tree: object) -> list[Load]:
-    return [e for e in find(tree, Load) if e.indices and not e.buffer.values]
-
-
-def narrowed(value: Expr) -> Expr:
-    """A value in the type that it was widened from, with nothing lost."""
-    match value:
-        case Apply("cast", (inner,)) if inner.type.wide is value.type:
-            return inner
-        case Cond(test, then, Const() as default):
-            inner = narrowed(then)
-            if cast(small := cast(default, inner.type), default.type) is default:
-                return cond(test, inner, small)
-    return value
-
-
 def element_of(value: Expr) -> Load | None:
-    """The element that a value is, apart from a guard."""
-    match narrowed(value):
+    """The array element that a value reads, if it only widens or pads it."""
+    match unwidened(value):
         case Cond(_, then, Const()):
             return element_of(then)
         case Load(buffer, indices) as element if indices and not buffer.values:
@@ -60,29 +45,20 @@ def element_of(value: Expr) -> Load | None:
     return None
 
 
-def only_store(generic: Generic) -> Store | None:
-    return store if len(generic.body) == 1 and isinstance(store := generic.body[0], Store) else None
-
-
-def moved_by(generic: Generic) -> Load | None:
-    """What a statement copies, if that is all that it does. No core has to compute for it."""
+def copy_source(generic: Generic) -> Load | None:
+    """What a statement reads, if it is a plain copy that a DMA engine can do."""
     store = only_store(generic)
     if not store or generic.serial:
         return None
     value = store.value
-    if isinstance(value, Apply) and value.op == "cast":  # A guarded read is wide.
+    if isinstance(value, Apply) and value.op == "cast":  # A padded read has the wide type.
         value = value.args[0]
     element = element_of(value)
     return element if element and element.type is store.buffer.type else None
 
 
-def is_fill(generic: Generic) -> bool:
-    store = only_store(generic)
-    return store is not None and not generic.serial and not store.value.names
-
-
 def least_padded(axes: Sequence[Index], multiple: int, *sizes: Sizes) -> Index:
-    """The axis that loses least if it is rounded up. Later sizes break ties, and then the order."""
+    """The axis that needs the least padding. Later `sizes` break ties, and then the last wins."""
 
     def waste(axis: Index) -> list[float]:
         extents = (max(1, most(axis.stop, each)) for each in sizes)
@@ -93,22 +69,18 @@ def least_padded(axes: Sequence[Index], multiple: int, *sizes: Sizes) -> Index:
 
 @dataclass(frozen=True)
 class Window:
-    """A subscript such as `2 * i + 3 * r - 1`, in which rows of the result share elements."""
+    """A convolution's sliding window along one axis: a subscript such as `2 * i + 3 * r - 1`."""
 
     stride: int
     dilation: int
     side: int
     padding: int
 
-    def excess(self, loader: Loader) -> str | None:
-        limits = {
-            "stride": loader.stride,
-            "dilation": loader.dilation,
-            "side": loader.side,
-            "padding": min(loader.padding, self.side - 1),
-        }
-        for what, limit in limits.items():
-            if (value := getattr(self, what)) > limit:
+    def violation(self, loader: Loader) -> str | None:
+        """Why the loader, which does im2col in hardware, cannot expand it."""
+        for what, value in vars(self).items():
+            limit = min(getattr(loader, what), self.side - 1 if what == "padding" else value)
+            if value > limit:
                 return f"a window's {what} is {value:,}, and the loader takes {limit:,} at most"
         return None
 
@@ -124,61 +96,32 @@ def windows(element: Load, rows: Collection[Index]) -> Iterator[Window]:
         reach = sum(abs(step) * span_of(axis)[1] for axis, step in form.steps.items())
         if taps := [(term, factor) for term, factor in taps if factor <= reach]:
             side = 1 + sum(high - low for low, high in (span_of(t) for t, _ in taps))
-            ends_soon = element.buffer.role is Role.LOCAL or bounds.at_most(
-                subscript, extent + side - 2
-            )
+            is_local = element.buffer.role is Role.LOCAL
+            ends_soon = is_local or bounds.at_most(subscript, extent + side - 2)
             padding = max(-typical(subscript), 0 if ends_soon else side)
             stride = max(map(abs, form.steps.values()))
             yield Window(stride, max(factor for _, factor in taps), side, padding)
 
 
-@dataclass(frozen=True)
-class Contraction:
-    """`target += left * right`, in which each factor is used along axes that only the other has."""
-
-    generic: Generic
-    target: Load
-    left: Expr
-    right: Expr
+class CubeProduct(Contraction):
+    """A contraction that the cube can do, with its factors in the cube's type and order."""
 
     @classmethod
-    def of(cls, generic: Generic, hardware: Hardware) -> Contraction | None:
-        """None if the chip has no cube for the statement."""
-        store, cube = only_store(generic), hardware.cube
-        if not (store and cube and generic.serial):
+    def of(cls, generic: Generic, hardware: Hardware) -> CubeProduct | None:
+        found, cube = contraction_of(generic), hardware.cube
+        if not (found and cube) or (Kind.ORDERED in generic.kinds and len(generic.serial) > 1):
             return None
-        match store.value:
-            case Apply("fma", (a, b, own)) | Apply("add", (own, Apply("mul", (a, b)))):
-                left, right = narrowed(a), narrowed(b)
-            case _:
-                return None
-        if left.type is not right.type:
-            left, right = a, b
-        keeps_order = Kind.ORDERED not in generic.kinds or len(generic.serial) == 1
-        stays = own is store.target and own.names.isdisjoint(generic.serial)
-        is_apart = store.buffer not in left.names | right.names
-        if not (keeps_order and stays and is_apart and left.type in cube.types):
+        left, right = found.narrow_factors
+        if not (left.type in cube.types and arrays_in(left) and arrays_in(right)):
             return None
-        one, other = (cls(generic, store.target, *pair) for pair in ((left, right), (right, left)))
-        if not (one.rows and one.columns and arrays_in(left) and arrays_in(right)):
-            return None
-        return max(one, other, key=lambda way: way._suitability(hardware))
+        orders = cls(generic, found.target, left, right), cls(generic, found.target, right, left)
+        return max(orders, key=lambda order: order._suitability(hardware))
 
     def _suitability(self, hardware: Hardware) -> tuple[int, bool]:
+        """Factors stay on the side where they are pinned, and only the left can have windows."""
         sides = (self.left, Holds.LEFT), (self.right, Holds.RIGHT)
         placed = sum(holds(e.buffer, hardware) is side for f, side in sides for e in arrays_in(f))
         return placed, bool(self.windows)
-
-    @property
-    def rows(self) -> list[Index]:
-        return self._only_in(self.left, self.right)
-
-    @property
-    def columns(self) -> list[Index]:
-        return self._only_in(self.right, self.left)
-
-    def _only_in(self, one: Expr, other: Expr) -> list[Index]:
-        return [a for a in self.generic.parallel if a in one.names and a not in other.names]
 
     @property
     def windows(self) -> list[Window]:
@@ -190,11 +133,12 @@ class Contraction:
         depth = max(1, cube.k_bytes // self.left.type.bytes)
         return [(self.rows, cube.m), (self.columns, cube.n), (self.generic.serial, depth)]
 
-    def update(self, target: Load, left: Expr, right: Expr) -> Generic:
+    def on(self, target: Load, left: Expr, right: Expr) -> CubeProduct:
         """The same statement on other operands."""
         a, b = cast(left, target.type), cast(right, target.type)
         if target.type.is_float:
             value = apply("fma", a, b, target)
         else:
             value = apply("add", target, apply("mul", a, b))
-        return self.generic.but(body=(Store(target.buffer, target.indices, value),), joined=False)
+        store = Store(target.buffer, target.indices, value)
+        return CubeProduct(self.generic.but(body=(store,), joined=False), target, left, right)

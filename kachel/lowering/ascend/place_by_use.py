@@ -1,4 +1,4 @@
-"""Put the buffers that a program declares in the scratchpads that suit their use."""
+"""Assigns each buffer that a program declares to a scratchpad, by how it is used."""
 
 from __future__ import annotations
 
@@ -28,14 +28,13 @@ from kachel.lowering.analysis.allocation import (
     lifetimes,
     smallest_sizes,
 )
+from kachel.lowering.analysis.contractions import fill_of, only_store
 from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.extents import most
 from kachel.lowering.analysis.iteration_counts import Sizes
-from kachel.lowering.ascend.forms import Contraction, holds, is_fill, moved_by, only_store
+from kachel.lowering.ascend.cost_model import COSTS
+from kachel.lowering.ascend.forms import CubeProduct, copy_source, holds
 from kachel.lowering.transforms.simplify import simplified
-
-_OWN_SHARE = 7 / 8
-"""Of a scratchpad. The rest is kept for the operands of the statements."""
 
 
 def place_by_use(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -55,7 +54,7 @@ def place_by_use(kernel: Kernel, hardware: Hardware) -> Kernel:
 
 
 def is_core_nest(statement: Statement) -> bool:
-    """Whether one core runs each pass through a loop, so that it can keep buffers near."""
+    """Whether each iteration of a loop runs on one core, and so can use its scratchpads."""
     if isinstance(statement, For) and statement.index.step is not ONE:
         return not find(statement, Parallel) and bool(_declared(statement))
     return isinstance(statement, Parallel)
@@ -85,62 +84,56 @@ def _declared(statement: Statement) -> list[Buffer]:
 def _on_vector_core(nest: Statement, sizes: Sizes, hardware: Hardware) -> dict[Buffer, Level]:
     level, declared = hardware.holder(Holds.VECTORS), _declared(nest)
     assert level
-    lives = [life for life in lifetimes((nest,)) if life.buffer in declared]
-    needs = {life: footprint(life.buffer, level, bytes_at(life.buffer, sizes)) for life in lives}
-    pinned = [life for life in lives if life.buffer.level == level.name]
-    free = sorted((life for life in lives if not life.buffer.level), key=needs.__getitem__)
-    taken = height(arrange(pinned, [needs[life] for life in pinned]))
-    room = taken + _OWN_SHARE * (level.free - taken)
-    while free and height(arrange(pinned + free, [needs[life] for life in pinned + free])) > room:
+    ranges = [live for live in lifetimes((nest,)) if live.buffer in declared]
+    needs = {live: footprint(live.buffer, level, bytes_at(live.buffer, sizes)) for live in ranges}
+    pinned = [live for live in ranges if live.buffer.level == level.name]
+    free = sorted((live for live in ranges if not live.buffer.level), key=needs.__getitem__)
+    taken = height(arrange(pinned, [needs[live] for live in pinned]))
+    limit = taken + COSTS.declared_fraction * (level.free - taken)
+    while free and height(arrange(pinned + free, [needs[live] for live in pinned + free])) > limit:
         free.pop()
-    return {life.buffer: level for life in free}
+    return {live.buffer: level for live in free}
 
 
 def _on_cube(nest: Statement, sizes: Sizes, hardware: Hardware) -> dict[Buffer, Level]:
-    """Nothing, unless every buffer suits a cube core: then the vector cores have no part."""
+    """All or nothing: a loop runs on the cube cores only if each of its buffers suits them."""
     declared = _declared(nest)
     free = [buffer for buffer in declared if not buffer.level]
-    if not hardware.cube or any(holds(b, hardware) is Holds.VECTORS for b in declared):
+    if not (hardware.cube and free) or any(holds(b, hardware) is Holds.VECTORS for b in declared):
         return {}
-    members = find(_sum_in_place((nest,), set(declared), hardware) if free else (), Generic)
+    members = find(_sum_in_place((nest,), set(declared), hardware), Generic)
+    outside = rewrite(nest, lambda node: node.but(body=()) if isinstance(node, Generic) else None)
+    if any(element.buffer in free for element in accesses(outside)):
+        return {}
     levels, taken = {}, dict.fromkeys(hardware.levels, 0)
     side = max(hardware.cube.m, hardware.cube.n)
     for buffer in free:
-        use = _use(buffer, nest, members, hardware)
+        use = _use(buffer, members, hardware)
         if not (level := use and hardware.holder(use)):
             return {}
         *outer, rows, columns = 1, *(max(1, most(extent, sizes)) for extent in buffer.shape)
         padded = math.prod([*outer, *(round_up(n, side) for n in (rows, columns))])
         taken[level] += footprint(buffer, level, padded * buffer.type.bytes)
-        if taken[level] > level.free / 2:
+        if taken[level] > COSTS.staged_fraction * level.free:
             return {}
         levels[buffer] = level
     return levels
 
 
-def _use(
-    buffer: Buffer, nest: Statement, members: list[Generic], hardware: Hardware
-) -> Holds | None:
-    """For the sums of contractions, or for a copy that only they read."""
-    outside = rewrite(nest, lambda node: node.but(body=()) if isinstance(node, Generic) else None)
-    if any(element.buffer is buffer for element in accesses(outside)):
-        return None
-    sums = factors = others = 0
+def _use(buffer: Buffer, members: list[Generic], hardware: Hardware) -> Holds | None:
+    """`SUMS` for an accumulator of contractions, or `FACTORS` for a copy that only they read."""
+    uses = set()
     for member in (member for member in members if buffer in member.names):
         writes = buffer in written([member])
-        if Contraction.of(member, hardware):
-            sums, factors = sums + writes, factors + (not writes)
-        elif not (is_fill(member) or moved_by(member) if writes else _is_pointwise(member)):
+        if CubeProduct.of(member, hardware):
+            uses.add(Holds.SUMS if writes else Holds.FACTORS)
+        elif not writes and only_store(member) and not member.serial:
+            uses.add(Holds.VECTORS)
+        elif not (writes and (fill_of(member) or copy_source(member))):
             return None
-        else:
-            others += not writes
-    if sums:
-        return None if factors else Holds.SUMS
-    return Holds.FACTORS if factors and not others else None
-
-
-def _is_pointwise(member: Generic) -> bool:
-    return bool(only_store(member)) and not member.serial
+    if uses - {Holds.VECTORS} == {Holds.SUMS}:
+        return Holds.SUMS
+    return Holds.FACTORS if uses == {Holds.FACTORS} else None
 
 
 def _sum_in_place(body: Body, sums: set[Buffer], hardware: Hardware) -> Body:
@@ -164,14 +157,14 @@ def _merged(
     members: list[Generic], sums: set[Buffer], private: frozenset[Buffer], hardware: Hardware
 ) -> list[Generic]:
     fill, main, last = members
-    start, store, product = only_store(fill), only_store(last), Contraction.of(main, hardware)
+    start, store, product = fill_of(fill), only_store(last), CubeProduct.of(main, hardware)
     if not (start and store and product and store.buffer in sums and not last.serial):
         return []
     total, target, zero = product.target, store.target, const(0, store.buffer.type)
     is_fresh = start.target is total and start.value is zero and total.buffer in private
     if not is_fresh or store.buffer in main.names:
         return []
-    update = product.update(target, product.left, product.right)
+    update = product.on(target, product.left, product.right).generic
     if store.value is total:
         return [last.but(body=(store.but(value=zero),)), update]
     return [update] if store.value is Apply("add", (target, total), total.type) else []

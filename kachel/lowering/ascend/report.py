@@ -1,4 +1,4 @@
-"""The plan for a chip with scratchpads."""
+"""Ascend's part of the plan: cores, scratchpad layouts, workspace and predicted time."""
 
 from __future__ import annotations
 
@@ -20,9 +20,8 @@ from kachel.lowering.analysis.iteration_counts import (
     whole_trips,
 )
 from kachel.lowering.analysis.operands import Extents
-from kachel.lowering.ascend.cost_model import Pipe, PipeModel
+from kachel.lowering.ascend.cost_model import CoreMapping, Pipe, PipeModel
 from kachel.lowering.ascend.forms import holds
-from kachel.lowering.ascend.partition_across_cores import runs_on_cube
 from kachel.lowering.codegen.frame import ALIGNMENT
 from kachel.lowering.report import Report, solved_tiles
 from kachel.lowering.transforms.tile_sizes import Solution, nests
@@ -31,21 +30,16 @@ from kachel.plan.records import AxisShare, BufferUse, Cores, LevelUse, LoopPlan,
 _GUESSED = "data decide how long some loops run, so the predicted time rests on a guess"
 
 
-def report(solution: Solution, own: frozenset[str], notes: list[str], values: Sizes) -> Report:
-    """`own` names the buffers that were not added to stage a statement."""
+def report(solution: Solution, cores: CoreMapping, notes: list[str], values: Sizes) -> Report:
     kernel, hardware, sizes = solution.kernel, solution.hardware, {**solution.sizes, **values}
-
-    def model_of(nest: Statement) -> PipeModel:
-        return PipeModel(nest, sizes, hardware, on_cube=runs_on_cube(nest, hardware, own))
-
     pipes, cycles, loops = dict.fromkeys(Pipe, 0.0), 0.0, []
     for nest in nests(kernel.body):
-        model = model_of(nest)
+        model = PipeModel(nest, sizes, cores)
         cycles += model.cycles(sizes)
         pipes = {pipe: pipes[pipe] + time for pipe, time in model.pipes(sizes).items()}
         for loop, around in walk([nest]):
             if isinstance(loop, Parallel) or (loop is nest and not find(nest, Parallel)):
-                inner = model_of(loop) if around else model
+                inner = PipeModel(loop, sizes, cores) if around else model
                 time = inner.cycles(sizes) * whole_trips(loop_indices(around), sizes)
                 loops.append((time, _loop(loop, hardware, sizes, on_cube=inner.on_cube)))
     ranked = [loop for _, loop in sorted(loops, key=lambda item: -item[0])]
@@ -66,9 +60,8 @@ def report(solution: Solution, own: frozenset[str], notes: list[str], values: Si
 
 
 def _has_loops_over_data(kernel: Kernel) -> bool:
-    statements = [statement for statement, _ in walk(kernel.body)]
-    stops = [index.stop for index in loop_indices(statements)]
-    return any(find(stops, Load)) or any(loop.running for loop in find(statements, For))
+    stops = [index.stop for index in loop_indices(find(kernel.body, Statement))]
+    return any(find(stops, Load)) or any(loop.running for loop in find(kernel.body, For))
 
 
 def _loop(loop: Statement, hardware: Hardware, sizes: Sizes, *, on_cube: bool) -> LoopPlan:
@@ -106,14 +99,14 @@ def _layout(solution: Solution) -> list[Placement]:
         for buffer in written([generic])
     }
     layout = []
-    for level, spots in solution.spots():
+    for level, allocations in solution.spots():
         names: list[str] = []
-        for life, offset, size in spots:
-            buffer, place = life.buffer, solution.places.get(life.buffer.name)
+        for live, offset, size in allocations:
+            buffer, place = live.buffer, solution.places.get(live.buffer.name)
             names.append(unique(buffer.label, names))
             shape = [max(1, most(extent, solution.sizes)) for extent in buffer.shape]
             line = place.line if place else lines.get(buffer, 0)
-            facts = buffer.copies, shape, str(buffer.type), line, life.first, life.last
+            facts = buffer.copies, shape, str(buffer.type), line, live.first, live.last
             layout.append(Placement(level.name, names[-1], offset, size, *facts))
     return layout
 
@@ -129,7 +122,7 @@ def _levels(layout: Sequence[Placement], hardware: Hardware) -> dict[str, LevelU
 
 
 def _workspace(body: Body, hardware: Hardware, sizes: Sizes) -> int:
-    """The buffers in memory. Each core has its own of those in a shared loop."""
+    """The peak bytes in main memory. Each core has a copy of a parallel loop's buffers."""
     taken = peak = 0
     for statement in body:
         if isinstance(statement, Alloc):
@@ -145,7 +138,7 @@ def _workspace(body: Body, hardware: Hardware, sizes: Sizes) -> int:
 
 
 def _bytes(buffer: Buffer, sizes: Sizes) -> int:
-    """An extent that is data has no useful bound, and counts as a typical one."""
+    """A data-dependent extent has no useful bound, so it counts as a typical one."""
     bound = bytes_at(buffer, sizes)
     return size_of(buffer, sizes) if find(buffer.shape, Load) and bound > 2**31 else bound
 

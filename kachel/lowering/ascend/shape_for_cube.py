@@ -1,9 +1,8 @@
-"""Give the operands of a cube the shapes that it takes, whoever staged them."""
+"""Pads buffers and aligns tiles to the cube's shape, whether staged by hand or by a pass."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NoReturn
 
@@ -14,15 +13,15 @@ from kachel.ir.kernel import Generic, Kernel, indices_of, walk
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Buffer
 from kachel.lowering.analysis.allocation import Scratchpads, lifetimes, smallest_sizes
+from kachel.lowering.analysis.contractions import Axes, only_store
 from kachel.lowering.analysis.extents import WHOLE, most
+from kachel.lowering.analysis.operands import arrays_in
 from kachel.lowering.ascend.forms import (
-    Contraction,
-    arrays_in,
+    CubeProduct,
+    copy_source,
     element_of,
     holds,
     least_padded,
-    moved_by,
-    only_store,
     windows,
 )
 from kachel.lowering.transforms.refusals import Places, describe, pin_of
@@ -42,17 +41,16 @@ def shape_for_cube(
         return kernel, {}
     shaper = _Shaper(kernel, hardware, hardware.cube, pinned, places)
     for generic in find(kernel.body, Generic):
-        product = Contraction.of(generic, hardware)
+        product = CubeProduct.of(generic, hardware)
         if product and holds(product.target.buffer, hardware) is Holds.SUMS:
             shaper.shape(product)
     shaper.check_types()
     padded = {old: old.but(shape=tuple(shape)) for old, shape in shaper.shapes.items()}
     kernel = kernel.with_body(substitute(kernel.body, padded))
     aligned = replace(kernel, tiles=tuple(shaper.tiles.values()))
-    # Other buffers may not fit with so many rows. Then the cube works on padding.
-    if shaper.optional and Scratchpads(lifetimes(kernel.body), hardware).overfull(
-        smallest_sizes(aligned)
-    ):
+    # If aligned tiles overflow a scratchpad, drop the optional alignments and rely on padding.
+    sizes = smallest_sizes(aligned)
+    if shaper.optional and Scratchpads(lifetimes(kernel.body), hardware).overfull(sizes):
         tiles = (t if t.param in shaper.optional else shaper.tiles[t.param] for t in kernel.tiles)
         aligned = replace(kernel, tiles=tuple(tiles))
     return aligned, shaper.reasons
@@ -72,7 +70,7 @@ class _Shaper:
         self.optional: set[Param] = set()
         self.reasons: dict[Param, str] = {}
 
-    def shape(self, product: Contraction) -> None:
+    def shape(self, product: CubeProduct) -> None:
         elements = [
             element
             for element in (*arrays_in((product.left, product.right)), product.target)
@@ -90,43 +88,44 @@ class _Shaper:
         if self.cube.loader:
             self.obey_loader(product, self.cube.loader)
 
-    def nested_tiles(self, axis: Index) -> Iterator[Index]:
-        """The loop whose tile an axis runs over, then the loop of whose tile that is a part."""
-        while loop := self.loops.get(axis.stop):
-            yield (axis := loop)
-
     def align(self, axis: Index, multiple: int, buffers: list[Buffer]) -> None:
+        """Align each tile loop that an axis was strip-mined into, from the innermost out."""
         by_hand = [buffer for buffer in buffers if buffer.name in self.pinned]
-        for depth, loop in enumerate(self.nested_tiles(axis)):
+        loop = innermost = self.loops.get(axis.stop)
+        while loop:
             assert isinstance(loop.step, Param)
             tile = self.tiles[loop.step]
             align = math.lcm(tile.align, multiple)
             if not (tile.pinned and tile.pinned % align):
                 self.tiles[tile.param] = replace(tile, align=align)
                 self.optional |= set() if by_hand or align == tile.align else {tile.param}
-            elif by_hand and not depth and tile.pinned < most(loop.stop, self.whole):
+            elif by_hand and loop is innermost and tile.pinned < most(loop.stop, self.whole):
                 nearest = max(1, tile.pinned // align) * align
                 advice = f"{pin_of(tile, self.places)}; the nearest size that fits is {nearest}"
                 self.refuse(by_hand[0], f"{tile.pinned} is no multiple of {multiple}", advice)
+            loop = self.loops.get(loop.stop)
 
-    def obey_loader(self, product: Contraction, loader: Loader) -> None:
-        """It makes the copy that spreads windows out into the left factor."""
+    def obey_loader(self, product: CubeProduct, loader: Loader) -> None:
+        """Apply the loader's limits to the im2col copy that fills the left factor."""
         left = element_of(product.left)
         if not left or holds(left.buffer, self.hardware) is not Holds.LEFT:
             return
         for copy in find(self.kernel.body, Generic):
             store = only_store(copy)
-            if not (store and store.buffer is left.buffer and (source := moved_by(copy))):
+            if not (store and store.buffer is left.buffer and (source := copy_source(copy))):
                 continue
             pairs = zip(left.indices, store.indices, strict=True)
             rows = find([at for own, at in pairs if own in product.rows], Index)
             for window in windows(source, rows):
-                if (excess := window.excess(loader)) and left.buffer.name in self.pinned:
-                    advice = f"spread the window out in {source.buffer.level or 'memory'} first"
-                    self.refuse(left.buffer, excess, advice)
+                if (problem := window.violation(loader)) and left.buffer.name in self.pinned:
+                    advice = (
+                        f"expand the window by im2col in {source.buffer.level or 'memory'} first"
+                    )
+                    self.refuse(left.buffer, problem, advice)
                 self.one_row(product.rows, loader.width, left.buffer)
 
-    def one_row(self, axes: list[Index], multiple: int, buffer: Buffer) -> None:
+    def one_row(self, axes: Axes, multiple: int, buffer: Buffer) -> None:
+        """Pin tiles to one row of the output, unless its width is a multiple of the loader's."""
         across = least_padded(axes, self.cube.m, self.smallest, self.whole)
         if (width := most(across.stop, self.whole)) % multiple == 0:
             return

@@ -1,4 +1,4 @@
-"""What the staging of statements adds: names, tiles and buffers."""
+"""Shared tools for staging operands in scratchpads: new tiles, buffers and copies."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from kachel.ir.kernel import (
     Check,
     Generic,
     Kernel,
+    Kind,
     Load,
     Store,
     TileSize,
     loops,
     pointwise,
-    reduction_indices,
 )
 from kachel.ir.nodes import Node, find, rewrite
 from kachel.ir.program import Body, Buffer, If, Parallel, Statement
@@ -29,22 +29,23 @@ from kachel.ir.types import Type
 from kachel.lowering.analysis.allocation import bytes_at, footprint, smallest_sizes
 from kachel.lowering.analysis.extents import WHOLE, most
 from kachel.lowering.analysis.footprints import Range
+from kachel.lowering.ascend.cost_model import COSTS
 from kachel.lowering.ascend.forms import holds
 
 T = TypeVar("T")
 
 COPIES = 2
-"""Of a buffer that is filled or emptied while the core works on the other copy."""
+"""Double buffering: one copy is transferred while the core works on the other."""
 
 
 class Site:
-    """`pinned` has the names of the buffers that the author placed."""
+    """Makes tiles and buffers. `pinned` has the names of the buffers that the author placed."""
 
     def __init__(self, kernel: Kernel, hardware: Hardware, pinned: frozenset[str]) -> None:
         self.hardware, self.pinned = hardware, pinned
         self.tiles, self.smallest = list(kernel.tiles), smallest_sizes(kernel)
         self.numbers = count()
-        self.room = 0
+        self.free_bytes = 0
         """What is left of the vector core's scratchpad, with the smallest tiles."""
         self.notes: list[str] = []
 
@@ -53,9 +54,7 @@ class Site:
         return dict.fromkeys(self.smallest, WHOLE)
 
     def level(self, what: Holds) -> Level:
-        level = self.hardware.holder(what)
-        assert level
-        return level
+        return next(level for level in self.hardware.levels if level.holds is what)
 
     def holds(self, buffer: Buffer) -> Holds | None:
         return holds(buffer, self.hardware)
@@ -70,12 +69,12 @@ class Site:
         self.smallest[size] = align
         return Index(f"{size.name}.tile", axis.stop, size)
 
-    def each(self, axis: Index) -> Index:
+    def unit_tile(self, axis: Index) -> Index:
         """Like `tile`, for one iteration at a time."""
         return Index(self.fresh(axis.label), axis.stop)
 
-    def too_long(self, axes: Sequence[Index], volume: int) -> list[Index]:
-        """The axes to cut so that the others can span `volume` points or fewer."""
+    def axes_to_tile(self, axes: Sequence[Index], volume: int) -> list[Index]:
+        """The axes to tile so that the others can span `volume` points or fewer."""
         kept = sorted(axes, key=lambda axis: (most(axis.stop, self.smallest), -axes.index(axis)))
         while math.prod(max(1, most(axis.stop, self.smallest)) for axis in kept) > volume:
             kept.pop()
@@ -86,58 +85,54 @@ class Site:
         extents = tuple(maximum(extent, 0) for extent in shape) or (ONE,)
         return Buffer(self.fresh(label), type, extents, level=self.level(what).name, copies=copies)
 
-    def over(self, label: str, type: Type, axes: Iterable[Index], what: Holds) -> Load:
-        """An element for each point of some axes, in a new buffer."""
+    def temporary(self, label: str, type: Type, axes: Iterable[Index], what: Holds) -> Load:
+        """A new buffer with an element for each point of `axes`, subscripted by them."""
         axes = tuple(axis for axis in axes if axis.stop is not ONE)
         return Load(self.buffer(label, type, (axis.stop for axis in axes), what), axes or (ZERO,))
 
-    def least(self, buffer: Buffer) -> int:
+    def min_bytes(self, buffer: Buffer) -> int:
         level = self.hardware.scratchpads[buffer.level or ""]
         return footprint(buffer, level, bytes_at(buffer, self.smallest))
 
-    def admits(self, buffer: Buffer) -> bool:
-        """Set room aside for a buffer of the vector core, if it leaves as much for others."""
-        if 2 * (need := self.least(buffer)) > self.room:
+    def fits(self, buffer: Buffer, what: Holds) -> bool:
+        return self.min_bytes(buffer) <= COSTS.staged_fraction * self.level(what).free
+
+    def reserve(self, buffer: Buffer) -> bool:
+        """Reserve space in the vector core's scratchpad, if enough is left for other buffers."""
+        if (need := self.min_bytes(buffer)) > COSTS.staged_fraction * self.free_bytes:
             return False
-        self.room -= need
+        self.free_bytes -= need
         return True
 
 
 @dataclass
-class Cuts:
-    """The loops over the pieces of some axes, outermost first."""
+class TileLoops:
+    """Strip-mining: the loop over the tiles of each of some axes, outermost first."""
 
     tiles: dict[Index, Index] = field(default_factory=dict)
 
     @property
     def ranges(self) -> dict[Index, Range]:
-        return {
-            axis: Range(tile, ONE if tile.step is ONE else tile.length)
-            for axis, tile in self.tiles.items()
-        }
+        return {a: Range(t, ONE if t.step is ONE else t.length) for a, t in self.tiles.items()}
 
-    def around(self, body: Iterable[Statement], *, spread: bool = False, line: int = 0) -> Body:
-        indices = tuple(self.tiles.values())
-        if spread and indices:
-            return (Parallel(indices, tuple(body), line=line),)
-        return loops(indices, tuple(body))
-
-    def around_terms(self, generic: Generic, body: Iterable[Statement]) -> Body:
-        """Like `around`, where the tiles are of the serial axes of `generic`."""
-        indices = tuple(self.tiles.values())
-        return loops(indices, tuple(body), indices if reduction_indices(generic) else ())
+    def around(self, body: Body, generic: Generic, across_cores: bool = False) -> Body:
+        """`generic` is the statement whose axes were tiled."""
+        if across_cores and self.tiles:
+            return (Parallel(tuple(self.tiles.values()), body, line=generic.line),)
+        reductions = [self.tiles[a] for a in generic.axes_of(Kind.REDUCTION) if a in self.tiles]
+        return loops(self.tiles.values(), body, reductions)
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """A buffer in a scratchpad, with the statements that fill it and that empty it."""
+    """A buffer in a scratchpad, with the statements that copy in and copy out."""
 
     buffer: Buffer
     before: Body = ()
     after: Body = ()
 
 
-def within(transfers: Sequence[Transfer], body: Iterable[Statement]) -> Body:
+def with_transfers(transfers: Sequence[Transfer], body: Iterable[Statement]) -> Body:
     return (
         *(Alloc(transfer.buffer) for transfer in transfers),
         *(statement for transfer in transfers for statement in transfer.before),
@@ -147,7 +142,7 @@ def within(transfers: Sequence[Transfer], body: Iterable[Statement]) -> Body:
 
 
 def copy(target: Load, value: Expr, axes: Sequence[Index], line: int) -> Body:
-    """Over the `axes` of a statement that it uses. If they have no points, it raises nothing."""
+    """A copy over the `axes` that it uses. Its checks are skipped if any axis is empty."""
     store = Store(target.buffer, target.indices, value)
     own = [axis for axis in axes if axis in find((target.indices, value), Index)]
     result = (pointwise(own, store, line),)
@@ -156,8 +151,8 @@ def copy(target: Load, value: Expr, axes: Sequence[Index], line: int) -> Body:
     return (If(all_of(apply("lt", ZERO, axis.stop) for axis in axes), result),)
 
 
-def moved(tree: T, moves: Mapping[Node, Expr]) -> T:
-    """With other elements in place of some, where they are read and where they are written."""
+def replaced(tree: T, moves: Mapping[Node, Expr]) -> T:
+    """Replace some elements, both where they are loaded and where they are stored."""
 
     def rule(node: Node) -> Node | None:
         if isinstance(node, Store) and isinstance(new := moves.get(node.target), Load):

@@ -1,44 +1,42 @@
-"""Run a contraction on a cube core, through each of its scratchpads in turn."""
+"""Stages a contraction on a cube core, through its hierarchy of scratchpads."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from kachel.hardware import Holds
-from kachel.ir.expr import Apply, Cond, Expr, Index, cast
-from kachel.ir.kernel import Generic
+from kachel.ir.expr import Apply, Cond, Expr, cast
+from kachel.ir.kernel import Generic, Group
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, Statement
+from kachel.lowering.analysis.contractions import Axes, only_store
+from kachel.lowering.analysis.operands import arrays_in
 from kachel.lowering.ascend.boxes import Box
-from kachel.lowering.ascend.forms import (
-    Contraction,
-    arrays_in,
-    element_of,
-    least_padded,
-    only_store,
+from kachel.lowering.ascend.cost_model import COSTS
+from kachel.lowering.ascend.forms import CubeProduct, element_of, least_padded
+from kachel.lowering.ascend.site import (
+    COPIES,
+    Site,
+    TileLoops,
+    Transfer,
+    copy,
+    replaced,
+    with_transfers,
 )
-from kachel.lowering.ascend.site import COPIES, Cuts, Site, Transfer, copy, moved, within
-from kachel.lowering.ascend.stage_vector import on_vector_core, shrunk
+from kachel.lowering.ascend.stage_vector import on_vector_core, shrink_to_tile
 from kachel.lowering.transforms.subranges import restricted
 
 
-def contraction_in(member: Generic, site: Site) -> Contraction | None:
-    """What the author put in a vector core's scratchpad is computed there."""
-    pinned = (buffer for buffer in find(member, Buffer) if buffer.name in site.pinned)
-    if any(site.holds(buffer) is Holds.VECTORS for buffer in pinned):
+def contraction_in(member: Generic, stager: Site) -> CubeProduct | None:
+    """None if the author pinned an operand to the vector core's scratchpad."""
+    pinned = (buffer for buffer in find(member, Buffer) if buffer.name in stager.pinned)
+    if any(stager.holds(buffer) is Holds.VECTORS for buffer in pinned):
         return None
-    return Contraction.of(member, site.hardware)
+    return CubeProduct.of(member, stager.hardware)
 
 
 def on_cube(
-    group: Sequence[Generic],
-    main: Contraction,
-    private: frozenset[Buffer],
-    site: Site,
-    *,
-    spread: bool,
+    group: Group, main: CubeProduct, private: frozenset[Buffer], stager: Site, across_cores: bool
 ) -> Body:
-    """With `spread`, the tiles are for all cores.
+    """With `across_cores`, the loops over tiles of the result are parallel.
 
     Before:  sum[m, n] += x[m, k] * w[k, n];  y[m, n] = sum[m, n] + bias[n]
     After:   parallel ms, ns:
@@ -47,32 +45,29 @@ def on_cube(
                          sum += a * b                                in SUMS
                  y[ms, ns] = sum + bias
     """
-    is_fed = _is_in(main.left, Holds.LEFT, site) and _is_in(main.right, Holds.RIGHT, site)
-    cuts = Cuts() if is_fed else _result_cuts(main, site, spread=spread)
-    members = [restricted(member, cuts.ranges).but(joined=False) for member in group]
+    tiling = _result_tiles(main, stager, across_cores)
+    members = [restricted(member, tiling.ranges).but(joined=False) for member in group]
     axes = dict(zip(group[0].parallel, members[0].parallel, strict=True))
-    rows, columns = ([axes[axis] for axis in side] for side in (main.rows, main.columns))
-    products = [contraction_in(member, site) for member in group]
-    alike = [
-        p if p and (p.rows, p.columns) == (main.rows, main.columns) else None for p in products
-    ]
-    sums = {product.target.buffer: rows + columns for product in alike if product}
-    members, transfers = shrunk(members, private, sums, site)
+    rows, columns = (tuple(axes[axis] for axis in side) for side in (main.rows, main.columns))
+    products = (contraction_in(member, stager) for member in group)
+    alike = [p for p in products if p and (p.rows, p.columns) == (main.rows, main.columns)]
+    sums = {product.target.buffer: rows + columns for product in alike}
+    members, transfers = shrink_to_tile(members, private, sums, stager)
     body: list[Statement] = []
-    for member, is_product in zip(members, alike, strict=True):
-        if is_product and (product := contraction_in(member, site)):
-            body += _fed(product, rows, columns, site)
+    for whole, member in zip(group, members, strict=True):
+        if any(p.generic is whole for p in alike) and (product := contraction_in(member, stager)):
+            body += _with_accumulator(product, rows + columns, stager)
+        elif epilogue := cube_epilogue(member, columns, stager):
+            body += epilogue
         else:
-            body += finished(member, columns, site) or on_vector_core(
-                [member], frozenset(), site, spread=False
-            )
-    return cuts.around(within(transfers, body), spread=spread, line=main.generic.line)
+            body += on_vector_core([member], frozenset(), stager, across_cores=False)
+    return tiling.around(with_transfers(transfers, body), main.generic, across_cores)
 
 
-def finished(member: Generic, columns: Sequence[Index], site: Site) -> Body:
-    """A statement that the cube can do as its sums leave, with the bias in place. Else nothing."""
-    store, cube, elements = only_store(member), site.hardware.cube, arrays_in(member)
-    others = [element for element in elements if site.holds(element.buffer) is not Holds.SUMS]
+def cube_epilogue(member: Generic, columns: Axes, stager: Site) -> Body:
+    """A statement that the cube can fuse with writing its sums, its bias staged. Else nothing."""
+    store, cube, elements = only_store(member), stager.hardware.cube, arrays_in(member)
+    others = [element for element in elements if stager.holds(element.buffer) is not Holds.SUMS]
     if not (store and cube) or member.serial or len(elements) - len(others) != 1:
         return ()
     subscripts = set(find([store.indices, *(element.indices for element in elements)], Apply))
@@ -83,109 +78,112 @@ def finished(member: Generic, columns: Sequence[Index], site: Site) -> Body:
         return (member.but(joined=False),)
     bias, axes = others[0], [axis for axis in member.axes if axis in others[0].names]
     is_bias = len(others) == 1 and set(axes) <= set(columns) and bias.buffer is not store.buffer
-    if not (is_bias and site.hardware.holder(Holds.BIAS)) or bias.buffer.name in site.pinned:
+    if not (is_bias and stager.hardware.holder(Holds.BIAS)) or bias.buffer.name in stager.pinned:
         return ()
-    near = site.over(bias.buffer.label, bias.type.wide, axes, Holds.BIAS)
-    if site.least(near.buffer) > site.level(Holds.BIAS).free / 2:
+    local = stager.temporary(bias.buffer.label, bias.type.wide, axes, Holds.BIAS)
+    if not stager.fits(local.buffer, Holds.BIAS):
         return ()
-    wide = cast(bias, near.type)
-    transfer = Transfer(near.buffer, copy(near, wide, member.axes, member.line))
-    return within([transfer], [moved(member, {wide: near, bias: cast(near, bias.type)})])
+    wide, narrow = cast(bias, local.type), cast(local, bias.type)
+    transfer = Transfer(local.buffer, copy(local, wide, member.axes, member.line))
+    return with_transfers([transfer], [replaced(member, {wide: local, bias: narrow})])
 
 
-def _is_in(factor: Expr, what: Holds, site: Site) -> bool:
-    return all(site.holds(element.buffer) is what for element in arrays_in(factor))
+def _is_in(factor: Expr, what: Holds, stager: Site) -> bool:
+    return all(stager.holds(element.buffer) is what for element in arrays_in(factor))
 
 
-def _result_cuts(product: Contraction, site: Site, *, spread: bool) -> Cuts:
+def _is_staged(product: CubeProduct, stager: Site) -> bool:
+    return _is_in(product.left, Holds.LEFT, stager) and _is_in(product.right, Holds.RIGHT, stager)
+
+
+def _result_tiles(product: CubeProduct, stager: Site, across_cores: bool) -> TileLoops:
     """A short axis stays whole, and so does one that is a tile of the program's own."""
-    cube, rows, columns = site.hardware.cube, product.rows, product.columns
-    assert cube
-    tiles = {a: site.each(a) for a in product.generic.parallel if a not in rows + columns}
+    cube, rows, columns = stager.hardware.cube, product.rows, product.columns
+    if not cube or _is_staged(product, stager):
+        return TileLoops()
+    tiles = {axis: stager.unit_tile(axis) for axis in product.batch}
     for side, multiple, has_window in (rows, cube.m, product.windows), (columns, cube.n, False):
-        aligned = side[-1] if has_window else least_padded(side, multiple, site.whole)
-        for axis in side if spread or has_window else site.too_long(side, multiple):
-            tiles[axis] = site.tile(axis, multiple if axis is aligned else 1)
-    return Cuts({axis: tiles[axis] for axis in product.generic.parallel if axis in tiles})
+        aligned = side[-1] if has_window else least_padded(side, multiple, stager.whole)
+        for axis in side if across_cores or has_window else stager.axes_to_tile(side, multiple):
+            tiles[axis] = stager.tile(axis, multiple if axis is aligned else 1)
+    return TileLoops({axis: tiles[axis] for axis in product.generic.parallel if axis in tiles})
 
 
-def _fed(product: Contraction, rows: list[Index], columns: list[Index], site: Site) -> Body:
+def _with_accumulator(product: CubeProduct, axes: Axes, stager: Site) -> Body:
+    """If the target is not in `SUMS`, accumulate in a copy that is."""
     generic, target = product.generic, product.target
-    if site.holds(target.buffer) is Holds.SUMS:
-        return _in_blocks(product, site)
-    near = site.over(target.buffer.label, target.type, rows + columns, Holds.SUMS)
-    there, back = (
-        copy(to, value, generic.parallel, generic.line)
-        for to, value in ((near, target), (target, near))
-    )
-    update = Contraction(
-        product.update(near, product.left, product.right), near, product.left, product.right
-    )
-    return within([Transfer(near.buffer, there, back)], _in_blocks(update, site))
+    if stager.holds(target.buffer) is Holds.SUMS:
+        return _tiled_along_depth(product, stager)
+    local = stager.temporary(target.buffer.label, target.type, axes, Holds.SUMS)
+    copy_in = copy(local, target, generic.parallel, generic.line)
+    copy_out = copy(target, local, generic.parallel, generic.line)
+    body = _tiled_along_depth(product.on(local, product.left, product.right), stager)
+    return with_transfers([Transfer(local.buffer, copy_in, copy_out)], body)
 
 
-def _in_blocks(product: Contraction, site: Site) -> Body:
-    """One serial axis runs along the cube's depth. The taps of a window take turns."""
-    generic, cube = product.generic, site.hardware.cube
-    assert cube
-    if _is_in(product.left, Holds.LEFT, site) and _is_in(product.right, Holds.RIGHT, site):
+def _tiled_along_depth(product: CubeProduct, stager: Site) -> Body:
+    """One reduction axis is the cube's depth. The others, a window's taps, are loops around it."""
+    generic, cube = product.generic, stager.hardware.cube
+    if not cube or _is_staged(product, stager):
         return (generic,)
     *_, (_, multiple) = product.sides(cube)
-    depth = least_padded(generic.serial, multiple, site.whole)
+    depth = least_padded(generic.serial, multiple, stager.whole)
     taps = [axis for axis in generic.serial if axis is not depth]
-    most_taps = site.level(Holds.FACTORS).free // (8 * COPIES * cube.k_bytes * cube.n)
-    outer = Cuts({axis: site.tile(axis) for axis in site.too_long(taps, max(1, most_taps))})
-    outer.tiles[depth] = site.tile(depth, multiple)
+    tap_bytes = COSTS.weight_tiles * COPIES * cube.k_bytes * cube.n
+    max_taps = max(1, stager.level(Holds.FACTORS).free // tap_bytes)
+    outer = TileLoops({axis: stager.tile(axis) for axis in stager.axes_to_tile(taps, max_taps)})
+    outer.tiles[depth] = stager.tile(depth, multiple)
     block = _restricted(product, outer)
     depth = block.generic.axes[generic.axes.index(depth)]
-    left, first = _brought(block, block.left, site)
-    right, second = _brought(block, block.right, site)
+    left, first = _staged_factor(block, block.left, stager)
+    right, second = _staged_factor(block, block.right, stager)
 
-    inner = Cuts({axis: site.each(axis) for axis in block.generic.serial if axis is not depth})
-    inner.tiles[depth] = site.tile(depth, multiple, f"{depth.label}_{site.level(Holds.LEFT).name}")
-    step = _restricted(Contraction(block.generic, block.target, left, right), inner)
-    axes, serial, transfers, factors = step.generic.axes, list(step.generic.serial), [], []
+    inner = TileLoops({a: stager.unit_tile(a) for a in block.generic.serial if a is not depth})
+    label = f"{depth.label}_{stager.level(Holds.LEFT).name}"
+    inner.tiles[depth] = stager.tile(depth, multiple, label)
+    step = _restricted(CubeProduct(block.generic, block.target, left, right), inner)
+    axes, serial, transfers, factors = step.generic.axes, step.generic.serial, [], []
     for value, what, own in (
         (step.left, Holds.LEFT, block.rows + serial),
         (step.right, Holds.RIGHT, serial + block.columns),
     ):
-        if _is_in(value, what, site):
+        if _is_in(value, what, stager):
             factors.append(value)
         else:
-            near = site.over(_label(value), value.type, own, what)
-            transfers.append(Transfer(near.buffer, copy(near, value, axes, generic.line)))
-            factors.append(near)
-    body = inner.around_terms(generic, within(transfers, [step.update(step.target, *factors)]))
-    return outer.around_terms(generic, within([*first, *second], body))
+            local = stager.temporary(_label(value), value.type, own, what)
+            transfers.append(Transfer(local.buffer, copy(local, value, axes, generic.line)))
+            factors.append(local)
+    update = step.on(step.target, *factors).generic
+    body = inner.around(with_transfers(transfers, [update]), block.generic)
+    return outer.around(with_transfers([*first, *second], body), generic)
 
 
-def _restricted(product: Contraction, cuts: Cuts) -> Contraction:
-    """Only serial axes are cut, so the target stays."""
-    ranges, generic = cuts.ranges, restricted(product.generic.but(body=()), cuts.ranges)
+def _restricted(product: CubeProduct, tiling: TileLoops) -> CubeProduct:
+    """One tile of a product. Only reduction axes are tiled, so the target is unchanged."""
+    ranges, generic = tiling.ranges, restricted(product.generic.but(body=()), tiling.ranges)
     pairs = zip(product.generic.axes, generic.axes, strict=True)
     moves = {old: ranges[old].start + new for old, new in pairs if old in ranges}
-    return Contraction(generic, product.target, *substitute((product.left, product.right), moves))
+    return CubeProduct(generic, product.target, *substitute((product.left, product.right), moves))
 
 
-def _brought(product: Contraction, factor: Expr, site: Site) -> tuple[Expr, list[Transfer]]:
-    """A factor as read from `FACTORS`. A window keeps its halo if the loader can spread it."""
-    generic, loader = product.generic, site.hardware.cube and site.hardware.cube.loader
-    if all(site.holds(e.buffer) not in (None, Holds.VECTORS) for e in arrays_in(factor)):
+def _staged_factor(product: CubeProduct, factor: Expr, stager: Site) -> tuple[Expr, list[Transfer]]:
+    """A factor copied to `FACTORS`. If the loader can do im2col, that holds only a halo."""
+    generic, loader = product.generic, stager.hardware.cube and stager.hardware.cube.loader
+    if all(stager.holds(e.buffer) not in (None, Holds.VECTORS) for e in arrays_in(factor)):
         return factor, []
     if factor is product.left and product.windows and (element := element_of(factor)):
-        excess = [text for window in product.windows if (text := loader and window.excess(loader))]
+        problems = [text for w in product.windows if (text := loader and w.violation(loader))]
         box = Box.of(element, generic.axes, ())
-        local = box.buffer(site, Holds.FACTORS)
-        if not excess and box.is_tight and site.least(local) <= site.level(Holds.FACTORS).free / 2:
-            near = box.at(local, element.indices)
-            return moved(factor, {element: near}), [box.transfer(local, generic.line)]
-        reason = excess[0] if excess else "its halo is too large"
-        site.notes.append(
-            f"line {generic.line}: {local.label} is spread out in {local.level}, as {reason}"
-        )
+        halo = box.buffer(stager, Holds.FACTORS)
+        if not problems and box.is_tight and stager.fits(halo, Holds.FACTORS):
+            staged = replaced(factor, {element: box.at(halo, element.indices)})
+            return staged, [box.transfer(halo, generic.line)]
+        reason = problems[0] if problems else "its halo is too large"
+        note = f"{halo.label} is expanded by im2col in {halo.level}, as {reason}"
+        stager.notes.append(f"line {generic.line}: {note}")
     axes = [axis for axis in generic.axes if axis in factor.names]
-    near = site.over(_label(factor), factor.type, axes, Holds.FACTORS)
-    return near, [Transfer(near.buffer, copy(near, factor, generic.axes, generic.line))]
+    local = stager.temporary(_label(factor), factor.type, axes, Holds.FACTORS)
+    return local, [Transfer(local.buffer, copy(local, factor, generic.axes, generic.line))]
 
 
 def _label(factor: Expr) -> str:

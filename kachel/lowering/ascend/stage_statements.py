@@ -1,4 +1,4 @@
-"""Bring the operands of every statement to the core that runs it."""
+"""Tiles every statement, and copies its operands to the scratchpads of its core."""
 
 from __future__ import annotations
 
@@ -13,10 +13,9 @@ from kachel.ir.program import Body, Buffer, Statement
 from kachel.lowering.analysis.allocation import Allocation, Scratchpads, height, lifetimes
 from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.iteration_counts import trips
-from kachel.lowering.ascend.forms import is_fill
 from kachel.lowering.ascend.place_by_use import is_core_nest
 from kachel.lowering.ascend.site import Site
-from kachel.lowering.ascend.stage_cube import contraction_in, finished, on_cube
+from kachel.lowering.ascend.stage_cube import contraction_in, cube_epilogue, on_cube
 from kachel.lowering.ascend.stage_vector import on_vector_core
 
 
@@ -27,36 +26,37 @@ def stage_statements(
 
     `pinned` has the names of the buffers that the author placed.
     """
-    site = Site(kernel, hardware, pinned)
-    level = site.level(Holds.VECTORS)
-    layout = dict(Scratchpads(lifetimes(kernel.body), hardware).spots(site.smallest))
-    spots = layout.get(level, [])
+    stager = Site(kernel, hardware, pinned)
+    level = stager.level(Holds.VECTORS)
+    layout = dict(Scratchpads(lifetimes(kernel.body), hardware).spots(stager.smallest))
+    placed = layout.get(level, [])
 
     def block(body: Body, outer: list[Allocation], *, on_core: bool) -> Iterator[Statement]:
         private = private_buffers(body)
         shrunk = {Alloc(buffer) for buffers in private.values() for buffer in buffers}
-        outer = outer + [spot for spot in spots if Alloc(spot.life.buffer) in body]
+        outer = outer + [each for each in placed if Alloc(each.life.buffer) in body]
         for item in groups(body):
             if not on_core:
-                own = [spot for spot in spots if spot.life.buffer in names_in(item)]
-                site.room = level.free - height(outer + own)
+                own = [each for each in placed if each.life.buffer in names_in(item)]
+                stager.free_bytes = level.free - height(outer + own)
             if isinstance(item, tuple):
-                yield from _group(item, private[item], site, on_core=on_core)
+                yield from _group(item, private[item], stager, on_core=on_core)
             elif item not in shrunk:
                 inside = partial(block, outer=outer, on_core=on_core or is_core_nest(item))
                 yield map_bodies(item, inside)
 
     body = tuple(block(kernel.body, [], on_core=False))
-    return replace(kernel, body=body, tiles=tuple(site.tiles)), site.notes
+    return replace(kernel, body=body, tiles=tuple(stager.tiles)), stager.notes
 
 
-def _group(group: Group, private: frozenset[Buffer], site: Site, *, on_core: bool) -> Body:
-    is_tied = any(isinstance(name, Buffer) and site.holds(name) for name in names_in(group))
-    spread = not (on_core or is_tied)
-    if products := [product for member in group if (product := contraction_in(member, site))]:
-        main = max(products, key=lambda product: trips(product.generic.serial))
-        return on_cube(group, main, private, site, spread=spread)
-    is_bare = len(group) == 1 and not is_fill(group[0])
-    return (is_bare and finished(group[0], (), site)) or on_vector_core(
-        group, private, site, spread=spread
+def _group(group: Group, private: frozenset[Buffer], stager: Site, *, on_core: bool) -> Body:
+    uses_scratchpad = any(
+        isinstance(name, Buffer) and stager.holds(name) for name in names_in(group)
     )
+    across_cores = not (on_core or uses_scratchpad)
+    if products := [product for member in group if (product := contraction_in(member, stager))]:
+        main = max(products, key=lambda product: trips(product.generic.serial))
+        return on_cube(group, main, private, stager, across_cores)
+    if len(group) == 1 and (epilogue := cube_epilogue(group[0], (), stager)):
+        return epilogue
+    return on_vector_core(group, private, stager, across_cores)

@@ -1,4 +1,4 @@
-"""An Ascend chip, with scratchpads: its passes in order, each with the reason for its place."""
+"""The Ascend target: its passes in order, each with the reason for its place."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from functools import partial
 
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer
+from kachel.lowering.ascend.cost_model import CoreMapping
 from kachel.lowering.ascend.emulate_on_host import emulate_on_host
-from kachel.lowering.ascend.partition_across_cores import partition_across_cores, share_sums
+from kachel.lowering.ascend.partition_across_cores import partition_across_cores, split_sums
 from kachel.lowering.ascend.place_by_use import place_by_use
 from kachel.lowering.ascend.report import report
 from kachel.lowering.ascend.shape_for_cube import shape_for_cube
@@ -41,17 +42,18 @@ class AscendTarget(Target):
         passes.run("fuse-halos", fuse_halos, hardware)
         passes.run("fuse-rows", fuse_rows, hardware)
         # Before staging, so that the statements on partial results are staged too.
-        passes.run("split-reductions", share_sums, hardware)
+        split = passes.run("split-reductions", split_sums, hardware)
         passes.run("place-by-use", place_by_use, hardware)
         own = frozenset(buffer.name for buffer in find(passes.kernel.body, Buffer))
+        cores = CoreMapping(hardware, own, split)
         notes = passes.run("stage-statements", stage_statements, hardware, pinned)
         reasons = passes.run("shape-for-cube", shape_for_cube, hardware, pinned, places)
         # A core's part starts where a tile may, so this needs the cube's alignments.
-        passes.run("partition-across-cores", partition_across_cores, hardware, own)
+        passes.run("partition-across-cores", partition_across_cores, cores)
         # Last, when every buffer that must fit is there to be counted.
-        choose = partial(choose_tile_sizes, hardware=hardware, own=own)
+        choose = partial(choose_tile_sizes, cores=cores)
         sizes = passes.run("solve-tile-sizes", solve_tile_sizes, hardware, places, choose, reasons)
-        return Scheduled(sizes, partial(report, sizes, own, notes))
+        return Scheduled(sizes, partial(report, sizes, cores, notes))
 
     def legalise(self, passes: PassManager) -> None:
         passes.run("emulate-on-host", emulate_on_host, self.hardware)

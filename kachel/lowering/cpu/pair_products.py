@@ -1,18 +1,20 @@
-"""Sum products of `bf16` or short integers two at a time, where an instruction does that."""
+"""Uses two-way dot product instructions for contractions of `bf16` or of short integers."""
 
 from __future__ import annotations
 
 from kachel.dialect.operations import native
 from kachel.hardware import Hardware
 from kachel.ir.affine import affine
-from kachel.ir.expr import Apply, Expr, Index, apply, ceil_div, cond, const
+from kachel.ir.expr import Expr, Index, apply, ceil_div, cond, const
 from kachel.ir.kernel import DOTS, Generic, Kernel, Kind, Load, Store
 from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.types import Type
+from kachel.lowering.analysis.contractions import contraction_of
 from kachel.lowering.analysis.dots import dot_instruction, half_word, word_of
 from kachel.lowering.analysis.iteration_counts import trips, typical
 
 _MIN_REUSE = 8
+"""Packing a pair pays if this many results use it."""
 
 
 def pair_products(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -27,26 +29,15 @@ def pair_products(kernel: Kernel, hardware: Hardware) -> Kernel:
 
 
 def _paired(node: Node, types: list[Type]) -> Generic | None:
-    if not isinstance(node, Generic):
+    if not (isinstance(node, Generic) and (found := contraction_of(node))):
         return None
-    match node.body:
-        case (Store(value=Apply("fma", (left, right, own))) as store,):
-            pass
-        case (Store(value=Apply("add", (own, Apply("mul", (left, right))), Type.I32)) as store,):
-            pass
-        case _:
-            return None
-    factors = [
-        bits for factor in (left, right) if own.type in types and (bits := half_word(factor))
-    ]
+    own = found.target
+    if own.type not in types or min(trips(found.rows), trips(found.columns)) < _MIN_REUSE:
+        return None
+    factors = [bits for factor in (found.left, found.right) if (bits := half_word(factor))]
     axes = node.axes_of(Kind.REDUCTION)
-    if len(factors) < 2 or own is not store.target or not axes or not own.names.isdisjoint(axes):
-        return None
-    others = [[a for a in node.parallel if a not in factor.names] for factor in factors]
-    if any(trips(others_of_one) < _MIN_REUSE for others_of_one in others):
-        return None
-    usable = [axis for axis in axes if typical(axis.stop) >= 2 and _stands_alone(axis, node)]
-    if not usable:
+    usable = [axis for axis in axes if typical(axis.stop) >= 2 and _is_in_no_window(axis, node)]
+    if len(factors) < 2 or not usable:
         return None
     axis = max(usable, key=lambda axis: typical(axis.stop))
     half = Index(axis.name, ceil_div(axis.stop, 2))
@@ -58,12 +49,10 @@ def _paired(node: Node, types: list[Type]) -> Generic | None:
 
     value = native(DOTS[own.type], *map(pair, factors), own, type=own.type)
     axes = tuple(half if other is axis else other for other in node.axes)
-    return node.but(axes=axes, body=(store.but(value=value),))
+    return node.but(axes=axes, body=(Store(own.buffer, own.indices, value),))
 
 
-def _stands_alone(axis: Index, generic: Generic) -> bool:
-    """Whether an axis is in no window, whose copy would have to hold both alignments of pairs."""
-    subscripts = [
-        subscript for element in find(generic.body, Load) for subscript in element.indices
-    ]
+def _is_in_no_window(axis: Index, generic: Generic) -> bool:
+    """A packed copy of a window would have to hold both the even and the odd pairs."""
+    subscripts = [at for element in find(generic.body, Load) for at in element.indices]
     return all(len(affine(s, generic.axes).steps) <= 1 for s in subscripts if axis in s.names)

@@ -34,7 +34,7 @@ class Emitted:
 
 
 def emit(variant: Variant, rewrite: Callable[[Body, Callable[[str], str]], Body]) -> Emitted:
-    """`rewrite` is the target's turn at the statements. It is given a maker of new names."""
+    """`rewrite` is `Target.before_emitting`."""
     program, values = variant.program, dict(variant.values)
     arguments = {
         buffer: buffer.but(shape=layout.shape, strides=layout.strides)
@@ -60,7 +60,7 @@ def emit(variant: Variant, rewrite: Callable[[Body, Callable[[str], str]], Body]
 
 
 def _require_exact_shape(argument: Buffer, where: Where) -> None:
-    """The caller computes it too, and the two must agree to the last element."""
+    """Python and the compiled code both compute the shape, and must agree exactly."""
     for part in find(argument.shape, Apply):
         if part.op in APPROXIMATE:
             message = f"the shape of {argument.label} cannot use {part.op} on a run-time value"

@@ -1,4 +1,4 @@
-"""Elements of arrays: how they are stored, and the checks on reaching them."""
+"""Lowers element accesses: storage types, bounds checks and division checks."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from kachel.ir.types import Type
 
 
 def stored(buffer: Buffer) -> Buffer:
-    """MLIR's integers have no sign, and its `i1` has no layout in memory. Tables are 64-bit."""
+    """In its storage type: MLIR has no unsigned type, nor `i1` in memory. Tables are 64-bit."""
     if buffer.role is Role.TABLE:
         type = Type.F64 if buffer.type.is_float else Type.I64
         return buffer.but(type=type, values=tuple(cast(value, type) for value in buffer.values))
@@ -81,9 +81,8 @@ class Elements:
     def locate(self, read: Read) -> tuple[Load, Expr]:
         """The element, and a test that must hold before it is touched.
 
-        A subscript that is data is checked by itself and replaced by 0 if it is bad, so that loops
-        that do not change it need no test. One that moves with a loop is left as it is, to stay
-        contiguous, and the access is skipped.
+        A data-dependent subscript is replaced by 0 if it fails its check, so that inner loops need
+        no test. An affine one is kept, so that it stays contiguous, and the access is predicated.
         """
         buffer = self.buffer(read.buffer)
         never_empty = all(
@@ -96,12 +95,10 @@ class Elements:
             offset, extent = subscript - start, buffer.shape[axis]
             test = FALSE if extent is ZERO else within(offset, ZERO, extent)
             if read.default is None:
-                if read.where is None:  # The emitter's own access.
-                    test = TRUE
-                else:
-                    fault = Fault.index(read.where, buffer.label, axis)
-                    test = self.check(test, fault, subscript, start, stop)
-                if never_empty and not _moves(offset) and strides_of(buffer)[axis] is not ZERO:
+                # The emitter's own accesses have no place in the source, and are in range.
+                fault = read.where and Fault.index(read.where, buffer.label, axis)
+                test = self.check(test, fault, subscript, start, stop) if fault else TRUE
+                if never_empty and not (_has_index(offset) or strides_of(buffer)[axis] is ZERO):
                     offset, test = cond(test, offset, ZERO), TRUE
             indices.append(offset)
             tests.append(test)
@@ -134,7 +131,7 @@ class Elements:
         return None
 
 
-def _moves(offset: Expr) -> bool:
+def _has_index(offset: Expr) -> bool:
     return any(isinstance(part, Index) for t, _ in terms_of(offset)[0] for part in factors_of(t))
 
 

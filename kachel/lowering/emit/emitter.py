@@ -1,18 +1,18 @@
-"""From the statements of a checked op to those of a kernel.
+"""Translates the statements of a checked op to those of a kernel.
 
-Each statement becomes a `linalg.generic`. A reduction that can be gets one of its own:
+Each statement becomes a `linalg.generic`, and each reduction that can be hoisted becomes another:
 
     y[m, n] = max(sum(x[m, k] * w[k, n] for k in K), 0)
 
     sum[m, n] = 0;  sum[m, n] = fma(x[m, k], w[k, n], sum[m, n]);  y[m, n] = max(sum[m, n], 0)
 
-The others, such as those under a condition or over a range that is data, are loops in the body.
+The others, such as those under a condition or over a data-dependent range, stay loops in the body.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kachel.dsl import limits
@@ -52,13 +52,13 @@ from kachel.ir.program import (
 )
 from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.emit.elements import Elements, subscript_bounds
-from kachel.lowering.emit.hoisting import hoisted
+from kachel.lowering.emit.hoisting import hoisted, points
 from kachel.lowering.emit.reductions import (
     as_updates,
     find_position,
     has_loops,
     new_value,
-    written_out,
+    unrolled,
 )
 from kachel.lowering.emit.rounding import round_once
 from kachel.lowering.emit.triangles import over_box
@@ -74,13 +74,13 @@ def _is_empty(axes: tuple[Index, ...]) -> bool:
 
 
 def _is_bounded(extent: Expr) -> bool:
-    """Not if it is data, or comes of arithmetic that `bounds.py` cannot follow, as on floats."""
+    """False if it is data-dependent, or comes of arithmetic that range analysis cannot follow."""
     is_data = any(isinstance(name, Buffer) for name in extent.names)
     return not (is_data or (extent.names and span_of(extent)[1] > limits.SIZE))
 
 
 def _is_too_large(buffer: Buffer) -> bool:
-    """For MLIR's types. An extent known only at run time is tested when it is allocated."""
+    """Whether no MLIR type can describe it. Unbounded extents are tested at allocation."""
     fixed = filter(_is_bounded, buffer.shape)
     return math.prod(max(1, span_of(extent)[1]) for extent in fixed) >= 2**62
 
@@ -90,7 +90,8 @@ class Emitter:
         self.elements = Elements(self.value)
         self.places: dict[str, Where] = {}
         self.out: list[Statement] = []
-        self.done: dict[Node, Node] = {}
+        self.done: dict[Expr, Expr] = {}
+        """The translations that are still valid here, for common subexpressions."""
         self.indices: dict[Index, Index] = {}
         self.nested = False
         """Whether this is inside a generic, where there can be no other."""
@@ -173,7 +174,7 @@ class Emitter:
             statement = over_box(statement)
         axes = statement.axes
         if any(self.nested or not axis.stop.names.isdisjoint(axes) for axis in axes):
-            self.peel(statement, serial)
+            self.outer_loop(statement, serial)
             return
         parallel = determined(statement.target.subscripts, axes)
         repeating = tuple(axis for axis in axes if axis not in parallel)
@@ -183,12 +184,12 @@ class Emitter:
             statement = statement.but(value=value)
         indices = tuple(map(self.index, axes))
         with self.scope(nested=bool(axes)) as body:
-            self.guarded(self.value(statement.condition), lambda: self.store(statement))
+            self.store(statement)
         kinds = tuple(Kind.PARALLEL if axis in parallel else serial for axis in axes)
         self.out += [Generic(indices, kinds, tuple(body), self.where.line)] if axes else body
 
-    def peel(self, statement: Assign, serial: Kind) -> None:
-        """Make a loop of the first axis."""
+    def outer_loop(self, statement: Assign, serial: Kind) -> None:
+        """Emit the first axis as an explicit loop around the others."""
         first, index = statement.axes[0], self.index(statement.axes[0])
         with self.scope() as body:
             self.assign(statement.but(axes=statement.axes[1:]), serial)
@@ -197,21 +198,20 @@ class Emitter:
         else:
             self.out.append(For(index, tuple(body), is_reduction=serial is Kind.REDUCTION))
 
-    def guarded(self, test: Expr, action: Callable[[], None]) -> None:
+    @contextmanager
+    def guarded(self, test: Expr) -> Iterator[None]:
         with self.scope() as body:
-            action()
+            yield
         self.out += body if test is TRUE else [If(test, tuple(body))]
 
     def store(self, statement: Assign) -> None:
-        value, read = new_value(statement), statement.target
-        target, in_range = self.elements.locate(read)
-
-        def write() -> None:
-            self.done[read] = self.elements.loaded(read, target)
-            result = self.value(cast(value, read.buffer.type))
-            self.out.append(Store(target.buffer, target.indices, cast(result, target.type)))
-
-        self.guarded(in_range, write)
+        with self.guarded(self.value(statement.condition)):
+            value, read = new_value(statement), statement.target
+            target, in_range = self.elements.locate(read)
+            with self.guarded(in_range):
+                self.done[read] = self.elements.loaded(read, target)
+                result = self.value(cast(value, read.buffer.type))
+                self.out.append(Store(target.buffer, target.indices, cast(result, target.type)))
 
     # Expressions
 
@@ -223,7 +223,7 @@ class Emitter:
         target: Buffer | None = None,
         condition: Expr = TRUE,
     ) -> Expr:
-        """Compute reductions ahead, into buffers over `axes`. The rest is as for `hoisted`."""
+        """Compute reductions beforehand, into buffers over `axes`. See `hoisted`."""
         results: dict[Node, Expr] = {}
         for part, boxed in () if self.nested else hoisted(value, axes, serial, target, condition):
             # It must raise nothing if the statement has no points.
@@ -234,12 +234,11 @@ class Emitter:
 
     def reduce(self, node: Reduce, axes: tuple[Index, ...]) -> Expr:
         """Emit a reduction for each point of `axes`. The result is still to be translated."""
-        node = node.but(value=rewrite(node.value, written_out))
+        node = node.but(value=rewrite(node.value, unrolled))
         every = (*axes, *node.axes)
         is_box = all(axis.stop.names.isdisjoint(every) for axis in every)
-        points = math.prod(span_of(axis.stop)[1] for axis in every)
-        most = _MAX_INNER_RESULTS if axes else _MAX_UNSHRUNK
-        if is_box and node.condition is TRUE and points <= most:
+        limit = _MAX_INNER_RESULTS if axes else _MAX_UNSHRUNK
+        if is_box and node.condition is TRUE and points(every) <= limit:
             node = node.but(value=self.hoist(node.value, every))
         if node.op.startswith("arg"):
             return find_position(node, lambda part: self.reduce(part, axes))
@@ -261,9 +260,7 @@ class Emitter:
         """Translate an expression, emitting first whatever loops it needs."""
         if node not in self.done:
             self.done[node] = self.translate(node)
-        result = self.done[node]
-        assert isinstance(result, Expr)
-        return result
+        return self.done[node]
 
     def translate(self, node: Expr) -> Expr:
         match node:
@@ -280,7 +277,7 @@ class Emitter:
                     self.statements(body)
                     result = self.value(result)
                 self.done, self.where = done, where
-                return self.keep(tuple(out), result)
+                return self.phi(TRUE, [out], [result])
             case Cond(test, then, otherwise) if has_loops(node):
                 return self.branch(self.value(test), then, otherwise)
             case Read() if node.default and has_loops(node.default):
@@ -289,23 +286,17 @@ class Emitter:
                 return self.branch(self.value(inside), element, node.default)
         return self.elements.translate(node) or map_operands(node, self.value)
 
-    def keep(self, body: Body, value: Expr) -> Expr:
-        """The value of an expression after `body`, whose names end with it."""
-        result = Buffer(self.elements.fresh("value"), value.type, ())
-        self.out += [Alloc(result), If(TRUE, (*body, Store(result, (), value)))]
-        return Load(result)
-
     def branch(self, test: Expr, *choices: Expr) -> Expr:
         arms, values = [], []
         for choice in choices:
             with self.scope() as body:
                 values.append(self.value(choice))
             arms.append(body)
-        if not any(arms):
-            return Cond(test, *values)
+        return self.phi(test, arms, values) if any(arms) else Cond(test, *values)
+
+    def phi(self, test: Expr, arms: list[list[Statement]], values: list[Expr]) -> Expr:
+        """Emit an `If` of one or two arms, and pass their values out through a new scalar."""
         result = Buffer(self.elements.fresh("value"), values[0].type, ())
-        then, otherwise = (
-            (*arm, Store(result, (), v)) for arm, v in zip(arms, values, strict=True)
-        )
-        self.out += [Alloc(result), If(test, then, otherwise)]
+        bodies = ((*arm, Store(result, (), v)) for arm, v in zip(arms, values, strict=True))
+        self.out += [Alloc(result), If(test, *bodies)]
         return Load(result)

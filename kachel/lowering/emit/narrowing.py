@@ -81,19 +81,19 @@ def _is_long(value: Expr) -> bool:
     return value.type in (Type.I64, Type.INDEX)
 
 
-def _in_blocks(node: Reduce, room: int) -> Expr | None:
-    """A long sum as a sum of partial sums of at most `room` terms, which then fit 32 bits."""
+def _in_blocks(node: Reduce, max_terms: int) -> Expr | None:
+    """A long sum as a sum of partial sums of at most `max_terms` terms, which then fit 32 bits."""
     *outer, axis = node.axes
     stops = names_in([each.stop for each in node.axes])
-    if room < _MIN_BLOCK or not all(isinstance(name, Param) for name in stops):
+    if max_terms < _MIN_BLOCK or not all(isinstance(name, Param) for name in stops):
         return None
 
     def nested(axes: list[Index], part: Reduce) -> Expr:
         return Reduce("add", tuple(axes), part) if axes else part
 
-    if (longest := span_of(axis.stop)[1]) <= room:
+    if (longest := span_of(axis.stop)[1]) <= max_terms:
         return nested(outer, node.but(axes=(axis,))) if outer and longest >= _MIN_BLOCK else None
-    size, length = 1 << (room.bit_length() - 1), maximum(axis.stop, 0)
+    size, length = 1 << (max_terms.bit_length() - 1), maximum(axis.stop, 0)
     block = Index(f"{axis.name}.block", length // size)
 
     def part(start: Expr, own: Index) -> Reduce:
@@ -160,9 +160,8 @@ class _Narrower:
         if not is_modular and node.target.buffer in self.scalars:
             self.demanded.add(node.target.buffer)
         target = map_children(node.target, self.whole)
-        value = (
-            self.low(node.value) if is_modular or self.fit(node.value) else self.whole(node.value)
-        )
+        is_narrow = is_modular or self.fit(node.value)
+        value = self.low(node.value) if is_narrow else self.whole(node.value)
         axes, condition = self.tree((node.axes, node.condition))
         return node.but(axes=axes, target=target, value=value, condition=condition)
 

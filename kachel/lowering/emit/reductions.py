@@ -1,4 +1,4 @@
-"""Updates, and reductions in terms of them."""
+"""Lowers a reduction to an accumulator and its updates."""
 
 from __future__ import annotations
 
@@ -34,11 +34,11 @@ MAX_CHAIN = 1280
 The promised 1e-4 is 1,677 roundings of `f32`. The rest are for merging lanes and cores.
 """
 _LABELS = {"add": "sum", "mul": "prod", "and": "all", "or": "any"}
-_MAX_WRITTEN_OUT = 4
+_MAX_UNROLLED = 4
 
 
 def new_value(statement: Assign) -> Expr:
-    """What a statement stores. An update that adds a product of floats is fused."""
+    """What a statement stores. An update that adds a product of floats becomes an FMA."""
     op, value = statement.op, statement.value
     return _updated(op, cast(statement.target, value.type), value) if op else value
 
@@ -56,13 +56,13 @@ def has_loops(value: Expr) -> bool:
     return any(isinstance(part, Reduce | Block) for part in find(value, Expr))
 
 
-def written_out(node: Node) -> Expr | None:
-    """A reduction of a few floats, such as a sum over x, y and z, as a plain expression."""
+def unrolled(node: Node) -> Expr | None:
+    """Fully unroll a reduction of a few floats, such as a sum over x, y and z."""
     if not (isinstance(node, Reduce) and node.type.is_float and node.condition is TRUE):
         return None
     counts = [known(axis.stop) or 0 for axis in node.axes]
-    is_short = all(count > 0 for count in counts) and math.prod(counts) <= _MAX_WRITTEN_OUT
-    # A table's zeros are skipped in the products that the source has, and in no others.
+    is_short = all(count > 0 for count in counts) and math.prod(counts) <= _MAX_UNROLLED
+    # Skipping a table's zeros is defined on the source's products, and unrolling makes others.
     has_table = any(read.buffer.role is Role.TABLE for read in find(node.value, Read))
     if has_loops(node.value) or has_table or not is_short:
         return None
@@ -106,8 +106,7 @@ def find_position(node: Reduce, reduce: Callable[[Reduce], Expr]) -> Expr:
     is_best = apply("or", apply("eq", value, best), apply("ne", value, value))
     type = Type.I32 if axis.stop.interval[1] < 2**31 else Type.I64
     nowhere = identity_of("min", type)
-    first = reduce(
-        Reduce("min", node.axes, cond(is_best, cast(axis, type), nowhere), node.condition)
-    )
+    candidate = cond(is_best, cast(axis, type), nowhere)
+    first = reduce(Reduce("min", node.axes, candidate, node.condition))
     position = cast(first, Type.INDEX) + (node.start or ZERO)
     return cond(apply("eq", first, nowhere), index(-1), position)

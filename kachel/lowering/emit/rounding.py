@@ -1,4 +1,4 @@
-"""Repeated updates of a narrow type round once, because they go to a wide copy."""
+"""Widens accumulators: repeated updates of a narrow type go to a wide copy, and round once."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from kachel.lowering.emit.elements import subscript_bounds
 from kachel.lowering.emit.reductions import MAX_CHAIN, accumulator_type
 
 _MAX_MEAN_UPDATES = 64
-"""With fewer for each element, a scatter's time goes on its target, which f64 would double."""
+"""A scatter with fewer updates per element is bound by its target's traffic, so it stays f32."""
 
 
 def round_once(
@@ -55,7 +55,7 @@ def round_once(
         return copy
 
     wide = copy_of(narrow)
-    # Some of the box may be another thread's, so only what has changed goes back.
+    # Another thread may own part of the box, so only changed elements are written back.
     changed = apply("ne", _bits(wide), _bits(copy_of(wide))) if in_parallel else TRUE
     after = Assign(axes, narrow, None, cast(wide, buffer.type), changed, where)
     return (*before, _redirected(statement, buffer, wide.buffer), after)
@@ -70,9 +70,8 @@ def _bits(value: Expr) -> Expr:
 def _needs_wide_target(update: Assign) -> bool:
     """Whether a statement may update an element twice, and must not round it in between."""
     target, axes = update.target, update.axes
-    if not update.op or update.value.type is target.type:
-        return False
-    if len(determined(target.subscripts, axes)) == len(axes):
+    is_narrow = update.op and update.value.type is not target.type
+    if not is_narrow or len(determined(target.subscripts, axes)) == len(axes):
         return False
     # Without a scatter, the wide copy is what keeps a running total in plain registers.
     return not (find(target.subscripts, Read) and _is_exact_in_place(update))
@@ -121,13 +120,13 @@ def needs_widening(statement: Statement) -> tuple[Buffer, Type] | None:
 
 
 def _is_long_scatter(loop: Parallel, updates: list[Assign]) -> bool:
-    """Whether iterations pick the elements that they add to, and pick each very often.
+    """Whether a loop is a scatter-add with very many updates of each element.
 
     Such sums cannot be cut into blocks, so they need a wider type to stay accurate.
     """
     moving = {*loop.indices, *(declare.buffer for declare in find(loop, Declare))}
     variables = {*loop.indices, *(inner.index for inner in find(loop, For))}
-    if not any(update.axes for update in updates):  # One generic, whose lanes cannot hold them.
+    if not any(update.axes for update in updates):  # It becomes one generic, over these variables.
         moving.update(variables)
     variables.update(index for inner in find(loop, Parallel) for index in inner.indices)
     for update in updates:
@@ -166,9 +165,7 @@ def _touched(statement: Statement, buffer: Buffer) -> tuple[tuple[Expr, ...], tu
     targets = [list(subscript_bounds(a.target)) for a in assigns if a.target.buffer is buffer]
     starts, shape = [], []
     for bounds in zip(*targets, strict=True):
-        lows, highs = zip(
-            *(hull(subscript, moving, data) for subscript, _, _ in bounds), strict=True
-        )
+        lows, highs = zip(*(hull(at, moving, data) for at, _, _ in bounds), strict=True)
         _, start, stop = bounds[0]
         first = maximum(minimum(reduce(minimum, lows), stop), start)
         last = maximum(minimum(reduce(maximum, highs), stop - 1), first - 1)

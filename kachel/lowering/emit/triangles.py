@@ -1,4 +1,4 @@
-"""Run a statement over a triangle or a wide band as a filtered box, so that its sums are tiled."""
+"""Turns a triangular or banded iteration space into a masked box, so that its sums are tiled."""
 
 from __future__ import annotations
 
@@ -44,9 +44,8 @@ def _with_fixed_range(statement: Assign, axis: Index, outer: tuple[Index, ...]) 
         return None
     moved = substitute(statement, {axis: own})
     axes = tuple(whole if other is own else other for other in moved.axes)
-    return moved.but(
-        axes=axes, condition=cond(within(own, ZERO, axis.stop), moved.condition, FALSE)
-    )
+    mask = within(own, ZERO, axis.stop)
+    return moved.but(axes=axes, condition=cond(mask, moved.condition, FALSE))
 
 
 def _start_of(axis: Index, value: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""Sums of products whose factors many results share, and the best tiles for them."""
+"""Chooses the block tile, the register tile and the split-K factor of a contraction."""
 
 from __future__ import annotations
 
@@ -7,33 +7,43 @@ from dataclasses import dataclass
 from itertools import product
 
 from kachel.hardware import Gpu, Hardware
-from kachel.ir.expr import Cond, Index, Param, ceil_div
-from kachel.ir.kernel import (
-    Check,
-    Generic,
-    Group,
-    Kind,
-    Load,
-    Store,
-    accesses,
-    loaded,
-    update_of,
-)
-from kachel.ir.nodes import Node, find, rewrite
+from kachel.ir.expr import Cond, Param, ceil_div
+from kachel.ir.kernel import Check, Generic, Group, Kind, Load, Store, accesses, update_of
+from kachel.ir.nodes import find
 from kachel.ir.program import Buffer
+from kachel.lowering.analysis.contractions import Axes as Axes  # noqa: PLC0414
+from kachel.lowering.analysis.contractions import contraction_of
 from kachel.lowering.analysis.iteration_counts import Sizes, operations, trips
 from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.analysis.profile import describe
 from kachel.lowering.gpu.axes import by_stride, movements, power_of_two
 from kachel.lowering.gpu.formulas import is_known_to_host
 
-Axes = tuple[Index, ...]
 
-_DEPTH = 16
-"""The terms that are copied at a time. Fewer would spend more of the time at barriers."""
-_COPY_INSTRUCTIONS = 4
-_SPARE_REGISTERS = 32
-_MAX_SPLITS = 256
+@dataclass(frozen=True)
+class ContractionCosts:
+    """Fitted to the times of contractions on an H100. Waits are in latencies of global memory."""
+
+    depth: int = 16
+    """The terms that are copied to shared memory at a time. Fewer would need more barriers."""
+    max_splits: int = 256
+    copy_instructions: int = 4
+    """To copy one element to shared memory."""
+    guard_instructions: int = 8
+    """For each conditional in such a copy."""
+    result_cycles: int = 2
+    spare_registers: int = 32
+    """For addresses and counters."""
+    overlap_norm: int = 3
+    """Issuing and shared memory traffic overlap in part: their times combine as this p-norm."""
+    tile_wait: float = 0.5
+    gathered_tile_wait: float = 2
+    wave_wait: int = 4
+    merge_launches: float = 0.5
+    """The launch that merges a split-K costs this much of a lone one."""
+
+
+COSTS = ContractionCosts()
 
 
 @dataclass(frozen=True)
@@ -46,7 +56,7 @@ class Shape:
     depth: int
     tiles: int
     splits: int
-    """So many blocks share the terms of each tile. If a call has more tiles, fewer do."""
+    """Split-K: the blocks that share the terms of each tile. A call with more tiles uses fewer."""
     cycles: float
 
     @property
@@ -56,12 +66,13 @@ class Shape:
 
 @dataclass(frozen=True)
 class Contraction:
-    """Each of `sides` has the axes that move just that factor. Lanes go along the second."""
+    """A contraction with its axes in the order of their strides. Lanes go along the columns."""
 
     group: Group
     main: Generic
     factors: tuple[Operand, Operand]
     sides: tuple[Axes, Axes]
+    """The rows and the columns."""
     batch: Axes
     terms: Axes
 
@@ -70,9 +81,9 @@ class Contraction:
         return find(self.main.body, Store)[0]
 
     def shape(self, hardware: Hardware, is_launch: bool, sizes: Sizes) -> Shape | None:
-        """The quickest. None if too little is shared to pay for the copies."""
+        """The fastest. None if there is too little reuse to pay for shared memory."""
         shapes = self.shapes(hardware, is_launch, sizes)
-        return min(shapes, key=lambda shape: shape.cycles, default=None)
+        return min(shapes, key=lambda s: hardware.chooser.estimate(s.cycles), default=None)
 
     def shapes(self, hardware: Hardware, is_launch: bool, sizes: Sizes) -> Iterator[Shape]:
         gpu = hardware.gpu
@@ -85,24 +96,23 @@ class Contraction:
             return
         batch, width = trips(self.batch, sizes), self.store.buffer.type.wide.bytes
         in_load, warps = max(1, gpu.widest_load // width), gpu.block // gpu.warp
-        depth, cores = min(_DEPTH, power_of_two(2 * terms - 1)), hardware.cores if is_launch else 1
+        depth = min(COSTS.depth, power_of_two(2 * terms - 1))
+        cores = hardware.cores if is_launch else 1
         waits = ceil_div(terms, depth)
-        most_splits = min(waits, _MAX_SPLITS) if is_launch and self.may_split() else 1
+        most_splits = min(waits, COSTS.max_splits) if is_launch and self.may_split() else 1
         lengths = {ceil_div(waits, n) for n in range(1, most_splits + 1)}
 
-        # Fitted to an H100. `busy` is one block's cycles for a part, if nothing makes it wait.
-        copying = [
-            _COPY_INSTRUCTIONS * (1 + 2 * len(find(f.value, Cond))) + len(f.accesses) - 1
-            for f in self.factors
-        ]
+        # `busy` is one block's cycles for `depth` terms, if nothing makes it wait.
+        copying = [_copy_instructions(factor) for factor in self.factors]
         is_gathered = any(find(e.indices, Load) for e in find(self.store.value, Load))
-        waiting = gpu.latency * (2 if is_gathered else 0.5)
+        waiting = gpu.latency * (COSTS.gathered_tile_wait if is_gathered else COSTS.tile_wait)
         powers = [1 << n for n in range(gpu.block.bit_length())]
         widths = [n for n in reversed(powers) if gpu.warp // 8 <= n < gpu.block]
         for across, tall, wide in product(widths, powers[:4], powers[:4]):
-            height, length = gpu.block // across * tall, across * wide
+            down = gpu.block // across
+            height, length = down * tall, across * wide
             copied = depth * (height + length) / gpu.block
-            registers = (tall * wide + tall + wide + copied) * width // 4 + _SPARE_REGISTERS
+            registers = (tall * wide + tall + wide + copied) * width // 4 + COSTS.spare_registers
             resident = min(gpu.threads, int(gpu.registers / registers)) // gpu.block
             if resident < 2 and tall * wide > 1:
                 continue
@@ -110,71 +120,61 @@ class Contraction:
             fetching = (height * copying[0] + length * copying[1]) / gpu.block
             issued = depth * (tall * wide + loads + fetching)
             moved = depth * max(loads, (tall + wide) * width / 8) + 2 * copied
-            busy = warps * (issued**3 / hardware.vector.fma_units**3 + moved**3) ** (1 / 3)
+            p = COSTS.overlap_norm
+            busy = warps * (issued**p / hardware.vector.fma_units**p + moved**p) ** (1 / p)
             tiles = batch * ceil_div(rows, height) * ceil_div(columns, length)
             for each in sorted(lengths, reverse=True):
                 splits = ceil_div(waits, each)
                 blocks = ceil_div(tiles * splits, cores)
                 waves = ceil_div(blocks, max(1, resident))
-                cycles = blocks * (each * busy + warps * tall * wide * 2)
-                cycles += waves * (each * waiting + 4 * gpu.latency)
+                cycles = blocks * (each * busy + warps * tall * wide * COSTS.result_cycles)
+                cycles += waves * (each * waiting + COSTS.wave_wait * gpu.latency)
                 if splits > 1:
                     parts = (splits + 1) * batch * rows * columns * width
-                    cycles += gpu.launch / 2 + parts / (cores * hardware.levels[-1].rate)
-                yield Shape(
-                    (gpu.block // across, across), (tall, wide), depth, tiles, splits, cycles
-                )
+                    rate = cores * hardware.levels[-1].rate
+                    cycles += gpu.launch * COSTS.merge_launches + parts / rate
+                yield Shape((down, across), (tall, wide), depth, tiles, splits, cycles)
 
     def may_split(self) -> bool:
         is_sized = all(is_known_to_host(axis.stop) for axis in self.main.axes)
         return is_sized and Kind.ORDERED not in self.main.kinds and bool(update_of(self.store))
 
 
+def _copy_instructions(factor: Operand) -> int:
+    guards = COSTS.guard_instructions * len(find(factor.value, Cond))
+    return COSTS.copy_instructions + guards + len(factor.accesses) - 1
+
+
 def as_contraction(group: Group, private: frozenset[Buffer], gpu: Gpu) -> Contraction | None:
-    """The group's longest sum must use two factors and nothing else that can raise or is read."""
+    """The group's longest reduction, if it combines two factors that can be packed."""
     if len(group[0].parallel) < 2 or not any(member.serial for member in group):
         return None
     part = describe(group, private, {}).main
     main, factors = part.generic, [operand for operand in part.operands if not operand.is_target]
-    match main.body:
-        case (Store() as store,) if len(factors) == 2 and all(f.coordinates for f in factors):
-            known = store.target, *(factor.value for factor in factors)
-        case _:
-            return None
-    blanks: dict[Node, Node] = {x: Param(f"blank{n}", x.type) for n, x in enumerate(known)}
-    rest = rewrite(store.value, blanks.get)
-    if (
-        find([rest, store.indices], Check)
-        or loaded(rest)
-        or not rest.names.isdisjoint(main.axes)
-        or not store.target.names.isdisjoint(main.serial)
-    ):
+    if len(factors) != 2 or not all(factor.coordinates for factor in factors):
+        return None
+    left, right = factors
+    found = contraction_of(main, (left.value, right.value))
+    if not found or find(found.target, Check):
         return None
 
-    def ordered(axes: set[Index], tree: object) -> Axes:
+    def ordered(axes: Axes, tree: object) -> Axes:
         own = [axis for axis in main.axes if axis in axes]
         moving = [a for a in movements(tree, own) if a.buffer not in private]
         return tuple(by_stride(own, moving, gpu.transaction))
 
     stores = [Load(s.buffer, s.indices) for s in find(group, Store) if s.buffer not in private]
-    left, right = factors
-    lanes = ordered(set(left.axes ^ right.axes) - set(main.serial), stores)[-1:]
-    if left.axes.issuperset(lanes):
-        left, right = right, left
-    parallel = set(main.parallel)
-    rows = ordered(parallel & (left.axes - right.axes), left.value)
-    columns = ordered(parallel & (right.axes - left.axes), stores)
-    batch = tuple(axis for axis in main.parallel if axis not in rows + columns)
-    terms = main.serial
+    rows, columns, terms = found.rows, found.columns, main.serial
+    if ordered(rows + columns, stores)[-1] in rows:
+        left, right, rows, columns = right, left, columns, rows
     if Kind.ORDERED not in main.kinds:
-        terms = ordered(set(terms), max(factors, key=lambda factor: trips(factor.axes)).value)
-    if not (rows and columns):
-        return None
-    return Contraction(group, main, (left, right), (rows, columns), batch, terms)
+        terms = ordered(terms, max(factors, key=lambda factor: trips(factor.axes)).value)
+    sides = ordered(rows, left.value), ordered(columns, stores)
+    return Contraction(group, main, (left, right), sides, found.batch, terms)
 
 
 def rows_suit_blocks(members: list[Group], columns: list[Axes], hardware: Hardware) -> bool:
-    """A block needs rows that are whole in memory, and a contraction needs tiles of its own."""
+    """Whether to fuse by rows: each must be contiguous, and no contraction may lose its tiles."""
     gpu, rows = hardware.gpu, trips(column[-1] for column in columns)
     assert gpu
     for at, group in enumerate(members):

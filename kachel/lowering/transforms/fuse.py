@@ -1,4 +1,4 @@
-"""Join neighbouring statements that pass elements to each other point by point."""
+"""Producer-consumer fusion of adjacent statements that pass elements point by point."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.analysis.constants import constant_buffers
+from kachel.lowering.analysis.contractions import reused_factors
 from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.transforms.simplify import simplify
 
 _MAX_MEMBERS = 48
-_MUCH = 32
+_MIN_PACKED_REUSE = 32
 
 
 def fuse(kernel: Kernel) -> Kernel:
@@ -56,7 +57,7 @@ def _block(body: Body, constant: frozenset[Buffer]) -> Body:
             result.append(map_bodies(statement, lambda inner: _block(inner, constant)))
         elif (
             group
-            and _suits(statement, group[-1], constant)
+            and _is_profitable(statement, group[-1], constant)
             and not (_needs_packing(statement) and any(map(_needs_packing, group)))
             and (member := _as_member(statement, group))
         ):
@@ -68,18 +69,17 @@ def _block(body: Body, constant: frozenset[Buffer]) -> Body:
     return tuple(result[::-1])
 
 
-def _suits(producer: Generic, consumer: Generic, constant: frozenset[Buffer]) -> bool:
-    """Work that could be done once stays apart, and so do branches too large to copy."""
+def _is_profitable(producer: Generic, consumer: Generic, constant: frozenset[Buffer]) -> bool:
+    """Work on bound inputs stays apart from the rest, as do branches that hold loops."""
     if written([producer]).issubset(constant) != written([consumer]).issubset(constant):
         return False
     return not any(find(branch, For) for branch in find([producer, consumer], If))
 
 
 def _needs_packing(generic: Generic) -> bool:
-    """Only one member of a group has its operands packed, so two of these stay apart."""
-    factors = [e for e in find(generic.body, Load) if not e.names.isdisjoint(generic.serial)]
-    reuses = [trips(a for a in generic.parallel if a not in e.names) for e in factors]
-    return trips(generic.serial) >= _MUCH and sum(reuse >= _MUCH for reuse in reuses) > 1
+    """Whether it is a large contraction. A group can pack the operands of only one member."""
+    axes = generic.parallel, generic.serial
+    return reused_factors(generic.body, *axes, _MIN_PACKED_REUSE, trips) > 1
 
 
 def _as_member(producer: Generic, group: list[Generic]) -> Generic | None:
@@ -114,6 +114,7 @@ def _renaming(
 def _meet_pointwise(
     own: list[Load], theirs: list[Load], changed: frozenset[Buffer], axes: tuple[Index, ...]
 ) -> bool:
+    """The legality test: each shared buffer is touched at one element, distinct for each point."""
     for buffer in changed & {e.buffer for e in own} & {e.buffer for e in theirs}:
         elements = {element for element in own + theirs if element.buffer is buffer}
         element = next(iter(elements))
