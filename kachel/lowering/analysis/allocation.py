@@ -1,15 +1,15 @@
-"""Where buffers lie in scratchpads. Those whose lifetimes do not meet share space."""
+"""Static allocation of scratchpads. Buffers whose live ranges do not overlap share space."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
 from kachel.hardware import Hardware, Level
-from kachel.ir.expr import Param, round_up
+from kachel.ir.expr import Expr, Param, round_up
 from kachel.ir.kernel import Alloc, Kernel, bodies, groups
 from kachel.ir.nodes import names_in
 from kachel.ir.program import Body, Buffer
@@ -25,7 +25,7 @@ class LiveRange:
     first: int
     last: int
 
-    def meets(self, other: LiveRange) -> bool:
+    def overlaps(self, other: LiveRange) -> bool:
         return self.first <= other.last and other.first <= self.last
 
 
@@ -45,20 +45,20 @@ def smallest_sizes(kernel: Kernel) -> dict[Param, int]:
 
 
 def footprint(buffer: Buffer, level: Level, size: int) -> int:
-    """The room for every copy of a buffer of `size` bytes."""
+    """The bytes that all copies of a buffer of `size` bytes take in a level."""
     return round_up(size, level.alignment) * buffer.copies
 
 
-def bytes_at(buffer: Buffer, sizes: Sizes) -> int:
-    return math.prod([max(1, most(extent, sizes)) for extent in buffer.shape]) * buffer.type.bytes
+def bytes_at(buffer: Buffer, sizes: Sizes, bound: Callable[[Expr, Sizes], int] = most) -> int:
+    return math.prod([bound(extent, sizes) or 1 for extent in buffer.shape]) * buffer.type.bytes
 
 
 def lifetimes(body: Body) -> list[LiveRange]:
-    """From the first statement of its block that uses a buffer to the last.
+    """Liveness by use: from the first statement of its block that uses a buffer to the last.
 
-    A second copy fills while the block runs for the first, so it lasts for the whole block.
+    A double buffer is live for its whole block, as one copy fills while the other is in use.
     """
-    steps, lives = count(), list[LiveRange]()
+    steps, found = count(), list[LiveRange]()
 
     def block(body: Body) -> None:
         spans = []
@@ -71,55 +71,50 @@ def lifetimes(body: Body) -> list[LiveRange]:
                 spans.append((first, next(steps), names_in(item)))
         for buffer in (s.buffer for s in body if isinstance(s, Alloc) and s.buffer.shape):
             if uses := [span for span in spans if buffer in span[2] or buffer.copies > 1]:
-                lives.append(LiveRange(buffer, uses[0][0], uses[-1][1]))
+                found.append(LiveRange(buffer, uses[0][0], uses[-1][1]))
 
     block(body)
-    return sorted(lives, key=lambda life: life.first)
+    return sorted(found, key=lambda live: live.first)
 
 
-def arrange(lives: Sequence[LiveRange], needs: Sequence[int]) -> list[Allocation]:
-    """The largest first, each in the lowest gap that is free for as long as it lives."""
-    spots: dict[LiveRange, Allocation] = {}
-    for life, need in sorted(zip(lives, needs, strict=True), key=lambda item: -item[1]):
+def arrange(ranges: Sequence[LiveRange], needs: Sequence[int]) -> list[Allocation]:
+    """First-fit decreasing: each buffer goes in the lowest gap that is free while it is live."""
+    placed: dict[LiveRange, Allocation] = {}
+    for live, need in sorted(zip(ranges, needs, strict=True), key=lambda item: -item[1]):
         offset = 0
-        for start, end in sorted((s.offset, s.end) for s in spots.values() if life.meets(s.life)):
+        for start, end in sorted((a.offset, a.end) for r, a in placed.items() if live.overlaps(r)):
             if offset + need <= start:
                 break
             offset = max(offset, end)
-        spots[life] = Allocation(life, offset, need)
-    return [spots[life] for life in lives]
+        placed[live] = Allocation(live, offset, need)
+    return [placed[live] for live in ranges]
 
 
-def height(spots: Iterable[Allocation]) -> int:
-    return max((spot.end for spot in spots), default=0)
+def height(allocations: Iterable[Allocation]) -> int:
+    return max((each.end for each in allocations), default=0)
 
 
 class Scratchpads:
     """The scratchpads of one core, for any sizes of the tiles."""
 
-    def __init__(self, lives: Sequence[LiveRange], hardware: Hardware) -> None:
+    def __init__(self, ranges: Sequence[LiveRange], hardware: Hardware) -> None:
         self.levels = [
             (level, own)
             for name, level in hardware.scratchpads.items()
-            if (own := [life for life in lives if life.buffer.level == name])
+            if (own := [live for live in ranges if live.buffer.level == name])
         ]
-        self.most = Remembered(most)
+        self.bound = Remembered(most)
 
-    def needs(self, level: Level, lives: Sequence[LiveRange], sizes: Sizes) -> list[int]:
-        needs = []
-        for life in lives:
-            buffer = life.buffer
-            elements = math.prod([self.most(extent, sizes) or 1 for extent in buffer.shape])
-            needs.append(footprint(buffer, level, elements * buffer.type.bytes))
-        return needs
+    def needs(self, level: Level, ranges: Sequence[LiveRange], sizes: Sizes) -> list[int]:
+        return [footprint(r.buffer, level, bytes_at(r.buffer, sizes, self.bound)) for r in ranges]
 
     def spots(self, sizes: Sizes) -> Iterator[tuple[Level, list[Allocation]]]:
-        for level, lives in self.levels:
-            yield level, arrange(lives, self.needs(level, lives, sizes))
+        for level, ranges in self.levels:
+            yield level, arrange(ranges, self.needs(level, ranges, sizes))
 
     def overfull(self, sizes: Sizes) -> Level | None:
-        for level, lives in self.levels:
-            needs, free = self.needs(level, lives, sizes), level.free
-            if sum(needs) > free and (max(needs) > free or height(arrange(lives, needs)) > free):
+        for level, ranges in self.levels:
+            needs, free = self.needs(level, ranges, sizes), level.free
+            if sum(needs) > free and (max(needs) > free or height(arrange(ranges, needs)) > free):
                 return level
         return None

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from kachel.hardware import Hardware, Level
 from kachel.ir.expr import Param
 from kachel.ir.kernel import Kernel
 from kachel.ir.program import Buffer
-from kachel.lowering.analysis.allocation import Scratchpads, bytes_at, footprint, height, lifetimes
+from kachel.lowering.analysis.allocation import Scratchpads, bytes_at, footprint, lifetimes
 from kachel.lowering.analysis.iteration_counts import Sizes
 from kachel.lowering.analysis.liveness import live_buffers
 
 
-@dataclass(frozen=True)
-class Overflow:
+class Overflow(NamedTuple):
     level: Level
     buffers: list[Buffer]
     needed: int
@@ -27,13 +26,12 @@ class CapacityConstraints:
     def __init__(self, kernel: Kernel, hardware: Hardware) -> None:
         caches = {level.name: level for level in hardware.levels if not level.holds}
         self.stacks = [
-            (level, [buffer for buffer in alive if buffer.level == level.name])
-            for alive in live_buffers(kernel.body)
-            if (level := caches.get(alive[-1].level or ""))
+            (level, [buffer for buffer in live if buffer.level == level.name])
+            for live in live_buffers(kernel.body)
+            if (level := caches.get(live[-1].level or ""))
         ]
-        self.scratchpads = Scratchpads(
-            lifetimes(kernel.body) if hardware.scratchpads else (), hardware
-        )
+        ranges = lifetimes(kernel.body) if hardware.scratchpads else ()
+        self.scratchpads = Scratchpads(ranges, hardware)
 
     def overfull(self, sizes: Sizes) -> Level | None:
         found = self._in_cache(sizes)
@@ -43,12 +41,12 @@ class CapacityConstraints:
         return not self.overfull({**sizes, param: size})
 
     def overflow(self, sizes: Sizes) -> Overflow | None:
-        """With the buffers that are alive together with the one that ends highest."""
-        for level, spots in self.scratchpads.spots(sizes):
-            if height(spots) > level.free:
-                top = max(spots, key=lambda spot: spot.end)
-                alive = [spot.life.buffer for spot in spots if spot.life.meets(top.life)]
-                return Overflow(level, alive, top.end)
+        """The first level that overflows, with the buffers that are live at its peak."""
+        for level, placed in self.scratchpads.spots(sizes):
+            top = max(placed, key=lambda each: each.end)
+            if top.end > level.free:
+                live = [each.life.buffer for each in placed if each.life.overlaps(top.life)]
+                return Overflow(level, live, top.end)
         return self._in_cache(sizes)
 
     def _in_cache(self, sizes: Sizes) -> Overflow | None:
@@ -60,7 +58,7 @@ class CapacityConstraints:
 
 
 def largest(fits: Callable[[int], bool], unit: int, low: int, high: int) -> int:
-    """The largest multiple of `unit` up to `high` that fits, or else `low`."""
+    """Binary search: the largest multiple of `unit` up to `high` that fits, or else `low`."""
     low, high = low // unit, high // unit
     while low < high:
         middle = (low + high + 1) // 2

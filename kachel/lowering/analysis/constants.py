@@ -20,21 +20,21 @@ def constant_buffers(kernel: Kernel) -> frozenset[Buffer]:
     items = [item for item in statements_and_groups(kernel.body) if not isinstance(item[0], Alloc)]
     while True:
         constant = frozenset(own | tables | kernel.bound)
-        spoiled: set[Buffer] = set()
+        varying: set[Buffer] = set()
         already_read: set[object] = set()
         for item in items:
             if is_constant(item, constant):
-                spoiled |= written(item) & already_read  # A call would see the later value.
+                varying |= written(item) & already_read  # Hoisted, it would precede the read.
             else:
-                spoiled |= written(item)
+                varying |= written(item)
                 already_read |= names_in(item)
-        if own.isdisjoint(spoiled):
+        if own.isdisjoint(varying):
             return constant
-        own -= spoiled
+        own -= varying
 
 
 def _can_be_held(buffer: Buffer) -> bool:
-    """A flag cannot: MLIR's `i1` has no layout in memory."""
+    """Whether it can be kept between calls. A bool cannot: MLIR's `i1` has no memory layout."""
     return buffer.type is not Type.BOOL and not names_in(buffer.shape) and not is_on_heap(buffer)
 
 

@@ -2,44 +2,44 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Iterable
 
 from kachel.ir.expr import Apply, Expr, Index, span_of, terms_of
 from kachel.ir.kernel import Alloc, Group, Load, Store, accesses, groups
 from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Body, Buffer
+from kachel.lowering.analysis.liveness import use_counts
 
 
 def determined(subscripts: Iterable[Expr], axes: Collection[Index]) -> set[Index]:
-    """The axes whose values can be told from the subscripts, so that no two values collide."""
-    told: set[Expr] = set()
-    pending = list(subscripts)
+    """An injectivity test: the axes along which two iterations never have equal subscripts."""
+    solved: set[Expr] = set()  # The terms whose values follow from the subscripts.
+    equations = list(subscripts)
     while True:
-        free = [axis for axis in axes if axis not in told]
-        before = len(told), len(pending)
-        for subscript in pending:
-            terms = [
-                (term, abs(factor))
+        free = [axis for axis in axes if axis not in solved]
+        before = len(solved), len(equations)
+        for subscript in equations:
+            weights = {
+                term: abs(factor)
                 for term, factor in terms_of(subscript)[0]
-                if term not in told and not term.names.isdisjoint(free)
-            ]
-            if _are_digits(terms):
-                told.update(term for term, _ in terms)
-        for term in list(told):
+                if term not in solved and not term.names.isdisjoint(free)
+            }
+            if _are_digits(weights):
+                solved.update(weights)
+        for term in solved:
             if isinstance(term, Apply) and term.op == "mod":
                 whole, divisor = term.args
                 is_fixed = divisor.names.isdisjoint(free)
-                if is_fixed and whole not in pending and whole // divisor in told:
-                    pending.append(whole)
-        if before == (len(told), len(pending)):
-            return {axis for axis in axes if axis in told}
+                if is_fixed and whole not in equations and whole // divisor in solved:
+                    equations.append(whole)
+        if before == (len(solved), len(equations)):
+            return {axis for axis in axes if axis in solved}
 
 
-def _are_digits(terms: list[tuple[Expr, int]]) -> bool:
-    """Whether each term's weight is more than all the lighter terms can add up to."""
+def _are_digits(weights: dict[Expr, int]) -> bool:
+    """Whether terms form a mixed-radix number: each weight exceeds the lighter terms' span."""
     reach = 0
-    for term, weight in sorted(terms, key=lambda item: item[1]):
+    for term, weight in sorted(weights.items(), key=lambda item: item[1]):
         low, high = span_of(term)
         if weight <= reach:
             return False
@@ -48,20 +48,16 @@ def _are_digits(terms: list[tuple[Expr, int]]) -> bool:
 
 
 def private_buffers(body: Body) -> dict[Group, frozenset[Buffer]]:
-    """For each group of a block, the buffers of which each point uses one element, its own.
+    """Privatisation: for each group, the buffers of which each iteration uses its own element.
 
-    Such a buffer can shrink to a tile, or to a register.
+    Nothing else uses such a buffer, so it can shrink to a tile, or to a register.
     """
-    items = [item for item in groups(body) if not isinstance(item, Alloc)]
-    users = Counter(name for item in items for name in names_in(item))
-    declared = {s.buffer for s in body if isinstance(s, Alloc) and not s.buffer.level}
+    users = use_counts(body)
+    declared = (s.buffer for s in body if isinstance(s, Alloc) and not s.buffer.level)
+    local = {buffer for buffer in declared if users[buffer] == 1}
     return {
-        group: frozenset(
-            buffer
-            for buffer in declared.intersection(names_in(group))
-            if users[buffer] == 1 and _is_pointwise(buffer, group)
-        )
-        for group in items
+        group: frozenset(b for b in local.intersection(names_in(group)) if _is_pointwise(b, group))
+        for group in groups(body)
         if isinstance(group, tuple)
     }
 
@@ -69,16 +65,9 @@ def private_buffers(body: Body) -> dict[Group, frozenset[Buffer]]:
 def _is_pointwise(buffer: Buffer, group: Group) -> bool:
     members = [member for member in group if buffer in member.names]
     elements = [e for e in accesses([member.body for member in members]) if e.buffer is buffer]
-    axes = group[0].parallel
-    first = members[0]
-    starts_fresh = not first.serial and any(
-        isinstance(store, Store) and store.buffer is buffer and buffer not in store.value.names
-        for store in first.body[:1]
-    )
-    return (
-        bool(axes)
-        and starts_fresh
-        and len(elements) == 1
-        and not find(elements[0].indices, Load)
-        and len(determined(elements[0].indices, axes)) == len(axes)
-    )
+    axes, first = group[0].parallel, members[0]
+    if not axes or first.serial or len(elements) != 1 or find(elements[0].indices, Load):
+        return False
+    stores = (s for s in first.body[:1] if isinstance(s, Store) and s.buffer is buffer)
+    is_set_first = any(buffer not in store.value.names for store in stores)
+    return is_set_first and len(determined(elements[0].indices, axes)) == len(axes)

@@ -1,47 +1,23 @@
-"""Footprint analysis: which elements a tile of a statement touches."""
+"""Footprint analysis: which elements a tile of a statement touches, as a box.
+
+`touched` bounds an affine subscript, and `hull` any other. `swept` is exact: a must-touch set.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from functools import reduce
+from typing import NamedTuple
 
 from kachel.ir import bounds
-from kachel.ir.expr import (
-    ONE,
-    ZERO,
-    Expr,
-    Index,
-    ceil_div,
-    index,
-    linear,
-    maximum,
-    minimum,
-    span_of,
-    terms_of,
-)
+from kachel.ir import expr as e
+from kachel.ir.affine import affine
+from kachel.ir.expr import ONE, ZERO, Expr, Index, linear, maximum, minimum
+from kachel.ir.kernel import Check
+from kachel.ir.nodes import find
 
 
-def hull(
-    value: Expr, moving: Collection[Index], unknown: Collection[object] = ()
-) -> tuple[Expr, Expr]:
-    """Bounds on a value while the `moving` variables take all their values.
-
-    A term that depends on them through data, or on any `unknown` name, counts for its whole range.
-    """
-    terms, offset = terms_of(value)
-    ends = []
-    for term, _ in terms:
-        exact = bounds.extremes(term, moving) if term.names.isdisjoint(unknown) else None
-        ends.append(exact or tuple(map(index, span_of(term))))
-    low = linear([(end[f < 0], f) for end, (_, f) in zip(ends, terms, strict=True)], offset)
-    high = linear([(end[f > 0], f) for end, (_, f) in zip(ends, terms, strict=True)], offset)
-    if not (bounds.is_exact(value) and bounds.is_exact(low) and bounds.is_exact(high)):
-        return index(-(2**62)), index(2**62)
-    return low, high
-
-
-@dataclass(frozen=True)
-class Range:
+class Range(NamedTuple):
     """A part of an axis."""
 
     start: Expr
@@ -52,19 +28,84 @@ class Range:
     def whole(cls, axis: Index) -> Range:
         return cls(ZERO, axis.stop)
 
-    def strands(self, name: str, most: int) -> tuple[Index, Range]:
-        """A loop that covers this range, and the `most` evenly spread values of each trip."""
-        trip = Index(name, ceil_div(self.length, most))
-        apart = maximum(trip.stop, 1)
-        length = minimum(ceil_div(self.length - trip, apart), most)
-        return trip, Range(self.start + trip, length, apart)
+    @property
+    def stop(self) -> Expr:
+        return self.start + self.length
+
+    def contains(self, other: Range) -> bool:
+        """Whether that is proved."""
+        pairs = (self.start, other.start), (other.stop, self.stop)
+        return all(low is high or bounds.at_most(low, high) for low, high in pairs)
+
+    def clipped(self, extent: Expr) -> Range:
+        start = maximum(self.start, 0)
+        return Range(start, minimum(self.stop, extent) - start)
+
+    def strands(self, name: str, streams: int) -> tuple[Index, Range]:
+        """A loop that walks this range as interleaved streams, and each iteration's elements."""
+        trip = Index(name, e.ceil_div(self.length, streams))
+        stride = maximum(trip.stop, 1)
+        length = minimum(e.ceil_div(self.length - trip, stride), streams)
+        return trip, Range(self.start + trip, length, stride)
 
 
-def covered(coordinate: Mapping[Index, int], ranges: Mapping[Index, Range]) -> Range:
-    """The values that a sum of multiples of axes takes."""
-    parts = [(ranges[axis], step) for axis, step in coordinate.items()]
-    start = linear((r.start if step > 0 else r.start + r.length - 1, step) for r, step in parts)
+Box = tuple[Range, ...]
+Ranges = Mapping[Index, Range]
+
+
+def union(parts: Sequence[Range]) -> Range:
+    """The smallest range that contains them all."""
+    start = reduce(minimum, (part.start for part in parts))
+    return Range(start, reduce(maximum, (part.stop for part in parts)) - start)
+
+
+def covered(steps: Mapping[Index, int], ranges: Ranges) -> Range:
+    """The values that a sum of multiples of axes takes, as each axis runs over its range."""
+    parts = [(ranges[axis], step) for axis, step in steps.items()]
+    start = linear((part.start if step > 0 else part.stop - 1, step) for part, step in parts)
     length = linear(((part.length - 1, abs(step)) for part, step in parts), 1)
     for part, _ in parts if len(parts) > 1 else ():  # An empty axis leaves a window empty.
         length *= minimum(maximum(part.length, 0), 1)
     return Range(start, length)
+
+
+def touched(subscript: Expr, ranges: Ranges, unknown: Collection[object]) -> Range | None:
+    """The values of an affine subscript. None if it uses an `unknown` name, or may fail or wrap."""
+    form = affine(subscript, ranges)
+    if form.irregular or not form.base.names.isdisjoint(unknown) or find(form.base, Check):
+        return None
+    start, length, _ = covered(form.steps, ranges)
+    part = Range(form.base + start, length)
+    return part if max(map(abs, (*part.start.interval, *part.stop.interval))) < 2**61 else None
+
+
+def hull(
+    value: Expr, moving: Collection[Index], unknown: Collection[object] = ()
+) -> tuple[Expr, Expr]:
+    """Inclusive bounds on any value while the `moving` variables take all their values.
+
+    A term that depends on them through data, or on any `unknown` name, counts for its whole range.
+    """
+    terms, offset = e.terms_of(value)
+    ends = []
+    for term, factor in terms:
+        exact = bounds.extremes(term, moving) if term.names.isdisjoint(unknown) else None
+        ends.append((exact or tuple(map(e.index, e.span_of(term))), factor))
+    low = linear([(end[factor < 0], factor) for end, factor in ends], offset)
+    high = linear([(end[factor > 0], factor) for end, factor in ends], offset)
+    is_exact = all(map(bounds.is_exact, (value, low, high)))
+    return (low, high) if is_exact else (e.index(-(2**62)), e.index(2**62))
+
+
+def swept(box: Box, index: Index) -> Box | None:
+    """What a box covers as `index` takes all its values. None unless that is a box with no gap."""
+    moving = [axis for axis, side in enumerate(box) if any(index in end.names for end in side)]
+    if not moving:
+        return box if bounds.at_most(ONE, index.stop) else None
+    axis = moving[0]
+    form = affine(box[axis].start, [index])
+    step = form.step(index)
+    full = index.length if index.step is not ONE else ONE
+    if len(moving) > 1 or not step or step < 0 or box[axis].length is not full * step:
+        return None
+    return (*box[:axis], Range(form.base, maximum(index.stop, 0) * step), *box[axis + 1 :])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from kachel.hardware.chooser import Chooser
 from kachel.ir.expr import span_of
 from kachel.ir.program import Buffer
 
@@ -15,6 +16,6 @@ def most_bytes(buffer: Buffer) -> int:
     return math.prod(max(1, span_of(extent)[1]) for extent in buffer.shape) * buffer.type.bytes
 
 
-def is_on_heap(buffer: Buffer) -> bool:
-    size = most_bytes(buffer)
-    return size > 2**47 or (size > _LARGEST_RESERVATION and any(e.names for e in buffer.shape))
+def is_on_heap(buffer: Buffer, chooser: Chooser = Chooser()) -> bool:  # noqa: B008 (It is immutable.)
+    size, limit = most_bytes(buffer), chooser.threshold("largest_reservation", _LARGEST_RESERVATION)
+    return size > 2**47 or (size > limit and any(extent.names for extent in buffer.shape))

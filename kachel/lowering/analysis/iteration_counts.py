@@ -1,4 +1,4 @@
-"""Numbers for what is only known at run time, to plan with. Nothing here affects a result."""
+"""Estimates of extents and trip counts, for cost models. Nothing here affects a result."""
 
 from __future__ import annotations
 
@@ -50,14 +50,11 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
         case Index():
             return 0
         case Sum(terms, offset):
-            parts = [guess(term) for term, _ in terms]
-            known = [
-                part * f for part, (_, f) in zip(parts, terms, strict=True) if part is not None
-            ]
-            return offset + sum(known) if len(known) == len(parts) else None
+            known = [part * factor for term, factor in terms if (part := guess(term)) is not None]
+            return offset + sum(known) if len(known) == len(terms) else None
         case Apply(op, args, Type.INDEX) if args[0].type is Type.INDEX:
             operands = [part for arg in args if (part := guess(arg)) is not None]
-            if op == "min" and operands:  # A tile of a range that is data counts as whole.
+            if op == "min" and operands:  # A tile of a data-dependent range counts as full.
                 return min(operands)
             if len(operands) == len(args) and (operands[-1] or op not in ("floordiv", "mod")):
                 result = compute(op, list(operands), Type.INDEX)
@@ -68,13 +65,13 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
 
 
 def trips(indices: Iterable[Index], sizes: Sizes | None = None) -> int:
-    """How often a body runs. A loop with no end in sight, a `while`, counts as a short one."""
+    """How often a body runs. A `while` loop, which has no bound, counts as a short one."""
     counts = (ceil_div(typical(i.stop, sizes), max(1, typical(i.step, sizes))) for i in indices)
     return math.prod(max(1, count) if count < 2**60 else _UNKNOWN_LENGTH for count in counts)
 
 
 def whole_trips(indices: Iterable[Index], sizes: Sizes | None = None) -> float:
-    """Like `trips`, with a partial tile counting as its share of a whole one."""
+    """Like `trips`, with a partial tile counting as a fraction of a whole one."""
     return math.prod(
         max(1, min(trips([i], sizes), typical(i.stop, sizes) / max(1, typical(i.step, sizes))))
         for i in indices

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from kachel.ir.expr import Apply
 from kachel.ir.kernel import map_bodies
 from kachel.ir.program import Body, If, Statement
@@ -17,12 +15,10 @@ def is_unlikely(statement: Statement) -> bool:
 
 def likely_path(body: Body) -> Body:
     """A block without its unlikely branches."""
-
-    def kept(block: Body) -> Iterator[Statement]:
-        for statement in block:
-            if isinstance(statement, If) and is_unlikely(statement):
-                yield from kept(statement.otherwise)
-            else:
-                yield map_bodies(statement, kept)
-
-    return tuple(kept(body))
+    kept: list[Statement] = []
+    for statement in body:
+        if isinstance(statement, If) and is_unlikely(statement):
+            kept += likely_path(statement.otherwise)
+        else:
+            kept.append(map_bodies(statement, likely_path))
+    return tuple(kept)

@@ -2,21 +2,54 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from kachel.ir.kernel import REGISTERS, Alloc, bodies
+from kachel.ir.kernel import REGISTERS, Alloc, bodies, groups, loaded
+from kachel.ir.nodes import Node, names_in
 from kachel.ir.program import Body, Buffer
 
 
-def takes_memory(buffer: Buffer) -> bool:
-    return bool(buffer.shape) and buffer.level != REGISTERS
+@dataclass(frozen=True, eq=False)
+class Declaration:
+    """Of a buffer that takes memory, with the statements that enclose it."""
+
+    buffer: Buffer
+    around: Body
+
+    def is_in(self, kind: type) -> bool:
+        return any(isinstance(statement, kind) for statement in self.around)
 
 
-def live_buffers(body: Body, outer: tuple[Buffer, ...] = ()) -> Iterator[tuple[Buffer, ...]]:
-    """At each declaration, the buffers that are alive, the new one last."""
+def live_declarations(
+    body: Body, around: Body = (), live: tuple[Declaration, ...] = ()
+) -> Iterator[tuple[Declaration, ...]]:
+    """Liveness by scope, as on a stack: at each declaration, those in scope, the new one last."""
     for statement in body:
-        if isinstance(statement, Alloc) and takes_memory(statement.buffer):
-            outer = (*outer, statement.buffer)
-            yield outer
+        match statement:
+            case Alloc(buffer) if buffer.shape and buffer.level != REGISTERS:
+                yield (live := (*live, Declaration(buffer, around)))
         for inner in bodies(statement):
-            yield from live_buffers(inner, outer)
+            yield from live_declarations(inner, (*around, statement), live)
+
+
+def live_buffers(body: Body) -> Iterator[list[Buffer]]:
+    return ([each.buffer for each in live] for live in live_declarations(body))
+
+
+def movable_buffers(body: Body) -> list[Buffer]:
+    """Those that a block could declare anywhere before their first use, and that are not placed."""
+    declared = (statement.buffer for statement in body if isinstance(statement, Alloc))
+    return [buffer for buffer in declared if not buffer.level and not loaded(buffer.shape)]
+
+
+def use_counts(body: Body) -> Counter[Node]:
+    """For each name, how many statements of a block use it. A group counts as one."""
+    users = (item for item in groups(body) if not isinstance(item, Alloc))
+    return Counter(name for item in users for name in names_in(item))
+
+
+def without_dead_buffers(body: Body) -> Body:
+    used = names_in([statement for statement in body if not isinstance(statement, Alloc)])
+    return tuple(s for s in body if not isinstance(s, Alloc) or s.buffer in used)

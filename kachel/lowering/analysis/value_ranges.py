@@ -1,6 +1,6 @@
 """Value-range analysis: which values an integer can take, given all that the op stores.
 
-`dsl/bounds.py` takes an element for any value of its type. Here each buffer that the op writes has
+`ir/bounds.py` takes an element for any value of its type. Here each buffer that the op writes has
 a range of its own: the union of what is stored in it, plus as many increments as its loops allow.
 The analysis is flow-insensitive, and iterates to a fixed point with widening.
 """
@@ -114,7 +114,7 @@ def _plus(left: Interval, right: Interval) -> Interval:
 
 
 def _widened(span: Interval) -> Interval:
-    """Each end moved out to a limit of a signed integer of whole bytes."""
+    """Widening: move each end out to the next limit of a signed integer of whole bytes."""
     low, high = (1 << (end.bit_length() // 8 * 8 + 7) for end in (~span[0], span[1]))
     return -low if span[0] < 0 else 0, high - 1
 

@@ -7,83 +7,75 @@ from dataclasses import dataclass
 
 from kachel.hardware import Holds
 from kachel.ir.affine import affine
-from kachel.ir.expr import ZERO, Expr, Index, known, linear, maximum, minimum
-from kachel.ir.kernel import Check, Load, Store, pointwise
-from kachel.ir.nodes import Node, find
+from kachel.ir.expr import ZERO, Expr, Index, known, maximum, minimum
+from kachel.ir.kernel import Load, Store, pointwise
+from kachel.ir.nodes import Node
 from kachel.ir.program import Buffer
+from kachel.lowering.analysis.footprints import Range, touched, union
 from kachel.lowering.ascend.forms import arrays_in
 from kachel.lowering.ascend.site import Site, Transfer
 
-_NEAR = 64
+_MAX_GAP = 64
 """Elements further apart than this along an axis get boxes of their own."""
-
-Side = tuple[Expr, Expr]
 
 
 @dataclass(frozen=True)
 class Box:
     source: Buffer
-    sides: tuple[Side, ...]
-    """A start and a stop along each axis. They may lie outside the tensor."""
+    sides: tuple[Range, ...]
+    """They may lie outside the tensor."""
     elements: tuple[Load, ...]
     is_tight: bool
-    """Whether no side is the whole axis for want of a better bound."""
+    """False if some subscript could not be bounded, so that its side is the whole axis."""
 
     @classmethod
     def of(cls, element: Load, moving: Collection[Index], unknown: Collection[Node]) -> Box:
         """While `moving` take all their values. `unknown` have no value before the statement."""
-        sides = [_side(subscript, moving, unknown) for subscript in element.indices]
+        ranges = {axis: Range(ZERO, maximum(axis.stop, 0)) for axis in moving}
+        sides = [None if arrays_in(at) else touched(at, ranges, unknown) for at in element.indices]
         pairs = zip(sides, element.buffer.shape, strict=True)
-        whole = tuple(side or (ZERO, extent) for side, extent in pairs)
+        whole = tuple(side or Range(ZERO, extent) for side, extent in pairs)
         return cls(element.buffer, whole, (element,), all(sides))
 
     def joined(self, other: Box) -> Box | None:
         if other.source is not self.source or other.is_tight != self.is_tight:
             return None
-        sides = []
-        for (start, stop), (low, high) in zip(self.sides, other.sides, strict=True):
-            before, after = known(start - low), known(high - stop)
-            if before is None or after is None or min(abs(before), abs(after)) > _NEAR:
+        pairs = list(zip(self.sides, other.sides, strict=True))
+        for own, theirs in pairs:
+            before, after = known(own.start - theirs.start), known(theirs.stop - own.stop)
+            if before is None or after is None or min(abs(before), abs(after)) > _MAX_GAP:
                 return None
-            sides.append((start - max(0, before), stop + max(0, after)))
-        return Box(self.source, tuple(sides), self.elements + other.elements, self.is_tight)
+        sides = tuple(map(union, pairs))
+        return Box(self.source, sides, self.elements + other.elements, self.is_tight)
 
     def is_owned_by(self, tiles: Sequence[Index]) -> bool:
         """Whether no two iterations of a parallel loop have boxes that overlap."""
 
-        def parts(tile: Index, start: Expr, stop: Expr) -> bool:
-            form = affine(start, tiles)
+        def separates(tile: Index, side: Range) -> bool:
+            form = affine(side.start, tiles)
             step = form.steps.get(tile, 0)
-            excess = known(stop - start - tile.length * step)
+            excess = known(side.length - tile.length * step)
             is_alone = step > 0 and len(form.steps) == 1 and not form.irregular
             return is_alone and excess is not None and excess <= 0
 
-        return all(any(parts(tile, *side) for side in self.sides) for tile in tiles)
+        return all(any(separates(tile, side) for side in self.sides) for tile in tiles)
 
     def buffer(self, site: Site, what: Holds) -> Buffer:
-        pairs = zip(self.sides, self.source.shape, strict=True)
-        shape = (minimum(stop - start, extent) for (start, stop), extent in pairs)
+        shape = map(minimum, (side.length for side in self.sides), self.source.shape)
         return site.buffer(self.source.label, self.source.type, shape, what)
 
     def transfer(self, local: Buffer, line: int, *, goes_back: bool = False) -> Transfer:
-        """It holds what lies inside the tensor. Padding is left to whoever reads it."""
-        axes, places = [], []
-        for number, ((start, stop), extent) in enumerate(
-            zip(self.sides, self.source.shape, strict=True)
-        ):
-            first = maximum(start, 0)
-            axes.append(Index(f"d{number}.{local.name}", minimum(stop, extent) - first))
-            places.append(first + axes[-1])
-        near, far = Load(local, tuple(axes)), Load(self.source, tuple(places))
-        there, back = (
-            (pointwise(axes, Store(to.buffer, to.indices, value), line),)
-            for to, value in ((near, far), (far, near))
-        )
-        return Transfer(local, there, back if goes_back else ())
+        """Copies the part that lies inside the tensor. Padding is left to whoever reads it."""
+        inside = list(map(Range.clipped, self.sides, self.source.shape))
+        axes = tuple(Index(f"d{n}.{local.name}", side.length) for n, side in enumerate(inside))
+        indices = tuple(side.start + axis for side, axis in zip(inside, axes, strict=True))
+        copy_in = pointwise(axes, Store(local, axes, Load(self.source, indices)), line)
+        copy_out = pointwise(axes, Store(self.source, indices, Load(local, axes)), line)
+        return Transfer(local, (copy_in,), (copy_out,) if goes_back else ())
 
     def at(self, local: Buffer, indices: Sequence[Expr]) -> Load:
         pairs = zip(indices, self.sides, strict=True)
-        return Load(local, tuple(at - maximum(start, 0) for at, (start, _) in pairs))
+        return Load(local, tuple(at - maximum(side.start, 0) for at, side in pairs))
 
 
 def merged(boxes: Sequence[Box]) -> list[Box]:
@@ -97,15 +89,3 @@ def merged(boxes: Sequence[Box]) -> list[Box]:
         else:
             result.append(box)
     return result
-
-
-def _side(subscript: Expr, moving: Collection[Index], unknown: Collection[Node]) -> Side | None:
-    form = affine(subscript, moving)
-    base = form.base
-    if form.irregular or any(arrays_in(base)) or any(find(base, Check)):
-        return None
-    reaches = [(maximum(axis.stop, 0) - 1, step) for axis, step in form.steps.items()]
-    start = base + linear(reach for reach in reaches if reach[1] < 0)
-    stop = base + linear((reach for reach in reaches if reach[1] > 0), 1)
-    is_small = all(max(map(abs, end.interval)) < 2**61 for end in (start, stop))
-    return (start, stop) if is_small and base.names.isdisjoint(unknown) else None

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from enum import Enum
 
 from kachel.hardware import Level
+from kachel.hardware.chooser import Chooser
 from kachel.ir.expr import round_up
-from kachel.ir.kernel import Alloc, Kernel, Once, bodies, written
+from kachel.ir.kernel import Kernel, Once, written
 from kachel.ir.nodes import find
-from kachel.ir.program import Body, Parallel
+from kachel.ir.program import Parallel
 from kachel.lowering.analysis.allocation import Allocation, height
 from kachel.lowering.analysis.heap import is_on_heap, most_bytes
-from kachel.lowering.analysis.liveness import takes_memory
+from kachel.lowering.analysis.liveness import Declaration, live_declarations
 from kachel.lowering.codegen.frame import ALIGNMENT, Memory
 
 
@@ -30,35 +31,33 @@ class Arena:
     memory: Memory
 
 
-def lay_out(kernel: Kernel, spots: Iterable[tuple[Level, list[Allocation]]] = ()) -> Arena:
-    """Stack the buffers, so that no loop allocates and a block that ends gives its space back.
+def lay_out(
+    kernel: Kernel,
+    scratchpads: Iterable[tuple[Level, list[Allocation]]] = (),
+    chooser: Chooser = Chooser(),  # noqa: B008 (It is immutable.)
+) -> Arena:
+    """Static stack allocation: no loop allocates, and a block that ends gives its space back.
 
-    A thread's part starts with the counter of the tasks taken from its share. Then comes an arena
-    for each scratchpad, of exactly its capacity. Code outside threads has such arenas too.
+    A thread's part starts with its counter of tasks taken. Then comes a region for each scratchpad,
+    of exactly its capacity. Code outside threads has such regions too.
     """
     held = written(statement for statement in kernel.body if isinstance(statement, Once))
     has_threads = bool(find(kernel.body, Parallel))
     fixed, start = dict[str, int](), ALIGNMENT * has_threads
-    for level, own in spots:
-        assert height(own) <= level.free
-        fixed |= {spot.life.buffer.name: start + spot.offset for spot in own}
+    for level, placed in scratchpads:
+        assert height(placed) <= level.free
+        fixed |= {live.buffer.name: start + offset for live, offset, _ in placed}
         start += round_up(level.capacity, ALIGNMENT)
-    peaks = {Space.SHARED: start * bool(fixed), Space.THREAD: start * has_threads, Space.HELD: 0}
-    addresses: dict[str, tuple[Space, int]] = {}
-
-    def block(body: Body, space: Space, tops: dict[Space, int]) -> None:
-        for statement in body:
-            if isinstance(statement, Alloc):
-                buffer = statement.buffer
-                if buffer.name in fixed:
-                    addresses[buffer.name] = space, fixed[buffer.name]
-                elif takes_memory(buffer) and not is_on_heap(buffer):
-                    own = Space.HELD if buffer in held and body is kernel.body else space
-                    addresses[buffer.name] = own, tops[own]
-                    end = tops[own] + round_up(most_bytes(buffer), ALIGNMENT)
-                    tops, peaks[own] = {**tops, own: end}, max(peaks[own], end)
-            for inner in bodies(statement):
-                block(inner, Space.THREAD if isinstance(statement, Parallel) else space, tops)
-
-    block(kernel.body, Space.SHARED, dict(peaks))
+    bases = {Space.SHARED: start * bool(fixed), Space.THREAD: start * has_threads, Space.HELD: 0}
+    peaks, addresses, sizes = dict(bases), {}, dict[tuple[Space, Declaration], int]()
+    for *older, new in live_declarations(kernel.body):
+        buffer, space = new.buffer, Space.THREAD if new.is_in(Parallel) else Space.SHARED
+        if buffer.name in fixed:
+            addresses[buffer.name] = space, fixed[buffer.name]
+        elif not is_on_heap(buffer, chooser):
+            space = Space.HELD if buffer in held and not new.around else space
+            offset = bases[space] + sum(sizes.get((space, each), 0) for each in older)
+            addresses[buffer.name] = space, offset
+            sizes[space, new] = round_up(most_bytes(buffer), ALIGNMENT)
+            peaks[space] = max(peaks[space], offset + sizes[space, new])
     return Arena(addresses, Memory(**{space.value: peak for space, peak in peaks.items()}))

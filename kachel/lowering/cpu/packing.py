@@ -1,4 +1,4 @@
-"""Copy an operand into the order in which a register tile reads it.
+"""Packing: copy an operand into the order in which a register tile reads it.
 
 Whatever else the operand does, such as testing bounds, gathering rows or widening, is done in the
 copy, once for each value.
@@ -6,7 +6,7 @@ copy, once for each value.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from kachel.ir.expr import (
     ZERO,
@@ -25,7 +25,7 @@ from kachel.ir.expr import (
 from kachel.ir.kernel import Alloc, Check, Load, Store, pointwise
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, If, Parallel
-from kachel.lowering.analysis.footprints import Range, covered, hull
+from kachel.lowering.analysis.footprints import Ranges, covered, hull
 from kachel.lowering.analysis.operands import Operand, placing
 from kachel.lowering.cpu.cost.cache_tile import Tiling
 from kachel.lowering.cpu.cost.loop_order import has_panels, layout
@@ -34,20 +34,15 @@ from kachel.lowering.transforms.simplify import simplified
 
 
 def pack(
-    name: str,
-    operand: Operand,
-    tiling: Tiling,
-    ranges: Mapping[Index, Range],
-    loops: Sequence[Index] = (),
+    name: str, operand: Operand, tiling: Tiling, ranges: Ranges, loops: Sequence[Index] = ()
 ) -> tuple[Load, Body]:
     """Copy an operand over `ranges`, for each iteration of `loops`.
 
     Returns where it then is, in terms of the group's axes, and the statements that put it there.
     """
     registers, axes, positions, moves = tiling.registers, [], [], {}
-    for number, coordinate in enumerate(
-        layout(operand, tiling.parallel + tiling.serial, registers)
-    ):
+    coordinates = layout(operand, tiling.parallel + tiling.serial, registers)
+    for number, coordinate in enumerate(coordinates):
         part = covered(coordinate, ranges)
         axes.append(Index(f"{next(iter(coordinate)).label}.{name}.{number}", part.length))
         positions.append(linear(coordinate.items()) - part.start)
@@ -72,7 +67,7 @@ def pack(
 
 
 def _pitch(length: Expr, lanes: int, width: int) -> Expr:
-    """Long rows start on whole vectors, and not so far apart that they share a cache's sets."""
+    """Pad long rows to whole vectors, and by one more if their starts would alias in a cache."""
     count = known(length)
     if not count or not count > 2 * lanes > 2:
         return length

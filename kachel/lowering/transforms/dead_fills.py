@@ -1,10 +1,11 @@
-"""Drop the fills that nothing can see."""
+"""Dead store elimination for the fills that initialise buffers."""
 
 from __future__ import annotations
 
+from itertools import permutations
+
 from kachel.ir import bounds
-from kachel.ir.affine import affine
-from kachel.ir.expr import ONE, ZERO, Apply, Expr, Index, maximum
+from kachel.ir.expr import ONE, ZERO, Apply, Expr
 from kachel.ir.kernel import (
     Alloc,
     Check,
@@ -19,9 +20,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, If, Statement
-
-Box = tuple[tuple[Expr, Expr], ...]
-"""A start and a length along each axis."""
+from kachel.lowering.analysis.footprints import Box, Range, swept
 
 _MAX_BOXES = 16
 
@@ -64,7 +63,7 @@ def _filled(statement: Statement) -> Buffer | None:
 
 
 class _ReadsFillError(Exception):
-    pass
+    """An element may be read before it is written."""
 
 
 def _is_dead(buffer: Buffer, users: Body, ends_with_block: bool) -> bool:
@@ -76,21 +75,14 @@ def _is_dead(buffer: Buffer, users: Body, ends_with_block: bool) -> bool:
 
 
 def _is_whole(boxes: list[Box], buffer: Buffer) -> bool:
-    return any(_contains(box, tuple((ZERO, extent) for extent in buffer.shape)) for box in boxes)
-
-
-def _contains(outer: Box, inner: Box) -> bool:
-    return all(
-        (start is at or bounds.at_most(start, at))
-        and (at + count is start + length or bounds.at_most(at + count, start + length))
-        for (start, length), (at, count) in zip(outer, inner, strict=True)
-    )
+    whole = [Range(ZERO, extent) for extent in buffer.shape]
+    return any(all(map(Range.contains, box, whole)) for box in boxes)
 
 
 def _holds(box: Box, element: Load) -> bool:
     """A subscript is in range where it is evaluated, so a whole axis holds any."""
     axes = zip(box, element.indices, element.buffer.shape, strict=True)
-    return all(side == (ZERO, n) or _contains((side,), ((at, ONE),)) for side, at, n in axes)
+    return all(side == Range(ZERO, n) or side.contains(Range(at, ONE)) for side, at, n in axes)
 
 
 def _written_boxes(body: Body, buffer: Buffer, before: list[Box]) -> list[Box]:
@@ -105,7 +97,7 @@ def _written_boxes(body: Body, buffer: Buffer, before: list[Box]) -> list[Box]:
             if element.buffer is buffer and not any(_holds(box, element) for box in boxes):
                 raise _ReadsFillError
         for box in _new_boxes(statement, buffer, boxes):
-            # A box that is given by data may be somewhere else by the time it is read.
+            # A data-dependent box may have moved by the time that it is read.
             if not find(box, Load):
                 _add(boxes, box)
     return boxes
@@ -113,7 +105,7 @@ def _written_boxes(body: Body, buffer: Buffer, before: list[Box]) -> list[Box]:
 
 def _new_boxes(statement: Statement, buffer: Buffer, before: list[Box]) -> list[Box]:
     if isinstance(statement, Store):
-        return [tuple((i, ONE) for i in statement.indices)] * (statement.buffer is buffer)
+        return [tuple(Range(i, ONE) for i in statement.indices)] * (statement.buffer is buffer)
     inner = [_written_boxes(body, buffer, before) for body in bodies(statement)]
     if isinstance(statement, If):
         if _must_hold(statement.test):
@@ -124,8 +116,8 @@ def _new_boxes(statement: Statement, buffer: Buffer, before: list[Box]) -> list[
     boxes = [box for box in inner[0] if box not in before]
     pending = list(indices_of(statement))
     while pending and boxes:
-        index = next((i for i in pending if _sweep(boxes[0], i)), pending[0])
-        boxes = [swept for box in boxes if (swept := _sweep(box, index))]
+        index = next((i for i in pending if swept(boxes[0], i)), pending[0])
+        boxes = [whole for box in boxes if (whole := swept(box, index))]
         pending.remove(index)
     return boxes
 
@@ -137,32 +129,18 @@ def _must_hold(test: Expr) -> bool:
     return isinstance(test, Check)
 
 
-def _sweep(box: Box, index: Index) -> Box | None:
-    """What a box covers as `index` takes all its values, if that is a box."""
-    moving = [axis for axis, extent in enumerate(box) if any(index in e.names for e in extent)]
-    if not moving:
-        return box if bounds.at_most(ONE, index.stop) else None
-    axis = moving[0]
-    start, length = box[axis]
-    form = affine(start, [index])
-    step = form.step(index)
-    full = index.length if index.step is not ONE else ONE
-    if len(moving) > 1 or not step or step < 0 or length is not full * step:
-        return None
-    return (*box[:axis], (form.base, maximum(index.stop, 0) * step), *box[axis + 1 :])
-
-
 def _add(boxes: list[Box], new: Box) -> None:
     """Add a box, merged with one that it continues."""
     for box in boxes:
-        differing = [axis for axis, extent in enumerate(box) if extent != new[axis]]
+        differing = [axis for axis, side in enumerate(box) if side != new[axis]]
         if not differing:
             return
         axis = differing[0]
-        for (start, length), (next_start, more) in ((box[axis], new[axis]), (new[axis], box[axis])):
-            are_real = bounds.at_most(ZERO, length) and bounds.at_most(ZERO, more)
-            if len(differing) == 1 and start + length is next_start and are_real:
+        for first, second in permutations((box[axis], new[axis])) if len(differing) == 1 else ():
+            are_real = bounds.at_most(ZERO, first.length) and bounds.at_most(ZERO, second.length)
+            if first.stop is second.start and are_real:
                 boxes.remove(box)
-                _add(boxes, (*box[:axis], (start, length + more), *box[axis + 1 :]))
+                both = Range(first.start, first.length + second.length)
+                _add(boxes, (*box[:axis], both, *box[axis + 1 :]))
                 return
     boxes[:] = [*boxes, new][-_MAX_BOXES:]

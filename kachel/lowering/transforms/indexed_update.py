@@ -1,4 +1,4 @@
-"""A statement whose target moves with data, as a sequence of points that each hit one row."""
+"""A scatter, such as `y[ids[p], c] += v[p, c]`, as a series of points that each update one row."""
 
 from __future__ import annotations
 
@@ -35,7 +35,6 @@ from kachel.ir.kernel import (
     Prefetch,
     Store,
     accesses,
-    indices_of,
     unchecked,
     walk,
     written,
@@ -43,11 +42,15 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, find, names_in, rewrite, substitute
 from kachel.ir.program import Body, Buffer, If, Statement
 from kachel.ir.types import Type
-from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.footprints import Range
+from kachel.lowering.analysis.iteration_counts import loop_indices, trips
 from kachel.lowering.transforms.simplify import simplified
+from kachel.lowering.transforms.subranges import restricted
 
-_LEAD_BYTES = 6 << 10
-_LONGEST_TAIL = 16
+_PREFETCH_BYTES = 6 << 10
+_MIN_POINT_BYTES = 16
+"""Shorter rows take as long as this, so they are prefetched no further ahead."""
+_MAX_TAIL = 16
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Update:
     generic: Generic
     store: Store
     keyed: tuple[int, ...]
-    """The axes of the target that the data pick. Together they number its rows."""
+    """The axes of the target with data-dependent subscripts. Together they number its rows."""
     suffix: str
     batch: Index | None = None
     """If given, the update is only the tile of points that starts here, numbered from 0."""
@@ -75,8 +78,8 @@ class Update:
 
     @property
     def lead(self) -> int:
-        """How many points ahead of its use an operand is asked for."""
-        return ceil_div(_LEAD_BYTES, max(self.row_bytes, 16))
+        """The prefetch distance, in points."""
+        return ceil_div(_PREFETCH_BYTES, max(self.row_bytes, _MIN_POINT_BYTES))
 
     def index(self, label: str, stop: Expr | int, step: int = 1) -> Index:
         return Index(f"{label}.{self.suffix}", index(stop), index(step))
@@ -105,34 +108,30 @@ class Update:
         return substitute(cond(all_of(tests), row, index(-1)), self._axes_at(point))
 
     def at(self, point: Expr, row: Expr | None = None, ahead: Expr | None = None) -> Body:
-        """The work of one point. It starts to fetch the operands of the point `ahead`."""
-        body, axes = self._body(point, row, ahead), self.generic.parallel
+        """The work of one point. It prefetches the operands of the point `ahead`."""
+        body, axes = self.statements(point, row, ahead), self.generic.parallel
         if not axes:
             return body
         whole = Generic(axes, (Kind.PARALLEL,) * len(axes), body, self.generic.line)
         return tuple(_without_masks(whole))
 
-    def statements(self, point: Expr, row: Expr | None = None) -> Body:
-        """The work of one point, at any values of the parallel axes."""
-        return self._body(point, row, None)
-
     def run(self, start: Expr, length: Expr, row: Expr) -> Generic:
         """The work of consecutive points that all hit one row, which can stay in registers."""
         step, axes = self.index("point", length), self.generic.parallel
         kinds = (Kind.ORDERED,) + (Kind.PARALLEL,) * len(axes)
-        body = self._body(start + step, row, start + step + self.lead)
+        body = self.statements(start + step, row, start + step + self.lead)
         return Generic((step, *axes), kinds, body, self.generic.line)
 
-    def _body(self, point: Expr, row: Expr | None, ahead: Expr | None) -> Body:
-        """A `row` that is given must be the point's own, and not -1."""
+    def statements(self, point: Expr, row: Expr | None = None, ahead: Expr | None = None) -> Body:
+        """`at`, with the parallel axes left free. A `row` must be the point's own, and not -1."""
         body = self.generic.body
         if row and not find(list(map(_unclamped, self.store.indices)), Check):
-            body = self._aimed_at(row)
+            body = self._with_row(row)
         early = self.prefetches(body, ahead) if ahead else ()
         return *early, *substitute(body, self._axes_at(point))
 
     def prefetches(self, body: Body, point: Expr) -> Body:
-        """For the elements of a point that `body` reads in step with the points."""
+        """Prefetch at `point` the operands that `body` streams through, one point after another."""
         local = written([self.generic])
         streams = tuple(
             Prefetch(element.buffer, element.indices)
@@ -145,7 +144,7 @@ class Update:
         )
         return substitute(streams, self._axes_at(point))
 
-    def _aimed_at(self, row: Expr) -> Body:
+    def _with_row(self, row: Expr) -> Body:
         target, indices = self.store.target, list(self.store.indices)
         extents = [target.buffer.shape[axis] for axis in self.keyed]
         for axis, digit in zip(self.keyed, digits(row, extents), strict=True):
@@ -160,7 +159,7 @@ class Update:
         return dict(zip(axes, digits(point, [axis.stop for axis in axes]), strict=True))
 
     def is_started_by(self, statement: Statement) -> bool:
-        """Whether a statement only sets the whole target, so that each owner can do its part."""
+        """Whether a statement only initialises the target, so each thread can do its own rows."""
         target = self.store.buffer
         match statement:
             case Generic(axes, _, (Store(buffer, indices, value),)) if buffer is target:
@@ -196,42 +195,35 @@ def as_update(statement: Statement, suffix: str) -> Update | None:
     store = stores[0]
     keyed = tuple(n for n, at in enumerate(store.indices) if not at.names.isdisjoint(serial))
     subscripts = [store.indices[axis] for axis in keyed]
-    is_keyed_by_points = (
-        bool(find(subscripts, Load))
-        and names_in(subscripts).isdisjoint(written([statement]))
-        and set(find(subscripts, Index)).isdisjoint(_inner_indices(statement))
-    )
-    has_cheap_numbers = all(known(axis.stop) for axis in serial[1:])
+    inner = (*statement.parallel, *loop_indices(s for s, _ in walk(statement.body)))
+    is_fixed = names_in(subscripts).isdisjoint(written([statement]))
+    is_keyed_by_points = find(subscripts, Load) and set(find(subscripts, Index)).isdisjoint(inner)
+    is_static = all(known(axis.stop) for axis in serial[1:])  # So `digits` is cheap.
     update = Update(statement, store, keyed, suffix)
     is_countable = span_of(update.points)[1] + span_of(update.rows)[1] < 2**56
-    return update if is_keyed_by_points and has_cheap_numbers and is_countable else None
-
-
-def _inner_indices(generic: Generic) -> set[Index]:
-    return {*generic.parallel, *(i for s, _ in walk(generic.body) for i in indices_of(s))}
+    return update if is_fixed and is_keyed_by_points and is_static and is_countable else None
 
 
 def _without_masks(row: Generic) -> Iterator[Statement]:
-    """A load waits for any recent masked store near it, so cut a row's tail into powers of two."""
+    """Cut a row's tail into powers of two: a masked store is not forwarded, so loads stall."""
     *outer, axis = row.axes
     length = known(axis.stop)
     if outer or not length:
         yield row
         return
-    tail = length % _LONGEST_TAIL
+    tail = length % _MAX_TAIL
     sizes = length - tail, *(tail & 1 << n for n in reversed(range(tail.bit_length())))
     start = 0
     for size in filter(None, sizes):
-        piece = Index(axis.name, index(size))
-        body = substitute(row.body, {axis: piece + start})
+        piece = restricted(row, {axis: Range(index(start), index(size))})
         if start > length - tail:  # One prefetch serves the whole tail.
-            body = tuple(statement for statement in body if not isinstance(statement, Prefetch))
-        yield from simplified((row.but(axes=(piece,), body=body),))
+            piece = piece.but(body=tuple(s for s in piece.body if not isinstance(s, Prefetch)))
+        yield from simplified((piece,))
         start += size
 
 
 def _unclamped(subscript: Expr) -> Expr:
-    """A subscript that is data is replaced by 0 if its check fails."""
+    """A data-dependent subscript without the guard that makes it 0 if it is out of range."""
     match subscript:
         case Cond(Check(), inner, otherwise) if otherwise is ZERO:
             return inner

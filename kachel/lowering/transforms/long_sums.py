@@ -11,7 +11,7 @@ This is done to loops whose order and tiles are already chosen, so it changes no
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import count, pairwise
@@ -63,10 +63,10 @@ class Accumulator:
     element: Load
     total: Load
     each: Callable[[Body], Body]
-    """Repeats statements for every element that `element` stands for in the loop."""
+    """Wraps statements in the loops that subscript `element`, so they run for each one."""
 
 
-def block_long_sums(kernel: Kernel) -> Kernel:
+def block_long_sums(kernel: Kernel, *, in_generics: bool = True) -> Kernel:
     """Block each `For` that is a reduction. The tiler and the unroller block the loops they make.
 
     Before:  for k in K: s += x[k]
@@ -74,16 +74,7 @@ def block_long_sums(kernel: Kernel) -> Kernel:
              for ks in tiles(K, size=1280): (for k in ks: s += x[k];  move s into total)
              s += total
     """
-    return _block_loops(kernel, "block", in_generics=True)
-
-
-def block_outer_sums(kernel: Kernel) -> Kernel:
-    """Likewise, but only the loops around generics, such as the outer loop of a triangle."""
-    return _block_loops(kernel, "outer", in_generics=False)
-
-
-def _block_loops(kernel: Kernel, suffix: str, *, in_generics: bool) -> Kernel:
-    numbers = count()
+    suffix, numbers = "block" if in_generics else "outer", count()
 
     def block(body: Body) -> Iterator[Statement]:
         for statement in body:
@@ -98,6 +89,11 @@ def _block_loops(kernel: Kernel, suffix: str, *, in_generics: bool) -> Kernel:
     return kernel.with_body(block(kernel.body))
 
 
+def block_outer_sums(kernel: Kernel) -> Kernel:
+    """Block only the loops around generics, such as the outer loop of a triangle."""
+    return block_long_sums(kernel, in_generics=False)
+
+
 def blocked(
     loop: For,
     suffix: str,
@@ -105,7 +101,7 @@ def blocked(
     chain: int | None = None,
     inside: Callable[[Body], Iterator[Statement]] = iter,
 ) -> Body:
-    """A loop whose `sums` each get `chain` additions in one iteration. Both can be worked out.
+    """Block a loop whose iterations add `chain` terms to each of `sums`. Both can be inferred.
 
     `inside` rewrites the body, to block the loops in it. `suffix` is for the new names.
     """
@@ -114,9 +110,9 @@ def blocked(
     sums = _accumulators(loop, suffix) if sums is None else sums
     chain = chain or max((_chain(loop.body, each.element) for each in sums), default=0)
     loop = loop.but(body=tuple(inside(loop.body)))
-    if not sums or loop.running or _trips(loop.index) <= max(1, MAX_CHAIN // max(1, chain)):
-        return (loop,)
     old, size = loop.index, max(1, MAX_CHAIN // max(1, chain))
+    if not sums or loop.running or _trips(old) <= size:
+        return (loop,)
     span = old.step * size
 
     def terms(start: Expr, length: Expr) -> For:
@@ -136,7 +132,7 @@ def blocked(
 
     is_scalar = not (find(loop, Generic) or any(a.buffer.shape for a in find(loop, Alloc)))
     if size > 1 and is_scalar and find(old.stop, Load):
-        # A range that is data, such as a row of a sparse matrix, is often short. So its first
+        # A data-dependent range, such as a row of a sparse matrix, is often short. So its first
         # block is peeled, and nothing else runs unless there are more.
         block = Index(f"{old.name}.{suffix}", old.stop - span, span)
         later = For(block, (*for_all(_flush), terms(block + span, block.length)))
@@ -148,7 +144,7 @@ def blocked(
 
 
 def from_zero(generic: Generic, suffix: str) -> tuple[Body, Group] | None:
-    """Sum in registers from zero, which costs no more than to carry on from memory.
+    """Start a tile's sum from zero in registers, not from the total in memory. It costs no more.
 
     Before:  s[m] += x[m, k] for k in ks
     After:   part = 0;  part += x[m, k] for k in ks;  s[m] += part
@@ -158,27 +154,20 @@ def from_zero(generic: Generic, suffix: str) -> tuple[Body, Group] | None:
             target, axes = store.target, generic.parallel
         case _:
             return None
-    if not target.names.isdisjoint(generic.serial) or _may_be_outside(generic, store):
+    if not target.names.isdisjoint(generic.serial) or _may_be_out_of_range(generic, store):
         return None
     shape = tuple(maximum(axis.stop, 0) for axis in axes)
     buffer = Buffer(f"{store.buffer.label}_part.{suffix}", target.type, shape, level=REGISTERS)
     part = Load(buffer, axes)
-    fill, merge = (
-        generic.along(axes).but(body=(statement,))
-        for statement in (
-            _put(part, const(-0.0, part.type)),
-            _put(target, apply("add", target, part)),
-        )
-    )
+    fill = generic.along(axes).but(body=(_put(part, const(-0.0, part.type)),))
+    merge = fill.but(body=(_put(target, apply("add", target, part)),))
     return (Alloc(buffer),), (fill, redirect(generic, {store.buffer: lambda _: part}), merge)
 
 
-def _may_be_outside(generic: Generic, store: Store) -> bool:
+def _may_be_out_of_range(generic: Generic, store: Store) -> bool:
     around = next(around for statement, around in walk(generic.body) if statement is store)
-    is_in_loop = any(isinstance(outer, For) for outer in around)
-    return is_in_loop or bool(
-        find(store.indices, Check) or invariant_checks(around, {*generic.serial})
-    )
+    checks = find(store.indices, Check) or invariant_checks(around, generic.serial)
+    return bool(checks) or any(isinstance(outer, For) for outer in around)
 
 
 def is_float_sum(store: Store) -> bool:
@@ -186,8 +175,8 @@ def is_float_sum(store: Store) -> bool:
     return store.buffer.type.is_float and update is not None and update[0] == "add"
 
 
-def invariant_checks(around: Body, moving: set[Node]) -> list[Check]:
-    """The checks on the way to a store that `moving` names do not affect, as on its subscripts."""
+def invariant_checks(around: Body, moving: Collection[Node]) -> list[Check]:
+    """The checks that guard a store and use no `moving` name, such as those on its subscripts."""
     tests = [outer.test for outer in around if isinstance(outer, If)]
     return [check for check in find(tests, Check) if check.test.names.isdisjoint(moving)]
 
@@ -197,7 +186,7 @@ def _put(element: Load, value: Expr) -> Store:
 
 
 def _flush(element: Load, total: Load) -> Body:
-    """Dekker's Fast2Sum. Nothing is left over from a total that is not finite."""
+    """Dekker's Fast2Sum: `element` keeps the rounding error, or 0 if that is not finite."""
     rest, both = Load(Buffer(f"{total.buffer.name}.rest", total.type, ())), (total, element)
     lost = apply("add", apply("sub", total, apply("add", *both)), element)
     is_finite = apply("lt", apply("abs", rest), const(math.inf, total.type))
@@ -220,7 +209,7 @@ def _chain(body: Body, element: Load) -> int:
 
 def _chain_of(statement: Statement, element: Load) -> int:
     if isinstance(statement, Store):
-        # A copy that goes back may hold any number of additions.
+        # A write-back from a scratchpad may hold any number of additions.
         count = MAX_CHAIN if isinstance(statement.value, Load) else 1
         return count if statement.buffer is element.buffer else 0
     if isinstance(statement, If):
@@ -245,11 +234,11 @@ def _accumulators(loop: For, suffix: str) -> list[Accumulator]:
     for store, around in walk(loop.body):
         if not isinstance(store, Store) or store.buffer in declared:
             continue
-        # On a chip with scratchpads, the sum is made in a copy, which then goes back.
-        goes_back = isinstance(store.value, Load) and store.value.buffer in staged
+        # On a chip with scratchpads, the sum is made in a copy, which is then written back.
+        is_write_back = isinstance(store.value, Load) and store.value.buffer in staged
         element = unchecked(store.target)
         is_fixed = all(subscript.names.isdisjoint(moving) for subscript in element.indices)
-        if (goes_back or is_float_sum(store)) and is_fixed:
+        if (is_write_back or is_float_sum(store)) and is_fixed:
             paths.setdefault(element, []).append((*around, store))
     found = (
         _accumulator(element, own, moving, f"{element.buffer.label}_total.{suffix}.{number}")
@@ -259,7 +248,7 @@ def _accumulators(loop: For, suffix: str) -> list[Accumulator]:
 
 
 def _is_reached(path: Body, moving: set[Node]) -> Expr:
-    """The tests on the way to an update that may be what keeps its element in range."""
+    """The loop-invariant guards of an update. Its element may be in range only if they hold."""
     tests = [unchecked(check.test) for check in invariant_checks(path, moving)]
     for outer, inner in pairwise(path):
         if isinstance(outer, If) and inner in outer.then:
@@ -277,7 +266,7 @@ def _conjuncts(test: Expr) -> list[Expr]:
 def _accumulator(
     element: Load, paths: list[Body], moving: set[Node], name: str
 ) -> Accumulator | None:
-    """`paths` lead to its updates. Of their loops, `each` repeats those that move the element."""
+    """Each of `paths` is an update of the element, after the statements that enclose it."""
     around = paths[0]
     inner = [variable for outer in around for variable in indices_of(outer)]
     axes = [variable for variable in inner if variable in element.names]
@@ -296,7 +285,7 @@ def _accumulator(
                 body = loops(own, body)
         return body
 
-    shape = tuple(_most(axis.count, axes) for axis in axes)
+    shape = tuple(_invariant_bound(axis.count, axes) for axis in axes)
     if None in shape:
         return None
     level = REGISTERS if axes and element.buffer.level == REGISTERS else None
@@ -304,7 +293,7 @@ def _accumulator(
     return Accumulator(element, Load(total, tuple(axis // axis.step for axis in axes)), each)
 
 
-def _most(extent: Expr, axes: list[Index]) -> Expr | None:
+def _invariant_bound(extent: Expr, axes: list[Index]) -> Expr | None:
     """An upper bound that does not depend on `axes`."""
     ends, most = extremes(extent, axes), span_of(extent)[1]
     if ends:

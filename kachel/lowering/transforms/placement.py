@@ -21,12 +21,14 @@ def place_buffers(kernel: Kernel, hardware: Hardware) -> Kernel:
     Before:  picked = tile.buffer(min(176, P - ps), 128)
     After:   picked = memref.alloc() {level = "L2"} : memref<176x128xf32>
     """
-    levels = {alive[-1].name: _level(alive, hardware) for alive in live_buffers(kernel.body)}
+    levels = {live[-1].name: _level(live, hardware) for live in live_buffers(kernel.body)}
 
     def placed(node: Node) -> Node | None:
         if not (isinstance(node, Buffer) and node.role == "local" and node.shape):
             return None
-        shape = node.shape if is_on_heap(node) else tuple(map(_padded, node.shape))
+        shape = (
+            node.shape if is_on_heap(node, hardware.chooser) else tuple(map(_padded, node.shape))
+        )
         buffer = node.but(shape=shape, level=node.level or levels.get(node.name))
         return buffer.but(strides=strides_of(buffer))
 
@@ -34,13 +36,14 @@ def place_buffers(kernel: Kernel, hardware: Hardware) -> Kernel:
 
 
 def _padded(extent: Expr) -> Expr:
-    """An extent that is a dynamic size stays, as its limit may be ten times as large."""
+    """The upper bound of an extent. A dynamic size stays: its bound may be ten times as large."""
     is_size = all(isinstance(name, Param) for name in extent.names)
     return extent if is_size and extent.names else index(max(1, span_of(extent)[1]))
 
 
-def _level(alive: tuple[Buffer, ...], hardware: Hardware) -> str:
-    size = size_of(alive[-1])
-    nearer = sum(size_of(buffer) for buffer in alive if size_of(buffer) <= size)
+def _level(live: list[Buffer], hardware: Hardware) -> str:
+    """For the last of the live buffers. Smaller ones get the nearer levels."""
+    sizes = list(map(size_of, live))
+    needed = sum(size for size in sizes if size <= sizes[-1])
     caches = (level for level in hardware.levels if not level.holds)
-    return next((level.name for level in caches if nearer <= budget(level)), MAIN_MEMORY)
+    return next((level.name for level in caches if needed <= budget(level)), MAIN_MEMORY)

@@ -24,28 +24,26 @@ def check_levels(kernel: Kernel, hardware: Hardware, places: Places) -> None:
     names = [level.name for level in hardware.levels]
     for *_, buffer in live_buffers(kernel.body):
         if buffer.level and buffer.level not in names:
-            message = (
-                f"{hardware.name} has no memory level {buffer.level}; it has {', '.join(names)}"
-            )
-            raise CompileError.at(places[buffer.name], message)
+            lack = f"{hardware.name} has no memory level {buffer.level}"
+            raise CompileError.at(places[buffer.name], f"{lack}; it has {', '.join(names)}")
 
 
 def require_fit(
-    kernel: Kernel, room: CapacityConstraints, sizes: Sizes, hardware: Hardware, places: Places
+    kernel: Kernel, capacity: CapacityConstraints, sizes: Sizes, hardware: Hardware, places: Places
 ) -> None:
     """`sizes` are the smallest that the program allows."""
-    if not (found := room.overflow(sizes)):
+    if not (found := capacity.overflow(sizes)):
         return
-    level, buffers = found.level, found.buffers
+    level, buffers, needed = found
     # A buffer that the planner added is blamed on the op, which is where outputs are declared.
     ranked = sorted(buffers, key=lambda buffer: bytes_at(buffer, sizes) * buffer.copies)
     names = [buffer.name for buffer in (*kernel.arguments, *ranked) if buffer.name in places]
     raise CompileError.at(
         places[names[-1]],
         f"the tiles do not fit {level.name} on {hardware.name}: "
-        f"{found.needed:,} bytes needed, {level.free:,} free",
+        f"{needed:,} bytes needed, {level.free:,} free",
         *(describe(buffer, level, sizes) for buffer in buffers),
-        *(list(_smaller_pins(kernel, room, sizes, places)) or _smaller_buffer(found, sizes)),
+        *(list(_smaller_pins(kernel, capacity, sizes, places)) or _smaller_buffer(found, sizes)),
     )
 
 
@@ -73,19 +71,19 @@ def pin_of(tile: TileSize, places: Places) -> str:
 
 
 def _smaller_pins(
-    kernel: Kernel, room: CapacityConstraints, sizes: Sizes, places: Places
+    kernel: Kernel, capacity: CapacityConstraints, sizes: Sizes, places: Places
 ) -> Iterator[str]:
-    """Each pin that is enough to change, or else a size for each of several."""
+    """Hints: each pinned size that would fit if it alone were smaller, or else sizes for all."""
     pins = [t for t in kernel.tiles if t.param.name in places and (t.pinned or 0) > t.align]
 
     def best(tile: TileSize, others: Sizes) -> int:
-        return largest(partial(room.fits, others, tile.param), tile.align, 0, sizes[tile.param])
+        return largest(partial(capacity.fits, others, tile.param), tile.align, 0, sizes[tile.param])
 
     if alone := [(tile, size) for tile in pins if (size := best(tile, sizes))]:
         yield from (f"{pin_of(t, places)}; the largest size that fits is {n}" for t, n in alone)
         return
     trial = {**sizes, **{tile.param: tile.align for tile in pins}}
-    if not room.overfull(trial):
+    if not capacity.overfull(trial):
         for tile in pins:
             trial[tile.param] = best(tile, trial)
         changed = [param for param in trial if trial[param] != sizes[param]]

@@ -2,40 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count, pairwise
+from typing import NamedTuple
 
-from kachel.ir.expr import Const, Index, Named, Param, index
+from kachel.ir.expr import Const, Expr, Index, Named, Param, cast, index
 from kachel.ir.kernel import (
     Alloc,
     Generic,
     Kernel,
     Load,
-    groups,
+    Store,
+    accesses,
     indices_of,
     map_bodies,
     walk,
     written,
 )
-from kachel.ir.nodes import Node, find, names_in, substitute, transform
-from kachel.ir.program import Body, Buffer, For, Parallel, Statement
-from kachel.lowering.analysis.constants import constant_buffers
-from kachel.lowering.transforms.step_constants import (
-    at_step,
-    constants_in,
-    has_formula,
-    with_constants,
-)
+from kachel.ir.nodes import Node, find, names_in, rewrite, substitute, transform
+from kachel.ir.program import Body, Buffer, For, Parallel, Role, Statement
+from kachel.ir.types import Type
+from kachel.lowering.analysis.constants import constant_buffers, statements_and_groups
+from kachel.lowering.analysis.liveness import movable_buffers
 
 _MIN_SAVED = 8
 """A loop must replace this many statements more than it holds."""
 _MAX_BODY = 32
 _MIN_FUSED_BODY = 12
-"""Steps with buffers of their own go this many to an iteration, where they can still be fused."""
+"""The fewest statements in an iteration that passes buffers on, so that later passes can fuse."""
 
 
 def reroll(kernel: Kernel) -> Kernel:
-    """The buffer that one iteration leaves for the next shares the storage of the one it received.
+    """An iteration's live-out buffers reuse the storage of its live-in buffers.
 
     Before:  b = f(a);  c = f(b);  d = f(c);  e = f(d);  y = g(e)
     After:   for step in 2: (b = f(a);  a = f(b));  y = g(a)
@@ -53,25 +51,23 @@ def reroll(kernel: Kernel) -> Kernel:
     return kernel.with_body(block(kernel.body))
 
 
-@dataclass(frozen=True)
-class _Window:
+class _Window(NamedTuple):
     """Consecutive items of a block, as a candidate for one iteration."""
 
     pattern: tuple[object, ...]
-    """Equal for windows that differ only in the buffers that start or end their lives in them."""
-    received: list[Buffer]
+    """Equal for windows that differ only in buffers whose live ranges start or end in them."""
+    live_in: list[Buffer]
     """Used before the window, and for the last time in it."""
-    left: list[Buffer]
+    live_out: list[Buffer]
     """Used for the first time in the window, and after it."""
 
 
-@dataclass(frozen=True)
-class _Loop:
+class _Loop(NamedTuple):
     start: int
     length: int
     trips: int
-    shared: dict[Buffer, Buffer]
-    """For what the first and the last iteration leave, the buffers that the first received."""
+    reused: dict[Buffer, Buffer]
+    """Maps the live-out buffers of the first and the last iteration to the first's live-in ones."""
 
     @property
     def saved(self) -> int:
@@ -83,10 +79,9 @@ class _Block:
 
     def __init__(self, body: Body, constant: frozenset[Buffer]) -> None:
         self.constant = constant
-        allocs = [s for s in body if isinstance(s, Alloc) and _can_move(s.buffer)]
-        self.declared = [alloc.buffer for alloc in allocs]
-        rest = groups(tuple(s for s in body if s not in allocs))
-        self.items = [item if isinstance(item, tuple) else (item,) for item in rest]
+        self.declared = movable_buffers(body)
+        allocs = set(map(Alloc, self.declared))
+        self.items = statements_and_groups(tuple(s for s in body if s not in allocs))
         inner = [item for item in self.items if not isinstance(item[0], Alloc)]
         own = {*self.declared, *(alloc.buffer for alloc in find(inner, Alloc))}
         self.buffers = [find(item, Buffer) for item in self.items]
@@ -103,39 +98,36 @@ class _Block:
         if not loop or loop.saved < _MIN_SAVED:
             return None
         start, stop = loop.start, loop.start + loop.length
-        inside = [b for b in self.declared if self.lives_in(b, start, stop)]
+        inside = [b for b in self.declared if start <= self.first.get(b, -1) <= self.last[b] < stop]
         step = Index(f"step.r{self.items[start][0].digest}", index(loop.trips))
         steps = tuple(self.item_at(step, position, loop) for position in range(start, stop))
-        body = _with_allocs(substitute(steps, loop.shared), inside)
+        body = _with_allocs(substitute(steps, loop.reused), inside)
         items = (
             *self.items[:start],
             (For(step, body),),
-            *substitute(tuple(self.items[start + loop.length * loop.trips :]), loop.shared),
+            *substitute(tuple(self.items[start + loop.length * loop.trips :]), loop.reused),
         )
         return _with_allocs(items, [buffer for buffer in self.declared if buffer not in inside])
 
     def item_at(self, step: Index, position: int, loop: _Loop) -> Body:
         """An item of the first iteration, with the constants of iteration `step`."""
         values = {
-            each[0]: at_step(each, step, f"constants.{step.name}.{position}.{number}")
+            each[0]: _at_step(each, step, f"constants.{step.name}.{position}.{number}")
             for number, each in enumerate(self.constants(position, loop))
         }
-        return with_constants(self.items[position], values)
+        return _with_constants(self.items[position], values)
 
     def constants(self, position: int, loop: _Loop) -> Iterator[tuple[Const, ...]]:
         """For each constant of an item of the first iteration, its value in every iteration."""
         copies = self.items[position :: loop.length][: loop.trips]
-        return zip(*map(constants_in, copies), strict=True)
-
-    def lives_in(self, buffer: Buffer, start: int, stop: int) -> bool:
-        return buffer in self.first and start <= self.first[buffer] and self.last[buffer] < stop
+        return zip(*map(_constants_in, copies), strict=True)
 
     def loops(self) -> Iterator[_Loop]:
         # A quick test first, as most blocks repeat nothing. Scalar steps are best left unrolled.
         outlines = [(s.depth, len(s.names)) for s, *_ in self.items if find(s, Generic)]
         if len(outlines) - len(set(outlines)) < _MIN_SAVED:
             return
-        forms = [_anonymous(item) for item in self.items]
+        forms = [_canonical(item) for item in self.items]
         for length in range(1, min(_MAX_BODY, len(forms) // 2) + 1):
             start = 0
             while start + 2 * length <= len(forms):
@@ -148,48 +140,43 @@ class _Block:
     def loop_at(self, start: int, length: int, forms: list[Body]) -> _Loop | None:
         first = previous = self.window(start, length, forms)
         second = self.window(start + length, length, forms)
-        if first.pattern != second.pattern or set(first.left) != set(second.received):
+        if first.pattern != second.pattern or set(first.live_out) != set(second.live_in):
             return None
-        order = [first.left.index(buffer) for buffer in second.received]
-        shared = {first.left[at]: old for at, old in zip(order, first.received, strict=True)}
-        can_share = all(self.last[old] < self.first[new] for new, old in shared.items())
+        order = [first.live_out.index(buffer) for buffer in second.live_in]
+        reused = {first.live_out[at]: old for at, old in zip(order, first.live_in, strict=True)}
+        can_reuse = all(self.last[old] < self.first[new] for new, old in reused.items())
         is_constant = any(written(item) & self.constant for item in self.items[start:][:length])
-        if not can_share or is_constant or (shared and length < _MIN_FUSED_BODY):
+        if not can_reuse or is_constant or (reused and length < _MIN_FUSED_BODY):
             return None
-        trips = 1
-        while (
-            window := self.window(start + trips * length, length, forms)
-        ).pattern == first.pattern:
-            if window.received != [previous.left[at] for at in order]:
+        for trips in count(1):
+            window = self.window(start + trips * length, length, forms)
+            passed_on = [previous.live_out[at] for at in order]
+            if window.pattern != first.pattern or window.live_in != passed_on:
                 break
-            previous, trips = window, trips + 1
-        shared |= {previous.left[at]: old for at, old in zip(order, first.received, strict=True)}
-        loop = _Loop(start, length, trips, shared)
+            previous = window
+        reused |= dict(zip(passed_on, first.live_in, strict=True))
+        loop = _Loop(start, length, trips, reused)
         series = (each for at in range(start, start + length) for each in self.constants(at, loop))
-        return loop if all(map(has_formula, series)) else None
+        return loop if all(map(_has_formula, series)) else None
 
     def window(self, start: int, length: int, forms: list[Body]) -> _Window:
         stop = start + length
         uses = [buffer for buffers in self.buffers[start:stop] for buffer in buffers]
         roles: dict[Buffer, object] = {}
-        received, left = [], []
+        live_in, live_out = [], []
         for number, buffer in enumerate(dict.fromkeys(uses)):
             starts = self.first.get(buffer, -1) >= start
             ends = self.last.get(buffer, stop) < stop
             roles[buffer] = (number, starts, ends) if starts or ends else buffer
-            received += [buffer] * (ends and not starts)
-            left += [buffer] * (starts and not ends)
-        return _Window((*forms[start:stop], *map(roles.__getitem__, uses)), received, left)
+            live_in += [buffer] * (ends and not starts)
+            live_out += [buffer] * (starts and not ends)
+        return _Window((*forms[start:stop], *map(roles.__getitem__, uses)), live_in, live_out)
 
 
-def _can_move(buffer: Buffer) -> bool:
-    return not buffer.level and not find(buffer.shape, Load)
-
-
-def _anonymous(item: Body) -> Body:
+def _canonical(item: Body) -> Body:
     """With its constants, variables and buffers numbered in order, and no line numbers."""
-    constants = enumerate(constants_in(item))
-    item = with_constants(item, {c: Param(f"constant.{n}", c.type) for n, c in constants})
+    constants = enumerate(_constants_in(item))
+    item = _with_constants(item, {c: Param(f"constant.{n}", c.type) for n, c in constants})
     variables = [variable for statement, _ in walk(item) for variable in indices_of(statement)]
     numbers = {name.name: str(n) for n, name in enumerate([*variables, *find(item, Buffer)])}
 
@@ -209,3 +196,46 @@ def _with_allocs(items: tuple[Body, ...], buffers: list[Buffer]) -> Body:
         result += [*(Alloc(buffer) for buffer in buffers if buffer in used), *item]
         buffers = [buffer for buffer in buffers if buffer not in used]
     return tuple(result)
+
+
+def _constants_in(item: Body) -> list[Const]:
+    """Those that may differ between steps: floats, and whole subscripts."""
+    floats = [value for value in find(item, Const) if value.type in (Type.F32, Type.F64)]
+    fixed = (at for element in accesses(item) for at in element.indices if isinstance(at, Const))
+    return [*floats, *dict.fromkeys(fixed)]
+
+
+def _with_constants(item: Body, values: Mapping[Const, Expr]) -> Body:
+    """Replace some of `_constants_in(item)`. An integer is replaced only as a whole subscript."""
+
+    def subscript(at: Expr) -> Expr:
+        return values.get(at, at) if isinstance(at, Const) else rewrite(at, rule)
+
+    def rule(node: Node) -> Node | None:
+        match node:
+            case Load(buffer, indices):
+                return Load(buffer, tuple(map(subscript, indices)))
+            case Store(buffer, indices, value):
+                return Store(buffer, tuple(map(subscript, indices)), rewrite(value, rule))
+            case Const() if node.type.is_float:
+                return values.get(node)
+        return node if node.is_name else None
+
+    return rewrite(item, rule)
+
+
+def _at_step(values: Sequence[Const], step: Index, name: str) -> Expr:
+    """An expression for `values[step]`. Floats go in a table of this name."""
+    first = values[0]
+    if len(set(values)) == 1:
+        return first
+    if not first.type.is_float:
+        return step * (int(values[1].value) - int(first.value)) + first
+    entries = tuple(cast(value, Type.F64) for value in values)
+    table = Buffer(name, Type.F64, (index(len(entries)),), Role.TABLE, values=entries)
+    return cast(Load(table, (step,)), first.type)
+
+
+def _has_formula(values: Sequence[Const]) -> bool:
+    """Whether `_at_step` can give these values: subscripts must be evenly spaced."""
+    return values[0].type.is_float or len({b.value - a.value for a, b in pairwise(values)}) < 2

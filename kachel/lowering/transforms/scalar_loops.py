@@ -1,4 +1,4 @@
-"""Make statements of `parallel` loops over scalars."""
+"""Outer-loop vectorisation of `parallel` loops whose bodies work on scalars."""
 
 from __future__ import annotations
 
@@ -15,16 +15,19 @@ _LONG_REDUCTION = 16
 
 
 def vectorise_scalar_loops(kernel: Kernel) -> Kernel:
-    """Make one statement of a `parallel` loop over scalars, so that it runs along the lanes."""
+    """Turn such a loop into one generic, which later runs along the lanes.
+
+    Before:  parallel m in M: (t = x[m];  while t < 9: t += 1;  y[m] = t)
+    After:   generic m in M: (the same)
+    """
 
     def block(body: Body) -> Iterator[Statement]:
         for statement in body:
             if isinstance(statement, Parallel) and _is_scalar(statement):
                 kind = Kind.REDUCTION if statement.accumulated else Kind.PARALLEL
                 kinds = (kind,) * len(statement.indices)
-                yield Generic(
-                    statement.indices, kinds, tuple(as_loops(statement.body)), statement.line
-                )
+                inner = tuple(as_loops(statement.body))
+                yield Generic(statement.indices, kinds, inner, statement.line)
             else:
                 yield map_bodies(statement, block)
 
@@ -39,16 +42,15 @@ def _is_scalar(loop: Parallel) -> bool:
             case Parallel():
                 return False
             case Generic():
-                return not statement.parallel and not _streams(statement, loop.indices)
+                return not statement.parallel and not _reads_long_rows(statement, loop.indices)
         return True
 
-    return all(index.step is ONE for index in loop.indices) and all(
-        is_scalar(statement) for statement, _ in walk(loop.body)
-    )
+    is_tiled = any(index.step is not ONE for index in loop.indices)
+    return not is_tiled and all(is_scalar(statement) for statement, _ in walk(loop.body))
 
 
-def _streams(reduction: Generic, outer: tuple[Index, ...]) -> bool:
-    """Whether a reduction reads long rows, and other rows in each iteration of the loop."""
+def _reads_long_rows(reduction: Generic, outer: tuple[Index, ...]) -> bool:
+    """Whether each iteration reduces a long contiguous row. Then the lanes go along the row."""
     offsets = [address(element) for element in find(reduction.body, Load)]
     moving = [offset for offset in offsets if outer[-1] in offset.names]
     return any(

@@ -17,7 +17,7 @@ def descend(
     cost: Callable[[dict[K, int]], float],
     chooser: Chooser = Chooser(),  # noqa: B008 (It is immutable.)
 ) -> dict[K, int]:
-    """The best choice met by going downhill from each start. Options are listed largest first."""
+    """The best local minimum, by steepest descent from each start. Options go largest first."""
     known: dict[tuple[int, ...], float] = {}
 
     def cached(choice: dict[K, int]) -> float:
@@ -34,7 +34,7 @@ def descend(
                     yield {**choice, name: sizes[other]}
 
     def traded(choice: dict[K, int]) -> Iterator[dict[K, int]]:
-        """Double one size and halve another, which keeps the volume."""
+        """Double one size and halve another, which keeps the volume. 2.1 breaks ties upwards."""
         for grown, shrunk in permutations(options, 2):
             larger = min(options[grown], key=lambda size: abs(size - 2.1 * choice[grown]))
             smaller = min(options[shrunk], key=lambda size: abs(size - choice[shrunk] / 2))

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from kachel.ir import bounds
 from kachel.ir.expr import ZERO, Const, Index, span_of
-from kachel.ir.kernel import Alloc, Generic, Kernel, indices_of, map_bodies
-from kachel.ir.nodes import names_in, substitute
+from kachel.ir.kernel import Generic, Kernel, indices_of, map_bodies
+from kachel.ir.nodes import substitute
 from kachel.ir.program import Body, For, If, Parallel, Statement
+from kachel.lowering.analysis.liveness import without_dead_buffers
 
 
 def simplify(kernel: Kernel) -> Kernel:
@@ -17,9 +18,7 @@ def simplify(kernel: Kernel) -> Kernel:
 
 
 def simplified(body: Body) -> Body:
-    result = [new for statement in body for new in _statement(statement)]
-    used = names_in([statement for statement in result if not isinstance(statement, Alloc)])
-    return tuple(s for s in result if not isinstance(s, Alloc) or s.buffer in used)
+    return without_dead_buffers(tuple(new for statement in body for new in _statement(statement)))
 
 
 def runs_once(index: Index) -> bool:

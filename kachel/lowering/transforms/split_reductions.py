@@ -1,4 +1,4 @@
-"""Share long reductions among the cores."""
+"""Parallel reduction: privatise the accumulators of a long reduction, one copy for each core."""
 
 from __future__ import annotations
 
@@ -20,7 +20,9 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Buffer, Parallel, Statement
+from kachel.lowering.analysis.footprints import Range
 from kachel.lowering.analysis.iteration_counts import operations, size_of, trips, typical
+from kachel.lowering.transforms.subranges import restricted
 
 _OPERATIONS_WORTH_SHARING = 1 << 18
 
@@ -38,9 +40,9 @@ def split_reductions(kernel: Kernel, hardware: Hardware) -> Kernel:
         for statement in body:
             loop = _as_loop(statement, hardware) if isinstance(statement, Generic) else statement
             follows_split = was_split
-            was_split = isinstance(loop, Parallel) and _is_worth_sharing(loop, hardware)
+            was_split = isinstance(loop, Parallel) and _is_worth_splitting(loop, hardware)
             if isinstance(loop, Parallel) and was_split:
-                yield from _shared(loop, hardware.cores)
+                yield from _split(loop, hardware.cores)
             elif isinstance(statement, Generic):
                 yield statement.but(joined=False) if follows_split else statement
             else:
@@ -52,41 +54,40 @@ def split_reductions(kernel: Kernel, hardware: Hardware) -> Kernel:
 def _as_loop(generic: Generic, hardware: Hardware) -> Statement:
     """A reduction with few results as a loop that accumulates them."""
     axes = generic.axes_of(Kind.REDUCTION)
-    stores = find(generic.body, Store)
     if not axes or trips(axes) < 2 * trips(generic.parallel):
         return generic
-    updates = [
-        (s.buffer, update[0])
-        for s in stores
-        if s.target.names.isdisjoint(axes) and (update := update_of(s))
-    ]
     declared = {alloc.buffer for alloc in find(generic.body, Alloc)}
+    accumulated = tuple(
+        (store.buffer, update[0])
+        for store in find(generic.body, Store)
+        if store.buffer not in declared and store.target.names.isdisjoint(axes)
+        if (update := update_of(store))
+    )
     axis = max(axes, key=lambda axis: typical(axis.stop))
-    tile = Index(f"{axis.name}.part", axis.stop, _share(axis, hardware.cores))
-    inner = Index(axis.name, tile.length)
-    axes = tuple(inner if other is axis else other for other in generic.axes)
-    part = generic.but(axes=axes, joined=False, body=substitute(generic.body, {axis: tile + inner}))
-    return Parallel((tile,), (part,), tuple(item for item in updates if item[0] not in declared))
+    tile = Index(f"{axis.name}.part", axis.stop, _chunk_size(axis, hardware.cores))
+    part = restricted(generic, {axis: Range(tile, tile.length)}).but(joined=False)
+    return Parallel((tile,), (part,), accumulated)
 
 
-def _share(index: Index, cores: int) -> Expr:
+def _chunk_size(index: Index, cores: int) -> Expr:
     return maximum(ceil_div(index.count, cores), 1) * index.step
 
 
-def _is_worth_sharing(loop: Parallel, hardware: Hardware) -> bool:
+def _is_worth_splitting(loop: Parallel, hardware: Hardware) -> bool:
     merging = hardware.cores * sum(size_of(buffer) for buffer, _ in loop.accumulated)
     has_parts = bool(loop.accumulated) and hardware.cores > 1
-    return has_parts and operations([loop]) > _OPERATIONS_WORTH_SHARING + merging
+    least = hardware.chooser.threshold("operations_worth_sharing", _OPERATIONS_WORTH_SHARING)
+    return has_parts and operations([loop]) > least + merging
 
 
-def _shared(loop: Parallel, cores: int) -> Iterator[Statement]:
+def _split(loop: Parallel, cores: int) -> Iterator[Statement]:
     index = max(loop.indices, key=lambda index: trips([index]))
-    share = Index(f"{index.name}.share", index.stop, _share(index, cores))
-    inner = Index(index.name, share.length, index.step)
-    # Later passes know a tile by the form of its length.
+    chunk = Index(f"{index.name}.share", index.stop, _chunk_size(index, cores))
+    inner = Index(index.name, chunk.length, index.step)
+    # Later passes recognise a tile by its `Index.length`, so keep that form.
     lengths: dict[Node, Node] = {index.length: inner.length} if index in index.length.names else {}
-    body = substitute(rewrite(loop.body, lengths.get), {index: share + inner})
-    number, each = share // share.step, Index(f"{index.name}.each", share.count)
+    body = substitute(rewrite(loop.body, lengths.get), {index: chunk + inner})
+    number, each = chunk // chunk.step, Index(f"{index.name}.each", chunk.count)
     fills, merges, parts = [], [], {}
     for buffer, op in loop.accumulated:
         part = Buffer(f"{buffer.name}.{index.name}.part", buffer.type, (ONE * cores, *buffer.shape))
@@ -100,5 +101,5 @@ def _shared(loop: Parallel, cores: int) -> Iterator[Statement]:
     moves = {old: lambda at, new=new: Load(new, (number, *at)) for old, new in parts.items()}
     indices = tuple(inner if other is index else other for other in loop.indices)
     accumulated = tuple((parts[buffer], op) for buffer, op in loop.accumulated)
-    yield Parallel((share,), (*fills, Parallel(indices, redirect(body, moves), accumulated)))
+    yield Parallel((chunk,), (*fills, Parallel(indices, redirect(body, moves), accumulated)))
     yield from merges

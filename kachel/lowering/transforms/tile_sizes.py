@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from kachel.hardware import Hardware, Level
-from kachel.ir.expr import Expr, Index, Param, index
+from kachel.ir.expr import Expr, Param, index
 from kachel.ir.kernel import Kernel, TileSize, bodies, indices_of, walk
-from kachel.ir.nodes import Node, substitute
+from kachel.ir.nodes import Node, cached_property, substitute
 from kachel.ir.program import Body, Parallel, Statement
 from kachel.lowering.analysis.allocation import Allocation, smallest_sizes
 from kachel.lowering.analysis.capacity import CapacityConstraints
@@ -29,54 +29,55 @@ class Solution:
     """With its sizes still unknown."""
     hardware: Hardware
     places: Places
-    room: CapacityConstraints
+    capacity: CapacityConstraints
     sizes: dict[Param, int]
+    """Of the tiles that some loop steps by."""
     reasons: Mapping[Param, str]
     """For the sizes that a pass pinned."""
 
+    @cached_property
+    def all_sizes(self) -> Sizes:
+        return smallest_sizes(self.kernel) | self.sizes
+
     def spots(self) -> Iterator[tuple[Level, list[Allocation]]]:
-        return self.room.scratchpads.spots({**smallest_sizes(self.kernel), **self.sizes})
+        return self.capacity.scratchpads.spots(self.all_sizes)
 
     def solved(self) -> Kernel:
-        """A buffer in a scratchpad gets the very shape that was counted."""
-        sizes = {**smallest_sizes(self.kernel), **self.sizes}
+        """With the sizes as constants. Scratchpad buffers get the shapes that were allocated."""
+        sizes = self.all_sizes
         values: dict[Node, Node] = {param: index(size) for param, size in sizes.items()}
-        for buffer in (spot.life.buffer for _, spots in self.spots() for spot in spots):
-            values[buffer] = buffer.but(
-                shape=tuple(index(most(n, sizes) or 1) for n in buffer.shape)
-            )
+        for _, ranges in self.capacity.scratchpads.levels:
+            for buffer in (live.buffer for live in ranges):
+                shape = tuple(index(most(extent, sizes) or 1) for extent in buffer.shape)
+                values[buffer] = buffer.but(shape=shape)
         return replace(self.kernel, tiles=(), body=substitute(self.kernel.body, values))
 
     def limits(self, *, has_shares: bool = False) -> dict[Param, str]:
-        """What keeps each tile from being larger. With `has_shares`, a `parallel` splits cores."""
-        sizes = {**smallest_sizes(self.kernel), **self.sizes}
-        loops: dict[Expr, Index] = {}
-        ends: dict[Expr, tuple[Index, str]] = {}
+        """What keeps each tile from being larger. `has_shares`: each core has one iteration."""
+        sizes, stops = self.all_sizes, dict[Expr, Expr]()
+        outer: dict[Expr, tuple[Expr, str]] = {}  # By a tile's length: its loop's stop, and name.
         for statement, _ in walk(self.kernel.body) if self.sizes else ():
             for loop in indices_of(statement):
-                loops[loop.step] = loop
+                stops[loop.step] = loop.stop
                 if loop not in loop.length.names:
                     continue
                 if isinstance(statement, Parallel) and has_shares:
-                    ends[loop.length] = loop, "a core's share"
+                    outer[loop.length] = loop.stop, "a core's share"
                 elif isinstance(loop.step, Param) and loop.step in sizes:
-                    ends[loop.length] = loop, f"the tile {loop.step.label} around it"
+                    outer[loop.length] = loop.stop, f"the tile {loop.step.label} around it"
 
         def limit(tile: TileSize) -> str:
-            param, stop = tile.param, loops[tile.param].stop
+            param, stop = tile.param, stops[tile.param]
             if tile.pinned:
                 return self.reasons.get(param) or f"size= on line {self.places[param.name].line}"
-            if sizes[param] >= most(stop, sizes):
-                is_all = most(stop, sizes) >= _whole(stop, ends, sizes)
-                return WHOLE_AXIS if is_all else ends[stop][1]
-            level = self.room.overfull({**sizes, param: sizes[param] + tile.align})
+            if sizes[param] >= most(whole := stop, sizes):
+                while whole in outer:
+                    whole = outer[whole][0]
+                return WHOLE_AXIS if most(stop, sizes) >= most(whole, sizes) else outer[stop][1]
+            level = self.capacity.overfull({**sizes, param: sizes[param] + tile.align})
             return f"the capacity of {level.name}" if level else PREDICTED
 
         return {tile.param: limit(tile) for tile in self.kernel.tiles if tile.param in self.sizes}
-
-
-def _whole(stop: Expr, ends: Mapping[Expr, tuple[Index, str]], sizes: Sizes) -> int:
-    return _whole(ends[stop][0].stop, ends, sizes) if stop in ends else most(stop, sizes)
 
 
 def solve_tile_sizes(
@@ -88,17 +89,17 @@ def solve_tile_sizes(
 ) -> tuple[Kernel, Solution]:
     """Choose for each `tile.size` the constant that the cost model likes best, of those that fit.
 
-    Larger tiles fetch shared operands less often; smaller ones keep buffers near and cores even.
+    Larger tiles fetch shared operands less often; smaller ones fit caches and balance the cores.
     """
     steps = {index.step for statement, _ in walk(kernel.body) for index in indices_of(statement)}
     tiles = [tile for tile in kernel.tiles if tile.param in steps]
-    sizes, room = smallest_sizes(kernel), CapacityConstraints(kernel, hardware)
-    require_fit(kernel, room, sizes, hardware, places)
+    sizes, capacity = smallest_sizes(kernel), CapacityConstraints(kernel, hardware)
+    require_fit(kernel, capacity, sizes, hardware, places)
     for nest in nests(kernel.body):
         free = [tile for tile in tiles if not tile.pinned and tile.param in nest.names]
-        sizes = sizes | (choose(nest, free, sizes, room) if free else {})
+        sizes = sizes | (choose(nest, free, sizes, capacity) if free else {})
     solved = {tile.param: sizes[tile.param] for tile in tiles}
-    solution = Solution(kernel, hardware, places, room, solved, reasons or {})
+    solution = Solution(kernel, hardware, places, capacity, solved, reasons or {})
     return solution.solved(), solution
 
 
