@@ -8,15 +8,8 @@ from kachel.dsl.deep_stack import on_deep_stack
 from kachel.errors import CompileError, InternalError
 
 if TYPE_CHECKING:
-    from kachel.runtime import (
-        Op,
-        RecompileWarning,
-        compile,
-        get_num_threads,
-        load,
-        set_num_threads,
-        simulate_gpu,
-    )
+    from kachel.runtime import Op, RecompileWarning, compile, load, simulate_gpu
+    from kachel.runtime.jit.threads import get_num_threads, set_num_threads
 
 __all__ = [
     "CompileError",

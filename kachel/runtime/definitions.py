@@ -37,4 +37,4 @@ def _checked(origin: Origin, name: str | None) -> Definition:
 def _check(origin: Origin, name: str, types: Types, fresh: Definition | None = None) -> Equations:
     key = "program", origin, name, types
     with internal_errors(name, "check"):
-        return cache.remembered(key, lambda: (fresh or _checked(origin, name)).check(types))
+        return cache.memoised(key, lambda: (fresh or _checked(origin, name)).check(types))

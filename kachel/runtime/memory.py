@@ -25,10 +25,17 @@ Block = tuple[Array, int]
 SMALL_BYTES = 4 << 10
 POOL_BYTES = 512 << 20
 POOL_SIZES = 32
-BLOCKS_A_SIZE = 4
+BLOCKS_PER_SIZE = 4
 WORKSPACE_BYTES = 64 << 20
-"""The most that a thread keeps to itself. A larger workspace comes from the pool."""
+"""The largest workspace that a thread keeps. A larger workspace comes from the pool."""
 _MAX_BYTES = sys.maxsize // 2
+
+capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
@@ -37,7 +44,7 @@ def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
 
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
-    """`empty` with its decisions made in advance."""
+    """`empty` for one shape and type, with the choice of pool made in advance."""
     size = math.prod(shape) * dtype.itemsize
     if (size or math.prod(filter(None, shape)) * dtype.itemsize) > _MAX_BYTES:
         raise MemoryError(f"cannot allocate an array of shape {shape} and type {dtype}")
@@ -48,15 +55,14 @@ def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
 
 
 def aligned(size: int, allocate: Callable[..., Array] = np.empty) -> Array:
-    """Bytes that are never recycled."""
+    """Aligned bytes from outside the pool."""
     raw, offset = _new_block(size, allocate)
     return raw[offset : offset + size]
 
 
 def workspace(size: int) -> Array:
     """At least `size` aligned bytes, for this thread to use until it asks again."""
-    kept = _local.workspace
-    if len(kept) >= size:
+    if len(kept := _local.workspace) >= size:
         return kept
     if size > WORKSPACE_BYTES:
         return empty((size,), np.uint8)
@@ -64,21 +70,22 @@ def workspace(size: int) -> Array:
     return _local.workspace
 
 
-def thread_state() -> threading.local:
-    """Its attribute `workspace` is the one that the current thread keeps."""
-    return _local
-
-
 def address(array: Array) -> int:
     return array.ctypes.data
 
 
+def function_address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def capsule_pointer(capsule: object) -> int:
+    return int(_capsule_pointer(capsule, capsule_name(capsule)))
+
+
 def have_equal_bytes(one: Array, other: Array) -> bool:
     """For contiguous arrays. Unlike NumPy's comparison, it allocates nothing and stops early."""
-    size = ctypes.c_size_t(one.nbytes)
-    return one.nbytes == other.nbytes and not ctypes.pythonapi.memcmp(
-        one.ctypes, other.ctypes, size
-    )
+    size, compare = ctypes.c_size_t(one.nbytes), ctypes.pythonapi.memcmp
+    return one.nbytes == other.nbytes and not compare(one.ctypes, other.ctypes, size)
 
 
 def _new_block(size: int, allocate: Callable[..., Array] = np.empty) -> Block:
@@ -88,11 +95,11 @@ def _new_block(size: int, allocate: Callable[..., Array] = np.empty) -> Block:
 
 _PROBE = (object(),)
 _UNUSED = getrefcount(_PROBE[0])
-"""The count for an object that only a tuple refers to. No variable names it, so no debugger can."""
+"""The reference count of an object that only a tuple holds. A debugger cannot raise it."""
 
 
 class _Pool:
-    """The latest blocks, in use or not. Every view of a block holds a reference to it.
+    """The latest blocks. One is free if its reference count shows that no array views it.
 
     It needs no lock. A thread counts the references again once it has made its view, so two cannot
     both take a block; and `blocks` is replaced, never changed, so a race at worst forgets a block.
@@ -115,10 +122,10 @@ class _Pool:
     def _keep(self, size: int, block: Block) -> None:
         others = dict(self.blocks)
         newest_first = [(size, (block, *others.pop(size, ()))), *others.items()]
-        kept, room = {}, POOL_BYTES
+        kept, budget = {}, POOL_BYTES
         for each, blocks in newest_first[:POOL_SIZES]:
-            kept[each] = blocks[: min(BLOCKS_A_SIZE, room // each)]
-            room -= each * len(kept[each])
+            kept[each] = blocks[: min(BLOCKS_PER_SIZE, budget // each)]
+            budget -= each * len(kept[each])
         self.blocks = kept
 
 

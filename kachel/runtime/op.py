@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -19,15 +19,17 @@ from kachel.dsl.definition import Definition
 from kachel.dsl.origin import Origin
 from kachel.hardware import Hardware
 from kachel.ir.program import Call
-from kachel.runtime.call.arrays import copy_of
-from kachel.runtime.call.caller import Args, Caller, Kwargs, Request
-from kachel.runtime.call.entry import shared_entry
+from kachel.runtime.call.caller import Caller, Request
+from kachel.runtime.call.gpu import GpuCaller
+from kachel.runtime.call.host import HostCaller
 from kachel.runtime.call.results import as_tuple, deliver
 from kachel.runtime.definitions import definition_of
 from kachel.runtime.jit.code import compiles
 from kachel.runtime.memory import Array
-from kachel.runtime.tensors import Views, call_on_arrays, has_tensors, is_on_gpu, takes_tensors
+from kachel.runtime.strides import copy_of
+from kachel.runtime.tensors import takes_tensors
 from kachel.runtime.tensors.dynamo import untraced
+from kachel.runtime.tensors.views import Args, Kwargs, Views, is_on_gpu
 from kachel.runtime.variants import Compiler
 
 if TYPE_CHECKING:
@@ -77,7 +79,8 @@ class Op:
         self.hardware = descriptions.load(hardware)
         self._warn = warn
         compiler = Compiler(definition.origin, self.hardware, warn)
-        self._caller = _caller_for(self.hardware)(definition, compiler, {})
+        caller = GpuCaller if self.hardware.gpu else HostCaller
+        self._caller: Caller = caller(definition, compiler, {})
 
     if TYPE_CHECKING:
 
@@ -89,8 +92,8 @@ class Op:
 
         @untraced
         def _function(self, /, *args, **kwargs):
-            """The first call. It leaves an attribute that hides this method."""
-            self._function = _function_of(self._caller, self.hardware)
+            """Runs on the first call only: it sets an attribute that shadows this method."""
+            self._function = self._caller.function()
             return self._function(*args, **kwargs)
 
     @untraced
@@ -130,26 +133,30 @@ class Op:
 
     @untraced
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
-        """The tiles, buffers and shares of the cores that these arguments get."""
-        params = self._request(args, kwargs).params
-        return compiles(self._lower(args, kwargs).plan)(params)
+        """The tile sizes, buffers and partition across cores for these arguments."""
+        return compiles(self._lower(args, kwargs).plan)(self._request(args, kwargs).params)
 
     @untraced
     def tune(
         self, /, *args: Any, seconds: float = 20, progress: bool = True, **kwargs: Any
     ) -> Tuning:
-        """Time other plans for these arguments, each checked against NumPy, for about so long."""
-        from kachel.runtime.tuning import tune
+        """Time other plans for these arguments, each checked against NumPy, for about `seconds`."""
+        from kachel.runtime.tuning import Candidate, tune
+
+        def candidate(hardware: Hardware) -> Candidate:
+            op = self if hardware is self.hardware else self.on(hardware)
+            neighbours = compiles(lambda: op._lower(args, kwargs).alternatives())
+            return Candidate(hardware, partial(op, *args, **kwargs), neighbours)
 
         args, kwargs = self._detached(args, kwargs)
-        return tune(self, args, kwargs, seconds, progress=progress)
+        return tune(self._request(args, kwargs).call, self.hardware, candidate, seconds, progress)
 
     def on(self, hardware: Target) -> Op:
         """This op, with what is bound to it, for another description."""
         return Op(self.definition, hardware, warn=self._warn).bind(**self._caller.bound)
 
     def cycles(self, /, *args: Any, **kwargs: Any) -> int:
-        """`plan(...).cycles`, to choose among ops by. Unlike a plan, it is cached on disk."""
+        """`plan(...).cycles`, for choosing among ops. Unlike a plan, it is cached on disk."""
         request = self._request(args, kwargs)
         return self._caller.compiler.cycles(request.call.program, request.form, request.params)
 
@@ -174,7 +181,7 @@ class Op:
         return self._caller.signature
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As its source, imports included. An op for this host becomes one for the other's."""
+        """Pickle the source and its imports. An op for this host is loaded for the receiver's."""
         hardware = "host" if self.hardware == descriptions.host() else self.hardware
         recipe = self.definition.origin, self.name, hardware, self._warn
         return _unpickle, (recipe, self._caller.bound)
@@ -216,33 +223,3 @@ def _unpickle(recipe: tuple[Any, ...], bound: Kwargs) -> Op:
 def _shared_op(origin: Origin, name: str, hardware: str | Hardware, warn: bool) -> Op:
     """A worker may be sent the same op with every task."""
     return Op(definition_of(origin, name), hardware, warn=warn)
-
-
-def _caller_for(hardware: Hardware) -> type[Caller]:
-    if not hardware.gpu:
-        return Caller
-    from kachel.runtime.gpu.caller import GpuCaller
-
-    return GpuCaller
-
-
-def _function_of(caller: Caller, hardware: Hardware) -> Callable[..., Any]:
-    if hardware.gpu:
-        from kachel.runtime.gpu.replay import call_on_gpu
-
-        name = caller.definition.name
-        return untraced(lambda *args, **kwargs: call_on_gpu(caller, name, args, kwargs, hardware))
-    entry = shared_entry()
-    if entry is None:
-        return partial(_call_with_anything, caller, caller)
-    on_arrays = entry.before(caller, caller.records)
-    return entry.before(partial(_call_with_anything, caller, on_arrays), caller.records)
-
-
-@untraced
-def _call_with_anything(
-    caller: Caller, on_arrays: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    if has_tensors(args, kwargs):
-        return call_on_arrays(on_arrays, caller.definition.name, args, kwargs)
-    return caller(*args, **kwargs)

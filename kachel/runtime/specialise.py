@@ -1,7 +1,7 @@
 """From the arguments of a call to the `Variant` that serves it.
 
-Every call finds its `Form`, which is plain numbers and quick to look up. Only a form that is new
-is turned into the expressions of a variant.
+Every call computes a `Form`, the key of its variant, which is plain numbers and quick to look up.
+Only a new key is turned into the expressions of a variant.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ MAGNITUDES = [(start, stop - 1) for start, stop in pairwise([*_STARTS, 2**63])]
 
 
 class Stride(NamedTuple):
-    """A stride within `limits`, or else the one that just steps over the axis `dense_on`."""
+    """A stride within `limits`, or else the stride of the axis `dense_on` times its extent."""
 
     limits: Limits = (1, 1)
     dense_on: int | None = None
@@ -41,7 +41,7 @@ class ArrayForm(NamedTuple):
 
 class Form(NamedTuple):
     program: int
-    """Its identity, which stands for the types chosen. Whoever keeps a form keeps the program."""
+    """Its `id`, which identifies the types chosen. The program must outlive the key."""
     values: tuple[Limits | None, ...]
     """For each of `params_of(program)`. Equal limits make a constant. A float has none."""
     arrays: tuple[ArrayForm, ...]
@@ -56,14 +56,14 @@ def params_of(program: Program) -> list[Param]:
 
 
 def magnitude(value: int) -> Limits:
-    """The values that share code with this one: 0, 1, 2 to 9, 10 to 99, and so on."""
+    """The bucket of values that share one variant: 0, 1, 2 to 9, 10 to 99, and so on."""
     return MAGNITUDES[bisect(_STARTS, value) - 1]
 
 
 def form_of(
     call: Call, arrays: Sequence[Array | None], bound: frozenset[str]
 ) -> tuple[Form, list[int]]:
-    """The form of a call, and the slots that hold the values of its variant's `params`.
+    """The key of a call's variant, and the frame slots with the values of its `params`.
 
     `arrays` has the usable inputs, then the outputs; None is an output that will be row-major.
     """
@@ -95,7 +95,7 @@ def form_of(
 
 
 def _limits(value: int, is_dynamic: bool, slots: list[int]) -> Limits:
-    """A value that they leave open is added to `slots`."""
+    """The range to specialise for. If that is not one value, the value is added to `slots`."""
     if not is_dynamic or -1 <= value <= 1:
         return value, value
     slots.append(value)
@@ -117,7 +117,7 @@ def _row_major(rank: int) -> dict[int, int | None]:
 
 
 def _dense_axes(array: Array) -> dict[int, int | None]:
-    """Each axis that just steps over another. One of extent 1 is taken to be row-major."""
+    """Maps each axis to the one that it is contiguous with. Extent 1 counts as row-major."""
     shape, strides = array.shape, array.strides
     dense_on = {axis: on for axis, on in _row_major(array.ndim).items() if shape[axis] == 1}
     moving = [axis for axis in range(array.ndim) if shape[axis] > 1 and strides[axis]]

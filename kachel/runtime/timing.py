@@ -1,18 +1,17 @@
-"""Timing calls, and saying how quick they were."""
+"""Timing calls, and formatting rates."""
 
 from __future__ import annotations
 
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 _SAMPLE_SECONDS = 1e-4
 """Calls quicker than this are timed in batches, to keep the clock's own cost out."""
 
 
-@dataclass(frozen=True)
-class Timing:
+class Timing(NamedTuple):
     median: float
     best: float
     calls: int
@@ -26,7 +25,7 @@ def time_calls(function: Callable[[], object], calls: int = 1) -> float:
 
 
 def measure(function: Callable[[], object], seconds: float) -> Timing:
-    """Call a function for about so long, and at least once after warming it up."""
+    """Call a function for about `seconds`, and at least once after warming it up."""
     deadline = time.perf_counter() + seconds
     time_calls(function)
     batch = int(_SAMPLE_SECONDS / max(time_calls(function), 1e-7)) + 1
@@ -37,6 +36,6 @@ def measure(function: Callable[[], object], seconds: float) -> Timing:
 
 
 def show_rate(amount: float, seconds: float) -> str:
-    """In thousands of millions a second."""
+    """In units of 1e9 a second."""
     rate = amount / seconds / 1e9
     return f"{rate:.1f}" if rate >= 1 else f"{rate:.2g}"

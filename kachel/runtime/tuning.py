@@ -6,9 +6,8 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 from rich.console import Console
@@ -17,18 +16,15 @@ from rich.progress import BarColumn, Progress, TextColumn
 from kachel.dsl.compare import Judge
 from kachel.hardware import Hardware, writer
 from kachel.hardware.tuned import Tuned
+from kachel.ir.program import Call
 from kachel.plan.words import duration
-from kachel.runtime.call.caller import Args, Kwargs
 from kachel.runtime.call.results import as_tuple
-from kachel.runtime.jit.code import compiles
-from kachel.runtime.memory import Array
 from kachel.runtime.timing import measure
 
-if TYPE_CHECKING:
-    from kachel.runtime.op import Op
-
-_GAIN = 0.97
-"""A candidate must take at most this share of the best time. Less is noise."""
+_MAX_WINNING_RATIO = 0.97
+"""A candidate must take at most this fraction of the best time. A smaller gain is noise."""
+_HOPELESS_RATIO = 1.2
+"""A candidate that is this much slower is not timed again."""
 _TURNS = 4
 _TURN_SECONDS = 0.01
 
@@ -51,52 +47,53 @@ class Tuning:
         return f"{self.tried} plans tried: {times}, {self.untuned / self.tuned:.2f} times as fast"
 
 
-def tune(op: Op, args: Args, kwargs: Kwargs, seconds: float, *, progress: bool) -> Tuning:
-    """Try candidates in the model's order, and start again from each that wins."""
+class Candidate(NamedTuple):
+    """The call that is tuned, compiled for one description."""
+
+    hardware: Hardware
+    run: Callable[[], object]
+    neighbours: Callable[[], list[Tuned]]
+
+
+def tune(
+    call: Call,
+    hardware: Hardware,
+    candidate_for: Callable[[Hardware], Candidate],
+    seconds: float,
+    progress: bool,
+) -> Tuning:
+    """Hill climbing: time a plan's neighbours in the model's order, and move to any that wins."""
     if not 0 <= seconds < math.inf:
         raise ValueError(f"seconds must be finite and not negative, not {seconds}")
-
-    def alternatives(op: Op) -> list[Tuned]:
-        return [r for r in compiles(op._lower(args, kwargs).alternatives)() if r not in tried]
-
-    def call(op: Op) -> Callable[[], object]:
-        return partial(op, *args, **kwargs)
-
-    def outputs(op: Op) -> list[Array]:
-        return list(map(np.asarray, as_tuple(op(*args, **kwargs))))
-
-    best = op
-    tried: set[Tuned] = set()
-    pending = alternatives(op)
+    best = first = candidate_for(hardware)
+    pending, tried, title = first.neighbours(), set[Tuned](), f"tuning {call.program.name}"
     columns = TextColumn("{task.description}", markup=False), BarColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
-        task = bar.add_task(f"tuning {op.name}", total=seconds)
-        judge = Judge(op._request(args, kwargs).call)
-        judge.check(outputs(op))
+        task, judge = bar.add_task(title, total=seconds), Judge(call)
+        judge.check(list(map(np.asarray, as_tuple(first.run()))))
         start = perf_counter()
         while pending and perf_counter() - start < seconds:
             tried.add(record := pending.pop(0))
-            rival = op.on(op.hardware.with_records(record))
-            judge.check(outputs(rival))
-            present, time_of_rival = _race(call(best), call(rival))
-            if time_of_rival < _GAIN * present:
-                best, pending = rival, alternatives(rival)
-            least = duration(min(present, time_of_rival))
-            text = f"tuning {op.name}: {len(tried)} tried, best {least}"
+            other = candidate_for(hardware.with_records(record))
+            judge.check(list(map(np.asarray, as_tuple(other.run()))))
+            best_time, other_time = _race(best, other)
+            if other_time < _MAX_WINNING_RATIO * best_time:
+                best, pending = other, [each for each in other.neighbours() if each not in tried]
+            text = f"{title}: {len(tried)} tried, best {duration(min(best_time, other_time))}"
             bar.update(task, completed=perf_counter() - start, description=text)
         bar.update(task, completed=seconds)
-    untuned, tuned = _race(call(op), call(best))
-    if best is op or tuned > untuned:
-        return Tuning(op.hardware, untuned, untuned, len(tried))
+    untuned, tuned = _race(first, best)
+    if best is first or tuned > untuned:
+        return Tuning(hardware, untuned, untuned, len(tried))
     return Tuning(best.hardware, untuned, tuned, len(tried))
 
 
-def _race(holder: Callable[[], object], rival: Callable[[], object]) -> tuple[float, float]:
-    """Their times, taken in turns, so that a noisy machine slows both alike."""
-    held = challenged = math.inf
+def _race(best: Candidate, other: Candidate) -> tuple[float, float]:
+    """Their times, from interleaved runs, so that a noisy machine slows both alike."""
+    best_time = other_time = math.inf
     for _ in range(_TURNS):
-        held = min(held, measure(holder, _TURN_SECONDS).median)
-        challenged = min(challenged, measure(rival, _TURN_SECONDS).median)
-        if challenged > 1.2 * held:
+        best_time = min(best_time, measure(best.run, _TURN_SECONDS).median)
+        other_time = min(other_time, measure(other.run, _TURN_SECONDS).median)
+        if other_time > _HOPELESS_RATIO * best_time:
             break
-    return held, challenged
+    return best_time, other_time

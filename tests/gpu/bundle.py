@@ -13,7 +13,7 @@ import numpy as np
 import kachel
 from benchmarks import gpu as benchmark
 from kachel.ops import deform, scatter
-from kachel.runtime.gpu.export import export, save, save_loader
+from kachel.runtime.gpu.export import export, save
 from tests.gpu import replay
 from tests.gpu.cases import CASES, GPU, recording
 
@@ -59,7 +59,7 @@ def bundle(folder, cases=CASES):
                 record(*call, folder / "calls", f"{name}_{number}")
     for name, invocation in layers():
         save(export(*invocation), folder / "layers", name)
-    save_loader(folder)
+    shutil.copy(folder / "layers" / "kachel_loader.py", folder)
     shutil.copy(replay.__file__, folder / "check.py")
     shutil.copy(benchmark.__file__, folder / "benchmark.py")
 

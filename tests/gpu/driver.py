@@ -1,4 +1,4 @@
-"""A stand-in for NVIDIA's driver that holds its caller to the documentation of each function.
+"""A mock of NVIDIA's driver that checks each call against the function's documentation.
 
 Its memory is the host's, and its kernels run on the simulator. Work on a stream is put off until
 someone waits for that stream, so a missing wait shows as a wrong result.
@@ -13,10 +13,11 @@ from unittest.mock import patch
 import numpy as np
 from cuda.bindings import driver
 
-from kachel.runtime.gpu import loader, replay
+from kachel.runtime.call import gpu
+from kachel.runtime.gpu import loader
 from kachel.runtime.gpu.simulator import Simulator
 from kachel.runtime.gpu.simulator.memory import Allocation
-from kachel.runtime.variants import Compiler
+from kachel.runtime.tensors import replay
 
 Result, Attribute = driver.CUresult, driver.CUdevice_attribute
 OK = Result.CUDA_SUCCESS
@@ -39,7 +40,7 @@ class Driver(Simulator):
         """The `vector` stage of each text of PTX."""
         self.memory, self.owned, self.contexts = {}, set(), []
         self.is_capturing = 0
-        self.watched = set()
+        self.fault_buffers = set()
         """The records of faults, which are kept for later calls."""
         self.modules, self.functions, self.queues = [], [], defaultdict(list)
         self.calls, self.streams, self.events = [], set(), []
@@ -100,7 +101,7 @@ class Driver(Simulator):
         return OK, driver.CUdeviceptr(address)
 
     def cuMemAllocHost(self, size):
-        self.watched.add(self.newest)
+        self.fault_buffers.add(self.newest)
         return OK, self.adopt(np.ones(size, np.uint8)).ctypes.data
 
     def cuMemFree(self, address):
@@ -215,12 +216,12 @@ def _forget():
 @contextmanager
 def mocked():
     """It can run whatever is compiled within."""
-    mock, compile_ptx = Driver(), Compiler._for_driver
+    mock, compile_ptx = Driver(), gpu.for_driver
 
     def compile_both(compiler, program, form):
         kernels, simulated = (
             compile_ptx(compiler, program, form),
-            compiler._for_simulator(program, form),
+            gpu.for_simulator(compiler, program, form),
         )
         mock.sources[kernels.code] = simulated.code, dict(_arguments(kernels.manifest["steps"]))
         return kernels
@@ -228,9 +229,9 @@ def mocked():
     with ExitStack() as stack:
         for name in (name for name in vars(Driver) if name.startswith("cu")):
             stack.enter_context(patch.object(driver, name, mock.checked(name)))
-        stack.enter_context(patch.object(Compiler, "_for_driver", compile_both))
+        stack.enter_context(patch.object(gpu, "for_driver", compile_both))
         stack.callback(_forget)
         _forget()
         yield mock
-        assert mock.owned == mock.watched
+        assert mock.owned == mock.fault_buffers
     assert not mock.contexts

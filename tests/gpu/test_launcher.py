@@ -1,4 +1,4 @@
-"""Calls through `cuda-bindings`, against a stand-in for the driver."""
+"""Calls through `cuda-bindings`, against a mock of the driver."""
 
 import gc
 import math

@@ -10,8 +10,8 @@ import pytest
 import kachel
 from kachel import ops
 from kachel.runtime import takes_tensors
-from kachel.runtime.gpu import replay
-from kachel.runtime.gpu.caller import GpuCaller
+from kachel.runtime.call.gpu import GpuCaller
+from kachel.runtime.tensors import replay
 from tests.gpu.support import CupyArray
 from tests.language.harness import assert_matches, integers, normal
 

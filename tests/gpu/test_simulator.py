@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kachel
-from kachel.runtime.gpu.loader import Kernels
+from kachel.runtime.gpu.loader import GpuKernels
 from kachel.runtime.gpu.simulator import SimulationError, Simulator
 from tests.gpu.support import small_gpu
 from tests.language.harness import normal
@@ -100,7 +100,7 @@ def test_each_barrier_of_a_contraction_is_needed_and_is_missed():
     source += "    y[m, n] = sum(a[m, k] * b[k, n] for k in K)"
     op, arrays = kachel.compile(source, hardware=small_gpu()), (normal(20, 24), normal(24, 17))
     lowering = op._lower(arrays, {})
-    kernels = Kernels(lowering.text("vector"), lowering.generated.manifest)
+    kernels = GpuKernels(lowering.text("vector"), lowering.generated.manifest)
     barriers = list(re.finditer("gpu.barrier", kernels.code))
     assert len(barriers) == 2
     for barrier in barriers:

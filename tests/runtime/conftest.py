@@ -1,7 +1,7 @@
 import pytest
 
 import kachel
-from kachel.runtime.call.caller import Caller
+from kachel.runtime.call.host import HostCaller
 
 
 @pytest.fixture(autouse=True)
@@ -14,13 +14,13 @@ def restore_threads():
 @pytest.fixture
 def slow_calls(monkeypatch):
     """The name of the op in each call that the fast path declines."""
-    calls, call_slowly = [], Caller.__call__
+    calls, call_slowly = [], HostCaller.__call__
 
     def counted(self, /, *args, **kwargs):
         calls.append(self.definition.name)
         return call_slowly(self, *args, **kwargs)
 
-    monkeypatch.setattr(Caller, "__call__", counted)
+    monkeypatch.setattr(HostCaller, "__call__", counted)
     return calls
 
 

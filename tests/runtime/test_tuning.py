@@ -47,8 +47,8 @@ def saved(tmp_path, op):
 
 
 @pytest.fixture
-def first_rival_wins(monkeypatch):
-    """Stands in for the clock: three rivals are timed, and then the winner against the start."""
+def first_candidate_wins(monkeypatch):
+    """Fakes the clock: three candidates are timed, and then the winner against the start."""
     times = iter([(2, 1), (1, 3), (1, 3)])
     monkeypatch.setattr(tuning, "_race", lambda *_: next(times, (2, 1)))
     ticks = iter([0, *[0] * 6])
@@ -99,7 +99,7 @@ def test_each_alternative_is_another_plan(op):
         assert op.on(op.hardware.with_records(record)).ir(X, W) != op.ir(X, W)
 
 
-@pytest.mark.usefixtures("first_rival_wins")
+@pytest.mark.usefixtures("first_candidate_wins")
 def test_tuning_keeps_the_fastest_and_leaves_the_op_alone(op, saved):
     before, w = op.plan(X, W), W[:, :16].copy()
     result = op.bind(w=w).tune(X, progress=False)
@@ -130,7 +130,7 @@ def test_a_plan_for_another_chip_is_not_tuned(op):
         op.on("ascend910b").tune(X, W)
 
 
-@pytest.mark.usefixtures("first_rival_wins")
+@pytest.mark.usefixtures("first_candidate_wins")
 def test_the_command_writes_a_description(tmp_path, capsys):
     source, to = tmp_path / "f.tile", tmp_path / "out.toml"
     source.write_text(SOURCE)

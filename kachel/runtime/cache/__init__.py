@@ -1,6 +1,6 @@
 """The disk cache: checked ops, predictions and machine code, which outlive their process.
 
-A key is a tuple of everything that shapes a value, and is told from another by its `repr`.
+A key is a tuple of everything that a value depends on. Keys are compared by their `repr`.
 The compiler itself is a part of every key.
 """
 
@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kachel.lowering.codegen.llvm import llvm_folder
-from kachel.runtime.cache.store import Store
+from kachel.runtime.cache.store import DiskStore
 
 T = TypeVar("T")
 Key = tuple[object, ...]
@@ -43,7 +43,7 @@ def put(key: Key, value: object) -> None:
             store.write(_name(key), pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
 
 
-def remembered(key: Key, make: Callable[[], T]) -> T:
+def memoised(key: Key, make: Callable[[], T]) -> T:
     value: T | None = get(key)
     if value is None:
         value = make()
@@ -55,7 +55,7 @@ def _name(key: Key) -> str:
     return hashlib.sha256(_COMPILER + ascii(key).encode()).hexdigest()
 
 
-def _store() -> Store | None:
+def _store() -> DiskStore | None:
     limit = os.environ.get("KACHEL_CACHE_BYTES") or str(DEFAULT_BYTES)
     if not limit.isdecimal():
         raise ValueError(f"KACHEL_CACHE_BYTES must be a whole number, not {limit!r}")
@@ -68,7 +68,7 @@ def _store() -> Store | None:
     return _store_at(private, int(limit)) if int(limit) and _COMPILER else None
 
 
-_store_at = cache(Store)
+_store_at = cache(DiskStore)
 
 
 def _usual_folder() -> Path:

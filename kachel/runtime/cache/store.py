@@ -1,6 +1,6 @@
 """A folder of entries that is private to its user and bounded in size.
 
-An entry appears whole or not at all, and starts with a checksum of its name and its content.
+An entry is written atomically, and starts with a checksum of its name and its content.
 What is read is unpickled and executed, so nothing is read that another user could have written.
 """
 
@@ -11,25 +11,27 @@ import os
 import re
 import stat
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _CHECKSUM_BYTES = 32
 _OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]+\.part)?")
-"""An entry, or what a writer that was killed left of one."""
+"""An entry, or a partial one that a killed writer left."""
+_FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+"""Entries are opened from the folder's descriptor, so it cannot be swapped for another."""
 _SLACK = 16
-"""A process counts the folder again once it has added this fraction of the limit."""
+"""A process measures the folder again once it has added 1 / `_SLACK` of the limit."""
 
 
-class Store:
-    """Names are 64 hexadecimal digits. A fault of the file system is a miss, or a lost write."""
+class DiskStore:
+    """Names are 64 hexadecimal digits. An error of the file system is a miss, or a lost write."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder, self._limit = folder, limit
-        self._room = 0
+        self._free_bytes = 0
 
     def read(self, name: str) -> bytes | None:
-        with suppress(OSError), self._opened() as folder:
+        with suppress(OSError), _descriptor(self._folder, _FOLDER_FLAGS) as folder:
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             with _descriptor(name, flags, folder) as entry:
                 status = os.fstat(entry)
@@ -39,7 +41,7 @@ class Store:
                 checksum, content = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
                 if checksum == _checksum(name, content):
                     with suppress(OSError):
-                        os.utime(entry)  # Those used last are kept longest.
+                        os.utime(entry)  # Eviction is least recently used first.
                     return content
         return None
 
@@ -51,8 +53,8 @@ class Store:
         with suppress(OSError):
             self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
             self._folder.mkdir(0o700, exist_ok=True)
-            with self._opened() as folder:
-                self._make_room(folder, len(data))
+            with _descriptor(self._folder, _FOLDER_FLAGS) as folder:
+                self._evict_for(folder, len(data))
                 try:
                     with _descriptor(part, os.O_WRONLY | os.O_CREAT | os.O_EXCL, folder) as entry:
                         written = os.write(entry, data)
@@ -61,13 +63,9 @@ class Store:
                 finally:
                     os.unlink(part, dir_fd=folder)
 
-    def _opened(self) -> AbstractContextManager[int]:
-        """Entries are opened from this descriptor, so the folder cannot be swapped for another."""
-        return _descriptor(self._folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-
-    def _make_room(self, folder: int, size: int) -> None:
-        self._room -= size
-        if self._room >= 0:
+    def _evict_for(self, folder: int, size: int) -> None:
+        self._free_bytes -= size
+        if self._free_bytes >= 0:
             return
         entries = []
         for name in filter(_OURS.fullmatch, os.listdir(folder)):
@@ -82,7 +80,7 @@ class Store:
             with suppress(OSError):
                 os.unlink(name, dir_fd=folder)
             free += taken
-        self._room = min(free, slack)
+        self._free_bytes = min(free, slack)
 
 
 @contextmanager

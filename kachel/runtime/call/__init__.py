@@ -1,1 +1,1 @@
-"""The call path: checking a call in Python once, and repeating it through generated code."""
+"""The call path: a call is checked in Python once, and later ones like it are replayed."""

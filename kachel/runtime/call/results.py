@@ -31,7 +31,7 @@ def deliver(program: Program, outputs: Sequence[Array], outs: Sequence[Array | N
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
-    """The outputs in a result, though there be only one."""
+    """The outputs in a result, even if there is only one."""
     return result if isinstance(result, tuple) else (result,)
 
 

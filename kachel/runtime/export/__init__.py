@@ -24,7 +24,7 @@ from kachel.runtime.op import Op
 from kachel.runtime.specialise import Limits
 
 
-class Exported(NamedTuple):
+class CExport(NamedTuple):
     header: str
     object: bytes
     variants: int
@@ -38,7 +38,7 @@ def export(
     symbol: str,
     ranges: Mapping[str, Limits] | None = None,
     shapes: Mapping[str, Shape] | None = None,
-) -> Exported:
+) -> CExport:
     """The C function `symbol`, for calls that differ from this one only in what is dynamic.
 
     `ranges` has limits for dynamic sizes and attributes. `shapes` has shapes for the function to
@@ -48,14 +48,11 @@ def export(
     require_symbol(symbol)
     if reason := target_for(op.hardware).why_no_object_file:
         raise ValueError(reason.format(op.hardware.name))
-    request, compiler = op._request(tuple(args), kwargs), op._caller.compiler
-    if request.form.bound:
-        raise ValueError(f"{op.name} has bound inputs, which cannot be exported")
-    interface = interface_of(request, shapes)
+    interface = interface_of(op._request(tuple(args), kwargs), shapes)
     limits = ranges_of(interface, ranges or {})
     cases = cases_of(interface, limits)
-    lowerings = [compiler.inspect(interface.program, case.form) for case in cases]
+    lowerings = [op._caller.compiler.inspect(interface.program, case.form) for case in cases]
     sizing = Sizing(interface, limits, op.hardware)
     module = parse(entry_module(symbol, sizing, cases, lowerings))
     code = object_file(module, op.hardware.isa)
-    return Exported(header_of(symbol, interface, limits, cases, op.hardware), code, len(cases))
+    return CExport(header_of(symbol, interface, limits, cases, op.hardware), code, len(cases))

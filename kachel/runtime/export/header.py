@@ -110,7 +110,7 @@ def _description(interface: Interface, ranges: Box, cases: Sequence[Case]) -> It
 
 
 def _shown(extent: e.Expr) -> str:
-    """A question mark stands for what only the function for the shapes can tell."""
+    """An extent that is not a sum of sizes is shown as `?`; the `_shapes` function gives it."""
     match extent:
         case e.Const(number):
             return str(number)

@@ -6,11 +6,13 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kachel.dsl.sizes import Shape
+from kachel.dsl import limits
+from kachel.dsl.sizes import Equations, Shape
 from kachel.ir import expr as e
 from kachel.ir.nodes import substitute
 from kachel.ir.program import Buffer, Program
 from kachel.ir.scalars import Number
+from kachel.ir.types import Type
 from kachel.runtime.call.caller import Request
 from kachel.runtime.memory import Array
 from kachel.runtime.specialise import params_of
@@ -47,7 +49,7 @@ class Interface:
 
     @property
     def attributes(self) -> list[e.Param]:
-        """Those that C passes: the floats, and the integers that are dynamic."""
+        """The attributes that C passes: the floats, and the integers that are dynamic."""
         params = (param for each in self.program.attributes for param in each.params)
         return [param for param in params if param not in self.fixed]
 
@@ -61,6 +63,8 @@ class Interface:
 def interface_of(request: Request, shapes: Mapping[str, Shape] | None) -> Interface:
     """With `shapes`, which is as for `export`, axes keep the order of the request's arrays."""
     call, program = request.call, request.call.program
+    if request.form.bound:
+        raise ValueError(f"{program.name} has bound inputs, which cannot be exported")
     fixed = {
         param: e.const(call.values[param], param.type)
         for param in params_of(program)
@@ -78,6 +82,16 @@ def interface_of(request: Request, shapes: Mapping[str, Shape] | None) -> Interf
     inputs = tuple(map(argument, program.inputs, request.inputs))
     outputs = tuple(map(argument, program.outputs, request.outputs))
     return Interface(program, inputs, outputs, call.values, fixed)
+
+
+def solve_sizes(program: Program) -> tuple[list[e.Param], dict[e.Param, e.Expr]]:
+    """A param for each extent of each input, and the op's sizes as expressions of those."""
+
+    def extent(buffer: Buffer, axis: int) -> e.Param:
+        return e.Param(f"{buffer.name}.extent{axis}", Type.INDEX, (0, limits.SIZE))
+
+    shapes = [[extent(x, axis) for axis in range(len(x.shape))] for x in program.inputs]
+    return [each for shape in shapes for each in shape], Equations(program).solution(shapes)
 
 
 def _order(buffer: Buffer, array: Array | None) -> tuple[int, ...]:

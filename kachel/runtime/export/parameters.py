@@ -34,8 +34,8 @@ _TYPES = {
 }
 
 
-class Passes(StrEnum):
-    """It is a part of a parameter's name, which therefore is no keyword."""
+class Carries(StrEnum):
+    """What a parameter carries. It is a suffix of its name, so that is never a keyword."""
 
     DATA = "data"
     SHAPE = "shape"
@@ -43,41 +43,41 @@ class Passes(StrEnum):
 
 
 class Parameter(NamedTuple):
-    passes: Passes
+    carries: Carries
     subject: Argument | e.Param
     type: str
     name: str
 
     def __str__(self) -> str:
-        if self.passes is Passes.SHAPE and isinstance(self.subject, Argument):
+        if self.carries is Carries.SHAPE and isinstance(self.subject, Argument):
             return f"{self.type} {self.name}[{len(self.subject.shape)}]"
-        return f"{self.type} {'*' * (self.passes is Passes.DATA)}{self.name}"
+        return f"{self.type} {'*' * (self.carries is Carries.DATA)}{self.name}"
 
 
 def parameters_of(interface: Interface, *, with_data: bool) -> list[Parameter]:
-    """Those of the op's function or, without data, of that which finds the outputs' shapes."""
+    """The parameters of the op's function, or without data, of its `_shapes` function."""
 
     def of_array(argument: Argument, data: str, shape: str) -> Iterator[Parameter]:
         name, type = c_name(argument.buffer.name), argument.buffer.type
         if with_data:
             element = _TYPES.get(type, f"int{8 * type.bytes}_t")
-            yield Parameter(Passes.DATA, argument, data + element, f"{name}_data")
+            yield Parameter(Carries.DATA, argument, data + element, f"{name}_data")
         if argument.shape:
-            yield Parameter(Passes.SHAPE, argument, shape + "int64_t", f"{name}_shape")
+            yield Parameter(Carries.SHAPE, argument, shape + "int64_t", f"{name}_shape")
 
     found = [each for x in interface.inputs for each in of_array(x, "const ", "const ")]
-    for param in interface.attributes:
-        type = "double" if param.type.is_float else "int64_t"
-        word, dot, element = param.name.partition(".")
-        found.append(Parameter(Passes.VALUE, param, type, c_name(f"{word}_value{dot}{element}")))
+    for attribute in interface.program.attributes:
+        for number, param in enumerate(attribute.params):
+            if param not in interface.fixed:
+                name = f"{c_name(attribute.name)}_value" + f"_{number}" * attribute.is_list
+                type = "double" if param.type.is_float else "int64_t"
+                found.append(Parameter(Carries.VALUE, param, type, name))
     shape = "const " if with_data else ""
     return found + [each for x in interface.outputs for each in of_array(x, "", shape)]
 
 
 def c_name(name: str) -> str:
-    return re.sub(
-        r"\W", lambda found: f"_{ord(found[0]):x}_", name.replace(".", "_"), flags=re.ASCII
-    )
+    return re.sub(r"(?a)\W", lambda found: f"_{ord(found[0]):x}_", name.replace(".", "_"))
 
 
 def shapes_symbol(symbol: str) -> str:

@@ -6,19 +6,21 @@ from collections.abc import Sequence
 from enum import IntEnum
 
 from kachel.dialect.text import string
-from kachel.errors import Fault
-from kachel.lowering.codegen.frame import ALIGNMENT, Memory, Slot
-from kachel.runtime.jit.builder import WORD, Builder, Operand, Value
+from kachel.lowering.codegen.frame import ALIGNMENT, Slot
+from kachel.lowering.pipeline import Lowering
+from kachel.runtime.jit.builder import I64, WORD, Operand, WordBuilder
 from kachel.runtime.jit.threads import MAX_THREADS
 
 MESSAGE_BYTES = 1024
+_MESSAGE_WORD = 3
+"""In `kachel_context`, the message follows `threads`, `fork` and `thread_number`."""
 LIBC = {
     "malloc": "(i64) -> !llvm.ptr",
     "free": "(!llvm.ptr)",
     "snprintf": "(!llvm.ptr, i64, !llvm.ptr, ...) -> i32",
 }
 _MARKS = (7_000_000_000_000_000_001, 7_000_000_000_000_000_002, 7_000_000_000_000_000_003)
-"""Numbers that stand for those of a fault while its message is made into a format."""
+"""Placeholders for a fault's numbers, which become `%lld` in its format string."""
 
 
 class Status(IntEnum):
@@ -29,15 +31,6 @@ class Status(IntEnum):
     MEMORY_ERROR = 4
 
 
-class Context(IntEnum):
-    """The words of `kachel_context`."""
-
-    THREADS = 0
-    FORK = 1
-    THREAD_NUMBER = 2
-    MESSAGE = 3
-
-
 _STATUS_OF = {
     ValueError: Status.VALUE_ERROR,
     IndexError: Status.INDEX_ERROR,
@@ -46,9 +39,9 @@ _STATUS_OF = {
 }
 
 
-class Runner(Builder):
-    context: Value
-    """Of the function being written. It may be null."""
+class SupportBuilder(WordBuilder):
+    context: I64
+    """The `kachel_context` argument of the function being written. It may be null."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,26 +60,22 @@ class Runner(Builder):
         name = self._formats.setdefault(message, f"kachel.format{len(self._formats)}")
         padded = [*numbers, 0, 0, 0][:3]
         self.call("kachel.report", self.context, self.address_of(name), *padded)
-        self.give(status)
+        self.ret(status)
 
-    def require(self, test: Value, message: str, *numbers: Operand) -> None:
+    def require(self, test: I64, message: str, *numbers: Operand) -> None:
         with self.when(test.equals(0)):
             self.fail(Status.VALUE_ERROR, message, *numbers)
 
-    def run(
-        self, function: str, arguments: Sequence[Operand], memory: Memory, faults: Sequence[Fault]
-    ) -> None:
+    def run(self, function: str, lowering: Lowering, arguments: Sequence[Operand]) -> None:
         """Call a lowering's code, and return from the function being written if it fails."""
         frame = self.stack(Slot.ARGUMENTS + len(arguments))
         for slot, argument in enumerate(arguments, Slot.ARGUMENTS):
             frame[slot] = argument
-        code = self.address_of(function)
-        ran = self.call(
-            "kachel.launch", self.context, code, frame, memory.shared, memory.per_thread
-        )
+        code, sizes = self.address_of(function), lowering.memory
+        ran = self.call("kachel.launch", self.context, code, frame, sizes.shared, sizes.per_thread)
         with self.when(ran.equals(0)):
             self.fail(Status.MEMORY_ERROR, "no memory for the workspace")
-        for number, fault in enumerate(faults, 1):
+        for number, fault in enumerate(lowering.faults, 1):
             message = str(fault.error(*_MARKS)).replace("%", "%%").replace("\0", " ")
             for mark in _MARKS if fault.kind is IndexError else ():
                 message = message.replace(str(mark), "%lld", 1)
@@ -97,14 +86,14 @@ class Runner(Builder):
     def _define_report(self) -> None:
         with self.function("kachel.report", 5, private=True) as (context, text, *numbers):
             with self.when(context):
-                buffer = (context + Context.MESSAGE * WORD).pointer()
+                buffer = (context + _MESSAGE_WORD * WORD).pointer()
                 operands = [buffer, self.value(MESSAGE_BYTES).name, text.pointer()]
                 self.emit(
                     f"llvm.call @snprintf({', '.join(operands + [x.name for x in numbers])}) "
                     "vararg(!llvm.func<i32 (ptr, i64, ptr, ...)>) "
                     ": (!llvm.ptr, i64, !llvm.ptr, i64, i64, i64) -> i32"
                 )
-            self.give(0)
+            self.ret(0)
 
     def _define_launch(self) -> None:
         """It completes a frame and runs code on it. 0 if there is no memory."""
@@ -114,7 +103,7 @@ class Runner(Builder):
                 if slot < Slot.ARGUMENTS:
                     frame[slot] = int(slot == Slot.THREADS)
             with self.when(context):
-                threads, fork, number = (context[word] for word in range(Context.MESSAGE))
+                threads, fork, number = (context[word] for word in range(_MESSAGE_WORD))
                 with self.when((fork > 0) & (number > 0) & threads.within(2, 2**63 - 1)):
                     frame[Slot.THREADS] = threads
                     frame[Slot.FORK], frame[Slot.THREAD_NUMBER] = fork, number
@@ -123,7 +112,7 @@ class Runner(Builder):
             size = shared + per_thread * frame[Slot.THREADS] + ALIGNMENT
             block = self.emit(f"llvm.call @malloc({size.name}) : (i64) -> !llvm.ptr")
             with self.when(self.address(block).equals(0)):
-                self.give(0)
+                self.ret(0)
             frame[Slot.WORKSPACE] = (self.address(block) + ALIGNMENT) & -ALIGNMENT
             call = f"llvm.call {code.pointer()}({frame.pointer()}) : !llvm.ptr, (!llvm.ptr) -> ()"
             self.write(call)
@@ -132,4 +121,4 @@ class Runner(Builder):
                 frame[Slot.FAULT], frame[Slot.THREADS] = 0, 1
                 self.write(call)
             self.write(f"llvm.call @free({block.name}) : (!llvm.ptr) -> ()")
-            self.give(1)
+            self.ret(1)

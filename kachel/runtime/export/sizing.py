@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from kachel.dsl import limits
-from kachel.dsl.sizes import Equations
 from kachel.hardware import Hardware
 from kachel.ir import expr as e
 from kachel.ir.nodes import substitute
@@ -13,7 +11,7 @@ from kachel.ir.program import Assign, Buffer, Read, Role
 from kachel.ir.types import Type
 from kachel.ir.variant import Layout, Variant
 from kachel.lowering.pipeline import Lowering
-from kachel.runtime.export.interface import Interface
+from kachel.runtime.export.interface import Interface, solve_sizes
 from kachel.runtime.export.variants import Box
 
 
@@ -30,37 +28,24 @@ class Sizing:
         wanted = dict.fromkeys([*interface.dynamic, *interface.open_extents, *shapes])
         self.results = [value for value in wanted if e.known(value) is None]
 
-        given = [
-            [
-                e.Param(f"{argument.buffer.name}.extent{axis}", Type.INDEX, (0, limits.SIZE))
-                for axis in range(len(argument.shape))
-            ]
-            for argument in interface.inputs
-        ]
         attributes = {param: param.but(limits=ranges.get(param)) for param in interface.attributes}
         seen_from_c = replace(
             program,
             inputs=tuple(each.buffer.but(shape=each.shape) for each in interface.inputs),
             sizes=tuple(size for size in program.sizes if size in program.dynamic),
         )
-        sizes = Equations(seen_from_c).solution(given).items()
+        extents, sizes = solve_sizes(seen_from_c)
         values = {**interface.fixed, **attributes}
-        values |= {size: substitute(value, attributes) for size, value in sizes}
+        values |= {size: substitute(value, attributes) for size, value in sizes.items()}
 
         layout = Layout((e.index(1 + len(self.results)),), (e.ONE,))
         target = Buffer("results.sizing", Type.INDEX, layout.shape, Role.OUTPUT)
+        where = program.where
         stores = (
-            Assign(
-                (),
-                Read(target, (e.index(at),), None, program.where),
-                None,
-                value,
-                e.TRUE,
-                program.where,
-            )
+            Assign((), Read(target, (e.index(at),), None, where), None, value, e.TRUE, where)
             for at, value in enumerate(self.results)
         )
         body = (*program.requires, *stores)
         own = replace(program, inputs=(), outputs=(target,), fills=(e.ZERO,), tiles=(), body=body)
-        params = (*(extent for shape in given for extent in shape), *attributes.values())
+        params = (*extents, *attributes.values())
         self.lowering = Lowering(Variant(own, tuple(values.items()), params, (layout,)), hardware)

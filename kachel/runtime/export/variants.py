@@ -10,35 +10,25 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
-from typing import TypeVar
 
 import numpy as np
 
 from kachel.ir import bounds
 from kachel.ir import expr as e
-from kachel.ir.expr import span_of
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import trusting_divisors
 from kachel.ir.types import Type
+from kachel.runtime import specialise
 from kachel.runtime.export.interface import Argument, Interface
-from kachel.runtime.specialise import (
-    MAGNITUDES,
-    ArrayForm,
-    Form,
-    Limits,
-    magnitude,
-    params_of,
-    strides_of,
-)
+from kachel.runtime.specialise import MAGNITUDES, ArrayForm, Form, Limits, magnitude, params_of
 
 LARGEST = 10**9 - 1
-"""Of a dynamic value for which no range is given."""
+"""The limit of a dynamic value for which no range is given."""
 MAX_EXACT = 24
 MAX_VARIANTS = 100
 _MAX_BOXES = 1000
 _NARROW = "give narrower ranges"
 
-T = TypeVar("T")
 Box = Mapping[e.Param, Limits]
 """Limits for each dynamic size and attribute."""
 
@@ -73,14 +63,14 @@ def ranges_of(interface: Interface, asked: Mapping[str, Limits]) -> Box:
         if param in interface.program.sizes:
             low, high = max(low, 0), max(high, 0)
         box[param] = magnitude(low)[0], magnitude(high)[1]
-    shapes = [argument.shape for argument in interface.arguments]
-    if any(map(_overflows, find(_within(tuple(shapes), box), e.Expr))):
+    extents = tuple(extent for argument in interface.arguments for extent in argument.shape)
+    if any(map(_overflows, find(_within(extents, box), e.Expr))):
         raise ValueError(f"a shape of {interface.program.name} could overflow 64 bits; {_NARROW}")
     return box
 
 
 def cases_of(interface: Interface, ranges: Box) -> list[Case]:
-    """In the order in which to try them."""
+    """The variants to export, in the order in which the function tests for them."""
     magnitudes = [
         [each for each in MAGNITUDES if low <= each[0] <= high] for low, high in ranges.values()
     ]
@@ -113,6 +103,7 @@ def _cases(interface: Interface, choices: Sequence[Sequence[Limits]]) -> Iterato
     """Those combinations of limits that some call could have."""
     tests = substitute(tuple(each.test for each in interface.program.requires), interface.fixed)
     extents = tuple(interface.open_extents)
+    fixed = {param: (int(x.value), int(x.value)) for param, x in interface.fixed.items()}
     for limits in product(*choices):
         box = dict(zip(interface.dynamic, limits, strict=True))
         if e.FALSE in _within(tests, box):
@@ -121,14 +112,11 @@ def _cases(interface: Interface, choices: Sequence[Sequence[Limits]]) -> Iterato
         for flags in product(*map(_emptiness, within.values())):
             empty = dict(zip(extents, flags, strict=True))
             forms = tuple(_array_form(each, within, empty) for each in interface.arguments)
-            values = tuple(
-                box.get(param) or _limits_of(interface.fixed.get(param))
-                for param in params_of(interface.program)
-            )
+            values = tuple(map((fixed | box).get, params_of(interface.program)))
             yield Case(box, empty, Form(id(interface.program), values, forms, frozenset()))
 
 
-def _within(tree: tuple[T, ...], box: Box) -> tuple[T, ...]:
+def _within(tree: tuple[e.Expr, ...], box: Box) -> tuple[e.Expr, ...]:
     values = {
         param: e.index(low) if low == high else param.but(limits=(low, high))
         for param, (low, high) in box.items()
@@ -136,25 +124,21 @@ def _within(tree: tuple[T, ...], box: Box) -> tuple[T, ...]:
     return substitute(tree, values)
 
 
-def _limits_of(value: e.Const | None) -> Limits | None:
-    return None if value is None else (int(value.value), int(value.value))
-
-
 def _emptiness(extent: e.Expr) -> list[bool]:
-    low, high = span_of(extent)
+    low, high = e.span_of(extent)
     return [False] * (high > 0) + [True] * (low <= 0 <= high)
 
 
 def _array_form(
     argument: Argument, within: Mapping[e.Expr, e.Expr], empty: Mapping[e.Expr, bool]
 ) -> ArrayForm:
-    """Read off a small array with the same order of axes, and the same axes of 0 and of 1."""
+    """Derived from a small array with the same axis order, and the same extents of 0 and 1."""
     extents = [e.ZERO if empty.get(each) else within.get(each, each) for each in argument.extents]
     lengths = [{0: 0, 1: 1, None: 2}.get(e.known(extents[axis]), 2) for axis in argument.order]
     strides = None
     if list(argument.order) != sorted(argument.order):
         model = np.empty(lengths, np.uint8).transpose(np.argsort(argument.order))
-        strides = None if model.flags.c_contiguous else strides_of(model, False, [])
+        strides = None if model.flags.c_contiguous else specialise.strides_of(model, False, [])
     return ArrayForm(strides, tuple(axis for axis, each in enumerate(extents) if each is e.ZERO))
 
 

@@ -1,30 +1,27 @@
-"""The CUDA tensors of PyTorch and CuPy, with the views of NumPy's arrays. Neither is imported."""
+"""The CUDA tensors of PyTorch and CuPy, with NumPy's view methods. Neither is imported."""
 
 from __future__ import annotations
 
 import math
 import mmap
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from kachel.ir.types import Type
 from kachel.runtime.gpu.loader import Gpu
-from kachel.runtime.gpu.trace import Source, tracing
+from kachel.runtime.gpu.trace import Factory, Storage, tracing
 from kachel.runtime.memory import Array
 
 _WINDOW = 1 << 40
-"""The addresses of ghosts are those on the GPU, modulo this."""
-
-
-Maker = Callable[[], tuple[Any, int]]
-"""It gives an object that owns some memory, and the address."""
+"""The addresses of proxies are those on the GPU, modulo this."""
 
 
 class Place(NamedTuple):
@@ -34,14 +31,14 @@ class Place(NamedTuple):
     ordinal: int
 
     def stream(self) -> int:
-        """The library's current one. PyTorch's public way to it takes as long as a launch."""
+        """The library's current stream. PyTorch's public API for it takes as long as a launch."""
         library = sys.modules[self.library]
         if self.library == "torch":
             return int(library._C._cuda_getCurrentRawStream(self.ordinal))
         return int(library.cuda.get_current_stream(self.ordinal).ptr)
 
     def gpu(self, stream: int | None = None) -> Gpu:
-        """With memory from the library's pool."""
+        """A `Gpu` that allocates from the library's pool."""
         return Gpu(self.ordinal, self.stream() if stream is None else stream, self.allocate)
 
     def allocate(self, size: int) -> tuple[Any, int]:
@@ -55,89 +52,84 @@ class Place(NamedTuple):
 
     def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceArray:
         size = math.prod(shape) * dtype.itemsize
-        return DeviceArray.at(self, Source(*self.allocate(size), size), shape, None, dtype)
+        return self.array(Storage(*self.allocate(size), size), shape, None, dtype)
+
+    def array(
+        self, storage: Storage, shape: Any, strides: Any, dtype: np.dtype[Any]
+    ) -> DeviceArray:
+        """Strides are in bytes, or None for a row-major array."""
+        owner, address, trace = storage.owner, storage.address, tracing.get()
+        start = _zeros().ctypes.data + _WINDOW + address % _WINDOW
+        fields = {"shape": tuple(shape), "strides": strides and tuple(strides), "version": 3}
+        fields |= {"typestr": f"u{dtype.itemsize}", "data": (start, False)}
+        proxy = np.asarray(SimpleNamespace(__array_interface__=fields)).view(dtype)
+        return DeviceArray(self, owner, proxy, address - start, trace.add(storage) if trace else 0)
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceArray:
-    """Its `ghost` is a NumPy array of the same layout, on zeros that take no memory.
+    """An array on a GPU. `proxy` is a NumPy array of the same layout, on unbacked zero pages.
 
-    NumPy thus makes the views and tests the overlaps. Whatever needs the elements copies them.
+    NumPy computes views and overlaps on the proxy. Reading elements copies them to the host.
     """
 
     place: Place
     owner: Any
-    ghost: Array
+    proxy: Array
     shift: int
-    """From the ghost's addresses to those on the GPU."""
-    source: int
-    """The number of its memory in the trace of the call, if there is one."""
-
-    @classmethod
-    def at(
-        cls,
-        place: Place,
-        source: Source,
-        shape: Sequence[int],
-        strides: Sequence[int] | None,
-        dtype: np.dtype[Any],
-    ) -> DeviceArray:
-        owner, address, trace = source.owner, source.address, tracing.get()
-        start = _zeros().ctypes.data + _WINDOW + address % _WINDOW
-        layout = {"shape": tuple(shape), "strides": strides and tuple(strides)}
-        facts = {**layout, "typestr": f"u{dtype.itemsize}", "data": (start, False), "version": 3}
-        ghost = np.asarray(SimpleNamespace(__array_interface__=facts)).view(dtype)
-        return cls(place, owner, ghost, address - start, trace.add(source) if trace else 0)
+    """The offset from the proxy's addresses to those on the GPU."""
+    storage: int
+    """The index of its `Storage` in the trace of the call, if there is one."""
 
     @property
     def address(self) -> int:
-        return self.ghost.ctypes.data + self.shift
+        return self.proxy.ctypes.data + self.shift
 
     def __getattr__(self, name: str) -> Any:
         if name in ("shape", "strides", "ndim", "size", "dtype", "itemsize", "nbytes"):
-            return getattr(self.ghost, name)
+            return getattr(self.proxy, name)
         if name in ("view", "transpose", "swapaxes"):
-            return lambda *arguments: replace(self, ghost=getattr(self.ghost, name)(*arguments))
+            return lambda *arguments: replace(self, proxy=getattr(self.proxy, name)(*arguments))
         raise AttributeError(f"an array on a GPU has no {name}")
 
     def __len__(self) -> int:
-        return len(self.ghost)
+        return len(self.proxy)
 
     def reshape(self, *shape: Any) -> DeviceArray | Array:
-        """What no view can give goes through the host."""
-        ghost = self.ghost.reshape(*shape)
-        is_view = ghost.ctypes.data == self.ghost.ctypes.data or not ghost.size
-        return replace(self, ghost=ghost) if is_view else np.asarray(self).reshape(*shape)
+        """A reshape that needs a copy is done on the host."""
+        proxy = self.proxy.reshape(*shape)
+        is_view = proxy.ctypes.data == self.proxy.ctypes.data or not proxy.size
+        return replace(self, proxy=proxy) if is_view else np.asarray(self).reshape(*shape)
 
     def copy(self) -> Array:
         return np.array(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        ghost = self.ghost
-        if not ghost.size:
-            return np.empty(ghost.shape, dtype or ghost.dtype)
+        proxy = self.proxy
+        if not proxy.size:
+            return np.empty(proxy.shape, dtype or proxy.dtype)
         if trace := tracing.get():
-            trace.is_whole = False
-        low, high = byte_bounds(ghost)
+            trace.is_replayable = False
+        low, high = byte_bounds(proxy)
         data = np.empty(high - low, np.uint8)
         with self.place.gpu() as gpu:
             gpu.download(low + self.shift, data)
-        array = np.ndarray(ghost.shape, ghost.dtype, data, ghost.ctypes.data - low, ghost.strides)
+        array = np.ndarray(proxy.shape, proxy.dtype, data, proxy.ctypes.data - low, proxy.strides)
         return np.asarray(array, dtype)
 
     def tensor(self) -> Any:
-        """That of its library, if it starts where some memory from `Place.empty` does."""
-        library, ghost = sys.modules[self.place.library], self.ghost
+        """The library's own tensor. The array must start at memory from `Place.empty`."""
+        library, proxy = sys.modules[self.place.library], self.proxy
         if self.place.library == "cupy":
-            return library.ndarray(ghost.shape, ghost.dtype, self.owner, ghost.strides)
-        dtype = getattr(library, ghost.dtype.name)
-        if not ghost.size:
-            return self.owner.new_empty(ghost.shape, dtype=dtype)
-        strides = [stride // ghost.itemsize for stride in ghost.strides]
-        return self.owner.view(dtype).as_strided(ghost.shape, strides)
+            return library.ndarray(proxy.shape, proxy.dtype, self.owner, proxy.strides)
+        dtype = getattr(library, proxy.dtype.name)
+        if not proxy.size:
+            return self.owner.new_empty(proxy.shape, dtype=dtype)
+        strides = [stride // proxy.itemsize for stride in proxy.strides]
+        return self.owner.view(dtype).as_strided(proxy.shape, strides)
 
-    def maker(self) -> Maker:
-        """Of new tensors like `tensor()`, which must have no gaps."""
+    def factory(self) -> Factory:
+        """Allocates tensors with the layout of `tensor()`, which must be dense."""
         place, like, size = self.place, self.tensor(), self.nbytes
         library, shape, dtype = sys.modules[place.library], like.shape, like.dtype
         strides = like.stride() if place.library == "torch" else like.strides
@@ -153,19 +145,46 @@ class DeviceArray:
         return make
 
 
-def on_device(value: Any) -> DeviceArray | None:
-    """None for anything but a CUDA tensor."""
-    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
-    if torch and isinstance(value, torch.Tensor) and value.is_cuda:
-        value, name = value.resolve_neg(), str(value.dtype).removeprefix("torch.")
-        dtype = Type.BF16.dtype if name == "bfloat16" else np.dtype(name)
-        strides = [stride * dtype.itemsize for stride in value.stride()]
-        place = Place("torch", value.get_device())
-        return DeviceArray.at(place, Source(value, value.data_ptr()), value.shape, strides, dtype)
-    if cupy and isinstance(value, cupy.ndarray):
-        place, source = Place("cupy", value.device.id), Source(value, value.data.ptr)
-        return DeviceArray.at(place, source, value.shape, value.strides, value.dtype)
-    return None
+class DeviceConstant:
+    """A constant, such as a bound input, on the GPU. It keeps the host's array alive."""
+
+    def __init__(self, data: Array, place: Place, gpu: Gpu) -> None:
+        self.data, (self.owner, self.address) = data, place.allocate(data.size)
+        gpu.upload(self.address, data)
+
+
+_copies: WeakValueDictionary[tuple[Any, ...], DeviceConstant] = WeakValueDictionary()
+_captured: set[DeviceConstant] = set()
+
+
+def upload_constant(data: Array, place: Place, gpu: Gpu) -> DeviceConstant:
+    key = data.ctypes.data, data.size, place, place.stream()
+    if (copy := _copies.get(key)) is None:
+        copy = _copies[key] = DeviceConstant(data, place, gpu)
+    keep_if_captured([copy], gpu)
+    return copy
+
+
+def keep_if_captured(copies: Sequence[DeviceConstant], gpu: Gpu) -> None:
+    """Never free constants that a CUDA graph has captured: it may read them at any time."""
+    if copies and gpu.is_capturing():
+        _captured.update(copies)
+
+
+def is_cupy(value: Any) -> bool:
+    return (cupy := sys.modules.get("cupy")) is not None and isinstance(value, cupy.ndarray)
+
+
+def on_device(value: Any) -> DeviceArray:
+    """For a CUDA tensor of either library."""
+    if is_cupy(value):
+        place, storage = Place("cupy", value.device.id), Storage(value, value.data.ptr)
+        return place.array(storage, value.shape, value.strides, value.dtype)
+    value, name = value.resolve_neg(), str(value.dtype).removeprefix("torch.")
+    dtype = Type.BF16.dtype if name == "bfloat16" else np.dtype(name)
+    strides = [stride * dtype.itemsize for stride in value.stride()]
+    place = Place("torch", value.get_device())
+    return place.array(Storage(value, value.data_ptr()), value.shape, strides, dtype)
 
 
 @cache
@@ -175,5 +194,5 @@ def _torch_device(ordinal: int) -> Any:
 
 @cache
 def _zeros() -> Array:
-    """With room for an array to reach either way from any address in the middle third."""
+    """Three windows of address space. Proxies start in the middle one, and may reach either way."""
     return np.frombuffer(mmap.mmap(-1, 3 * _WINDOW, mmap.MAP_PRIVATE, mmap.PROT_READ), np.uint8)

@@ -7,32 +7,27 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from kachel.dsl import limits
-from kachel.dsl.sizes import Equations
 from kachel.errors import Fault
-from kachel.files import File, write_files
+from kachel.files import write_files
 from kachel.ir import expr as e
 from kachel.ir.nodes import substitute
-from kachel.ir.program import Program
-from kachel.ir.types import Type
 from kachel.lowering.gpu.formulas import formula, is_formula
 from kachel.lowering.gpu.manifest import fault_of
-from kachel.runtime.call.arrays import copy_of, span
-from kachel.runtime.export.interface import Argument, Interface, interface_of
+from kachel.runtime.call import gpu as gpu_calls
+from kachel.runtime.export.interface import Argument, Interface, interface_of, solve_sizes
 from kachel.runtime.gpu import loader
 from kachel.runtime.op import Op
 from kachel.runtime.specialise import form_of, magnitude
+from kachel.runtime.strides import copy_of, span
 
 
 def export(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> loader.Exported:
     """For calls that differ from this one in floats, or in dynamic values of the same magnitude."""
     request = op._request(tuple(args), kwargs)
-    if request.form.bound:
-        raise ValueError(f"{op.name} has bound inputs, which cannot be exported")
     inputs = [x if span(x) == x.nbytes else copy_of(x) for x in request.inputs]
-    form, _ = form_of(request.call, [*inputs, *request.outputs], frozenset())
-    kernels = op._caller.compiler.for_gpu(request.call.program, form, is_simulated=False)
     interface = interface_of(request._replace(inputs=inputs), {})
+    form, _ = form_of(request.call, [*inputs, *request.outputs], frozenset())
+    kernels = op._caller.compiler.compiled(gpu_calls.for_driver, request.call.program, form)
     facts = {"format": loader.FORMAT, "op": op.name, "hardware": op.hardware.name}
     return loader.Exported(kernels.code, {**facts, **_signature(interface), **kernels.manifest})
 
@@ -40,25 +35,15 @@ def export(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> loader.Exp
 def save(
     exported: loader.Exported, folder: Path, name: str, inputs: Collection[Path] = ()
 ) -> list[Path]:
-    """Write the PTX, its launch description and the loader, but over none of `inputs`."""
+    """Write the PTX, its launch description and the loader, overwriting none of `inputs`."""
     folder.mkdir(parents=True, exist_ok=True)
     files = [
         (folder / f"{name}.ptx", exported.code.encode()),
         (folder / f"{name}.json", f"{json.dumps(exported.manifest)}\n".encode()),
-        _loader_file(folder),
+        (folder / "kachel_loader.py", Path(loader.__file__).read_bytes()),
     ]
     write_files(files, inputs)
     return [path for path, _ in files]
-
-
-def save_loader(folder: Path) -> Path:
-    path, text = _loader_file(folder)
-    write_files([(path, text)])
-    return path
-
-
-def _loader_file(folder: Path) -> File:
-    return folder / "kachel_loader.py", Path(loader.__file__).read_bytes()
 
 
 def _signature(interface: Interface) -> dict[str, Any]:
@@ -73,17 +58,13 @@ def _signature(interface: Interface) -> dict[str, Any]:
         return int(e.value_of(value, example))
 
     def described(argument: Argument) -> dict[str, Any]:
-        buffer, shape = argument.buffer, list(map(computed, argument.extents))
-        return {
-            "name": buffer.label,
-            "type": buffer.type.dtype.name,
-            "shape": shape,
-            "order": argument.order,
-        }
+        name, type = argument.buffer.label, argument.buffer.type.dtype.name
+        shape = list(map(computed, argument.extents))
+        return {"name": name, "type": type, "shape": shape, "order": argument.order}
 
     sizes = {
         size.name: formula(value) if is_formula(value) else int(example[size])
-        for size, value in substitute(tuple(_sizes(program).items()), interface.fixed)
+        for size, value in substitute(tuple(solve_sizes(program)[1].items()), interface.fixed)
         if size in interface.dynamic
     }
     return {
@@ -96,19 +77,8 @@ def _signature(interface: Interface) -> dict[str, Any]:
     }
 
 
-def _sizes(program: Program) -> dict[e.Param, e.Expr]:
-    extents = [
-        [
-            e.Param(f"{x.label}.extent{axis}", Type.INDEX, (0, limits.SIZE))
-            for axis in range(len(x.shape))
-        ]
-        for x in program.inputs
-    ]
-    return Equations(program).solution(extents)
-
-
 def _requires(interface: Interface) -> Iterator[tuple[e.Expr, Fault]]:
-    """The op's own, and that the same axes are empty."""
+    """The op's `require`s, and that each axis is empty only if it is in the example."""
     program = interface.program
     for each in program.requires:
         if (test := substitute(each.test, interface.fixed)) is not e.TRUE:

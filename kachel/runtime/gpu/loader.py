@@ -36,7 +36,7 @@ Step = Mapping[str, Any]
 Word = ctypes.c_int64
 Launcher = Callable[[Any], None]
 
-_RECORD, _ALARM, _LAUNCH = "kachel.record", "kachel.alarm", "kachel.launch"
+RECORD, ALARM, _LAUNCH = "kachel.record", "kachel.alarm", "kachel.launch"
 NO_FAULT = b"\xff" * 64
 _MAX_ARGUMENTS = 4096 // 8
 _ALIGNMENT = 256
@@ -72,10 +72,10 @@ _OPERATIONS: dict[str, Callable[..., int]] = {
 }
 
 
-def evaluate(formula: Any, values: Mapping[str, Any]) -> int:
+def _evaluate(formula: Any, values: Mapping[str, Any]) -> int:
     """A formula is a number, a name, or a list of an operation and its operands."""
     if isinstance(formula, list):
-        return _OPERATIONS[formula[0]](*[evaluate(part, values) for part in formula[1:]])
+        return _OPERATIONS[formula[0]](*[_evaluate(part, values) for part in formula[1:]])
     return int(values[formula] if isinstance(formula, str) else formula)
 
 
@@ -166,12 +166,12 @@ def _stream(handle: int) -> Any:
 
 
 @cache
-def _spare_watches(ordinal: int) -> list[Watch]:
+def _spare_fault_buffers(ordinal: int) -> list[FaultBuffer]:
     return []
 
 
-class Watch(NamedTuple):
-    """Where kernels report a fault: a record on the GPU, and a word on the host that they set."""
+class FaultBuffer(NamedTuple):
+    """Where kernels report a fault: a record on the GPU, and a flag in pinned host memory."""
 
     record: int
     alarm: int
@@ -190,15 +190,15 @@ class Device(Protocol):
     def download(self, address: int, data: Array) -> None: ...
 
     def launcher(self, code: str, step: Step, blocks: int, words: Sequence[Word]) -> Launcher:
-        """It launches on any device of this ordinal, with the values that the words have then."""
+        """A function that launches on this GPU. It reads `words` anew at each launch."""
 
-    def watch(self) -> Watch: ...
+    def fault_buffer(self) -> FaultBuffer: ...
 
-    def mark(self, watch: Watch) -> None:
-        """No later launch can meet a fault."""
+    def record_event(self, faults: FaultBuffer) -> None:
+        """Called after the last launch that can report a fault."""
 
-    def verdict(self, watch: Watch) -> bytes:
-        """Wait for the launches before the mark, and give the watch back. Returns its record."""
+    def read_faults(self, faults: FaultBuffer) -> bytes:
+        """Wait for the event, release the buffer, and return its record."""
 
 
 class Gpu:
@@ -285,40 +285,40 @@ class Gpu:
 
         return launch
 
-    def watch(self) -> Watch:
+    def fault_buffer(self) -> FaultBuffer:
         with suppress(IndexError):
-            return _spare_watches(self.ordinal).pop()
+            return _spare_fault_buffers(self.ordinal).pop()
         record, alarm = int(_call("cuMemAlloc", len(NO_FAULT))), int(_call("cuMemAllocHost", 8))
         event = _call("cuEventCreate", _driver().CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        self._reset(watch := Watch(record, alarm, event))
-        return watch
+        self._reset(faults := FaultBuffer(record, alarm, event))
+        return faults
 
-    def mark(self, watch: Watch) -> None:
-        _call("cuEventRecord", watch.event, self._stream)
+    def record_event(self, faults: FaultBuffer) -> None:
+        _call("cuEventRecord", faults.event, self._stream)
 
-    def verdict(self, watch: Watch) -> bytes:
-        _call("cuEventSynchronize", watch.event)
+    def read_faults(self, faults: FaultBuffer) -> bytes:
+        _call("cuEventSynchronize", faults.event)
         found = NO_FAULT
-        if Word.from_address(watch.alarm).value:
-            self.download(watch.record, data := np.empty(len(NO_FAULT), np.uint8))
-            self._reset(watch)
+        if Word.from_address(faults.alarm).value:
+            self.download(faults.record, data := np.empty(len(NO_FAULT), np.uint8))
+            self._reset(faults)
             found = data.tobytes()
-        _spare_watches(self.ordinal).append(watch)
+        _spare_fault_buffers(self.ordinal).append(faults)
         return found
 
-    def _reset(self, watch: Watch) -> None:
-        Word.from_address(watch.alarm).value = 0
-        _call("cuMemsetD8Async", watch.record, NO_FAULT[0], len(NO_FAULT), self._stream)
+    def _reset(self, faults: FaultBuffer) -> None:
+        Word.from_address(faults.alarm).value = 0
+        _call("cuMemsetD8Async", faults.record, NO_FAULT[0], len(NO_FAULT), self._stream)
         _call("cuStreamSynchronize", self._stream)
 
 
 @dataclass(frozen=True, eq=False)
-class Kernels:
+class GpuKernels:
     code: str
     manifest: Mapping[str, Any]
 
     def run(self, device: Device, addresses: Sequence[int], params: Sequence[int]) -> None:
-        """It waits only for the kernels that can meet a fault. A float is given by its bits."""
+        """It waits only for the kernels that can report a fault. A float is given by its bits."""
         if (schedule := _schedules().get(self)) is None:
             make = partial(_Schedule, self.code, self.manifest)
             schedule = _schedules()[self] = lru_cache(maxsize=_MAX_SCHEDULES)(make)
@@ -326,8 +326,8 @@ class Kernels:
 
 
 @cache
-def _schedules() -> weakref.WeakKeyDictionary[Kernels, Callable[..., _Schedule]]:
-    """They last only as long as their kernels, because they keep those loaded."""
+def _schedules() -> weakref.WeakKeyDictionary[GpuKernels, Callable[..., _Schedule]]:
+    """Weakly keyed, because a schedule keeps the module of its kernels loaded."""
     return weakref.WeakKeyDictionary()
 
 
@@ -339,32 +339,32 @@ class _Schedule:
     ) -> None:
         self.code, self.manifest = code, manifest
         self.values = dict(zip(self.manifest["params"], params, strict=True))
-        self.sizes = [evaluate(size, self.values) for size in self.manifest["workspace"].values()]
-        names = [*self.manifest["arrays"], *self.manifest["workspace"], _RECORD, _ALARM]
+        self.sizes = [_evaluate(size, self.values) for size in self.manifest["workspace"].values()]
+        names = [*self.manifest["arrays"], *self.manifest["workspace"], RECORD, ALARM]
         self.addresses, self.lock = (Word * len(names))(), threading.RLock()
         self.words = {name: Word.from_buffer(self.addresses, 8 * n) for n, name in enumerate(names)}
         self.number = self.words[_LAUNCH] = Word()
         steps = self.manifest["steps"]
-        risky = max((at + 1 for at, step in enumerate(steps) if _may_fault(step)), default=0)
-        self.steps = {"risky": steps[:risky], "safe": steps[risky:]}
+        checked = max((at + 1 for at, step in enumerate(steps) if _may_fault(step)), default=0)
+        self.steps = {"checked": steps[:checked], "unchecked": steps[checked:]}
         self.kept: dict[str, list[Launcher]] = {}
 
     def run(self, device: Device, addresses: Sequence[int]) -> None:
         if len(addresses) != len(self.manifest["arrays"]):
             raise TypeError(f"it takes an address for each of {self.manifest['arrays']}")
         given: list[Any] = [*addresses, *device.allocate_each(self.sizes)]
-        if not self.steps["risky"]:
+        if not self.steps["checked"]:
             with self.lock:
                 self.addresses[: len(given)] = given
-                self.launch(device, "safe")
+                self.launch(device, "unchecked")
             return
-        watch = device.watch()
+        faults = device.fault_buffer()
         with self.lock:
-            self.addresses[:] = [*given, watch.record, watch.alarm]
-            self.launch(device, "risky")
-            device.mark(watch)
-            self.launch(device, "safe")
-        if (record := device.verdict(watch)) != NO_FAULT:
+            self.addresses[:] = [*given, faults.record, faults.alarm]
+            self.launch(device, "checked")
+            device.record_event(faults)
+            self.launch(device, "unchecked")
+        if (record := device.read_faults(faults)) != NO_FAULT:
             halves = np.frombuffer(record, np.uint64)[1:].astype("<u4")
             number, *details = struct.unpack("<I3q", halves.tobytes())
             raise _error(self.manifest["faults"][number - 1], *details)
@@ -377,7 +377,7 @@ class _Schedule:
     def prepared(self, device: Device, part: str) -> Iterator[Launcher]:
         values, kept = dict(self.values), list[Launcher]()
         for step in _launches(self.steps[part], values):
-            if (blocks := evaluate(step["blocks"], values)) > 0:
+            if (blocks := _evaluate(step["blocks"], values)) > 0:
                 names = step["arguments"]
                 words = [
                     Word(values[name]) if name in values else self.words[name] for name in names
@@ -394,7 +394,7 @@ _numbers = count()
 
 
 def _may_fault(step: Step) -> bool:
-    return any(map(_may_fault, step["steps"])) if "for" in step else _ALARM in step["arguments"]
+    return any(map(_may_fault, step["steps"])) if "for" in step else ALARM in step["arguments"]
 
 
 def _launches(steps: Sequence[Step], values: dict[str, int]) -> Iterator[Step]:
@@ -402,7 +402,7 @@ def _launches(steps: Sequence[Step], values: dict[str, int]) -> Iterator[Step]:
         if "for" not in step:
             yield step
             continue
-        for position in range(0, evaluate(step["stop"], values), step["step"]):
+        for position in range(0, _evaluate(step["stop"], values), step["step"]):
             values[step["for"]] = position
             yield from _launches(step["steps"], values)
 
@@ -412,7 +412,7 @@ def _error(fault: Mapping[str, str], *details: int) -> Exception:
     return error
 
 
-class Exported(Kernels):
+class Exported(GpuKernels):
     """An op, for the types of the call that was exported, and for sizes near those."""
 
     def __call__(self, *arrays: Any, device: Device | None = None, **attributes: Any) -> Any:
@@ -420,12 +420,12 @@ class Exported(Kernels):
         arrays = tuple(map(np.asarray, arrays))
         inputs, outputs = self.manifest["inputs"], self.manifest["outputs"]
         params, shapes = self.arguments([array.shape for array in arrays], **attributes)
-        for array, facts in zip(arrays, inputs, strict=True):
-            if array.dtype != _dtype(facts["type"]):
-                raise TypeError(f"{facts['name']} must be {facts['type']}, not {array.dtype}")
+        for array, spec in zip(arrays, inputs, strict=True):
+            if array.dtype != _dtype(spec["type"]):
+                raise TypeError(f"{spec['name']} must be {spec['type']}, not {array.dtype}")
         results = [
-            np.empty([shape[axis] for axis in facts["order"]], _dtype(facts["type"]))
-            for shape, facts in zip(shapes, outputs, strict=True)
+            np.empty([shape[axis] for axis in spec["order"]], _dtype(spec["type"]))
+            for shape, spec in zip(shapes, outputs, strict=True)
         ]
         dense = [
             np.asarray(x.transpose(f["order"]), order="C")
@@ -456,23 +456,23 @@ class Exported(Kernels):
         for name, default in manifest["attributes"].items():
             read: Any = float if isinstance(default, float) else operator.index
             values[name] = read(attributes.get(name, default))
-        for shape, facts in zip(shapes, inputs, strict=True):
-            if len(shape) != len(facts["shape"]):
-                raise ValueError(f"{facts['name']} must have {len(facts['shape'])} axes")
-            values |= {f"{facts['name']}.extent{axis}": n for axis, n in enumerate(shape)}
-        values |= {name: evaluate(size, values) for name, size in manifest["sizes"].items()}
+        for shape, spec in zip(shapes, inputs, strict=True):
+            if len(shape) != len(spec["shape"]):
+                raise ValueError(f"{spec['name']} must have {len(spec['shape'])} axes")
+            values |= {f"{spec['name']}.extent{axis}": n for axis, n in enumerate(shape)}
+        values |= {name: _evaluate(size, values) for name, size in manifest["sizes"].items()}
         for name, (low, high) in manifest["limits"].items():
             if not low <= values[name] <= high:
                 raise ValueError(f"{name} was exported for {low} to {high}, not {values[name]}")
         for test, fault in manifest["requires"]:
-            if not evaluate(test, values):
+            if not _evaluate(test, values):
                 raise _error(fault)
         expected = [
-            tuple(evaluate(n, values) for n in f["shape"]) for f in inputs + manifest["outputs"]
+            tuple(_evaluate(n, values) for n in f["shape"]) for f in inputs + manifest["outputs"]
         ]
-        for shape, right, facts in zip(shapes, expected, inputs, strict=False):
+        for shape, right, spec in zip(shapes, expected, inputs, strict=False):
             if tuple(shape) != right:
-                raise ValueError(f"{facts['name']} must have shape {right}, not {tuple(shape)}")
+                raise ValueError(f"{spec['name']} must have shape {right}, not {tuple(shape)}")
         params = [values[name] for name in manifest["params"]]
         bits = [int(np.float64(x).view(np.int64)) if isinstance(x, float) else x for x in params]
         return bits, expected[len(inputs) :]

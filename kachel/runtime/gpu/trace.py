@@ -1,16 +1,20 @@
-"""What one call does on a GPU, noted so that `replay.py` can do it again on other tensors."""
+"""The allocations and launches of one call, which `tensors/replay.py` repeats on other tensors."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kachel.runtime.gpu.loader import Kernels
+from kachel.runtime.gpu.loader import GpuKernels
+
+Factory = Callable[[], tuple[Any, int]]
+"""Returns an object that owns some memory, and its address."""
 
 
-class Source(NamedTuple):
-    """Some memory on the GPU."""
+class Storage(NamedTuple):
+    """An allocation on the GPU."""
 
     owner: Any
     address: int
@@ -18,23 +22,23 @@ class Source(NamedTuple):
     """None unless the call allocated it."""
 
 
-class Run(NamedTuple):
-    kernels: Kernels
+class TracedRun(NamedTuple):
+    kernels: GpuKernels
     arrays: list[tuple[int, int]]
-    """For each, the number of its source and its offset there."""
+    """For each, the index of its storage and its offset there."""
     params: list[int]
 
 
 @dataclass
 class Trace:
-    sources: list[Source] = field(default_factory=list)
-    runs: list[Run] = field(default_factory=list)
-    is_whole: bool = True
+    storages: list[Storage] = field(default_factory=list)
+    runs: list[TracedRun] = field(default_factory=list)
+    is_replayable: bool = True
     """False once elements have come to the host, where anything may be done with them."""
 
-    def add(self, source: Source) -> int:
-        self.sources.append(source)
-        return len(self.sources) - 1
+    def add(self, storage: Storage) -> int:
+        self.storages.append(storage)
+        return len(self.storages) - 1
 
 
 tracing: ContextVar[Trace | None] = ContextVar("tracing", default=None)

@@ -1,8 +1,8 @@
-"""Write small functions in the LLVM dialect as if in C. Every value, pointers too, is an `i64`."""
+"""A builder for small functions in the LLVM dialect. Every value, pointers too, is an `i64`."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -10,62 +10,49 @@ from itertools import count
 WORD = 8
 
 
-@dataclass(frozen=True)
-class Value:
-    """A word. Indexing takes it as the address of an array of words; a comparison gives 0 or 1."""
+def _binary(op: str) -> Callable[[I64, Operand], I64]:
+    def apply(left: I64, right: Operand) -> I64:
+        return left.builder.emit(f"llvm.{op} {left.name}, {left.builder.value(right).name} : i64")
 
-    builder: Builder
+    return apply
+
+
+def _comparison(predicate: str) -> Callable[[I64, Operand], I64]:
+    return lambda left, right: left.builder.widen(_binary(f'icmp "{predicate}"')(left, right), 1)
+
+
+@dataclass(frozen=True)
+class I64:
+    """An SSA value. Indexing takes it as the address of an array of words. Tests give 0 or 1."""
+
+    builder: WordBuilder
     name: str
 
-    def _apply(self, op: str, other: Operand) -> Value:
-        return self.builder.emit(f"llvm.{op} {self.name}, {self.builder.value(other).name} : i64")
+    __add__ = _binary("add")
+    __mul__ = _binary("mul")
+    __floordiv__ = _binary("udiv")
+    __and__ = _binary("and")
+    __or__ = _binary("or")
+    __lt__ = _comparison("ult")
+    __gt__ = _comparison("ugt")
+    equals = _comparison("eq")
 
-    def _compare(self, predicate: str, other: Operand) -> Value:
-        bit = self._apply(f'icmp "{predicate}"', other)
-        return self.builder.emit(f"llvm.zext {bit.name} : i1 to i64")
-
-    def __add__(self, other: Operand) -> Value:
-        return self._apply("add", other)
-
-    def __mul__(self, other: Operand) -> Value:
-        return self._apply("mul", other)
-
-    def __floordiv__(self, other: Operand) -> Value:
-        return self._apply("udiv", other)
-
-    def __and__(self, other: Operand) -> Value:
-        return self._apply("and", other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self._apply("or", other)
-
-    def __lt__(self, other: Operand) -> Value:
-        return self._compare("ult", other)
-
-    def __gt__(self, other: Operand) -> Value:
-        return self._compare("ugt", other)
-
-    def equals(self, other: Operand) -> Value:
-        return self._compare("eq", other)
-
-    def within(self, low: int, high: int) -> Value:
+    def within(self, low: int, high: int) -> I64:
         """Unlike `<` and `>`, it takes this as signed. Both ends are included."""
-        return self._compare("sge", low) & self._compare("sle", high)
+        return _comparison("sge")(self, low) & _comparison("sle")(self, high)
 
-    def __getitem__(self, position: Operand) -> Value:
+    def __getitem__(self, position: Operand) -> I64:
         return self.field(position * WORD)
 
     def __setitem__(self, position: Operand, value: Operand) -> None:
-        pointer = (self + position * WORD).pointer()
-        self.builder.write(
-            f"llvm.store {self.builder.value(value).name}, {pointer} : i64, !llvm.ptr"
-        )
+        pointer, word = (self + position * WORD).pointer(), self.builder.value(value)
+        self.builder.write(f"llvm.store {word.name}, {pointer} : i64, !llvm.ptr")
 
-    def volatile(self) -> Value:
+    def volatile(self) -> I64:
         """The word at this address, which another thread may change."""
         return self.builder.emit(f"llvm.load volatile {self.pointer()} : !llvm.ptr -> i64")
 
-    def field(self, offset: Operand, bits: int = 64) -> Value:
+    def field(self, offset: Operand, bits: int = 64) -> I64:
         """The unsigned integer `offset` bytes from this address."""
         value = self.builder.emit(f"llvm.load {(self + offset).pointer()} : !llvm.ptr -> i{bits}")
         return self.builder.widen(value, bits)
@@ -74,10 +61,10 @@ class Value:
         return self.builder.emit(f"llvm.inttoptr {self.name} : i64 to !llvm.ptr").name
 
 
-Operand = Value | int
+Operand = I64 | int
 
 
-class Builder:
+class WordBuilder:
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._numbers = count()
@@ -88,20 +75,20 @@ class Builder:
     def write(self, line: str) -> None:
         self._lines.append(line)
 
-    def emit(self, operation: str) -> Value:
+    def emit(self, operation: str) -> I64:
         result = self._new_value()
         self.write(f"{result.name} = {operation}")
         return result
 
-    def value(self, operand: Operand) -> Value:
-        if isinstance(operand, Value):
+    def value(self, operand: Operand) -> I64:
+        if isinstance(operand, I64):
             return operand
         return self.emit(f"llvm.mlir.constant({operand} : i64) : i64")
 
-    def widen(self, value: Value, bits: int) -> Value:
+    def widen(self, value: I64, bits: int) -> I64:
         return value if bits == 64 else self.emit(f"llvm.zext {value.name} : i{bits} to i64")
 
-    def stack(self, words: int) -> Value:
+    def stack(self, words: int) -> I64:
         """The address of uninitialised words that last until the function returns."""
         pointer = self.emit(f"llvm.alloca {self.value(words).name} x i64 : (i64) -> !llvm.ptr")
         return self.address(pointer)
@@ -111,13 +98,13 @@ class Builder:
         zeros = f"dense<0> : tensor<{count}xi64>"
         self.write(f"llvm.mlir.global internal @{name}({zeros}) : !llvm.array<{count} x i64>")
 
-    def address(self, pointer: Value) -> Value:
+    def address(self, pointer: I64) -> I64:
         return self.emit(f"llvm.ptrtoint {pointer.name} : !llvm.ptr to i64")
 
-    def address_of(self, symbol: str) -> Value:
+    def address_of(self, symbol: str) -> I64:
         return self.address(self.emit(f"llvm.mlir.addressof @{symbol} : !llvm.ptr"))
 
-    def call(self, function: Operand | str, *operands: Operand, bits: int = 64) -> Value:
+    def call(self, function: Operand | str, *operands: Operand, bits: int = 64) -> I64:
         """Call an address, or a function of this module. `bits` is the width of its result."""
         if isinstance(function, str):
             function = self.address_of(function)
@@ -127,15 +114,14 @@ class Builder:
         result = self.emit(f"llvm.call {pointer}({names}) : !llvm.ptr, ({types}) -> i{bits}")
         return self.widen(result, bits)
 
-    def give(self, result: Operand) -> None:
-        """Return from the function."""
+    def ret(self, result: Operand) -> None:
         self.write(f"llvm.return {self.value(result).name} : i64")
         self.write(f"{self._new_label()}:")
 
     @contextmanager
     def function(
         self, name: str, arity: int, *, floats: Collection[int] = (), private: bool = False
-    ) -> Iterator[list[Value]]:
+    ) -> Iterator[list[I64]]:
         """The arguments at `floats` are doubles to a caller, and their bits to the body."""
         arguments = [self._new_value() for _ in range(arity)]
         declared = ", ".join(
@@ -150,13 +136,13 @@ class Builder:
         self.write("llvm.unreachable }")
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: I64) -> Iterator[None]:
         after = self._enter_if(condition)
         yield
         self.write(f"llvm.br {after} {after}:")
 
     @contextmanager
-    def loop(self, stop: Operand) -> Iterator[Value]:
+    def loop(self, stop: Operand) -> Iterator[I64]:
         """`for position in range(stop)`."""
         head, position = self._new_label(), self._new_value()
         self.write(f"llvm.br {head}({self.value(0).name} : i64) {head}({position.name}: i64):")
@@ -164,14 +150,14 @@ class Builder:
         yield position
         self.write(f"llvm.br {head}({(position + 1).name} : i64) {after}:")
 
-    def _enter_if(self, condition: Value) -> str:
+    def _enter_if(self, condition: I64) -> str:
         inside, after = self._new_label(), self._new_label()
         bit = self.emit(f'llvm.icmp "ne" {condition.name}, {self.value(0).name} : i64')
         self.write(f"llvm.cond_br {bit.name}, {inside}, {after} {inside}:")
         return after
 
-    def _new_value(self) -> Value:
-        return Value(self, f"%v{next(self._numbers)}")
+    def _new_value(self) -> I64:
+        return I64(self, f"%v{next(self._numbers)}")
 
     def _new_label(self) -> str:
         return f"^b{next(self._numbers)}"

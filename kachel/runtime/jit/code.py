@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import wraps
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from kachel import hardware
 from kachel.dsl.deep_stack import on_deep_stack
 from kachel.ir.nodes import deep_recursion
+from kachel.lowering.codegen.llvm import OPT_LEVEL
 from kachel.runtime import cache
 from kachel.runtime.jit.linker import Linked, LinkError
 
@@ -27,7 +27,7 @@ os.register_at_fork(
 
 
 def compiles(function: Callable[P, F]) -> Callable[P, F]:
-    """Decorates whatever uses the checker, the passes or LLVM."""
+    """Run a function under the compiler's lock. For all that uses the checker, passes or LLVM."""
 
     @on_deep_stack
     @wraps(function)
@@ -38,46 +38,36 @@ def compiles(function: Callable[P, F]) -> Callable[P, F]:
     return locked
 
 
-@dataclass(frozen=True)
-class Build(Generic[F]):
-    module: Any
-    """In the LLVM dialect."""
-    functions: Sequence[str]
-    facts: F
-    """Whatever else a user of the code needs. It is pickled."""
-    opt_level: int | None = None
+Build = tuple[Any, Sequence[str], F]
+"""A module in the LLVM dialect, the functions to look up, and metadata to cache with the code."""
 
 
-@dataclass(frozen=True)
-class Code(Generic[F]):
-    """The addresses are good for as long as this lives."""
-
+class Code(NamedTuple, Generic[F]):
     addresses: dict[str, int]
-    facts: F
+    metadata: F
     owner: object
+    """The addresses are valid for as long as it lives."""
 
 
-def code_for(key: cache.Key, build: Callable[[], Build[F]]) -> Code[F]:
+def code_for(key: cache.Key, build: Callable[[], Build[F]], opt_level: int = OPT_LEVEL) -> Code[F]:
     key = (*key, hardware.host().isa)  # The engine writes its wrappers for the host.
-    found = cache.get(key)
-    if found and (code := _linked(*found)):
+    if (found := cache.get(key)) and (code := _linked(*found)):
         return code
 
     from kachel.runtime.jit.engine import Engine
 
-    built = build()
-    engine = Engine(built.module, built.opt_level)
-    addresses = {name: engine.address(name) for name in built.functions}
-    # An engine holds 1.5 MB, ten times as much as its object does when it is linked alone.
-    entry = engine.object_code(), built.functions, built.facts
-    if code := _linked(*entry):
-        cache.put(key, entry)
-    return code or Code(addresses, built.facts, engine)
+    module, functions, metadata = build()
+    engine = Engine(module, opt_level)
+    addresses = {name: engine.address(name) for name in functions}
+    # Link the object again and drop the engine, which holds 1.5 MB: ten times as much.
+    if code := _linked(object_code := engine.object_code(), functions, metadata):
+        cache.put(key, (object_code, functions, metadata))
+    return code or Code(addresses, metadata, engine)
 
 
-def _linked(object_code: bytes, functions: Sequence[str], facts: F) -> Code[F] | None:
+def _linked(object_code: bytes, functions: Sequence[str], metadata: F) -> Code[F] | None:
     try:
         linked = Linked(object_code)
-        return Code({name: linked.address(name) for name in functions}, facts, linked)
+        return Code({name: linked.address(name) for name in functions}, metadata, linked)
     except (LinkError, OSError):
         return None

@@ -15,18 +15,18 @@ from mlir.execution_engine import ExecutionEngine
 
 from kachel.lowering.codegen.llvm import LLVM_OPTIONS, OPT_LEVEL
 from kachel.runtime.jit.linker import set_options
-from kachel.runtime.tensors.dlpack import capsule_pointer
+from kachel.runtime.memory import capsule_pointer
 
 
 class Engine:
     """Owns machine code: an address is good for as long as its engine lives."""
 
-    def __init__(self, module: Any, opt_level: int | None = None) -> None:
+    def __init__(self, module: Any, opt_level: int = OPT_LEVEL) -> None:
         set_options(*LLVM_OPTIONS)
-        self._engine = ExecutionEngine(module, OPT_LEVEL if opt_level is None else opt_level)
+        self._engine = ExecutionEngine(module, opt_level)
 
     def address(self, name: str) -> int:
-        """Of MLIR's wrapper, which takes an array of pointers to the function's arguments."""
+        """The address of MLIR's wrapper, which takes an array of pointers to the arguments."""
         address: int = self._engine.raw_lookup(name)
         if not address:
             raise RuntimeError(f"LLVM could not link {name}; this is a fault in Kachel")
@@ -36,7 +36,7 @@ class Engine:
         """What `Linked` can load; empty if it cannot be had.
 
         LLVM aborts the process if it fails to write a file, as on a full disk, so it gets a pipe.
-        That needs a reader, and so the C function, since its binding would keep the GIL.
+        The pipe's reader needs the GIL, which MLIR's binding would keep, so this calls the C API.
         """
         dump = ctypes.CDLL(_mlirExecutionEngine.__file__).mlirExecutionEngineDumpToObjectFile
         engine = ctypes.c_void_p(capsule_pointer(self._engine._CAPIPtr))
@@ -60,7 +60,7 @@ class _StringRef(ctypes.Structure):
 
 @contextmanager
 def _same_signal_handlers() -> Iterator[None]:
-    """LLVM installs its own when it first opens a file to write, and they would swallow SIGUSR1."""
+    """Restore signal handlers. LLVM's, installed when it first writes a file, swallow SIGUSR1."""
     sigaction = ctypes.CDLL(None).sigaction
     before = {number: ctypes.create_string_buffer(256) for number in range(1, signal.NSIG)}
     known = [number for number, action in before.items() if not sigaction(number, None, action)]

@@ -11,7 +11,7 @@ from __future__ import annotations
 import sys
 
 from kachel.lowering.codegen.frame import Slot
-from kachel.runtime.jit.builder import WORD, Builder, Operand, Value
+from kachel.runtime.jit.builder import I64, WORD, Operand, WordBuilder
 
 _INTERVAL_NS = 200_000_000
 """Each check may wait 5 ms for the GIL, if another Python thread is busy."""
@@ -19,23 +19,23 @@ _COARSE_CLOCK = 5 if sys.platform == "darwin" else 6
 """`CLOCK_MONOTONIC_RAW_APPROX` or `CLOCK_MONOTONIC_COARSE`: reading it needs no system call."""
 _INTERRUPTED = -1
 _SPINS, _YIELDS, _SLEEP_US = 10_000, 30_000, 200
-"""A waiting thread first spins, then yields its core, and then sleeps between its looks."""
+"""A waiting thread first spins, then yields its core, and then sleeps between polls."""
 
 
-class Interrupts(Builder):
+class SignalBuilder(WordBuilder):
     def __init__(self) -> None:
         super().__init__()
         self.table: list[str] = []
-        """The names, for `objects.address_of`, of the addresses that the code needs."""
+        """The names, for `abi.address_of`, of the addresses that the code needs."""
 
-    def outside(self, name: str) -> Value:
+    def external(self, name: str) -> I64:
         if name not in self.table:
             self.table.append(name)
         return self.address_of("table")[self.table.index(name)]
 
-    def python(self, name: str, *operands: Operand, bits: int = 64) -> Value:
+    def python(self, name: str, *operands: Operand, bits: int = 64) -> I64:
         """Call a function of Python's C interface, or of the C library."""
-        return self.call(self.outside(name), *operands, bits=bits)
+        return self.call(self.external(name), *operands, bits=bits)
 
     def define_run(self) -> None:
         """MLIR's wrapper of a function takes an array of pointers to the arguments."""
@@ -44,18 +44,18 @@ class Interrupts(Builder):
             packed[0], packed[1] = packed + WORD, frame
             with self.when(keeps_gil):
                 self.call(function, packed)
-                self.give(0)
+                self.ret(0)
             state = self.python("PyEval_SaveThread")
             self.call(function, packed)
             self.python("PyEval_RestoreThread", state)
-            self.give(0)
+            self.ret(0)
 
     def define_poll(self) -> None:
         with self.function("poll", 1) as (frame,):
             time, error = self.stack(2), self.stack(3)
             self.return_unless_interruptible(frame)
 
-            def now() -> Value:
+            def now() -> I64:
                 self.python("clock_gettime", _COARSE_CLOCK, time)
                 return time[0] * 10**9 + time[1]
 
@@ -64,14 +64,14 @@ class Interrupts(Builder):
             with self.when(now() > frame[Slot.DEADLINE]):
                 self.run_handlers(frame, error)
                 frame[Slot.DEADLINE] = now() + _INTERVAL_NS
-            self.give(0)
+            self.ret(0)
 
-    def run_handlers(self, frame: Value, error: Value) -> None:
+    def run_handlers(self, frame: I64, error: I64) -> None:
         """A handler may call an op, so the thread's workspace, which is in use, is set aside."""
         gil = self.python("PyGILState_Ensure", bits=32)
-        state, name = self.outside("thread_state"), self.outside("workspace")
+        state, name = self.external("thread_state"), self.external("workspace")
         workspace = self.python("PyObject_GetAttr", state, name)
-        self.python("PyObject_SetAttr", state, name, self.outside("()"))
+        self.python("PyObject_SetAttr", state, name, self.external("()"))
         with self.when(self.python("PyErr_CheckSignals", bits=32)):
             frame[Slot.FAULT] = _INTERRUPTED
         self.python("PyErr_Fetch", error, error + WORD, error + 2 * WORD)
@@ -90,15 +90,15 @@ class Interrupts(Builder):
                 with self.when((flags + finished[0] * stride).volatile().equals(0)):
                     finished[0] += 1
                 with self.when(finished[0].equals(count)):
-                    self.give(0)
+                    self.ret(0)
                 with self.when(turn > _SPINS):
                     self.python("sched_yield")
                     self.call("poll", frame)
                 with self.when(turn > _SPINS + _YIELDS):
                     self.python("usleep", _SLEEP_US)
-            self.give(0)
+            self.ret(0)
 
-    def return_unless_interruptible(self, frame: Value) -> None:
-        is_main = self.python("pthread_self").equals(self.outside("main_thread")[0])
+    def return_unless_interruptible(self, frame: I64) -> None:
+        is_main = self.python("pthread_self").equals(self.external("main_thread")[0])
         with self.when(is_main.equals(0) | frame[Slot.FAULT]):
-            self.give(0)
+            self.ret(0)

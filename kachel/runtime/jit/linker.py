@@ -22,13 +22,13 @@ class Linked:
         llvm = _llvm()
         self._jit = jit = c_void_p()
         _require(llvm.LLVMOrcCreateLLJIT(byref(jit), None))
-        weakref.finalize(self, _dispose, jit).atexit = False
+        weakref.finalize(self, lambda: _require(llvm.LLVMOrcDisposeLLJIT(jit))).atexit = False
         buffer = llvm.LLVMCreateMemoryBufferWithMemoryRangeCopy(code, c_size_t(len(code)), b"")
         library = llvm.LLVMOrcLLJITGetMainJITDylib(jit)
         _require(llvm.LLVMOrcLLJITAddObjectFile(jit, c_void_p(library), c_void_p(buffer)))
 
     def address(self, name: str) -> int:
-        """Of MLIR's wrapper, which takes an array of pointers to the function's arguments."""
+        """The address of MLIR's wrapper, which takes an array of pointers to the arguments."""
         address = ctypes.c_uint64()
         _require(_llvm().LLVMOrcLLJITLookup(self._jit, byref(address), f"_mlir_{name}".encode()))
         return address.value
@@ -36,14 +36,14 @@ class Linked:
 
 @cache
 def set_options(*options: str) -> None:
-    """Those of LLVM's tools, for all that this process compiles from now on."""
+    """Set LLVM's command-line options, for all that this process compiles from now on."""
     words = [word.encode() for word in ("kachel", *options)]
     _llvm().LLVMParseCommandLineOptions(len(words), (ctypes.c_char_p * len(words))(*words), b"")
 
 
 @cache
 def _llvm() -> ctypes.PyDLL:
-    """It keeps the GIL, so no thread forks while another is inside."""
+    """Calls into it keep the GIL, so no thread forks while another is inside LLVM."""
     suffix = "dylib" if platform.system() == "Darwin" else "so"
     llvm = ctypes.PyDLL(str(llvm_folder() / "lib" / f"libLLVM.{suffix}"))
     target = "X86" if platform.machine() == "x86_64" else "AArch64"
@@ -59,10 +59,6 @@ def _llvm() -> ctypes.PyDLL:
     ):
         getattr(llvm, f"LLVM{name}").restype = c_void_p
     return llvm
-
-
-def _dispose(jit: c_void_p) -> None:
-    _require(_llvm().LLVMOrcDisposeLLJIT(jit))
 
 
 def _require(error: int | None) -> None:

@@ -13,11 +13,12 @@ from pathlib import Path
 
 from kachel import hardware
 from kachel.hardware.affinity import on_usable_cpus
+from kachel.runtime.memory import function_address
 
 MAX_THREADS = 1024
 
 epoch = ctypes.c_int64()
-"""Goes up after `team()` has changed, so that the calls recorded before are not repeated."""
+"""A part of every fingerprint. It goes up when `team()` changes, to invalidate call records."""
 main_thread = ctypes.c_uint64(threading.main_thread().ident or 0)
 """The `pthread_t` of the one thread on which Python handles signals."""
 
@@ -67,11 +68,7 @@ def _openmp(has_torch: bool) -> tuple[int, int]:
     epoch.value += has_torch  # Calls recorded before its import used another pool.
     if shared:
         _stop_libomp()
-    fork, number = (
-        ctypes.cast(function, ctypes.c_void_p).value or 0
-        for function in (library.GOMP_parallel, library.omp_get_thread_num)
-    )
-    return fork, number
+    return function_address(library.GOMP_parallel), function_address(library.omp_get_thread_num)
 
 
 def _loaded_openmp() -> ctypes.CDLL | None:
@@ -92,7 +89,7 @@ def _loaded_openmp() -> ctypes.CDLL | None:
 
 
 def _is_private(library: ctypes.CDLL) -> bool:
-    """A bare name also finds the libomp that was loaded here."""
+    """Whether it is Kachel's own libomp, which a search by bare name finds too."""
     return bool(_libomp.cache_info().currsize) and library._handle == _libomp()._handle
 
 
@@ -135,16 +132,16 @@ def _stop_libomp() -> None:
 
 
 def _unregister() -> None:
-    """libomp names a file after each process that it starts in, and forked workers leave theirs.
+    """Delete libomp's registration file for this process, which forked workers would leak.
 
-    An empty one, from a process that was killed, would crash the next with the same number.
+    An empty one, from a process that was killed, would crash the next with the same process id.
     """
     with suppress(OSError):
         Path(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}").unlink()
 
 
 def _after_fork() -> None:
-    """A child must give up libgomp, and libomp forgets its block time."""
+    """A child must not use libgomp, and must set libomp's block time again."""
     main_thread.value = threading.get_ident()
     _openmp.cache_clear()
     epoch.value += 1

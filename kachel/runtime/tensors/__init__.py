@@ -1,34 +1,34 @@
-"""The tensors of PyTorch and of other DLPack producers, seen as NumPy arrays without a copy.
-
-PyTorch is never imported here: whoever has one of its tensors has imported it already.
-"""
+"""Decorators that let a function of NumPy arrays take the tensors of other libraries."""
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache, wraps
+from collections.abc import Callable
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
-
-from kachel import hardware as descriptions
-from kachel.ir.types import Type
-from kachel.runtime.memory import Array, empty
-from kachel.runtime.tensors import dlpack
+from kachel.runtime.gpu.arrays import is_cupy
 from kachel.runtime.tensors.dynamo import untraced
+from kachel.runtime.tensors.replay import Constant, call_on_gpu
+from kachel.runtime.tensors.views import (
+    Views,
+    as_tensor,
+    call_on_arrays,
+    empty_beside,
+    first_tensor,
+    is_gpu,
+    is_on_gpu,
+)
+
+__all__ = ["Constant", "Views", "as_tensor", "empty_beside", "is_gpu", "is_on_gpu"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_PLAIN = frozenset([np.ndarray, int, float, bool, str, type(None)])
-_REFUSALS = (TypeError, ValueError, RuntimeError, BufferError)
 
 
 def takes_tensors(function: Callable[P, R]) -> Callable[P, R]:
     """Let a function of NumPy arrays take tensors, and return PyTorch's if it is given one.
 
-    It sees to the arguments themselves, to a tuple in `out=`, and to a tuple that is returned.
+    It converts the arguments themselves, a tuple in `out=`, and a tuple that is returned.
     CUDA tensors need a GPU in the keyword `hardware`, or in that attribute of the first argument.
     """
     return _converting(function, is_pure=False)
@@ -37,172 +37,20 @@ def takes_tensors(function: Callable[P, R]) -> Callable[P, R]:
 def replayable(function: Callable[P, R]) -> Callable[P, R]:
     """`takes_tensors`, for a function that only calls ops on views of its arguments.
 
-    On CUDA tensors, it does not run again for a call like an earlier one: its launches do.
+    On CUDA tensors it is traced once, and later calls like that one only repeat its launches.
     """
     return _converting(function, is_pure=True)
-
-
-class Constant:
-    """An argument that never changes, so that a call with it can be replayed."""
 
 
 def _converting(function: Callable[P, R], *, is_pure: bool) -> Callable[P, R]:
     @untraced
     @wraps(function)
     def converting(*args: P.args, **kwargs: P.kwargs) -> Any:
-        if not has_tensors(args, kwargs):
+        if (tensor := first_tensor(args, kwargs)) is None:
             return function(*args, **kwargs)
         hardware = kwargs.get("hardware") or getattr(args and args[0], "hardware", None)
-        # That module is loaded with the first op for a GPU.
-        replay = sys.modules.get("kachel.runtime.gpu.replay") if is_pure and hardware else None
-        call = replay.call_on_gpu if replay else call_on_arrays
+        may_replay = is_pure and (getattr(tensor, "is_cuda", False) or is_cupy(tensor))
+        call = call_on_gpu if may_replay else call_on_arrays
         return call(function, function.__name__, args, kwargs, hardware)
 
     return converting
-
-
-def has_tensors(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
-    for value in (*args, *kwargs.values(), *outs_of(kwargs)) if kwargs else args:
-        if type(value) not in _PLAIN and _is_tensor(value):
-            return True
-    return False
-
-
-def call_on_arrays(
-    function: Callable[..., Any],
-    name: str,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    hardware: Any = None,
-) -> Any:
-    views = Views(name, False, hardware)
-    arrays, named = views.of_arguments(args, kwargs)
-    if "out" not in kwargs:
-        result = function(*arrays, **named)
-        if views.saw_torch and type(result) is np.ndarray:
-            return as_tensor(result)
-        is_plain = not (views.saw_torch or views.saw_gpu)
-        return result if is_plain else _restored(result, {}, views.saw_torch)
-    outs = outs_of(kwargs)
-    mark_as_written(outs)
-    given = dict(zip(map(id, outs_of(named)), outs, strict=True))
-    return _restored(function(*arrays, **named), given, views.saw_torch)
-
-
-def mark_as_written(outs: tuple[Any, ...]) -> None:
-    """Autograd may have saved what they hold now."""
-    torch = sys.modules.get("torch")
-    for out in outs:
-        if torch and isinstance(out, torch.Tensor):
-            torch.autograd.graph.increment_version(out)
-
-
-class Views:
-    """Makes the arrays for one call of `name`. With `detach`, no gradient is in question.
-
-    CUDA tensors are taken only if `hardware` is a GPU.
-    """
-
-    def __init__(self, name: str, detach: bool = False, hardware: Any = None) -> None:
-        self._name, self._detach, self._hardware = name, detach, hardware
-        self.saw_torch = self.saw_gpu = False
-
-    def of_arguments(
-        self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        arrays = tuple(map(self.of, args, range(1, len(args) + 1)))
-        if not kwargs:
-            return arrays, {}
-        named = {name: self.of(value, name) for name, value in kwargs.items()}
-        if type(named.get("out")) is tuple:
-            named["out"] = tuple([self.of(value, "out") for value in named["out"]])
-        return arrays, named
-
-    def of(self, value: Any, argument: str | int) -> Any:
-        """Anything but a tensor stays as it is."""
-        if type(value) in _PLAIN:
-            return value
-        torch = sys.modules.get("torch")
-        try:
-            if torch and isinstance(value, torch.Tensor):
-                self.saw_torch = True
-                return self._of_torch(torch, value.detach() if self._detach else value)
-            if (cupy := sys.modules.get("cupy")) and isinstance(value, cupy.ndarray):
-                return self._on_gpu(value)
-            return dlpack.view(value) if _is_tensor(value) else value
-        except _REFUSALS as error:
-            subject = f"argument {argument!r}"
-            is_transformed = torch and torch._C._are_functorch_transforms_active()
-            cause = "inside torch.func, use kachel.torch" if is_transformed else error
-            raise TypeError(f"{self._name} cannot take the tensor in {subject}: {cause}") from None
-
-    def _of_torch(self, torch: Any, tensor: Any) -> Any:
-        """`Tensor.numpy` takes a quarter of the time of `Tensor.__dlpack__`."""
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise TypeError(
-                "it requires a gradient, which would be lost; "
-                "use kachel.torch, or else detach it or call under torch.no_grad()"
-            )
-        forward = torch.autograd.forward_ad
-        if forward._current_level >= 0 and forward.unpack_dual(tensor).tangent is not None:
-            raise TypeError("it has a forward-mode gradient, which would be lost; detach it")
-        if self._hardware and tensor.is_cuda:
-            return self._on_gpu(tensor)
-        if tensor.dtype is torch.bfloat16:
-            return tensor.view(torch.int16).numpy().view(Type.BF16.dtype)
-        return tensor.numpy()
-
-    def _on_gpu(self, value: Any) -> Any:
-        from kachel.runtime.gpu.arrays import on_device
-
-        if not is_gpu(self._hardware):
-            raise TypeError('it is on a GPU; move it to the CPU, or give hardware="h100"')
-        self.saw_gpu = True
-        return on_device(value)
-
-
-@lru_cache(maxsize=64)
-def is_gpu(hardware: Any) -> bool:
-    return descriptions.load(hardware or "host").gpu is not None
-
-
-def is_on_gpu(value: Any) -> bool:
-    """Whether `Views` made it of a CUDA tensor."""
-    arrays = sys.modules.get("kachel.runtime.gpu.arrays")
-    return arrays is not None and isinstance(value, arrays.DeviceArray)
-
-
-def empty_beside(array: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    """A new array, on the GPU if `array` is."""
-    if isinstance(array, np.ndarray):
-        return empty(shape, dtype)
-    result: Array = array.place.empty(shape, dtype)
-    return result
-
-
-def as_tensor(array: Array) -> Any:
-    """PyTorch's tensor on the memory of a writable array. PyTorch must have been imported."""
-    torch = sys.modules["torch"]
-    if array.dtype.kind == "V":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
-
-
-def outs_of(kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    out = kwargs.get("out", ())
-    return out if type(out) is tuple else (out,)
-
-
-def _restored(result: Any, outs: Mapping[int, Any], for_torch: bool = True) -> Any:
-    """The result with what was given for `out=` in place of its views."""
-    if id(result) in outs:
-        return outs[id(result)]
-    if isinstance(result, tuple):
-        return tuple.__new__(type(result), [_restored(item, outs, for_torch) for item in result])
-    if for_torch and isinstance(result, np.ndarray | np.generic):
-        return as_tensor(np.asarray(result))
-    return result.tensor() if is_on_gpu(result) else result

@@ -8,23 +8,11 @@ from typing import Any
 import numpy as np
 
 from kachel.ir.types import Type
-from kachel.runtime.memory import Array
+from kachel.runtime.memory import Array, capsule_name, capsule_pointer
 
 _UNSIGNED, _BFLOAT = 1, 4
 _TYPE_CODE_AT = {b"dltensor": 20, b"dltensor_versioned": 32 + 20}
 """The offset of `dl_tensor.dtype.code` in what each kind of capsule points to."""
-
-_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-
-
-def capsule_pointer(capsule: object) -> int:
-    pointer: int = _pointer_of(capsule, _name_of(capsule))
-    return pointer
 
 
 def view(producer: Any) -> Array:
@@ -35,7 +23,7 @@ def view(producer: Any) -> Array:
 
 
 class _Relabelled:
-    """Passes `bf16` off as unsigned integers. A capsule is its consumer's to change."""
+    """Relabels `bf16` as `uint16`, which NumPy accepts. A consumer may change its capsule."""
 
     def __init__(self, producer: Any) -> None:
         self._producer = producer
@@ -43,7 +31,7 @@ class _Relabelled:
 
     def __dlpack__(self, /, **options: Any) -> Any:
         capsule = self._producer.__dlpack__(**options)
-        name = _name_of(capsule)
+        name = capsule_name(capsule)
         if name in _TYPE_CODE_AT:
             at = capsule_pointer(capsule) + _TYPE_CODE_AT[name]
             code_and_bits = (ctypes.c_uint8 * 2).from_address(at)

@@ -43,7 +43,7 @@ def shifts(k=1):
     assert kachel.compile(SHIFT)(X, k=k).tolist() == [k, k + 1, k + 2]
 
 
-def test_a_second_process_imports_neither_the_parser_nor_mlir():
+def test_a_second_process_imports_no_parser_no_pass_and_no_mlir():
     script = """
 import signal, sys, numpy as np
 from kachel import ops
@@ -52,10 +52,18 @@ signal.signal(signal.SIGUSR1, lambda *_: caught.append("caught"))
 x, weight = np.ones((1, 8, 8), "f2"), np.ones((8, 8, 3), "f2")
 print(*(float(ops.conv(x, weight).sum()) for _ in range(2)))
 signal.raise_signal(signal.SIGUSR1)
-print(*caught, *(name for name in ("lark", "mlir", "torch") if name in sys.modules))
+heavy = "lark", "mlir", "kachel.lowering.transforms", "torch"
+print(*caught, *(name for name in heavy if name in sys.modules))
 """
     cold, warm = (subprocess.check_output([sys.executable, "-c", script], text=True) for _ in "12")
-    assert cold.split() == ["1152.0", "1152.0", "caught", "lark", "mlir"]
+    assert cold.split() == [
+        "1152.0",
+        "1152.0",
+        "caught",
+        "lark",
+        "mlir",
+        "kachel.lowering.transforms",
+    ]
     assert warm.split() == ["1152.0", "1152.0", "caught"]
 
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from kachel.runtime.cache.store import Store
+from kachel.runtime.cache.store import DiskStore
 from tests.runtime.support import exit_code, start_child
 
 A, B = "a" * 64, "b" * 64
@@ -18,7 +18,7 @@ def folder(tmp_path):
 
 @pytest.fixture
 def store(folder):
-    store = Store(folder, 10_000)
+    store = DiskStore(folder, 10_000)
     store.write(A, b"content")
     assert store.read(A) == b"content"
     return store
@@ -27,7 +27,7 @@ def store(folder):
 def test_it_is_private_whatever_the_umask(folder):
     before = os.umask(0)
     try:
-        Store(folder, 1000).write(A, b"content")
+        DiskStore(folder, 1000).write(A, b"content")
     finally:
         os.umask(before)
     modes = [path.stat().st_mode & 0o777 for path in (folder.parent, folder, folder / A)]
@@ -73,7 +73,7 @@ def test_what_another_user_owns_is_neither_read_nor_written(store, folder, monke
 
 def test_links_are_not_followed(store, folder, tmp_path):
     (tmp_path / "link").symlink_to(folder)
-    assert Store(tmp_path / "link", 10_000).read(A) is None
+    assert DiskStore(tmp_path / "link", 10_000).read(A) is None
     (folder / A).symlink_to((folder / A).rename(tmp_path / A))
     assert store.read(A) is None
 

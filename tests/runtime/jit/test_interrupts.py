@@ -100,10 +100,7 @@ def interrupt_in_kernel(call):
     """For a first call, which compiles: the handler raises only when it runs under a kernel."""
 
     def handler(_, frame):
-        if (
-            frame.f_globals["__name__"] == "kachel.runtime.jit.kernel"
-            and time.thread_time() > ready
-        ):
+        if frame.f_globals["__name__"] == "kachel.runtime.call.host" and time.thread_time() > ready:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
             raise KeyboardInterrupt
 

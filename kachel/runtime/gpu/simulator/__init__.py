@@ -9,16 +9,15 @@ from __future__ import annotations
 
 from bisect import bisect
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import lru_cache
-from typing import Self
 
 import numpy as np
 
 from kachel.dialect.context import parse
-from kachel.lowering.gpu.faults import ALARM, RECORD
-from kachel.runtime.gpu.loader import NO_FAULT, Launcher, Step, Watch, Word
+from kachel.runtime.gpu.loader import ALARM, NO_FAULT, RECORD, FaultBuffer, Launcher, Step, Word
 from kachel.runtime.gpu.simulator.interpreter import Function, Threads, functions_of
-from kachel.runtime.gpu.simulator.memory import Allocation, Memory, Parameter, SimulationError
+from kachel.runtime.gpu.simulator.memory import Allocation, Memory, SimulationError, ValueType
 from kachel.runtime.jit.code import compiles
 from kachel.runtime.memory import Array
 
@@ -28,34 +27,27 @@ _THREADS_AT_ONCE = 1 << 14
 _SPACING = 256
 
 
-class Simulator:
+class Simulator(nullcontext["Simulator"]):
     """A `loader.Device` whose code is the text of the `vector` stage."""
 
     ordinal = -1
 
     def __init__(self) -> None:
+        super().__init__(self)
         self._starts: list[int] = [0]
         self._allocations = [Allocation(0)]
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        pass
-
     def allocate_each(self, sizes: Sequence[int]) -> list[int]:
-        return list(map(self._allocate, sizes))
-
-    def _allocate(self, size: int) -> int:
-        if size >= 2**62:
-            raise MemoryError(f"cannot allocate {size:,} bytes")
-        end = self._starts[-1] + self._allocations[-1].data.size
-        self._allocations.append(Allocation(size))
-        self._starts.append((end // _SPACING + 1) * _SPACING)
-        return self._starts[-1]
+        for size in sizes:
+            if size >= 2**62:
+                raise MemoryError(f"cannot allocate {size:,} bytes")
+            end = self._starts[-1] + self._allocations[-1].data.size
+            self._allocations.append(Allocation(size))
+            self._starts.append((end // _SPACING + 1) * _SPACING)
+        return self._starts[len(self._starts) - len(sizes) :]
 
     def _at(self, address: int, size: int | None = None) -> Allocation:
-        """The bytes from an address on, or so many of them."""
+        """The `size` bytes at an address, or by default the rest of its allocation."""
         number = bisect(self._starts, address) - 1
         return self._allocations[number].part(address - self._starts[number], size)
 
@@ -68,18 +60,18 @@ class Simulator:
             raise SimulationError("a result has bytes that nothing has written")
         data[...] = source.data
 
-    def watch(self) -> Watch:
-        watch = Watch(*self.allocate_each([len(NO_FAULT), 8]))
-        self._at(watch.record).set(NO_FAULT[0])
-        self._at(watch.alarm).set(0)
-        return watch
+    def fault_buffer(self) -> FaultBuffer:
+        faults = FaultBuffer(*self.allocate_each([len(NO_FAULT), 8]))
+        self._at(faults.record).set(NO_FAULT[0])
+        self._at(faults.alarm).set(0)
+        return faults
 
-    def mark(self, watch: Watch) -> None:
+    def record_event(self, faults: FaultBuffer) -> None:
         pass
 
-    def verdict(self, watch: Watch) -> bytes:
-        has_rung = self._at(watch.alarm).data.any()
-        return self._at(watch.record).data.tobytes() if has_rung else NO_FAULT
+    def read_faults(self, faults: FaultBuffer) -> bytes:
+        has_fault = self._at(faults.alarm).data.any()
+        return self._at(faults.record).data.tobytes() if has_fault else NO_FAULT
 
     def launcher(self, code: str, step: Step, blocks: int, words: Sequence[Word]) -> Launcher:
         return lambda device: device.launch(code, step, blocks, [word.value for word in words])
@@ -98,7 +90,7 @@ class Simulator:
                 batch = range(first, min(blocks, first + at_once))
                 function.run(Threads(batch, threads, step["shared_bytes"]), arguments)
 
-    def _argument(self, name: str, word: int, type: Parameter) -> Memory | Array:
+    def _argument(self, name: str, word: int, type: ValueType) -> Memory | Array:
         if not type.length:
             return np.array([word % 2**64], np.uint64).view(type.dtype)
         return Memory(name, self._at(word), type._replace(is_ordered=name not in (RECORD, ALARM)))

@@ -30,7 +30,7 @@ def _quotient(top: Array, bottom: Array) -> Array:
 
 
 def _fma(left: Array, right: Array, term: Array) -> Array:
-    """It rounds twice, the first time so finely that the last bit is all but never different."""
+    """Emulated in `f64`, or by Dekker's product. Double rounding very rarely changes a bit."""
     if term.dtype == np.float32:
         return np.asarray(left.astype(np.float64) * right + term, np.float32)
     product = left * right
@@ -42,7 +42,7 @@ def _fma(left: Array, right: Array, term: Array) -> Array:
 
 
 def _halves(value: Array) -> tuple[Array, Array]:
-    """Two parts of an `f64` whose products are exact."""
+    """Veltkamp splitting: two parts of an `f64` whose products are exact."""
     scaled = value * (2**27 + 1)
     high = scaled - (scaled - value)
     return high, value - high
@@ -86,7 +86,7 @@ _PREDICATES: dict[str, dict[int, Operation]] = {
     "cmpi": dict(enumerate((np.equal, np.not_equal, *_SIGNED, *map(_on_unsigned, _SIGNED)))),
     "cmpf": {1: np.equal, 4: np.less, 5: np.less_equal, 13: np.not_equal},
 }
-"""By MLIR's numbers."""
+"""Keyed by the values of MLIR's predicate enums."""
 _CASTS = ("extsi", "trunci", "index_cast", "sitofp", "fptosi", "extf", "truncf")
 _UNSIGNED_CASTS = ("extui", "index_castui", "uitofp")
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from mlir import ir
 from mlir.dialects.arith import AtomicRMWKind
 
 from kachel.runtime.gpu.simulator.arithmetic import DIVISIONS, dtype_of, operation
-from kachel.runtime.gpu.simulator.memory import Allocation, Memory, Parameter, SimulationError
+from kachel.runtime.gpu.simulator.memory import Allocation, Memory, SimulationError, ValueType
 from kachel.runtime.memory import Array
 
 Action = Callable[..., Any]
@@ -22,10 +23,11 @@ Action = Callable[..., Any]
 Region = Callable[["Threads", Sequence[Any]], list[Any]]
 
 _ALL = slice(None)
+_ZERO = np.zeros(1, np.int64)
 
 
 class Threads:
-    """Those of some blocks. Only the ones in `mask` touch memory; the others compute nonsense."""
+    """The threads of some blocks, in lockstep. Only those in `mask` access memory."""
 
     def __init__(self, blocks: range, threads: int, shared_bytes: int) -> None:
         self.shape, self.count = (len(blocks), threads), len(blocks) * threads
@@ -54,6 +56,10 @@ class Threads:
         result: Array = (np.repeat(value, self.count) if value.size == 1 else value)[self.active]
         return result
 
+    def locate(self, memory: Memory, subscript: Array) -> tuple[Array, Array]:
+        """The element that each active thread accesses, and that thread's stamp."""
+        return memory.locate(self.of_active(subscript), self.active), self.stamps[self.active]
+
     def barrier(self) -> None:
         arrived = self.mask.reshape(self.shape)
         if (arrived.any(axis=1) != arrived.all(axis=1)).any():
@@ -65,13 +71,15 @@ class Function:
     def __init__(self, op: Any, symbols: dict[str, Any]) -> None:
         self.symbols = symbols
         self.numbers: dict[Any, int] = {}
-        block, facts = op.regions[0].blocks[0], op.attributes
-        notes = facts["arg_attrs"] if "arg_attrs" in facts else [{}] * len(block.arguments)
+        block, attributes = op.regions[0].blocks[0], op.attributes
+        attrs = (
+            attributes["arg_attrs"] if "arg_attrs" in attributes else [{}] * len(block.arguments)
+        )
         self.parameters = [
-            _type_of(argument.type)._replace(is_read_only="llvm.readonly" in note)
-            for argument, note in zip(block.arguments, notes, strict=True)
+            _type_of(argument.type)._replace(is_read_only="llvm.readonly" in attr)
+            for argument, attr in zip(block.arguments, attrs, strict=True)
         ]
-        self.threads = facts["known_block_size"][0] if "known_block_size" in facts else 0
+        self.threads = attributes["known_block_size"][0] if "known_block_size" in attributes else 0
         self.body = self.region(op.regions[0])
 
     def run(self, threads: Threads, arguments: Sequence[Any]) -> None:
@@ -117,7 +125,7 @@ class Function:
             callee = Function(self.symbols[op.attributes["callee"].value], self.symbols)
             return lambda threads, *operands: callee.run(threads, operands)
         if op.name == "memref.atomic_rmw":
-            return _atomic(AtomicRMWKind(op.attributes["kind"].value).name)
+            return partial(_atomic, AtomicRMWKind(op.attributes["kind"].value).name)
         if op.name == "gpu.block_id":
             bound = op.attributes["upper_bound"].value
             return lambda threads: _below(threads.block, bound)
@@ -138,22 +146,15 @@ class Function:
             if overlaps or stop > threads.shared_bytes or start % type.dtype.itemsize:
                 raise SimulationError(f"shared memory has no room of its own at {start}")
             threads.views.append((start, stop))
-            allocation, starts = (
-                Allocation(size * threads.shape[0]),
-                threads.local_block * type.length,
-            )
-            return Memory(f"shared memory at {start}", allocation, type, starts)
+            data, starts = Allocation(size * threads.shape[0]), threads.local_block * type.length
+            return Memory(f"shared memory at {start}", data, type, starts)
 
         if name != "get_global":
             return private if name == "alloca" else shared
-        table, elements = Allocation(size), self.symbols[op.attributes["name"].value]
-        elements = elements.attributes["initial_value"]
-        numbers = (
-            [elements.get_splat_value().value] * type.length
-            if elements.is_splat
-            else list(elements)
-        )
-        table.set(np.array(numbers, type.dtype).view(np.uint8))
+        initial = self.symbols[op.attributes["name"].value].attributes["initial_value"]
+        numbers = initial.get_splat_value().value if initial.is_splat else list(initial)
+        table = Allocation(size)
+        table.set(np.full(type.length, np.array(numbers, type.dtype)).view(np.uint8))
         return lambda _: Memory("a table", table, type._replace(is_read_only=True))
 
 
@@ -163,10 +164,10 @@ def functions_of(module: Any) -> dict[str, Function]:
     return {name: Function(op, symbols) for name, op in symbols.items() if op.name == "gpu.func"}
 
 
-def _type_of(type: Any) -> Parameter:
+def _type_of(type: Any) -> ValueType:
     if isinstance(type, ir.MemRefType):
-        return Parameter(dtype_of(str(type.element_type)), int(np.prod(type.shape)))
-    return Parameter(dtype_of(str(type)))
+        return ValueType(dtype_of(str(type.element_type)), int(np.prod(type.shape)))
+    return ValueType(dtype_of(str(type)))
 
 
 def _below(values: Array, bound: int) -> Array:
@@ -189,37 +190,25 @@ def _arithmetic(name: str, op: Any) -> Action:
     return divide if name in DIVISIONS else lambda _, *operands: function(*operands)
 
 
-def _load(threads: Threads, memory: Memory, subscript: Array | None = None) -> Array:
-    active = threads.active
-    at = memory.locate(threads.of_active(_ZERO if subscript is None else subscript), active)
-    values = memory.load(at, threads.stamps[active])
-    if subscript is not None and subscript.size == 1 and memory.starts is None:
+def _load(threads: Threads, memory: Memory, subscript: Array = _ZERO) -> Array:
+    values = memory.load(*threads.locate(memory, subscript))
+    if subscript is not _ZERO and subscript.size == 1 and memory.starts is None:
         return values[:1]
-    if active is _ALL:
+    if threads.active is _ALL:
         return values
     result = np.zeros(threads.count, values.dtype)
-    result[active] = values
+    result[threads.active] = values
     return result
 
 
-def _store(threads: Threads, value: Array, memory: Memory, subscript: Array | None = None) -> None:
-    active = threads.active
-    at = memory.locate(threads.of_active(_ZERO if subscript is None else subscript), active)
-    memory.store(at, threads.of_active(value), threads.stamps[active])
+def _store(threads: Threads, value: Array, memory: Memory, subscript: Array = _ZERO) -> None:
+    memory.store(*threads.locate(memory, subscript), threads.of_active(value))
 
 
-def _atomic(kind: str) -> Action:
+def _atomic(kind: str, threads: Threads, value: Array, memory: Memory, subscript: Array) -> None:
     """Its result is never used."""
-
-    def update(threads: Threads, value: Array, memory: Memory, subscript: Array) -> None:
-        at, values = (
-            memory.locate(threads.of_active(subscript), threads.active),
-            threads.of_active(value),
-        )
-        values = values.view(f"u{values.itemsize}") if kind == "minu" else values
-        memory.update(at, _ATOMICS[kind], values, threads.stamps[threads.active])
-
-    return update
+    value = value.view(f"u{value.itemsize}") if kind == "minu" else value
+    memory.update(*threads.locate(memory, subscript), threads.of_active(value), _ATOMICS[kind])
 
 
 def _barrier_with_or(threads: Threads, value: Array) -> Array:
@@ -247,23 +236,25 @@ def _for(
     threads: Threads, body: Region, at: Array, stop: Array, step: Array, *first: Array
 ) -> list[Array]:
     values = list(first)
-    while threads.any(going := at < stop):
-        with threads.only(going):
+    while threads.any(running := at < stop):
+        with threads.only(running):
             after = body(threads, (at, *values))
-        values, at = after if going.all() else _merged(going, after, values), at + step
+        values, at = after if running.all() else _merged(running, after, values), at + step
     return values
 
 
 def _while(threads: Threads, test: Region, body: Region, *first: Array) -> list[Array]:
-    going, *values = test(threads, first)
-    while threads.any(going):
-        with threads.only(going):
+    running, *values = test(threads, first)
+    while threads.any(running):
+        with threads.only(running):
             again, *after = test(threads, body(threads, values))
-        values, going = after if going.all() else _merged(going, after, values), going & again
+        values, running = (
+            after if running.all() else _merged(running, after, values),
+            running & again,
+        )
     return values
 
 
-_ZERO = np.zeros(1, np.int64)
 _CONTROL: dict[str, Action] = {"if": _if, "for": _for, "while": _while}
 _ACTIONS: dict[str, Action] = {
     "gpu.thread_id": lambda threads: threads.thread,

@@ -1,4 +1,4 @@
-"""Memory that knows who touched each element, and when."""
+"""Shadow memory for race detection: each element keeps the stamps of its last accesses."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from kachel.runtime.memory import Array
 THREAD = (1 << 11) - 1
 EPOCH = ((1 << 29) - 1) << 11
 BLOCK = ((1 << 23) - 1) << 40
-"""The fields of a stamp. An epoch is the number of barriers passed; all ones mean "several"."""
+"""The bit fields of a stamp. An epoch counts the barriers passed; all ones mean "several"."""
 
 
 class SimulationError(AssertionError):
@@ -34,7 +34,7 @@ class Allocation:
         self.data[...], self.is_set[...] = value, 0xFF
 
 
-class Parameter(NamedTuple):
+class ValueType(NamedTuple):
     """The type of a kernel's argument, or of any memref."""
 
     dtype: np.dtype[Any]
@@ -46,10 +46,10 @@ class Parameter(NamedTuple):
 
 
 class Memory:
-    """An array during one launch. With `starts`, each thread's subscripts count from its own."""
+    """An array during one launch. `starts` has each thread's base offset, if they differ."""
 
     def __init__(
-        self, name: str, allocation: Allocation, type: Parameter, starts: Array | None = None
+        self, name: str, allocation: Allocation, type: ValueType, starts: Array | None = None
     ) -> None:
         width = type.dtype.itemsize
         whole = allocation.part(0, allocation.data.size // width * width)
@@ -66,31 +66,31 @@ class Memory:
         return subscripts if self.starts is None else subscripts + self.starts[active]
 
     def load(self, at: Array, stamps: Array) -> Array:
-        self.share(at, stamps, self.readers, self.updaters)
+        self.note_concurrent(at, stamps, self.readers, self.updaters)
         values: Array = self.data[at]
         return values
 
-    def update(self, at: Array, combine: np.ufunc, values: Array, stamps: Array) -> None:
+    def update(self, at: Array, stamps: Array, values: Array, combine: np.ufunc) -> None:
         """Atomically, so it races only with other kinds of access."""
-        self.share(at, stamps, self.updaters, self.readers)
+        self.note_concurrent(at, stamps, self.updaters, self.readers)
         combine.at(self.data.view(values.dtype), at, values)
 
-    def share(self, at: Array, stamps: Array, own: Array, rivals: Array) -> None:
+    def note_concurrent(self, at: Array, stamps: Array, own: Array, conflicting: Array) -> None:
         """Note accesses of a kind that several threads may make to one element at once."""
         if not self.is_set[at].all():
             raise SimulationError(f"{self.name} is read where nothing has written")
         if not own.size:
             return
         self.require_order(self.writers[at], stamps, "reads what another has written")
-        self.require_order(rivals[at], stamps, "meets another's atomic update with a read")
+        self.require_order(conflicting[at], stamps, "meets another's atomic update with a read")
         before = own[at]
         own[at] = stamps
         for others in (before, own[at]):
-            if (apart := _unordered(others, stamps)).any():
-                own[at[apart]] |= THREAD
-                own[at[apart & ((others ^ stamps) & BLOCK != 0)]] |= BLOCK
+            if (racing := _unordered(others, stamps)).any():
+                own[at[racing]] |= THREAD
+                own[at[racing & ((others ^ stamps) & BLOCK != 0)]] |= BLOCK
 
-    def store(self, at: Array, values: Array, stamps: Array) -> None:
+    def store(self, at: Array, stamps: Array, values: Array) -> None:
         if self.type.is_read_only:
             raise SimulationError(f"{self.name} is written, but is read-only")
         if self.writers.size:
@@ -102,8 +102,8 @@ class Memory:
         self.data[at], self.is_set[at] = values, -1
 
     def require_order(self, earlier: Array, stamps: Array, action: str) -> None:
-        if (apart := _unordered(earlier, stamps)).any():
-            stamp = int(stamps[apart.argmax()])
+        if (racing := _unordered(earlier, stamps)).any():
+            stamp = int(stamps[racing.argmax()])
             who = f"thread {stamp & THREAD} of block {(stamp >> 40) - 1}"
             raise SimulationError(f"a race on {self.name}: {who} {action}, with no barrier between")
 

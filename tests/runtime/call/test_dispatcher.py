@@ -10,14 +10,13 @@ from numpy.testing import assert_array_equal
 
 import kachel
 from kachel.ir.types import Type
-from kachel.runtime import op as op_module
-from kachel.runtime.call import caller, entry, objects
+from kachel.runtime.call import abi, caller, dispatcher, host
 
 A, B = np.arange(8, dtype=np.float32), np.arange(8, dtype=np.float32) * 10
 
 
 def fingerprint(*args, **kwargs):
-    return entry.shared_entry().fingerprint(*args, **kwargs)
+    return dispatcher.shared_dispatcher().fingerprint(*args, **kwargs)
 
 
 def test_calls_that_differ_have_different_fingerprints():
@@ -154,7 +153,7 @@ def test_calls_leak_nothing(add, stats, gather):
 
 
 def test_records_are_bounded_and_may_be_dropped_during_a_call(add, monkeypatch):
-    monkeypatch.setattr(caller, "MAX_RECORDS", 4)
+    monkeypatch.setattr(host, "MAX_REPLAYS", 4)
     op, x = add.bind(), np.ones(20_000, np.float32)
 
     def work(number):
@@ -168,10 +167,9 @@ def test_records_are_bounded_and_may_be_dropped_during_a_call(add, monkeypatch):
 
 
 def test_other_object_layouts_leave_the_slow_path(add, slow_calls, monkeypatch):
-    assert objects.offsets_hold()
-    monkeypatch.setattr(objects, "TYPE", 0)
-    for module in (op_module, caller):
-        monkeypatch.setattr(module, "shared_entry", entry.shared_entry.__wrapped__)
+    assert abi.offsets_hold()
+    monkeypatch.setattr(abi, "TYPE", 0)
+    monkeypatch.setattr(host, "shared_dispatcher", dispatcher.shared_dispatcher.__wrapped__)
     op = kachel.Op(add.definition)
     for _ in range(2):
         assert_array_equal(op(A, B), A + B)

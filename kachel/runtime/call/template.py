@@ -1,12 +1,12 @@
-"""The outline of a call: all that its checks read, except for shapes, strides and numbers.
+"""A call's template: all that its checks read, except for shapes, strides and numbers.
 
-A stream of calls with new sizes has few outlines. Once one call has passed every check, the next
-with its outline needs neither its names resolved nor its types inferred.
+A stream of calls with new sizes has few templates. Once one call has passed every check, the next
+with its template skips name resolution and type inference.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,59 +16,52 @@ from kachel.dsl.definition import Definition
 from kachel.ir.expr import Param
 from kachel.ir.program import Call
 from kachel.ir.types import Type
-from kachel.runtime.call.arrays import is_usable, may_overlap_itself
 from kachel.runtime.memory import Array
+from kachel.runtime.strides import is_usable, may_overlap_itself
+
+Checked = tuple[Call, list[Array | None]]
+"""A call, with its inputs and then its `out=` arrays. None is an output to allocate."""
 
 
-class Outline:
-    """Where a checked call had its arguments: `given` is their values in the order written.
-
-    It keeps the others, which are bound or left to their defaults.
-    """
+class CallTemplate:
+    """Where a checked call had each argument, and the values of bound and default ones."""
 
     def __init__(
         self,
         definition: Definition,
         call: Call,
         inputs: Sequence[Array],
-        names: Sequence[str],
-        given: Sequence[Any],
+        given: Mapping[str, Any],
+        positions: Mapping[int, int],
     ) -> None:
+        # A key holds the addresses of the keywords, so their strings must stay alive with it.
+        self.names, self.positions = tuple(given), positions
         program = call.program
         variables = zip(definition.input_type_variables, program.inputs, strict=True)
         self._equations = definition.equations({word: x.type for word, x in variables if word})
-        at = {name: position for position, name in enumerate(names)}
-        self._kept = [
-            None if buffer.name in at else array
-            for buffer, array in zip(program.inputs, inputs, strict=True)
-        ]
-        self._inputs = [
-            (number, at.pop(buffer.name))
-            for number, buffer in enumerate(program.inputs)
-            if buffer.name in at
-        ]
+        at = {name: position for position, name in enumerate(given)}
+        names = [buffer.name for buffer in program.inputs]
+        self._kept = [None if name in at else x for name, x in zip(names, inputs, strict=True)]
+        self._inputs = [(number, at.pop(name)) for number, name in enumerate(names) if name in at]
         self._values = {p: call.values[p] for each in program.attributes for p in each.params}
         self._numbers: list[tuple[Param, type[int | float], int, int | None]] = []
-        """Each with its position, and its place there if that is a tuple."""
+        """Each numeric attribute, with its position in the call and its index in a tuple."""
         self.is_complete = True
         """False if there is a number that `checked` would not check."""
         for attribute in program.attributes:
             if (position := at.pop(attribute.name, None)) is None:
                 continue
-            is_tuple = type(given[position]) is tuple
+            kind = type(given[attribute.name])
             for item, param in enumerate(attribute.params):
                 if param.type is Type.BOOL:
-                    self.is_complete &= type(given[position]) is bool
+                    self.is_complete &= kind is bool
                 else:
                     read = float if param.type.is_float else int
-                    self._numbers.append((param, read, position, item if is_tuple else None))
+                    self._numbers.append((param, read, position, item if kind is tuple else None))
         self._out = at.get("out")
 
-    def checked(self, given: Sequence[Any]) -> tuple[Call, list[Array | None]] | None:
-        """The call, with its inputs and then its `out=` arrays; None if it needs every check.
-
-        Whether those arrays overlap each other is left to the entry.
-        """
+    def checked(self, given: Sequence[Any]) -> Checked | None:
+        """None if the call needs every check. The dispatcher tests whether its arrays overlap."""
         program = self._equations.program
         inputs: list[Any] = self._kept.copy()
         for number, position in self._inputs:
