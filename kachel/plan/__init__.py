@@ -28,7 +28,7 @@ class Plan(PlanRecord):
     def _repr_html_(self) -> str:
         from kachel.plan.page import fragment
 
-        return fragment(self)
+        return str(fragment(self))
 
     def __str__(self) -> str:
         return table(self)

@@ -20,13 +20,13 @@ _MAX_LINES = 48
 
 def level_map(level: LevelUse, places: Sequence[Placement], colour: Colours) -> Markup:
     """Addresses run across, and time down: buffers that share space lie under each other."""
-    moments = _moments(places)
+    steps = _peak_steps(places)
 
     def across(start: int, size: int) -> str:
         return f"left:{start / level.capacity:.3%};width:{size / level.capacity:.3%};"
 
     def block(place: Placement) -> Markup:
-        rows = [row for row, step in enumerate(moments) if place.first <= step <= place.last]
+        rows = [row for row, step in enumerate(steps) if place.first <= step <= place.last]
         down = f"top:{rows[0] * _ROW}px;height:{len(rows) * _ROW}px;"
         return tag(
             "div.block",
@@ -36,30 +36,30 @@ def level_map(level: LevelUse, places: Sequence[Placement], colour: Colours) -> 
             data_line=place.line or None,
         )
 
-    reserve = across(level.room, level.reserved)
+    reserve = across(level.usable, level.reserved)
     return tag(
         "div.map",
         map(block, places),
         tag("div.reserve", style=reserve, title="reserved") if level.reserved else None,
-        style=f"height:{max(1, len(moments)) * _ROW}px",
+        style=f"height:{max(1, len(steps)) * _ROW}px",
     )
 
 
-def _moments(places: Sequence[Placement]) -> list[int]:
-    """The steps at which most buffers are alive: each is the last start before some end."""
+def _peak_steps(places: Sequence[Placement]) -> list[int]:
+    """The local peaks of liveness: each is the last start of a live range before some end."""
     starts = [place.first for place in places]
     return sorted({max(step for step in starts if step <= place.last) for place in places})
 
 
 def drawn_axes(tensor: TensorPlan) -> list[int]:
-    """The two along which a tile is most worth seeing."""
+    """The two axes to draw: tiled ones first, then the longest."""
     pairs = zip(tensor.tile, tensor.shape, strict=True)
-    worth = [(1 < tile < extent, tile < extent, extent) for tile, extent in pairs]
-    return sorted(sorted(range(len(worth)), key=worth.__getitem__)[-2:])
+    interest = [(1 < tile < extent, tile < extent, extent) for tile, extent in pairs]
+    return sorted(sorted(range(len(interest)), key=interest.__getitem__)[-2:])
 
 
 def tensor_map(tensor: TensorPlan, style: str) -> Markup:
-    """Two of its axes, with the first tile, and lines that repeat the size of that."""
+    """Two axes of a tensor, with its first tile filled in and a grid for the others."""
     shape, tile = [*tensor.shape, 1, 1], [*tensor.tile, 1, 1]
     down, along = [-1, -1, *drawn_axes(tensor)][-2:]
     longest = max(2, shape[down], shape[along])
@@ -91,7 +91,7 @@ def _repeats(step: float, length: float) -> list[float]:
 
 
 def core_bars(loop: LoopPlan) -> Markup:
-    work = list(_shares(loop))
+    work = list(_work_per_core(loop))
     work += [0] * (loop.available - len(work))
     return tag(
         "div.bars",
@@ -106,7 +106,7 @@ def core_bars(loop: LoopPlan) -> Markup:
     )
 
 
-def _shares(loop: LoopPlan) -> Iterator[int]:
+def _work_per_core(loop: LoopPlan) -> Iterator[int]:
     if not loop.axes:
         return iter([loop.cores.main] * (loop.cores.used - 1) + [loop.cores.tail])
     sides = (
@@ -118,15 +118,15 @@ def _shares(loop: LoopPlan) -> Iterator[int]:
 
 def roofline(plan: PlanRecord) -> Markup:
     """Both axes are logarithmic. An op that only moves data has no place on it."""
-    facts = plan.predicted
-    if not (plan.flops and facts.memory_bytes and facts.seconds):
+    predicted = plan.predicted
+    if not (plan.flops and predicted.memory_bytes and predicted.seconds):
         return tag("p.soft", "This op does no arithmetic.")
-    intensity, speed = plan.flops / facts.memory_bytes, plan.flops / facts.seconds
-    ridge = facts.peak_flops / facts.peak_bytes
+    intensity, speed = plan.flops / predicted.memory_bytes, plan.flops / predicted.seconds
+    ridge = predicted.peak_flops / predicted.peak_bytes
     left = math.floor(math.log10(min(intensity, ridge) / 3))
     right = math.ceil(math.log10(max(intensity, ridge) * 3))
-    low = math.floor(math.log10(min(speed, facts.peak_bytes * 10.0**left)))
-    high = math.ceil(math.log10(max(speed, facts.peak_flops) * 1.5))
+    low = math.floor(math.log10(min(speed, predicted.peak_bytes * 10.0**left)))
+    high = math.ceil(math.log10(max(speed, predicted.peak_flops) * 1.5))
 
     def x(value: float) -> float:
         return 46 + 340 * (math.log10(value) - left) / (right - left)
@@ -141,12 +141,12 @@ def roofline(plan: PlanRecord) -> Markup:
     for value in (10.0**power for power in range(low, high + 1)):
         marks += [tag("path.grid", d=f"M46 {y(value):.1f}H386")]
         marks += [tag("text.end", words.amount(value), x=40, y=y(value) + 3)]
-    top, start = y(facts.peak_flops), y(facts.peak_bytes * 10.0**left)
+    top, start = y(predicted.peak_flops), y(predicted.peak_bytes * 10.0**left)
     return tag(
         "svg.roof",
         marks,
         tag("path.limit", d=f"M46 {start:.1f}L{x(ridge):.1f} {top:.1f}H386"),
-        tag("text.end", f"peak {words.amount(facts.peak_flops)}FLOP/s", x=384, y=top - 5),
+        tag("text.end", f"peak {words.amount(predicted.peak_flops)}FLOP/s", x=384, y=top - 5),
         tag("circle", cx=x(intensity), cy=y(speed), r=5),
         tag("text.point.end", f"predicted: {words.amount(speed)}FLOP/s", x=382, y=171),
         tag("text.middle", "FLOP for each byte of the arguments", x=216, y=208),

@@ -40,10 +40,8 @@ def header(plan: PlanRecord) -> str:
 
 def _fields(plan: PlanRecord) -> Iterator[Field]:
     for number, loop in enumerate(plan.loops):
-        prefix, where = (
-            f"loop{number + 1}_" * bool(number),
-            f", on line {loop.line}" * bool(loop.line),
-        )
+        prefix = f"loop{number + 1}_" * bool(number)
+        where = f", on line {loop.line}" * bool(loop.line)
         yield (
             f"{prefix}used_cores",
             loop.cores.used,

@@ -16,17 +16,12 @@ Content = str | Iterable["Content"] | None
 def tag(name: str, *content: Content, **attributes: object) -> Markup:
     """`name` may end in classes, as in `div.card`. An attribute's `_` stands for `-`."""
     name, *classes = name.split(".")
-    pairs = {"class": " ".join(classes) or None, **attributes}.items()
-    facts = "".join(
-        f' {key.replace("_", "-")}="{escape(_number(value))}"'
-        for key, value in pairs
-        if value is not None
-    )
-    return Markup(f"<{name}{facts}>{''.join(_parts(content))}</{name}>")
-
-
-def _number(value: object) -> str:
-    return f"{value:.2f}" if isinstance(value, float) else str(value)
+    written = ""
+    for key, value in {"class": " ".join(classes) or None, **attributes}.items():
+        if value is not None:
+            text = f"{value:.2f}" if isinstance(value, float) else str(value)
+            written += f' {key.replace("_", "-")}="{escape(text)}"'
+    return Markup(f"<{name}{written}>{''.join(_parts(content))}</{name}>")
 
 
 def _parts(content: Content) -> Iterator[str]:

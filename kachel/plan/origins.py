@@ -11,7 +11,7 @@ _LOCATION = re.compile(r'(#loc\d*) = loc\("[^"]*":(\d+):')
 
 
 def origins(text: str) -> list[int]:
-    """One for each line, or 0. The first stages have attributes for it, the others comments."""
+    """Each line's source line, or 0. It is in attributes in early stages, later in comments."""
     lines = text.split("\n")
     found, open_comments = [], [(-1, 0)]
     for line in lines:
@@ -28,7 +28,7 @@ def origins(text: str) -> list[int]:
 
 
 def with_origins(module: Any, parsed_from: str) -> str:
-    """The text of a module, with the comments of the text that MLIR has tracked it from."""
+    """The text of a module, with `// line` comments carried over by MLIR's locations."""
     before = origins(parsed_from)
     located = module.operation.get_asm(enable_debug_info=True).splitlines()
     places = {m[1]: before[int(m[2]) - 1] for line in located if (m := _LOCATION.match(line))}
@@ -50,7 +50,7 @@ def _depth(line: str) -> int:
 
 
 def _generic_around(lines: list[str], at: int) -> tuple[int, int]:
-    """From the views of its operands to its closing brace."""
+    """The lines of a `linalg.generic`, from its operands' subviews to its closing brace."""
     first = last = at
     while not lines[first].lstrip().startswith("linalg.generic"):
         first -= 1

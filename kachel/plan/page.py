@@ -22,23 +22,19 @@ _HEAD = Markup(
 
 
 def page(plan: PlanRecord, source: str, stages: Mapping[str, str]) -> str:
-    """It loads nothing else."""
+    """A self-contained HTML document."""
     title = tag("title", f"{plan.op} on {plan.hardware}")
     code = _code(source, stages) if source or stages else None
-    body = tag("body", _whole(plan, code), tag("script", _asset("page.js")), style="margin:0")
+    body = tag("body", fragment(plan, code), tag("script", _asset("page.js")), style="margin:0")
     return "<!doctype html>\n" + tag("html", tag("head", _HEAD, title), body, lang="en") + "\n"
-
-
-def fragment(plan: PlanRecord) -> str:
-    """Its styles reach nothing around it, and it has no script."""
-    return str(_whole(plan, None))
 
 
 def _asset(name: str) -> Markup:
     return Markup(Path(__file__).with_name(name).read_text(encoding="utf-8"))
 
 
-def _whole(plan: PlanRecord, code: Content) -> Markup:
+def fragment(plan: PlanRecord, code: Content = None) -> Markup:
+    """The plan as one `div`. Its styles affect nothing around it, and it has no script."""
     hues: dict[str, int] = {}
 
     def colour(name: str) -> str:
@@ -84,14 +80,10 @@ def _figures(plan: PlanRecord) -> Markup:
 
 
 def _tiles(plan: PlanRecord) -> Markup:
+    limits = [plan.limits[name] for name in plan.tiles]
     rows = (
-        tag(
-            "tr",
-            tag("td", tag("code", name)),
-            tag("td.number", f"{size:,}"),
-            tag("td", plan.limits[name]),
-        )
-        for name, size in plan.tiles.items()
+        tag("tr", tag("td", tag("code", name)), tag("td.number", f"{size:,}"), tag("td", limit))
+        for (name, size), limit in zip(plan.tiles.items(), limits, strict=True)
     )
     head = tag("tr", tag("th", "tile"), tag("th.number", "size"), tag("th", "limited by"))
     return tag("table", head, rows) if plan.tiles else tag("p.soft", "Nothing is tiled.")
@@ -111,13 +103,8 @@ def _cores(plan: PlanRecord) -> Iterator[Markup]:
     for loop in plan.loops[:_MAX_LOOPS]:
         where = f"Line {loop.line}: " * bool(loop.line)
         yield charts.core_bars(loop)
-        yield tag(
-            "p",
-            where,
-            words.shares(loop),
-            tag("span.soft", words.grid(loop)),
-            data_line=loop.line or None,
-        )
+        grid = tag("span.soft", words.grid(loop))
+        yield tag("p", where, words.partition(loop), grid, data_line=loop.line or None)
     if more := plan.loops[_MAX_LOOPS:]:
         yield tag("p.soft", f"Shorter loops, not drawn: {len(more)}.")
 
@@ -140,14 +127,12 @@ def _levels(plan: PlanRecord, colour: charts.Colours) -> Iterator[Markup]:
         )
         yield tag(
             "div.level",
-            tag("h3", name, tag("span.soft", words.fullness(level), words.reserve(level))),
+            tag("h3", name, tag("span.soft", words.usage(level), words.reserve(level))),
             charts.level_map(level, places, colour),
             tag("ul", legend),
         )
     if plan.layout:
-        yield tag(
-            "p.soft", "Addresses run across. Buffers under each other take turns in one space."
-        )
+        yield tag("p.soft", "Addresses run across. Buffers under each other reuse one space.")
 
 
 def _stacked(name: str, level: LevelUse) -> Iterator[Placement]:

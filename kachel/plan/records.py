@@ -6,12 +6,14 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from itertools import count
 
+from kachel.ir.expr import ceil_div
+
 
 @dataclass(frozen=True)
 class Cores:
     """The even split of the largest threaded loop, in iterations of its axes.
 
-    On a CPU, a core that finishes its share early takes tasks from the others.
+    On a CPU, a core that finishes early steals tasks from the others.
     """
 
     used: int
@@ -20,7 +22,7 @@ class Cores:
 
     @classmethod
     def sharing(cls, total: int, main: int) -> Cores:
-        used = -(-total // main)
+        used = ceil_div(total, main)
         return cls(used, main, total - main * (used - 1))
 
 
@@ -51,7 +53,7 @@ class BufferUse:
 
 @dataclass(frozen=True)
 class LevelUse:
-    """The buffers of one core: all in a scratchpad, or those alive when a cache is fullest."""
+    """The buffers of one core: all in a scratchpad, or those live at a cache's peak."""
 
     capacity: int
     reserved: int
@@ -59,7 +61,7 @@ class LevelUse:
     buffers: dict[str, BufferUse]
 
     @property
-    def room(self) -> int:
+    def usable(self) -> int:
         return self.capacity - self.reserved
 
 
@@ -77,7 +79,7 @@ class Placement:
     line: int
     first: int
     last: int
-    """With `first`, when it is alive, in steps that number the starts and ends of statements."""
+    """With `first`, its live range. The starts and ends of statements are numbered in order."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,9 @@ class TensorPlan:
     type: str
     shape: list[int]
     tile: list[int]
-    """What the statement that uses it most touches at a time."""
+    """The footprint of one tile of the statement that accesses it most."""
     gathered: list[int]
-    """The axes along which data choose the elements of a tile."""
+    """The axes that are indexed by data."""
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,12 @@ class Prediction:
 
     seconds: float
     limit: str | None
-    """What takes longest."""
+    """The bottleneck."""
     memory_bytes: int
-    """Those of the arguments, which must pass at least once."""
+    """The compulsory traffic: the bytes of the arguments."""
     peak_flops: float
     peak_bytes: float
-    """With `peak_flops`, what all cores of the kind used can do in a second."""
+    """With `peak_flops`, the roofline of all cores of the kind used, per second."""
 
 
 @dataclass(frozen=True)

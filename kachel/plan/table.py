@@ -52,7 +52,7 @@ def _tiles(plan: PlanRecord) -> Iterator[Row]:
 def _cores(plan: PlanRecord) -> Iterator[Row]:
     for number, loop in enumerate(plan.loops):
         line = f"line {loop.line}: " * (len(plan.loops) > 1 and loop.line > 0)
-        yield "cores" * (not number), line + words.shares(loop)
+        yield "cores" * (not number), line + words.partition(loop)
         yield "", words.grid(loop) and f"  {words.grid(loop)}" * (len(loop.axes) > 1)
 
 
@@ -60,16 +60,14 @@ def _launches(plan: PlanRecord) -> Iterator[Row]:
     for number, launch in enumerate(plan.launches):
         line = f"line {launch.line}" if launch.line else "added"
         shared = f", {launch.shared_bytes:,} bytes shared" * bool(launch.shared_bytes)
-        yield (
-            "launches" * (not number),
-            f"{line}: {launch.blocks:,} x {launch.threads} threads{shared}",
-        )
+        grid = f"{launch.blocks:,} x {launch.threads} threads"
+        yield "launches" * (not number), f"{line}: {grid}{shared}"
 
 
 def _caches(plan: PlanRecord) -> Iterator[Row]:
     for name, level in plan.levels.items():
         buffers = ", ".join(f"{label} {use.bytes:,}" for label, use in level.buffers.items())
-        yield name, buffers and f"{words.fullness(level)}: {buffers}"
+        yield name, buffers and f"{words.usage(level)}: {buffers}"
 
 
 def _scratchpads(plan: PlanRecord) -> Iterator[Row]:
@@ -86,6 +84,6 @@ def _scratchpads(plan: PlanRecord) -> Iterator[Row]:
     lines = list(zip(plan.layout, _columns(cells, "<<<><"), strict=True))
     for name, level in plan.levels.items():
         if level.buffers:
-            share = level.used / level.room
-            yield name, f"{words.fullness(level)} ({share:.0%}){words.reserve(level)}"
+            share = level.used / level.usable
+            yield name, f"{words.usage(level)} ({share:.0%}){words.reserve(level)}"
             yield from (("", f"  {line}") for place, line in lines if place.level == name)

@@ -23,7 +23,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.2f} s"
 
 
-def shares(loop: LoopPlan) -> str:
+def partition(loop: LoopPlan) -> str:
     cores = loop.cores
     text = f"{cores.used} of {loop.available} {loop.unit} cores"
     if cores.used == 1:
@@ -34,8 +34,8 @@ def shares(loop: LoopPlan) -> str:
     return f"{text}, {cores.main:,} iterations {each}, {cores.tail:,} on the last"
 
 
-def fullness(level: LevelUse) -> str:
-    return f"{level.used:,} of {level.room:,} bytes"
+def usage(level: LevelUse) -> str:
+    return f"{level.used:,} of {level.usable:,} bytes"
 
 
 def reserve(level: LevelUse) -> str:
