@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, cast, dataclass_transform
 from weakref import WeakValueDictionary
@@ -68,13 +68,21 @@ class _Interned(type):
     def __init__(cls, *args: Any) -> None:
         super().__init__(*args)
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cast(Any, cls))
+        fields = dataclasses.fields(cast(Any, cls))
+        cls._field_names = tuple(field.name for field in fields)
+        cls._defaults = tuple(f.default for f in fields if f.default is not dataclasses.MISSING)
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        known = None if kwargs else _nodes.get((cls, *args))
-        if known is not None:
+        """The compiler's hottest path, so it does without the dataclass's slow `__init__`."""
+        missing = len(cls._field_names) - len(args)
+        if kwargs or not 0 <= missing <= len(cls._defaults):
+            args = tuple(vars(super().__call__(*args, **kwargs)).values())
+        elif missing:
+            args += cls._defaults[-missing:]
+        if (known := _nodes.get((cls, *args))) is not None:
             return known
-        node = super().__call__(*args, **kwargs)
-        vars(node)["_fields"] = tuple(vars(node).values())
+        node = object.__new__(cls)
+        vars(node).update(zip(cls._field_names, args, strict=True), _fields=args)
         with _lock:
             return _nodes.setdefault((cls, *node.identity()), node)
 
@@ -111,6 +119,11 @@ class Node(metaclass=_Interned):
         """The parameters, indices and buffers in here, with those in their ranges and shapes."""
         own = frozenset([self] if self.is_name else [])
         return own.union(*[child.names for child in self.children])
+
+    @cached_property
+    def descendants(self) -> tuple[Node, ...]:
+        """The distinct nodes below this one, in preorder, not looking inside names."""
+        return () if self.is_name else tuple(_preorder(self.children))
 
     @cached_property
     def depth(self) -> int:
@@ -153,15 +166,20 @@ def names_in(tree: Any) -> frozenset[Node]:
 
 def find(tree: Any, kind: type[N]) -> list[N]:
     """The distinct nodes of a kind, in the order written. It does not look inside names."""
+    nodes = (tree, *tree.descendants) if isinstance(tree, Node) else _preorder(_nodes_in([tree]))
+    return [node for node in nodes if isinstance(node, kind)]
+
+
+def _preorder(roots: Sequence[Node]) -> dict[Node, None]:
     seen: dict[Node, None] = {}
-    stack = _nodes_in([tree])[::-1]
+    stack = list(roots[::-1])
     while stack:
         node = stack.pop()
         if node not in seen:
             seen[node] = None
             if not node.is_name:
                 stack += node.children[::-1]
-    return [node for node in seen if isinstance(node, kind)]
+    return seen
 
 
 def map_children(node: Node, change: Callable[[Node], Node]) -> Node:

@@ -70,6 +70,11 @@ class PassManager:
         with internal_errors(self.op, name):
             yield record
             record.seconds = perf_counter() - start
-            if isinstance(record.output, Kernel) and os.environ.get("KACHEL_VERIFY") == "1":
+            is_new = all(record.output != last.output for last in self.records[-1:])
+            if (
+                is_new
+                and isinstance(record.output, Kernel)
+                and os.environ.get("KACHEL_VERIFY") == "1"
+            ):
                 verify(record.output)
         self.records.append(record)
