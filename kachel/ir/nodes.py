@@ -81,7 +81,7 @@ class _Interned(type):
             args += cls._defaults[-missing:]
         if (known := _nodes.get((cls, *args))) is not None:
             return known
-        node = object.__new__(cls)
+        node: Node = object.__new__(cast(Any, cls))
         vars(node).update(zip(cls._field_names, args, strict=True), _fields=args)
         with _lock:
             return _nodes.setdefault((cls, *node.identity()), node)
