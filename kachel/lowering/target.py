@@ -73,7 +73,7 @@ class Target(ABC):
     def generate(self, passes: PassManager, source: Emitted, scheduled: Scheduled) -> Generated:
         arena = lay_out(passes.kernel, scheduled.tile_sizes.spots())
         passes.run("flatten", flatten)
-        passes.run("unroll", unroll)
+        passes.run("unroll", unroll, self.hardware.chooser)
         passes.run("insert-polls", insert_polls)
         with passes.step("vectorise") as record:
             record.output = text = vectorise(

@@ -1,4 +1,4 @@
-"""Writes one function, computing each value once and in the outermost loop that can have it."""
+"""Writes one function in SSA form, with value numbering and loop-invariant code motion."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ class Value:
     name: str
     type: Type
     lanes: int = 0
-    """0 for a scalar, which all lanes share."""
+    """0 for a scalar, which is uniform across the lanes."""
     depth: int = 0
-    """That of the scope that defines it."""
+    """The nesting depth of the region that defines it."""
 
     def __str__(self) -> str:
         return self.name
@@ -42,18 +42,21 @@ class Value:
 
 
 @dataclass
-class Scope:
-    depth: int
+class _Region:
     floor: int
-    """The depth of the innermost scope that may not run, and that nothing may leave."""
+    """The depth of the innermost region that may not run. Nothing is hoisted out of that."""
     known: ChainMap[str, Value]
     lines: list[str] = field(default_factory=list)
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, *reserved: str) -> None:
         self.names = Names()
-        self.scopes = [Scope(0, 0, ChainMap())]
+        for name in reserved:
+            self.names.new(name)
+        self.callees: set[str] = set()
+        """The functions that the module must define or declare for this one."""
+        self.scopes = [_Region(0, ChainMap())]
         self.numbers = count()
 
     @property
@@ -62,10 +65,8 @@ class Builder:
 
     @contextmanager
     def scope(self, always_runs: bool = False) -> Iterator[list[str]]:
-        outer, depth = self.scopes[-1], len(self.scopes)
-        self.scopes.append(
-            Scope(depth, outer.floor if always_runs else depth, outer.known.new_child())
-        )
+        floor = self.scopes[-1].floor if always_runs else len(self.scopes)
+        self.scopes.append(_Region(floor, self.scopes[-1].known.new_child()))
         yield self.scopes[-1].lines
         self.scopes.pop()
 
@@ -74,35 +75,39 @@ class Builder:
         return Value(self.names.new(label), type, lanes, self.depth)
 
     def token(self) -> Value:
-        """Something with no value, that whatever uses it must come after."""
+        """An ordering token: it has no value, but an op that uses it is not hoisted above it."""
         return Value(f"token{next(self.numbers)}", Type.BOOL, 0, self.depth)
 
     def line(self, text: str) -> None:
         self.scopes[-1].lines.append(text)
 
-    def let(self, text: str, label: str = "") -> str:
-        name = self.names.new(label)
-        self.line(f"{name} = {text}")
-        return name
+    def let(self, text: str, type: Type = Type.I64, label: str = "") -> Value:
+        """An op that stays here, and is never reused."""
+        self.line(f"{(value := self.fresh(type, label=label))} = {text}")
+        return value
 
-    def emit(
-        self,
-        text: str,
-        type: Type,
-        lanes: int,
-        uses: Sequence[Value],
-        *,
-        label: str = "",
-        results: bool = True,
-    ) -> Value:
+    def when(self, test: Value | None, *lines: str) -> None:
+        """Some lines, under an `scf.if` unless there is no test."""
+        self.scopes[-1].lines += [region(f"scf.if {self.any(test)}", lines)] if test else lines
+
+    def emit(self, text: str, type: Type, *uses: Value, lanes: int = 0, label: str = "") -> Value:
         """An op that depends on `uses` alone. With none, it goes to the top of the function."""
         key = f"{text} {type} {commas(uses)}"
         if (value := self.scopes[-1].known.get(key)) is None:
-            depth = max([self.scopes[-1].floor, *[use.depth for use in uses]]) if uses else 0
-            value = Value(self.names.new(label) if results else "", type, lanes, depth)
-            self.scopes[depth].lines.append(f"{value} = {text}" if results else text)
-            self.scopes[depth].known[key] = value
+            depth = self.outermost(uses)
+            value = self.scopes[depth].known[key] = Value(self.names.new(label), type, lanes, depth)
+            self.scopes[depth].lines.append(f"{value} = {text}")
         return value
+
+    def effect(self, text: str, *uses: Value) -> None:
+        """Like `emit`, for an op with no result that need not be repeated."""
+        if (key := f"{text} {commas(uses)}") not in self.scopes[-1].known:
+            scope = self.scopes[self.outermost(uses)]
+            scope.known[key] = self.token()
+            scope.lines.append(text)
+
+    def outermost(self, uses: Sequence[Value]) -> int:
+        return max([self.scopes[-1].floor, *[use.depth for use in uses]]) if uses else 0
 
     # Pure operations
 
@@ -114,15 +119,18 @@ class Builder:
         text = f"dense<{text}>" if lanes else text
         suffix = f" : {shaped(element_name(type), lanes)}" if lanes or type is not Type.BOOL else ""
         label = f"c{number}" if type is Type.INDEX and not lanes else "cst"
-        return self.emit(f"arith.constant {text}{suffix}", type, lanes, (), label=label)
+        return self.emit(f"arith.constant {text}{suffix}", type, lanes=lanes, label=label)
 
     def index(self, number: int) -> Value:
         return self.constant(number, Type.INDEX)
 
+    def word(self, number: int) -> Value:
+        return self.constant(number, Type.I64)
+
     def vector(self, numbers: Sequence[Number], type: Type) -> Value:
         items = commas(literal(const(number, type)) for number in numbers)
         text = f"arith.constant dense<[{items}]> : {shaped(element_name(type), len(numbers))}"
-        return self.emit(text, type, len(numbers), (), label="cst")
+        return self.emit(text, type, lanes=len(numbers), label="cst")
 
     def prefix(self, count: int, lanes: int) -> Value:
         """The mask of the first lanes."""
@@ -131,10 +139,8 @@ class Builder:
     def spread(self, value: Value, lanes: int) -> Value:
         if value.lanes or not lanes:
             return value
-        to = shaped(value.mlir, lanes)
-        return self.emit(
-            f"vector.broadcast {value} : {value.mlir} to {to}", value.type, lanes, [value]
-        )
+        text = f"vector.broadcast {value} : {value.mlir} to {shaped(value.mlir, lanes)}"
+        return self.emit(text, value.type, value, lanes=lanes)
 
     def op(self, name: str, *operands: Value, type: Type | None = None) -> Value:
         """An `arith` or `math` op, on vectors if any operand is one."""
@@ -142,10 +148,9 @@ class Builder:
         spread = [self.spread(operand, lanes) for operand in operands]
         type = type or (Type.BOOL if ".cmp" in name else operands[0].type)
         name = "vector.fma" if name == "math.fma" and lanes else name
-        text = operation(
-            name, list(map(str, spread)), spread[0].mlir, shaped(element_name(type), lanes)
-        )
-        return self.emit(text, type, lanes, spread)
+        result = shaped(element_name(type), lanes)
+        text = operation(name, list(map(str, spread)), spread[0].mlir, result)
+        return self.emit(text, type, *spread, lanes=lanes)
 
     def convert(self, value: Value, type: Type) -> Value:
         """Between `index` and an integer, if the types differ."""
@@ -156,7 +161,7 @@ class Builder:
         then, otherwise = self.spread(then, lanes), self.spread(otherwise, lanes)
         types = f"{test.mlir}, {then.mlir}" if test.lanes else then.mlir
         text = f"arith.select {test}, {then}, {otherwise} : {types}"
-        return self.emit(text, then.type, lanes, (test, then, otherwise))
+        return self.emit(text, then.type, test, then, otherwise, lanes=lanes)
 
     def both(self, left: Value | None, right: Value) -> Value:
         return self.op("arith.andi", left, right) if left else right
@@ -165,48 +170,33 @@ class Builder:
         return self.op("arith.xori", test, self.constant(True, Type.BOOL, test.lanes))
 
     def any(self, test: Value) -> Value:
-        if not test.lanes:
-            return test
-        return self.emit(
-            f"vector.reduction <or>, {test} : {test.mlir} into i1", Type.BOOL, 0, [test]
-        )
+        text = f"vector.reduction <or>, {test} : {test.mlir} into i1"
+        return self.emit(text, Type.BOOL, test) if test.lanes else test
 
     def extract(self, value: Value, lane: Value) -> Value:
         if not value.lanes:
             return value
         text = f"vector.extract {value}[{lane}] : {element_name(value.type)} from {value.mlir}"
-        return self.emit(text, value.type, 0, (value, lane))
+        return self.emit(text, value.type, value, lane)
 
     def shuffle(self, left: Value, right: Value, picks: Sequence[int]) -> Value:
         text = f"vector.shuffle {left}, {right} [{commas(picks)}] : {left.mlir}, {right.mlir}"
-        return self.emit(text, left.type, len(picks), (left, right))
+        return self.emit(text, left.type, left, right, lanes=len(picks))
 
     def fenced(self, value: Value) -> Value:
-        """The same float, of which LLVM then knows nothing."""
+        """The same float, behind an optimisation fence."""
         signature = f"({value.mlir}) -> {value.mlir}"
         text = f'llvm.call_intrinsic "llvm.arithmetic.fence"({value}) : {signature}'
-        return self.emit(text, value.type, value.lanes, [value])
+        return self.emit(text, value.type, value, lanes=value.lanes)
 
     def guarded(
-        self,
-        test: Value | None,
-        text: str,
-        type: Type,
-        lanes: int,
-        uses: Sequence[Value],
-        *,
-        is_slow: bool = False,
+        self, test: Value | None, text: str, type: Type, *uses: Value, lanes: int = 0, pin: str = ""
     ) -> Value:
-        """Like `emit`, but zero unless `test` holds in some lane.
-
-        LLVM takes a maths function for cheap and would run it regardless, unless it `is_slow`.
-        """
+        """Like `emit`, but zero unless `test` holds in some lane. `pin` precedes the op."""
         if test is None:
-            return self.emit(text, type, lanes, uses)
+            return self.emit(text, type, *uses, lanes=lanes)
         test, zero = self.any(test), self.constant(0, type, lanes)
-        then = [f"%.guarded = {text}", f"scf.yield %.guarded : {zero.mlir}"]
-        then[:0] = ['llvm.call_intrinsic "llvm.sideeffect"() : () -> ()'] * is_slow
+        then = [*pin.splitlines(), f"%.guarded = {text}", f"scf.yield %.guarded : {zero.mlir}"]
         otherwise = region(" else", [f"scf.yield {zero} : {zero.mlir}"])
-        return self.emit(
-            region(f"scf.if {test} -> ({zero.mlir})", then, otherwise), type, lanes, (*uses, test)
-        )
+        text = region(f"scf.if {test} -> ({zero.mlir})", then, otherwise)
+        return self.emit(text, type, *uses, test, lanes=lanes)

@@ -29,7 +29,7 @@ def _flattened(node: Node) -> Node | None:
     buffer = rewrite(node.buffer, _flattened)
     offset = (rewrite(address(node), _flattened),) if buffer.shape else ()
     if isinstance(node, Store):
-        return Store(buffer, offset, rewrite(node.value, _flattened))
+        return node.but(buffer=buffer, indices=offset, value=rewrite(node.value, _flattened))
     return load(buffer, offset) if isinstance(node, Load) else Prefetch(buffer, offset)
 
 

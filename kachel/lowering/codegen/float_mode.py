@@ -12,16 +12,17 @@ from kachel.lowering.codegen.builder import Builder, Value
 
 _DEFAULT_MXCSR = 0x1F80
 _MXCSR_CONTROL_BITS = 0xFFC0
-"""The bits below record exceptions."""
+"""The lower bits are the sticky exception flags."""
 
 
 def enter_default_mode(builder: Builder, isa: Isa) -> str:
     """At the top of a function. Returns the code that restores the thread's own mode."""
     if isa.arch == "x86_64":
-        one = builder.constant(1, Type.I64)
-        cell = builder.let(f"llvm.alloca {one} x i32 : (i64) -> !llvm.ptr", "mxcsr")
+        cell = builder.let(
+            f"llvm.alloca {builder.word(1)} x i32 : (i64) -> !llvm.ptr", label="mxcsr"
+        )
         builder.line(f'llvm.call_intrinsic "llvm.x86.sse.stmxcsr"({cell}) : (!llvm.ptr) -> ()')
-        own = Value(builder.let(f"llvm.load {cell} : !llvm.ptr -> i32", "mode"), Type.I32)
+        own = builder.let(f"llvm.load {cell} : !llvm.ptr -> i32", Type.I32, "mode")
         control = builder.op("arith.andi", own, builder.constant(_MXCSR_CONTROL_BITS, Type.I32))
         default = builder.constant(_DEFAULT_MXCSR, Type.I32)
         setter = [
@@ -30,8 +31,8 @@ def enter_default_mode(builder: Builder, isa: Isa) -> str:
         ]
     else:
         getter = 'llvm.call_intrinsic "llvm.aarch64.get.fpcr"() : () -> i64'
-        own = control = Value(builder.let(getter, "mode"), Type.I64)
-        default = builder.constant(0, Type.I64)
+        own = control = builder.let(getter, label="mode")
+        default = builder.word(0)
         setter = ['llvm.call_intrinsic "llvm.aarch64.set.fpcr"({}) : (i64) -> ()']
     differs = builder.op("arith.cmpi ne,", control, default)
 

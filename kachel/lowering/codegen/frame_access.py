@@ -22,6 +22,12 @@ def memref(buffer: Buffer) -> str:
     return f"memref<?x{element_name(buffer.type)}>"
 
 
+def table_global(table: Buffer) -> tuple[str, str]:
+    """The symbol and the type of the global that holds a table."""
+    type = f"memref<{len(table.values)}x{element_name(table.type)}>"
+    return f"@{string(table.name + '.table')}", type
+
+
 def slot_address(array: str, position: int) -> str:
     return f"llvm.getelementptr {array}[{position}] : (!llvm.ptr) -> !llvm.ptr, i64"
 
@@ -29,12 +35,8 @@ def slot_address(array: str, position: int) -> str:
 def fail_function() -> str:
     """Records a fault, unless there is one already."""
     record = []
-    for name, slot in (
-        ("value", Slot.VALUE),
-        ("start", Slot.START),
-        ("stop", Slot.STOP),
-        ("fault", Slot.FAULT),
-    ):
+    for slot in (Slot.VALUE, Slot.START, Slot.STOP, Slot.FAULT):
+        name = slot.name.lower()
         record += [
             f"%{name}.word = arith.index_cast %{name} : index to i64",
             f"%{name}.slot = {slot_address('%frame', slot)}",
@@ -72,25 +74,25 @@ def poll_function() -> str:
 class Frame:
     """Everything here is loaded at the top of the function, when it is first needed."""
 
-    loop_hint = AS_WRITTEN
-
     def __init__(self, builder: Builder, kernel: Kernel, arena: Arena) -> None:
         self.builder, self.arena = builder, arena
         names = [name.name for name in (*kernel.arguments, *kernel.params)]
         self.slots = {name: Slot.ARGUMENTS + position for position, name in enumerate(names)}
-        self.thread = builder.constant(0, Type.I64)
+        self.thread = builder.word(0)
         self.arrays: dict[Buffer, Value] = {}
         self.heap: dict[str, Value] = {}
         """The addresses of the buffers that `malloc` gave."""
 
     def top(self, text: str, type: Type = Type.I64, label: str = "") -> Value:
-        return self.builder.emit(text, type, 0, (), label=label)
+        return self.builder.emit(text, type, label=label)
+
+    def hoisted(self, text: str, *uses: Value, label: str = "") -> Value:
+        """Address arithmetic, which goes to the top of the function if its operands are there."""
+        return self.builder.emit(text, Type.I64, *(use for use in uses if use.depth), label=label)
 
     def slot(self, position: int, type: str = "i64", label: str = "") -> Value:
-        return self.top(
-            f"llvm.load {self.top(slot_address('%frame', position))} : !llvm.ptr -> {type}",
-            label=label,
-        )
+        address = self.top(slot_address("%frame", position))
+        return self.top(f"llvm.load {address} : !llvm.ptr -> {type}", label=label)
 
     def param(self, param: Param) -> Value:
         if param.type is Type.F64:
@@ -99,62 +101,46 @@ class Frame:
         word = self.slot(self.slots[param.name])
         return self.top(f"arith.index_cast {word} : i64 to index", Type.INDEX, param.label)
 
-    def surely_true(self) -> Value:
-        """But LLVM cannot know it."""
-        zero = self.builder.constant(0, Type.I64)
+    def opaque_true(self) -> Value:
+        """True, computed in a way that LLVM cannot fold."""
+        zero = self.builder.word(0)
         return self.top(f"arith.cmpi sgt, {self.slot(Slot.THREADS)}, {zero} : i64", Type.BOOL)
-
-    def is_sound(self) -> Value | None:
-        """Whether there has been no fault so far. None if loops need not ask, as they poll."""
-        return None
 
     def thread_part(self, thread: Value) -> Value:
         """The address of a thread's part of the workspace."""
-        memory, builder = self.arena.memory, self.builder
-        offset = f"arith.muli {thread}, {builder.constant(memory.per_thread, Type.I64)} : i64"
-        uses = [thread] * bool(thread.depth)
-        shared = self.offset(
-            self.slot(Slot.WORKSPACE, "!llvm.ptr"), builder.constant(memory.shared, Type.I64)
-        )
-        return self.offset(shared, builder.emit(offset, Type.I64, 0, uses))
+        memory, word = self.arena.memory, self.builder.word
+        offset = f"arith.muli {thread}, {word(memory.per_thread)} : i64"
+        first = self.offset(self.slot(Slot.WORKSPACE, "!llvm.ptr"), word(memory.shared))
+        return self.offset(first, self.hoisted(offset, thread))
 
     def offset(self, address: Value, size: Value) -> Value:
         text = f"llvm.getelementptr {address}[{size}] : (!llvm.ptr, i64) -> !llvm.ptr, i8"
-        return self.builder.emit(text, Type.I64, 0, [v for v in (address, size) if v.depth])
+        return self.hoisted(text, address, size)
 
     def array(self, buffer: Buffer) -> Value:
-        if buffer.name in self.heap:
-            return self.view(buffer)
-        if buffer not in self.arrays:
+        if buffer not in self.arrays or buffer.name in self.heap:
             self.arrays[buffer] = self.view(buffer)
         return self.arrays[buffer]
 
     def view(self, buffer: Buffer) -> Value:
+        type = memref(buffer)
         if buffer.role is Role.TABLE:
-            static = memref(buffer).replace("?", str(len(buffer.values)))
-            table = self.top(f"memref.get_global @{string(buffer.name + '.table')} : {static}")
-            return self.top(
-                f"memref.cast {table} : {static} to {memref(buffer)}", label=buffer.label
-            )
-        address = self.address(buffer)
-        uses = [address] * bool(address.depth)
-        empty = self.top(f"llvm.mlir.zero : {_DESCRIPTOR}")
-        filled = self.builder.emit(
-            f"llvm.insertvalue {address}, {empty}[1] : {_DESCRIPTOR}", Type.I64, 0, uses
-        )
-        text = f"builtin.unrealized_conversion_cast {filled} : {_DESCRIPTOR} to {memref(buffer)}"
-        return self.builder.emit(text, Type.I64, 0, uses, label=buffer.label)
+            symbol, static = table_global(buffer)
+            table = self.top(f"memref.get_global {symbol} : {static}")
+            return self.top(f"memref.cast {table} : {static} to {type}", label=buffer.label)
+        address, empty = self.address(buffer), self.top(f"llvm.mlir.zero : {_DESCRIPTOR}")
+        filled = self.hoisted(f"llvm.insertvalue {address}, {empty}[1] : {_DESCRIPTOR}", address)
+        text = f"builtin.unrealized_conversion_cast {filled} : {_DESCRIPTOR} to {type}"
+        return self.hoisted(text, address, label=buffer.label)
 
     def address(self, buffer: Buffer) -> Value:
         if buffer.role is not Role.LOCAL:
             return self.slot(self.slots[buffer.name], "!llvm.ptr")
-        if buffer.name in self.heap:
-            address = self.heap[buffer.name]
-            text = f"llvm.inttoptr {address} : i64 to !llvm.ptr"
-            return self.builder.emit(text, Type.I64, 0, [address] * bool(address.depth))
+        if address := self.heap.get(buffer.name):
+            return self.hoisted(f"llvm.inttoptr {address} : i64 to !llvm.ptr", address)
         space, offset = self.arena.addresses[buffer.name]
         if space is Space.THREAD:
             start = self.thread_part(self.thread)
         else:
             start = self.slot(Slot.HELD if space is Space.HELD else Slot.WORKSPACE, "!llvm.ptr")
-        return self.offset(start, self.builder.constant(offset, Type.I64))
+        return self.offset(start, self.builder.word(offset))

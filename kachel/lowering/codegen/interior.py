@@ -1,4 +1,4 @@
-"""Give the inside of an axis a body of its own, with no test, clamp or wrap for the edges."""
+"""Loop versioning: the interior of an axis gets a body with no boundary test, clamp or wrap."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ _MAX_TESTS = 6
 
 
 def with_interior(loop: For, lane: Index) -> For:
-    """Of a loop over vectors. What holds in its middle third is tested once for all lanes.
+    """In a vector loop, assume what holds in its middle third, under one test for all lanes.
 
     Before:  for j: y[j + lane] = x[max(j + lane - 1, 0)]
     After:   for j: (y[j + lane] = x[j + lane - 1]) if j >= 1 else (as before)
     """
     if typical(loop.index.stop) < _MIN_TRIPS:
         return loop
-    facts = _Facts(loop, lane)
+    facts = _Assumptions(loop, lane)
     inside = transform(loop.body, facts.simplified)
     if not 0 < len(facts.offsets) <= _MAX_TESTS:
         return loop
@@ -29,7 +29,7 @@ def with_interior(loop: For, lane: Index) -> For:
     return loop.but(body=(If(all_of(tests), inside, loop.body),))
 
 
-class _Facts:
+class _Assumptions:
     def __init__(self, loop: For, lane: Index) -> None:
         self.index, self.lane = loop.index, lane
         # By name, since a variable whose range is simplified becomes another node.
@@ -37,7 +37,7 @@ class _Facts:
         stop = loop.index.stop
         self.middle = [{loop.index: stop // 3}, {loop.index: (stop * 2 - 1) // 3}]
         self.offsets: dict[Expr, int] = {}
-        """Each key plus its value is taken not to be negative."""
+        """The assumptions: each key plus its value is at least 0."""
 
     def simplified(self, node: Node) -> Node | None:
         if not isinstance(node, Apply) or not {self.index, self.lane} <= node.names:
@@ -62,7 +62,7 @@ class _Facts:
         return None
 
     def assume(self, *claims: tuple[Expr, Expr, bool]) -> bool:
-        """That `low <= high` in each, or `<` if it is strict, provided it is so in the middle."""
+        """Assume each `low <= high`, or `<` if it is strict, provided all hold in the middle."""
         slacks = []
         for low, high, is_strict in claims:
             gap = high - low - is_strict

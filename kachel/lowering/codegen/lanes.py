@@ -47,7 +47,7 @@ def varying_scalars(body: Body) -> dict[Buffer, int]:
 def _scalar_stores(
     body: Body, lane: Index | None, controls: tuple[Expr, ...]
 ) -> Iterator[tuple[Store, Index, tuple[Expr, ...]]]:
-    """Each with the expressions that decide whether it runs."""
+    """Each store to a scalar, with its control dependences."""
     for statement in body:
         more: tuple[Expr, ...] = ()
         match statement:

@@ -24,7 +24,7 @@ def llvm_folder() -> Path:
 
 
 def assembly(module: Any, isa: Isa) -> str:
-    """What the engine would make of a module, on a machine with these instructions."""
+    """The assembly that the JIT would generate on a machine with these instructions."""
     return _compiled(module, f"{isa.arch}-unknown-linux-gnu").decode()
 
 

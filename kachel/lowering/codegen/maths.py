@@ -1,8 +1,9 @@
-"""Operations that LLVM would do slowly, wrongly or by a call, in terms of those it does well."""
+"""Expansions of the operations that LLVM would compile slowly, wrongly or to a library call."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from functools import cache
 from pathlib import Path
 
@@ -17,13 +18,11 @@ from kachel.ir.types import Type
 from kachel.lowering.emit.narrowing import narrow_integers
 
 IN_PRELUDE = APPROXIMATE - {"pow"}
-_IN_F64_ON_GPUS = frozenset({"exp", "log", "tanh"})
-"""For the others a GPU has NVIDIA's library, which needs no vectors."""
 _BIAS = const(1.5 * 2**52, Type.F64)
-"""Its last bit is worth 1, so adding a small integer to it or to its bits gives the same bits."""
+"""The magic number for converting integers: its ulp is 1, so its low bits hold what is added."""
 
 
-def refined(node: Apply, isa: Isa) -> Expr | None:
+def expanded(node: Apply, isa: Isa, inlined_in_f64: Container[str]) -> Expr | None:
     op, value = node.op, node.args[0]
     if op == UNLIKELY:
         return value
@@ -38,17 +37,11 @@ def refined(node: Apply, isa: Isa) -> Expr | None:
         return _converted(value, node.type)
     if not node.type.is_float:
         return None
-    if _is_inlined(op, node.type, isa):
+    if op in {Type.F32: APPROXIMATE, Type.F64: inlined_in_f64}.get(node.type, ()):
         return _call(f"{op}_{node.type}", *node.args)
     if op in ("min", "max"):
         return _extreme(op, *node.args)
     return None
-
-
-def _is_inlined(op: str, type: Type, isa: Isa) -> bool:
-    if type is Type.F64 and isa.arch == "nvptx64":
-        return op in _IN_F64_ON_GPUS
-    return type in (Type.F32, Type.F64) and op in APPROXIMATE
 
 
 @cache

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
 from kachel.ir import bounds
 from kachel.ir.expr import (
     Apply,
@@ -32,13 +34,14 @@ _AVX_BYTES = 32
 _READ_SOON = "rw = 0 : i32, hint = 3 : i32, cache = 1 : i32"
 
 
-class Memory:
-    def __init__(
-        self, builder: Builder, values: Values, frame: Frame, widths: dict[Buffer, int]
-    ) -> None:
-        self.builder, self.values, self.frame, self.widths = builder, values, frame, widths
-        self.versions: dict[Buffer, Value] = {}
-        """Stands for the last store to each buffer, which no load may pass."""
+@dataclass
+class Loads:
+    builder: Builder
+    values: Values
+    frame: Frame
+    widths: dict[Buffer, int]
+    versions: dict[Buffer, Value] = field(default_factory=dict)
+    """An ordering token for the last store to each buffer. No load is hoisted above it."""
 
     def touch(self, buffer: Buffer) -> None:
         self.versions[buffer] = self.builder.token()
@@ -47,7 +50,7 @@ class Memory:
         return f"{self.frame.array(buffer)}[{at}]"
 
     def split(self, access: Load | Store | Prefetch, where: Active) -> tuple[Expr, Expr | None]:
-        """An offset as what all lanes share, and their stride if they have one."""
+        """An offset's uniform part, and its stride from lane to lane, or None if that varies."""
         offset = access.indices[0] if access.indices else index(0)
         if where.lane is None:
             return offset, index(0)
@@ -81,15 +84,17 @@ class Memory:
         base, stride = self.split(node, where)
         step = known(stride) if stride else None
         everywhere = Active(where.lane, where.lane and where.lane.stop)
-        is_safe = where == everywhere or _is_inside(node, step != 0 and self.is_ragged(node, where))
+        is_safe = where == everywhere or _is_inside(
+            node, step != 0 and self.is_divergent(node, where)
+        )
         loading = everywhere if is_safe else where
         if step == 0:
             at = self.values(base, where)
             text = f"memref.load {self.place(buffer, at)} : {memref(buffer)}"
-            return self.builder.guarded(loading.mask, text, node.type, 0, self.uses(buffer, at))
+            return self.builder.guarded(loading.mask, text, node.type, *self.uses(buffer, at))
         if step == 1:
             at = self.values(base, where)
-            return self.contiguous(buffer, at, where.lanes, self.values.mask(loading))
+            return self.load_vector(buffer, at, where.lanes, self.values.mask(loading))
         count = known(loading.count) if loading.count else None
         is_masked = loading.mask and loading.mask.lanes
         pattern = node.indices[0] - base
@@ -99,32 +104,32 @@ class Memory:
                 return self.shuffled(buffer, base, wanted, where, loading.mask)
         return self.gathered(node, where)
 
-    def is_ragged(self, node: Load, where: Active) -> bool:
-        """Whether a subscript moves with a loop that some lanes leave before others."""
+    def is_divergent(self, node: Load, where: Active) -> bool:
+        """Whether a subscript depends on a divergent loop, which lanes leave at different times."""
         stops = names_in([name.stop for name in node.names if isinstance(name, Index)])
         return where.lane in stops or not stops.isdisjoint(self.widths)
 
-    def contiguous(self, buffer: Buffer, at: Value, lanes: int, mask: Value | None) -> Value:
+    def load_vector(self, buffer: Buffer, at: Value, lanes: int, mask: Value | None) -> Value:
         builder, place = self.builder, self.place(buffer, at)
         vector = shaped(element_name(buffer.type), lanes)
         if mask is None or not mask.lanes:
             text = f"vector.load {place} : {memref(buffer)}, {vector}"
-            return builder.guarded(mask, text, buffer.type, lanes, self.uses(buffer, at))
+            return builder.guarded(mask, text, buffer.type, *self.uses(buffer, at), lanes=lanes)
         if self.is_split(buffer.type, lanes):
-            mask = self.hidden(mask)
+            mask = self.opaque_mask(mask)
         zero = builder.constant(0, buffer.type, lanes)
         types = f"{memref(buffer)}, {mask.mlir}, {vector} into {vector}"
         text = f"vector.maskedload {place}, {mask}, {zero} : {types}"
-        return builder.emit(text, buffer.type, lanes, self.uses(buffer, at, mask))
+        return builder.emit(text, buffer.type, *self.uses(buffer, at, mask), lanes=lanes)
 
     def is_split(self, type: Type, lanes: int) -> bool:
-        """Whether a masked load becomes several of AVX's, whose masks are ordinary vectors."""
+        """Whether LLVM splits a masked load into several AVX loads, whose masks are vectors."""
         features = self.values.isa.features
         has_them = "avx" in features and "avx512f" not in features and type.bytes >= 4
         return has_them and type.bytes * lanes > _AVX_BYTES
 
-    def hidden(self, mask: Value) -> Value:
-        """LLVM 22 loads a whole register if it finds late that none of its lanes is set."""
+    def opaque_mask(self, mask: Value) -> Value:
+        """Fence a mask: LLVM 22 loads a whole register if it folds the mask to zero too late."""
         builder = self.builder
         words = builder.op("arith.extsi", mask, type=Type.I32)
         fenced = builder.fenced(builder.op("arith.bitcast", words, type=Type.F32))
@@ -141,7 +146,7 @@ class Memory:
         result = None
         for first in range(low, high + 1, lanes):
             start = max(low, min(first, high + 1 - lanes))
-            part = self.contiguous(buffer, self.values(base + start, where), lanes, mask)
+            part = self.load_vector(buffer, self.values(base + start, where), lanes, mask)
             picks = [
                 lanes + at - start if 0 <= at - start < lanes else n for n, at in enumerate(wanted)
             ]
@@ -157,10 +162,10 @@ class Memory:
             f"vector.gather {self.place(buffer, builder.index(0))} [{offsets}], {mask}, {zero}"
             f" : {memref(buffer)}, {offsets.mlir}, {mask.mlir}, {zero.mlir} into {zero.mlir}"
         )
-        return builder.emit(text, node.type, where.lanes, self.uses(buffer, offsets, mask))
+        return builder.emit(text, node.type, *self.uses(buffer, offsets, mask), lanes=where.lanes)
 
     def prefetch(self, node: Prefetch, where: Active) -> None:
-        """The first lane's line, or that of each lane if they gather."""
+        """Prefetch the first lane's cache line, or every lane's for a gather."""
         builder = self.builder
         first, stride = self.split(node, where)
         if stride is None:
@@ -171,9 +176,9 @@ class Memory:
         for lane in range(offset.lanes or 1):
             at = builder.extract(offset, builder.index(lane))
             text = f"llvm.getelementptr {start}[{at}] : (!llvm.ptr, i64) -> !llvm.ptr, {type}"
-            pointer = builder.emit(text, Type.I64, 0, (start, at))
+            pointer = builder.emit(text, Type.I64, start, at)
             text = f'"llvm.intr.prefetch"({pointer}) <{{{_READ_SOON}}}> : (!llvm.ptr) -> ()'
-            builder.emit(text, Type.BOOL, 0, [pointer], results=False)
+            builder.effect(text, pointer)
 
 
 def _scale_of(term: Expr, lane: Index) -> Expr | None:
@@ -186,7 +191,7 @@ def _scale_of(term: Expr, lane: Index) -> Expr | None:
 
 
 def _is_plain(offset: Expr) -> bool:
-    """Whether it can be computed here and now."""
+    """Whether it can be evaluated at compile time, given the lane."""
     return all(
         isinstance(part, Const | Index | Sum)
         or (isinstance(part, Apply) and part.op in ("floordiv", "mod", "min", "max"))
@@ -194,14 +199,14 @@ def _is_plain(offset: Expr) -> bool:
     )
 
 
-def _is_inside(node: Load, is_ragged: bool) -> bool:
-    """Whether an element exists even where the program does not read it.
+def _is_inside(node: Load, is_divergent: bool) -> bool:
+    """Whether a load is in bounds in inactive lanes too, and so needs no mask.
 
-    The variable of a ragged loop is past its own stop in the lanes that have left.
+    The variable of a divergent loop is past its own stop in the lanes that have left.
     """
     if not node.indices:
         return True
     (offset,), (length,) = node.indices, node.buffer.shape
     if not (bounds.is_exact(offset) and bounds.is_exact(length)) or offset.interval[0] < 0:
         return False
-    return bounds.at_most(index(offset.interval[1]) if is_ragged else offset, length, 1)
+    return bounds.at_most(index(offset.interval[1]) if is_divergent else offset, length, 1)

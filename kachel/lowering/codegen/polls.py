@@ -22,7 +22,7 @@ MAX_WORK = 1 << 23
 _SMALL_WORK = 1 << 13
 """Up to this, an upper bound may stand for the real work without causing too many polls."""
 _HEAVY_BODY = 1 << 10
-"""Beside an iteration of this much work, counting it costs nothing."""
+"""With this much work in an iteration, the cost of counting it is negligible."""
 _LOOSE_BOUND = 16
 """A bound on a loop's length is of no use if it is over this many times the typical length."""
 _ACCESS_WORK, _LIBRARY_WORK = 4, 64
@@ -114,11 +114,16 @@ def _loop(loop: For) -> _Counted:
         return _Counted((loop.but(body=_counting_itself(inner).body),), total, 1)
     if trips * work <= MAX_WORK:
         return _Counted((loop, Poll(work, step)), total, 1)
-    length = 1 << ((MAX_WORK // work).bit_length() - 1)
-    strip = Index(f"{index.name}.strip", index.stop, index.step * length)
-    within = Index(index.name, strip.length, index.step)
-    part = For(within, substitute(loop.body, {index: strip + within}), loop.running)
+    strip, part = strip_mine(loop, 1 << ((MAX_WORK // work).bit_length() - 1), "strip")
     return _Counted((For(strip, (part, Poll(work, step)), loop.running),), total, 1)
+
+
+def strip_mine(loop: For, trips: int, suffix: str) -> tuple[Index, For]:
+    """A variable that steps over strips of so many iterations, and the loop over one strip."""
+    index = loop.index
+    strip = Index(f"{index.name}.{suffix}", index.stop, index.step * trips)
+    within = Index(index.name, strip.length, index.step)
+    return strip, For(within, substitute(loop.body, {index: strip + within}), loop.running)
 
 
 def _counting_itself(block: _Counted) -> _Counted:

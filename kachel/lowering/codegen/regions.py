@@ -1,8 +1,9 @@
-"""Branches and loops, with the scalars that flow through them."""
+"""Structured control flow. The scalars that a region assigns become its arguments and results."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from kachel.dialect.text import commas, region
 from kachel.ir import bounds
@@ -17,22 +18,29 @@ from kachel.lowering.codegen.stores import Stores
 from kachel.lowering.codegen.values import Active
 
 
-class Regions:
-    """`block` emits the statements inside."""
-
-    def __init__(self, stores: Stores, block: Callable[[Body, Active], None]) -> None:
-        self.stores, self.memory, self.block = stores, stores.memory, block
-        self.builder, self.values = stores.builder, stores.values
+class Regions(ABC):
+    def __init__(self, memory: Stores) -> None:
+        self.memory, self.builder = memory, memory.builder
+        self.values, self.frame = memory.values, memory.frame
         self.reached: Value
         """Where the variable of the last loop stopped."""
 
-    def carried(self, *bodies: Body) -> list[Buffer]:
-        """Get ready for a region: the scalars that it changes, which must flow through it."""
-        self.stores.flush()
-        declared = {alloc.buffer for alloc in find(bodies, Alloc)}
-        return [
-            b for body in bodies for b in stored_in(body) if is_register(b) and b not in declared
-        ]
+    @abstractmethod
+    def block(self, body: Body, where: Active) -> None: ...
+
+    @abstractmethod
+    def loop_hint(self, loop: For) -> str:
+        """The attributes of an `scf.for`."""
+
+    def unless_failed(self, test: Value) -> Value:
+        """The test of a `while` loop, for a target that has no polls to end it after a fault."""
+        return test
+
+    def carried(self, body: Body) -> list[Buffer]:
+        """Flush pending stores before a region, and give the outer scalars that it assigns."""
+        self.memory.flush()
+        declared = {alloc.buffer for alloc in find(body, Alloc)}
+        return [b for b in stored_in(body) if is_register(b) and b not in declared]
 
     def current(self, scalars: Sequence[Buffer]) -> list[Value]:
         return [self.values.given[scalar] for scalar in scalars]
@@ -58,7 +66,8 @@ class Regions:
         self.builder.line(f"{commas(results)} = {text}" if results else text)
 
     def choose(self, test: Value, arms: Sequence[tuple[Body, Active]]) -> None:
-        scalars = list(dict.fromkeys(self.carried(*(body for body, _ in arms))))
+        whole = tuple(statement for body, _ in arms for statement in body)
+        scalars = self.carried(whole)
         before, versions, regions = self.current(scalars), dict(self.memory.versions), []
         for body, where in [*arms, ((), Active())][:2]:
             with self.builder.scope() as lines:
@@ -69,17 +78,15 @@ class Regions:
             regions.append(lines)
         otherwise = region(" else", regions[1]) if regions[1] else ""
         text = region(f"scf.if {test}{_returning(before)}", regions[0], otherwise)
-        self.close(text, scalars, tuple(statement for body, _ in arms for statement in body))
+        self.close(text, scalars, whole)
 
     def branch(self, statement: If, where: Active) -> None:
         test = self.values(statement.test, where)
         if not test.lanes:
             self.choose(test, [(statement.then, where), (statement.otherwise, where)])
             return
-        for body, holds in (
-            (statement.then, test),
-            (statement.otherwise, self.builder.negate(test)),
-        ):
+        fails = self.builder.negate(test)
+        for body, holds in (statement.then, test), (statement.otherwise, fails):
             inside = self.values.under(where, holds)
             if all(isinstance(inner, Store | Alloc | Prefetch) for inner in body):
                 self.block(body, inside)
@@ -98,15 +105,13 @@ class Regions:
             self.while_loop(loop, stop, step, where)
             return
         if not bounds.at_most(ONE, index.stop) and not isinstance(loop, _Entered):
-            entered = _Entered(*loop.fields())
-            self.choose(
-                builder.op("arith.cmpi slt,", builder.index(0), stop), [((entered,), where)]
-            )
+            runs = builder.op("arith.cmpi slt,", builder.index(0), stop)
+            self.choose(runs, [((_Entered(*loop.fields()),), where)])
             self.reached = stop
             return
         if known(index.count) == 2:
-            # LLVM makes a flag of such a counter, and then spills to compute addresses from it.
-            stop = builder.select(self.memory.frame.surely_true(), stop, step)
+            # Hide the trip count, or LLVM makes the counter a flag and spills to get addresses.
+            stop = builder.select(self.frame.opaque_true(), stop, step)
         scalars = self.carried(loop.body)
         before = self.current(scalars)
         with builder.scope(always_runs=True) as lines:
@@ -117,18 +122,16 @@ class Regions:
         head = f"scf.for {variable} = {builder.index(0)} to {stop} step {step}"
         if scalars:
             head += f" iter_args({_pairs(arguments, before)}){_returning(before)}"
-        self.close(region(head, lines, self.memory.frame.loop_hint), scalars, loop.body)
+        self.close(region(head, lines, self.loop_hint(loop)), scalars, loop.body)
         self.reached = stop
 
     def while_loop(self, loop: For, stop: Value, step: Value, where: Active) -> None:
-        """It runs while any lane does. After a fault it must stop, as it may read nonsense."""
-        builder, scalars = self.builder, self.carried(loop.body)
+        """It runs while any lane is active. It must stop after a fault, as its data may be bad."""
+        builder, index, scalars = self.builder, loop.index, self.carried(loop.body)
         before = [builder.index(0), *self.current(scalars)]
 
         def enter() -> tuple[list[Value], Active]:
-            variable = self.values.given[loop.index] = builder.fresh(
-                Type.INDEX, label=loop.index.label
-            )
+            variable = self.values.given[index] = builder.fresh(Type.INDEX, label=index.label)
             arguments = [variable, *self.renew(scalars, loop.body)]
             going = builder.op("arith.cmpi slt,", variable, stop)
             if loop.running:
@@ -137,17 +140,14 @@ class Regions:
 
         with builder.scope() as test:
             arguments, inside = enter()
-            going = self.any_active(inside)
-            if is_sound := self.memory.frame.is_sound():
-                going = builder.both(going, is_sound)
+            going = self.unless_failed(self.any_active(inside))
             builder.line(f"scf.condition({going}) {commas(arguments)} : {_types(arguments)}")
         head = f"scf.while ({_pairs(arguments, before)}) : ({_types(before)}){_returning(before)}"
         with builder.scope() as lines:
             arguments, inside = enter()
             self.block(loop.body, inside if inside.mask and inside.mask.lanes else where)
-            builder.line(
-                _yield([builder.op("arith.addi", arguments[0], step), *self.current(scalars)])
-            )
+            following = builder.op("arith.addi", arguments[0], step)
+            builder.line(_yield([following, *self.current(scalars)]))
         entry = f"^bb0({commas(f'{argument}: {argument.mlir}' for argument in arguments)}):"
         text = region(head, test, region(" do", [entry, *lines]))
         self.reached = builder.fresh(Type.INDEX)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kachel.dialect.text import region
 from kachel.ir.expr import Expr, known, linear, terms_of
-from kachel.ir.kernel import Store, update_of
+from kachel.ir.kernel import Load, Store, update_of
 from kachel.ir.nodes import Node, rewrite
 from kachel.ir.program import Buffer
 from kachel.ir.types import Type
 from kachel.lowering.codegen.builder import Value
 from kachel.lowering.codegen.frame_access import memref
-from kachel.lowering.codegen.memory import Memory
+from kachel.lowering.codegen.memory import Loads
 from kachel.lowering.codegen.transpose import interleaved, transposed
 from kachel.lowering.codegen.values import Active
 
@@ -32,21 +32,19 @@ class _Strided:
     count: int
 
 
-class Stores:
-    def __init__(self, memory: Memory) -> None:
-        self.memory, self.builder, self.values = memory, memory.builder, memory.values
-        self.delayed: dict[_Strided, dict[int, Value]] = {}
-        """Strided stores by their constant, which wait in case their neighbours follow."""
-        self.has_mask_registers = "avx512f" in self.values.isa.features
+@dataclass
+class Stores(Loads):
+    delayed: dict[_Strided, dict[int, Value]] = field(default_factory=dict)
+    """Strided stores by their constant offset, held back in case their neighbours follow."""
 
-    def settle(self, buffer: Buffer) -> None:
-        """Before a load."""
-        if any(key.buffer is buffer for key in self.delayed):
+    def load(self, node: Load, where: Active) -> Value:
+        if any(key.buffer is node.buffer for key in self.delayed):
             self.flush()
+        return super().load(node, where)
 
     def store(self, node: Store, where: Active) -> None:
-        buffer, memory, values, builder = node.buffer, self.memory, self.values, self.builder
-        base, stride = memory.split(node, where)
+        buffer, values, builder = node.buffer, self.values, self.builder
+        base, stride = self.split(node, where)
         step = known(stride) if stride else None
         if where.lane and not step and (update := update_of(node)):
             self.update_in_order(node, update[1], where)
@@ -65,17 +63,14 @@ class Stores:
         if step == 1 and count and not (where.mask and where.mask.lanes):
             self.first_lanes(buffer, values(base, where), vector, count, where.mask)
         elif step == 1:
-            self.contiguous(buffer, values(base, where), vector, values.mask(where))
+            self.store_vector(buffer, values(base, where), vector, values.mask(where))
         elif not vector.lanes:
-            place = memory.place(buffer, values(base, where))
-            self.when(where.mask, f"memref.store {value}, {place} : {memref(buffer)}")
+            place = self.place(buffer, values(base, where))
+            builder.when(where.mask, f"memref.store {value}, {place} : {memref(buffer)}")
         else:
-            offsets = builder.spread(memory.offsets(node, where), where.lanes)
-            self.scatter(buffer, builder.index(0), offsets, vector, memory.full_mask(where))
-        memory.touch(buffer)
-
-    def when(self, test: Value | None, text: str) -> None:
-        self.builder.line(region(f"scf.if {self.builder.any(test)}", [text]) if test else text)
+            offsets = builder.spread(self.offsets(node, where), where.lanes)
+            self.scatter(buffer, builder.index(0), offsets, vector, self.full_mask(where))
+        self.touch(buffer)
 
     def first_lanes(
         self, buffer: Buffer, at: Value, value: Value, count: int, test: Value | None = None
@@ -83,66 +78,67 @@ class Stores:
         """Without mask registers a masked store is slow, so this is done in whole pieces."""
         builder = self.builder
         if count == value.lanes:
-            self.contiguous(buffer, at, value, test)
-        elif self.has_mask_registers:
+            self.store_vector(buffer, at, value, test)
+        elif "avx512f" in self.values.isa.features:
             mask = builder.both(test, builder.prefix(count, value.lanes))
-            self.contiguous(buffer, at, value, mask)
+            self.store_vector(buffer, at, value, mask)
         else:
             for size in (1 << bit for bit in range(count.bit_length()) if count >> bit & 1):
                 start = count & -2 * size
                 piece = builder.shuffle(value, value, range(start, start + size))
                 place = self.values.total([(at, 1)], start, Type.INDEX)
-                self.contiguous(buffer, place, piece, test)
+                self.store_vector(buffer, place, piece, test)
 
-    def contiguous(self, buffer: Buffer, at: Value, value: Value, mask: Value | None) -> None:
-        place = self.memory.place(buffer, at)
+    def store_vector(self, buffer: Buffer, at: Value, value: Value, mask: Value | None) -> None:
+        place = self.place(buffer, at)
         if mask and mask.lanes:
             if buffer.type.bytes < 4:
                 # LLVM 22 stores too many bytes if it sees that just one lane is set, so hide that.
-                mask = self.builder.both(self.memory.frame.surely_true(), mask)
+                mask = self.builder.both(self.frame.opaque_true(), mask)
             types = f"{memref(buffer)}, {mask.mlir}, {value.mlir}"
             self.builder.line(f"vector.maskedstore {place}, {mask}, {value} : {types}")
         else:
-            self.when(mask, f"vector.store {value}, {place} : {memref(buffer)}, {value.mlir}")
+            text = f"vector.store {value}, {place} : {memref(buffer)}, {value.mlir}"
+            self.builder.when(mask, text)
 
     def scatter(self, buffer: Buffer, at: Value, offsets: Value, value: Value, mask: Value) -> None:
         self.builder.line(
-            f"vector.scatter {self.memory.place(buffer, at)} [{offsets}], {mask}, {value}"
+            f"vector.scatter {self.place(buffer, at)} [{offsets}], {mask}, {value}"
             f" : {memref(buffer)}, {offsets.mlir}, {mask.mlir}, {value.mlir}"
         )
 
     def update_in_order(self, node: Store, operands: tuple[Expr, ...], where: Active) -> None:
-        """Lanes that may update one element take turns."""
+        """Serialise an update over the lanes, as several of them may hit one element."""
         builder, values = self.builder, self.values
         parts = {part: values(part, where) for part in (*operands, *node.indices)}
-        mask = self.memory.full_mask(where)
+        mask = self.full_mask(where)
         self.flush()
         ends = f"{builder.index(0)} to {builder.index(where.lanes)} step {builder.index(1)}"
         with builder.scope() as outer:
             lane = builder.fresh(Type.INDEX, label="lane")
             is_active = builder.extract(mask, lane)
             with builder.scope() as inner:
-                self.memory.touch(node.buffer)
+                self.touch(node.buffer)
                 given: dict[Node, Node] = {
                     part: values.named(builder.extract(value, lane))
                     for part, value in parts.items()
                 }
                 self.store(rewrite(node, (given | {node.buffer: node.buffer}).get), Active())
-            builder.line(region(f"scf.if {is_active}", inner))
+            builder.when(is_active, *inner)
         builder.line(region(f"scf.for {lane} = {ends}", outer))
-        self.memory.touch(node.buffer)
+        self.touch(node.buffer)
 
     def flush(self) -> None:
         """Emit the delayed stores. Those to neighbouring elements become one transposition."""
-        delayed, self.delayed = self.delayed, {}
-        for key, columns in delayed.items():
+        for key, columns in self.delayed.items():
             while columns:
                 first = min(columns)
                 run = [columns.pop(first)]
                 while first + len(run) in columns and len(run) < run[0].lanes:
                     run.append(columns.pop(first + len(run)))
                 self.store_columns(key, first, run)
-            self.memory.touch(key.buffer)
+            self.touch(key.buffer)
+        self.delayed.clear()
 
     def store_columns(self, key: _Strided, first: int, columns: list[Value]) -> None:
         builder, lanes = self.builder, columns[0].lanes
@@ -156,7 +152,7 @@ class Stores:
         if key.step == len(columns) <= _MAX_INTERLEAVED and key.count == lanes:
             for number, value in enumerate(interleaved(builder, columns)):
                 at = self.values.total([(key.base, 1)], first + number * lanes, Type.INDEX)
-                self.contiguous(key.buffer, at, value, None)
+                self.store_vector(key.buffer, at, value, None)
             return
         width = 1 << (len(columns) - 1).bit_length()
         padded = columns + columns[-1:] * (width - len(columns))

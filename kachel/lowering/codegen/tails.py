@@ -1,10 +1,11 @@
-"""Cover an axis with whole register tiles, and then with what is left."""
+"""Split an axis into whole register tiles and remainders, and peel its start for alignment."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
 
+from kachel.hardware.chooser import Chooser
 from kachel.ir import bounds
 from kachel.ir.expr import (
     ONE,
@@ -67,10 +68,10 @@ def cover(
     return body
 
 
-def head_of(members: Group, axis: Index, lanes: int) -> int:
-    """How many points to do first, so that most accesses of a stencil straddle no cache line."""
-    is_long = (known(axis.stop) or 0) >= _VECTORS_WORTH_A_HEAD * lanes
-    if not is_long or any(member.serial for member in members):
+def peel_count(members: Group, axis: Index, lanes: int, chooser: Chooser) -> int:
+    """The iterations to peel, so that most vector accesses of a stencil are aligned."""
+    shortest = chooser.threshold("vectors_worth_a_head", _VECTORS_WORTH_A_HEAD) * lanes
+    if (known(axis.stop) or 0) < shortest or any(member.serial for member in members):
         return 0
     heads: Counter[int] = Counter()
     for element in accesses(members):
@@ -78,7 +79,8 @@ def head_of(members: Group, axis: Index, lanes: int) -> int:
         if [item for item in terms if item[1] % lanes] == [(axis, 1)]:
             heads[-offset % lanes] += 1
     head = max(heads, key=heads.__getitem__, default=0)
-    return head if heads[head] - heads[0] >= _ACCESSES_WORTH_A_HEAD else 0
+    least_gain = chooser.threshold("accesses_worth_a_head", _ACCESSES_WORTH_A_HEAD)
+    return head if heads[head] - heads[0] >= least_gain else 0
 
 
 def when(test: Expr, body: Body) -> Body:

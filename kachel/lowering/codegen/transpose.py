@@ -41,7 +41,7 @@ def interleaved(builder: Builder, columns: list[Value]) -> Iterator[Value]:
 
 
 def _zipped(builder: Builder, vectors: list[_Tagged], unit: int, span: int) -> list[_Tagged]:
-    """Within each `span` of lanes: the first `unit` of each vector, then the second, and so on."""
+    """Interleave, within each `span` of lanes: the first `unit` of each vector, then the next."""
     lanes, half = vectors[0][0].lanes, len(vectors) // 2
     low = [
         n // span * span + n % span // (2 * unit) * unit + n % unit + n // unit % 2 * lanes

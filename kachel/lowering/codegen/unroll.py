@@ -8,6 +8,7 @@ from functools import partial, reduce
 from itertools import count
 from typing import Any
 
+from kachel.hardware.chooser import Chooser
 from kachel.ir.expr import ONE, TRUE, Const, Expr, Index, apply, identity_of, index, known, minimum
 from kachel.ir.kernel import (
     REGISTERS,
@@ -36,7 +37,7 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.codegen.interior import with_interior
-from kachel.lowering.codegen.tails import cover, head_of, when
+from kachel.lowering.codegen.tails import cover, peel_count, when
 from kachel.lowering.transforms.long_sums import (
     Accumulator,
     blocked,
@@ -47,8 +48,8 @@ from kachel.lowering.transforms.long_sums import (
 _MAX_TABLE_STEPS = 16
 
 
-def unroll(kernel: Kernel) -> Kernel:
-    """Copy each body for the points of its register tile, which share the loops inside it.
+def unroll(kernel: Kernel, chooser: Chooser) -> Kernel:
+    """Unroll-and-jam: each point of a register tile gets a copy of the body, in shared loops.
 
     Before:  generic m, n, k {steps = [2, 16, 1], vector = n}: y[m, n] += x[m, k] * w[k, n]
     After:   for m step 2, n step 16: a = y[m, n + lane]; b = y[m + 1, n + lane]
@@ -61,7 +62,7 @@ def unroll(kernel: Kernel) -> Kernel:
         for item in groups(body):
             if isinstance(item, tuple):
                 yield Origin(item[0].line)
-                yield from _Unroller(item, lambda label: f"{label}.u{next(numbers)}").loops()
+                yield from _Unroller(item, numbers, chooser).loops()
             elif not (isinstance(item, Alloc) and item.buffer.level == REGISTERS):
                 yield map_bodies(item, block)
 
@@ -73,7 +74,7 @@ class _Point:
     """One copy of a body."""
 
     values: dict[Any, Any]
-    """What stands for each axis and each private scalar."""
+    """The replacement for each axis and each private scalar."""
     count: Expr | None = None
     """The number of lanes in use, once the vector axis has a value."""
     vector: int = 0
@@ -84,8 +85,8 @@ Points = list[_Point]
 
 
 class _Unroller:
-    def __init__(self, members: Group, fresh: Callable[[str], str]) -> None:
-        self.fresh = fresh
+    def __init__(self, members: Group, numbers: Iterator[int], chooser: Chooser) -> None:
+        self.numbers, self.chooser = numbers, chooser
         # A pass may have copied a body, and each copy of a scalar has its own number of lanes.
         scalars = [alloc.buffer for alloc in find(members, Alloc) if not alloc.buffer.shape]
         self.members = members = substitute(members, {s: self.scalar_like(s) for s in scalars})
@@ -97,7 +98,10 @@ class _Unroller:
             self.steps.update(zip(member.axes, schedule.steps, strict=True))
             if schedule.vector is not None:
                 self.vector, self.lanes = member.axes[schedule.vector], schedule.lanes
-        self.lane = Index(fresh("lane"), index(self.lanes))
+        self.lane = Index(self.fresh("lane"), index(self.lanes))
+
+    def fresh(self, label: str) -> str:
+        return f"{label}.u{next(self.numbers)}"
 
     def loops(self) -> Iterator[Statement]:
         first = self.members[0]
@@ -133,9 +137,8 @@ class _Unroller:
             yield from inside(points)
             return
         axis = axes[0]
-
         lanes = self.lanes if axis is self.vector else 1
-        head = head_of(self.members, axis, lanes)
+        head = peel_count(self.members, axis, lanes, self.chooser)
 
         def piece(start: Expr, length: Expr) -> Body:
             spread = self.spread(axis, start + head, length, points)
@@ -168,10 +171,7 @@ class _Unroller:
         self, generic: Generic, serial: Sequence[Index], points: Points
     ) -> Iterator[Statement]:
         """Run the serial axes, with the elements that they update held in registers."""
-        kept = {
-            element: self.scalar_like(element.buffer)
-            for element in _stationary(generic.body, serial)
-        }
+        kept = {each: self.scalar_like(each.buffer) for each in _promotable(generic.body, serial)}
         body = redirect(generic.body, {e.buffer: lambda _, s=s: Load(s) for e, s in kept.items()})
         loads = tuple(Store(scalar, (), element) for element, scalar in kept.items())
         stores = tuple(Store(e.buffer, e.indices, Load(scalar)) for e, scalar in kept.items())
@@ -219,9 +219,7 @@ class _Unroller:
         vectors: int,
     ) -> Iterator[Statement]:
         """Reduce along the lanes: a partial result for each lane of each vector, combined last."""
-        ops = {
-            store.buffer: update[0] for store in find(body, Store) if (update := update_of(store))
-        }
+        ops = {s.buffer: update[0] for s in find(body, Store) if (update := update_of(s))}
         totals = {point.values[scalar]: ops[scalar] for point in points for scalar in scalars}
         parts = {total: [self.scalar_like(total) for _ in range(vectors)] for total in totals}
         for total, op in totals.items():
@@ -267,9 +265,7 @@ class _Unroller:
                 if isinstance(shared, Const):
                     yield from self.jam(then if shared.value else otherwise, points)
                 else:
-                    yield If(
-                        shared, tuple(self.jam(then, points)), tuple(self.jam(otherwise, points))
-                    )
+                    yield If(shared, *(tuple(self.jam(arm, points)) for arm in (then, otherwise)))
             case Prefetch() if len(points) > 2 and at(points[0]) is at(points[-1]):
                 yield from self.jam_one(statement, points[:1])
             case If() | For() if len(points) > 1:
@@ -296,8 +292,8 @@ def _indexes_table(loop: For) -> bool:
     return is_short and is_plain and depth < 4 and any(loop.index in e.names for e in tables)
 
 
-def _stationary(body: Body, serial: Sequence[Index]) -> list[Load]:
-    """The elements that are written, and can be read before the loops and written after them."""
+def _promotable(body: Body, serial: Sequence[Index]) -> list[Load]:
+    """Scalar promotion: the written elements that can stay in registers across the serial loops."""
     if not serial:
         return []
     moving: set[Node] = {*serial, *(alloc.buffer for alloc in find(body, Alloc))}

@@ -1,12 +1,12 @@
 """Expressions as scalar and vector ops. A value is a vector only if its lanes can differ.
 
-There are no branches here: a conditional computes both arms, and a mask keeps the arm that is not
-taken from touching memory or raising.
+Conditionals are if-converted: both arms are computed, and a mask keeps the arm that is not taken
+from touching memory or raising.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from kachel.dialect.operations import spelling
@@ -31,11 +31,13 @@ from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dots import dot_instruction, without_dot
 from kachel.lowering.codegen.builder import Builder, Value, shaped
-from kachel.lowering.codegen.maths import IN_PRELUDE, divided_as_floats, refined
+from kachel.lowering.codegen.maths import IN_PRELUDE, divided_as_floats, expanded
 
 FAIL = "kachel.fail"
 
 _LIBRARY_CALLS = frozenset({"math.powf", "arith.remf", *(f"math.{name}" for name in IN_PRELUDE)})
+_PIN = 'llvm.call_intrinsic "llvm.sideeffect"() : () -> ()'
+"""LLVM takes a maths function for cheap, and without this would speculate it past its guard."""
 _SLOW = APPROXIMATE | _LIBRARY_CALLS
 _DIVISIONS = frozenset({"arith.divui", "arith.remui", "arith.divsi", "arith.remsi"})
 
@@ -55,18 +57,18 @@ class Active:
         return known(self.lane.stop) or 0 if self.lane else 0
 
 
+@dataclass
 class Values:
-    def __init__(
-        self,
-        builder: Builder,
-        isa: Isa,
-        param: Callable[[Param], Value],
-        load: Callable[[Load, Active], Value],
-    ) -> None:
-        self.builder, self.isa, self.param, self.load = builder, isa, param, load
-        self.given: dict[Node, Value] = {}
-        """The loop variables and the scalars."""
-        self.done: dict[tuple[Expr, Active], Value] = {}
+    inlined_in_f64 = APPROXIMATE
+    """The maths functions that come from the prelude in `f64`. In `f32`, all do."""
+
+    builder: Builder
+    isa: Isa
+    param: Callable[[Param], Value]
+    load: Callable[[Load, Active], Value]
+    given: dict[Node, Value] = field(default_factory=dict)
+    """The loop variables and the scalars."""
+    done: dict[tuple[Expr, Active], Value] = field(default_factory=dict)
 
     def forget(self) -> None:
         """Called for each statement, as the last one may have changed what expressions read."""
@@ -87,7 +89,7 @@ class Values:
         return self.builder.both(where.mask, first)
 
     def named(self, value: Value) -> Param:
-        """An expression that stands for a value."""
+        """A parameter that refers to an SSA value, for use in expressions."""
         name = Param(f"value{value}", value.type)
         self.given[name] = value
         return name
@@ -130,12 +132,12 @@ class Values:
         raise AssertionError(node)
 
     def arm(self, node: Expr, where: Active, test: Value, negated: bool) -> Value:
-        if self.is_harmless(node, where):
+        if self.can_speculate(node, where):
             return self(node, where)
         return self(node, self.under(where, self.builder.negate(test) if negated else test))
 
-    def is_harmless(self, node: Expr, where: Active) -> bool:
-        """Whether an arm needs no mask: all that could fault or take long is computed already."""
+    def can_speculate(self, node: Expr, where: Active) -> bool:
+        """Whether an arm can be speculated: all that could fault or be slow is computed already."""
         seen, stack = set(), [node]
         while stack:
             part = stack.pop()
@@ -153,12 +155,10 @@ class Values:
         """Outer terms first, so that their sum leaves the inner loops, and the constant last."""
         builder, result = self.builder, None
         for value, factor in sorted(terms, key=lambda term: (term[0].lanes, term[0].depth)):
-            scaled = (
-                value
-                if factor == 1
-                else builder.op("arith.muli", value, builder.constant(factor, type))
-            )
-            result = builder.op("arith.addi", result, scaled) if result else scaled
+            term = value
+            if factor != 1:
+                term = builder.op("arith.muli", value, builder.constant(factor, type))
+            result = builder.op("arith.addi", result, term) if result else term
         if result and not offset:
             return result
         last = builder.constant(offset, type)
@@ -177,32 +177,24 @@ class Values:
 
     def apply(self, node: Apply, where: Active) -> Value:
         builder, source = self.builder, node.args[0].type
-        name = refined(node, self.isa) or spelling(node)
+        name = expanded(node, self.isa, self.inlined_in_f64) or spelling(node)
         if isinstance(name, Expr):
             return self(name, where)
-        if (
-            source is Type.INDEX
-            and where.lane in node.names
-            and all(map(is_small, (node, *node.args)))
-        ):
-            if node.type is Type.BOOL:
-                return builder.op(name, *(self.narrow(arg, where) for arg in node.args))
-            if name in _DIVISIONS and known(node.args[1]):
-                result = builder.op(name, *(self.narrow(arg, where) for arg in node.args))
-                return builder.convert(result, Type.INDEX)
+        is_lane_index = source is Type.INDEX and where.lane in node.names
+        is_slow_when_wide = node.type is Type.BOOL or (name in _DIVISIONS and known(node.args[1]))
+        if is_lane_index and is_slow_when_wide and all(map(is_small, (node, *node.args))):
+            result = builder.op(name, *(self.narrow(arg, where) for arg in node.args))
+            return builder.convert(result, node.type)
         if where.lane not in node.names and (ends := _as_unsigned(node)):
             return builder.op("arith.cmpi ult,", *(self(end, where) for end in ends))
         operands = [self(arg, where) for arg in node.args]
-        if (
-            name in _DIVISIONS
-            and operands[0].lanes
-            and (same := divided_as_floats(name, *node.args))
-        ):
+        lanes = max([operand.lanes for operand in operands])
+        divides_vectors = name in _DIVISIONS and operands[0].lanes
+        if divides_vectors and (same := divided_as_floats(name, *node.args)):
             return self(same, where)
         if name == "arith.bitcast" and source.bytes < 4:
             return replace(operands[0], type=node.type)
         if name in DOTS.values():
-            lanes = max(operand.lanes for operand in operands)
             intrinsic = dot_instruction(node.type, lanes, self.isa)
             return self.dot(intrinsic, operands) if intrinsic else self(without_dot(node), where)
         if Type.F16 in (source, node.type):
@@ -212,14 +204,12 @@ class Values:
             return builder.fenced(builder.op(name, *operands, type=node.type))
         if name in _DIVISIONS and not known(node.args[1]):  # A lane out of use must not trap.
             zero, one = builder.constant(0, source), builder.constant(1, source)
-            operands[1] = builder.select(
-                builder.op("arith.cmpi eq,", operands[1], zero), one, operands[1]
-            )
+            is_zero = builder.op("arith.cmpi eq,", operands[1], zero)
+            operands[1] = builder.select(is_zero, one, operands[1])
         if name in _LIBRARY_CALLS and where.mask:
-            lanes = max(operand.lanes for operand in operands)
             operands = [builder.spread(operand, lanes) for operand in operands]
             text = operation(name, list(map(str, operands)), operands[0].mlir, "")
-            return builder.guarded(where.mask, text, node.type, lanes, operands, is_slow=True)
+            return builder.guarded(where.mask, text, source, *operands, lanes=lanes, pin=_PIN)
         return builder.op(name, *operands, type=node.type)
 
     def dot(self, intrinsic: str, operands: list[Value]) -> Value:
@@ -228,13 +218,13 @@ class Values:
         *words, total = (builder.spread(operand, lanes) for operand in operands)
         halves = shaped("bf16" if total.type.is_float else "i16", 2 * lanes)
         pairs = [
-            builder.emit(f"vector.bitcast {word} : {word.mlir} to {halves}", word.type, 0, [word])
+            builder.emit(f"vector.bitcast {word} : {word.mlir} to {halves}", word.type, word)
             for word in words
         ]
         first = [total] * total.type.is_float
         signature = f"({commas([*(v.mlir for v in first), halves, halves])}) -> {total.mlir}"
         text = f'llvm.call_intrinsic "{intrinsic}"({commas(first + pairs)}) : {signature}'
-        result = builder.emit(text, total.type, lanes, first + pairs)
+        result = builder.emit(text, total.type, *first, *pairs, lanes=lanes)
         return result if first else builder.op("arith.addi", total, result)
 
     def half(self, value: Value, to: Type) -> Value:
@@ -244,9 +234,8 @@ class Values:
         if to is Type.F32:
             steps = [("arith.bitcast", bits, half), ("arith.extf", half, single)]
         for name, before, after in steps:
-            value = self.builder.emit(
-                operation(name, [value.name], before, after), to, value.lanes, [value]
-            )
+            text = operation(name, [value.name], before, after)
+            value = self.builder.emit(text, to, value, lanes=value.lanes)
         return value
 
     def across(self, op: str, value: Value) -> Value:
@@ -277,14 +266,15 @@ class Values:
                     extract = f"vector.extract {detail}[%.lane] : index from {detail.mlir}"
                     lines.append(f"{arguments[at]} = {extract}")
         failed = builder.any(bad)
-        lines.append(
-            f"func.call @{FAIL}(%frame, {builder.index(node.fault)}, {commas(arguments)})"
-            " : (!llvm.ptr, index, index, index, index) -> ()"
-        )
-        builder.emit(
-            region(f"scf.if {failed}", lines), Type.BOOL, 0, (failed, *details), results=False
-        )
+        lines.append(self.fault_call([builder.index(node.fault), *arguments]))
+        builder.effect(region(f"scf.if {failed}", lines), failed, *details)
         return test
+
+    def fault_call(self, operands: Sequence[object]) -> str:
+        """The op that records a fault, given its number and its three details."""
+        self.builder.callees.add(FAIL)
+        types = "(!llvm.ptr, index, index, index, index) -> ()"
+        return f"func.call @{FAIL}(%frame, {commas(operands)}) : {types}"
 
 
 def _as_unsigned(test: Apply) -> tuple[Expr, Expr] | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kachel.dialect.operations import literal
-from kachel.dialect.text import commas, region, string
+from kachel.dialect.text import commas, region
 from kachel.hardware import Isa
 from kachel.ir.expr import Const, maximum, product
 from kachel.ir.kernel import Alloc, Check, Kernel, Lanes, Load, Once, Origin, Poll, Prefetch, Store
@@ -17,13 +17,20 @@ from kachel.lowering.codegen import frame, threads
 from kachel.lowering.codegen.arena import Arena
 from kachel.lowering.codegen.builder import Builder, Value
 from kachel.lowering.codegen.float_mode import enter_default_mode
-from kachel.lowering.codegen.frame_access import Frame, fail_function, memref, poll_function
+from kachel.lowering.codegen.frame_access import (
+    AS_WRITTEN,
+    Frame,
+    fail_function,
+    poll_function,
+    table_global,
+)
 from kachel.lowering.codegen.lanes import is_register, varying_scalars
-from kachel.lowering.codegen.memory import Memory
 from kachel.lowering.codegen.polls import MAX_WORK
 from kachel.lowering.codegen.regions import Regions
 from kachel.lowering.codegen.stores import Stores
 from kachel.lowering.codegen.values import FAIL, Active, Values
+
+_HEAP_FUNCTIONS = ["llvm.func @malloc(i64) -> !llvm.ptr", "llvm.func @free(!llvm.ptr)"]
 
 
 def vectorise(
@@ -39,13 +46,9 @@ def vectorise(
         if isinstance(statement, Once):
             module.entry(frame.PREPARE, statement.body)
     module.entry(frame.RUN, tuple(s for s in kernel.body if not isinstance(s, Once)))
+    helpers = {FAIL: [fail_function()], frame.POLL: [poll_function()], "malloc": _HEAP_FUNCTIONS}
     parts = [*tables_in(kernel.body), *module.functions]
-    if any(f"@{FAIL}(" in function for function in module.functions):
-        parts.append(fail_function())
-    if any(f"@{frame.POLL}(" in function for function in module.functions):
-        parts.append(poll_function())
-    if any("@malloc(" in function for function in module.functions):
-        parts += ["llvm.func @malloc(i64) -> !llvm.ptr", "llvm.func @free(!llvm.ptr)"]
+    parts += (text for name, texts in helpers.items() if name in module.callees for text in texts)
     return f"{threads.ALIASES}\n{region('module', parts)}\n"
 
 
@@ -55,9 +58,8 @@ def tables_in(body: Body) -> list[str]:
 
 def _table(buffer: Buffer) -> str:
     items = commas(literal(value) for value in buffer.values if isinstance(value, Const))
-    type = memref(buffer).replace("?", str(len(buffer.values)))
-    symbol = string(f"{buffer.name}.table")
-    return f'memref.global "private" constant @{symbol} : {type} = dense<[{items}]>'
+    symbol, type = table_global(buffer)
+    return f'memref.global "private" constant {symbol} : {type} = dense<[{items}]>'
 
 
 @dataclass
@@ -68,25 +70,20 @@ class _Module:
     out_of_memory: Callable[[Buffer], int]
     widths: dict[Buffer, int]
     functions: list[str] = field(default_factory=list)
+    callees: set[str] = field(default_factory=set)
 
     def entry(self, name: str, body: Body) -> None:
-        function = _Function(self)
+        function = _CpuWriter(self)
         function.block(body, Active())
         function.finish(f"func.func @{name}(%frame: !llvm.ptr)")
 
 
-class Function:
+class FunctionWriter(Regions):
     """Writes the statements that every target has."""
-
-    def __init__(self, memory: Memory) -> None:
-        self.memory, self.builder, self.frame = memory, memory.builder, memory.frame
-        self.values, self.stores = memory.values, Stores(memory)
-        self.regions = Regions(self.stores, self.block)
 
     def load(self, node: Load, where: Active) -> Value:
         if is_register(node.buffer):
             return self.values.given[node.buffer]
-        self.stores.settle(node.buffer)
         return self.memory.load(node, where)
 
     def block(self, body: Body, where: Active) -> None:
@@ -95,7 +92,7 @@ class Function:
             if self.takes_over(statement, body[position + 1 :], where):
                 break
             self.statement(statement, where)
-        self.stores.flush()
+        self.memory.flush()
 
     def takes_over(self, statement: Statement, rest: Body, where: Active) -> bool:
         """Write a statement together with the rest of its block, if it has to enclose that."""
@@ -111,7 +108,7 @@ class Function:
             case Store(buffer) if is_register(buffer):
                 self.assign(buffer, self.values(statement.value, where), where)
             case Store():
-                self.stores.store(statement, where)
+                self.memory.store(statement, where)
             case Origin(line):
                 self.builder.line(f"// line {line}")
             case Prefetch():
@@ -122,9 +119,9 @@ class Function:
             case If(Const(taken), then, otherwise):
                 self.block(then if taken else otherwise, where)
             case If():
-                self.regions.branch(statement, where)
+                self.branch(statement, where)
             case For():
-                self.regions.loop(statement, where)
+                self.loop(statement, where)
 
     def assign(self, scalar: Buffer, value: Value, where: Active) -> None:
         value = self.builder.spread(value, self.memory.widths.get(scalar, 0))
@@ -133,22 +130,24 @@ class Function:
         self.values.given[scalar] = value
 
 
-class _Function(Function):
+class _CpuWriter(FunctionWriter):
     """On a CPU, with its heap, its threads and its polls."""
 
     def __init__(self, module: _Module) -> None:
-        self.module, builder = module, Builder()
-        for reserved in ("frame", "closure"):
-            builder.names.new(reserved)
+        self.module, builder = module, Builder("frame", "closure")
         frame = Frame(builder, module.kernel, module.arena)
         values = Values(builder, module.isa, frame.param, self.load)
-        super().__init__(Memory(builder, values, frame, module.widths))
+        super().__init__(Stores(builder, values, frame, module.widths))
         self.cleanups = [enter_default_mode(builder, module.isa)]
-        """What a return from this point must do first, last to first."""
+        """The code to run before a return from this point, in reverse order."""
 
     def finish(self, head: str) -> None:
         lines = [*self.builder.scopes[0].lines, *reversed(self.cleanups), "return"]
         self.module.functions.append(region(head, lines))
+        self.module.callees |= self.builder.callees
+
+    def loop_hint(self, loop: For) -> str:
+        return AS_WRITTEN
 
     def statement(self, statement: Statement, where: Active) -> None:
         if isinstance(statement, Parallel):
@@ -162,71 +161,66 @@ class _Function(Function):
         builder, top = self.builder, self.frame.top
         work = builder.index(poll.work)
         if poll.step:
-            reached = builder.op("arith.maxsi", self.regions.reached, builder.index(0))
+            reached = builder.op("arith.maxsi", self.reached, builder.index(0))
             trips = builder.op("arith.divui", reached, builder.index(poll.step))
             work = builder.op("arith.muli", trips, work)
-        one, full = builder.constant(1, Type.I64), builder.constant(MAX_WORK, Type.I64)
+        one, full = builder.word(1), builder.word(MAX_WORK)
         budget = top(f"llvm.alloca {one} x i64 : (i64) -> !llvm.ptr", label="budget")
         refill = f"llvm.store {full}, {budget} : i64, !llvm.ptr"
-        builder.emit(refill, Type.BOOL, 0, (), results=False)  # Once, at the top.
-        before = builder.fresh(Type.I64)
-        builder.line(f"{before} = llvm.load {budget} : !llvm.ptr -> i64")
+        builder.effect(refill)  # Once, at the top.
+        before = builder.let(f"llvm.load {budget} : !llvm.ptr -> i64")
         left = builder.op("arith.subi", before, builder.convert(work, Type.I64))
         builder.line(f"llvm.store {left}, {budget} : i64, !llvm.ptr")
-        is_due = builder.op("arith.cmpi slt,", left, builder.constant(0, Type.I64))
+        is_due = builder.op("arith.cmpi slt,", left, builder.word(0))
         with builder.scope() as lines:
             builder.line(f"llvm.call preserve_mostcc @{frame.POLL}(%frame) : (!llvm.ptr) -> ()")
             builder.line(refill)
             self.return_after_fault()
-        builder.line(region(f"scf.if {is_due}", lines))
+        builder.when(is_due, *lines)
+        builder.callees.add(frame.POLL)
 
     def return_after_fault(self) -> None:
-        """Nothing may run after work that was cut short, whose buffers may hold indices."""
-        builder, fault = self.builder, self.builder.fresh(Type.I64)
-        builder.line(f"{fault} = llvm.load volatile %frame : !llvm.ptr -> i64")
-        has_failed = builder.op("arith.cmpi ne,", fault, builder.constant(0, Type.I64))
+        """Nothing may run after interrupted work, as its buffers may hold uninitialised indices."""
+        fault = self.builder.let("llvm.load volatile %frame : !llvm.ptr -> i64")
+        has_failed = self.builder.op("arith.cmpi ne,", fault, self.builder.word(0))
         # `scf` has no early exit, but this region may end in any terminator.
         leave = region("scf.execute_region", ["llvm.return"])
-        builder.line(region(f"scf.if {has_failed}", [*reversed(self.cleanups), leave]))
+        self.builder.when(has_failed, *reversed(self.cleanups), leave)
 
     def takes_over(self, statement: Statement, rest: Body, where: Active) -> bool:
-        if not isinstance(statement, Alloc):
+        """The rest of a block runs only if `malloc` finds memory for its buffer."""
+        if not (isinstance(statement, Alloc) and statement.buffer.shape):
             return False
-        buffer = statement.buffer
-        if is_on_heap := bool(buffer.shape) and buffer.name not in self.module.arena.addresses:
-            self.on_heap(buffer, rest, where)
-        return is_on_heap
-
-    def on_heap(self, buffer: Buffer, rest: Body, where: Active) -> None:
-        """The rest of a block runs only if there is memory for its buffer."""
-        builder = self.builder
+        builder, buffer = self.builder, statement.buffer
+        if buffer.name in self.module.arena.addresses:
+            return False
+        builder.callees.add("malloc")
         size = self.values(maximum(buffer.shape[0], 1) * buffer.type.bytes, where)
         call = f"llvm.call @malloc({builder.convert(size, Type.I64)}) : (i64) -> !llvm.ptr"
-        pointer, address = builder.let(call, buffer.label), builder.fresh(Type.I64)
-        builder.line(f"{address} = llvm.ptrtoint {pointer} : !llvm.ptr to i64")
+        pointer = builder.let(call, label=buffer.label)
+        address = builder.let(f"llvm.ptrtoint {pointer} : !llvm.ptr to i64")
         self.frame.heap[buffer.name] = address
-        found = builder.op("arith.cmpi ne,", address, builder.constant(0, Type.I64))
+        found = builder.op("arith.cmpi ne,", address, builder.word(0))
         test = Check(self.values.named(found), self.module.out_of_memory(buffer))
         self.memory.touch(buffer)
         self.cleanups.append(f"llvm.call @free({pointer}) : (!llvm.ptr) -> ()")
-        self.regions.branch(If(test, rest), where)
+        self.branch(If(test, rest), where)
         builder.line(self.cleanups.pop())
+        return True
 
     def parallel(self, loop: Parallel) -> None:
         """Its body becomes a function, which gets copies of the variables that it uses."""
-        self.stores.flush()
+        self.memory.flush()
         inner: set[Node] = {*loop.indices, *(each.index for each in find(loop, For))}
         inner.update(alloc.buffer for alloc in find(loop, Alloc))
         outer = sorted(loop.names - inner, key=lambda name: name.digest)
         names = [name for name in outer if name in self.values.given]
         heap = [b.name for b in outer if isinstance(b, Buffer) and b.name in self.frame.heap]
-        captured = [
-            *(self.values.given[name] for name in names),
-            *(self.frame.heap[name] for name in heap),
-        ]
+        captured = [self.values.given[name] for name in names]
+        captured += (self.frame.heap[name] for name in heap)
         tasks = product(maximum(index.count, 0) for index in loop.indices)
 
-        worker = _Function(self.module)
+        worker = _CpuWriter(self.module)
         team, copies = threads.open_closure(worker.frame, captured)
         worker.values.given.update(zip(names, copies, strict=False))
         worker.frame.heap.update(zip(heap, copies[len(names) :], strict=True))
@@ -240,22 +234,18 @@ class _Function(Function):
         symbol = f"kachel.worker{len(self.module.functions)}"
         worker.finish(f"func.func private @{symbol}(%closure: !llvm.ptr)")
 
-        threads.fork(
-            self.frame, symbol, self.values(tasks, Active()), captured, has_polls=has_polls
-        )
+        threads.fork(self.frame, symbol, self.values(tasks, Active()), captured, has_polls)
         if has_polls:
             self.return_after_fault()
-        self.regions.renew((), loop.body)
+        self.renew((), loop.body)
 
     def task(self, loop: Parallel, number: Value) -> None:
         builder = self.builder
         for index in reversed(loop.indices):
-            count, step = (
-                self.values(each, Active()) for each in (maximum(index.count, 1), index.step)
-            )
-            self.values.given[index] = builder.op(
-                "arith.muli", builder.op("arith.remui", number, count), step
-            )
+            count = self.values(maximum(index.count, 1), Active())
+            step = self.values(index.step, Active())
+            digit = builder.op("arith.remui", number, count)
+            self.values.given[index] = builder.op("arith.muli", digit, step)
             number = builder.op("arith.divui", number, count)
-        self.regions.renew((), loop.body)
+        self.renew((), loop.body)
         self.block(loop.body, Active())

@@ -1,9 +1,9 @@
-"""Updates of integers, whose order does not show, as atomic operations."""
+"""Indexed updates of integers as atomic operations: their order does not change the result."""
 
 from __future__ import annotations
 
 from kachel.hardware import Gpu
-from kachel.ir.expr import Apply, Index, index
+from kachel.ir.expr import Index, index
 from kachel.ir.kernel import Generic, Kind, Load, Store, update_of
 from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Parallel
@@ -11,13 +11,17 @@ from kachel.ir.types import Type
 from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.scalar_loops import results_of
 
-ATOMIC = "atomic."
-"""What the op of a store's value starts with, if the store is to be one atomic operation."""
 _KINDS = {"add": "addi", "and": "andi", "or": "ori", "min": "mins", "max": "maxs"}
 
 
+class AtomicUpdate(Store):
+    """Combine an element with `value` in one read-modify-write. `kind` is MLIR's name for it."""
+
+    kind: str
+
+
 def is_atomic(generic: Generic) -> bool:
-    """Whether it is a reduction, with no parallel axis, into elements that data pick."""
+    """Whether it is a reduction with no parallel axis, into elements that are indexed by data."""
     return set(generic.kinds) == {Kind.REDUCTION} and _only_updates_integers(generic)
 
 
@@ -38,7 +42,7 @@ def with_atomic_stores(generic: Generic) -> Body:
 
     def rule(node: Node) -> Node | None:
         if isinstance(node, Store) and node.buffer in results and (update := update_of(node)):
-            return node.but(value=Apply(ATOMIC + _KINDS[update[0]], update[1], node.buffer.type))
+            return AtomicUpdate(node.buffer, node.indices, update[1][0], _KINDS[update[0]])
         return None
 
     return rewrite(generic.body, rule)

@@ -1,4 +1,4 @@
-"""Several axes as one, in the order that keeps the lanes of a warp on neighbouring elements."""
+"""Linearise several axes into one, in the order that coalesces a warp's accesses."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import Any
 
 from kachel.ir.affine import affine
 from kachel.ir.expr import Expr, Index, digits, maximum, product
-from kachel.ir.kernel import accesses, address
+from kachel.ir.kernel import Generic, Kind, accesses, address
+from kachel.ir.program import Statement
 from kachel.lowering.analysis.operands import Access
 
 
@@ -23,15 +24,19 @@ def values_at(number: Expr, axes: Sequence[Index]) -> dict[Index, Expr]:
     return {axis: place * axis.step for axis, place in zip(axes, places, strict=False)}
 
 
+def at_each_point(axes: Sequence[Index], *body: Statement, line: int = 0) -> Generic:
+    return Generic(tuple(axes), (Kind.PARALLEL,) * len(axes), body, line)
+
+
 def movements(tree: Any, axes: Sequence[Index]) -> list[Access]:
-    """How the elements of arrays in some code move with these axes, if they do."""
+    """The strides along these axes of each access in some code that depends on them."""
     elements = (element for element in accesses(tree) if not element.buffer.values)
     found = (Access.of(element, tuple(axes), {}) for element in elements)
     return [_with_runs(access) for access in found if access.steps]
 
 
 def _with_runs(access: Access) -> Access:
-    """An axis that picks a row by data and also goes along it is taken to stay long in each row."""
+    """If an axis selects a row through data and also steps along it, assume a stride of 1."""
     linear = affine(address(access.element), list(access.steps)).steps
     runs = {
         axis: 1 for axis, step in access.steps.items() if step is None and linear.get(axis) == 1
@@ -40,7 +45,7 @@ def _with_runs(access: Access) -> Access:
 
 
 def spread(access: Access, axis: Index, transaction: int) -> float:
-    """The part of a transaction that each lane needs for itself, if lanes go along an axis."""
+    """The memory transactions for each lane, from 0 to 1, if a warp's lanes go along an axis."""
     step = access.step(axis)
     return 1 if step is None else min(1, abs(step) * access.buffer.type.bytes / transaction)
 

@@ -1,4 +1,4 @@
-"""Put a barrier wherever the threads of a block could otherwise meet in memory."""
+"""Insert a barrier between any two accesses by a block's threads that could race."""
 
 from __future__ import annotations
 
@@ -9,39 +9,36 @@ from itertools import groupby
 from operator import or_
 from typing import Any
 
-from kachel.ir.kernel import REGISTERS, Alloc, Generic, groups, indices_of, map_bodies, written
+from kachel.ir.expr import ONE, ZERO, Index, apply
+from kachel.ir.kernel import REGISTERS, Alloc, Generic, groups, map_bodies, written
 from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.codegen.lanes import is_register
+from kachel.lowering.gpu.faults import may_fault
+from kachel.lowering.gpu.grids import GridStrideLoop, Launch
 
 
 class Barrier(Statement):
     """All threads of the block wait here for each other."""
 
 
-class Alone(Statement):
-    """Statements that one thread runs for the block."""
-
-    body: Body
-
-
-class Round(For):
-    """A loop over the tasks of one block. They share nothing but the block's own buffers."""
+class _SingleThread(If):
+    """Statements that the first thread runs for the whole block."""
 
 
 @dataclass(frozen=True)
-class _Touched:
+class _Accesses:
     used: frozenset[Buffer] = frozenset()
     changed: frozenset[Buffer] = frozenset()
 
     @classmethod
-    def by(cls, tree: Any, body: Body = ()) -> _Touched:
+    def by(cls, tree: Any, body: Body = ()) -> _Accesses:
         return cls(_in_memory(names_in(tree)), _in_memory(written(body)))
 
-    def __or__(self, other: _Touched) -> _Touched:
-        return _Touched(self.used | other.used, self.changed | other.changed)
+    def __or__(self, other: _Accesses) -> _Accesses:
+        return _Accesses(self.used | other.used, self.changed | other.changed)
 
-    def clashes(self, other: _Touched) -> frozenset[Buffer]:
+    def conflicts(self, other: _Accesses) -> frozenset[Buffer]:
         return self.changed & other.used | self.used & other.changed
 
 
@@ -50,40 +47,62 @@ def _in_memory(names: frozenset[Any]) -> frozenset[Buffer]:
     return frozenset(b for b in buffers if not is_register(b) and b.level != REGISTERS)
 
 
-def with_barriers(body: Body, may_fault: bool) -> Body:
+def insert_barriers(launch: Launch) -> Body:
     """Every thread runs the loops, branches and scalars around groups, and so has the same values.
 
     Before:  for k: (tile[i] = x[k, i];  y[i] += tile[255 - i])
     After:   for k: (tile[i] = x[k, i];  barrier;  y[i] += tile[255 - i];  barrier)
 
-    If the block `may_fault`, a loop that ends after a fault learns of it at a barrier.
+    A loop that ends after a fault learns at a barrier whether any thread has met one.
     """
-    return _block(body, _Touched(), may_fault)[0]
+    thread, can_fault = launch.indices[1], may_fault(launch.body)
+
+    def block(body: Body, pending: _Accesses) -> tuple[Body, _Accesses]:
+        """`pending` has the accesses since the last barrier, before `body` and then after it."""
+        result: list[Statement] = []
+        for item in groups(tuple(_on_first_thread(body, thread))):
+            own = item if isinstance(item, tuple) else (item,)
+            if isinstance(item, Alloc):
+                result.append(item)
+                continue
+            accessed = _Accesses.by(own, own)
+            if pending.conflicts(accessed) or (
+                can_fault and isinstance(item, For) and item.running
+            ):
+                result.append(Barrier())
+                pending = _Accesses()
+            if isinstance(item, For | If) and not isinstance(item, _SingleThread):
+                statement, pending = compound(item, pending)
+                result.append(statement)
+            else:
+                result += own
+                pending |= accessed
+        return tuple(result), pending
+
+    def compound(statement: For | If, before: _Accesses) -> tuple[Statement, _Accesses]:
+        before |= _Accesses.by(statement.test if isinstance(statement, If) else statement.index)
+        ends = [before]
+
+        def inside(body: Body) -> Body:
+            new, pending = block(body, before)
+            if isinstance(statement, For):
+                carried = pending.conflicts(_Accesses.by(body, body))
+                if isinstance(statement, GridStrideLoop):
+                    carried &= {alloc.buffer for alloc in find(body, Alloc)}
+                if carried or (can_fault and statement.running):
+                    new, pending = (*new, Barrier()), _Accesses()
+            ends.append(pending)
+            return new
+
+        return map_bodies(statement, inside), reduce(or_, ends)
+
+    return launch.body if thread.stop is ONE else block(launch.body, _Accesses())[0]
 
 
-def _block(body: Body, pending: _Touched, may_fault: bool) -> tuple[Body, _Touched]:
-    """`pending` is what has been touched since the last barrier, before `body` and after it."""
-    result: list[Statement] = []
-    for item in groups(tuple(_marked(body))):
-        own = item if isinstance(item, tuple) else (item,)
-        touched = _Touched.by(own, item.body if isinstance(item, Alone) else own)
-        may_stop = may_fault and isinstance(item, For) and item.running
-        if not isinstance(item, Alloc) and (pending.clashes(touched) or may_stop):
-            result.append(Barrier())
-            pending = _Touched()
-        if isinstance(item, For | If):
-            statement, pending = _compound(item, pending, may_fault)
-            result.append(statement)
-        else:
-            result += own
-            pending = pending if isinstance(item, Alloc) else pending | touched
-    return tuple(result), pending
-
-
-def _marked(body: Body) -> Iterator[Statement]:
-    for is_alone, run in groupby(body, _suits_one_thread):
-        statements = tuple(run)
-        yield from [Alone(statements)] if is_alone else statements
+def _on_first_thread(body: Body, thread: Index) -> Iterator[Statement]:
+    for is_serial, run in groupby(body, _suits_one_thread):
+        own = tuple(run)
+        yield from [_SingleThread(apply("eq", thread, ZERO), own)] if is_serial else own
 
 
 def _suits_one_thread(statement: Statement) -> bool:
@@ -91,23 +110,3 @@ def _suits_one_thread(statement: Statement) -> bool:
     scalars = set(filter(is_register, written([statement])))
     own = {alloc.buffer for alloc in find(statement, Alloc)}
     return not (isinstance(statement, Alloc) or find(statement, Generic)) and scalars <= own
-
-
-def _compound(statement: For | If, before: _Touched, may_fault: bool) -> tuple[Statement, _Touched]:
-    head = statement.test if isinstance(statement, If) else indices_of(statement)
-    before |= _Touched.by(head)
-    ends = [before]
-
-    def inside(body: Body) -> Body:
-        new, pending = _block(body, before, may_fault)
-        if isinstance(statement, For):
-            clashes = pending.clashes(_Touched.by(body, body))
-            if isinstance(statement, Round):
-                clashes &= {alloc.buffer for alloc in find(body, Alloc)}
-            if clashes or (may_fault and statement.running):
-                new, pending = (*new, Barrier()), _Touched()
-        ends.append(pending)
-        return new
-
-    result = map_bodies(statement, inside)
-    return result, reduce(or_, ends)

@@ -1,21 +1,22 @@
-"""How one factor of a contraction gets from global memory to the threads that multiply it."""
+"""Stages one factor of a contraction from global memory, through registers, to shared memory."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from kachel.hardware import Gpu
-from kachel.ir.expr import ZERO, Apply, Expr, Index, cast, ceil_div, index, known, maximum, minimum
-from kachel.ir.kernel import REGISTERS, Generic, Kind, Load, Schedule, Store
+from kachel.ir.expr import ZERO, Apply, Expr, Index, ceil_div, index, known, maximum, minimum
+from kachel.ir.kernel import REGISTERS, Generic, Load, Schedule
 from kachel.ir.nodes import substitute
 from kachel.ir.program import Buffer, Role
-from kachel.lowering.gpu.axes import movements, points_of, values_at
+from kachel.lowering.gpu.axes import at_each_point, movements, points_of, values_at
 from kachel.lowering.gpu.contractions import Contraction, Shape
+from kachel.lowering.transforms.indexed_update import put
 from kachel.lowering.transforms.simplify import runs_once
 
 
-class Side:
-    """The rows (number 0) or the columns of a tile, and the factor that they move.
+class FactorTile:
+    """The rows (number 0) or the columns of a tile, and the factor that varies along them.
 
     Neighbouring threads have neighbouring results, so that a warp writes whole transactions. In
     shared memory those of one thread are neighbours instead, so that it reads several at once.
@@ -31,11 +32,8 @@ class Side:
         name: Callable[[str], str],
     ) -> None:
         self.factor, self.axes, self.terms = whole.factors[number], whole.sides[number], whole.terms
-        value, label, length = (
-            self.factor.value,
-            self.factor.access.buffer.label,
-            shape.sides[number],
-        )
+        value, length = self.factor.value, shape.sides[number]
+        label = self.factor.access.buffer.label
         self.tile = Index(name("tile"), points_of(self.axes), index(length))
         self.start, self.line = ZERO if runs_once(self.tile) else self.tile, whole.main.line
         self.thread, self.threads = thread, shape.threads[number]
@@ -44,7 +42,7 @@ class Side:
 
         in_load = max(1, gpu.widest_load // value.type.bytes)
         self.run = min(in_load, shape.steps[number])
-        padded = index(shape.depth), index(length + in_load)  # A column meets several banks.
+        padded = index(shape.depth), index(length + in_load)  # Padded against bank conflicts.
         self.packed = Buffer(name(f"{label}_packed"), value.type, padded)
 
         most = max(1, min(in_load, shape.depth, shape.depth * length // gpu.block))
@@ -65,13 +63,13 @@ class Side:
             runs = length // each
             self.term, self.place = unit // runs, unit % runs * each + member
 
-        # A conversion would wait for its load, so it is left until the value is put away.
+        # A conversion would stall on its load, so it waits for the store to shared memory.
         self.raw = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
         fetched = Buffer(name(f"{label}_next"), self.raw.type, extents, level=REGISTERS)
         self.fetched = Load(fetched, self.copy_axes)
 
     def direction(self, most: int) -> tuple[bool, int]:
-        """Whether memory runs along the terms, and how many of them one load fetches.
+        """Whether the factor is contiguous along the terms, and how many of them one load fetches.
 
         Only the workspace is known to be aligned for more than one.
         """
@@ -83,7 +81,7 @@ class Side:
         return is_along_terms, most if is_aligned and access.stride(last) == 1 else 1
 
     def fetch(self, first: Expr) -> Generic:
-        """Into registers. Beyond an end it repeats the last element, which no result keeps."""
+        """Prefetch into registers. Indices are clamped, and no result keeps what is repeated."""
         thread, step = self.place // self.run % self.threads, self.place % self.run
         step += self.place // (self.run * self.threads) * self.run
         position = minimum(self.start + step * self.threads + thread, self.tile.stop - 1)
@@ -95,15 +93,14 @@ class Side:
         values[last] = values.pop(runs) * at_once + self.term % at_once
         return self.copying(self.fetched, substitute(self.raw, values))
 
-    def put(self) -> Generic:
-        """From there into shared memory."""
-        target = Load(self.packed, (self.term, self.place))
-        return self.copying(target, cast(self.fetched, target.type))
+    def commit(self) -> Generic:
+        """Store the prefetched elements to shared memory."""
+        return self.copying(Load(self.packed, (self.term, self.place)), self.fetched)
 
     def read(self, term: Index) -> Load:
         runs = self.step // self.run * self.threads + self.thread
         return Load(self.packed, (term, runs * self.run + self.step % self.run))
 
     def copying(self, target: Load, value: Expr) -> Generic:
-        body = (Store(target.buffer, target.indices, value),)
-        return Generic(self.copy_axes, (Kind.PARALLEL,) * 3, body, self.line, self.schedule)
+        copy = at_each_point(self.copy_axes, put(target, value), line=self.line)
+        return copy.but(schedule=self.schedule)

@@ -41,15 +41,16 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, rewrite, substitute
 from kachel.ir.program import Body, Buffer, For, If
 from kachel.lowering.codegen.tails import when
-from kachel.lowering.gpu.axes import points_of, values_at
-from kachel.lowering.gpu.contraction_sides import Side
+from kachel.lowering.gpu.axes import at_each_point, points_of, values_at
+from kachel.lowering.gpu.contraction_sides import FactorTile
 from kachel.lowering.gpu.contractions import Axes, Contraction, Shape
 from kachel.lowering.gpu.layouts import in_bounds
+from kachel.lowering.transforms.indexed_update import put
 from kachel.lowering.transforms.simplify import runs_once
 
 
 @dataclass(frozen=True)
-class Tiles:
+class BlockTile:
     """`private` buffers only pass values between the members of the group."""
 
     contraction: Contraction
@@ -57,11 +58,11 @@ class Tiles:
     private: frozenset[Buffer]
     gpu: Gpu
     name: Callable[[str], str]
-    share: tuple[Index, Expr] | None = None
-    """If a block has only some of the terms: the number of its share, and the length of one."""
+    k_slice: tuple[Index, Expr] | None = None
+    """Under split-K: the number of a block's slice of the terms, and the length of a slice."""
 
-    def split(self) -> tuple[Buffer, Tiles, Group]:
-        """A buffer of partial sums, the tiles that fill it, and the group that merges them."""
+    def split(self) -> tuple[Buffer, BlockTile, Group]:
+        """Split-K: a buffer of partial sums, the tile that fills it, and the merging group."""
         whole, store = self.contraction, self.contraction.store
         (op, _), type, main = update_of(store) or ("", ()), store.buffer.type, whole.main
         shape, terms = self.shape, points_of(whole.terms)
@@ -69,24 +70,23 @@ class Tiles:
         count = maximum(points_of(whole.batch) * product(sides), 1)
         splits = minimum(maximum(index(shape.tiles * shape.splits) // count, 1), shape.splits)
         length = maximum(ceil_div(terms, splits * shape.depth), 1) * shape.depth
-        share = Index(self.name("share"), minimum(ceil_div(terms, length), shape.splits))
+        k_slice = Index(self.name("share"), minimum(ceil_div(terms, length), shape.splits))
         axes = (*whole.batch, *whole.sides[0], *whole.sides[1])
-        extents = tuple(maximum(axis.stop, 0) for axis in (share, *axes))
+        extents = tuple(maximum(axis.stop, 0) for axis in (k_slice, *axes))
         parts = Buffer(self.name(f"{store.buffer.label}_parts"), type, extents)
         total = Load(Buffer(self.name("total"), type, extents[1:]), axes)
 
         def each_result(target: Load, value: Expr, *serial: Index) -> Generic:
             kinds = (Kind.PARALLEL,) * len(main.parallel) + (Kind.ORDERED,) * len(serial)
-            body = (Store(target.buffer, target.indices, value),)
-            return Generic((*main.parallel, *serial), kinds, body, main.line)
+            return Generic((*main.parallel, *serial), kinds, (put(target, value),), main.line)
 
-        part = Load(parts, (share, *axes))
+        part = Load(parts, (k_slice, *axes))
         adding = redirect(main, {store.buffer: lambda _: total})
         group = each_result(total, identity_of(op, type)), adding, each_result(part, total)
-        merge = each_result(store.target, Apply(op, (store.target, part), type), share)
-        own = replace(whole, group=group, main=adding, batch=(share, *whole.batch))
-        tiles = replace(
-            self, contraction=own, private=frozenset([total.buffer]), share=(share, length)
+        merge = each_result(store.target, Apply(op, (store.target, part), type), k_slice)
+        own = replace(whole, group=group, main=adding, batch=(k_slice, *whole.batch))
+        tiles = BlockTile(
+            own, shape, frozenset([total.buffer]), self.gpu, self.name, (k_slice, length)
         )
         return parts, tiles, join(merge if member is main else member for member in whole.group)
 
@@ -99,15 +99,17 @@ class Tiles:
         """
         whole, shape, name = self.contraction, self.shape, self.name
         first, terms = index(0), points_of(whole.terms)
-        if self.share:
-            share, length = self.share
-            first = share * length
+        if self.k_slice:
+            k_slice, length = self.k_slice
+            first = k_slice * length
             terms = minimum(length, terms - first)
         part = Index(name("terms"), terms, index(shape.depth))
         # Shared memory serves a warp twice as fast if its lanes read in pairs, on both sides.
         thread, across = Index(name("thread"), index(self.gpu.block)), shape.threads[1]
         lanes = thread // (2 * across) * 2 + thread % 2, thread // 2 % across
-        sides = rows, columns = [Side(whole, shape, n, lanes[n], self.gpu, name) for n in (0, 1)]
+        sides = rows, columns = [
+            FactorTile(whole, shape, n, lanes[n], self.gpu, name) for n in (0, 1)
+        ]
         axes = (thread, *(side.step for side in sides))
 
         def in_registers(buffer: Buffer) -> Load:
@@ -125,16 +127,12 @@ class Tiles:
             schedule = Schedule((1, *shape.steps, *[1] * len(serial)))
             return Generic((*axes, *serial), kinds, body, line, schedule)
 
-        def guarded(members: Group) -> Body:
-            moves = {old: lambda _, new=new: new for old, new in own.items()}
-            bodies = [
-                redirect(loops(m.serial, m.body, reduction_indices(m)), moves) for m in members
-            ]
-            bodies = [
-                b if _is_fill(b) else in_bounds(inside, axes[1:], substitute(b, values))
-                for b in bodies
-            ]
-            return join(map(each_result, bodies, [member.line for member in members]))
+        def guarded(member: Generic) -> Generic:
+            body = loops(member.serial, member.body, reduction_indices(member))
+            body = redirect(body, {old: lambda _, new=new: new for old, new in own.items()})
+            if not _is_fill(body):
+                body = in_bounds(inside, axes[1:], substitute(body, values))
+            return each_result(body, member.line)
 
         def update(length: Expr) -> Body:
             term = Index(name("term"), length)
@@ -148,22 +146,22 @@ class Tiles:
         at, line = whole.group.index(whole.main), whole.main.line
         before, after = whole.group[:at], whole.group[at + 1 :]
         if target.buffer not in own:
-            before += (Generic((), (), (Store(sums.buffer, axes, target),), line),)
-            after = (Generic((), (), (Store(target.buffer, target.indices, sums),), line), *after)
+            before += (at_each_point((), put(sums, target), line=line),)
+            after = (at_each_point((), put(target, sums), line=line), *after)
         is_even = (known(points_of(whole.terms)) or 1) % shape.depth == 0
         is_full = TRUE if is_even else apply("eq", part.length, part.step)
         whole_part = update(part.step)
         adding = whole_part if is_full is TRUE else (If(is_full, whole_part, update(part.length)),)
-        # With no test around it, the last fetch is wasted, but `ptxas` can spread each among sums.
+        # The last prefetch is wasted, but with no branch `ptxas` can interleave loads and sums.
         ahead = () if runs_once(part) else fetch(part + part.step)
-        steps = (*(side.put() for side in sides), *ahead, *adding)
+        steps = (*(side.commit() for side in sides), *ahead, *adding)
         loop = For(part, steps, is_reduction=Kind.ORDERED not in whole.main.kinds)
         buffers = [element.buffer for element in (*own.values(), sums)]
         buffers += [buffer for side in sides for buffer in (side.packed, side.fetched.buffer)]
         start = when(apply("lt", ZERO, terms), fetch(ZERO))
-        body = (*map(Alloc, dict.fromkeys(buffers)), *start, *guarded(before), loop)
+        body = (*map(Alloc, dict.fromkeys(buffers)), *start, *join(map(guarded, before)), loop)
         tiles = (side.tile for side in sides if side.start is side.tile)
-        return (*whole.batch, *tiles), (*body, *guarded(after))
+        return (*whole.batch, *tiles), (*body, *join(map(guarded, after)))
 
 
 def _is_fill(body: Body) -> bool:

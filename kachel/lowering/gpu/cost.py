@@ -20,14 +20,9 @@ from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, opera
 from kachel.lowering.analysis.operands import Access
 from kachel.lowering.gpu.axes import movements
 from kachel.lowering.gpu.contractions import Contraction, as_contraction
+from kachel.lowering.gpu.cost_record import COSTS
 from kachel.lowering.gpu.formulas import is_formula
-from kachel.lowering.gpu.layouts import MAX_COPIES
 from kachel.lowering.transforms.search import descend
-
-_OVERLAPPED_LOADS = 4
-"""How many steps of a loop a thread has in flight."""
-_PARTS = 1024
-"""A buffer is worth one more launch to halve once it takes about this part of the memory."""
 
 
 class Cost(NamedTuple):
@@ -38,11 +33,11 @@ class Cost(NamedTuple):
     bytes: float
     """To and from global memory."""
     waiting: float
-    """Cycles, which other blocks on the multiprocessor can use."""
+    """Cycles of memory latency, which other resident blocks can hide."""
 
 
-class _Facts(NamedTuple):
-    """What no tile size changes about a group."""
+class _GroupFacts(NamedTuple):
+    """What is known about a group whatever the tile sizes."""
 
     contraction: Contraction | None
     operations: list[int]
@@ -50,18 +45,18 @@ class _Facts(NamedTuple):
 
 
 def resident_blocks(shared_bytes: int, gpu: Gpu, hardware: Hardware) -> int:
+    """Occupancy: the blocks that one multiprocessor holds at once."""
     level = hardware.levels[0]
-    return max(
-        1, min(gpu.threads // gpu.block, level.capacity // (shared_bytes + level.reserved + 1))
-    )
+    fitting = level.capacity // (shared_bytes + level.reserved + 1)
+    return max(1, min(gpu.threads // gpu.block, fitting))
 
 
-class Model:
+class GpuCostModel:
     """Its methods take the values of the tile sizes that are not solved yet."""
 
     def __init__(self, gpu: Gpu, hardware: Hardware) -> None:
         self.gpu, self.hardware = gpu, hardware
-        self.groups: dict[Group, _Facts] = {}
+        self.groups: dict[Group, _GroupFacts] = {}
         self.private: dict[Body, frozenset[Buffer]] = {}
 
     def is_wide(self, item: Statement | Group, sizes: Sizes, host: tuple[Index, ...] = ()) -> bool:
@@ -85,20 +80,17 @@ class Model:
             match item:
                 case Alloc(buffer):
                     capacity = self.hardware.memory_capacity or math.inf
-                    total += (
-                        self.gpu.launch
-                        * (min(bytes_at(buffer, sizes), 2**62) / capacity * _PARTS) ** 2
-                    )
+                    fraction = min(bytes_at(buffer, sizes), 2**62) / capacity
+                    total += self.gpu.launch * (fraction * COSTS.memory_fraction) ** 2
                 case tuple() if item[0].parallel:
-                    near = self.in_registers(body)
-                    total += self.cycles(*self.group(item, sizes, self.hardware.cores, near), 0)
+                    on_chip = self.in_registers(body)
+                    total += self.cycles(*self.group(item, sizes, self.hardware.cores, on_chip), 0)
                 case Parallel(indices, inner, ()):
                     total += self.launch(trips(indices, sizes), inner, sizes)
-                case Parallel(indices, inner):  # Each core gets a share of its longest axis.
-                    shares = min(self.hardware.cores, max(trips([i], sizes) for i in indices))
-                    total += self.launch(
-                        shares, inner, sizes, ceil_div(trips(indices, sizes), shares)
-                    )
+                case Parallel(indices, inner):  # Its longest axis is split among the cores.
+                    blocks = min(self.hardware.cores, max(trips([i], sizes) for i in indices))
+                    tasks = ceil_div(trips(indices, sizes), blocks)
+                    total += self.launch(blocks, inner, sizes, tasks)
                 case If(_, then, otherwise):
                     total += self.gpu.launch + self.grid(then + otherwise, sizes, host)
                 case For(index, inner, None) if is_formula(index.stop, host):
@@ -110,10 +102,10 @@ class Model:
 
     def launch(self, blocks: int, body: Body, sizes: Sizes, turns: int = 1) -> float:
         arrays = {alloc.buffer for alloc in find(body, Alloc) if alloc.buffer.shape}
-        registers, room = self.in_registers(body), self.hardware.levels[0].free
+        registers, free = self.in_registers(body), self.hardware.levels[0].free
         shared = sum(bytes_at(buffer, sizes) for buffer in arrays - registers)
-        cost = self.block(body, sizes, arrays if shared <= room else registers)
-        return self.cycles(blocks, Cost(*(turns * part for part in cost)), min(shared, room))
+        cost = self.block(body, sizes, arrays if shared <= free else registers)
+        return self.cycles(blocks, Cost(*(turns * part for part in cost)), min(shared, free))
 
     def in_registers(self, body: Body) -> frozenset[Buffer]:
         if body not in self.private:
@@ -128,50 +120,60 @@ class Model:
         busy = math.hypot(cost.instructions / hardware.vector.fma_units, cost.bytes / rate)
         return self.gpu.launch + each * busy + waves * cost.waiting
 
-    def block(self, body: Body, sizes: Sizes, near: Set[Buffer]) -> Cost:
-        """The buffers that are `near` are in shared memory or in registers."""
+    def block(self, body: Body, sizes: Sizes, on_chip: Set[Buffer]) -> Cost:
+        """The buffers that are `on_chip` are in shared memory or in registers."""
         parts = [(0, Cost(0, 0, 0))]
         for item in groups(body):
             if isinstance(item, tuple):
-                parts.append(self.group(item, sizes, 1, near))
+                parts.append(self.group(item, sizes, 1, on_chip))
             elif inner := bodies(item):
                 times = trips(indices_of(item), sizes)
-                parts += [(times, self.block(each, sizes, near)) for each in inner]
+                parts += [(times, self.block(each, sizes, on_chip)) for each in inner]
             elif not isinstance(item, Alloc):
-                parts.append((1, Cost(operations([item]), 0, self.gpu.latency / _OVERLAPPED_LOADS)))
+                waiting = self.gpu.latency / COSTS.overlapped_loads
+                parts.append((1, Cost(operations([item]), 0, waiting)))
         return Cost(*(sum(times * cost[at] for times, cost in parts) for at in range(3)))
 
-    def group(self, group: Group, sizes: Sizes, cores: int, near: Set[Buffer]) -> tuple[int, Cost]:
+    def group(
+        self, group: Group, sizes: Sizes, cores: int, on_chip: Set[Buffer]
+    ) -> tuple[int, Cost]:
         """The number of tiles, and the cost of one."""
         gpu, axes = self.gpu, list(dict.fromkeys(loop_indices(group)))
         if group not in self.groups:
             work = [operations(member.body) for member in group]
             found = as_contraction(group, frozenset(), gpu)
-            self.groups[group] = _Facts(found, work, movements(group, axes))
+            self.groups[group] = _GroupFacts(found, work, movements(group, axes))
         contraction, work, moving = self.groups[group]
         extents = {axis: trips([axis], sizes) for axis in axes}
         touched: Counter[Buffer] = Counter()
         for access in moving:
             count, length = access.runs(extents)
             touched[access.buffer] += count * max(gpu.transaction, length)
-        moved = sum(min(size, bytes_at(b, sizes)) for b, size in touched.items() if b not in near)
+        moved = sum(
+            min(size, bytes_at(b, sizes)) for b, size in touched.items() if b not in on_chip
+        )
         warps = gpu.block // gpu.warp
         if contraction and (shape := contraction.shape(self.hardware, cores > 1, sizes)):
             return cores, Cost(shape.cycles * self.hardware.vector.fma_units, moved / cores, 0)
         points = trips(group[0].parallel, sizes)
         tiles, spare = ceil_div(points, gpu.block), max(1, gpu.block // points)
-        latency = gpu.latency / min(MAX_COPIES, ceil_div(tiles, cores))
+        latency = gpu.latency / min(COSTS.max_coarsening, ceil_div(tiles, cores))
         instructions = steps = 0.0
         for member, each in zip(group, work, strict=True):
             lanes = spare if Kind.REDUCTION in member.kinds else 1
             terms = max(1, trips(member.serial, sizes) / lanes)
             instructions += min(warps, ceil_div(points * lanes, gpu.warp)) * terms * each
             steps += terms - 1
-        return tiles, Cost(instructions, moved / tiles, latency * (1 + steps / _OVERLAPPED_LOADS))
+        waiting = latency * (1 + steps / COSTS.overlapped_loads)
+        return tiles, Cost(instructions, moved / tiles, waiting)
 
 
 def choose_tile_sizes(
-    nest: Statement, free: list[TileSize], sizes: Sizes, room: CapacityConstraints, model: Model
+    nest: Statement,
+    free: list[TileSize],
+    sizes: Sizes,
+    limits: CapacityConstraints,
+    model: GpuCostModel,
 ) -> dict[Param, int]:
     """A size is its whole axis, or its alignment times a power of two."""
     loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
@@ -184,7 +186,7 @@ def choose_tile_sizes(
 
     def cost(choice: Mapping[Param, int]) -> float:
         trial = {**sizes, **choice}
-        return math.inf if room.overfull(trial) else model.grid((nest,), trial)
+        return math.inf if limits.overfull(trial) else model.grid((nest,), trial)
 
     ends = [{param: each[end] for param, each in options.items()} for end in (0, -1)]
     return descend(options, ends, cost)

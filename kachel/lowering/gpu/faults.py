@@ -1,12 +1,12 @@
 """How a thread reports a fault.
 
-A call has one record, of eight words that start with every bit set. The first is the number of the
-earliest launch that met a fault; later launches do nothing. The others hold the fault and its
-details, half a word each, below the number of the thread. Each word keeps its least value, so all
-end up with those of one thread, however the threads were timed.
+A call has one record of eight words, initially all ones and updated by atomic minimum. Word 0 is
+the number of the earliest launch that faulted; later launches read it and do nothing. Each other
+word has the thread's number in its high half, and 32 bits of the fault or its details in its low
+half. So all words end up with the values of the lowest thread, however the threads were timed.
 
-The thread also sets an alarm in the host's memory, so that a call with no fault copies nothing.
-The numbers of launches rise from call to call, so the next call can have the record while the last
+The thread also sets an alarm flag in host memory, so that a call with no fault copies nothing.
+Launch numbers rise from call to call, so the next call can reuse the record while the last
 launches of this one still read it.
 """
 
@@ -39,12 +39,12 @@ def may_fault(body: Body) -> bool:
 
 
 def note(operands: Sequence[object]) -> str:
-    """Of the fault and its three details. A call here would keep later loads from starting."""
+    """Keep a fault and its details until the thread ends. Reporting it here would delay loads."""
     return f"func.call @kachel_note(%failed, %note, {commas(operands)}) : ({_NOTING}) -> ()"
 
 
 def report(operands: Sequence[object]) -> str:
-    """At the end of a thread. It takes the record, the alarm, the launch and the thread."""
+    """Publish the note as a thread ends. It takes the record, alarm, launch and thread."""
     return f"func.call @kachel_report(%note, {commas(operands)}) : ({_REPORTING}) -> ()"
 
 

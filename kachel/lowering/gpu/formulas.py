@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from kachel.ir.expr import Apply, Cond, Const, Expr, Index, Param, Sum
-from kachel.ir.nodes import find
+from kachel.ir.nodes import find, names_in
 from kachel.ir.types import Type
 
 _OPERATIONS = frozenset(
@@ -43,7 +43,7 @@ def formula(value: Expr) -> Any:
     raise AssertionError(value)
 
 
-def is_known_to_host(value: Expr) -> bool:
-    """Whether it is a formula of parameters, and of loops whose ranges are such formulas."""
-    loops = tuple(name for name in value.names if isinstance(name, Index))
-    return all(is_formula(part, loops) for part in (value, *(loop.stop for loop in loops)))
+def is_known_to_host(*values: Expr) -> bool:
+    """Whether each is a formula of parameters, and of loops whose ranges are such formulas."""
+    loops = tuple(name for name in names_in(values) if isinstance(name, Index))
+    return all(is_formula(part, loops) for part in (*values, *(loop.stop for loop in loops)))

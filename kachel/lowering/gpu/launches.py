@@ -11,10 +11,10 @@ from kachel.ir.nodes import Node, find, names_in, transform
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.ir.types import Type
 from kachel.lowering.emit.elements import stored
-from kachel.lowering.gpu.cost import Model
+from kachel.lowering.gpu.cost import GpuCostModel
 
 
-def cut_into_launches(kernel: Kernel, model: Model) -> Kernel:
+def cut_into_launches(kernel: Kernel, model: GpuCostModel) -> Kernel:
     """What cannot run on many blocks runs on one, together with its neighbours of that kind.
 
     Before:  top = max(x[i] for i in N);  y[i] = x[i] - top
@@ -24,7 +24,7 @@ def cut_into_launches(kernel: Kernel, model: Model) -> Kernel:
 
 
 class _Cutter:
-    def __init__(self, kernel: Kernel, model: Model) -> None:
+    def __init__(self, kernel: Kernel, model: GpuCostModel) -> None:
         self.model, self.numbers = model, count()
         self.flags = {loop.running for loop in find(kernel.body, For)}
 
@@ -33,7 +33,7 @@ class _Cutter:
         return buffer in self.flags or buffer.level == self.model.hardware.levels[0].name
 
     def runs(self, body: Body, host: tuple[Index, ...]) -> Iterator[tuple[Body, bool]]:
-        """Neighbours, and whether they run on many blocks. The test of such a branch is set aside.
+        """Runs of statements, and whether each uses many blocks. A branch's test runs before it.
 
         A buffer whose size is data starts a run, so that the size is known before any launch.
         """

@@ -1,4 +1,4 @@
-"""Which points of a group each thread takes, where that is not one each and in order."""
+"""Thread layouts other than one point each, in order: tiled transposes and thread coarsening."""
 
 from __future__ import annotations
 
@@ -15,10 +15,7 @@ from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.analysis.operands import Access
 from kachel.lowering.codegen.tails import when
 from kachel.lowering.gpu.axes import power_of_two, spread
-
-MAX_COPIES = 4
-_MAX_OPERATIONS = 128
-"""A larger body keeps a thread busy enough by itself."""
+from kachel.lowering.gpu.cost_record import COSTS
 
 
 @dataclass(frozen=True)
@@ -26,22 +23,22 @@ class Layout:
     order: list[Index]
     """The axes that the threads go along, the last fastest."""
     copies: tuple[Index, ...] = ()
-    """An axis that stays within each thread, if there is one."""
+    """The axis of a coarsened thread's own points, if there is one."""
     pieces: dict[Index, Expr] = field(default_factory=dict)
-    """What stands for the axes that are cut."""
+    """Each axis that was split, in terms of its parts."""
     exists: Expr = TRUE
 
 
 def in_bounds(exists: Expr, copies: Sequence[Index], body: Body) -> Body:
-    """If a thread's last point exists, all do, and one test leaves their code in one piece."""
+    """Guard a body. If a thread's last point is in bounds all are, so one test serves them."""
     last = substitute(exists, {copy: copy.stop - 1 for copy in copies})
     return when(last, body) if last in (exists, TRUE) else (If(last, body, when(exists, body)),)
 
 
-def in_patches(
+def transpose_tiled(
     axes: list[Index], moving: Sequence[Access], gpu: Gpu, name: Callable[[str], str]
 ) -> Layout:
-    """In a transposition, lanes go along one axis for a transaction and then along the other."""
+    """Tile a transpose: lanes go along one axis for a transaction, and then along the other."""
     *outer, last = axes
     size = gpu.transaction
     for access, other in product(moving, outer):
@@ -55,23 +52,23 @@ def in_patches(
     return Layout(axes)
 
 
-def in_copies(
+def coarsened(
     layout: Layout, group: Group, most: int, gpu: Gpu, name: Callable[[str], str]
 ) -> Layout:
-    """A thread takes several points, so that it waits for their loads at once.
+    """Thread coarsening: a thread takes several points, so that their loads overlap.
 
-    They are evenly spaced along one axis, so they share all that the axis does not move.
+    They are evenly spaced along one axis, so they share every value that is invariant along it.
     """
     has_arrays = any(alloc.buffer.shape for alloc in find(group, Alloc))
-    if has_arrays or len(find(group, Apply)) > _MAX_OPERATIONS:
+    if has_arrays or len(find(group, Apply)) > COSTS.max_coarsened_operations:
         return layout
-    count, least = power_of_two(min(most, MAX_COPIES)), gpu.warp // 4
+    count, least = power_of_two(min(most, COSTS.max_coarsening)), gpu.warp // 4
     is_serial = any(member.serial for member in group)
     for at, axis in reversed(list(enumerate(layout.order))):
         lanes = trips(layout.order[at:]) // count
         is_even = (known(axis.count) or 1) % count == 0
-        wastes_little = is_even or (trips([axis]) >= 8 * count and not is_serial)
-        if known(axis.step) != 1 or lanes < least or not wastes_little:
+        is_long = trips([axis]) >= COSTS.min_uneven_threads * count and not is_serial
+        if known(axis.step) != 1 or lanes < least or not (is_even or is_long):
             continue
         lane = Index(name(axis.label), ceil_div(axis.stop, count))
         copy = Index(name("copy"), index(count))

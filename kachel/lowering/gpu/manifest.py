@@ -8,46 +8,44 @@ from typing import Any
 from kachel.errors import Fault
 from kachel.ir.expr import known, product
 from kachel.ir.kernel import Kernel
+from kachel.ir.program import Body, For
 from kachel.lowering.gpu.faults import RECORD
 from kachel.lowering.gpu.formulas import formula
-from kachel.lowering.gpu.grids import Repeat, Steps, global_buffers
-from kachel.lowering.gpu.kernels import Signature
+from kachel.lowering.gpu.grids import Launch, global_buffers
+from kachel.lowering.gpu.kernels import Signatures
 
 _BLANKS = -(2**70), -(2**71), -(2**72)
-"""Numbers that no message has for another reason."""
+"""Placeholders: numbers that occur in no message for any other reason."""
 
 
-def manifest_of(
-    kernel: Kernel, steps: Steps, signatures: Sequence[Signature], faults: Sequence[Fault]
-) -> dict[str, Any]:
+def manifest_of(kernel: Kernel, signatures: Signatures, faults: Sequence[Fault]) -> dict[str, Any]:
     """`docs/gpu.md` describes the keys."""
-    pending = iter(signatures)
+    pending = iter(signatures.items())
 
-    def described(steps: Steps) -> Iterator[dict[str, Any]]:
-        for step in steps:
-            if isinstance(step, Repeat):
-                loop = step.index
-                ends = {"stop": formula(loop.stop), "step": known(loop.step)}
-                yield {"for": loop.name, **ends, "steps": list(described(step.steps))}
-                continue
-            signature = next(pending)
-            yield {
-                "kernel": signature.symbol,
-                "blocks": formula(step.block.stop),
-                "threads": known(step.thread.stop),
-                "shared_bytes": step.shared_bytes,
-                "arguments": list(signature.arguments),
-            }
+    def described(body: Body) -> Iterator[dict[str, Any]]:
+        for step in body:
+            if isinstance(step, For):
+                ends = {"stop": formula(step.index.stop), "step": known(step.index.step)}
+                yield {"for": step.index.name, **ends, "steps": list(described(step.body))}
+            elif isinstance(step, Launch):
+                (symbol, arguments), (block, thread) = next(pending), step.indices
+                yield {
+                    "kernel": symbol,
+                    "blocks": formula(block.stop),
+                    "threads": known(thread.stop),
+                    "shared_bytes": step.shared_bytes,
+                    "arguments": arguments,
+                }
 
-    may_fault = any(RECORD in signature.arguments for signature in signatures)
+    may_fault = any(RECORD in arguments for arguments in signatures.values())
     return {
         "arrays": [buffer.name for buffer in kernel.arguments],
         "params": [param.name for param in kernel.params],
         "workspace": {
             buffer.name: formula(product(buffer.shape) * buffer.type.bytes)
-            for buffer in global_buffers(kernel, steps)
+            for buffer in global_buffers(kernel)
         },
-        "steps": list(described(steps)),
+        "steps": list(described(kernel.body)),
         "faults": [fault_of(fault) for fault in faults if may_fault],
     }
 

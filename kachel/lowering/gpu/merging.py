@@ -1,4 +1,4 @@
-"""Run small neighbouring launches as one, if neither needs the other."""
+"""Horizontal fusion: run small neighbouring launches as one, if they are independent."""
 
 from __future__ import annotations
 
@@ -11,29 +11,27 @@ from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, If, Parallel, Statement
 from kachel.lowering.analysis.iteration_counts import operations
 from kachel.lowering.gpu.axes import points_of, values_at
+from kachel.lowering.gpu.cost_record import COSTS
 from kachel.lowering.gpu.faults import may_fault
 from kachel.lowering.gpu.formulas import is_known_to_host
-
-_LAUNCHES_OF_WORK = 4
-"""More work than this hides its launch, and might suffer from the other's registers."""
 
 
 def merge_launches(kernel: Kernel, gpu: Gpu, cores: int) -> Kernel:
     """Before:  parallel i in 9: a[i] = ...;  parallel j in 4: b[j] = ...
     After:   parallel k in 13: if k < 9: a[k] = ... else: b[k - 9] = ...
     """
-    numbers, most = count(), _LAUNCHES_OF_WORK * gpu.launch * gpu.warp * cores
+    numbers, most = count(), COSTS.max_merged_work * gpu.launch * gpu.warp * cores
 
     def block(body: Body) -> Body:
         result: list[Statement] = []
         small: Parallel | None = None  # The last of `result`, if another may join it.
         for statement in body:
-            if small and isinstance(statement, Alloc) and _is_sized(statement):
+            if small and isinstance(statement, Alloc) and is_known_to_host(*statement.buffer.shape):
                 result.insert(-1, statement)
             elif not isinstance(statement, Parallel):
                 small = None
                 result.append(map_bodies(statement, block))
-            elif small and _is_small(statement, most) and _are_apart(small, statement):
+            elif small and _is_small(statement, most) and _are_independent(small, statement):
                 small = result[-1] = _merged(small, statement, f"task.m{next(numbers)}")
             else:
                 small = statement if _is_small(statement, most) else None
@@ -53,11 +51,7 @@ def _is_small(launch: Parallel, most: int) -> bool:
     )
 
 
-def _is_sized(alloc: Alloc) -> bool:
-    return all(map(is_known_to_host, alloc.buffer.shape))
-
-
-def _are_apart(one: Parallel, other: Parallel) -> bool:
+def _are_independent(one: Parallel, other: Parallel) -> bool:
     return written([one]).isdisjoint(other.names) and written([other]).isdisjoint(one.names)
 
 

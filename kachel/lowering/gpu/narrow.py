@@ -12,18 +12,18 @@ from kachel.lowering.codegen.values import Active, Values, is_small
 
 _LIMIT = 2**31
 _ON_SMALL = frozenset(["floordiv", "mod", "min", "max", "lt", "le", "eq", "ne"])
-"""What the low halves of the operands decide only if that is all there is to them."""
+"""Operations that can be done in 32 bits only if their operands fit, and not just the result."""
 
 
 class NarrowValues(Values):
     def compute(self, node: Expr, where: Active) -> Value:
-        if isinstance(node, Apply) and _suits(node):
-            result = self.on_halves(node, where)
+        if isinstance(node, Apply) and _fits_32_bits(node):
+            result = self.in_32_bits(node, where)
             return result if node.type is Type.BOOL else self.builder.convert(result, Type.INDEX)
         return super().compute(node, where)
 
     def offset(self, address: Expr, length: int, where: Active) -> Value:
-        """That of an element of an array. Its constant is kept apart, for a load to add."""
+        """An element's offset. Its constant is added last, so that it folds into the address."""
         _, constant = terms_of(address)
         if length + abs(constant) >= _LIMIT:
             return self(address, where)
@@ -38,11 +38,11 @@ class NarrowValues(Values):
                 return self.total(((self.narrow(t, where), f) for t, f in terms), offset, Type.I32)
             case Apply("mul", args):
                 return self.builder.op("arith.muli", *(self.narrow(arg, where) for arg in args))
-            case Apply() if _suits(node):
-                return self.on_halves(node, where)
+            case Apply() if _fits_32_bits(node):
+                return self.in_32_bits(node, where)
         return self.builder.convert(self(node, where), Type.I32)
 
-    def on_halves(self, node: Apply, where: Active) -> Value:
+    def in_32_bits(self, node: Apply, where: Active) -> Value:
         key = Apply(node.op, node.args, Type.I32), where
         if (value := self.earlier(*key)) is None:
             builder, name = self.builder, spelling(node)
@@ -55,7 +55,7 @@ class NarrowValues(Values):
 
 
 def _reduced(node: Apply) -> tuple[Expr, ...]:
-    """`(4 * i + 1) // 8` is `i // 2`. Neighbours then share the quotient, and what it picks."""
+    """`(4 * i + 1) // 8` is `i // 2`. Unrolled neighbours then share the quotient and its loads."""
     (terms, offset), divisor = terms_of(node.args[0]), known(node.args[1])
     if node.op != "floordiv" or not divisor:
         return node.args
@@ -64,7 +64,7 @@ def _reduced(node: Apply) -> tuple[Expr, ...]:
     return top, index(divisor // common)
 
 
-def _suits(node: Apply) -> bool:
+def _fits_32_bits(node: Apply) -> bool:
     return (
         node.op in _ON_SMALL
         and node.args[0].type is Type.INDEX

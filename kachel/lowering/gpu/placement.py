@@ -32,7 +32,7 @@ def place_on_gpu(
     where: Where,
     out_of_memory: Callable[[Buffer], int],
 ) -> Kernel:
-    """Of the buffers of a block, those that are pinned go to shared memory, then the smallest.
+    """Shared memory takes a block's pinned buffers, and then the others from the smallest up.
 
     Before:  picked = tile.buffer(min(64, P - ps), 128)
     After:   picked = memref.alloc() {level = "shared"} : memref<64x128xf32>
@@ -113,16 +113,16 @@ def _reserved(buffer: Buffer, longest: Expr) -> tuple[tuple[Expr, ...], list[Exp
     """Extents that the host can compute, and the tests that they are enough."""
     limits = [_bound(extent) for extent in buffer.shape]
     guessed = [at for at, limit in enumerate(limits) if limit is None]
-    room = maximum(longest * 2, 1 << _MIN_RESERVED_BITS // max(1, len(guessed)))
+    reserve = maximum(longest * 2, 1 << _MIN_RESERVED_BITS // max(1, len(guessed)))
     shape = tuple(
-        maximum(extent if is_formula(extent) else minimum(limit or room, most(extent, {})), 1)
+        maximum(extent if is_formula(extent) else minimum(limit or reserve, most(extent, {})), 1)
         for limit, extent in zip(limits, buffer.shape, strict=True)
     )
     return shape, [apply("le", buffer.shape[at], shape[at]) for at in guessed]
 
 
 def _bound(extent: Expr) -> Expr | None:
-    """The most that an extent is in one call. None if data decide, within no small limit."""
+    """An upper bound on an extent in one call. None if it is data and has no small limit."""
     if is_known_to_host(extent):
         high = hull(extent, [name for name in extent.names if isinstance(name, Index)])[1]
         return high if is_formula(high) else index(most(extent, {}))

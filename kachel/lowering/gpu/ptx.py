@@ -21,19 +21,22 @@ _TO_NVVM = (
     "reconcile-unrealized-casts",
 )
 _LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
-_INTRINSICS = {"fma": "fma", "sqrt": "sqrt", "fabs": "fabs", "rint": "roundeven"}
-_INTRINSICS |= {name: name for name in ("floor", "ceil", "copysign")}
-"""What MLIR would take from libdevice, although each is one instruction."""
-_CALL = re.compile(rf"(float|double) @__nv_({'|'.join(_INTRINSICS)})f?\(")
+_INTRINSICS = {
+    f"__nv_{name}{suffix}": f"llvm.{name}.{type}".replace("rint", "roundeven")
+    for name in ("fma", "sqrt", "fabs", "rint", "floor", "ceil", "copysign")
+    for suffix, type in (("f", "f32"), ("", "f64"))
+}
+"""What the conversion would call in libdevice, although each is one instruction."""
 _LAYOUT = "e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64"
-"""LLVM's for `nvptx64`. Without it, each `i64` would be read in two halves."""
+"""LLVM's data layout for `nvptx64`. Without it, each `i64` would be read in two halves."""
 _SHIFT = re.compile(r"(%\S+) = ((?:shl|lshr)[a-z ]* i(16|32|64) \S+, (?:%[\w.]+|15\b|31\b))")
 
 
-def _hidden(shift: re.Match[str]) -> str:
-    """LLVM 22 miscompiles some shifts together with their use, so a move stands between them.
+def _opaque_shift(shift: re.Match[str]) -> str:
+    """Hide a shift from LLVM 22's instruction selection, behind an inline `mov`.
 
-    It drops the test on a 64-bit count before a shift, and negates a widened shift into the sign.
+    That drops the range test on a 64-bit count, and miscompiles a widened shift into the sign bit.
+    This edits the output of `opt`, as it and libdevice add shifts that the MLIR does not have.
     """
     name, operation, bits = shift.groups()
     kind, raw = {"16": "h", "32": "r", "64": "l"}[bits], f"%shifted.{shift.start()}"
@@ -49,6 +52,12 @@ def missing_from(ptx: str) -> list[str]:
 @plain_operations()
 def to_nvvm(module: Any) -> None:
     run_passes(module, f"gpu.module({','.join(_TO_NVVM)})")
+    symbols = list(module.body.operations[0].regions[0].blocks[0].operations)
+    for symbol in symbols:
+        if intrinsic := _INTRINSICS.get(name := symbol.attributes["sym_name"].value):
+            ir.SymbolTable.set_symbol_name(symbol, intrinsic)
+            for function in symbols:
+                ir.SymbolTable.replace_all_symbol_uses(name, intrinsic, function)
 
 
 def ptx_of(module: Any, isa: Isa) -> str:
@@ -56,15 +65,11 @@ def ptx_of(module: Any, isa: Isa) -> str:
     kernels = module.body.operations[0].operation
     kernels.attributes["llvm.data_layout"] = ir.StringAttr.get(_LAYOUT, module.context)
     text = translate_module_to_llvmir(kernels)
-    text = _CALL.sub(
-        lambda call: f"{call[1]} @llvm.{_INTRINSICS[call[2]]}.f{32 if call[1] == 'float' else 64}(",
-        text,
-    )
     code = f'target triple = "nvptx64-nvidia-cuda"\n{text}'.encode()
     if "@__nv_" in text and (library := libdevice()):
         code = run_tool("llvm-link", ["-", str(library), "--only-needed", "--internalize"], code)
     target = ["-O3", f"-mcpu={isa.cpu}", *(f"-mattr=+{feature}" for feature in isa.features)]
-    code = _SHIFT.sub(_hidden, run_tool("opt", [*target, "-S"], code).decode()).encode()
+    code = _SHIFT.sub(_opaque_shift, run_tool("opt", [*target, "-S"], code).decode()).encode()
     # Only the multiply-adds that the language promises may be fused.
     return run_tool("llc", [*target, "-nvptx-fma-level=0"], code).decode()
 

@@ -1,4 +1,4 @@
-"""A stable radix sort of points by their keys, as launches."""
+"""A stable least-significant-digit radix sort of points by their keys, as launches."""
 
 from __future__ import annotations
 
@@ -16,31 +16,32 @@ from kachel.ir.expr import (
     ceil_div,
     cond,
     const,
-    index,
     minimum,
     span_of,
 )
-from kachel.ir.kernel import Alloc, Generic, Kind, Load, Store, pointwise
+from kachel.ir.kernel import Alloc, Generic, Kind, Load, Store
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
 from kachel.ir.types import Type
+from kachel.lowering.gpu.axes import at_each_point
+from kachel.lowering.gpu.cost_record import COSTS
 from kachel.lowering.transforms.indexed_update import Update, as_index, put, reduction
 
 Keys = Callable[[Expr], tuple[Body, Expr]]
-"""From a point to some statements, and its key after them."""
+"""Given a point: the statements that compute its key, and the key."""
 
-_POINTS_A_THREAD = 4
 _WORD = 32
-"""So many neighbouring points share a word of flags for each digit."""
+"""The points whose flags for one digit share a word."""
 
 
-class Radix:
-    """For the points of an update, with keys up to its number of rows.
+class RadixSort:
+    """Sorts the points of an update. The keys go up to its number of rows.
 
-    Each pass counts the digits in each tile of points, sums the counts, and moves the points.
+    Each pass is three launches: a histogram for each tile, a prefix sum, and a scatter.
     """
 
     def __init__(self, update: Update, gpu: Gpu) -> None:
-        self.update, self.block, self.size = update, gpu.block, _POINTS_A_THREAD * gpu.block
+        self.update, self.block = update, gpu.block
+        self.size = COSTS.sort_points_per_thread * gpu.block
         points, rows = (span_of(each)[1] for each in (update.points, update.rows))
         self.type = Type.I32 if max(points, rows) < 2**31 else Type.I64
         self.passes = ceil_div(rows.bit_length(), gpu.block.bit_length())
@@ -50,9 +51,8 @@ class Radix:
         """The digits whose counts one block sums."""
         self.lanes = gpu.block // self.run
         self.number = 0
-        self.counts, self.places = (
-            self.array(label, self.tiles, self.base) for label in ("counts", "places")
-        )
+        self.counts = self.array("counts", self.tiles, self.base)
+        self.places = self.array("places", self.tiles, self.base)
         self.totals = self.array("totals", self.base // self.run)
         self.entries, self.spare = (self.array(n, update.points, 2) for n in ("entries", "spare"))
         """A key and its point, side by side, so that one transaction moves both."""
@@ -74,46 +74,40 @@ class Radix:
         yield from map(Alloc, (self.counts, self.places, self.totals, self.entries, self.spare))
         for number in range(self.passes):
             self.number = number
-            yield from (self.count(None if number else key_of), self.add_up(), self.move())
+            yield self.histogram(None if number else key_of)
+            yield from (self.prefix_sum(), self.scatter())
             self.entries, self.spare = self.spare, self.entries
 
     def digit_of(self, key: Expr) -> Expr:
         shifted = apply("shr", key, const(self.number * self.bits, self.type))
         return cast(apply("and", shifted, const(self.base - 1, self.type)), Type.INDEX)
 
-    def count(self, key_of: Keys | None) -> Parallel:
+    def histogram(self, key_of: Keys | None) -> Parallel:
         tile = self.axis("counted", self.update.points, self.size)
         own, digit = self.axis("own", tile.length), self.axis("digit", self.base)
-        near, count = Load(self.array("near", self.size), (own,)), self.array("count", self.base)
-        key = self.key(tile + own)
-        fetch: Body = (put(near, key),)
+        staged = Load(self.array("near", self.size), (own,))
+        count, key = Load(self.array("count", self.base), (digit,)), self.key(tile + own)
+        fetch: Body = (put(staged, key),)
         if key_of:
-            before, value = key_of(tile + own)
-            fetch = (
-                *before,
-                put(key, value),
-                put(self.point(tile + own), tile + own),
-                put(near, value),
-            )
+            before, value = key_of(point := tile + own)
+            fetch = (*before, put(key, value), put(self.point(point), point), put(staged, value))
         body = (
-            *map(Alloc, (near.buffer, count)),
-            Generic((own,), (Kind.PARALLEL,), fetch, self.update.generic.line),
-            pointwise([digit], put(Load(count, (digit,)), ZERO)),
-            reduction(Load(count, (self.digit_of(near),)), "add", own, index(1)),
-            pointwise(
-                [digit], Store(self.counts, (tile // self.size, digit), Load(count, (digit,)))
-            ),
+            *map(Alloc, (staged.buffer, count.buffer)),
+            at_each_point([own], *fetch, line=self.update.generic.line),
+            at_each_point([digit], put(count, ZERO)),
+            reduction(Load(count.buffer, (self.digit_of(staged),)), "add", own, ONE),
+            at_each_point([digit], Store(self.counts, (tile // self.size, digit), count)),
         )
         return Parallel((tile,), body)
 
-    def add_up(self) -> Parallel:
-        """Within a run of digits: the points that have a lower one, or an earlier tile."""
+    def prefix_sum(self) -> Parallel:
+        """Exclusive prefix sum of the histograms, by digit and then tile, within each digit run."""
         group = self.axis("group", self.base // self.run)
         lane, other = self.axis("lane", self.lanes), self.axis("other", self.lanes)
         own, lower = self.axis("member", self.run), self.axis("lower", self.run)
-        share = ceil_div(self.tiles, self.lanes)
-        step = self.axis("step", minimum(share, self.tiles - lane * share))
-        at = lane * share + step, group * self.run + own
+        length = ceil_div(self.tiles, self.lanes)
+        step = self.axis("step", minimum(length, self.tiles - lane * length))
+        at = lane * length + step, group * self.run + own
         sums, totals = self.array("sums", self.lanes, self.run), self.array("total", self.run)
         total, start = self.update.let(f"sum.{self.number}", const(0, self.type))
         cursor, declare = self.update.let(f"cursor.{self.number}", const(0, self.type))
@@ -122,28 +116,26 @@ class Radix:
             term = cond(apply("lt", axis, below), term, const(0, self.type)) if below else term
             return For(axis, (put(total, apply("add", total, term)),))
 
-        each, whole = (lane, own), Load(self.totals, (group,))
-        adding = (*start, add(total, step, Load(self.counts, at)), Store(sums, each, total))
-        advance = put(cursor, apply("add", cursor, Load(self.counts, at)))
+        each, whole, count = (lane, own), Load(self.totals, (group,)), Load(self.counts, at)
         placing = (
             *declare,
             add(cursor, other, Load(sums, (other, own)), below=lane),
             add(cursor, lower, Load(totals, (lower,)), below=own),
-            For(step, (Store(self.places, at, cursor), advance)),
+            For(step, (Store(self.places, at, cursor), put(cursor, apply("add", cursor, count)))),
         )
         mine = Load(totals, (own,))
         body = (
             *map(Alloc, (sums, totals)),
-            Generic(each, (Kind.PARALLEL,) * 2, adding),
-            Generic((own,), (Kind.PARALLEL,), (put(mine, ZERO), add(mine, lane, Load(sums, each)))),
-            Generic(each, (Kind.PARALLEL,) * 2, placing),
+            at_each_point(each, *start, add(total, step, count), Store(sums, each, total)),
+            at_each_point([own], put(mine, ZERO), add(mine, lane, Load(sums, each))),
+            at_each_point(each, *placing),
             put(whole, ZERO),
             add(whole, own, mine),
         )
         return Parallel((group,), body)
 
-    def move(self) -> Parallel:
-        """A block's worth at a time. A point's rank among those is the flags before its own."""
+    def scatter(self) -> Parallel:
+        """Each point sets its bit in its digit's mask, and its rank is the popcount below that."""
         tile = self.axis("moved", self.update.points, self.size)
         each, digit = self.axis("each", tile.length), self.axis("value", self.base)
         group, lower = (self.axis(label, self.base // self.run) for label in ("run", "earlier"))
@@ -153,10 +145,7 @@ class Radix:
         flags = self.update.buffer(f"flags.{self.number}", Type.I32, word.stop, self.base)
         firsts, cursors = self.array("firsts", group.stop), self.array("cursor", self.base)
 
-        fetch = (
-            Store(keys, (each,), self.key(tile + each)),
-            Store(points, (each,), self.point(tile + each)),
-        )
+        fetch_key = Store(keys, (each,), self.key(tile + each))
         first, none = Load(firsts, (group,)), const(0, self.type)
         earlier = cond(apply("lt", lower, group), Load(self.totals, (lower,)), none)
         adding = (put(first, apply("add", first, earlier)),)
@@ -168,9 +157,8 @@ class Radix:
         below = apply("and", neighbours, apply("sub", flag, one))
         rank, declare = self.update.let(f"rank.{self.number}", native("math.ctpop", below))
         more = native("math.ctpop", cond(apply("lt", word, ours), Load(flags, (word, mine)), zero))
-        place = (
-            as_index(cursors, mine) + as_index(firsts, mine // self.run) + cast(rank, Type.INDEX)
-        )
+        place = as_index(cursors, mine) + as_index(firsts, mine // self.run)
+        place += cast(rank, Type.INDEX)
         moving = (
             *declare,
             For(word, (put(rank, apply("add", rank, more)),)),
@@ -179,17 +167,17 @@ class Radix:
         )
         one_turn = (
             reduction(neighbours, "or", own, flag),
-            Generic((own,), (Kind.PARALLEL,), moving),
+            at_each_point([own], *moving),
             reduction(neighbours, "and", own, zero),
             reduction(cursor, "add", own, ONE),
         )
         start = Load(self.places, (tile // self.size, digit))
         body = (
             *map(Alloc, (keys, points, flags, firsts, cursors)),
-            Generic((each,), (Kind.PARALLEL,), fetch),
-            pointwise([digit], Store(cursors, (digit,), start)),
-            pointwise([word, digit], Store(flags, (word, digit), zero)),
-            pointwise([group], Store(firsts, (group,), none)),
+            at_each_point([each], fetch_key, Store(points, (each,), self.point(tile + each))),
+            at_each_point([digit], Store(cursors, (digit,), start)),
+            at_each_point([word, digit], Store(flags, (word, digit), zero)),
+            at_each_point([group], Store(firsts, (group,), none)),
             Generic((group, lower), (Kind.PARALLEL, Kind.REDUCTION), adding),
             For(turn, one_turn),
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from kachel.hardware import Gpu, Hardware
@@ -10,9 +9,9 @@ from kachel.ir.expr import Index, ceil_div
 from kachel.ir.kernel import Alloc, Kernel, accesses
 from kachel.ir.nodes import find
 from kachel.lowering.analysis.iteration_counts import Sizes, operations, size_of, trips, typical
-from kachel.lowering.gpu.grids import Launch, global_buffers, launches_in, steps_of
+from kachel.lowering.gpu.grids import Launch, global_buffers, launches_in, map_to_grid
 from kachel.lowering.gpu.placement import shared_bytes
-from kachel.lowering.gpu.tiler import Mapped
+from kachel.lowering.gpu.tiler import TiledGroup
 from kachel.lowering.report import Report
 from kachel.plan.records import (
     BufferUse,
@@ -27,20 +26,21 @@ from kachel.plan.records import (
 
 def report(
     planned: Kernel,
-    mapped: list[Mapped],
+    mapped: list[TiledGroup],
     cycles: Callable[[Sizes], float],
     gpu: Gpu,
     hardware: Hardware,
     values: Sizes,
 ) -> Report:
-    steps = steps_of(planned, gpu, hardware)
-    launches = list(launches_in(steps))
+    grid = map_to_grid(planned, gpu, hardware)
+    launches = launches_in(grid)
 
     def blocks(launch: Launch) -> int:
-        return trips([launch.block], values)
+        return trips(launch.indices[:1], values)
 
     busiest = max(launches, key=lambda each: blocks(each) * operations(each.body), default=None)
-    cores = _cores(blocks(busiest) if busiest else 1, hardware)
+    tasks = blocks(busiest) if busiest else 1
+    cores = Cores.sharing(tasks, ceil_div(tasks, hardware.cores))
     fullest = max(launches, key=lambda launch: launch.shared_bytes, default=None)
     uses = (
         (element, _tile(each))
@@ -51,19 +51,15 @@ def report(
         cycles(values),
         [LoopPlan(busiest.line if busiest else 0, "GPU", hardware.cores, cores, {})],
         {hardware.levels[0].name: _shared_memory(fullest, hardware)},
-        sum(size_of(buffer, values) for buffer in global_buffers(planned, steps)),
+        sum(size_of(buffer, values) for buffer in global_buffers(grid)),
         uses=uses,
         streams=hardware.cores,
         statements=[_statement(each, gpu, values) for each in mapped if each.contraction],
         launches=[
-            LaunchPlan(each.line, blocks(each), trips([each.thread]), each.shared_bytes)
+            LaunchPlan(each.line, blocks(each), trips(each.indices[1:]), each.shared_bytes)
             for each in launches
         ],
     )
-
-
-def _cores(blocks: int, hardware: Hardware) -> Cores:
-    return Cores.sharing(blocks, ceil_div(blocks, hardware.cores))
 
 
 def _shared_memory(launch: Launch | None, hardware: Hardware) -> LevelUse:
@@ -74,22 +70,21 @@ def _shared_memory(launch: Launch | None, hardware: Hardware) -> LevelUse:
     return LevelUse(level.capacity, level.reserved, sum(use.bytes for use in uses.values()), uses)
 
 
-def _tile(mapped: Mapped) -> dict[Index, int]:
-    """A tile of several axes taken as one, as a box that starts at their origin."""
+def _tile(mapped: TiledGroup) -> dict[Index, int]:
+    """The tile of some linearised axes, approximated by a box at their origin."""
     if not mapped.contraction:
         return {}
     contraction, shape = mapped.contraction
-    box = {}
-    for axes, left in zip(
-        (*contraction.sides, contraction.terms), (*shape.sides, shape.depth), strict=True
-    ):
+    box, dimensions = {}, (*contraction.sides, contraction.terms)
+    for axes, size in zip(dimensions, (*shape.sides, shape.depth), strict=True):
+        left = size
         for axis in reversed(axes):
             box[axis] = min(left, trips([axis]))
-            left = math.ceil(left / box[axis])  # noqa: PLW2901
+            left = ceil_div(left, box[axis])
     return box
 
 
-def _statement(mapped: Mapped, gpu: Gpu, values: Sizes) -> StatementPlan:
+def _statement(mapped: TiledGroup, gpu: Gpu, values: Sizes) -> StatementPlan:
     assert mapped.contraction
     contraction, shape = mapped.contraction
     *sides, terms = (

@@ -24,11 +24,12 @@ from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, If, Parallel, Statement
 from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.analysis.iteration_counts import loop_indices, trips
+from kachel.lowering.gpu.axes import at_each_point
 from kachel.lowering.transforms.indexed_update import as_update
 
 
 def thread_scalar_loops(kernel: Kernel, gpu: Gpu) -> Kernel:
-    """A `tiles` that is no longer a loop's step keeps its smallest size.
+    """If such a loop is over `tiles`, their size is left at the smallest allowed.
 
     Before:  parallel i in N: (t = f(x[i]);  y[i, d] = t * w[d] for d in 3)
     After:   generic i: (t = f(x[i]);  for d in 3: y[i, d] = t * w[d])
@@ -63,13 +64,11 @@ def _as_generic(loop: Parallel) -> Generic | None:
     axes = tuple(Index(index.name, index.count) for index in loop.indices)
     starts = {index: axis * index.step for index, axis in zip(loop.indices, axes, strict=True)}
     body = substitute(tuple(as_loops(loop.body)), starts)
-    generic = Generic(axes, (Kind.PARALLEL,) * len(axes), body, loop.line)
+    generic = at_each_point(axes, *body, line=loop.line)
     if not loop.accumulated:
         return generic
     results = results_of(generic)
-    stores = [
-        (s, around) for s, around in walk(body) if isinstance(s, Store) and s.buffer in results
-    ]
+    stores = [(s, outer) for s, outer in walk(body) if isinstance(s, Store) and s.buffer in results]
     elements = [element for element in accesses(body) if element.buffer in results]
     if not len(stores) == len(elements) == len(results):
         return None
@@ -87,7 +86,7 @@ def _as_generic(loop: Parallel) -> Generic | None:
 
 
 def _is_fixed_sum(store: Store, around: Body, moving: set[Index | Buffer]) -> bool:
-    """Its element must exist even if no iteration reaches it."""
+    """Whether it updates one fixed element, which exists even if no iteration reaches it."""
     tests = [*store.indices, *(outer.test for outer in around if isinstance(outer, If))]
     is_fixed = all(subscript.names.isdisjoint(moving) for subscript in store.indices)
     return is_fixed and bool(update_of(store)) and not (store.indices and find(tests, Check))

@@ -27,7 +27,6 @@ from kachel.ir.kernel import (
     Check,
     Generic,
     Kernel,
-    Kind,
     Load,
     Store,
     accesses,
@@ -43,13 +42,13 @@ from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.iteration_counts import typical
 from kachel.lowering.gpu.atomics import by_atomics
+from kachel.lowering.gpu.axes import at_each_point
+from kachel.lowering.gpu.cost_record import COSTS
 from kachel.lowering.gpu.formulas import is_known_to_host
-from kachel.lowering.gpu.radix import Radix
+from kachel.lowering.gpu.radix import RadixSort
 from kachel.lowering.transforms.indexed_update import Update, as_index, as_update, put
 
 _BITS_A_STEP = 2
-_BATCH_PER_LAUNCH_CYCLE = 4096
-"""Points sorted at a time, for each cycle that a launch takes, so that launches cost little."""
 
 
 def sort_updates(kernel: Kernel, gpu: Gpu) -> Kernel:
@@ -79,23 +78,22 @@ def sort_updates(kernel: Kernel, gpu: Gpu) -> Kernel:
 
 
 def _is_worth_sorting(update: Update, gpu: Gpu) -> bool:
-    """Otherwise each column has a thread, which waits for memory at every point."""
-    is_sized = is_known_to_host(update.points) and is_known_to_host(update.rows)
-    is_long = typical(update.points) * gpu.latency > 8 * gpu.launch
-    return is_sized and is_long and typical(update.rows) > 0
+    """Without a sort, each column has one thread, which waits for memory at every point."""
+    is_long = typical(update.points) * gpu.latency > COSTS.min_sorted_work * gpu.launch
+    return is_known_to_host(update.points, update.rows) and is_long and typical(update.rows) > 0
 
 
 def _sorted(update: Update, before: list[Statement], gpu: Gpu) -> Body:
-    """It may take over the last statement `before` it.
+    """If the last statement `before` it fills the target, that is removed and fused in.
 
     Many points are sorted in batches, in order, which bounds the scratch memory. Each batch sweeps
     the target, so it has at least as many points as that has rows.
     """
-    size = max(gpu.launch * _BATCH_PER_LAUNCH_CYCLE, typical(update.rows))
+    size = max(gpu.launch * COSTS.sort_batch, typical(update.rows))
     if not update.batch and span_of(update.points)[1] > size:
         batch = update.index("batch", update.points, size)
         return (For(batch, _sorted(replace(update, batch=batch), [], gpu)),)
-    radix = Radix(update, gpu)
+    radix = RadixSort(update, gpu)
     starts = radix.array("starts", update.rows + 1)
     sort = tuple(radix.statements(lambda point: _key(update, point)))
     search, run = _search(update, starts, radix), _run(update, starts, radix, before)
@@ -103,7 +101,7 @@ def _sorted(update: Update, before: list[Statement], gpu: Gpu) -> Body:
 
 
 def _key(update: Update, point: Expr) -> tuple[Body, Expr]:
-    """A point with no row is filtered out or raises, and here it does either. It comes last."""
+    """Its row. A point that is filtered out or out of range sorts last, and raises here."""
     row, find_row = update.let("row", _filtered(update, point))
     is_lost = apply("lt", row, ZERO)
     _, evaluate = update.let("subscripts", linear((at, 1) for at in update.store.indices))
@@ -115,7 +113,7 @@ def _key(update: Update, point: Expr) -> tuple[Body, Expr]:
 
 
 def _filtered(update: Update, point: Expr) -> Expr:
-    """The row, or -1 if a filter keeps the whole point out. Such points may all have one row."""
+    """The row, or -1 if the point is filtered out, so that such points lengthen no row's loop."""
     row, body, moving = update.row(point), update.statements(point), set(update.generic.parallel)
     match body:
         case (If(test, _, ()),) if test.names.isdisjoint(moving | written(body)):
@@ -123,8 +121,8 @@ def _filtered(update: Update, point: Expr) -> Expr:
     return row
 
 
-def _search(update: Update, starts: Buffer, radix: Radix) -> Generic:
-    """For the number of keys below each row. The probes of one step are read at once."""
+def _search(update: Update, starts: Buffer, radix: RadixSort) -> Generic:
+    """A 4-ary search for where each row's points start. The probes of one step overlap."""
     row = update.index("first", update.rows + 1)
     steps = ceil_div(span_of(update.points)[1].bit_length(), _BITS_A_STEP)
     step = update.index("step", steps)
@@ -137,11 +135,11 @@ def _search(update: Update, starts: Buffer, radix: Radix) -> Generic:
 
     probes = (passed(below + gap * number) for number in range(1, 1 << _BITS_A_STEP))
     search = For(step, (put(below, linear((part, 1) for part in (below, *probes))),))
-    return Generic((row,), (Kind.PARALLEL,), (*start, search, put(Load(starts, (row,)), below)))
+    return at_each_point([row], *start, search, put(Load(starts, (row,)), below))
 
 
-def _run(update: Update, starts: Buffer, radix: Radix, before: list[Statement]) -> Generic:
-    """An element stays in a register from its first value to its last, if it can."""
+def _run(update: Update, starts: Buffer, radix: RadixSort, before: list[Statement]) -> Generic:
+    """Apply each row's points in order, with the element in a register if possible."""
     row = update.index("hit", update.rows)
     first = as_index(starts, row)
     step = update.index("entry", as_index(starts, row + 1) - first)
@@ -152,12 +150,9 @@ def _run(update: Update, starts: Buffer, radix: Radix, before: list[Statement]) 
         case [element] if _is_own(element, update):
             start = _take_fill(before, element, axes) or element
             total, declare = update.let("total", start)
-            body = (
-                *declare,
-                *redirect(body, {element.buffer: lambda _: total}),
-                put(element, total),
-            )
-    return Generic(axes, (Kind.PARALLEL,) * len(axes), body, update.generic.line)
+            body = redirect(body, {element.buffer: lambda _: total})
+            body = (*declare, *body, put(element, total))
+    return at_each_point(axes, *body, line=update.generic.line)
 
 
 def _is_own(element: Load, update: Update) -> bool:
@@ -173,7 +168,7 @@ def _is_own(element: Load, update: Update) -> bool:
 
 
 def _take_fill(before: list[Statement], element: Load, axes: tuple[Index, ...]) -> Expr | None:
-    """The element's value after the last statement, if that sets just the same elements."""
+    """Pop the last statement if it fills exactly these elements, and give its value."""
     match before[-1:]:
         case [Generic(own, _, (Store(buffer, indices, value),), joined=False) as fill] if (
             buffer is element.buffer and buffer not in value.names and not fill.serial

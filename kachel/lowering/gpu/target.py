@@ -5,19 +5,25 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+from kachel.ir.program import Body
+from kachel.lowering.codegen.flatten import flatten
+from kachel.lowering.codegen.unroll import unroll
 from kachel.lowering.emit import Emitted
+from kachel.lowering.gpu.barriers import insert_barriers
 from kachel.lowering.gpu.contractions import rows_suit_blocks
-from kachel.lowering.gpu.cost import Model, choose_tile_sizes
-from kachel.lowering.gpu.grids import launches_in, steps_of
+from kachel.lowering.gpu.cost import GpuCostModel, choose_tile_sizes
+from kachel.lowering.gpu.grids import Launch, in_each_launch, map_to_grid
 from kachel.lowering.gpu.kernels import write_kernels
 from kachel.lowering.gpu.launches import cut_into_launches
 from kachel.lowering.gpu.manifest import manifest_of
 from kachel.lowering.gpu.merging import merge_launches
 from kachel.lowering.gpu.placement import place_on_gpu
+from kachel.lowering.gpu.poll_for_faults import poll_for_faults
 from kachel.lowering.gpu.ptx import ptx_of, to_nvvm
 from kachel.lowering.gpu.report import report
 from kachel.lowering.gpu.scalar_loops import thread_scalar_loops
 from kachel.lowering.gpu.sorting import sort_updates
+from kachel.lowering.gpu.threads import distribute, promote_registers
 from kachel.lowering.gpu.tiler import tile_for_gpu
 from kachel.lowering.passes import PassManager
 from kachel.lowering.target import Generated, Scheduled, Target
@@ -38,7 +44,7 @@ class GpuTarget(Target):
     def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
         hardware, gpu, where = self.hardware, self.hardware.gpu, source.variant.program.where
         assert gpu
-        model = Model(gpu, hardware)
+        model = GpuCostModel(gpu, hardware)
         passes.run("simplify", simplify)
         passes.run("drop-dead-fills", drop_dead_fills)
         passes.run("fuse", fuse)
@@ -65,14 +71,29 @@ class GpuTarget(Target):
         return Scheduled(sizes, partial(report, passes.kernel, mapped, cycles, gpu, hardware))
 
     def generate(self, passes: PassManager, source: Emitted, scheduled: Scheduled) -> Generated:
-        kernel, hardware = passes.kernel, self.hardware
+        hardware, chooser = self.hardware, self.hardware.chooser
         assert hardware.gpu
-        with passes.step("vectorise") as record:
-            steps = steps_of(kernel, hardware.gpu, hardware)
-            text, signatures = write_kernels(kernel, list(launches_in(steps)), hardware.isa)
+        outer, passes = passes, passes.fork()  # The writer cannot show what these passes give.
+        poll = partial(poll_for_faults, chooser=chooser)
+
+        def unrolled(launch: Launch) -> Body:
+            return unroll(passes.kernel.with_body(launch.body), chooser).body
+
+        passes.run("map-to-grid", map_to_grid, hardware.gpu, hardware)
+        grid = passes.kernel
+        # Before barriers, through which the threads of a block leave such a loop together.
+        passes.run("poll-in-blocks", in_each_launch, poll)
+        passes.run("insert-barriers", in_each_launch, insert_barriers)
+        passes.run("distribute", in_each_launch, distribute)
+        passes.run("flatten", flatten)
+        passes.run("unroll", in_each_launch, unrolled)
+        # A thread's own loops exist only now.
+        passes.run("poll-in-threads", in_each_launch, poll)
+        passes.run("promote-registers", in_each_launch, promote_registers)
+        with outer.step("vectorise") as record:
+            text, signatures = write_kernels(passes.kernel, hardware.isa)
             record.output = text
-            manifest = manifest_of(kernel, steps, signatures, tuple(source.faults))
-        return Generated(text, manifest=manifest)
+            return Generated(text, manifest=manifest_of(grid, signatures, source.faults))
 
     def to_llvm(self, module: Any) -> None:
         to_nvvm(module)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kachel.ir.expr import ONE, ZERO, Index, apply, ceil_div
+from kachel.ir.expr import ZERO, Index, apply, ceil_div, product
 from kachel.ir.kernel import (
     REGISTERS,
     Alloc,
     Generic,
     Group,
-    Kernel,
     Kind,
     Load,
     Schedule,
@@ -21,47 +20,37 @@ from kachel.ir.kernel import (
     map_bodies,
 )
 from kachel.ir.nodes import Node, rewrite, substitute, transform
-from kachel.ir.program import Body, Buffer, For, If, Statement
-from kachel.lowering.codegen.flatten import flatten
+from kachel.ir.program import Body, Buffer, For, Statement
 from kachel.lowering.codegen.tails import when
-from kachel.lowering.codegen.unroll import unroll
 from kachel.lowering.gpu.atomics import with_atomic_stores
 from kachel.lowering.gpu.axes import points_of, values_at
-from kachel.lowering.gpu.barriers import Alone, with_barriers
-from kachel.lowering.gpu.faults import may_fault
 from kachel.lowering.gpu.grids import Launch
-from kachel.lowering.gpu.poll_for_faults import poll_for_faults
 from kachel.lowering.transforms.simplify import runs_once
 
 _OWN = "thread"
-"""The level of a thread's part of a buffer in registers, until its elements become scalars."""
+"""The level of one thread's part of a register tile, until its elements become scalars."""
 
 
-def for_threads(launch: Launch, kernel: Kernel) -> Body:
-    """Before:  generic i in 1000: y[i] = x[i]
+def distribute(launch: Launch) -> Body:
+    """Cyclic distribution of each group's points among the threads.
+
+    Before:  generic i in 1000: y[i] = x[i]
     After:   for turn in 4: if 256 * turn + thread < 1000: y[256 * turn + thread] = x[...]
     """
 
     def block(body: Body) -> Iterator[Statement]:
         for item in groups(body):
             if isinstance(item, tuple):
-                yield from _shared_out(item, launch.thread)
-            elif isinstance(item, Alone):
-                yield If(apply("eq", launch.thread, ZERO), item.body)
+                yield from _distributed(item, launch.indices[1])
             elif isinstance(item, Alloc) and item.buffer.level == REGISTERS:
                 yield Alloc(_own_part(item.buffer))
             else:
                 yield map_bodies(item, block)
 
-    # The block's loops are cut before they get barriers, and a thread's own when they exist.
-    body = poll_for_faults(kernel.with_body(launch.body)).body
-    if launch.thread.stop is not ONE:
-        body = with_barriers(body, may_fault(body))
-    unrolled = unroll(flatten(kernel.with_body(block(body))))
-    return _in_scalars(poll_for_faults(unrolled).body)
+    return tuple(block(launch.body))
 
 
-def _shared_out(group: Group, thread: Index) -> Body:
+def _distributed(group: Group, thread: Index) -> Body:
     def steps(member: Generic) -> dict[Index, int]:
         sizes = member.schedule.steps if member.schedule else (1,) * len(member.axes)
         return dict(zip(member.axes, sizes, strict=True))
@@ -83,27 +72,28 @@ def _shared_out(group: Group, thread: Index) -> Body:
 
     members = []
     for member in group:
-        kept = {
-            a: kind for a, kind in zip(member.axes, member.kinds, strict=True) if a not in spread
-        }
+        kept = tuple(axis for axis in member.axes if axis not in spread)
         body = substitute(transform(member.body, localised), values_at(number, spread))
-        schedule = Schedule(tuple(map(steps(member).__getitem__, kept)))
-        members.append(
-            member.but(axes=tuple(kept), kinds=tuple(kept.values()), body=body, schedule=schedule)
-        )
+        schedule = Schedule(tuple(map(steps(member).__getitem__, kept))) if kept else None
+        members.append(member.along(kept).but(body=body, schedule=schedule))
     body = when(apply("lt", number, points), tuple(members))
     return body if runs_once(turn) else (For(turn, body),)
 
 
 def _own_part(buffer: Buffer) -> Buffer:
-    return Buffer(buffer.name, buffer.type, (ONE,), level=_OWN)
+    """The first axis of a register tile is the thread."""
+    return Buffer(buffer.name, buffer.type, (product(buffer.shape[1:]),), level=_OWN)
 
 
-def _in_scalars(body: Body) -> Body:
-    """Unrolling has left a constant in each subscript of a buffer in registers."""
+def promote_registers(launch: Launch) -> Body:
+    """Scalar replacement of register tiles, whose subscripts unrolling has made constant.
+
+    Before:  sums[0] += a;  sums[1] += b
+    After:   sums0 += a;  sums1 += b
+    """
     scalars = {
         element: Buffer(f"{element.buffer.name}.{number}", element.type, ())
-        for number, element in enumerate(accesses(body))
+        for number, element in enumerate(accesses(launch.body))
         if element.buffer.level == _OWN
     }
 
@@ -119,4 +109,4 @@ def _in_scalars(body: Body) -> Body:
             else:
                 yield map_bodies(statement, declared)
 
-    return tuple(declared(rewrite(body, rule)))
+    return tuple(declared(rewrite(launch.body, rule)))

@@ -1,4 +1,4 @@
-"""Share each group among blocks and among their threads."""
+"""Tile each group for blocks, and lay each tile out over a block's threads."""
 
 from __future__ import annotations
 
@@ -41,17 +41,15 @@ from kachel.lowering.gpu.axes import (
     spread,
     values_at,
 )
-from kachel.lowering.gpu.contraction_tiles import Tiles
+from kachel.lowering.gpu.contraction_tiles import BlockTile
 from kachel.lowering.gpu.contractions import Contraction, Shape, as_contraction
-from kachel.lowering.gpu.layouts import MAX_COPIES, Layout, in_bounds, in_copies, in_patches
+from kachel.lowering.gpu.cost_record import COSTS
+from kachel.lowering.gpu.layouts import Layout, coarsened, in_bounds, transpose_tiled
 from kachel.lowering.gpu.scalar_loops import results_of
-
-_STEPS_A_LANE = 8
-"""A reduction is cut only into parts of at least so many terms, as each cut costs a barrier."""
 
 
 @dataclass(frozen=True)
-class Mapped:
+class TiledGroup:
     """What became of one group, for the plan."""
 
     group: Group
@@ -59,23 +57,21 @@ class Mapped:
     contraction: tuple[Contraction, Shape] | None = None
 
 
-def tile_for_gpu(kernel: Kernel, gpu: Gpu, hardware: Hardware) -> tuple[Kernel, list[Mapped]]:
+def tile_for_gpu(kernel: Kernel, gpu: Gpu, hardware: Hardware) -> tuple[Kernel, list[TiledGroup]]:
     """It also gives what it decided for each group.
 
     Before:  y[i, j] = x[i, j] + 1
     After:   parallel tile in tiles(M * N, size=256): y[...] = x[...] + 1 for each point of it
     """
-    mapped: list[Mapped] = []
-    return kernel.with_body(
-        _Tiler(gpu, hardware, mapped).block(kernel.body, is_outside=True)
-    ), mapped
+    tiler = _Tiler(gpu, hardware)
+    return kernel.with_body(tiler.block(kernel.body, is_outside=True)), tiler.mapped
 
 
 @dataclass
 class _Tiler:
     gpu: Gpu
     hardware: Hardware
-    mapped: list[Mapped]
+    mapped: list[TiledGroup] = field(default_factory=list)
     numbers: Iterator[int] = field(default_factory=count)
 
     def name(self, label: str) -> str:
@@ -107,10 +103,10 @@ class _Tiler:
 
         found = as_contraction(group, private, self.gpu)
         if not (found and (shape := found.shape(self.hardware, is_launch, {}))):
-            self.mapped.append(Mapped(group, is_launch))
+            self.mapped.append(TiledGroup(group, is_launch))
             return around(*self.by_points(group, private, is_launch))
-        self.mapped.append(Mapped(group, is_launch, (found, shape)))
-        tiles = Tiles(found, shape, private, self.gpu, self.name)
+        self.mapped.append(TiledGroup(group, is_launch, (found, shape)))
+        tiles = BlockTile(found, shape, private, self.gpu, self.name)
         if shape.splits == 1:
             return around(*tiles.work())
         parts, tiles, merging = tiles.split()
@@ -128,9 +124,9 @@ class _Tiler:
         is_cut, has_loops = max(lanes) > 1, any(m.serial or find(m, For) for m in group)
 
         is_pointwise = not any(member.serial for member in group)
-        layout = in_patches(axes, moving, gpu, self.name) if is_pointwise else Layout(axes)
-        if not is_cut and rows >= gpu.block * (MAX_COPIES if is_launch else 2):
-            layout = in_copies(layout, group, rows // gpu.block, gpu, self.name)
+        layout = transpose_tiled(axes, moving, gpu, self.name) if is_pointwise else Layout(axes)
+        if not is_cut and rows >= gpu.block * (COSTS.max_coarsening if is_launch else 2):
+            layout = coarsened(layout, group, rows // gpu.block, gpu, self.name)
         size = gpu.block // max(lanes)
         if has_loops and not is_cut:  # Few long threads are better spread over all cores.
             size = min(size, max(gpu.warp // 2, power_of_two(2 * rows - 1)))
@@ -161,7 +157,7 @@ class _Tiler:
     def lanes(self, member: Generic, rows: int, along: Index | None = None) -> int:
         """The threads for each result of a reduction, of which a block has `rows` to compute.
 
-        It is cut to use threads that would be idle, or so that a warp reads along a row.
+        It is split to use threads that would be idle, or to coalesce the reads along a row.
         """
         gpu, axes = self.gpu, member.axes_of(Kind.REDUCTION)
         if not axes or Kind.ORDERED in member.kinds:
@@ -174,11 +170,11 @@ class _Tiler:
 
         if along and 2 * min(map(transactions, axes)) < transactions(along):
             lanes = max(lanes, gpu.warp)
-        lanes = power_of_two(min(lanes, trips(axes) // _STEPS_A_LANE))
+        lanes = power_of_two(min(lanes, trips(axes) // COSTS.min_terms_per_lane))
         return lanes if lanes > 2 else 1
 
     def reduced(self, member: Generic, lanes: int) -> Body:
-        """A statement with at most one parallel axis, its reduction cut into so many parts.
+        """Tree reduction over `lanes` partial results, of a statement with at most one row axis.
 
         Before:  y[i] += x[i, k]
         After:   parts[i, lane] += x[i, step * lanes + lane];  y[i] += parts[i, lane]
@@ -187,10 +183,10 @@ class _Tiler:
             return (member,) if member.parallel else tuple(as_loops((member,)))
         rows, line, moving = member.parallel, member.line, movements(member.body, member.serial)
         terms = by_stride(member.serial, moving, self.gpu.transaction)
-        lane = Index(self.name("lane"), index(lanes))
-        step = Index(self.name("step"), ceil_div(points_of(terms), lanes))
+        lane, length = Index(self.name("lane"), index(lanes)), points_of(terms)
+        step = Index(self.name("step"), ceil_div(length, lanes))
         axes, kinds = (*rows, lane), (Kind.PARALLEL,) * (len(rows) + 1)
-        shape = (*(maximum(row.stop, 0) for row in rows), index(lanes + 1))  # Spread over banks.
+        shape = (*(maximum(row.stop, 0) for row in rows), index(lanes + 1))  # Padded for the banks.
         parts, fills, merges = {}, [], []
         for store in find(member.body, Store):
             is_sum = store.buffer in results_of(member) and store.target.names.isdisjoint(terms)
@@ -202,9 +198,7 @@ class _Tiler:
                 merges.append(store.but(value=Apply(op, (store.target, Load(part, axes)), type)))
         number = step * lanes + lane
         body = redirect(member.body, {old: lambda _, new=new: new for old, new in parts.items()})
-        body = when(
-            apply("lt", number, points_of(terms)), substitute(body, values_at(number, terms))
-        )
+        body = when(apply("lt", number, length), substitute(body, values_at(number, terms)))
         merge = Generic(axes, (*kinds[1:], Kind.REDUCTION), tuple(merges), line)
         return (
             *(Alloc(part.buffer) for part in parts.values()),
