@@ -19,8 +19,8 @@ from tests.language.harness import assert_matches, compiled, integers, normal
 GPU = "h100"
 
 
-def same(name, *args, exact=False, **options):
-    got = getattr(ops, name)(*args, **options, hardware=GPU)
+def same(name, *args, exact=False, hardware=GPU, **options):
+    got = getattr(ops, name)(*args, **options, hardware=hardware)
     options.pop("algorithm", None)
     expected = getattr(reference, name)(*args, **options)
     pairs = zip(got, expected, strict=True) if isinstance(got, tuple) else [(got, expected)]

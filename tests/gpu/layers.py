@@ -1,54 +1,48 @@
 """Random calls of the library and of matrix products, which random programs are too small for."""
 
 import random
-from unittest.mock import patch
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from ml_dtypes import bfloat16
 
 import kachel
-from kachel import ops
-from kachel.lowering.gpu import contractions
-from kachel.ops import reference
-from tests.language.harness import assert_matches, integers, normal
+from kachel.hardware.chooser import Chooser
+from kachel.ir.expr import round_up
+from tests.gpu.cases import same
+from tests.language.harness import integers, normal
 
 FLOATS = [np.float32, np.float32, np.float16, bfloat16, np.float64]
+
+
+@dataclass(frozen=True)
+class Noisy(Chooser):
+    noise: random.Random
+
+    def estimate(self, cycles):
+        return cycles * self.noise.uniform(1, 5)
 
 
 class Layer:
     """Its sizes are up to about `scale`, and its contractions get any of their shapes."""
 
     def __init__(self, seed, hardware, scale):
-        self.random, self.hardware, self.scale = random.Random(seed), hardware, scale
+        self.random, self.scale = random.Random(seed), scale
+        self.hardware = replace(hardware, chooser=Noisy(self.random))
+        self.same = partial(same, hardware=self.hardware)
         self.dtype = self.random.choice(FLOATS)
-        self.kind = self.random.choice([self.product, self.conv, self.deform, self.scatter])
+        self.run = self.random.choice([self.product, self.conv, self.deform, self.scatter])
 
     def __str__(self):
-        return f"{self.kind.__name__} in {np.dtype(self.dtype)} on {self.hardware.name}"
-
-    def run(self):
-        def any_shape(shapes, key, default):
-            return min(shapes, key=lambda s: key(s) * self.random.uniform(1, 5), default=default)
-
-        def least(*items, **options):
-            return any_shape(*items, **options) if "default" in options else min(*items, **options)
-
-        with patch.object(contractions, "min", least, create=True):
-            self.kind()
+        return f"{self.run.__name__} in {np.dtype(self.dtype)} on {self.hardware.name}"
 
     def size(self, part=1):
         size = self.random.randint(1, max(2, self.scale // part))
-        return self.random.choice([size, -(-size // 4) * 4, -(-size // 16) * 16])
+        return self.random.choice([size, round_up(size, 4), round_up(size, 16)])
 
     def normal(self, *shape):
         return normal(*shape, dtype=self.dtype, seed=self.random.randrange(99))
-
-    def same(self, name, *args, exact=False, **options):
-        got = getattr(ops, name)(*args, **options, hardware=self.hardware)
-        expected = getattr(reference, name)(*args, **options)
-        pairs = zip(got, expected, strict=True) if type(got) is tuple else [(got, expected)]
-        for one, other in pairs:
-            assert_matches(one, other, exact=exact)
 
     def product(self):
         choose = self.random.choice

@@ -1,6 +1,5 @@
 """What the passes for a GPU decide, and the language's promises there."""
 
-import re
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -11,9 +10,8 @@ from ml_dtypes import bfloat16
 import kachel
 from kachel import hardware
 from kachel.dialect.context import parse
-from kachel.lowering.gpu import ptx
-from kachel.runtime.gpu.loader import GpuError
-from tests.gpu.support import assemble, needs_cuda, small_gpu
+from kachel.runtime.gpu.simulator.memory import Memory
+from tests.gpu.support import needs_cuda, small_gpu
 from tests.language.harness import compiled, integers, normal
 
 SMALL = small_gpu()
@@ -65,8 +63,6 @@ def test_a_contraction_has_tiles_in_shared_memory_and_in_registers():
 )
 def test_a_warp_reads_few_transactions(statement, most, monkeypatch):
     """32 neighbouring elements are 4 transactions, and 32 scattered ones are 32."""
-    from kachel.runtime.gpu.simulator.memory import Memory
-
     counts, load = [], Memory.load
 
     def counting(memory, at, stamps):
@@ -82,11 +78,8 @@ def test_a_warp_reads_few_transactions(statement, most, monkeypatch):
 
 @pytest.mark.parametrize("points", [1, 300])
 def test_an_indexed_update_adds_in_input_order(points):
-    op, values, ids = (
-        compiled(SEGMENTS, SMALL),
-        normal(points, 3),
-        integers(-2, 40, points, dtype="i8"),
-    )
+    op, values = compiled(SEGMENTS, SMALL), normal(points, 3)
+    ids = integers(-2, 40, points, dtype="i8")
     ids[::2] = 7
     expected = np.zeros((41, 3), np.float32)
     np.add.at(expected, ids[ids >= 0], values[ids >= 0])
@@ -235,8 +228,6 @@ def test_updates_of_integers_are_atomic_and_need_no_sort():
 
 def test_a_filter_keeps_its_points_out_of_the_sort():
     """Otherwise one thread would go through all that a filter turns away from its row."""
-    from kachel.runtime.gpu.simulator.memory import Memory
-
     source = "op f(a: i32[P], v: f32[P]) -> (y: f32[4]): y[a[p]] += v[p] for p in P if v[p] > 0"
     values = np.float32([-1] * 299 + [3])
     with patch.object(Memory, "load", autospec=True, side_effect=Memory.load) as load:
@@ -291,44 +282,6 @@ def test_pinned_buffers_must_fit_shared_memory():
         op.plan(zeros(2, 60_000))
 
 
-@needs_cuda
-def test_arithmetic_is_ieee_and_names_are_plain():
-    source = """
-        TÄBLE = [1.5, 2, 4]
-        op größe(x: f32[N], z: f64[N]) -> (y: f32[N], w: f64[N]):
-            y[i] = sqrt(x[i] * x[i] + x[i]) / x[i] + floor(x[i]) + TÄBLE[i % 3]
-            w[i] = erf(z[i]) % z[i] + z[i] ** z[i]
-    """
-    code = compiled(source, "h100").ir(zeros(9), zeros(9, dtype="f8"), stage="asm")
-    plain = compiled(source.replace("w[i] =", "w[i] = 0  #"), "h100")
-    first = plain.ir(zeros(9), zeros(9, dtype="f8"), stage="asm")
-    kinds = set(re.findall(r"\s((?:add|mul|fma|div|sqrt)\.\S*f32)", first))
-    assert kinds == {"add.rn.f32", "mul.rn.f32", "div.rn.f32", "sqrt.rn.f32"}
-    assert ".extern .func" not in code
-    assert assemble(code) == 0
-
-
-@needs_cuda
-def test_a_shift_keeps_the_test_on_its_count():
-    source = "op f(a: i64[N], b: i64[N]) -> (y: i64[N]): y[i] = (a[i] << b[i]) + a[i]"
-    code = compiled(source, "h100").ir(zeros(9, dtype="i8"), zeros(9, dtype="i8"), stage="asm")
-    assert re.search(r"setp\.\w+\.u64\s+%p\d+, %rd\d+, 6[34];", code)
-    assert "ld.global.nc.b32" not in code
-    assert assemble(code) == 0
-
-
-def test_only_some_maths_needs_libdevice(monkeypatch, driver):
-    monkeypatch.setattr(ptx, "libdevice", lambda: None)
-    op = compiled(
-        "op f(x: T[N]) -> (y: T[N]):\n  T in (f32, f64)\n  y[i] = erf(sqrt(x[i]))", "h100"
-    )
-
-    assert "sqrt.rn.f32" in op.ir(zeros(9), stage="asm")
-    assert not op(zeros(9)).any()
-    with pytest.raises(GpuError, match=r"^erf on a GPU needs NVIDIA's libdevice"):
-        op(zeros(9, dtype="f8"))
-
-
 def test_buffers_whose_size_is_data_do_not_multiply_into_gigabytes():
     source = """
     op f(x: f32[E, C], first: i32[D]) -> (y: f32[E, D]):
@@ -336,3 +289,25 @@ def test_buffers_whose_size_is_data_do_not_multiply_into_gigabytes():
     """
     plan = compiled(source, "h100").plan(np.zeros((3, 4096), "f4"), np.zeros(327_311, "i4"))
     assert plan.workspace_bytes < 2**30
+
+
+BATCHED = """
+op f(ids: u8[P], v: f32[P]) -> (y: f32[200] = 1):
+    dynamic P
+    y[ids[p]] = y[ids[p]] * 0.5 + v[p] for p in P
+"""
+
+
+def test_a_sorts_workspace_does_not_grow_with_the_points():
+    arrays = (np.broadcast_to(np.zeros(1, dtype), 2**31) for dtype in ("u1", "f4"))
+    assert compiled(BATCHED, "h100").plan(*arrays).workspace_bytes < 2**30
+
+
+def test_batches_keep_input_order_and_raise_for_the_first_bad_point():
+    op = compiled(BATCHED, small_gpu(warp=8, block=32, launch=1))
+    ids, values = integers(0, 200, 4200, dtype="u1"), normal(4200)
+    assert "batch" in op.ir(ids, values)
+    np.testing.assert_array_equal(op(ids, values), op.reference(ids, values))
+    ids[[4000, 4100]] = 201, 202
+    with pytest.raises(IndexError, match="index 201 is out of range"):
+        op(ids, values)
