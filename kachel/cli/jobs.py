@@ -21,7 +21,7 @@ from kachel.hardware import builtin_names
 from kachel.ir.program import Program
 from kachel.ir.types import Type
 from kachel.ops.catalog import ENTRIES
-from kachel.ops.entry import Entry
+from kachel.ops.entry import CatalogEntry
 from kachel.runtime import Op, load
 from kachel.runtime.call.results import as_tuple
 from kachel.runtime.memory import Array
@@ -162,7 +162,9 @@ def _types(offered: Mapping[str, Sequence[Type]], choices: Choices) -> Iterator[
     return (dict(zip(left, types, strict=True)) for types in product(*left.values()))
 
 
-def _library_job(name: str, entry: Entry, hardware: str, choices: Choices, runs: bool) -> Job:
+def _library_job(
+    name: str, entry: CatalogEntry, hardware: str, choices: Choices, runs: bool
+) -> Job:
     require_known("--size", choices.sizes, entry.sizes)
     require_known("--set", choices.settings, entry.settings)
     settings = entry.settings | choices.settings
@@ -199,7 +201,7 @@ def _library_job(name: str, entry: Entry, hardware: str, choices: Choices, runs:
                 raise AssertionError(f"{name} is off by {errors[-1]:.2g} of NumPy's largest output")
         return max(errors)
 
-    op, args, kwargs = entry.invocation(inputs, settings, hardware)
+    op, args, kwargs = entry.invocation(**inputs, **settings, hardware=hardware)
     call = partial(entry.function, **inputs, **settings, hardware=hardware)
     shown = {key: value for key, value in settings.items() if value is not None}
     flops = entry.flops(inputs, settings) if entry.flops else None

@@ -1,4 +1,8 @@
-"""The operator library. Each operator has a NumPy twin of the same name in `reference`."""
+"""The operator library, with a folder for each family.
+
+In a folder, `__init__.py` checks the arguments and calls the ops of the `.tile` sources,
+`reference.py` computes the same in NumPy, and `entries.py` describes them to the command.
+"""
 
 from kachel.ops import reference
 from kachel.ops.convolution import conv, prepare_conv

@@ -10,19 +10,18 @@ import numpy as np
 
 from kachel.dsl.sizes import Shape
 from kachel.ir.types import Type
-from kachel.runtime import Op
+from kachel.ops.sources import Invocation
 from kachel.runtime.memory import Array
-from kachel.runtime.op import Target
 
 Sizes = Mapping[str, int]
 Settings = Mapping[str, Any]
-Invocation = tuple[Op, tuple[Array, ...], dict[str, Any]]
-Maker = Callable[[Sizes, Settings, np.dtype[Any], np.random.Generator], Array]
+Random = np.random.Generator
+Maker = Callable[[Sizes, Settings, np.dtype[Any], Random], Array]
 
 
 @dataclass(frozen=True)
-class Entry:
-    """The functions take whole sets of sizes and settings: these defaults, with any changes."""
+class CatalogEntry:
+    """`sizes` and `settings` are defaults. The functions get them all, with the user's changes."""
 
     summary: str
     sizes: dict[str, int]
@@ -32,11 +31,11 @@ class Entry:
     """Takes the inputs, the settings and `hardware` by name. It gives an array or a tuple."""
     reference: Callable[..., Any]
     """Takes the inputs and the settings by name."""
-    invocation: Callable[[Mapping[str, Array], Settings, Target], Invocation]
-    """The op that `function` calls, with its positional and keyword arguments."""
+    invocation: Callable[..., Invocation]
+    """Takes the same arguments as `function`, and returns the op call that it would make."""
     makers: Mapping[str, Maker] = field(default_factory=dict)
-    """For the inputs that normal floats will not do for. The type given is that of the floats."""
+    """Generators for the inputs that cannot be random floats. Each is told the op's float type."""
     outputs: tuple[str, ...] = ("y",)
     types: tuple[Type, ...] = (Type.F32, Type.F16, Type.BF16, Type.F64)
     flops: Callable[[Mapping[str, Array], Settings], int] | None = None
-    """Of one call of `function`, where those of the plan are not the work that users count."""
+    """Counts the arithmetic of `function`, where the plan's count is not the conventional one."""

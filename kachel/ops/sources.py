@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from kachel import hardware as descriptions
 from kachel import runtime
 from kachel.hardware import Hardware
+from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
+
+Invocation = tuple[runtime.Op, tuple[Array, ...], dict[str, Any]]
+"""An op, with the positional and keyword arguments of one call."""
 
 
 def hardware_key(hardware: Target) -> str | Hardware:
@@ -21,4 +26,4 @@ def hardware_key(hardware: Target) -> str | Hardware:
 @lru_cache(maxsize=256)
 def library_op(file: str, name: str, hardware: str | Hardware) -> runtime.Op:
     """It does not warn of recompiling: each layer of a network is meant to get its own code."""
-    return runtime.load(Path(__file__).with_name(file), name, hardware, warn=False)
+    return runtime.load(Path(__file__).parent / file, name, hardware, warn=False)

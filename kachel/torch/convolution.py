@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kachel import ops
-from kachel.ops.conv_shapes import describe_layer
 from kachel.ops.convolution import Padding, PerAxis
+from kachel.ops.convolution.shapes import describe_layer
 from kachel.torch.common import per_axis
 from kachel.torch.operators import in_f32, operator
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from kachel import ops
 from kachel.dsl.sizes import Shape
 from kachel.ops.convolution import PerAxis
-from kachel.ops.sparse_options import checked_search
+from kachel.ops.rulebook.options import checked_search
 from kachel.runtime.tensors import Views
 from kachel.torch.operators import is_eager, operator
 

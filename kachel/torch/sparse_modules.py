@@ -10,7 +10,7 @@ from torch import nn
 
 from kachel.ops.arguments import choice
 from kachel.ops.convolution import PerAxis
-from kachel.ops.sparse_options import checked_kernel
+from kachel.ops.rulebook.options import checked_kernel
 from kachel.torch.common import Layer, per_axis
 from kachel.torch.rulebook import Rulebook, refreshed, sparse_rulebook, unchanged, with_snapshot
 from kachel.torch.sparse import sparse_conv3d

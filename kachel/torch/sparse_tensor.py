@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from torch import Tensor
 
-from kachel.ops.sparse_options import checked_shape
+from kachel.ops.rulebook.options import checked_shape
 from kachel.torch.rulebook import Rulebook
 from kachel.torch.scatter import scatter_nd
 

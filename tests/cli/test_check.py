@@ -26,7 +26,7 @@ def run(tmp_path, monkeypatch):
 
 
 def test_sound_files_print_nothing(run):
-    library = str(Path(kachel.__file__).parent / "ops" / "layouts.tile")
+    library = str(Path(kachel.__file__).parent / "ops" / "layouts" / "layouts.tile")
     saved = b"\xef\xbb\xbf" + GOOD.replace("\n", "\r\n").replace("    ", "\t").encode()
     assert run(library, good=GOOD, saved=saved, helpers="def one():\n    return 1\n") == (0, [])
 

@@ -26,7 +26,7 @@ def test_the_three_faces_of_an_entry_agree(name, changes, rng):
     y = entry.function(**inputs, **settings, hardware="host")
     np.testing.assert_allclose(y, entry.reference(**inputs, **settings), atol=1e-4, strict=True)
 
-    op, args, kwargs = entry.invocation(inputs, settings, "host")
+    op, args, kwargs = entry.invocation(**inputs, **settings, hardware="host")
     assert op.check(*args, **kwargs) < 1e-5
     np.testing.assert_array_equal(kwargs["out"].ravel("K"), y.ravel())
 

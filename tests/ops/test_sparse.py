@@ -9,7 +9,7 @@ import pytest
 import kachel
 from kachel import ops
 from kachel.cli.jobs import Choices, job_for
-from kachel.ops import reference, sparse_search
+from kachel.ops import reference
 from tests.ops.support import awkward_copies, compilations
 
 SHAPE = (9, 10, 11)
@@ -227,9 +227,9 @@ def test_more_points_than_an_f32_could_number():
 
 
 @pytest.mark.parametrize("options", [SUBMANIFOLD, HALVING])
-def test_343_taps_searched_in_several_calls(options, rng, monkeypatch):
-    monkeypatch.setattr(sparse_search, "_RUNS_A_CALL", 4)
-    assert_same_rules(points(rng, 300), SHAPE, 7, **options)
+def test_343_taps_searched_in_several_calls(options, rng):
+    shape = (19, 20, 21)
+    assert_same_rules(points(rng, 2500, shape), shape, 7, **options)  # A call takes 2,376 points.
 
 
 @pytest.mark.parametrize("side", [2048, 2**20])

@@ -9,10 +9,9 @@ import numpy as np
 
 from kachel.dsl.sizes import Shape
 from kachel.ops.arguments import array, same_type
-from kachel.ops.conv_shapes import Layer, describe_layer
 from kachel.ops.convolution import Padding, PerAxis
-from kachel.ops.entry import Invocation
-from kachel.ops.sources import library_op
+from kachel.ops.convolution.shapes import Layer, describe_layer
+from kachel.ops.sources import Invocation, library_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 from kachel.runtime.tensors import is_gpu, replayable
@@ -129,7 +128,8 @@ class _Call:
 
     def _with(self, name: str, last: Array) -> Invocation:
         hardware = self.layer.hardware
-        op = library_op("deform_whole.tile" if is_gpu(hardware) else "deform.tile", name, hardware)
+        file = "deform_whole" if is_gpu(hardware) else "deform"
+        op = library_op(f"deform/{file}.tile", name, hardware)
         return op, (*self.operands, last), self.attributes
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kachel.ops.reference.convolution import pads_of
+from kachel.ops.convolution.reference import pads_of
 
 Array = NDArray[Any]
 

@@ -13,9 +13,9 @@ from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
 from kachel.ops.arguments import LARGEST_OPTION, array, integer
 from kachel.ops.convolution import PerAxis
+from kachel.ops.rulebook.options import checked_kernel, checked_search
+from kachel.ops.rulebook.search import rules_op
 from kachel.ops.sources import hardware_key
-from kachel.ops.sparse_options import checked_kernel, checked_search
-from kachel.ops.sparse_search import rules_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 from kachel.runtime.tensors import Constant, Views, as_tensor, takes_tensors

@@ -11,7 +11,7 @@ from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
 from kachel.ops.arguments import choice, integer
 from kachel.ops.convolution import PerAxis
-from kachel.ops.sparse_search import Search
+from kachel.ops.rulebook.search import Search
 
 MAX_TAPS = 1 << 15
 

@@ -23,7 +23,7 @@ _RUNS_A_CALL = 99
 
 
 def rules_op(name: str, hardware: str | Hardware) -> Op:
-    return library_op("sparse_rules.tile", name, hardware)
+    return library_op("rulebook/sparse_rules.tile", name, hardware)
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,6 @@ def _operand(name: str, value: object, *forms: str) -> tuple[Array, int]:
 
 
 def _move(name: str, x: Array, view: Shape, hardware: Target, **sizes: int) -> Array:
-    op = library_op("layouts.tile", name, hardware_key(hardware))
+    op = library_op("layouts/layouts.tile", name, hardware_key(hardware))
     y: Array = op(as_bits(x).reshape(view), **sizes)
     return y.view(x.dtype.newbyteorder("="))

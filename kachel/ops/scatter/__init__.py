@@ -13,8 +13,7 @@ import numpy as np
 
 from kachel.dsl.sizes import Shape
 from kachel.ops.arguments import array, as_bits, choice, numbers, same_type
-from kachel.ops.entry import Invocation
-from kachel.ops.sources import hardware_key, library_op
+from kachel.ops.sources import Invocation, hardware_key, library_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 from kachel.runtime.tensors import replayable
@@ -52,7 +51,7 @@ def invocation(
     choice("out_of_range", out_of_range, ("raise", "skip"))
     tuples, extents, picked = _tuples(indices, shape)
     updates = _rows(_updates(updates, picked), indices.ndim - 1, is_copied=False)
-    op = library_op("scatter.tile", "scatter_nd", hardware_key(hardware))
+    op = library_op("scatter/scatter.tile", "scatter_nd", hardware_key(hardware))
     attributes = {"ROWS": math.prod(shape[: len(extents)]), "skip": out_of_range == "skip"}
     return op, (tuples, extents, updates), attributes
 
@@ -83,7 +82,7 @@ def scatter_nd_update(
         _rows(updates, indices.ndim - 1, is_copied=reduce is None),
         _rows(data, len(extents), is_copied=reduce is None),
     )
-    op = library_op("scatter.tile", "scatter_nd_update", hardware_key(hardware))
+    op = library_op("scatter/scatter.tile", "scatter_nd_update", hardware_key(hardware))
     y = _run((op, operands, {"reduce": number}), indices, data.shape, wraps=True)
     return _restored(y, data, data.shape)
 
@@ -93,7 +92,7 @@ def gather_nd(data: Array, indices: Array, *, hardware: Target = "host") -> Arra
     """The slices of `data` at the tuples in `indices`. Negative coordinates count from the end."""
     data = numbers("data", data)
     tuples, extents, picked = _tuples(indices, data.shape)
-    op = library_op("scatter.tile", "gather_nd", hardware_key(hardware))
+    op = library_op("scatter/scatter.tile", "gather_nd", hardware_key(hardware))
     operands = tuples, extents, _rows(data, len(extents), is_copied=True)
     return _restored(_run((op, operands, {}), indices, data.shape, wraps=True), data, picked)
 

@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 
 from kachel import hardware, ops
 from kachel.ops import convolution
-from kachel.ops.conv_shapes import ALGORITHMS
+from kachel.ops.convolution.shapes import ALGORITHMS
 from kachel.runtime import variants
 
 TOLERANCES = {np.float32: 2e-5, np.float16: 2**-10, bfloat16: 2**-7, np.float64: 1e-13}

@@ -13,8 +13,9 @@ from kachel.runtime import Op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 
+PAIRS = ("voxel_size", "range_min", "map_size")
+OPTIONS = ("stride", "overlap", "min_radius", "norm_bbox", "flip_angle")
 _GRID = ("voxel_x", "voxel_y", "range_x", "range_y")
-_OPTIONS = ("stride", "overlap", "min_radius", "norm_bbox", "flip_angle")
 
 
 class Targets(NamedTuple):
@@ -44,17 +45,8 @@ def gaussian_targets(
     `boxes` is f32 [n, D]: x, y, z, three sizes, the yaw and any extras. `voxel_size`, `range_min`
     and `map_size` are (x, y) pairs. Only the first `max_objs` boxes count.
     """
-    op = encoder(
-        stride,
-        overlap,
-        min_radius,
-        voxel_size,
-        range_min,
-        map_size,
-        norm_bbox,
-        flip_angle,
-        hardware,
-    )
+    options = stride, overlap, min_radius, norm_bbox, flip_angle
+    op = encoder((voxel_size, range_min, map_size), options, hardware)
     return tuple.__new__(Targets, op(boxes, max_objs=slots(boxes, max_objs)))
 
 
@@ -64,28 +56,15 @@ def slots(boxes: Array, max_objs: int | None) -> int:
     return boxes.shape[0] if getattr(boxes, "ndim", 0) else 0
 
 
-def encoder(
-    stride: float,
-    overlap: float,
-    min_radius: int,
-    voxel_size: Sequence[float],
-    range_min: Sequence[float],
-    map_size: Sequence[int],
-    norm_bbox: bool,
-    flip_angle: bool,
-    hardware: Target,
-) -> Op:
-    """The op that `gaussian_targets` calls, with all but `boxes` and `max_objs` bound."""
+def encoder(pairs: Sequence[Any], options: Sequence[Any], hardware: Target) -> Op:
+    """The op that `gaussian_targets` calls, bound to the values of `PAIRS` and `OPTIONS`."""
     try:
-        (voxel_x, voxel_y), (range_x, range_y), (width, height) = voxel_size, range_min, map_size
+        (voxel_x, voxel_y), (range_x, range_y), (width, height) = pairs
     except (TypeError, ValueError):
-        pairs = {"voxel_size": voxel_size, "range_min": range_min, "map_size": map_size}
-        for name, value in pairs.items():
+        for name, value in zip(PAIRS, pairs, strict=True):
             pair(name, value)
         raise
-    grid = voxel_x, voxel_y, range_x, range_y
-    options = stride, overlap, min_radius, norm_bbox, flip_angle
-    values = hardware_key(hardware), width, height, *grid, *options
+    values = hardware_key(hardware), width, height, voxel_x, voxel_y, range_x, range_y, *options
     try:
         return _bound(*values)
     except TypeError:  # One cannot be hashed. The op takes it, or says what is wrong with it.
@@ -94,8 +73,8 @@ def encoder(
 
 @lru_cache(maxsize=256, typed=True)
 def _bound(hardware: str | Hardware, width: int, height: int, *values: Any) -> Op:
-    op = library_op("targets.tile", "gaussian_targets", hardware)
-    return op.bind(map_size=(width, height), **dict(zip(_GRID + _OPTIONS, values, strict=True)))
+    op = library_op("targets/targets.tile", "gaussian_targets", hardware)
+    return op.bind(map_size=(width, height), **dict(zip(_GRID + OPTIONS, values, strict=True)))
 
 
 def draw_heatmap(
@@ -109,7 +88,7 @@ def draw_heatmap(
     hardware: Target = "host",
 ) -> Array:
     """f32 [num_classes, map_y, map_x]: the maximum of the Gaussians of the boxes in `mask`."""
-    op = library_op("targets.tile", "draw_heatmap", hardware_key(hardware))
+    op = library_op("targets/targets.tile", "draw_heatmap", hardware_key(hardware))
     size = pair("map_size", map_size)
     heatmap: Array = op(center, radius, classes, mask, num_classes=num_classes, map_size=size)
     return heatmap

@@ -8,7 +8,7 @@ from kachel import hardware
 from kachel.dsl.sizes import Shape
 from kachel.ir.expr import ceil_div
 from kachel.ops.arguments import three_axes
-from kachel.ops.conv_shapes import Layer
+from kachel.ops.convolution.shapes import Layer
 
 _MAX_TERMS = 2048
 """Winograd's error grows with the root of the terms summed. Here it is 1e-5 of the largest."""

@@ -14,9 +14,9 @@ import numpy as np
 from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
 from kachel.ops.arguments import array, three_axes
-from kachel.ops.conv_algorithms import candidate_cells, fewest_cycles
-from kachel.ops.conv_shapes import Layer, describe_layer
-from kachel.ops.sources import library_op
+from kachel.ops.convolution.algorithms import candidate_cells, fewest_cycles
+from kachel.ops.convolution.shapes import Layer, describe_layer
+from kachel.ops.sources import Invocation, library_op
 from kachel.runtime import Op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
@@ -101,9 +101,7 @@ class _Prepared(Constant):
         return _Prepared, self._arguments
 
 
-def invocation(
-    x: Array, weight: Array, bias: Array | None, **options: Any
-) -> tuple[Op, tuple[Array, ...], dict[str, Any]]:
+def invocation(x: Array, weight: Array, bias: Array | None, **options: Any) -> Invocation:
     """The op that `conv` calls when given every option, and the arguments of that call."""
     x, weight = array("x", x), array("weight", weight)
     layer = describe_layer(weight, bias, **options)
@@ -190,9 +188,9 @@ def _launch_with(layer: Layer, shape: Shape, cell: Shape | None) -> _Launch:
         "after": three_axes(after, 0),
         "relu": layer.relu,
     }
-    file, name = ("winograd.tile", "winograd_conv") if cell else ("conv.tile", "conv")
+    file, name = ("winograd", "winograd_conv") if cell else ("conv", "conv")
     return _Launch(
-        library_op(file, name, layer.hardware),
+        library_op(f"convolution/{file}.tile", name, layer.hardware),
         {**attributes, "cell": cell} if cell else attributes,
         layer,
         result=arranged((layer.groups * layer.outputs,), outer),

@@ -9,9 +9,8 @@ import numpy as np
 
 from kachel.dsl.sizes import Shape
 from kachel.ops.arguments import array, float_type, same_type
-from kachel.ops.entry import Invocation
 from kachel.ops.rulebook import BLOCK, Rulebook
-from kachel.ops.sources import hardware_key, library_op
+from kachel.ops.sources import Invocation, hardware_key, library_op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 from kachel.runtime.tensors import is_gpu, replayable
@@ -51,7 +50,9 @@ def forward(
         bias = np.zeros(outputs, features.dtype)
     bias = _like("bias", bias, outputs, "the output channels of weight", matrices.dtype)
     key = hardware_key(hardware)
-    op = library_op("sparse.tile", "sparse_conv_by_pairs" if is_gpu(key) else "sparse_conv", key)
+    op = library_op(
+        "sparse/sparse.tile", "sparse_conv_by_pairs" if is_gpu(key) else "sparse_conv", key
+    )
     return op, (features, matrices, bias, *rules.groups), {"M": rules.num_outputs, "block": BLOCK}
 
 
@@ -63,7 +64,7 @@ def weight_gradient(
     grad_out = _like("grad_out", grad_out, shape, "the result", matrices.dtype)
     key = hardware_key(hardware)
     attributes = {"K": len(matrices), "block": BLOCK, "shares": 96 if is_gpu(key) else 16}
-    op = library_op("sparse.tile", "sparse_weight_grad", key)
+    op = library_op("sparse/sparse.tile", "sparse_weight_grad", key)
     return op, (features, grad_out, *rules.groups), attributes
 
 

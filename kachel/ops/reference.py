@@ -1,0 +1,28 @@
+"""The operators in plain NumPy, to check against. They share no code with the compiled ones."""
+
+from kachel.ops.convolution.reference import conv, prepare_conv
+from kachel.ops.deform.reference import deform_conv2d, deform_conv2d_grad
+from kachel.ops.layouts.reference import from_nc1hwc0, to_fractal_z, to_nc1hwc0
+from kachel.ops.rulebook.reference import Rulebook, sparse_rulebook
+from kachel.ops.scatter.reference import gather_nd, scatter_nd, scatter_nd_update
+from kachel.ops.sparse.reference import sparse_conv3d, sparse_conv3d_grad
+from kachel.ops.targets.reference import draw_heatmap, gaussian_targets
+
+__all__ = [
+    "Rulebook",
+    "conv",
+    "deform_conv2d",
+    "deform_conv2d_grad",
+    "draw_heatmap",
+    "from_nc1hwc0",
+    "gather_nd",
+    "gaussian_targets",
+    "prepare_conv",
+    "scatter_nd",
+    "scatter_nd_update",
+    "sparse_conv3d",
+    "sparse_conv3d_grad",
+    "sparse_rulebook",
+    "to_fractal_z",
+    "to_nc1hwc0",
+]
