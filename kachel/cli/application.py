@@ -1,11 +1,15 @@
 """The application that every command registers with, and what the commands share."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from inspect import Signature, signature
+from typing import Any
 
 import typer
 
-if TYPE_CHECKING:
-    from kachel.cli.jobs import Job
+from kachel.cli.jobs import Choices, Job, job_for
+from kachel.cli.options import HardwareName, Inputs, OpName, Settings, Sizes, Types
 
 
 def examples(*lines: str) -> str:
@@ -29,8 +33,35 @@ app = typer.Typer(
 )
 
 
-def read_job(op: str, hardware: str, *pairs: list[str] | None, runs: bool) -> "Job":
-    """The pairs are those of `--size`, `--set`, `--type` and `--input`, in that order."""
-    from kachel.cli.jobs import Choices, job_for
+@dataclass(frozen=True)
+class JobOptions:
+    """The argument and the options that describe one call of an op."""
 
-    return job_for(op, hardware, Choices.read(*pairs), runs=runs)
+    op: OpName
+    sizes: Sizes = None
+    settings: Settings = None
+    types: Types = None
+    inputs: Inputs = None
+    hardware: HardwareName = "host"
+
+    def choices(self) -> Choices:
+        return Choices.read(self.sizes, self.settings, self.types, self.inputs)
+
+    def job(self, *, runs: bool) -> Job:
+        return job_for(self.op, self.hardware, self.choices(), runs=runs)
+
+
+def job_command(*lines: str) -> Callable[[Callable[..., None]], None]:
+    """Register a command whose first parameter is a `JobOptions`. `lines` are its examples."""
+    shared = signature(JobOptions).parameters
+
+    def register(command: Callable[..., None]) -> None:
+        @wraps(command, assigned=("__name__", "__doc__"))
+        def run(**given: Any) -> None:
+            command(JobOptions(*map(given.pop, shared)), **given)
+
+        (op, *options), (_, *own) = shared.values(), signature(command).parameters.values()
+        vars(run)["__signature__"] = Signature([op, *own, *options])  # What Typer reads.
+        app.command(epilog=examples(*lines))(run)
+
+    return register

@@ -1,54 +1,34 @@
-"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+"""`kachel run`, `dump`, `plan`, `bench` and `hardware`."""
 
 import json
 import math
 from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 import kachel
-from kachel.cli.application import app, examples, read_job
-from kachel.cli.options import (
-    Check,
-    HardwareName,
-    Inputs,
-    OpName,
-    Outputs,
-    Settings,
-    Sizes,
-    Threads,
-    Types,
-    require_known,
-    split_pairs,
-)
+from kachel.cli.application import JobOptions, app, examples, job_command
+from kachel.cli.jobs import Job
+from kachel.cli.options import Check, Outputs, Threads, require_known, split_pairs
 from kachel.files import npy_bytes, write_files
+from kachel.hardware import builtin_names, load
 from kachel.plan.words import duration
 from kachel.runtime.timing import measure, show_rate, time_calls
-
-if TYPE_CHECKING:
-    from kachel.cli.jobs import Job
 
 _RUN_SECONDS = 0.25
 _IR_STAGES = ("tile", "linalg", "vector", "llvm")
 
 
-@app.command(
-    epilog=examples(
-        "run conv2d --size C=128 --set stride=2 --type T=f16",
-        "run ops.tile:linear --size M=512 --threads 1",
-        "run linear.tile --input x=x.npy --output y=y.npy",
-    )
+@job_command(
+    "run conv2d --size C=128 --set stride=2 --type T=f16",
+    "run ops.tile:linear --size M=512 --threads 1",
+    "run linear.tile --input x=x.npy --output y=y.npy",
 )
 def run(
-    op: OpName,
-    sizes: Sizes = None,
-    settings: Settings = None,
-    types: Types = None,
-    inputs: Inputs = None,
+    options: JobOptions,
     outputs: Outputs = None,
-    hardware: HardwareName = "host",
     threads: Threads = None,
     check: Check = True,
     simulate: Annotated[
@@ -61,10 +41,10 @@ def run(
     """
     if threads is not None:
         kachel.set_num_threads(threads)
-    job = read_job(op, hardware, sizes, settings, types, inputs, runs=True)
+    job = options.job(runs=True)
     paths = split_pairs("--output", outputs)
     require_known("--output", paths, job.output_names)
-    if simulate and not job.op.hardware.gpu:
+    if simulate and not job.is_for_gpu:
         raise ValueError("--simulate needs a GPU in --hardware")
     plan = job.op.plan(*job.args, **job.kwargs)
     print(job.title, plan, sep="\n\n", end="\n\n", flush=True)
@@ -81,20 +61,18 @@ def run(
     print(f"time: {duration(median)} {where}, {show_rate(job.flops or plan.flops, median)} GFLOP/s")
 
 
-def _print_error(job: "Job", results: dict[str, object]) -> None:
+def _print_error(job: Job, results: dict[str, object]) -> None:
     error = job.check(list(results.values()))
     print(f"error against NumPy: {error:.2g} of the largest output", flush=True)
 
 
-@app.command(
-    epilog=examples(
-        "dump linear.tile --stage tile",
-        "dump conv2d --stage asm --hardware neon",
-        "dump linear.tile --to passes",
-    )
+@job_command(
+    "dump linear.tile --stage tile",
+    "dump conv2d --stage asm --hardware neon",
+    "dump linear.tile --to passes",
 )
 def dump(
-    op: OpName,
+    options: JobOptions,
     stage: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="tile, linalg (the default), vector, llvm or asm."),
@@ -103,16 +81,11 @@ def dump(
         Path | None,
         typer.Option(metavar="FOLDER", help="Write every pass to a file of its own instead."),
     ] = None,
-    sizes: Sizes = None,
-    settings: Settings = None,
-    types: Types = None,
-    inputs: Inputs = None,
-    hardware: HardwareName = "host",
 ) -> None:
     """Show an op's code, at one stage or after every pass."""
     if to is not None and stage is not None:
         raise ValueError("--to writes every stage: leave out --stage")
-    job = read_job(op, hardware, sizes, settings, types, inputs, runs=False)
+    job = options.job(runs=False)
     if to is None:
         print(job.op.ir(*job.args, stage=stage or "linalg", **job.kwargs).rstrip("\n"))
         return
@@ -125,16 +98,14 @@ def dump(
     print(*(path for path, _ in numbered), sep="\n")
 
 
-@app.command(
-    epilog=examples(
-        "plan conv2d",
-        "plan linear.tile --hardware avx2 --json",
-        "plan conv2d --hardware ascend910b --html plan.html",
-        "plan linear.tile --hardware Ascend910B1.ini --header tiling.h",
-    )
+@job_command(
+    "plan conv2d",
+    "plan linear.tile --hardware avx2 --json",
+    "plan conv2d --hardware ascend910b --html plan.html",
+    "plan linear.tile --hardware Ascend910B1.ini --header tiling.h",
 )
 def plan(
-    op: OpName,
+    options: JobOptions,
     file: Annotated[
         Path | None,
         typer.Argument(metavar="[FILE]", help="Write the JSON or the header here instead."),
@@ -146,18 +117,13 @@ def plan(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also draw it on a self-contained page.")
     ] = None,
-    sizes: Sizes = None,
-    settings: Settings = None,
-    types: Types = None,
-    inputs: Inputs = None,
-    hardware: HardwareName = "host",
 ) -> None:
-    """Print an op's tiles, buffers and shares of the cores."""
+    """Print an op's tiles, buffers and partition across the cores."""
     if as_json and as_header:
         raise ValueError("give --json or --header, not both")
     if file and not (as_json or as_header):
         raise ValueError(f"unexpected argument {file}: a FILE goes with --json or --header")
-    job = read_job(op, hardware, sizes, settings, types, inputs, runs=False)
+    job = options.job(runs=False)
     chosen = job.op.plan(*job.args, **job.kwargs)
     files = []
     if html:
@@ -174,19 +140,12 @@ def plan(
         print(text, end="")
 
 
-@app.command(
-    epilog=examples("bench conv2d --size N=8", "bench linear.tile --threads 2 --seconds 5")
-)
+@job_command("bench conv2d --size N=8", "bench linear.tile --threads 2 --seconds 5")
 def bench(
-    op: OpName,
+    options: JobOptions,
     seconds: Annotated[
         float, typer.Option(metavar="S", help="How long to time each number of threads.")
     ] = 1.0,
-    sizes: Sizes = None,
-    settings: Settings = None,
-    types: Types = None,
-    inputs: Inputs = None,
-    hardware: HardwareName = "host",
     threads: Annotated[
         int | None, typer.Option(metavar="N", help="Time this number of threads alone.")
     ] = None,
@@ -199,8 +158,8 @@ def bench(
         kachel.set_num_threads(threads)
     most = kachel.get_num_threads()
     counts = [threads] if threads else [*(2**n for n in range((most - 1).bit_length())), most]
-    job = read_job(op, hardware, sizes, settings, types, inputs, runs=True)
-    counts = counts[-1:] if job.op.hardware.gpu else counts
+    job = options.job(runs=True)
+    counts = counts[-1:] if job.is_for_gpu else counts
     print(job.title, end="\n\n", flush=True)
     print(f"first call, compiling or from the cache: {duration(time_calls(job.results))}")
     results = job.results()
@@ -228,8 +187,6 @@ def hardware(
     ] = None,
 ) -> None:
     """Print a hardware description. With no name, print the host's and list the others."""
-    from kachel.hardware import builtin_names, load
-
     print(str(load("host" if name is None else name)).rstrip("\n"))
     if name is None:
         print(f"\n# Built-in descriptions: {', '.join(builtin_names())}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from kachel.cli.options import require_known
 from kachel.dsl.binding import attribute_values
-from kachel.dsl.module import Definition
+from kachel.dsl.definition import Definition
 from kachel.dsl.sizes import Values, check, shape_of
 from kachel.ir.expr import Expr, Index, Param, value_of
 from kachel.ir.nodes import Node, find, names_in, rewrite
@@ -22,7 +22,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 _WORK_BITS = 24
 """The sizes that are made up multiply to about 2 to this power."""
-_LARGEST_BITS = 10
+_MAX_SIZE_BITS = 10
 _WINDOW = 3
 _CHUNK = 1 << 20
 
@@ -83,7 +83,7 @@ def _sizes_of_inputs(program: Program, inputs: Mapping[str, Array], known: Value
 def _default_sizes(program: Program, free: list[Param], values: Values) -> Values:
     """One power of two for all, except for windows: the sizes that an output shrinks with."""
     extents = [extent for output in program.outputs for extent in output.shape]
-    probe = values | dict.fromkeys(free, 1 << _LARGEST_BITS)
+    probe = values | dict.fromkeys(free, 1 << _MAX_SIZE_BITS)
 
     def is_window(size: Param) -> bool:
         narrow = probe | {size: _WINDOW}
@@ -92,7 +92,7 @@ def _default_sizes(program: Program, free: list[Param], values: Values) -> Value
     windows = dict.fromkeys(filter(is_window, free), _WINDOW)
     ranks = [len(buffer.shape) for buffer in (*program.inputs, *program.outputs)]
     bits = _WORK_BITS // max(1, len(free) - len(windows), *ranks)
-    return {**dict.fromkeys(free, 1 << min(bits, _LARGEST_BITS)), **windows}
+    return {**dict.fromkeys(free, 1 << min(bits, _MAX_SIZE_BITS)), **windows}
 
 
 def sizes_seen(
@@ -100,7 +100,7 @@ def sizes_seen(
     sizes: Mapping[str, int],
     inputs: Mapping[str, Array],
 ) -> dict[str, int]:
-    """The sizes that are plainly an extent of one of the inputs, whatever their value."""
+    """Read sizes off the inputs. Doubling a size shows which axes have it as their extent."""
     seen = {}
     for name, size in sizes.items() if inputs else ():
         larger = 2 * size or 1
@@ -116,9 +116,8 @@ def floats_of(
     shapes: Shapes, kind: Type, given: Mapping[str, Array], runs: bool
 ) -> dict[str, Array]:
     random = np.random.default_rng(0)
-    make = _random if runs else _zeros
     return {
-        name: given[name] if name in given else make(shape, kind, random)
+        name: given[name] if name in given else _made_up(shape, kind, random, runs)
         for name, shape in shapes.items()
     }
 
@@ -134,25 +133,21 @@ def inputs_of(
         shape = shape_of(buffer, values)
         if buffer.label in given:
             array = given[buffer.label]
-        elif not runs:
-            array = _zeros(shape, buffer.type, random)
-        elif buffer.type.is_integer and buffer in limits:
+        elif runs and buffer.type.is_integer and buffer in limits:
             stop = min(max(1, limits[buffer]), buffer.type.limits[1])
             array = np.asarray(random.integers(0, stop, shape, buffer.type.dtype))
             if buffer in bounds and shape:
                 array.sort()
         else:
-            array = _random(shape, buffer.type, random)
+            array = _made_up(shape, buffer.type, random, runs)
         inputs[buffer.label] = array
     return inputs
 
 
-def _zeros(shape: tuple[int, ...], kind: Type, random: np.random.Generator) -> Array:
-    return np.zeros(shape, kind.dtype)
-
-
-def _random(shape: tuple[int, ...], kind: Type, random: np.random.Generator) -> Array:
-    """Normal floats, or integers that are small and safe to divide by."""
+def _made_up(shape: tuple[int, ...], kind: Type, random: np.random.Generator, runs: bool) -> Array:
+    """Normal floats, or small integers that are safe to divide by. Zeros if nothing `runs`."""
+    if not runs:
+        return np.zeros(shape, kind.dtype)
     array = empty(shape, kind.dtype)
     low, high = (0, 2) if kind is Type.BOOL else (1, 10)
     for start in range(0, array.size, _CHUNK):

@@ -1,4 +1,4 @@
-"""From the words of a command line to one call of an op."""
+"""Turns a command line into one call of an op."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from kachel.cli import invent
 from kachel.cli.options import Pairs, read_array, read_size, read_value, require_known, split_pairs
 from kachel.dsl.binding import bind_call, type_of
 from kachel.dsl.compare import check_outputs, relative_error
-from kachel.dsl.module import Definition
+from kachel.dsl.definition import Definition
 from kachel.dsl.rounding import float_limits
 from kachel.hardware import builtin_names
 from kachel.ir.program import Program
@@ -34,6 +34,8 @@ _LIBRARY_ROUNDINGS = 256
 
 @dataclass(frozen=True)
 class Choices:
+    """The parsed values of `--size`, `--set`, `--type` and `--input`."""
+
     sizes: dict[str, int]
     settings: dict[str, Any]
     types: dict[str, str]
@@ -66,9 +68,9 @@ class Job:
     op: Op
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    """With `op` and `args`, what `call` comes down to."""
+    """`op(*args, **kwargs)` is the kernel call that `call` makes."""
     flops: int | None = None
-    """Of `call`, if they are not the plan's."""
+    """The arithmetic of `call`, if it differs from the plan's count."""
     files: tuple[Path, ...] = ()
     """What the command read: the source, its imports, the description and the inputs."""
 
@@ -77,6 +79,10 @@ class Job:
         parts = [f"{name}: {_show(array)}" for name, array in self.inputs.items()]
         parts += [f"{name}={value!r}" for name, value in self.settings.items()]
         return f"{self.name}({', '.join(parts)})"
+
+    @property
+    def is_for_gpu(self) -> bool:
+        return self.op.hardware.gpu is not None
 
     @property
     def input_bytes(self) -> int:

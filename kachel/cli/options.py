@@ -8,7 +8,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
+
+from kachel.ir.types import Type
 
 Pairs = list[str] | None
 
@@ -30,6 +33,9 @@ Settings = Annotated[Pairs, _pairs("--set", "NAME=VALUE", "An attribute, such as
 Types = Annotated[Pairs, _pairs("--type", "NAME=TYPE", "A type variable, such as T=f16.")]
 Inputs = Annotated[Pairs, _pairs("--input", "NAME=FILE", "Read an input from a .npy file.")]
 Outputs = Annotated[Pairs, _pairs("--output", "NAME=FILE", "Write an output to a .npy file.")]
+Ranges = Annotated[
+    Pairs, _pairs("--range", "NAME=LOW:HIGH", "The values that a dynamic size can take.")
+]
 HardwareName = Annotated[
     str, typer.Option(metavar="NAME", help="A built-in description, a TOML file or a CANN .ini.")
 ]
@@ -78,10 +84,6 @@ def read_value(text: str) -> Any:
 
 
 def read_array(name: str, path: str) -> Any:
-    import numpy as np
-
-    from kachel.ir.types import Type
-
     with Path(path).open("rb") as file:
         try:
             array = np.lib.format.read_array(file, allow_pickle=False)

@@ -6,39 +6,31 @@ from typing import Annotated
 import typer
 
 import kachel
-from kachel.cli.application import app, examples, read_job
-from kachel.cli.options import HardwareName, Inputs, OpName, Settings, Sizes, Threads, Types
+from kachel.cli.application import JobOptions, job_command
+from kachel.cli.options import Threads
+from kachel.hardware.writer import merged_with_file
 
 
-@app.command(
-    epilog=examples(
-        "tune linear.tile --size M=512 --seconds 60",
-        "tune conv2d --size C=128 --to machine.toml",
-        "run conv2d --size C=128 --hardware machine.toml",
-    )
+@job_command(
+    "tune linear.tile --size M=512 --seconds 60",
+    "tune conv2d --size C=128 --to machine.toml",
+    "run conv2d --size C=128 --hardware machine.toml",
 )
 def tune(
-    op: OpName,
+    options: JobOptions,
     to: Annotated[
         Path, typer.Option(metavar="FILE", help="The description to write, or to add to.")
     ] = Path("tuned.toml"),
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to go on trying.")] = 20,
-    sizes: Sizes = None,
-    settings: Settings = None,
-    types: Types = None,
-    inputs: Inputs = None,
-    hardware: HardwareName = "host",
     threads: Threads = None,
 ) -> None:
     """Time the planner's best candidates, and save the fastest.
 
     Each is checked against NumPy. Give the file to --hardware, or to hardware=, to use it.
     """
-    from kachel.hardware.writer import merged_with_file
-
     if threads is not None:
         kachel.set_num_threads(threads)
-    job = read_job(op, hardware, sizes, settings, types, inputs, runs=True)
+    job = options.job(runs=True)
     start = job.op.on(merged_with_file(job.op.hardware, to.resolve()))
     print(job.title, end="\n\n", flush=True)
     job.results()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import reprlib
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -12,12 +13,15 @@ from kachel.dsl.sizes import Shape
 from kachel.runtime.memory import Array
 from kachel.runtime.tensors import is_on_gpu
 
-LARGEST_OPTION = 2**31 - 1
+PerAxis = int | Sequence[int]
+Padding = int | str | Sequence[PerAxis]
+
+MAX_OPTION = 2**31 - 1
 _FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
 def array(name: str, value: object) -> Array:
-    """`value` without the habits of a subclass."""
+    """`value` as a plain `ndarray`, since a subclass may override `reshape` or indexing."""
     if type(value) is np.ndarray:
         return value
     if not isinstance(value, np.ndarray):
@@ -53,11 +57,20 @@ def same_type(name: str, dtype: np.dtype[Any], other: str, expected: np.dtype[An
         raise TypeError(f"{name} must be {expected.name} like {other}, not {dtype.name}")
 
 
+def operand(name: str, value: object, shape: Shape, dtype: np.dtype[Any], why: str = "") -> Array:
+    """An array of this shape and of the weight's type. `why` explains the shape in an error."""
+    result = array(name, value)
+    same_type(name, result.dtype, "weight", dtype)
+    if result.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}{why and ' '}{why}, not {result.shape}")
+    return result
+
+
 def integer(name: str, value: Any, least: int) -> int:
     if type(value) is not int and not isinstance(value, np.integer):
         raise TypeError(f"{name} must be an integer, not {reprlib.repr(value)}")
-    if not least <= value <= LARGEST_OPTION:
-        raise ValueError(f"{name} must be from {least} to {LARGEST_OPTION}, not {value}")
+    if not least <= value <= MAX_OPTION:
+        raise ValueError(f"{name} must be from {least} to {MAX_OPTION}, not {value}")
     return int(value)
 
 
@@ -74,5 +87,12 @@ def per_group(subject: str, count: int, groups: int) -> int:
 
 
 def three_axes(values: tuple[int, ...], fill: int = 1) -> Shape:
-    """The kernels have three spatial axes. Missing ones come first."""
+    """Pad a tuple at the front to the three spatial axes that the kernels have."""
     return (fill,) * (3 - len(values)) + values
+
+
+def per_axis(value: Any, axes: int) -> tuple[Any, ...]:
+    """Broadcast a scalar to a tuple. The caller checks the length and the entries."""
+    if isinstance(value, np.ndarray):
+        value = value.tolist()
+    return tuple(value) if isinstance(value, (tuple, list)) else (value,) * axes

@@ -1,4 +1,4 @@
-"""The operators in plain NumPy, to check against. They share no code with the compiled ones."""
+"""The operators in plain NumPy, to check against. They share no logic with the compiled ones."""
 
 from kachel.ops.convolution.reference import conv, prepare_conv
 from kachel.ops.deform.reference import deform_conv2d, deform_conv2d_grad

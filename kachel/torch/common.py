@@ -6,22 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def per_axis(value: Any, axes: int) -> tuple[Any, ...]:
-    """One value serves every axis. Whoever takes the result checks it."""
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    return tuple(value) if isinstance(value, (tuple, list)) else (value,) * axes
-
-
 def scripted_as(plain: Callable[..., Any]) -> Callable[[_F], _F]:
-    """Have `torch.jit.script` compile `plain` in place of a function that is beyond it."""
+    """Make `torch.jit.script` compile `plain` instead of the decorated function."""
 
     def decorate(function: _F) -> _F:
         vars(function)["__prepare_scriptable__"] = lambda: plain
@@ -39,8 +31,8 @@ def traced_sizes(sizes: Sequence[Any]) -> Tensor:
     return torch.stack(parts) if parts else torch.zeros(0, dtype=torch.int64)
 
 
-class Layer(nn.Module):
-    """A weight with its output channels first, and perhaps a bias, drawn as in `nn.Conv2d`."""
+class WeightedModule(nn.Module):
+    """A weight with output channels first, and an optional bias, initialised like `nn.Conv2d`."""
 
     def __init__(self, shape: tuple[int, ...], bias: bool) -> None:
         super().__init__()

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from kachel import ops
-from kachel.ops.convolution import Padding, PerAxis
+from kachel.ops.arguments import Padding, PerAxis, per_axis
 from kachel.ops.convolution.shapes import describe_layer
-from kachel.torch.common import per_axis
 from kachel.torch.operators import in_f32, operator
 
 
@@ -74,7 +73,7 @@ def _conv(
         channels_last=channels_last,
         algorithm=algorithm,
     )
-    # Autograd refuses in-place changes to an operator's result if that is a view. `data` is none.
+    # Autograd refuses in-place changes to a result that is a view. `.data` does not count as one.
     return y.movedim(-1, 1).data if channels_last else y
 
 
@@ -83,8 +82,7 @@ def _result(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Te
     stride, sides, mode, dilation, _, _, channels_last, _ = options
     stride, sides, dilation = ([int(n) for n in each] for each in (stride, sides, dilation))
     taps = np.empty((0, 0, *map(int, weight.shape[2:])), np.float32)
-    window = stride, _padding(sides, mode), dilation
-    layer = describe_layer(taps, None, *window, 1, None, False, "direct", "host")
+    layer = describe_layer(taps, None, stride, _padding(sides, mode), dilation)
     spatial = layer.output_spatial(x.shape[2:])
     shape = x.shape[0], weight.shape[0], *spatial
     order = (0, *range(2, x.ndim), 1) if channels_last else tuple(range(x.ndim))

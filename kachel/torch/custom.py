@@ -14,10 +14,10 @@ from torch import Tensor
 from kachel.dsl.binding import name_arguments
 from kachel.dsl.definition import Definition
 from kachel.ir.types import Type
+from kachel.ops.arguments import per_axis
 from kachel.runtime import Op
 from kachel.runtime.call.results import result_type
 from kachel.runtime.tensors import as_tensor
-from kachel.torch.common import per_axis
 from kachel.torch.operators import Args, Operator, is_castable, operator
 from kachel.torch.shapes import DTYPES, empty_outputs
 
@@ -79,12 +79,12 @@ class Function:
     def _autocast(self, args: Args) -> Args:
         """Cast the float tensors whose types the op would refuse."""
         cast = list(args)
-        for places, allowed in self._float_inputs:
-            given = [args[at].dtype for at in places if isinstance(args[at], Tensor)]
+        for positions, allowed in self._float_inputs:
+            given = [args[at].dtype for at in positions if isinstance(args[at], Tensor)]
             is_agreed = given and given[0] in allowed and all(x == given[0] for x in given)
             if given and not is_agreed:
                 dtype = _common_type(given, allowed)
-                for at in places:
+                for at in positions:
                     cast[at] = args[at].to(dtype) if is_castable(args[at]) else args[at]
         return tuple(cast)
 
@@ -109,8 +109,8 @@ class Function:
 
 
 def _float_inputs(definition: Definition) -> list[tuple[list[int], list[Any]]]:
-    """Each group of arguments that has one type: their places, and the floats that it can be."""
-    places = list(definition.signature.parameters)
+    """Each group of arguments of one type: their positions, and the float types allowed."""
+    positions = list(definition.signature.parameters)
     groups: dict[object, tuple[list[int], list[Any]]] = {}
     for x, variable in zip(
         definition.program().inputs, definition.input_type_variables, strict=True
@@ -118,7 +118,7 @@ def _float_inputs(definition: Definition) -> list[tuple[list[int], list[Any]]]:
         types = definition.type_choices[variable] if variable else (x.type,)
         if floats := [DTYPES[type] for type in types if type.is_float]:
             group = groups.setdefault(variable or x, ([], floats))
-            group[0].append(places.index(x.name))
+            group[0].append(positions.index(x.name))
     return list(groups.values())
 
 
@@ -130,7 +130,7 @@ def _common_type(given: list[Any], allowed: list[Any]) -> Any:
 
 @cache
 def _function(op: Op, backward: Op | None, name: str | None) -> Function:
-    """PyTorch never forgets an operator, so each is made once."""
+    """Cached, since a PyTorch operator cannot be unregistered."""
     return Function(op, backward, name)
 
 
@@ -166,12 +166,12 @@ def _define(name: str, op: Op) -> Operator:
             result = _as_tensors(result)
         return tuple(result) if isinstance(result, tuple) else result
 
-    def pretend(*args: Any) -> Any:
+    def fake(*args: Any) -> Any:
         outputs = empty_outputs(definition, dict(zip(words, args, strict=True)))
         return outputs if len(outputs) > 1 else outputs[0]
 
     defined = Operator(name, run, f"({takes}) -> ({gives})")
-    defined.custom.register_fake(pretend)
+    defined.custom.register_fake(fake)
     return defined
 
 
@@ -213,18 +213,18 @@ def _differentiate(forward: Function, backward: Function) -> None:
 
     def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         given = ctx.attributes | dict(zip(ctx.tensors, ctx.saved_tensors, strict=True))
-        untaken = {}
+        unaccepted = {}
         for name, grad, (shape, dtype, device) in zip(outputs, grads, ctx.outputs, strict=True):
             if f"grad_{name}" not in backward.parameters:
                 if grad is not None:
-                    untaken[name] = grad
+                    unaccepted[name] = grad
             elif grad is None:
                 given[f"grad_{name}"] = torch.zeros(shape, dtype=dtype, device=device)
             else:
                 given[f"grad_{name}"] = grad.contiguous()
         result, names = backward(**given), backward.definition.output_names
         found = dict(zip(names, result if len(names) > 1 else [result], strict=True))
-        for name, grad in untaken.items():
+        for name, grad in unaccepted.items():
             message = f"{name} has a gradient, but {backward.definition.name} takes no grad_{name}"
             found = {key: _unless_nonzero(value, grad, message) for key, value in found.items()}
         needs = dict(zip(forward.parameters, ctx.needs_input_grad, strict=True))
@@ -243,8 +243,8 @@ def _differentiate(forward: Function, backward: Function) -> None:
 def _unless_nonzero(value: Tensor, grad: Tensor, message: str) -> Tensor:
     """A copy of `value`, or an error if `grad` is not all zeros.
 
-    A compiled graph passes zeros for an output that the loss does not use, so only the values
-    tell. The result is used, which keeps this check in the graph.
+    A compiled graph passes zeros for an output that the loss does not use, so the values
+    must be tested. The result is used, so that dead-code elimination keeps this check.
     """
     if grad.any():
         raise RuntimeError(message)

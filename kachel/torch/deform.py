@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from kachel import ops
-from kachel.ops.arguments import integer, per_group
-from kachel.ops.convolution import PerAxis
-from kachel.torch.common import Layer, per_axis, scripted_as
+from kachel.ops.arguments import PerAxis, integer, per_axis, per_group
+from kachel.torch.common import WeightedModule, scripted_as
 from kachel.torch.operators import in_f32, operator
 
 
@@ -44,7 +43,7 @@ def deform_conv2d(
     return _forward(input, offset, weight, bias, mask, *window)
 
 
-class DeformConv2d(Layer):
+class DeformConv2d(WeightedModule):
     """`torchvision.ops.DeformConv2d`, with the same state dict."""
 
     def __init__(

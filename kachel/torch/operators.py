@@ -1,4 +1,4 @@
-"""Custom operators that go round the dispatcher when it has nothing to do."""
+"""Custom operators with an eager fast path that bypasses PyTorch's dispatcher."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from kachel.torch.transforms import is_functionalizing, loop_over_batch, transfo
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
-"""As the gradients are in `autograd.grad(is_grads_batched=True)`."""
+"""True of the gradients in `autograd.grad(is_grads_batched=True)`."""
 
 Args = tuple[Any, ...]
 
@@ -64,7 +64,7 @@ class Operator:
         return self.custom(*args) if is_functionalizing() else self._transformable(*args)
 
     def _run(self, *args: Any) -> Any:
-        # The two share a pool, which ends and starts threads if its teams differ in size.
+        # Both use one OpenMP pool, which would restart threads if their team sizes differed.
         count = min(torch.get_num_threads(), threads.MAX_THREADS)
         if count != threads.get_num_threads():
             threads.set_num_threads(count)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,13 +12,11 @@ from torch import Tensor
 
 from kachel import ops
 from kachel.dsl.sizes import Shape
-from kachel.ops.convolution import PerAxis
+from kachel.ops.arguments import PerAxis
 from kachel.ops.rulebook.options import checked_search
+from kachel.runtime.memory import have_equal_bytes
 from kachel.runtime.tensors import Views
 from kachel.torch.operators import is_eager, operator
-
-_memcmp = ctypes.CDLL(None).memcmp
-_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class Points(NamedTuple):
@@ -70,7 +67,7 @@ class Rulebook:
         """It shares the memory of `rules`, and the work of sorting its pairs."""
         if not isinstance(rules, ops.Rulebook):
             raise TypeError(f"rules must be a Rulebook, not {type(rules).__name__}")
-        with torch._C._DisableFuncTorch():  # Its wrappers have no storage to remember them by.
+        with torch._C._DisableFuncTorch():  # Its wrappers have no storage to key the cache with.
             return cls(rules.kernel_size, _outputs(rules.inverse()), _outputs(rules), _pairs(rules))
 
 
@@ -127,7 +124,7 @@ def with_snapshot(rules: Rulebook) -> Rulebook:
 
 
 def refreshed(rules: Rulebook, dilation: Sequence[int]) -> Rulebook:
-    """A submanifold rulebook for the points as they are now. Only if they changed is it new."""
+    """This submanifold rulebook, rebuilt if its coordinates have been changed in place."""
     coords, snapshot = rules.out_coords, rules.snapshot
     assert coords is not None
     if snapshot is not None and is_eager((coords, snapshot)) and _are_equal(coords, snapshot):
@@ -187,14 +184,12 @@ def _some_pairs(pairs: Tensor, *_: Any) -> Tensor:
 
 def _are_equal(first: Tensor, second: Tensor) -> bool:
     """`memcmp` is several times as fast as `torch.equal`."""
-    if (first.dtype, first.shape) != (second.dtype, second.shape):
-        return False
-    first, second = first.contiguous(), second.contiguous()
-    return not _memcmp(first.data_ptr(), second.data_ptr(), first.nbytes)
+    is_alike = (first.dtype, first.shape) == (second.dtype, second.shape)
+    return is_alike and have_equal_bytes(first.contiguous().numpy(), second.contiguous().numpy())
 
 
 _sorted: WeakKeyDictionary[Any, tuple[Shape, ops.Rulebook]] = WeakKeyDictionary()
-"""By the storage of their pairs. An operator takes only tensors, but no layer should sort again."""
+"""Sorted rulebooks, cached by the storage of their pairs, as an operator takes only tensors."""
 
 
 def sorted_rules(
@@ -213,7 +208,7 @@ def sorted_rules(
 
 
 def _identity(pairs: Tensor, inputs: int, outputs: int, kernel_size: Sequence[int]) -> Shape:
-    """One storage may hold the pairs of several rulebooks, side by side or one after another."""
+    """Validates a cache hit: a storage may hold several rulebooks' pairs, or be overwritten."""
     layout = pairs.storage_offset(), *pairs.shape, *pairs.stride()
     version = 0 if pairs.is_inference() else pairs._version
     return *layout, version, inputs, outputs, *kernel_size

@@ -1,4 +1,4 @@
-"""ScatterNd. It and its gradient, a gather, are each other's gradient."""
+"""ScatterNd. Scatter-add and gather are adjoint, so each is the other's gradient."""
 
 from collections.abc import Sequence
 from typing import Any

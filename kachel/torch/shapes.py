@@ -30,7 +30,7 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
 
 
 def empty_outputs(definition: Definition, given: Mapping[str, Any]) -> tuple[Tensor, ...]:
-    """It tests no size, as that would tie the graph to the answer. The call itself does."""
+    """The fake kernel. It compares no sizes, which would add guards: the real call does."""
     inputs = [given[name] for name in definition.input_names]
     variables = zip(definition.input_type_variables, inputs, strict=True)
     types = {word: _TYPES.get(x.dtype, x.dtype) for word, x in variables if word}
@@ -60,7 +60,10 @@ def _solve(equations: Equations, shapes: Sequence[Any], values: dict[e.Expr, Any
 
 
 def _value(extent: e.Expr, values: Mapping[Any, Any]) -> Any:
-    """What has no symbolic form is computed from this call's numbers, which ties it to them."""
+    """Like `ir.expr.formula`, but on `SymInt`s, where its overflow tests would add guards.
+
+    An operation with no symbolic form specialises the graph to this call's sizes.
+    """
     match extent:
         case e.Param():
             return values[extent]

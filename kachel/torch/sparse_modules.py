@@ -8,10 +8,9 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from kachel.ops.arguments import choice
-from kachel.ops.convolution import PerAxis
+from kachel.ops.arguments import PerAxis, choice, per_axis
 from kachel.ops.rulebook.options import checked_kernel
-from kachel.torch.common import Layer, per_axis
+from kachel.torch.common import WeightedModule
 from kachel.torch.rulebook import Rulebook, refreshed, sparse_rulebook, unchanged, with_snapshot
 from kachel.torch.sparse import sparse_conv3d
 from kachel.torch.sparse_tensor import SparseConvTensor
@@ -32,20 +31,20 @@ class SparseSequential(SparseModule, nn.Sequential):
     def forward(self, input: Any) -> Any:
         for module in self:
             if isinstance(input, SparseConvTensor) and not isinstance(module, SparseModule):
-                _settle_batch_norm(module, input)
+                _assume_several_rows(module, input)
                 input = input.replace_feature(module(input.features))
             else:
                 input = module(input)
         return input
 
 
-def _settle_batch_norm(module: nn.Module, x: SparseConvTensor) -> None:
-    """In training it asks whether there are several rows, which a graph cannot know in advance."""
+def _assume_several_rows(module: nn.Module, x: SparseConvTensor) -> None:
+    """Assert that there are several rows, as BatchNorm would guard on that data-dependent size."""
     if torch.compiler.is_compiling() and module.training and isinstance(module, nn.BatchNorm1d):
         torch._check(x.features.shape[0] > 1)
 
 
-class _Convolution(Layer, SparseModule):
+class _Convolution(WeightedModule, SparseModule):
     """The weight is [Co, k0, k1, k2, Ci]. spconv's `algo` picks GPU code, and is ignored."""
 
     def __init__(
@@ -97,7 +96,7 @@ class _Convolution(Layer, SparseModule):
         return SparseConvTensor(features, rules.out_coords, *grid, indice_dict=kept)
 
     def _mix_channels(self, x: SparseConvTensor) -> SparseConvTensor:
-        """With one tap, spconv reads the weight's memory as [Ci, Co], and so training left it."""
+        """With one tap, spconv and its checkpoints treat the weight's memory as [Ci, Co]."""
         matrix = self.weight.reshape(self.in_channels, self.out_channels)
         return x.replace_feature(torch.nn.functional.linear(x.features, matrix.T, self.bias))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -13,8 +13,8 @@ import numpy as np
 
 from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
-from kachel.ops.arguments import array, three_axes
-from kachel.ops.convolution.algorithms import candidate_cells, fewest_cycles
+from kachel.ops.arguments import Padding, PerAxis, array, three_axes
+from kachel.ops.convolution.algorithms import candidate_cells, min_cycles
 from kachel.ops.convolution.shapes import Layer, describe_layer
 from kachel.ops.sources import Invocation, library_op
 from kachel.runtime import Op
@@ -22,9 +22,6 @@ from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 from kachel.runtime.specialise import magnitude
 from kachel.runtime.tensors import Constant, empty_beside, replayable, takes_tensors
-
-PerAxis = int | Sequence[int]
-Padding = int | str | Sequence[PerAxis]
 
 
 @replayable
@@ -51,9 +48,9 @@ def conv(
     x, weight = array("x", x), array("weight", weight)
     options = stride, padding, dilation, groups, activation, channels_last, algorithm, hardware
     layer = describe_layer(weight, bias, *options)
-    launch = _launch(layer, x.shape, x.dtype, prepared=False)
-    y, source, target = launch.views(x)
-    launch.op(source, *layer.operands(weight, bias), out=target, **launch.attributes)
+    call = _call_for(layer, x.shape, x.dtype, prepared=False)
+    y, source, target = call.views(x)
+    call.op(source, *layer.operands(weight, bias), out=target, **call.attributes)
     return y
 
 
@@ -88,12 +85,12 @@ class _Prepared(Constant):
     @replayable
     def __call__(self, x: Array) -> Array:
         x = array("x", x)
-        launch = _launch(self._layer, x.shape, x.dtype, prepared=True)
-        if launch.op not in self._bound:
+        call = _call_for(self._layer, x.shape, x.dtype, prepared=True)
+        if call.op not in self._bound:
             weight, bias = self._layer.operands(*self._arguments[:2])
-            self._bound[launch.op] = launch.op.bind(w=weight, bias=bias)
-        y, source, target = launch.views(x)
-        self._bound[launch.op](source, out=target, **launch.attributes)
+            self._bound[call.op] = call.op.bind(w=weight, bias=bias)
+        y, source, target = call.views(x)
+        self._bound[call.op](source, out=target, **call.attributes)
         return y
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -105,13 +102,13 @@ def invocation(x: Array, weight: Array, bias: Array | None, **options: Any) -> I
     """The op that `conv` calls when given every option, and the arguments of that call."""
     x, weight = array("x", x), array("weight", weight)
     layer = describe_layer(weight, bias, **options)
-    launch = _launch(layer, x.shape, x.dtype, prepared=False)
-    _, source, target = launch.views(x)
-    return launch.op, (source, *layer.operands(weight, bias)), {**launch.attributes, "out": target}
+    call = _call_for(layer, x.shape, x.dtype, prepared=False)
+    _, source, target = call.views(x)
+    return call.op, (source, *layer.operands(weight, bias)), {**call.attributes, "out": target}
 
 
 @dataclass(frozen=True)
-class _Launch:
+class _ConvCall:
     """A layer's call for one shape of input."""
 
     op: Op
@@ -120,7 +117,7 @@ class _Launch:
     result: Shape
     source: Shape
     target: Shape
-    """With `source`, the kernel's axes in the order that they have in the caller's arrays."""
+    """Like `source`, the kernel's six axes in the order of the caller's layout."""
 
     def views(self, x: Array) -> tuple[Array, Array, Array]:
         """A new result, then `x` and that result as [N, G, C, D, H, W]."""
@@ -132,47 +129,45 @@ class _Launch:
 
 
 @lru_cache(maxsize=4096)
-def _launch(layer: Layer, shape: Shape, dtype: np.dtype[Any], *, prepared: bool) -> _Launch:
+def _call_for(layer: Layer, shape: Shape, dtype: np.dtype[Any], *, prepared: bool) -> _ConvCall:
     """Batches of one order of magnitude share their code, so they share the algorithm too."""
     layer.input_spatial(shape, dtype)
     cell = _best_cell(
         layer, (math.isqrt(math.prod(magnitude(shape[0]))), *shape[1:]), prepared=prepared
     )
-    return _launch_with(layer, shape, cell)
+    return _call_with(layer, shape, cell)
 
 
 @lru_cache(maxsize=4096)
 def _best_cell(layer: Layer, shape: Shape, *, prepared: bool) -> Shape | None:
-    """Plan each algorithm that could win, and take the one predicted to be fastest."""
-
-    # A tuning record makes a plan faster, whatever the model thinks of it.
+    """Branch and bound: plan the algorithms in order of their lower bounds, while one can win."""
+    # Compare untuned plans, as the model may overestimate one that was measured to be faster.
     if isinstance(layer.hardware, Hardware):
         layer = replace(layer, hardware=replace(layer.hardware, tuned=()))
 
     def cycles(cell: Shape | None) -> int:
-        launch = _launch_with(layer, shape, cell)
-        _, source, target = launch.views(np.empty(shape, layer.dtype))
+        call = _call_with(layer, shape, cell)
+        _, source, target = call.views(np.empty(shape, layer.dtype))
         weight = np.empty(
             (layer.groups * layer.outputs, layer.channels, *layer.kernel), layer.dtype
         )
         operands = dict(zip(("w", "bias"), layer.operands(weight, None), strict=True))
-        op, operands = (launch.op.bind(**operands), {}) if prepared else (launch.op, operands)
-        return op.cycles(source, **operands, out=target, **launch.attributes)
+        op, operands = (call.op.bind(**operands), {}) if prepared else (call.op, operands)
+        return op.cycles(source, **operands, out=target, **call.attributes)
 
     output = layer.output_spatial(layer.input_spatial(shape, layer.dtype))
-    floors = {
-        cell: fewest_cycles(layer, shape[0], output, cell)
-        for cell in candidate_cells(layer, output)
+    bounds = {
+        cell: min_cycles(layer, shape[0], output, cell) for cell in candidate_cells(layer, output)
     }
-    best, *others = sorted(floors, key=floors.__getitem__)
+    best, *others = sorted(bounds, key=bounds.__getitem__)
     least = cycles(best) if others else 0
     for cell in others:
-        if floors[cell] < least and (predicted := cycles(cell)) < least:
+        if bounds[cell] < least and (predicted := cycles(cell)) < least:
             best, least = cell, predicted
     return best
 
 
-def _launch_with(layer: Layer, shape: Shape, cell: Shape | None) -> _Launch:
+def _call_with(layer: Layer, shape: Shape, cell: Shape | None) -> _ConvCall:
     """With Winograd's method on cells of this size, or else directly."""
 
     def arranged(channels: Shape, spatial: Shape) -> Shape:
@@ -189,7 +184,7 @@ def _launch_with(layer: Layer, shape: Shape, cell: Shape | None) -> _Launch:
         "relu": layer.relu,
     }
     file, name = ("winograd", "winograd_conv") if cell else ("conv", "conv")
-    return _Launch(
+    return _ConvCall(
         library_op(f"convolution/{file}.tile", name, layer.hardware),
         {**attributes, "cell": cell} if cell else attributes,
         layer,

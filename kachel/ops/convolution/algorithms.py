@@ -9,17 +9,18 @@ from kachel.dsl.sizes import Shape
 from kachel.ir.expr import ceil_div
 from kachel.ops.arguments import three_axes
 from kachel.ops.convolution.shapes import Layer
+from kachel.ops.sources import preferences
 
 _MAX_TERMS = 2048
-"""Winograd's error grows with the root of the terms summed. Here it is 1e-5 of the largest."""
+"""Winograd's error grows as the square root of a sum's terms, to 1e-5 of the largest output."""
 _MIN_CHANNELS = 8
-"""With fewer, the transforms cost more than they save, and planning them is wasted."""
+"""With fewer channels the transforms cost more than they save, so they are not planned."""
 _CELLS = {(1, 1): (1, 1, 1), (3, 1): (6, 4, 2), (5, 1): (4, 2, 2), (3, 2): (4, 4, 2)}
-"""By an axis's taps and stride, largest first. The first is accurate only along a single axis."""
+"""Cell sizes for an axis's (taps, stride). The largest is accurate only in 1-D kernels."""
 
 
 def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
-    """The sizes of Winograd's cells along the last two axes, and None for the direct sum."""
+    """Each is the `m` of Winograd's F(m, r) on the last two axes, or None for the direct sum."""
     depth, *taps = three_axes(layer.kernel)
     strides, extents = three_axes(layer.stride)[1:], three_axes(output)[1:]
     gaps = [
@@ -36,23 +37,22 @@ def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
             f"dilation; not kernel {layer.kernel}, stride {layer.stride} and dilation "
             f"{layer.dilation}"
         )
-    machine = hardware.load(layer.hardware)
-    is_accelerator = machine.cube or machine.gpu
-    pays = min(layer.channels, layer.outputs) >= _MIN_CHANNELS * max(strides) ** 2
-    is_accurate = layer.channels * depth <= _MAX_TERMS
     if layer.algorithm == "direct" or not suits:
         return [None]
-    if layer.algorithm == "auto" and (is_accelerator or not (pays and is_accurate)):
-        return [None]
-    cells = [
+    cells = dict.fromkeys(
         tuple(_CELLS[kind][-1 if extent <= 2 * gap else size] for kind, extent, gap in axes)
         for size in ((0, 1) if 1 in taps else (1, 2))
-    ]
-    return [*[None] * (layer.algorithm == "auto"), *dict.fromkeys(cells)]
+    )
+    if layer.algorithm == "winograd":
+        return [*cells]
+    pays = min(layer.channels, layer.outputs) >= _MIN_CHANNELS * max(strides) ** 2
+    is_accurate = layer.channels * depth <= _MAX_TERMS
+    is_wanted = pays and is_accurate and preferences(layer.hardware).winograd
+    return [None, *cells] if is_wanted else [None]
 
 
-def fewest_cycles(layer: Layer, batch: int, output: Shape, cell: Shape | None) -> float:
-    """The multiplications alone at the machine's peak. No plan can do better."""
+def min_cycles(layer: Layer, batch: int, output: Shape, cell: Shape | None) -> float:
+    """A lower bound on any plan: the multiplications alone, at the machine's peak."""
     machine = hardware.load(layer.hardware)
     shapes = map(three_axes, (output, layer.kernel, layer.stride, layer.dilation, cell or ()))
     products = math.prod(

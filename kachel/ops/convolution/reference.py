@@ -8,13 +8,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from kachel.runtime.memory import Array
 
 
 def conv(
-    x: NDArray[Any],
-    weight: NDArray[Any],
-    bias: NDArray[Any] | None = None,
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
     *,
     stride: Any = 1,
     padding: Any = 0,
@@ -23,7 +24,7 @@ def conv(
     activation: str | None = None,
     channels_last: bool = False,
     algorithm: str = "auto",
-) -> NDArray[Any]:
+) -> Array:
     """Computes in f64, whatever the `algorithm`, and rounds to the type of `x` at the end."""
     if channels_last:
         x = np.moveaxis(x, -1, 1)
@@ -56,8 +57,8 @@ def conv(
 
 
 def prepare_conv(
-    weight: NDArray[Any], bias: NDArray[Any] | None = None, **options: Any
-) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    weight: Array, bias: Array | None = None, **options: Any
+) -> Callable[[Array], Array]:
     return partial(conv, weight=weight.copy(), bias=copy(bias), **options)
 
 

@@ -25,21 +25,19 @@ from kachel.runtime.op import Target
 
 ALGORITHMS = ("auto", "direct", "winograd")
 
-_ACTIVATIONS = (None, "relu")
-
 Nested = int | tuple["Nested", ...]
 _Described = tuple[Shape, np.dtype[Any]]
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    """All of a convolution but its input and the numbers. Axes are as the caller counts them."""
+    """A convolution's weight shape and options. Tuples have an entry for each spatial axis."""
 
     dtype: np.dtype[Any]
     groups: int
     outputs: int
     channels: int
-    """Like `outputs`, of one group."""
+    """Input channels in one group. `outputs` is also for one group."""
     kernel: Shape
     stride: Shape
     dilation: Shape
@@ -109,14 +107,14 @@ def describe_layer(
     stride: Any,
     padding: Any,
     dilation: Any,
-    groups: int,
-    activation: str | None,
-    channels_last: bool,
-    algorithm: str,
-    hardware: Target,
+    groups: int = 1,
+    activation: str | None = None,
+    channels_last: bool = False,
+    algorithm: str = "direct",
+    hardware: Target = "host",
 ) -> Layer:
-    """The same object for the same shapes and options, so it is cheap to hash."""
-    choice("activation", activation, _ACTIVATIONS)
+    """Interned: equal shapes and options give the same object, which hashes by identity."""
+    choice("activation", activation, (None, "relu"))
     choice("channels_last", channels_last, (False, True))
     choice("algorithm", algorithm, ALGORITHMS)
     return _layer(

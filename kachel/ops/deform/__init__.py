@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from kachel.dsl.sizes import Shape
-from kachel.ops.arguments import array, same_type
-from kachel.ops.convolution import Padding, PerAxis
-from kachel.ops.convolution.shapes import Layer, describe_layer
-from kachel.ops.sources import Invocation, library_op
+from kachel.ops.arguments import Padding, PerAxis, array, operand
+from kachel.ops.convolution.shapes import describe_layer
+from kachel.ops.sources import Invocation, library_op, preferences
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
-from kachel.runtime.tensors import is_gpu, replayable
+from kachel.runtime.tensors import replayable
 
 
 @replayable
@@ -35,10 +34,10 @@ def deform_conv2d(
     `x` is [N, C, H, W], `weight` [O, C/G, FH, FW] or [G, O/G, C/G, FH, FW], `offset`
     [N, 2*DG*FH*FW, OH, OW] with dy before dx, and `mask` [N, DG*FH*FW, OH, OW].
     """
-    call = _Call(x, offset, weight, bias, stride, padding, dilation, mask, hardware)
-    op, operands, attributes = call.forward()
+    window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
+    op, operands, attributes = invocation(x, offset, weight, bias, mask, hardware, **window)
     y: Array = op(*operands, **attributes)
-    return y.reshape(call.result)
+    return y.reshape(len(y), y.shape[1] * y.shape[2], *offset.shape[2:])
 
 
 @replayable
@@ -55,9 +54,12 @@ def deform_conv2d_grad(
     hardware: Target = "host",
 ) -> tuple[Array, Array, Array, Array | None]:
     """The gradients of `x`, `offset`, `weight` and `mask`. The last is None without a mask."""
-    call = _Call(x, offset, weight, None, stride, padding, dilation, mask, hardware)
-    op, operands, attributes = call.backward(grad_out)
-    of_x, of_offset, of_weight, of_mask = op(*operands, **attributes)
+    window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
+    call = invocation(x, offset, weight, None, mask, hardware, "deform_conv2d_grad", **window)
+    op, (*operands, bias), attributes = call
+    grad_out = operand("grad_out", grad_out, (len(x), bias.size, *offset.shape[2:]), bias.dtype)
+    grad_y = grad_out.reshape(len(x), *bias.shape, math.prod(offset.shape[2:]))
+    of_x, of_offset, of_weight, of_mask = op(*operands, grad_y, **attributes)
     return (
         of_x.reshape(x.shape),
         of_offset.reshape(offset.shape),
@@ -67,70 +69,44 @@ def deform_conv2d_grad(
 
 
 def invocation(
-    x: Array, offset: Array, weight: Array, bias: Array | None, **options: Any
+    x: Array,
+    offset: Array,
+    weight: Array,
+    bias: Array | None,
+    mask: Array | None,
+    hardware: Target,
+    name: str = "deform_conv2d",
+    **window: Any,
 ) -> Invocation:
-    """The op that `deform_conv2d` calls when given every option, and the arguments of that call."""
-    return _Call(x, offset, weight, bias, **options).forward()
-
-
-class _Call:
-    """What the two directions have in common."""
-
-    def __init__(
-        self,
-        x: Array,
-        offset: Array,
-        weight: Array,
-        bias: Array | None,
-        stride: PerAxis,
-        padding: Padding,
-        dilation: PerAxis,
-        mask: Array | None,
-        hardware: Target,
-    ) -> None:
-        x, offset = array("x", x), array("offset", offset)
-        weight, groups = _ungrouped(array("weight", weight), x.shape)
-        options = stride, padding, dilation, groups, None, False, "direct", hardware
-        self.layer = layer = describe_layer(weight, bias, *options)
-        image = layer.input_spatial(x.shape, x.dtype)
-        output = layer.output_spatial(image)
-        batch, taps, pixels = len(x), math.prod(layer.kernel), math.prod(output)
-        parts = _deformable_groups(offset.shape, taps, x.shape[1])
-        offset = _operand("offset", offset, (batch, 2 * parts * taps, *output), layer)
-        if mask is None:
-            mask = np.broadcast_to(np.ones((), layer.dtype), (batch, parts * taps, *output))
-        mask = _operand("mask", mask, (batch, parts * taps, *output), layer)
-        weight, self.bias = layer.operands(weight, bias)
-        self.result = (batch, groups * layer.outputs, *output)
-        self.operands = (
-            x,
-            offset.reshape(batch, parts, taps, 2, pixels),
-            mask.reshape(batch, parts, taps, pixels),
-            weight.reshape(groups, layer.outputs, layer.channels, taps),
-        )
-        self.attributes = {
-            "OW": output[1],
-            "KW": layer.kernel[1],
-            "stride": layer.stride,
-            "dilation": layer.dilation,
-            "before": tuple(before for before, _ in layer.pads(image)),
-        }
-
-    def forward(self) -> Invocation:
-        return self._with("deform_conv2d", self.bias)
-
-    def backward(self, grad_out: Array) -> Invocation:
-        grad_out = _operand("grad_out", grad_out, self.result, self.layer)
-        batch, _, height, width = self.result
-        return self._with(
-            "deform_conv2d_grad", grad_out.reshape(batch, *self.bias.shape, height * width)
-        )
-
-    def _with(self, name: str, last: Array) -> Invocation:
-        hardware = self.layer.hardware
-        file = "deform_whole" if is_gpu(hardware) else "deform"
-        op = library_op(f"deform/{file}.tile", name, hardware)
-        return op, (*self.operands, last), self.attributes
+    """The op with this name, and its arguments. The gradient takes `grad_y` for the last one."""
+    x, offset = array("x", x), array("offset", offset)
+    weight, groups = _ungrouped(array("weight", weight), x.shape)
+    layer = describe_layer(weight, bias, **window, groups=groups, hardware=hardware)
+    image = layer.input_spatial(x.shape, x.dtype)
+    output = layer.output_spatial(image)
+    batch, taps, pixels = len(x), math.prod(layer.kernel), math.prod(output)
+    parts = _deformable_groups(offset.shape, taps, x.shape[1])
+    offset = operand("offset", offset, (batch, 2 * parts * taps, *output), layer.dtype)
+    if mask is None:
+        mask = np.broadcast_to(np.ones((), layer.dtype), (batch, parts * taps, *output))
+    mask = operand("mask", mask, (batch, parts * taps, *output), layer.dtype)
+    weight, bias = layer.operands(weight, bias)
+    operands = (
+        x,
+        offset.reshape(batch, parts, taps, 2, pixels),
+        mask.reshape(batch, parts, taps, pixels),
+        weight.reshape(groups, layer.outputs, layer.channels, taps),
+        bias,
+    )
+    attributes = {
+        "OW": output[1],
+        "KW": layer.kernel[1],
+        "stride": layer.stride,
+        "dilation": layer.dilation,
+        "before": tuple(before for before, _ in layer.pads(image)),
+    }
+    file = "deform_whole" if preferences(layer.hardware).whole_tensors else "deform"
+    return library_op(f"deform/{file}.tile", name, layer.hardware), operands, attributes
 
 
 def _ungrouped(weight: Array, x: Shape) -> tuple[Array, int]:
@@ -157,11 +133,3 @@ def _deformable_groups(offset: Shape, taps: int, channels: int) -> int:
             f"channels of x, not of shape {offset}"
         )
     return parts
-
-
-def _operand(name: str, value: object, shape: Shape, layer: Layer) -> Array:
-    operand = array(name, value)
-    same_type(name, operand.dtype, "weight", layer.dtype)
-    if operand.shape != shape:
-        raise ValueError(f"{name} must have shape {shape}, not {operand.shape}")
-    return operand

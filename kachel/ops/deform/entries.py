@@ -15,8 +15,7 @@ from kachel.ops.entry import CatalogEntry, Settings, Sizes
 def _shapes(sizes: Sizes, settings: Settings) -> dict[str, Shape]:
     each = per_group("channels in C", sizes["C"], integer("G", sizes["G"], 1))
     weight = np.broadcast_to(np.float32(0), (sizes["O"], each, sizes["KH"], sizes["KW"]))
-    steps = settings["stride"], settings["padding"], settings["dilation"]
-    layer = describe_layer(weight, None, *steps, sizes["G"], None, False, "direct", "host")
+    layer = describe_layer(weight, None, **settings, groups=sizes["G"])
     output = layer.output_spatial((sizes["H"], sizes["W"]))
     samples = sizes["DG"] * sizes["KH"] * sizes["KW"]
     return {

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kachel.ops.convolution.reference import pads_of
-
-Array = NDArray[Any]
+from kachel.runtime.memory import Array
 
 
 class _Corner(NamedTuple):
@@ -84,9 +82,9 @@ def deform_conv2d_grad(
         for corner in corners:
             at = tuple(axis[corner.counts] for axis in corner.at)
             np.add.at(of_x, at, (of_columns * (scale * corner.weight)[..., None])[corner.counts])
-            of_share = (of_columns * corner.slope_values).sum(-1)
+            of_corner = (of_columns * corner.slope_values).sum(-1)
             for axis, slope in enumerate(corner.slopes):
-                of_offset[:, :, tap, axis] += scale * slope * of_share
+                of_offset[:, :, tap, axis] += scale * slope * of_corner
     return (
         _like(x, np.moveaxis(of_x, -1, 2), x.shape),
         _like(x, of_offset, offset.shape),

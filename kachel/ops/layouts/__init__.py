@@ -58,7 +58,7 @@ def to_fractal_z(weight: Array, groups: int = 1, *, hardware: Target = "host") -
 
 
 def _operand(name: str, value: object, *forms: str) -> tuple[Array, int]:
-    """The checked array, and its elements in a block."""
+    """The checked array, and C0: how many of its elements fill a block."""
     x = numbers(name, value, "biuf")
     if x.ndim not in [len(form.split(",")) for form in forms]:
         raise ValueError(f"{name} must be [{'] or ['.join(forms)}], not of shape {x.shape}")

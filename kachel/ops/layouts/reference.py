@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from kachel.runtime.memory import Array
 
 
-def to_nc1hwc0(x: NDArray[Any], groups: int = 1) -> NDArray[Any]:
+def to_nc1hwc0(x: Array, groups: int = 1) -> Array:
     each, block = x.shape[1] // groups, 32 // x.itemsize
     blocks = math.ceil(each / block)
     shape = (len(x), *x.shape[2:-2], groups * blocks, *x.shape[-2:], block)
@@ -20,7 +20,7 @@ def to_nc1hwc0(x: NDArray[Any], groups: int = 1) -> NDArray[Any]:
     return y
 
 
-def from_nc1hwc0(x: NDArray[Any], channels: int, groups: int = 1) -> NDArray[Any]:
+def from_nc1hwc0(x: Array, channels: int, groups: int = 1) -> Array:
     each, blocks = channels // groups, x.shape[-4] // groups
     y = np.zeros((len(x), channels, *x.shape[1:-4], *x.shape[-3:-1]), x.dtype.newbyteorder("="))
     for group, channel in np.ndindex(groups, each):
@@ -29,7 +29,7 @@ def from_nc1hwc0(x: NDArray[Any], channels: int, groups: int = 1) -> NDArray[Any
     return y
 
 
-def to_fractal_z(weight: NDArray[Any], groups: int = 1) -> NDArray[Any]:
+def to_fractal_z(weight: Array, groups: int = 1) -> Array:
     if weight.ndim == 4:
         weight = weight[:, :, None]
     outputs, channels, depth, height, width = weight.shape

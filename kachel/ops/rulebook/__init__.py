@@ -11,8 +11,7 @@ import numpy as np
 
 from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
-from kachel.ops.arguments import LARGEST_OPTION, array, integer
-from kachel.ops.convolution import PerAxis
+from kachel.ops.arguments import MAX_OPTION, PerAxis, array, integer
 from kachel.ops.rulebook.options import checked_kernel, checked_search
 from kachel.ops.rulebook.search import rules_op
 from kachel.ops.sources import hardware_key
@@ -21,11 +20,11 @@ from kachel.runtime.op import Target
 from kachel.runtime.tensors import Constant, Views, as_tensor, takes_tensors
 
 BLOCK = 512
-"""The rows that one task owns. More use a tap's weights for longer; fewer make more tasks."""
+"""Output rows in one task. A larger block reuses each tap's weights more, but gives fewer tasks."""
 
 
 class Groups(NamedTuple):
-    """Pairs in the order of their tap, and then of the block that their target is in."""
+    """The pairs in CSR form, bucketed by tap and then by the block of their target row."""
 
     starts: Array
     sources: Array
@@ -47,7 +46,7 @@ class _Side:
 
     @cached_property
     def groups(self) -> Groups:
-        """With this side as the targets."""
+        """The pairs bucketed for a convolution that writes this side."""
         group = rules_op("group_pairs", self.hardware)
         return Groups(*group(self.pairs, side=self.column, M=self.count, K=self.taps, block=BLOCK))
 
@@ -125,7 +124,7 @@ class Rulebook(Constant):
                 f"row {row} of pairs, {pairs[row].tolist()}, must hold an input, an output and a "
                 f"tap below {limits} and not negative"
             )
-        return cls._unplaced(pairs.astype(np.int32, order="C"), *counts, kernel, hardware)
+        return cls._without_coords(pairs.astype(np.int32, order="C"), *counts, kernel, hardware)
 
     @classmethod
     @takes_tensors
@@ -155,10 +154,10 @@ class Rulebook(Constant):
                 f"({inputs} inputs at {taps} taps) and not negative, not {ids[at]}"
             )
         pairs = rules_op("unpack_ids", key)(used.astype(np.int64), offsets.astype(np.int64), K=taps)
-        return cls._unplaced(pairs, inputs, len(offsets) - 1, kernel, key)
+        return cls._without_coords(pairs, inputs, len(offsets) - 1, kernel, key)
 
     @classmethod
-    def _unplaced(
+    def _without_coords(
         cls, pairs: Array, inputs: int, outputs: int, kernel: Shape, hardware: Target
     ) -> Rulebook:
         taps, key = math.prod(kernel), hardware_key(hardware)
@@ -188,7 +187,7 @@ def sparse_rulebook(
         raise ValueError(f"coords must have shape [N, 4], not {coords.shape}")
     window = spatial_shape, kernel_size, stride, padding, dilation
     search = checked_search(*window, submanifold, hardware_key(hardware))
-    fits = np.can_cast(coords.dtype, np.int32) and max(search.out_shape) <= LARGEST_OPTION
+    fits = np.can_cast(coords.dtype, np.int32) and max(search.out_shape) <= MAX_OPTION
     coords = coords.astype(np.int32 if fits else np.int64, order="C")
     if submanifold:
         pairs, out_coords = search.submanifold(coords), coords
@@ -215,10 +214,10 @@ def _integers(name: str, value: object, rank: int) -> Array:
 
 
 def _check_offsets(offsets: Array, ids: int) -> None:
-    if not 1 <= len(offsets) <= LARGEST_OPTION:
+    if not 1 <= len(offsets) <= MAX_OPTION:
         raise ValueError(
             f"indices_offset must have an entry for each output and one more, from 1 to "
-            f"{LARGEST_OPTION} in all, not {len(offsets)}"
+            f"{MAX_OPTION} in all, not {len(offsets)}"
         )
     if (falls := offsets[1:] < offsets[:-1]).any():
         at = int(falls.argmax()) + 1

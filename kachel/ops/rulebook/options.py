@@ -5,12 +5,9 @@ from __future__ import annotations
 import math
 import reprlib
 
-import numpy as np
-
 from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
-from kachel.ops.arguments import choice, integer
-from kachel.ops.convolution import PerAxis
+from kachel.ops.arguments import PerAxis, choice, integer, per_axis
 from kachel.ops.rulebook.search import Search
 
 MAX_TAPS = 1 << 15
@@ -41,9 +38,7 @@ def checked_search(
 
 
 def _three(name: str, value: object, least: int) -> Shape:
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
-    entries = value if isinstance(value, tuple | list) else (value,) * 3
+    entries = per_axis(value, 3)
     if len(entries) != 3:
         raise ValueError(f"{name} must be one integer or three, not {reprlib.repr(value)}")
     return tuple([integer(name, entry, least) for entry in entries])

@@ -6,19 +6,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from kachel.runtime.memory import Array
 
 
 @dataclass(frozen=True)
 class Rulebook:
-    inputs: NDArray[Any]
-    taps: NDArray[Any]
-    outputs: NDArray[Any]
+    inputs: Array
+    taps: Array
+    outputs: Array
     """With `inputs` and `taps`, one entry for each pair."""
     num_inputs: int
     num_outputs: int
-    in_coords: NDArray[Any] | None = None
-    out_coords: NDArray[Any] | None = None
+    in_coords: Array | None = None
+    out_coords: Array | None = None
     in_shape: tuple[int, ...] | None = None
     out_shape: tuple[int, ...] | None = None
 
@@ -38,8 +39,8 @@ class Rulebook:
     @classmethod
     def from_sorted_pairs(
         cls,
-        former_sorted_indices: NDArray[Any],
-        indices_offset: NDArray[Any],
+        former_sorted_indices: Array,
+        indices_offset: Array,
         *,
         num_inputs: int,
         kernel_size: Any,
@@ -52,7 +53,7 @@ class Rulebook:
 
 
 def sparse_rulebook(
-    coords: NDArray[Any],
+    coords: Array,
     spatial_shape: Any,
     kernel_size: Any,
     *,
@@ -98,7 +99,7 @@ def sparse_rulebook(
     )
 
 
-def _distinct_rows(rows: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+def _distinct_rows(rows: Array) -> tuple[Array, Array]:
     """In ascending order, with the number of each row among them. `np.unique` is much slower."""
     order = np.lexsort(rows.T[::-1])
     is_new = np.diff(rows[order], axis=0, prepend=-1).any(axis=1)

@@ -10,16 +10,16 @@ import numpy as np
 from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
 from kachel.ir.expr import ceil_div
-from kachel.ops.arguments import LARGEST_OPTION
+from kachel.ops.arguments import MAX_OPTION
 from kachel.ops.sources import library_op
 from kachel.runtime import Op
 from kachel.runtime.memory import Array
 
 _MAX_CELLS = 2**63 - 1
-_CELLS_A_RUN = 1 << 13
-"""One task looks at about this many cells: its points times the taps."""
-_RUNS_A_CALL = 99
-"""A call needs room for a pair in every cell that it looks at, so this bounds that room."""
+_CELLS_PER_TASK = 1 << 13
+"""About how many cells one task of the neighbour search probes: its points times the taps."""
+_MAX_TASKS_PER_CALL = 99
+"""Bounds the output buffer of a call, which must hold a pair for every cell probed."""
 
 
 def rules_op(name: str, hardware: str | Hardware) -> Op:
@@ -28,6 +28,8 @@ def rules_op(name: str, hardware: str | Hardware) -> Op:
 
 @dataclass(frozen=True)
 class Search:
+    """The grid and the window of one rulebook."""
+
     shape: Shape
     kernel: Shape
     stride: Shape
@@ -49,15 +51,17 @@ class Search:
         keys, rows = self._sorted_keys(coords)
         rows = rows.astype(np.int32)
         planes, lines, taps = self.kernel
-        units = _units(self._padded)
-        places = np.indices((planes, lines), np.int64).reshape(2, -1).T[: planes * lines // 2 + 1]
-        distances = places * self.dilation[:2] @ units[1:3] - units[1:] @ self.padding
-        run = ceil_div(_CELLS_A_RUN, math.prod(self.kernel))
-        runs = min(ceil_div(len(keys), run), _RUNS_A_CALL)
+        units = _key_strides(self._padded)
+        positions = (
+            np.indices((planes, lines), np.int64).reshape(2, -1).T[: planes * lines // 2 + 1]
+        )
+        distances = positions * self.dilation[:2] @ units[1:3] - units[1:] @ self.padding
+        run = ceil_div(_CELLS_PER_TASK, math.prod(self.kernel))
+        runs = min(ceil_div(len(keys), run), _MAX_TASKS_PER_CALL)
         find = rules_op("find_neighbours", self.hardware)
         options = {"RUNS": runs, "run": run, "taps": taps, "dilation": self.dilation[2]}
         found = [np.empty((0, 3), np.int32)]
-        for start in range(0, len(keys), run * _RUNS_A_CALL):
+        for start in range(0, len(keys), run * _MAX_TASKS_PER_CALL):
             pairs, counts = find(keys, rows, distances, start, **options)
             used = zip(pairs, counts.tolist(), strict=True)
             found.append(np.concatenate([own[:count] for own, count in used]))
@@ -69,8 +73,8 @@ class Search:
         window = {"kernel": self.kernel, "stride": self.stride, "dilation": self.dilation}
         # The taps that reach an output from one point are evenly spaced.
         axes = zip(self.kernel, self.stride, self.dilation, strict=True)
-        most = math.prod(-(-taps * math.gcd(step, gap) // step) for taps, step, gap in axes)
-        padding, units = _vector(0, *self.padding), _units(self.out_shape)
+        most = math.prod(ceil_div(taps * math.gcd(step, gap), step) for taps, step, gap in axes)
+        padding, units = _vector(0, *self.padding), _key_strides(self.out_shape)
         keys, ids, count = rules_op("reached_cells", self.hardware)(
             coords, padding, _vector(0, *self.out_shape), units, **window, most=most
         )
@@ -90,7 +94,10 @@ class Search:
                 f"spatial_shape must have under 2^63 cells with its padding, not {self._padded}"
             )
         keys = rules_op("point_keys", self.hardware)(
-            coords, _vector(batches, *self.shape), _vector(0, *self.padding), _units(self._padded)
+            coords,
+            _vector(batches, *self.shape),
+            _vector(0, *self.padding),
+            _key_strides(self._padded),
         )
         rows = np.arange(len(keys), dtype=np.int64)
         if keys.min(initial=0) < 0:
@@ -111,9 +118,9 @@ class Search:
 
 
 def _sort(keys: Array, values: Array) -> tuple[Array, Array]:
-    """Both in the order of the keys, and then of the values, which ascend. Neither is negative.
+    """A stable key-value sort, in place. The values must ascend, and nothing may be negative.
 
-    It overwrites its arguments. Sorting one word that holds both is much faster than `argsort`.
+    It packs each key and value into one word if they fit, which is much faster than `argsort`.
     """
     if not len(keys):
         return keys, values
@@ -133,11 +140,11 @@ def _vector(*values: int) -> Array:
     return np.array(values, np.int64)
 
 
-def _units(shape: Shape) -> Array:
-    """What a step along the batch, and along each spatial axis, adds to a key."""
+def _key_strides(shape: Shape) -> Array:
+    """The row-major strides of the batch and of the spatial axes, which linearise a cell."""
     return _vector(*(math.prod(shape[axis:]) for axis in range(4)))
 
 
 def _check_rows(side: str, count: int) -> None:
-    if count > LARGEST_OPTION:
-        raise ValueError(f"a rulebook must have at most {LARGEST_OPTION} {side}, not {count}")
+    if count > MAX_OPTION:
+        raise ValueError(f"a rulebook must have at most {MAX_OPTION} {side}, not {count}")

@@ -21,7 +21,7 @@ from kachel.runtime.tensors import replayable
 MAX_COORDINATES = 16
 
 _REDUCTIONS = (None, "add", "mul", "max", "min")
-"""In the order of their numbers in the source. The unsigned forms of the last two follow."""
+"""Indexed by the codes in `scatter.tile`, where unsigned max and min are two further on."""
 
 
 @replayable
@@ -109,7 +109,7 @@ def checked_shape(shape: Any) -> Shape:
 
 
 def _tuples(indices: Array, shape: Shape) -> tuple[Array, Array, Shape]:
-    """The tuples as rows, the extents that they index, and the shape of all that they pick."""
+    """`indices` as a matrix, the extents that it indexes, and the shape of a gather with it."""
     indices = array("indices", indices)
     if indices.dtype.kind != "i" or indices.itemsize < 4:
         raise TypeError(f"indices must be int32 or int64, not {indices.dtype.name}")
@@ -147,7 +147,7 @@ def _restored(y: Array, like: Array, shape: Shape) -> Array:
 
 
 def _run(call: Invocation, indices: Array, shape: Shape, *, wraps: bool | None) -> Array:
-    """`wraps` is None if no tuple is an error. A kernel knows only that some row was bad."""
+    """Call the op, and name the first bad tuple if it faults. `wraps` is None if none is bad."""
     op, operands, attributes = call
     try:
         y: Array = op(*operands, **attributes)

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from kachel.dsl.sizes import Shape
-from kachel.ops.arguments import array, float_type, same_type
+from kachel.ops.arguments import array, float_type, operand
 from kachel.ops.rulebook import BLOCK, Rulebook
-from kachel.ops.sources import Invocation, hardware_key, library_op
+from kachel.ops.sources import Invocation, hardware_key, library_op, preferences
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
-from kachel.runtime.tensors import is_gpu, replayable
+from kachel.runtime.tensors import replayable
 
 
 @replayable
@@ -48,11 +46,10 @@ def forward(
     outputs = matrices.shape[2:]
     if bias is None:
         bias = np.zeros(outputs, features.dtype)
-    bias = _like("bias", bias, outputs, "the output channels of weight", matrices.dtype)
+    bias = operand("bias", bias, outputs, matrices.dtype, "to match the output channels of weight")
     key = hardware_key(hardware)
-    op = library_op(
-        "sparse/sparse.tile", "sparse_conv_by_pairs" if is_gpu(key) else "sparse_conv", key
-    )
+    name = "sparse_conv_by_pairs" if preferences(key).whole_tensors else "sparse_conv"
+    op = library_op("sparse/sparse.tile", name, key)
     return op, (features, matrices, bias, *rules.groups), {"M": rules.num_outputs, "block": BLOCK}
 
 
@@ -61,9 +58,9 @@ def weight_gradient(
 ) -> Invocation:
     features, matrices = _operands(features, weight, rules)
     shape = (rules.num_outputs, matrices.shape[2])
-    grad_out = _like("grad_out", grad_out, shape, "the result", matrices.dtype)
+    grad_out = operand("grad_out", grad_out, shape, matrices.dtype, "to match the result")
     key = hardware_key(hardware)
-    attributes = {"K": len(matrices), "block": BLOCK, "shares": 96 if is_gpu(key) else 16}
+    attributes = {"K": len(matrices), "block": BLOCK, "max_parts": preferences(key).reduction_parts}
     op = library_op("sparse/sparse.tile", "sparse_weight_grad", key)
     return op, (features, grad_out, *rules.groups), attributes
 
@@ -86,14 +83,6 @@ def _operands(features: Array, weight: Array, rules: Rulebook) -> tuple[Array, A
             f"weight must have shape ({kernel}, Ci, Co) to match rules, not {weight.shape}"
         )
     shape = (rules.num_inputs, weight.shape[3])
-    source = "the inputs of rules and the input channels of weight"
-    features = _like("features", features, shape, source, weight.dtype)
+    why = "to match the inputs of rules and the input channels of weight"
+    features = operand("features", features, shape, weight.dtype, why)
     return features, weight.reshape(math.prod(rules.kernel_size), *weight.shape[3:])
-
-
-def _like(name: str, value: object, shape: Shape, source: str, dtype: np.dtype[Any]) -> Array:
-    result = array(name, value)
-    same_type(name, result.dtype, "weight", dtype)
-    if result.shape != shape:
-        raise ValueError(f"{name} must have shape {shape} to match {source}, not {result.shape}")
-    return result

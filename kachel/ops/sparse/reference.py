@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kachel.ops.rulebook.reference import Rulebook
+from kachel.runtime.memory import Array
 
 
 def sparse_conv3d(
-    features: NDArray[Any], weight: NDArray[Any], rules: Rulebook, bias: NDArray[Any] | None = None
-) -> NDArray[Any]:
+    features: Array, weight: Array, rules: Rulebook, bias: Array | None = None
+) -> Array:
     """Computes in f64, and rounds to the type of `features` at the end."""
     y = np.zeros((rules.num_outputs, weight.shape[4]))
     with np.errstate(invalid="ignore", over="ignore"):
@@ -26,8 +25,8 @@ def sparse_conv3d(
 
 
 def sparse_conv3d_grad(
-    features: NDArray[Any], weight: NDArray[Any], grad_out: NDArray[Any], rules: Rulebook
-) -> tuple[NDArray[Any], NDArray[Any]]:
+    features: Array, weight: Array, grad_out: Array, rules: Rulebook
+) -> tuple[Array, Array]:
     dtype = features.dtype.newbyteorder("=")
     grad_features, grad_weight = np.zeros(features.shape), []
     with np.errstate(invalid="ignore", over="ignore"):
@@ -38,14 +37,14 @@ def sparse_conv3d_grad(
         return grad_features.astype(dtype), np.reshape(grad_weight, weight.shape).astype(dtype)
 
 
-def _by_tap(weight: NDArray[Any], rules: Rulebook) -> Iterator[tuple[NDArray[Any], ...]]:
+def _by_tap(weight: Array, rules: Rulebook) -> Iterator[tuple[Array, ...]]:
     matrices = weight.astype(np.float64).reshape(math.prod(weight.shape[:3]), *weight.shape[3:])
     for tap, matrix in enumerate(matrices):
         own = rules.taps == tap
         yield matrix, rules.inputs[own], rules.outputs[own]
 
 
-def _add_rows(total: NDArray[Any], rows: NDArray[Any], values: NDArray[Any]) -> None:
+def _add_rows(total: Array, rows: Array, values: Array) -> None:
     if np.bincount(rows).max(initial=0) > 1:
         np.add.at(total, rows, values)
     else:

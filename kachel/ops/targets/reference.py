@@ -3,20 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-
-
-class Targets(NamedTuple):
-    center: Array
-    radius: Array
-    mask: Array
-    ind: Array
-    boxes: Array
+from kachel.ops.targets import Targets
+from kachel.runtime.memory import Array
 
 
 @np.errstate(all="ignore")
@@ -61,7 +52,7 @@ def gaussian_targets(
 
 
 def _truncated(values: Array) -> Array:
-    """It saturates, and takes NaN to 0."""
+    """Saturating conversion to `int32`. NaN becomes 0."""
     limits = np.iinfo(np.int32)
     whole: Array = np.nan_to_num(values.astype(np.float64)).clip(limits.min, limits.max)
     return whole.astype(np.int32, order="C")
