@@ -148,10 +148,11 @@ def _best_cell(layer: Layer, shape: Shape, *, prepared: bool) -> Shape | None:
     def cycles(cell: Shape | None) -> int:
         call = _call_with(layer, shape, cell)
         _, source, target = call.views(np.empty(shape, layer.dtype))
-        weight = np.empty(
-            (layer.groups * layer.outputs, layer.channels, *layer.kernel), layer.dtype
-        )
-        operands = dict(zip(("w", "bias"), layer.operands(weight, None), strict=True))
+        # With the strides of a real call, which can then reuse the winner's plan.
+        outputs = layer.groups * layer.outputs
+        weight = np.empty((outputs, layer.channels, *layer.kernel), layer.dtype)
+        bias = np.empty(outputs, layer.dtype) if layer.has_bias else None
+        operands = dict(zip(("w", "bias"), layer.operands(weight, bias), strict=True))
         op, operands = (call.op.bind(**operands), {}) if prepared else (call.op, operands)
         return op.cycles(source, **operands, out=target, **call.attributes)
 

@@ -43,6 +43,7 @@ class Layer:
     dilation: Shape
     padding: tuple[Shape, ...] | None
     """(before, after) for each axis, or None for "same"."""
+    has_bias: bool
     relu: bool
     channels_last: bool
     algorithm: str
@@ -165,6 +166,7 @@ def _layer(
         stride=_per_axis("stride", stride, len(kernel)),
         dilation=_per_axis("dilation", dilation, len(kernel)),
         padding=_padding(padding, len(kernel)),
+        has_bias=bias is not None,
         relu=relu,
         channels_last=channels_last,
         algorithm=algorithm,

@@ -274,6 +274,14 @@ def test_varying_batches_do_not_keep_recompiling(rng, monkeypatch):
     assert 1 <= len(lowered) <= 5
 
 
+def test_the_call_reuses_the_plan_that_chose_its_algorithm(rng, monkeypatch):
+    lowered, lower = [], variants.lower
+    monkeypatch.setattr(variants, "lower", lambda *args: lowered.append(args[1]) or lower(*args))
+    operands = normal(rng, (1, 8, 2, 2), (9, 8, 3, 3), 9)
+    assert_right(ops.conv(*operands, padding=1), *operands, padding=1)
+    assert len({form._replace(arrays=()) for form in lowered}) == len(lowered) > 1
+
+
 def test_an_edited_description_is_read_again(layer, tmp_path):
     path = tmp_path / "chip.toml"
     path.write_text(str(replace(hardware.host(), name="chip")))
