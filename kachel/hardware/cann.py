@@ -59,19 +59,15 @@ def read_platform(path: Path, template: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class _Parser(configparser.ConfigParser):
-    def optionxform(self, optionstr: str) -> str:
-        return optionstr
-
-
 def _sections(path: Path, *names: str) -> list[Table]:
     """A key with no value counts as missing."""
-    parser = _Parser(
+    parser = configparser.ConfigParser(
         allow_no_value=True, inline_comment_prefixes=["#"], strict=False, interpolation=None
     )
+    parser.optionxform = str  # type: ignore[method-assign, assignment]  # Keep the case of keys.
     data = read_bytes(path)
     try:
-        # To the parser, an indented line would go on with the value above.
+        # To the parser, an indented line would continue the value above.
         parser.read_file(map(str.strip, data.decode("utf-8-sig").splitlines()), path.name)
     except (configparser.Error, UnicodeDecodeError) as error:
         reason = str(error).splitlines()[0]

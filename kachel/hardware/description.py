@@ -43,7 +43,7 @@ class VectorUnit:
 
 @dataclass(frozen=True)
 class Loader:
-    """The largest windows that can be spread into a matrix on their way to a cube."""
+    """The limits of the im2col unit, which expands convolution windows for a cube."""
 
     padding: int
     stride: int
@@ -64,7 +64,7 @@ class Cube:
     types: tuple[str, ...]
     """Of the factors."""
     finishes: tuple[str, ...]
-    """The operations that sums can pass through on their way out, with no vector core."""
+    """The epilogue operations that the cube applies to its sums, with no vector core."""
     loader: Loader | None = None
 
 
@@ -78,14 +78,15 @@ class Gpu:
     """The threads that the planner gives a block."""
     threads: int
     registers: int
-    """Of 32 bits. With `threads`, what one multiprocessor holds."""
+    """The 32-bit registers of one multiprocessor. `threads` is the most that it keeps resident."""
     transaction: int
     """The fewest bytes that move to or from global memory."""
     widest_load: int
     """The most bytes that a thread reads with one instruction."""
     latency: int
+    """Of global memory, in cycles."""
     launch: int
-    """With `latency`, in cycles: to start a kernel, and to wait for global memory."""
+    """The cycles to launch a kernel."""
 
 
 class Holds(StrEnum):
@@ -93,7 +94,7 @@ class Holds(StrEnum):
 
     VECTORS = "vectors"
     FACTORS = "factors"
-    """Those of a contraction, on their way from memory to `LEFT` and `RIGHT`."""
+    """A contraction's operands, staged between memory and `LEFT` and `RIGHT`."""
     LEFT = "left"
     RIGHT = "right"
     SUMS = "sums"
@@ -107,7 +108,7 @@ class Level:
     reserved: int
     alignment: int
     rate: float
-    """At which a core reads from a cache, or fills a scratchpad."""
+    """The bandwidth at which a core reads a cache, or fills a scratchpad."""
     shared: bool
     """Whether all cores divide `capacity` among them."""
     holds: Holds | None = None
@@ -145,7 +146,7 @@ class Hardware:
         return self.named_target or ("gpu" if self.gpu else "ascend" if self.scratchpads else "cpu")
 
     def with_records(self, *records: Tuned) -> Hardware:
-        """They take the place of any for the same op and arguments."""
+        """Add tuning records, which replace any for the same op and arguments."""
         kept = (old for old in self.tuned if not any(new.replaces(old) for new in records))
         return replace(self, tuned=(*kept, *records))
 
@@ -198,7 +199,7 @@ def _plain(value: Any) -> Any:
 
 
 def _literal(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)  # TOML has no escapes for halves of a character.
+    return json.dumps(value, ensure_ascii=False)  # TOML has no escapes for surrogate pairs.
 
 
 def _sections(table: dict[str, Any], path: str = "", header: str = "") -> Iterator[str]:
@@ -206,9 +207,7 @@ def _sections(table: dict[str, Any], path: str = "", header: str = "") -> Iterat
     inner: list[str] = []
     for key, value in table.items():
         if isinstance(value, dict) and path.startswith("tuned."):
-            pairs = ", ".join(
-                f"{_literal(name)} = {_literal(item)}" for name, item in value.items()
-            )
+            pairs = ", ".join(f"{_literal(k)} = {_literal(v)}" for k, v in value.items())
             lines.append(f"{key} = {{{pairs}}}")
         elif isinstance(value, dict):
             inner += _sections(value, f"{path}{key}.", f"[{path}{key}]\n")

@@ -1,4 +1,4 @@
-"""Reads and validates descriptions. The ranges keep LLVM alive and the planner's search short."""
+"""Reads and validates descriptions. The ranges keep LLVM from aborting and the search short."""
 
 from __future__ import annotations
 
@@ -37,7 +37,9 @@ MAX_SCRATCHPAD = 1 << 26
 _CUBE_TYPES = ("i8", "i16", "i32", "f16", "bf16", "f32", "f64")
 _FINISHES = ("add", "sub", "mul", "min", "max")
 _CUBE_NEEDS = (Holds.FACTORS, Holds.LEFT, Holds.RIGHT, Holds.SUMS)
-_TAKEN = ("memory", "registers")
+_FOLDER = r"[a-z][a-z0-9_]*"
+_LEVEL_KEYS = "name capacity reserved alignment rate shared holds write_rate"
+_RESERVED = ("memory", "registers")
 _NAME = r"[^\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]{1,64}"
 """Any text without control characters, line breaks or lone surrogates."""
 
@@ -55,7 +57,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def read_table(values: dict[str, Any], source: str, host: Callable[[], Hardware]) -> Hardware:
-    """`host` lends its instructions to a chip with scratchpads."""
+    """A chip with scratchpads is emulated, so gets the instruction set of `host`."""
     top = Table(values, source)
     if (version := top.get("format", int)) != FORMAT:  # First, as other formats have other keys.
         top.fail("format", f"is {show(version)}, and this version of Kachel reads {FORMAT}")
@@ -87,16 +89,14 @@ def read_table(values: dict[str, Any], source: str, host: Callable[[], Hardware]
         cube=_cube(cores) if "cube" in cores else None,
         tuned=tuple(map(_tuned, top.tables("tuned", "op arguments tiles statements"))),
         gpu=gpu,
-        named_target=top.word("target", r"[a-z][a-z0-9_]*", "a folder's name")
-        if "target" in top
-        else None,
+        named_target=top.word("target", _FOLDER, "a folder's name") if "target" in top else None,
     )
 
 
 def _gpu(top: Table, levels: tuple[Level, ...]) -> Gpu:
     if "isa" in top:
         top.fail("isa", "must be left out: the instructions of a GPU are named by gpu.arch")
-    if any(level.holds for level in levels) or levels[0].shared or levels[0].name in _TAKEN:
+    if any(level.holds for level in levels) or levels[0].shared or levels[0].name in _RESERVED:
         top.fail("levels", "of a GPU must start with one core's shared memory, and have no holds")
     if levels[0].alignment < 8:
         top.fail("levels", "of a GPU must align shared memory to at least 8 bytes")
@@ -167,12 +167,10 @@ def _sizes(table: Table, key: str) -> Sizes:
 
 
 def _levels(top: Table) -> tuple[Level, ...]:
-    listed = top.array("levels")
-    if not 1 <= len(listed.values) <= MAX_LEVELS:
-        top.fail("levels", f"must have 1 to {MAX_LEVELS} entries, not {len(listed.values)}")
+    if not 1 <= (count := len(top.get("levels", list))) <= MAX_LEVELS:
+        top.fail("levels", f"must have 1 to {MAX_LEVELS} entries, not {count}")
     levels: dict[str, Level] = {}
-    for key in listed.values:
-        table = listed.table(key, "name capacity reserved alignment rate shared holds write_rate")
+    for table in top.tables("levels", _LEVEL_KEYS):
         level = _level(table)
         if level.name in levels:
             table.fail("name", f"repeats {level.name!r}")
@@ -191,7 +189,7 @@ def _level(table: Table) -> Level:
     shared = table.get("shared", bool, default=False)
     if holds and shared:
         table.fail("shared", "must be false: a scratchpad belongs to one core")
-    if holds and name in _TAKEN:
+    if holds and name in _RESERVED:
         table.fail("name", f"cannot be {name!r} for a scratchpad")
     rate = math.inf if holds and "rate" not in table else table.rate()
     write_rate = table.rate("write_rate") if "write_rate" in table else None

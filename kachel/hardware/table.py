@@ -15,6 +15,7 @@ from kachel.hardware.description import HardwareError
 MAX_FILE_BYTES = 1 << 18
 
 _T = TypeVar("_T")
+_N = TypeVar("_N", bound=float)
 _KINDS: dict[type, str] = {
     bool: "true or false",
     int: "an integer",
@@ -93,14 +94,10 @@ class Table:
         return Table(items, self.source, self.prefix + key)
 
     def integer(self, key: str, low: int, high: int, default: int | None = None) -> int:
-        value = self.get(key, int, default)
-        self._within(key, value, low, high)
-        return value
+        return self._within(key, self.get(key, int, default), low, high)
 
     def number(self, key: str, low: float, high: float) -> float:
-        value = self.get(key, float)
-        self._within(key, value, low, high)
-        return value
+        return self._within(key, self.get(key, float), low, high)
 
     def rate(self, key: str = "rate") -> float:
         return self.number(key, 0.01, 65536)
@@ -127,6 +124,7 @@ class Table:
         listed = self.array(key)
         return tuple(listed.choice(position, known) for position in listed.values)
 
-    def _within(self, key: str, value: float, low: float, high: float) -> None:
+    def _within(self, key: str, value: _N, low: float, high: float) -> _N:
         if not low <= value <= high:
             self.fail(key, f"must be from {low:,} to {high:,}, not {show(value)}")
+        return value

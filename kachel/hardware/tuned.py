@@ -12,7 +12,7 @@ PACKINGS = ("for each tile", "ahead")
 
 @dataclass(frozen=True)
 class Choice:
-    """The schedule of one statement, which its axes name."""
+    """The schedule of one statement, which is identified by the names of its axes."""
 
     statement: str
     vector: str

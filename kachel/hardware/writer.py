@@ -10,6 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import tomlkit
+from tomlkit.items import AbstractTable, Array, Whitespace
+
 from kachel.hardware import Hardware, load
 from kachel.hardware.description import toml_of
 
@@ -17,7 +20,7 @@ _BYTE_ORDER_MARK = "\ufeff"
 
 
 def merged_with_file(hardware: Hardware, path: Path) -> Hardware:
-    """With the records in a file too. One that holds anything else is refused, not overwritten."""
+    """Add the records that a file has. One for another machine is refused, not overwritten."""
     if path.suffix.lower() == ".ini" or not path.parent.is_dir():
         raise ValueError(f"{path} must be a TOML file in a folder that exists")
     if not path.exists():
@@ -49,12 +52,9 @@ def save(hardware: Hardware, path: str | os.PathLike[str]) -> None:
 
 def _edited(path: Path, hardware: Hardware) -> str:
     """The text of the file, with the records of `hardware`."""
-    import tomlkit
-
     text, saved = path.read_bytes().decode(), load(path).tuned
     body = text.removeprefix(_BYTE_ORDER_MARK).replace("\r\n", "\n")
     document = tomlkit.parse(body)
-    is_inline = isinstance(document.get("tuned"), tomlkit.items.Array)
     tables: Any = document.get("tuned")
     added = []
     for record in hardware.tuned:
@@ -66,7 +66,7 @@ def _edited(path: Path, hardware: Hardware) -> str:
             body = document.as_string()
     # New records go at the end of the text, in the layout of a new file.
     for record in added:
-        if is_inline:
+        if isinstance(tables, Array):
             tables.append(_inline(record.to_dict()))
             body = document.as_string()
         else:
@@ -94,8 +94,6 @@ def _update(table: Any, values: dict[str, Any]) -> None:
 
 
 def _update_array(table: Any, key: str, values: list[dict[str, Any]]) -> None:
-    from tomlkit.items import Array
-
     array = table[key]
     for old, new in zip(array, values, strict=False):
         _update(old, new)
@@ -110,8 +108,6 @@ def _update_array(table: Any, key: str, values: list[dict[str, Any]]) -> None:
 
 def _inline(value: Any) -> Any:
     """The value with its tables written on one line."""
-    import tomlkit
-
     if isinstance(value, dict):
         table = tomlkit.inline_table()
         table.update({key: _inline(item) for key, item in value.items()})
@@ -125,8 +121,6 @@ def _inline(value: Any) -> Any:
 
 def _comments(item: Any) -> Iterator[str]:
     """The comments in and after a tomlkit item."""
-    from tomlkit.items import AbstractTable, Whitespace
-
     if not isinstance(item, Whitespace) and item.trivia.comment:
         yield item.trivia.comment
     if isinstance(item, AbstractTable):
@@ -135,7 +129,5 @@ def _comments(item: Any) -> Iterator[str]:
 
 
 def _add_comments(table: Any, comments: list[str]) -> None:
-    import tomlkit
-
     for comment in comments:
         table.add(tomlkit.comment(comment.removeprefix("#").strip()))
