@@ -1,11 +1,13 @@
 """Programs with more structure than the random ones, under random plans."""
 
 import random
+import re
+from pathlib import Path
 
 import pytest
 
 import kachel
-from tests.fuzz.plans import erratic_planner, random_hardware
+from tests.fuzz.plans import THRESHOLDS, random_hardware, with_random_plans
 from tests.language import examples
 from tests.language.harness import dirty_workspace, fenced, integers, normal
 
@@ -52,7 +54,21 @@ CASES = {
 def test_every_plan_gives_the_same_result(name, seed):
     source, inputs, attributes = CASES[name]
     chooser = random.Random(f"{name}{seed}")
-    op = kachel.compile(source, hardware=random_hardware(chooser.choice))
+    machine = with_random_plans(random_hardware(chooser.choice), f"{name}{seed}")
+    op = kachel.compile(source, hardware=machine)
     side = chooser.choice(["before", "after"])
-    with erratic_planner(chooser), dirty_workspace():
+    with dirty_workspace():
         op.check(*(fenced(array, side) for array in inputs), **attributes)
+
+
+def test_the_chooser_reaches_the_planner():
+    source, inputs, _ = CASES["gather"]
+    machines = (with_random_plans(kachel.hardware.load("avx2"), seed) for seed in range(3))
+    plans = [kachel.compile(source, hardware=each).plan(*inputs).statements for each in machines]
+    assert len(set(map(str, plans))) > 1
+
+
+def test_the_fuzzer_knows_every_threshold():
+    sources = (path.read_text("utf-8") for path in Path(kachel.__file__).parent.rglob("*.py"))
+    asked = {name for text in sources for name in re.findall(r'threshold\(\s*"(\w+)"', text)}
+    assert asked == set(THRESHOLDS)

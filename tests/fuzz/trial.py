@@ -2,7 +2,6 @@
 
 import random
 import re
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate
@@ -14,7 +13,7 @@ from kachel import hardware
 from kachel.ir.types import Type
 from tests.fuzz.model import Expected
 from tests.fuzz.other_ways import by_upstream_loops, on_emulated_arm, suits_upstream
-from tests.fuzz.plans import erratic_planner, random_hardware
+from tests.fuzz.plans import random_hardware, with_random_plans
 from tests.fuzz.programs import random_program
 from tests.language.harness import dirty_workspace, fenced
 
@@ -84,16 +83,15 @@ class Trial:
 
     def run(self):
         """On the trial's own machine. Raises if the compiled code is wrong."""
-        with self.planner():
-            op = self.run_on(self.hardware)
-            # Upstream adds up a sum in one chain, so only exact results can be asked of it.
-            is_exact = self.expected and self.expected.margin is None
-            is_asked = self.asks_upstream and is_exact and not self.bound
-            if is_asked and suits_upstream(op.ir(**self.arrays, **self.program.attributes)):
-                self.expect_from(by_upstream_loops, op)
+        op = self.run_on(self.perturbed(self.hardware))
+        # Upstream adds up a sum in one chain, so only exact results can be asked of it.
+        is_exact = self.expected and self.expected.margin is None
+        is_asked = self.asks_upstream and is_exact and not self.bound
+        if is_asked and suits_upstream(op.ir(**self.arrays, **self.program.attributes)):
+            self.expect_from(by_upstream_loops, op)
 
-    def planner(self):
-        return erratic_planner(random.Random(self.seed)) if self.is_erratic else nullcontext()
+    def perturbed(self, machine):
+        return with_random_plans(machine, self.seed) if self.is_erratic else machine
 
     def run_on(self, machine):
         arguments = self.arrays | self.program.attributes
@@ -111,10 +109,9 @@ class Trial:
         """With fixed sizes. A program that raises is passed over."""
         source = re.sub(r"dynamic .*", "pass", self.program.source)
         neon = hardware.load("neon")
-        machine = replace(self.hardware, isa=neon.isa, vector=neon.vector)
+        machine = self.perturbed(replace(self.hardware, isa=neon.isa, vector=neon.vector))
         if self.expected:
-            with self.planner():
-                self.expect_from(on_emulated_arm, kachel.compile(source, hardware=machine))
+            self.expect_from(on_emulated_arm, kachel.compile(source, hardware=machine))
 
     def empty_outputs(self):
         outputs = self.program.written[: len(self.op.definition.output_names)]

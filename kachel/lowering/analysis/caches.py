@@ -1,6 +1,9 @@
-"""How much data a cache can be counted on to keep."""
+"""The effective capacity of caches."""
 
 from kachel.hardware import Hardware, Level
+
+_USABLE_PRIVATE, _USABLE_SHARED = 0.6, 0.4
+"""The fraction of a cache that keeps reused data. Fitted on AMD's Zen 3 and Zen 5."""
 
 
 def home_level(hardware: Hardware) -> Level:
@@ -9,5 +12,5 @@ def home_level(hardware: Hardware) -> Level:
 
 
 def budget(level: Level) -> float:
-    """A cache also holds what streams through it, so only a part can be counted on."""
-    return (0.4 if level.shared else 0.6) * (level.capacity - level.reserved)
+    """The bytes that a plan may count on, as a cache also holds what streams through it."""
+    return (_USABLE_SHARED if level.shared else _USABLE_PRIVATE) * level.free

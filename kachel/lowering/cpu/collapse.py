@@ -1,4 +1,4 @@
-"""Merge axes that every access walks as one."""
+"""Loop collapsing: merge two axes that every access walks as one contiguous axis."""
 
 from __future__ import annotations
 
@@ -27,14 +27,10 @@ def collapse(group: Group, private: frozenset[Buffer]) -> Group:
         return group
     offsets = [address(e) for e in accesses([m.body for m in group]) if e.buffer not in private]
     for outer, inner in pairs:
-        length = known(inner.stop)
-        if not length:
+        if not (length := known(inner.stop)):
             continue
-        forms = [affine(offset, (outer, inner)) for offset in offsets]
-        if all(
-            not form.irregular and form.steps.get(outer, 0) == form.steps.get(inner, 0) * length
-            for form in forms
-        ):
+        forms = (affine(offset, (outer, inner)) for offset in offsets)
+        if all(not f.irregular and f.step(outer) == f.steps.get(inner, 0) * length for f in forms):
             merged = tuple(_merged(member, outer, inner) for member in group)
             if len(_divisions(merged)) <= len(_divisions(group)):
                 return collapse(merged, private)
@@ -42,7 +38,7 @@ def collapse(group: Group, private: frozenset[Buffer]) -> Group:
 
 
 def _divisions(group: Group) -> list[Apply]:
-    """Those that are computed. In the subscripts of an array they cancel."""
+    """The divisions that must be computed. In the subscripts of an array they cancel."""
 
     def blank(node: Node) -> Node | None:
         if isinstance(node, Load) and not node.buffer.values:
@@ -58,32 +54,24 @@ def _divisions(group: Group) -> list[Apply]:
 def _merged(generic: Generic, outer: Index, inner: Index) -> Generic:
     if inner not in generic.axes:
         return generic
-    both = Index(f"{outer.label}_{inner.name}.merged", outer.stop * inner.stop)
+    length = inner.stop
+    both = Index(f"{outer.label}_{inner.name}.merged", outer.stop * length)
     # Unlike `//` and `%`, these are never simplified apart, so an address can always rejoin them.
-    halves = {
-        outer: native(_QUOTIENT, both, inner.stop),
-        inner: native(_REMAINDER, both, inner.stop),
-    }
+    halves = {outer: native(_QUOTIENT, both, length), inner: native(_REMAINDER, both, length)}
 
     def bounded(node: Node) -> Expr | None:
-        """A bound on the outer axis is one on the merged axis."""
+        """Turn a comparison on the outer axis into one on the merged axis."""
         if not (isinstance(node, Apply) and node.op in ("lt", "le") and outer in node.names):
             return None
-        if node.args[0].type is not Type.INDEX or any(
-            max(map(abs, a.interval)) > 2**31 for a in node.args
-        ):
+        low, high = node.args
+        if low.type is not Type.INDEX or max(map(abs, (*low.interval, *high.interval))) > 2**31:
             return None
-        slack = node.args[1] - node.args[0] - (node.op == "lt")
+        slack = high - low - (node.op == "lt")
         rest = affine(slack, (outer, inner)).base
         if slack is rest + outer:
             return apply("le", -rest * inner.stop, both)
         return apply("lt", both, (rest + 1) * inner.stop) if slack is rest - outer else None
 
-    kept = [
-        (a, kind) for a, kind in zip(generic.axes, generic.kinds, strict=True) if a is not outer
-    ]
-    return generic.but(
-        axes=tuple(both if axis is inner else axis for axis, _ in kept),
-        kinds=tuple(kind for _, kind in kept),
-        body=substitute(rewrite(generic.body, bounded), halves),
-    )
+    kept = generic.along(tuple(axis for axis in generic.axes if axis is not outer))
+    axes = tuple(both if axis is inner else axis for axis in kept.axes)
+    return kept.but(axes=axes, body=substitute(rewrite(generic.body, bounded), halves))

@@ -1,9 +1,8 @@
-"""Make one statement of neighbours that fill an array between them."""
+"""Fuse adjacent statements that write interleaved elements of one array."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from itertools import product
 
 from kachel.ir import bounds
@@ -24,14 +23,14 @@ def merge_interleaved(kernel: Kernel) -> Kernel:
     return kernel.with_body(_block(kernel.body))
 
 
-def _block(body: Body) -> Iterator[Statement]:
+def _block(body: Body) -> list[Statement]:
     result: list[Statement] = []
     for statement in body:
         if result and (both := _merged(result[-1], statement)):
             result[-1] = both
         else:
             result.append(statement if _is_plain(statement) else map_bodies(statement, _block))
-    return iter(result)
+    return result
 
 
 def _merged(first: Statement, second: Statement) -> Generic | None:
@@ -58,7 +57,7 @@ def _is_plain(statement: Statement) -> bool:
 
 
 def _never_equal(one: Expr, other: Expr) -> bool:
-    """At any two points, because the subscripts leave different remainders."""
+    """The GCD test: whether two subscripts differ, whichever two iterations they come from."""
     (terms, offset), (other_terms, other_offset) = terms_of(one), terms_of(other)
     period, gap = math.gcd(*(factor for _, factor in (*terms, *other_terms))), offset - other_offset
     return bounds.is_exact(one) and bounds.is_exact(other) and bool(gap % period if period else gap)

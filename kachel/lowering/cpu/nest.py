@@ -1,9 +1,10 @@
-"""The loops that carry out the tiling of one group."""
+"""Build the loop nest for the tiling of one group."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
 
 from kachel.hardware import Hardware
@@ -23,11 +24,11 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import Node, names_in, rewrite
 from kachel.ir.program import Body, Buffer, For, If, Parallel
-from kachel.lowering.analysis.band import Band, band_of
+from kachel.lowering.analysis.band import Band
 from kachel.lowering.analysis.footprints import Range, covered
 from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.cpu.cost.cache_tile import Tiling
-from kachel.lowering.cpu.cost.interleaved_streams import has_strands
+from kachel.lowering.cpu.cost.interleaved_streams import needs_interleaving
 from kachel.lowering.cpu.cost.loop_order import has_panels
 from kachel.lowering.cpu.cost.packing_model import Packing
 from kachel.lowering.cpu.packing import pack
@@ -39,11 +40,12 @@ from kachel.lowering.transforms.simplify import runs_once, simplified
 from kachel.lowering.transforms.subranges import restricted
 
 _MIN_RESTARTED_TERMS = 32
-"""From this length, a block's sum starts at zero and is then added to those before it."""
+"""From this length, a block is summed from zero, and then added to the running total."""
 _MAX_RESTARTED_BLOCKS = 128
-"""So many such additions in a row fit in the roundings that `MAX_CHAIN` leaves spare."""
+"""This many of those additions in sequence fit the error budget that `MAX_CHAIN` leaves."""
 
 
+@dataclass
 class Nest:
     """Builds this:
 
@@ -57,33 +59,31 @@ class Nest:
     `plan` schedules statements that are added inside a task, and `fresh` gives suffixes for names.
     """
 
-    def __init__(
-        self,
-        tiling: Tiling,
-        hardware: Hardware,
-        plan: Callable[[Body], Body],
-        fresh: Callable[[], str],
-    ) -> None:
-        self.tiling, self.work, self.registers = tiling, tiling.work, tiling.registers
-        self.hardware, self.plan, self.fresh = hardware, plan, fresh
-        self.band = band_of(self.work.main.generic)
-        cut = filter(self.is_cut, tiling.parallel + tiling.serial)
+    tiling: Tiling
+    hardware: Hardware
+    plan: Callable[[Body], Body]
+    fresh: Callable[[], str]
+
+    def __post_init__(self) -> None:
+        tiling = self.tiling
+        self.work, self.registers, self.band = tiling.work, tiling.registers, tiling.work.main.band
+        cut = filter(self.is_tiled, tiling.parallel + tiling.serial)
         self.tiles = {a: Index(f"{a.name}.tile", a.stop, index(tiling.sizes[a])) for a in cut}
         self.ranges = {axis: Range.whole(axis) for axis in self.work.main.generic.axes}
         self.ranges |= {axis: Range(tile, tile.length) for axis, tile in self.tiles.items()}
         for axis in tiling.serial:
-            if axis in self.tiles and self.has_strands(axis):
-                strands = Range.whole(axis).strands(f"{axis.name}.tile", tiling.sizes[axis])
-                self.tiles[axis], self.ranges[axis] = strands
+            if axis in self.tiles and self.is_interleaved(axis):
+                whole, name = Range.whole(axis), self.tiles[axis].name
+                self.tiles[axis], self.ranges[axis] = whole.strands(name, tiling.sizes[axis])
 
-    def has_strands(self, axis: Index) -> bool:
-        """A packed copy holds consecutive rows, so its axes have none."""
+    def is_interleaved(self, axis: Index) -> bool:
+        """Whether it is read as interleaved streams. A packed copy needs consecutive rows."""
         is_packed = any(axis in operand.axes for operand in self.tiling.packing)
         is_row = axis is not self.registers.vector and not is_packed and not self.band
-        return is_row and has_strands(axis, self.work, self.hardware)
+        return is_row and needs_interleaving(axis, self.work, self.hardware)
 
-    def is_cut(self, axis: Index) -> bool:
-        """A dynamic axis is cut even if its typical extent is one tile, where size matters."""
+    def is_tiled(self, axis: Index) -> bool:
+        """A dynamic axis whose typical extent is one tile is still tiled for threads or packing."""
         size = self.tiling.sizes[axis]
         if size < self.work.extents[axis]:
             return True
@@ -92,31 +92,23 @@ class Nest:
         return grows and matters and axis in self.work.parallel
 
     def build(
-        self,
-        names: Mapping[Operand, str],
-        ahead: Mapping[Operand, Load],
-        private: frozenset[Buffer],
+        self, names: dict[Operand, str], ahead: dict[Operand, Load], private: frozenset[Buffer]
     ) -> Body:
-        """`names` are for the copies to make here, and `ahead` has those that are made already."""
+        """`names` are for the operands to pack in each tile, and `ahead` has the prepacked ones."""
         own = {o: pack(name, o, self.tiling, self.ranges) for o, name in names.items()}
         packed = {**ahead, **{operand: element for operand, (element, _) in own.items()}}
         copies = tuple(statement for _, statements in own.values() for statement in statements)
         allocs, (before, main, after) = self.shrink(self.segments(packed), private)
-        body = (
-            *allocs,
-            *self.plan(self.on_task(before)),
-            *self.in_blocks(self.plan(copies), main),
-            *self.plan(self.on_task(after)),
-        )
+        body = *allocs, *self.on_task(before), *self.in_blocks(copies, main), *self.on_task(after)
         tasks = tuple(self.tiles[axis] for axis in self.tiling.parallel if axis in self.tiles)
         return (Parallel(tasks, body),) if self.tiling.threaded and tasks else loops(tasks, body)
 
     def in_blocks(self, copies: Body, main: Group) -> Body:
-        """The loop over the blocks of the serial axis that is cut, if there is one.
+        """The loop over the blocks of the tiled serial axis, if there is one.
 
-        A long sum must not become one chain of additions that runs through all its blocks.
+        A long sum is added up in levels, as one chain through all its blocks would lose accuracy.
         """
-        serial, vector = self.tiling.serial, self.registers.vector
+        serial, vector, copies = self.tiling.serial, self.registers.vector, self.plan(copies)
         blocks = [self.tiles[axis] for axis in serial if axis in self.tiles]
         if not (blocks and reduction_indices(main[0])):
             return loops(blocks, (*copies, *self.register_tiles(main)))
@@ -134,7 +126,7 @@ class Nest:
     def segments(self, packed: Mapping[Operand, Load]) -> list[Group]:
         """The members before, in and after the register tiles. They read the packed copies.
 
-        The main part is split off if its sums do not last from start to end in their lanes.
+        The main part is split off if its reduction is blocked, or runs along the lanes.
         """
         members = [part.generic for part in self.work.parts]
         at = self.work.parts.index(self.work.main)
@@ -151,7 +143,7 @@ class Nest:
         return [(), tuple(members), ()]
 
     def shrink(self, segments: list[Group], private: frozenset[Buffer]) -> tuple[Body, list[Group]]:
-        """Cut private buffers down to a task, or to registers if only register tiles use them."""
+        """Array contraction: shrink private buffers to a task, or to registers where possible."""
         axes = sorted(self.tiling.parallel, key=lambda axis: axis is self.registers.vector)
         shape = tuple(maximum(self.ranges[axis].length, 0) for axis in axes)
         position = tuple(axis - self.ranges[axis].start for axis in axes)
@@ -165,10 +157,10 @@ class Nest:
 
     def on_task(self, members: Group) -> Body:
         ranges = {axis: self.ranges[axis] for axis in self.work.parallel}
-        return simplified(tuple(restricted(member, ranges) for member in join(members)))
+        return self.plan(simplified(tuple(restricted(member, ranges) for member in join(members))))
 
     def register_tiles(self, members: Group) -> Body:
-        """Panels, strands and bands are only affine within a register tile, so need its loops."""
+        """Panels, streams and bands are affine only within a register tile, so need its loops."""
         registers, ranges, steps = self.registers, dict(self.ranges), []
         in_panels = any(has_panels(o, self.work, registers) for o in self.tiling.packing)
         for axis in self.tiling.parallel:
@@ -179,7 +171,7 @@ class Nest:
             if in_panels or self.band:
                 ranges[axis] = Range(ranges[axis].start + step, step.length)
                 steps.append(step)
-            elif size > 1 and self.has_strands(axis):
+            elif size > 1 and self.is_interleaved(axis):
                 step, ranges[axis] = ranges[axis].strands(step.name, size)
                 steps.append(step)
         parts = [part for member in members for part in self.parts(self.scheduled(member), ranges)]
@@ -210,19 +202,19 @@ class Nest:
 
 
 def _cuts(band: Band, ranges: Mapping[Index, Range]) -> list[Expr]:
-    """Where along its axis a band starts for any point of a box and for all, and where it stops."""
+    """Split a band's axis for a box: into a leading edge, an interior and a trailing edge."""
     whole = ranges[band.axis]
-    first = sure_first = whole.start
-    last = sure_last = end = whole.start + whole.length
+    first = inner_first = whole.start
+    last = inner_last = end = whole.start + whole.length
     for slack in band.slacks:
         others = covered({a: step for a, step in slack.steps.items() if a is not band.axis}, ranges)
         least = slack.base + others.start
         most = least + others.length - 1
         if slack.steps[band.axis] > 0:
-            first, sure_first = maximum(first, -most), maximum(sure_first, -least)
+            first, inner_first = maximum(first, -most), maximum(inner_first, -least)
         else:
-            last, sure_last = minimum(last, most + 1), minimum(sure_last, least + 1)
+            last, inner_last = minimum(last, most + 1), minimum(inner_last, least + 1)
     first = minimum(first, end)
     last = maximum(last, first)
-    sure_first = minimum(sure_first, last)
-    return [first, sure_first, maximum(sure_last, sure_first), last]
+    inner_first = minimum(inner_first, last)
+    return [first, inner_first, maximum(inner_last, inner_first), last]

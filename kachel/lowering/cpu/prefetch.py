@@ -1,4 +1,4 @@
-"""Ask early for the data that a CPU's own prefetcher would bring late.
+"""Software prefetching, for regular accesses that the hardware prefetcher would serve late.
 
 A prefetch cannot fault, so these run past the ends of rows and arrays without a test.
 """
@@ -19,12 +19,10 @@ from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.operands import Access, Operand
 from kachel.lowering.cpu.cost.cache_tile import Tiling
 from kachel.lowering.cpu.cost.loop_order import has_panels
-from kachel.lowering.cpu.cost.machine import STREAMS, is_crowded
+from kachel.lowering.cpu.cost.machine import exceeds_caches, set_pressure
 from kachel.lowering.cpu.cost.packing_model import Packing
+from kachel.lowering.cpu.cost.parameters import COSTS
 
-_LEAD = 2048
-"""In bytes. Panels get twice this, as they are read at nearly the rate that they come at."""
-_LONG_RUN = 4096
 _MAX_PER_STEP = 64
 
 
@@ -32,28 +30,26 @@ _MAX_PER_STEP = 64
 class Prefetcher:
     tiling: Tiling
     tiles: Mapping[Index, Index]
-    """The start of the present tile, for each axis that is cut, outermost first."""
+    """The start of the current tile, for each tiled axis, outermost first."""
     hardware: Hardware
 
     def operands(self, packed: Mapping[Operand, Load]) -> Iterator[Prefetch]:
-        """For the main part's body. `packed` has the elements that stand for packed operands."""
+        """For the main part's body. `packed` has the loads that replace packed operands."""
         work = self.tiling.work
         for operand in work.main.operands:
-            if operand.is_target or work.main.repeats > 1:
+            if operand.is_target or work.main.repeats > 1 or not self.pays(operand.access):
                 continue
             accesses = self.regular(operand.accesses)
-            if not self.pays(operand.access):
-                continue
             if self.tiling.packing.get(operand) is Packing.EACH_TILE:
                 yield from (prefetch for access in accesses for prefetch in self.next_tile(access))
                 continue
             if element := packed.get(operand):
                 if has_panels(operand, work, self.tiling.registers):
-                    yield _beyond(element, index(2 * _LEAD // element.type.bytes))
+                    yield _beyond(element, index(2 * COSTS.prefetch_bytes // element.type.bytes))
                     continue
                 accesses = [Access.of(element, work.main.generic.axes, {})]
             for access in accesses:
-                if moves := self.soon(access):
+                if moves := self.iteration_ahead(access):
                     yield Prefetch(access.buffer, substitute(access.element.indices, moves))
 
     def results(self) -> Iterator[Prefetch]:
@@ -73,23 +69,24 @@ class Prefetcher:
         return self.hardware.vector.bytes >= self.hardware.levels[0].alignment
 
     def pays(self, access: Access) -> bool:
-        """Dear prefetches pay only where memory and arithmetic take about as long as each other."""
+        """Costly prefetches pay only where fetching and arithmetic take about equally long."""
         if self.are_cheap:
-            return self.is_far(access)
+            return self.misses(access)
         work, hardware = self.tiling.work, self.hardware
         points = math.prod(work.extents[axis] for axis in work.main.generic.axes)
         compute = points / self.tiling.registers.lanes / hardware.vector.fma_units
         fetch = access.bytes(work.extents) / hardware.memory_rate
-        return access.size > budget(hardware.levels[-1]) and compute / 4 <= fetch <= 2 * compute
+        is_balanced = COSTS.min_fetch_ratio * compute <= fetch <= COSTS.max_fetch_ratio * compute
+        return is_balanced and exceeds_caches(access, hardware)
 
-    def is_far(self, access: Access) -> bool:
+    def misses(self, access: Access) -> bool:
         return access.size > budget(home_level(self.hardware))
 
     def regular(self, accesses: Iterable[Access]) -> list[Access]:
-        """Those that are far, and whose subscripts can be computed anywhere without a fault."""
+        """Those that miss the core's caches, and whose subscripts can be computed speculatively."""
         return [
             access
-            for access in filter(self.is_far, accesses)
+            for access in filter(self.misses, accesses)
             if access.element.names.isdisjoint(self.inner_names)
             and not any(find(access.element.indices, kind) for kind in (Load, Check))
         ]
@@ -101,48 +98,46 @@ class Prefetcher:
     def per_line(self, access: Access) -> int:
         return max(1, self.hardware.levels[0].alignment // access.buffer.type.bytes)
 
-    def soon(self, access: Access) -> dict[Index, Expr] | None:
-        """The axes of an element that will be needed soon, in terms of those of the present one."""
+    def iteration_ahead(self, access: Access) -> dict[Index, Expr] | None:
+        """The iteration that is the prefetch distance ahead, in terms of the current one."""
         work, sizes, registers = self.tiling.work, self.tiling.sizes, self.tiling.registers
-        vector, width = registers.vector, access.buffer.type.bytes
+        vector, width, lead = registers.vector, access.buffer.type.bytes, COSTS.prefetch_bytes
         if work.accumulates and access.step(vector) == 0:
             return self.next_rows(access)
         if not vector or access.step(vector) not in (1, 2):
             return None
         if work.accumulates and vector in work.parallel:
             for row in (axis for axis in work.parallel if axis is not vector):
-                if registers.step(row) > 1 and access.stride(row) * width < _LEAD:
+                if registers.step(row) > 1 and access.stride(row) * width < lead:
                     return {row: row + 2 * registers.step(row)}
             along = self.tiling.serial[-1]
-            if (stride := access.stride(along) * width) <= _LEAD // 4:
-                return {along: along + int(_LEAD // stride)}
+            if (stride := access.stride(along) * width) <= lead // 4:
+                return {along: along + int(lead // stride)}
             rows, _ = access.runs({axis: sizes[axis] for axis in work.serial})
-            return {vector: vector + max(registers.width, _LEAD // width // rows)}
-        # Short runs end before the prefetcher has found them, so ask for a later run.
+            return {vector: vector + max(registers.width, lead // width // rows)}
+        # Short runs end before the hardware prefetcher has found them, so fetch a later run.
         count, length = access.runs(sizes)
-        for axis, step in access.steps.items() if count > STREAMS and length < _LONG_RUN else ():
+        are_short = count > COSTS.prefetcher_streams and length < COSTS.long_run_bytes
+        for axis, step in access.steps.items() if are_short else ():
             if step and abs(step) * width > length and sizes[axis] > registers.step(axis):
-                return {axis: axis + max(registers.step(axis), ceil_div(_LEAD, length))}
-        return {vector: vector + _LEAD // width}
+                return {axis: axis + max(registers.step(axis), ceil_div(lead, length))}
+        return {vector: vector + lead // width}
 
     def next_rows(self, access: Access) -> dict[Index, Expr] | None:
-        """While a register tile walks along its rows, the next tile's, a line at each step."""
+        """While a register tile walks along its rows, fetch the next tile's, one line a step."""
         registers, along = self.tiling.registers, self.tiling.serial[-1]
         rows = [a for a in self.tiling.parallel if registers.step(a) > 1 and access.step(a)]
         if (pace := access.step(along)) not in (1, 2) or len(rows) != 1:
             return None
-        row, count, per_line = (
-            rows[0],
-            registers.step(rows[0]),
-            max(1, self.per_line(access) // pace),
-        )
-        if is_crowded(access, {row: 2 * count}):  # They would evict the rows in use.
+        (row,), per_line = rows, max(1, self.per_line(access) // pace)
+        count = registers.step(row)
+        if set_pressure(access, {row: 2 * count}) > 1:  # They would evict the rows in use.
             return None
         turn = along % min(per_line, 1 << (count - 1).bit_length())
         return {row: (row // count + 1) * count + turn, along: along // per_line * per_line}
 
     def next_tile(self, access: Access) -> Iterator[Prefetch]:
-        """What the next tile will copy, a batch of lines at a time over the steps of this one."""
+        """Fetch what the next tile will pack, spread in batches of lines over this one's steps."""
         sizes, per_line = self.tiling.sizes, self.per_line(access)
         moving = [axis for axis in self.tiles if access.step(axis)]
         (_, length), *blocks = access.blocks(sizes)
@@ -164,7 +159,7 @@ class Prefetcher:
             yield _beyond(first, offset + line * per_line)
 
     def progress(self, axes: Iterable[Index]) -> tuple[Expr, int]:
-        """The number of the present step along some axes, and how many steps a tile takes."""
+        """The number of the current step along some axes, and how many steps a tile takes."""
         step: Expr = ZERO
         steps = 1
         for axis in axes:
@@ -181,7 +176,7 @@ def defined_in(body: Body) -> set[Node]:
 
 
 def _beyond(element: Load, distance: Expr) -> Prefetch:
-    """So many elements further on in memory."""
+    """A prefetch of the address `distance` elements after this one."""
     last = max(axis for axis, stride in enumerate(strides_of(element.buffer)) if stride is ONE)
     indices = (at + distance if axis == last else at for axis, at in enumerate(element.indices))
     return Prefetch(element.buffer, tuple(indices))

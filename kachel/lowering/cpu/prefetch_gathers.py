@@ -1,20 +1,19 @@
-"""Ask early for the gathered rows of a contraction, which no hardware prefetcher can foresee."""
+"""Software prefetching of the gathered rows of a contraction, which hardware cannot predict."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 from kachel.ir.expr import TRUE, ZERO, Apply, Expr, Index, ceil_div, maximum, minimum
 from kachel.ir.kernel import Check, Load, Prefetch, Store, always_evaluated
 from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.program import Body, For, Role
 from kachel.lowering.analysis.operands import Access
+from kachel.lowering.cpu.cost.parameters import COSTS
 from kachel.lowering.cpu.prefetch import Prefetcher, defined_in
 
-_LEAD = 32
-"""In rows."""
-_LONGEST_LEAD = 256
 _MAX_LINES = 16
 """Of one row. The hardware follows a longer one by itself."""
 _NEVER_TRAP = frozenset({"cast", "and", "le", "lt", "add", "sub", "mul", "min", "max"})
@@ -34,10 +33,10 @@ class _Rows:
     def prefetch(self, lead: int, line: Expr) -> Prefetch:
         moves = {self.across: self.across + lead, self.along: self.start + line * self.per_line}
         indices = substitute(self.access.element.indices, moves)
-        return Prefetch(self.access.buffer, transform(indices, self._harmless))
+        return Prefetch(self.access.buffer, transform(indices, self._speculated))
 
-    def _harmless(self, node: Node) -> Node | None:
-        """Rows beyond the last are asked for too, so no test may fail and no read may stray."""
+    def _speculated(self, node: Node) -> Node | None:
+        """Rows past the last are prefetched too, so drop the checks and clamp the reads."""
         if isinstance(node, Check):
             return TRUE if self.across in node.names else node.test
         if isinstance(node, Load) and node.indices:
@@ -48,18 +47,15 @@ class _Rows:
 
 def for_each_tile(plan: Prefetcher) -> Iterator[Prefetch]:
     """For the start of a register tile whose rows are gathered: those of a later one."""
-    for rows in _gathered(plan):
-        if rows.across in plan.tiling.work.parallel:
-            yield from (rows.prefetch(_LEAD, ZERO + line) for line in range(rows.lines))
+    for rows in _gathered(plan, plan.tiling.work.parallel):
+        yield from (rows.prefetch(COSTS.prefetch_rows, ZERO + line) for line in range(rows.lines))
 
 
 def for_each_step(plan: Prefetcher) -> Iterator[Prefetch]:
     """For a sum over gathered rows: the next ones."""
-    tiling = plan.tiling
-    for rows in _gathered(plan):
-        if rows.across in plan.tiling.work.serial:
-            lead = min(max(tiling.sizes[rows.across], _LEAD), _LONGEST_LEAD)
-            yield from _shared_out(plan, rows, lead, tiling.parallel)
+    for rows in _gathered(plan, plan.tiling.work.serial):
+        block = max(plan.tiling.sizes[rows.across], COSTS.prefetch_rows)
+        yield from _spread(plan, rows, min(block, COSTS.max_prefetch_rows), plan.tiling.parallel)
 
 
 def in_loops(plan: Prefetcher, body: Body) -> Body:
@@ -77,40 +73,36 @@ def in_loops(plan: Prefetcher, body: Body) -> Body:
             for element in elements
             if element.indices and element.names.isdisjoint(inner)
         ]
-        early = [
-            prefetch
-            for rows in _rows_of(plan, accesses)
-            for prefetch in _shared_out(plan, rows, _LEAD, (vector,))
-        ]
-        return node.but(body=(*early, *node.body))
+        early = (_spread(plan, r, COSTS.prefetch_rows, (vector,)) for r in _rows_of(plan, accesses))
+        return node.but(body=(*chain.from_iterable(early), *node.body))
 
     return transform(body, with_prefetches)
 
 
-def _shared_out(plan: Prefetcher, rows: _Rows, lead: int, axes: Iterable[Index]) -> list[Prefetch]:
-    """Each register tile along `axes` asks for other lines of a row."""
+def _spread(plan: Prefetcher, rows: _Rows, lead: int, axes: Iterable[Index]) -> list[Prefetch]:
+    """Spread the lines of a row over the register tiles along `axes`."""
     number, tiles = plan.progress(axes)
     first = number * rows.lines // tiles
     return [rows.prefetch(lead, first + line) for line in range(ceil_div(rows.lines, tiles))]
 
 
-def _gathered(plan: Prefetcher) -> Iterator[_Rows]:
+def _gathered(plan: Prefetcher, axes: tuple[Index, ...]) -> Iterator[_Rows]:
+    """The main part's rows that one of `axes` picks, if they are read unconditionally."""
     work = plan.tiling.work
     operands = work.main.operands if work.accumulates and work.main.repeats == 1 else ()
-    # Only an operand that is surely evaluated has coordinates.
-    return _rows_of(plan, [a for o in operands if o.coordinates for a in o.accesses])
+    every = _rows_of(plan, [a for o in operands if o.coordinates for a in o.accesses])
+    return (rows for rows in every if rows.across in axes)
 
 
 def _rows_of(plan: Prefetcher, accesses: Iterable[Access]) -> Iterator[_Rows]:
     for access in accesses:
-        if not plan.is_far(access) or list(access.steps.values()) != [1, None]:
+        if not plan.misses(access) or list(access.steps.values()) != [1, None]:
             continue
         along, across = access.steps
-        if along not in plan.tiling.sizes:
-            continue
-        per_line = plan.per_line(access)
-        lines = min(ceil_div(plan.tiling.sizes[along], per_line), _MAX_LINES)
-        if across is not plan.tiling.registers.vector and _can_look_ahead(access, across):
+        is_tiled = along in plan.tiling.sizes and across is not plan.tiling.registers.vector
+        if is_tiled and _can_look_ahead(access, across):
+            per_line = plan.per_line(access)
+            lines = min(ceil_div(plan.tiling.sizes[along], per_line), _MAX_LINES)
             yield _Rows(access, across, along, plan.tiles.get(along, ZERO) + 0, per_line, lines)
 
 

@@ -1,4 +1,4 @@
-"""The plan for a CPU."""
+"""The CPU's part of a plan."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from kachel.hardware import Hardware, Level
 from kachel.ir.expr import ceil_div
 from kachel.ir.kernel import Kernel, indices_of, walk
-from kachel.ir.program import Parallel, Statement
+from kachel.ir.program import Body, Parallel
 from kachel.lowering.analysis.allocation import footprint
 from kachel.lowering.analysis.heap import most_bytes
 from kachel.lowering.analysis.iteration_counts import Sizes, operations, trips, typical
@@ -63,9 +63,7 @@ def _statement(tiling: Tiling, values: Sizes) -> StatementPlan:
 
 
 def _cores(kernel: Kernel, hardware: Hardware, values: Sizes) -> Cores:
-    threaded: list[Statement] = [
-        loop for loop, _ in walk(kernel.body) if isinstance(loop, Parallel)
-    ]
+    threaded: Body = tuple(loop for loop, _ in walk(kernel.body) if isinstance(loop, Parallel))
     candidates = threaded or [statement for statement in kernel.body if indices_of(statement)]
     if not candidates:
         return Cores(1, 1, 1)

@@ -1,4 +1,4 @@
-"""Round a few updates of a large, narrow target once, without a wide copy of the whole target."""
+"""Accumulate sparse updates of a narrow array in a hash table, not in a wide copy of it all."""
 
 from __future__ import annotations
 
@@ -27,21 +27,18 @@ from kachel.ir.kernel import loops, map_bodies
 from kachel.ir.nodes import find
 from kachel.ir.program import Assign, Body, Buffer, Declare, For, If, Parallel, Read, Statement
 from kachel.lowering.analysis.footprints import hull
+from kachel.lowering.cpu.cost.parameters import COSTS
 from kachel.lowering.emit.elements import subscript_bounds
 from kachel.lowering.emit.reductions import accumulator_type, has_loops
 from kachel.lowering.emit.rounding import needs_widening, reads_target
 
-_ELEMENTS_PER_UPDATE = 64
-"""A table lookup takes about as long as copying this many elements to a wide buffer and back."""
-_MIN_ELEMENTS = 1 << 16
-"""The wide copy of a smaller target stays in the cache."""
 _EMPTY = index(-1)
 _GOLDEN_RATIO = index(0x9E3779B97F4A7C15)
 """Times 2**64: the multiplier of Fibonacci hashing."""
 
 
 def round_sparsely(body: Body, fresh: Callable[[str], str]) -> Body:
-    """Keep the wide values of the elements that are hit in a hash table, if those are few.
+    """Each element is still rounded only once. The table is used if few elements are updated.
 
     Before:  y[ids[p]] += v[p]
     After:   if P is small: for p: (s = slot of ids[p];  totals[s] += v[p];  y[ids[p]] = totals[s])
@@ -79,8 +76,9 @@ def _is_sparse(update: Assign) -> Expr:
     """A test on sizes. Sums in the value keep the wide copy, with which they can be tiled."""
     if reads_target(update) or has_loops(update.value):
         return FALSE
-    needed = maximum(_points(update) * _ELEMENTS_PER_UPDATE, _MIN_ELEMENTS)
-    is_countable = is_exact(_points(update) * _ELEMENTS_PER_UPDATE) and not find(needed, Read)
+    lookups = _points(update) * COSTS.hash_lookup_elements
+    needed = maximum(lookups, COSTS.min_hashed_elements)
+    is_countable = is_exact(lookups) and not find(needed, Read)
     return apply("le", needed, _copied_elements(update)) if is_countable else FALSE
 
 
@@ -106,8 +104,8 @@ def _points(update: Assign) -> Expr:
 def _through_table(update: Assign, fresh: Callable[[str], str]) -> Body:
     """Open addressing with linear probing. An element's key is its row-major position."""
     target, where = update.target, update.where
-    most = maximum(minimum(_points(update), _copied_elements(update) // _ELEMENTS_PER_UPDATE), 0)
-    type, size = accumulator_type(update.value.type), most * 2 + 1
+    most = minimum(_points(update), _copied_elements(update) // COSTS.hash_lookup_elements)
+    type, size = accumulator_type(update.value.type), maximum(most, 0) * 2 + 1
     keys = Buffer(fresh("keys"), _EMPTY.type, (size,))
     totals = Buffer(fresh(target.buffer.label), type, (size,))
 
@@ -137,8 +135,5 @@ def _through_table(update: Assign, fresh: Callable[[str], str]) -> Body:
         put(total, update.value, update.op),
         put(target, total),
     )
-    return (
-        Declare(keys, _EMPTY, where),
-        Declare(totals, const(0, type), where),
-        *loops(update.axes, (If(update.condition, point),)),
-    )
+    table = Declare(keys, _EMPTY, where), Declare(totals, const(0, type), where)
+    return *table, *loops(update.axes, (If(update.condition, point),))

@@ -7,6 +7,7 @@ from functools import partial
 
 from kachel.ir.program import Body
 from kachel.lowering.cpu.cost.loops import choose_tile_sizes
+from kachel.lowering.cpu.cost.parameters import COSTS
 from kachel.lowering.cpu.merge_interleaved import merge_interleaved
 from kachel.lowering.cpu.owner_computes import owner_computes
 from kachel.lowering.cpu.pair_products import pair_products
@@ -14,7 +15,7 @@ from kachel.lowering.cpu.report import report
 from kachel.lowering.cpu.sparse_rounding import round_sparsely
 from kachel.lowering.cpu.split_conditionals import split_conditionals
 from kachel.lowering.cpu.tiler import tile
-from kachel.lowering.cpu.tuning_records import Choices
+from kachel.lowering.cpu.tuning_records import TuningSpace
 from kachel.lowering.emit import Emitted
 from kachel.lowering.passes import PassManager
 from kachel.lowering.target import Scheduled, Target
@@ -33,11 +34,13 @@ from kachel.lowering.transforms.tile_sizes import solve_tile_sizes
 
 
 class CpuTarget(Target):
+    costs = COSTS
+
     def before_emitting(self, body: Body, fresh: Callable[[str], str]) -> Body:
         return round_sparsely(body, fresh)
 
     def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
-        hardware, choices = self.hardware, Choices(source.variant, self.hardware)
+        hardware, tuning = self.hardware, TuningSpace(source.variant, self.hardware)
         passes.run("simplify", simplify)
         # Before fills are dropped, as only the merged statement covers its target.
         passes.run("merge-interleaved", merge_interleaved)
@@ -50,10 +53,10 @@ class CpuTarget(Target):
         passes.run("reroll", reroll)
         # Before rows are fused, which would take only a part of a chain of stencils.
         passes.run("fuse-halos", fuse_halos, hardware)
-        # After those, which need a statement whole. Its pieces then share their rows.
-        passes.run("split-conditionals", split_conditionals)
+        # After those, which need whole statements. Its pieces can then be fused by rows.
+        passes.run("split-conditionals", split_conditionals, hardware)
         passes.run("fuse-rows", fuse_rows, hardware)
-        choose = partial(choose_tile_sizes, hardware=hardware, settle=choices.tile_sizes)
+        choose = partial(choose_tile_sizes, hardware=hardware, settle=tuning.tile_sizes)
         sizes = passes.run("solve-tile-sizes", solve_tile_sizes, hardware, source.places, choose)
         # A core's part is a number of whole tiles, so this needs their sizes.
         passes.run("split-reductions", split_reductions, hardware)
@@ -63,13 +66,13 @@ class CpuTarget(Target):
         passes.run("simplify-and-fuse", simplify_and_fuse)
         # Last before tiling, as it takes over the fill of its target, which must not fuse again.
         passes.run("owner-computes", owner_computes, hardware)
-        tiled = passes.run("tile", tile, hardware, choices)
+        tiled = passes.run("tile", tile, hardware, tuning)
         # After tiling, which adds the packing of bound operands.
         passes.run("hoist-bound-work", hoist_bound_work)
         # After every choice, none of which it should affect.
         passes.run("block-long-sums", block_long_sums)
         passes.run("place-buffers", place_buffers, hardware)
-        return Scheduled(sizes, partial(report, passes.kernel, sizes, tiled), choices.alternatives)
+        return Scheduled(sizes, partial(report, passes.kernel, sizes, tiled), tuning.alternatives)
 
 
 TARGET = CpuTarget

@@ -1,4 +1,4 @@
-"""Cut each group into tiles, pack its operands, and share the tiles among the cores."""
+"""Tile each group for registers and caches, pack its operands, and parallelise its tiles."""
 
 from __future__ import annotations
 
@@ -31,11 +31,12 @@ from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.analysis.profile import describe
 from kachel.lowering.cpu.collapse import collapse
 from kachel.lowering.cpu.cost.cache_tile import Tiling, TilingProblem
-from kachel.lowering.cpu.cost.machine import FORK_CYCLES, makespan
+from kachel.lowering.cpu.cost.machine import is_worth_threads, makespan
 from kachel.lowering.cpu.cost.packing_model import Packing
+from kachel.lowering.cpu.cost.parameters import threshold
 from kachel.lowering.cpu.nest import Nest
 from kachel.lowering.cpu.packing import pack
-from kachel.lowering.cpu.tuning_records import Choices
+from kachel.lowering.cpu.tuning_records import TuningSpace
 
 
 @dataclass
@@ -45,20 +46,18 @@ class Tiled:
     cycles: float = 0
 
 
-def tile(
-    kernel: Kernel, hardware: Hardware, choices: Choices | None = None
-) -> tuple[Kernel, Tiled]:
+def tile(kernel: Kernel, hardware: Hardware, tuning: TuningSpace) -> tuple[Kernel, Tiled]:
     """Packing an operand that depends on bound inputs alone counts as free.
 
     Before:  for m, n: (sum = 0;  sum += x[m, k] * w[k, n];  y[m, n] = sum)
     After:   parallel ms, ns: (panels = w[:, ns];  for each register tile: (sum = 0;  ...))
     """
-    tiler = _Tiler(hardware, constant_buffers(kernel), choices)
-    return kernel.with_body(tiler.block(kernel.body, _Place(hardware.cores))), tiler.result
+    tiler = _Tiler(hardware, constant_buffers(kernel), tuning)
+    return kernel.with_body(tiler.block(kernel.body, _Context(hardware.cores))), tiler.result
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Context:
     cores: int
     around: Body = ()
     """The enclosing statements, outermost first."""
@@ -73,44 +72,43 @@ class _Place:
 
 class _Tiler:
     def __init__(
-        self, hardware: Hardware, constant: frozenset[Buffer], choices: Choices | None
+        self, hardware: Hardware, constant: frozenset[Buffer], tuning: TuningSpace
     ) -> None:
-        self.hardware, self.constant, self.choices = hardware, constant, choices
+        self.hardware, self.constant, self.tuning = hardware, constant, tuning
         self.result = Tiled()
         self.ahead: list[Statement] = []
-        """Packing that is to go before the current outermost statement."""
+        """Prepacking, to be placed before the current outermost statement."""
         self.numbers = count()
 
-    def block(self, body: Body, place: _Place) -> Body:
+    def block(self, body: Body, context: _Context) -> Body:
         result: list[Statement] = []
-        private = {} if place.is_added else private_buffers(body)
+        private = {} if context.is_added else private_buffers(body)
         shrunk = {Alloc(buffer) for buffers in private.values() for buffer in buffers}
         for item in groups(body):
             if isinstance(item, tuple):
-                new = self.group(item, private.get(item, frozenset()), place)
+                new = self.group(item, private.get(item, frozenset()), context)
             else:
-                new = () if item in shrunk else self.statement(item, place)
-            if self.ahead and not (place.around or place.is_added):
+                new = () if item in shrunk else self.statement(item, context)
+            if self.ahead and not (context.around or context.is_added):
                 ahead, self.ahead = tuple(self.ahead), []
-                result += self.added(ahead, place)
+                result += self.added(ahead, context)
             result += new
         return tuple(result)
 
-    def added(self, body: Body, place: _Place) -> Body:
-        """Schedule copies and the like. Their cycles were counted in the choice to make them."""
+    def added(self, body: Body, context: _Context) -> Body:
+        """Tile statements that this pass made. Their cycles are already in a tiling's cost."""
         before = self.result.cycles
-        body = self.block(body, replace(place, is_added=True))
+        body = self.block(body, replace(context, is_added=True))
         self.result.cycles = before
         return body
 
-    def statement(self, statement: Statement, place: _Place) -> Body:
+    def statement(self, statement: Statement, context: _Context) -> Body:
         """A `parallel` loop stays one only if it is outermost and worth the threads."""
         indices, before = indices_of(statement), self.result.cycles
         is_free = isinstance(statement, Parallel) and not statement.accumulated
-        shares = is_free and place.cores > 1 and trips(indices) > 1
-        inside = replace(
-            place, cores=1 if shares else place.cores, around=(*place.around, statement)
-        )
+        threaded = is_free and context.cores > 1 and trips(indices) > 1
+        cores = 1 if threaded else context.cores
+        inside = replace(context, cores=cores, around=(*context.around, statement))
         result: Statement
         if isinstance(statement, If) and is_unlikely(statement):
             then = self.block(statement.then, replace(inside, is_unlikely=True))
@@ -120,28 +118,28 @@ class _Tiler:
             result = map_bodies(statement, lambda body: self.block(body, inside))
         each = self.result.cycles - before + 1
         total = each * whole_trips(indices)
-        if shares and total > 2 * FORK_CYCLES:
-            self.result.cycles = (
-                before + makespan(trips(indices), each, total, place.cores) + FORK_CYCLES
-            )
+        if threaded and is_worth_threads(total, self.hardware):
+            loop = makespan(trips(indices), each, total, context.cores)
+            self.result.cycles = before + loop + threshold("fork_cycles", self.hardware)
             return (result,)
         self.result.cycles = before + total
         return in_sequence(result, result.body) if isinstance(result, Parallel) else (result,)
 
-    def group(self, members: Group, private: frozenset[Buffer], place: _Place) -> Body:
-        work = describe(collapse(members, private), private, {})
-        movable = [operand for operand in work.main.operands if _may_go_ahead(operand, place)]
-        shares = {operand: self.share(operand, place) for operand in movable}
-        if place.is_unlikely:  # Every call would pay for packing ahead, so it must be free.
-            shares = {operand: share for operand, share in shares.items() if share == 0}
-        problem = TilingProblem(work, place.cores, shares, self.hardware)
+    def group(self, members: Group, private: frozenset[Buffer], context: _Context) -> Body:
+        work = describe(collapse(members, private), private, {}, self.hardware.chooser)
+        charges = {
+            o: self.charge(o, context) for o in work.main.operands if _may_prepack(o, context)
+        }
+        if context.is_unlikely:  # Every call would pay for prepacking, so it must be free.
+            charges = {operand: charge for operand, charge in charges.items() if charge == 0}
+        problem = TilingProblem(work, context.cores, charges, self.hardware)
         scalars = {alloc.buffer for alloc in find(members, Alloc)}
         is_constant = written(members) - scalars <= self.constant
-        if place.is_added or is_constant or not self.choices:
+        if context.is_added or is_constant:
             tiling = problem.best()
         else:
-            tiling = self.choices.tiling(problem, trips(loop_indices(place.around)))
-        self.result.tilings += [] if place.is_added else [tiling]
+            tiling = self.tuning.tiling(problem, trips(loop_indices(context.around)))
+        self.result.tilings += [] if context.is_added else [tiling]
         self.result.cycles += 0 if is_constant else tiling.cycles
         names, ahead = {}, {}
         for operand, packing in tiling.packing.items():
@@ -150,36 +148,31 @@ class _Tiler:
                 names[operand] = name
                 continue
             whole = {axis: Range.whole(axis) for axis in operand.axes}
-            ahead[operand], copies = pack(name, operand, tiling, whole, place.loops_of(operand))
+            ahead[operand], copies = pack(name, operand, tiling, whole, context.loops_of(operand))
             self.ahead += copies
-        plan = partial(self.added, place=replace(place, cores=1))
+        plan = partial(self.added, context=replace(context, cores=1))
         nest = Nest(tiling, self.hardware, plan, lambda: f"t{next(self.numbers)}")
         return nest.build(names, ahead, private)
 
-    def share(self, operand: Operand, place: _Place) -> float:
-        """How much of packing an operand before all loops falls on one run of its group."""
+    def charge(self, operand: Operand, context: _Context) -> float:
+        """The fraction of the time to prepack an operand that one run of its group pays."""
         if {name for name in operand.value.names if isinstance(name, Buffer)} <= self.constant:
             return 0
-        return trips(place.loops_of(operand)) / trips(loop_indices(place.around))
+        return trips(context.loops_of(operand)) / trips(loop_indices(context.around))
 
 
-def _may_go_ahead(operand: Operand, place: _Place) -> bool:
-    """Whether an operand can be computed before all loops, in about the room of its source."""
-    outermost, used = place.around[:1], place.loops_of(operand)
-    if (
-        place.is_added
-        or not operand.coordinates
-        or operand.has_window
-        or find(operand.value, Check)
-    ):
+def _may_prepack(operand: Operand, context: _Context) -> bool:
+    """Whether an operand can be hoisted out of all loops, into at most twice its source's size."""
+    if context.is_added or not operand.coordinates or operand.has_window:
         return False
-    unsettled = written(outermost) | {alloc.buffer for alloc in find(outermost, Alloc)}
-    ends_early = any(isinstance(s, For) and s.running and s.index in used for s in place.around)
+    outermost, used = context.around[:1], context.loops_of(operand)
+    varying = written(outermost) | {alloc.buffer for alloc in find(outermost, Alloc)}
+    ends_early = any(isinstance(s, For) and s.running and s.index in used for s in context.around)
+    if ends_early or find(operand.value, Check) or not operand.value.names.isdisjoint(varying):
+        return False
     is_box = all(loop.stop.names.isdisjoint(used) for loop in used)
     is_sized = not find([axis.stop for axis in (*used, *operand.axes)], Load)
     source = operand.access.size // operand.access.buffer.type.bytes
-    # The copy gives every iteration the room of the largest, such as the last row of a triangle.
+    # Every iteration gets as much space as the largest, such as the last row of a triangle.
     largest = {axis: max(1, typical(hull(axis.stop, used)[1])) for axis in operand.axes}
-    is_small = trips(used) * operand.count(largest) <= 2 * source
-    is_settled = operand.value.names.isdisjoint(unsettled) and not ends_early
-    return is_settled and is_box and is_sized and is_small
+    return is_box and is_sized and trips(used) * operand.count(largest) <= 2 * source

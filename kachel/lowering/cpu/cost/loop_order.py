@@ -9,19 +9,17 @@ from kachel.ir.expr import Index
 from kachel.ir.program import Role
 from kachel.lowering.analysis.operands import Coordinate, Operand
 from kachel.lowering.analysis.profile import GroupProfile
+from kachel.lowering.cpu.cost.parameters import COSTS
 from kachel.lowering.cpu.cost.register_tile import RegisterTile
-
-_LONG_SUM = 128
-"""From this many terms on, the order in which results are stored no longer matters."""
 
 
 def parallel_order(work: GroupProfile, registers: RegisterTile) -> tuple[Index, ...]:
-    """Loops follow the result of a reduction through memory, and otherwise an argument.
+    """Loops follow the memory order of a reduction's result, or else that of an argument.
 
-    A long sum keeps to one panel of its vector operand for as long as it can.
+    A long sum has its vector axis further out, so that one panel is reused for as long as it can.
     """
 
-    def unimportance(operand: Operand) -> tuple[bool, ...]:
+    def priority(operand: Operand) -> tuple[bool, ...]:
         return (
             not operand.axes.issuperset(work.parallel),
             not (operand.is_target and work.accumulates),
@@ -29,9 +27,9 @@ def parallel_order(work: GroupProfile, registers: RegisterTile) -> tuple[Index, 
             not operand.is_target,
         )
 
-    operands = sorted(work.operands, key=unimportance)
+    operands = sorted(work.operands, key=priority)
     sources = [operand for operand in work.main.operands if not operand.is_target]
-    is_long = work.accumulates and math.prod(work.extents[a] for a in work.serial) >= _LONG_SUM
+    is_long = work.accumulates and math.prod(work.extents[a] for a in work.serial) >= COSTS.long_sum
 
     def key(axis: Index) -> tuple[object, ...]:
         is_batch = all(axis in operand.axes for operand in sources)
@@ -58,9 +56,9 @@ def serial_order(work: GroupProfile, registers: RegisterTile) -> tuple[Index, ..
 
 
 def layout(operand: Operand, loops: Sequence[Index], registers: RegisterTile) -> list[Coordinate]:
-    """A copy lies as the loops run, with the lanes last.
+    """The axes of a packed copy: in loop order with the lanes last.
 
-    One with windows lies as its source does instead, since the loops go over it many times.
+    A copy with sliding windows keeps its source's order, as the loops pass over it many times.
     """
 
     def key(coordinate: Coordinate) -> tuple[bool, float]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 
 from kachel.hardware import Hardware
 from kachel.ir.expr import Index, Param, ceil_div, round_up
@@ -19,25 +17,15 @@ from kachel.lowering.analysis.iteration_counts import Sizes, size_of, trips, typ
 from kachel.lowering.analysis.likelihood import likely_path
 from kachel.lowering.analysis.operands import Access, Extents
 from kachel.lowering.analysis.profile import GroupProfile, describe
-from kachel.lowering.cpu.cost.machine import (
-    cut_cycles,
-    fetch_cycles,
-    makespan,
-    overlapped,
-    rate_for,
-)
+from kachel.lowering.cpu.cost import machine
+from kachel.lowering.cpu.cost.parameters import COSTS
 from kachel.lowering.cpu.cost.register_choice import best_tiles
 from kachel.lowering.cpu.cost.register_tile import RegisterTile, cycles
 from kachel.lowering.transforms.search import descend
 
-_STATEMENT_CYCLES = 30
 _FIRST_GUESS = 192
-
-
-@dataclass(frozen=True)
-class _Planned:
-    work: GroupProfile
-    registers: RegisterTile
+"""The tile size at which register tiles are chosen."""
+_MAX_MULTIPLE = 16
 
 
 class LoopModel:
@@ -45,27 +33,32 @@ class LoopModel:
 
     def __init__(self, body: Body, guess: Sizes, hardware: Hardware) -> None:
         self.body, self.hardware = body, hardware
-        self.groups: dict[Group, _Planned] = {}
+        self.groups: dict[Group, tuple[GroupProfile, RegisterTile]] = {}
         self.known: dict[object, tuple[float, int]] = {}
-        self.private: set[Buffer] = set()
-        blocks = [body, *(inner for s, _ in walk(body) for inner in bodies(s))]
-        for block in blocks:
+        self.local = {s.buffer for s, around in walk(body) if around and isinstance(s, Alloc)}
+        for block in [body, *(inner for s, _ in walk(body) for inner in bodies(s))]:
             for group, private in private_buffers(block).items():
-                self.private |= private
+                self.local -= private
                 if not all(member.names.isdisjoint(guess) for member in group):
-                    work = describe(group, private, guess)
-                    self.groups[group] = _Planned(work, best_tiles(work, hardware)[0][1])
-        inner = (s for s, around in walk(body) if around and isinstance(s, Alloc))
-        self.local = {alloc.buffer for alloc in inner} - self.private
-        self.revisited = list(_revisited(self.groups.values(), self.local))
+                    work = describe(group, private, guess, hardware.chooser)
+                    self.groups[group] = work, best_tiles(work, hardware)[0][1]
+        self.reused: dict[Buffer, tuple[GroupProfile, Access]] = {}
+        """The outer arrays that several groups stream over. Their tiles should stay cached."""
+        seen: set[Buffer] = set()
+        for work, _ in self.groups.values():
+            whole = (o for o in work.main.operands if o.axes.issuperset(work.main.generic.axes))
+            for buffer, access in {o.access.buffer: o.access for o in whole}.items():
+                if buffer in seen and buffer not in self.local:
+                    self.reused.setdefault(buffer, (work, access))
+                seen.add(buffer)
 
     def sizes_for(self, tile: TileSize, loop: Index, largest: Sizes) -> list[int]:
-        """Even cuts and small multiples of the register tiles inside, largest first."""
+        """Even divisions, and small multiples of the register tiles inside. Largest first."""
         extent = max(1, typical(loop.stop, largest))
         steps = {
-            group.registers.step(axis)
-            for group in self.groups.values()
-            for axis in group.work.extents
+            registers.step(axis)
+            for work, registers in self.groups.values()
+            for axis in work.extents
             if tile.param in axis.stop.names
         }
         counts = {base << shift for base in (1, 3) for shift in range(extent.bit_length() + 1)}
@@ -74,17 +67,17 @@ class LoopModel:
             unit = math.lcm(step, tile.align)
             units = ceil_div(extent, unit)
             sizes |= {unit * ceil_div(units, count) for count in counts | {self.hardware.cores}}
-            sizes |= {unit * count for count in counts if count < min(units, 16)}
+            sizes |= {unit * count for count in counts if count < min(units, _MAX_MULTIPLE)}
         whole = round_up(extent, tile.align)
         return sorted({min(size, whole) for size in sizes}, reverse=True)
 
     def cycles(self, sizes: Sizes) -> float:
-        near = sum(size_of(buffer, sizes) * buffer.copies for buffer in self.local)
-        near += sum(access.bytes(_extents(work, sizes)) for work, access in self.revisited)
-        pressure: float = max(1, near / budget(home_level(self.hardware))) ** 0.08
-        return pressure * self.block(
-            self.body, sizes, rate_for(near, self.hardware), self.hardware.cores
-        )
+        resident = sum(size_of(buffer, sizes) * buffer.copies for buffer in self.local)
+        resident += sum(a.bytes(_extents(work, sizes)) for work, a in self.reused.values())
+        overflow = max(1, resident / budget(home_level(self.hardware)))
+        rate = machine.rate_for(resident, self.hardware)
+        total = self.block(self.body, sizes, rate, self.hardware.cores)
+        return math.pow(overflow, COSTS.tile_overflow_power) * total
 
     def block(self, body: Body, sizes: Sizes, rate: float, cores: int) -> float:
         return sum(
@@ -95,69 +88,51 @@ class LoopModel:
         )
 
     def statement(self, statement: Statement, sizes: Sizes, rate: float, cores: int) -> float:
-        indices = indices_of(statement)
-        shares = isinstance(statement, Parallel)
-        each = sum(self.block(b, sizes, rate, 1 if shares else cores) for b in bodies(statement))
-        count = trips(indices, sizes)
-        total = each * (0.75 * whole_trips(indices, sizes) + 0.25 * count)
-        return makespan(count, each, total, cores) if shares else total
+        indices, threaded = indices_of(statement), isinstance(statement, Parallel)
+        each = sum(self.block(b, sizes, rate, 1 if threaded else cores) for b in bodies(statement))
+        count, overhead = trips(indices, sizes), COSTS.partial_tile_overhead
+        total = each * ((1 - overhead) * whole_trips(indices, sizes) + overhead * count)
+        return machine.makespan(count, each, total, cores) if threaded else total
 
     def group(self, members: Group, sizes: Sizes, rate: float) -> float:
         if members not in self.groups:
-            return _STATEMENT_CYCLES
-        work, registers = self.groups[members].work, self.groups[members].registers
-        extents = _extents(work, sizes)
+            return COSTS.statement_cycles
+        extents = _extents(self.groups[members][0], sizes)
         key = members, tuple(extents.values())
         if key not in self.known:
-            self.known[key] = self.costs(work, registers, extents)
+            self.known[key] = self.costs(*self.groups[members], extents)
         fixed, local_bytes = self.known[key]
-        return fixed + 0.5 * local_bytes / rate
+        return fixed + COSTS.local_traffic * local_bytes / rate
 
-    def costs(
-        self, work: GroupProfile, registers: RegisterTile, extents: Extents
-    ) -> tuple[float, int]:
-        """The cycles of a group apart from the tile's own buffers, and its traffic in those."""
+    def costs(self, work: GroupProfile, tile: RegisterTile, extents: Extents) -> tuple[float, int]:
+        """The cycles of a group apart from its resident buffers, and its traffic in those."""
         fetch, local = 0.0, 0
-        nearest = home_level(self.hardware).rate
-        compute = cycles(work, registers, extents, self.hardware)
-        again = {access.buffer for _, access in self.revisited}
+        compute = cycles(work, tile, extents, self.hardware)
         for operand in work.operands:
             for access in operand.accesses:
                 runs = access.runs(extents)
-                if access.buffer in self.local or access.buffer in again:
+                if access.buffer in self.local or access.buffer in self.reused:
                     local += math.prod(runs)
                 if access.buffer not in self.local:
-                    fetch += fetch_cycles(runs, min(rate_for(access.size, self.hardware), nearest))
-                    compute += cut_cycles(runs) * (operand.is_target and work.is_stencil)
-        return _STATEMENT_CYCLES + overlapped(compute, fetch), local
+                    rate = machine.rate_for(access.size, self.hardware)
+                    fetch += machine.fetch_cycles(runs, min(rate, home_level(self.hardware).rate))
+                    compute += machine.cut_cycles(runs) * (operand.is_target and work.is_stencil)
+        return COSTS.statement_cycles + machine.overlapped(compute, fetch), local
 
 
 def _extents(work: GroupProfile, sizes: Sizes) -> Extents:
     return {axis: max(1, typical(axis.stop, sizes)) for axis in work.extents}
 
 
-def _revisited(
-    every: Iterable[_Planned], local: set[Buffer]
-) -> Iterator[tuple[GroupProfile, Access]]:
-    """An access to each outer array that several groups stream over, and so should stay near."""
-    visits: Counter[Buffer] = Counter()
-    for work in (group.work for group in every):
-        whole = (o for o in work.main.operands if o.axes.issuperset(work.main.generic.axes))
-        for buffer, access in {o.access.buffer: o.access for o in whole}.items():
-            visits[buffer] += 1
-            if visits[buffer] == 2 and buffer not in local:
-                yield work, access
-
-
 def choose_tile_sizes(
     nest: Statement,
     free: list[TileSize],
     sizes: Sizes,
-    room: CapacityConstraints,
+    capacity: CapacityConstraints,
     hardware: Hardware,
     settle: Callable[..., dict[Param, int]],
 ) -> dict[Param, int]:
-    """`settle` has the last word, given the best sizes, the options and their cost."""
+    """`settle` applies a tuning record, given the best sizes, the options and their cost."""
     loops = {index.step: index for inner, _ in walk([nest]) for index in indices_of(inner)}
     guess = {**sizes, **{tile.param: _FIRST_GUESS for tile in free}}
     model = LoopModel(likely_path((nest,)), guess, hardware)
@@ -166,7 +141,7 @@ def choose_tile_sizes(
 
     def cost(choice: Mapping[Param, int]) -> float:
         trial = {**sizes, **choice}
-        return math.inf if room.overfull(trial) else model.cycles(trial)
+        return math.inf if capacity.overfull(trial) else model.cycles(trial)
 
     ends = [{param: each[end] for param, each in options.items()} for end in (-1, 0)]
-    return settle(descend(options, ends, cost), options, cost)
+    return settle(descend(options, ends, cost, hardware.chooser), options, cost)

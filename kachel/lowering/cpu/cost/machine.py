@@ -1,4 +1,4 @@
-"""How caches and threads behave, beyond the figures in a description."""
+"""The model of caches, the hardware prefetcher and threads. Times are in cycles of one core."""
 
 from __future__ import annotations
 
@@ -8,65 +8,61 @@ from kachel.hardware import Hardware
 from kachel.ir.expr import ceil_div
 from kachel.lowering.analysis.caches import budget
 from kachel.lowering.analysis.operands import Access, Extents
+from kachel.lowering.cpu.cost.parameters import COSTS, threshold
 
-FORK_CYCLES = 9000
-"""What starting and joining the threads costs."""
 PAGE = 4096
-WAYS = 8
-"""The nearest cache holds about `WAYS` lines whose addresses are a multiple of `PAGE` apart."""
-STREAMS = 16
-"""How many runs a CPU's prefetcher follows at once."""
-
-_RUN_START = 1800
-"""Starting a run costs as much as reading this many bytes, divided by the level's rate."""
-_CUT_ROW = 300
+"""Prefetchers work within a page, and addresses a page apart map to the same set of L1."""
 
 
 def rate_for(size: float, hardware: Hardware) -> float:
-    """Bytes a cycle, for data of this size."""
+    """The bandwidth, in bytes a cycle, of the nearest level that holds `size` bytes."""
     rates = (level.rate for level in hardware.levels if size <= budget(level))
     return next(rates, hardware.memory_rate)
 
 
+def exceeds_caches(access: Access, hardware: Hardware) -> bool:
+    return access.size > budget(hardware.levels[-1])
+
+
 def fetch_cycles(runs: tuple[int, int], rate: float) -> float:
     count, length = runs
-    return count * (length / rate + _RUN_START / rate**2)
+    return count * (length / rate + COSTS.run_start_bytes / rate**2)
 
 
 def cut_cycles(runs: tuple[int, int]) -> float:
-    """For a stencil that writes parts of rows: its streams restart, and cores share lines."""
-    return _CUT_ROW * (runs[0] - 1)
+    """For a stencil that writes partial rows: its streams restart, and it has false sharing."""
+    return COSTS.cut_row_cycles * (runs[0] - 1)
 
 
-def is_crowded(access: Access, box: Extents) -> bool:
-    return crowding(access, box) > 1
-
-
-def crowding(access: Access, box: Extents) -> float:
-    """How many times over the rows of a box fill the fullest set of the nearest cache."""
+def set_pressure(access: Access, box: Extents) -> float:
+    """How many times over the rows of a box fill the fullest set of L1. Above 1, they conflict."""
     rows = 1.0
     for axis, count in box.items():
         if count > 1 and abs(step := access.step(axis) or 0) > 1:
             rows *= max(1, count * math.gcd(step * access.buffer.type.bytes, PAGE) / PAGE)
-    return max(1, rows / WAYS)
+    return max(1, rows / COSTS.cache_ways)
 
 
-def is_tangled(access: Access, box: Extents, hardware: Hardware) -> bool:
-    """Whether far rows that share a page are read side by side, which no prefetcher can follow."""
+def defeats_prefetcher(access: Access, box: Extents, hardware: Hardware) -> bool:
+    """Whether a box interleaves uncached rows of one page. A prefetcher follows only one."""
     strides = (access.stride(axis) * access.buffer.type.bytes for axis, n in box.items() if n > 1)
-    line, is_far = hardware.levels[0].alignment, access.size > budget(hardware.levels[-1])
-    return is_far and any(line < stride < PAGE for stride in strides)
+    line = hardware.levels[0].alignment
+    return exceeds_caches(access, hardware) and any(line < stride < PAGE for stride in strides)
 
 
 def overlapped(compute: float, fetch: float) -> float:
-    """The time for both at once: the shorter hides behind the longer, but never quite."""
-    return math.hypot(compute, fetch) + 0.1 * fetch
+    """A smooth roofline: the shorter time hides behind the longer, but never entirely."""
+    return math.hypot(compute, fetch) + COSTS.exposed_fetch * fetch
+
+
+def is_worth_threads(cycles: float, hardware: Hardware) -> bool:
+    return cycles > COSTS.min_threaded_forks * threshold("fork_cycles", hardware)
 
 
 def makespan(tasks: int, longest: float, total: float, cores: int) -> float:
-    """When the last core ends. Small tasks are preferred a little: they even out delays."""
+    """When the last core ends, if tasks are scheduled dynamically."""
     if cores == 1:
         return total
+    imbalance = COSTS.coarse_imbalance if tasks < 2 * cores else COSTS.imbalance
     in_rounds = ceil_div(tasks, cores) * longest
-    as_they_come = total / cores + longest * (1.5 if tasks < 2 * cores else 0.5)
-    return min(in_rounds, as_they_come) + 0.03 * longest
+    return min(in_rounds, total / cores + longest * imbalance) + COSTS.task_length_penalty * longest

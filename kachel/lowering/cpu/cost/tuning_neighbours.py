@@ -1,4 +1,4 @@
-"""The tilings that differ from one in a single respect, for tuning to time."""
+"""The autotuner's neighbourhood: the tilings that differ from a given one in one choice."""
 
 from __future__ import annotations
 
@@ -16,34 +16,37 @@ K = TypeVar("K")
 _TILES_A_SHAPE = 2
 """Register tiles that are tried for each vector axis, width and set of unrolled axes."""
 _MAX_TILES = 16
+_SCALES = (2.1, 0.5, 4, 0.25, 16, 1 / 16)
 
 
-def nearby(sizes: Mapping[K, int], options: Mapping[K, Sequence[int]]) -> Iterator[dict[K, int]]:
+def nearest(size: float, allowed: Sequence[int]) -> int:
+    return min(allowed, key=lambda other: abs(other - size))
+
+
+def resized(sizes: Mapping[K, int], options: Mapping[K, Sequence[int]]) -> Iterator[dict[K, int]]:
     """With one size scaled, or at its largest."""
     for key, allowed in options.items():
-        wanted = (sizes[key] * factor for factor in (2.1, 0.5, 4, 0.25, 16, 1 / 16, allowed[0]))
-        for size in dict.fromkeys(min(allowed, key=lambda n: abs(n - each)) for each in wanted):
+        wanted = (sizes[key] * factor for factor in (*_SCALES, allowed[0]))
+        for size in dict.fromkeys(nearest(each, allowed) for each in wanted):
             if size != sizes[key]:
                 yield {**sizes, key: size}
 
 
-def rivals(tiling: Tiling, problem: TilingProblem) -> Iterator[Tiling]:
+def neighbours(tiling: Tiling, problem: TilingProblem) -> Iterator[Tiling]:
     work, hardware = problem.work, problem.hardware
     search = problem.search(tiling.registers, tiling.threaded)
     sizes = {axis: tiling.sizes[axis] for axis in search.options}
-    yield from (search.tiling(other, tiling.packing) for other in nearby(sizes, search.options))
+    yield from (search.tiling(other, tiling.packing) for other in resized(sizes, search.options))
     for operand in work.main.operands:
         others = {other: how for other, how in tiling.packing.items() if other is not operand}
         for packing in (others, *({**others, operand: how} for how in Packing)):
-            if (rival := search.tiling(sizes, packing)).packing != tiling.packing:
-                yield rival
+            if (neighbour := search.tiling(sizes, packing)).packing != tiling.packing:
+                yield neighbour
     if problem.cores > 1:
         yield problem.search(tiling.registers, not tiling.threaded).best()
     shapes: Counter[object] = Counter()
-    tiles = sorted(
-        every_tile(work, hardware), key=lambda t: cycles(work, t, work.extents, hardware)
-    )
-    for tile in tiles:
+    tiles = every_tile(work, hardware)
+    for tile in sorted(tiles, key=lambda tile: cycles(work, tile, work.extents, hardware)):
         shape = tile.vector, tile.width, frozenset(tile.counts)
         if tile != tiling.registers and shapes[shape] < _TILES_A_SHAPE:
             shapes[shape] += 1

@@ -1,7 +1,7 @@
-"""Run an indexed update on all cores, and still in input order.
+"""Parallelise an indexed update by the owner-computes rule, which keeps its input order.
 
-Each row of the target has one owner, which runs the points that hit it in their order. So no result
-depends on who the owners are, and the code may choose them by looking at the data.
+Each row of the target has one owner, which runs the points that hit it in order. No result depends
+on who the owners are, so the generated code picks them by inspecting the indices.
 """
 
 from __future__ import annotations
@@ -14,18 +14,11 @@ from kachel.ir.kernel import Generic, Kernel, map_bodies
 from kachel.ir.program import Body, If, Parallel, Statement
 from kachel.lowering.analysis.caches import budget
 from kachel.lowering.analysis.iteration_counts import typical
+from kachel.lowering.cpu.cost.parameters import COSTS, threshold
+from kachel.lowering.cpu.owner_computes.inspector import Inspector
 from kachel.lowering.cpu.owner_computes.scanning import by_scanning
 from kachel.lowering.cpu.owner_computes.sorting import by_sorting
-from kachel.lowering.cpu.owner_computes.survey import Survey
 from kachel.lowering.transforms.indexed_update import Update, as_update
-
-_MIN_BYTES = 1 << 18
-"""Of updates, in all. Fewer are done before a team has divided them."""
-_MIN_POINTS = 64
-_LONG_SHARE = 1 << 13
-"""If each core can have this many bytes of a row, the tiler's split of the rows is enough."""
-_SCANNED_BYTES = 256
-"""A row is short if its bytes times the number of cores are fewer than this."""
 
 
 def owner_computes(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -39,41 +32,41 @@ def owner_computes(kernel: Kernel, hardware: Hardware) -> Kernel:
         for statement, following in zip(body, (*body[1:], None), strict=False):
             stands_alone = not (isinstance(following, Generic) and following.joined)
             update = as_update(statement, f"o{next(numbers)}") if stands_alone else None
-            if not update or not _is_worth_sharing(update, hardware):
+            if not update or not _is_worth_threads(update, hardware):
                 is_inside = isinstance(statement, Parallel | Generic)
                 result.append(statement if is_inside else map_bodies(statement, block))
             else:
-                result += _shared(update, result, hardware)
+                result += _parallelised(update, result, hardware)
         return tuple(result)
 
     return kernel.with_body(block(kernel.body))
 
 
-def _shared(update: Update, before: list[Statement], hardware: Hardware) -> Body:
-    """Choose the method as it runs. It may take over the last statement `before` it.
+def _parallelised(update: Update, before: list[Statement], hardware: Hardware) -> Body:
+    """Inspector-executor: scan or sort, as the data suit. It may absorb a fill just `before` it.
 
-    Points that come nearly in the order of their rows need no sort. Nor do short rows that seldom
-    miss the cache: running such a point costs less than finding its owner, so one core runs all.
+    Points that are nearly in row order need no sort. Nor do short rows that seldom miss the cache:
+    such a point costs less to run than to assign to an owner, so one core runs them all.
     """
-    survey = Survey(update, hardware.cores)
-    is_spread, is_crowded, look = survey.take()
-    is_near: Expr = FALSE
-    if update.row_bytes * hardware.cores < _SCANNED_BYTES:
-        near_rows = index(int(budget(hardware.levels[-1])) // update.row_bytes)
-        is_near = apply("or", apply("le", update.rows, near_rows), is_crowded)
+    inspector = Inspector(update, hardware.cores)
+    is_scattered, repeats, inspect = inspector.build()
+    is_cached: Expr = FALSE
+    if update.row_bytes * hardware.cores < threshold("min_sorted_row", hardware):
+        cached_rows = index(int(budget(hardware.levels[-1])) // update.row_bytes)
+        is_cached = apply("or", apply("le", update.rows, cached_rows), repeats)
     fill = before.pop() if before and update.is_started_by(before[-1]) else None
-    scan = by_scanning(survey, fill, is_alone=all_of([is_spread, is_near]))
-    if is_near is TRUE:  # No sort can run, so none takes memory.
-        return *look, scan
+    scan = by_scanning(inspector, fill, is_alone=all_of([is_scattered, is_cached]))
+    if is_cached is TRUE:  # No sort can run, so none takes memory.
+        return *inspect, scan
     sort = by_sorting(update, fill, hardware.cores)
-    return *look, If(all_of([is_spread, negate(is_near)]), sort, (scan,))
+    return *inspect, If(all_of([is_scattered, negate(is_cached)]), sort, (scan,))
 
 
-def _is_worth_sharing(update: Update, hardware: Hardware) -> bool:
+def _is_worth_threads(update: Update, hardware: Hardware) -> bool:
     points = typical(update.points)
     return (
         hardware.cores > 1
-        and points >= _MIN_POINTS
-        and points * update.row_bytes >= _MIN_BYTES
-        and update.row_bytes < hardware.cores * _LONG_SHARE
+        and points >= threshold("min_owned_points", hardware)
+        and points * update.row_bytes >= threshold("min_owned_bytes", hardware)
+        and update.row_bytes < hardware.cores * COSTS.max_owned_row
     )

@@ -1,4 +1,4 @@
-"""Owners that each go through all the points, a block at a time, and run their own."""
+"""The executor for clustered points: each owner scans all blocks, and runs its own points."""
 
 from __future__ import annotations
 
@@ -19,32 +19,33 @@ from kachel.ir.expr import (
 )
 from kachel.ir.program import Body, For, If, Parallel, Statement
 from kachel.ir.types import Type
-from kachel.lowering.cpu.owner_computes.survey import Survey
+from kachel.lowering.cpu.owner_computes.inspector import Inspector
 from kachel.lowering.transforms.indexed_update import Update
 
 _UNROLLED = 8
 
 
-def by_scanning(survey: Survey, fill: Statement | None, is_alone: Expr) -> Parallel:
-    """The rows are shared evenly, or all go to the first owner if it `is_alone`.
+def by_scanning(inspector: Inspector, fill: Statement | None, is_alone: Expr) -> Parallel:
+    """The rows are divided evenly, or all go to the first owner if it `is_alone`.
 
-    That one also has row -1, which stands for the points that hit no row.
+    The first owner also has row -1: the points that hit no row, and may raise.
     """
-    update, cores = survey.update, survey.cores
+    update, cores = inspector.update, inspector.cores
     owner = update.index("owner", cores)
-    share = cond(is_alone, update.rows, ceil_div(update.rows, cores))
-    start, find_start = update.let("start", cond(apply("eq", owner, ZERO), -ONE, owner * share))
-    stop, find_stop = update.let("stop", minimum((owner + 1) * share, update.rows))
+    chunk = cond(is_alone, update.rows, ceil_div(update.rows, cores))
+    start, find_start = update.let("start", cond(apply("eq", owner, ZERO), -ONE, owner * chunk))
+    stop, find_stop = update.let("stop", minimum((owner + 1) * chunk, update.rows))
     fills = update.start_rows(fill, maximum(start, 0), stop)
-    work = If(apply("lt", start, stop), (*fills, For(survey.block, _own_part(survey, start, stop))))
+    blocks = For(inspector.block, _own_part(inspector, start, stop))
+    work = If(apply("lt", start, stop), (*fills, blocks))
     return Parallel((owner,), (*find_start, *find_stop, work), line=update.generic.line)
 
 
-def _own_part(survey: Survey, start: Expr, stop: Expr) -> Body:
-    """Of one block."""
-    update, block = survey.update, survey.block
-    low, find_low = update.let("least", cast(survey.low, Type.INDEX))
-    high, find_high = update.let("most", cast(survey.high, Type.INDEX))
+def _own_part(inspector: Inspector, start: Expr, stop: Expr) -> Body:
+    """Run one block's points in rows `start` to `stop`. Its bounds spare most of the tests."""
+    update, block = inspector.update, inspector.block
+    low, find_low = update.let("least", cast(inspector.low, Type.INDEX))
+    high, find_high = update.let("most", cast(inspector.high, Type.INDEX))
     point = update.index("point", block.length)
     is_own = within(update.row(block + point), start, stop)
     has_one_row = all_of([apply("le", ZERO, low), apply("eq", low, high)])
@@ -56,7 +57,7 @@ def _own_part(survey: Survey, start: Expr, stop: Expr) -> Body:
 
 
 def _every_point(update: Update, block: Index) -> Body:
-    """Single elements go several at a time, so that they share their prefetches."""
+    """Scalar updates are unrolled, so that one prefetch serves several."""
     if update.generic.parallel:
         point = update.index("point", block.length)
         return (For(point, update.at(block + point, ahead=block + point + update.lead)),)

@@ -1,4 +1,4 @@
-"""Owners for points in any order: a stable counting sort groups them by bucket of rows."""
+"""The executor for scattered points: a stable counting sort groups them by bucket of rows."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MAX_BUCKETS = 512
 _MAX_PARTS = 16
 _TASKS_A_CORE = 8
 _PADDING = 64
-"""Keeps the counts of two parts out of one cache line."""
+"""Avoids false sharing between the counts of two parts."""
 _MIN_BATCH, _MAX_BATCH = 1 << 22, 1 << 30
 """How many points are sorted at a time."""
 _ENTRY_BYTES = 8
@@ -39,7 +39,7 @@ def by_sorting(update: Update, fill: Statement | None, cores: int) -> Body:
 
     for batch of the points, in order:
         parallel part of the batch: sort it by bucket
-        parallel even share of the work: for bucket: (fill its rows; for part: run its points)
+        parallel equal part of the work: for bucket: (fill its rows; for part: run its points)
 
     Batches bound the scratch memory. Each one sweeps the target, so a large target gets batches
     whose entries take as many bytes as it does.
@@ -77,37 +77,26 @@ class _Sort:
         return Load(self.starts, (self.part, bucket))
 
     def sort(self) -> Parallel:
-        """A bucket's count goes two places on, and its cursor one, which ends as the next start."""
+        """Counts go in `starts[b + 2]`. After the prefix sum, `starts[b + 1]` is b's cursor."""
         update = self.update
-        share = ceil_div(update.points, self.parts)
-        first = minimum(self.part * share, update.points)
-        step = update.index("point", minimum(share, update.points - first))
+        chunk = ceil_div(update.points, self.parts)
+        first = minimum(self.part * chunk, update.points)
+        step = update.index("point", minimum(chunk, update.points - first))
         row, find_row = update.let("row", update.row(first + step))
         bucket, find_bucket = update.let("bucket", self.bucket_of(row))
         count, cursor = self.start_of(bucket + 2), self.start_of(bucket + 1)
         place, find_place = update.let("place", cast(cursor, Type.INDEX))
         slot = update.index("slot", self.buckets + 2)
         total, start_total = update.let("total", first)
+        running_sum = put(total, total + cast(self.start_of(slot), Type.INDEX))
+        entry = (Load(self.entries, (place, field)) for field in (_POINT, _ROW))
+        scatter = *find_place, *map(put, entry, (first + step, row)), put(cursor, place + 1)
         body = (
             pointwise([slot], put(self.start_of(slot), ZERO)),
             For(step, (*find_row, *find_bucket, put(count, cast(count, Type.INDEX) + 1))),
             *start_total,
-            For(
-                slot,
-                (
-                    put(total, total + cast(self.start_of(slot), Type.INDEX)),
-                    put(self.start_of(slot), total),
-                ),
-            ),
-            For(
-                step,
-                (
-                    *(*find_row, *find_bucket, *find_place),
-                    put(Load(self.entries, (place, _POINT)), first + step),
-                    put(Load(self.entries, (place, _ROW)), row),
-                    put(cursor, place + 1),
-                ),
-            ),
+            For(slot, (running_sum, put(self.start_of(slot), total))),
+            For(step, (*find_row, *find_bucket, *scatter)),
         )
         return Parallel((self.part,), body)
 
@@ -124,14 +113,14 @@ class _Sort:
         return Parallel((task,), (*find_first, *find_last, buckets), line=update.generic.line)
 
     def buckets_before(self, label: str, task: Expr) -> tuple[Expr, Body]:
-        """Tasks are even in their work, to which each point and each row adds one."""
+        """A task's first bucket. For load balance, each point and each row counts as one unit."""
         update = self.update
         bucket = update.index("each", self.buckets)
         work = apply("shl", bucket, self.shift)
         for part in map(index, range(self.parts)):
             work += as_index(self.starts, part, bucket) - as_index(self.starts, part, ZERO)
-        share = (update.points + update.rows) // self.tasks + 1
-        return update.tally(label, bucket, apply("lt", work, task * share))
+        chunk = (update.points + update.rows) // self.tasks + 1
+        return update.tally(label, bucket, apply("lt", work, task * chunk))
 
     def points_of(self, bucket: Expr) -> Body:
         update = self.update

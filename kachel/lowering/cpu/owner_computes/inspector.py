@@ -1,4 +1,4 @@
-"""A first look at the data: which rows each block of points can hit."""
+"""The inspector: bounds on the rows that each block of points hits."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ _BLOCK = 1024
 _BLOCK_BYTES = 16 << 10
 """A block has at least this many bytes of updates, so that a sample costs little."""
 _MAX_BLOCKS = 1 << 14
-"""Beyond this many, blocks grow instead, which bounds the memory of a survey."""
+"""Beyond this many, blocks grow instead, which bounds the inspector's memory."""
 _SAMPLE = 32
 _FEW = 8
-"""One block in this many may be of some kind without changing the method."""
-_CLOSE, _SPREAD, _CROWDED = map(index, range(3))
+"""Up to one block in this many may be of a kind without changing the executor."""
+_CLUSTERS_A_CORE = 4
+"""A block is clustered if it spans at most a core's rows divided by this."""
+_CLUSTERED, _SCATTERED, _REPEATING = map(index, range(3))
 
 
-class Survey:
-    """A block's rows are close together, or spread, or spread with neighbours that repeat."""
+class Inspector:
+    """A block's rows are clustered, or scattered, or scattered with consecutive repeats."""
 
     def __init__(self, update: Update, cores: int) -> None:
         self.update, self.cores = update, cores
@@ -32,21 +34,19 @@ class Survey:
             for label in ("lows", "highs", "kinds")
         )
 
-    def take(self) -> tuple[Expr, Expr, Body]:
-        """Whether many blocks are spread, whether many are crowded, and the work of finding out."""
-        number = self.update.index("number", self.block.count)
+    def build(self) -> tuple[Expr, Expr, Body]:
+        """Whether many blocks are scattered, whether many repeat, and the code that finds out."""
+        update, number = self.update, self.update.index("number", self.block.count)
         kind = as_index(self.kind.buffer, number)
-        spread, count_spread = self.update.tally("spread", number, apply("le", _SPREAD, kind))
-        crowded, count_crowded = self.update.tally("crowded", number, apply("eq", _CROWDED, kind))
+        scattered, count_scattered = update.tally("spread", number, apply("le", _SCATTERED, kind))
+        repeats, count_repeats = update.tally("crowded", number, apply("eq", _REPEATING, kind))
         allocs = [Alloc(element.buffer) for element in (self.low, self.high, self.kind)]
-        return (
-            apply("lt", number.stop, spread * _FEW),
-            apply("lt", number.stop, crowded * _FEW),
-            (*allocs, Parallel((self.block,), self.look()), *count_spread, *count_crowded),
-        )
+        code = *allocs, Parallel((self.block,), self.inspect()), *count_scattered, *count_repeats
+        is_scattered = apply("lt", number.stop, scattered * _FEW)
+        return is_scattered, apply("lt", number.stop, repeats * _FEW), code
 
-    def look(self) -> Body:
-        """If the first points of a block are spread, the rest are not read."""
+    def inspect(self) -> Body:
+        """If the first points of a block are scattered, the rest are not read."""
         update, block = self.update, self.block
         low, start_low = update.let("low", update.rows)
         high, start_high = update.let("high", index(-1))
@@ -58,18 +58,18 @@ class Survey:
             return least.but(body=least.body + most.body)
 
         sample = minimum(block.length, _SAMPLE)
-        is_close = apply("le", high - low, update.rows // (4 * self.cores))
-        close = bound(block.length), *self.note(_CLOSE, low, high)
-        return (*start_low, *start_high, bound(sample), If(is_close, close, self.judge(sample)))
+        is_narrow = apply("le", high - low, update.rows // (_CLUSTERS_A_CORE * self.cores))
+        whole = bound(block.length), *self.record(_CLUSTERED, low, high)
+        return *start_low, *start_high, bound(sample), If(is_narrow, whole, self.classify(sample))
 
-    def judge(self, sample: Expr) -> Body:
-        """Of a block that is spread."""
+    def classify(self, sample: Expr) -> Body:
+        """Classify a scattered block by whether consecutive points of its sample repeat a row."""
         update = self.update
         point = update.index("point", sample - 1)
         rows = (update.row(self.block + point + step) for step in (0, 1))
         repeats, count_repeats = update.tally("repeats", point, apply("eq", *rows))
-        kind = cond(apply("lt", ZERO, repeats), _CROWDED, _SPREAD)
-        return *count_repeats, *self.note(kind, index(-1), update.rows - 1)
+        kind = cond(apply("lt", ZERO, repeats), _REPEATING, _SCATTERED)
+        return *count_repeats, *self.record(kind, index(-1), update.rows - 1)
 
-    def note(self, kind: Expr, low: Expr, high: Expr) -> Body:
+    def record(self, kind: Expr, low: Expr, high: Expr) -> Body:
         return put(self.kind, kind), put(self.low, low), put(self.high, high)
