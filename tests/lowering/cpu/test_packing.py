@@ -1,4 +1,4 @@
-"""Packed copies take about the room of their source."""
+"""Packed copies take about as much memory as their source."""
 
 import numpy as np
 import pytest

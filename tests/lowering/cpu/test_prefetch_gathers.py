@@ -1,4 +1,4 @@
-"""Gathered rows are asked for early, and asking changes no result and raises nothing."""
+"""Gathered rows are prefetched, which changes no result and raises nothing."""
 
 import numpy as np
 import pytest
@@ -24,7 +24,7 @@ def operands(rng, name, rows):
 
 
 @pytest.mark.parametrize("name", ["rows", "outer"])
-def test_only_far_rows_are_prefetched(name, rng):
+def test_only_uncached_rows_are_prefetched(name, rng):
     op = kachel.compile(SOURCE, name, "avx2")
     assert "memref.prefetch" not in op.ir(*operands(rng, name, 100))
     x, ids, w = operands(rng, name, 40_000)

@@ -33,7 +33,7 @@ def strides(op, x):
 
 
 @pytest.mark.parametrize(("name", "axis"), [("sum_middle", 1), ("sum_last", 2)])
-def test_a_far_array_is_summed_in_strands(name, axis):
+def test_an_uncached_array_is_summed_as_interleaved_streams(name, axis):
     x = normal(12, 448, 100)
     assert set(strides(gallery(name), x)) <= {1, 100, 448 * 100}
     op = gallery(name, SMALL_CACHES)
@@ -43,7 +43,7 @@ def test_a_far_array_is_summed_in_strands(name, axis):
 
 @pytest.mark.parametrize("rows", [1, 5, 449, 1021])
 @pytest.mark.parametrize(("name", "axis"), [("sum_first", 0), ("sum_middle", 1), ("sum_last", 2)])
-def test_strands_of_unequal_length_cover_their_axis(name, axis, rows):
+def test_streams_of_unequal_length_cover_their_axis(name, axis, rows):
     x = integers(-9, 9, 2500 // rows + 1, rows, 75).astype(np.float32)
     np.testing.assert_array_equal(gallery(name, SMALL_CACHES)(x), x.sum(axis))
 
@@ -69,7 +69,7 @@ def test_a_chain_of_stencils_keeps_its_rows_whole():
     assert op.check(x) < 1e-5
 
 
-def test_a_strided_window_reads_no_far_rows_of_one_page_side_by_side():
+def test_a_strided_window_reads_no_uncached_rows_of_one_page_side_by_side():
     source = """
         op depthwise(x: f32[2 * H + 1, 2 * W + 1, C], w: f32[3, 3, C]) -> (y: f32[H, W, C]):
             y[i, j, c] = sum(x[2 * i + r, 2 * j + s, c] * w[r, s, c] for r in 3, s in 3)

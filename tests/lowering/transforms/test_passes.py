@@ -1,24 +1,15 @@
-"""The one thing that each pass does."""
+"""The one thing that each shared pass does."""
 
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from ml_dtypes import bfloat16
 
 import kachel
-from kachel import hardware
-from kachel.ir.kernel import REGISTERS, Alloc, Generic, Once, groups, loaded, written
-from kachel.ir.program import For, Parallel
-from kachel.ir.types import Type
+from kachel.ir.kernel import Alloc, Generic, groups
+from kachel.ir.program import Parallel
 from tests.language.harness import compiled, integers, normal
 from tests.lowering.support import TWO_CORES, after, statements, stores
-
-LINEAR = """
-op linear(x: T[M, K], w: T[K, N]) -> (y: f32[M, N]):
-    T in (f32, bf16)
-    y[m, n] = max(sum(x[m, k] * w[k, n] for k in K), 0)
-"""
 
 
 def unary(body):
@@ -57,21 +48,6 @@ def test_statements_are_fused_only_if_they_meet_point_by_point(read, count):
     assert sum(isinstance(item, tuple) for item in groups(kernel.body)) == count
 
 
-def test_a_sum_and_its_epilogue_meet_in_registers():
-    kernel = after("tile", LINEAR, normal(12, 8), normal(8, 16))
-    levels = {alloc.buffer.label: alloc.buffer.level for alloc in statements(kernel, Alloc)}
-    assert levels["sum"] == REGISTERS
-
-
-def test_bf16_products_are_paired_only_where_the_description_allows():
-    plain = hardware.load("avx512")
-    features = tuple(feature for feature in plain.isa.features if feature != "avx512bf16")
-    inputs = normal(32, 32, dtype=bfloat16), normal(32, 32, dtype=bfloat16)
-    for extra in (), ("avx512bf16",):
-        machine = replace(plain, isa=replace(plain.isa, features=features + extra))
-        assert ("kachel.dot" in compiled(LINEAR, machine).ir(*inputs)) == bool(extra)
-
-
 def test_tile_sizes_become_constants_that_keep_their_alignment():
     source = unary("parallel ms in tiles(M, align=24):\n    y[m, n] = x[m, n] for m in ms")
     kernel = after("solve-tile-sizes", source, normal(4000, 64))
@@ -98,22 +74,6 @@ def test_a_parallel_loop_over_scalars_runs_along_the_lanes():
     )
     assert not statements(after("vectorise-scalar-loops", source, normal(4, 64)), Parallel)
     assert "vector<8xf32>" in compiled(source, TWO_CORES).ir(normal(4, 64), stage="vector")
-
-
-@pytest.mark.parametrize(("size", "is_threaded"), [(8, False), (512, True)])
-def test_only_long_work_is_threaded(size, is_threaded):
-    kernel = after("tile", LINEAR, normal(size, size), normal(size, size))
-    assert bool(statements(kernel, Parallel)) == is_threaded
-
-
-def test_a_bound_operand_is_read_only_before_the_first_call():
-    op = compiled(LINEAR, TWO_CORES).bind(w=normal(256, 256).T)
-    kernel = after("hoist-bound-work", op, normal(256, 256))
-    (once,) = statements(kernel, Once)
-    rest = [statement for statement in kernel.body if statement is not once]
-    assert loaded(once) == kernel.bound
-    assert loaded(rest).isdisjoint(kernel.bound)
-    assert written([once]) <= loaded(rest)
 
 
 def test_work_that_a_call_must_see_earlier_is_not_run_once():
@@ -181,67 +141,3 @@ def test_pinned_tiles_that_do_not_fit_say_what_would():
 def test_a_level_that_the_description_lacks_is_named():
     with pytest.raises(kachel.CompileError, match="has no memory level UB; it has L1"):
         compiled(unary("t: f32[M, N] @ UB\ny[m, n] = t[m, n]"), TWO_CORES).plan(normal(2, 2))
-
-
-def test_halving_the_cache_or_the_vector_changes_the_tiles_and_not_the_result():
-    wide = replace(hardware.load("avx512"), cores=2)
-    levels = tuple(replace(level, capacity=level.capacity // 2) for level in wide.levels)
-    narrow = replace(wide, vector=replace(wide.vector, bytes=wide.vector.bytes // 2))
-    x, w = (integers(-3, 4, *shape, dtype=np.float32) for shape in [(700, 2100), (2100, 700)])
-    tilings = set()
-    for machine in wide, replace(wide, levels=levels), narrow:
-        op = compiled(LINEAR, machine)
-        kernel = after("tile", op, x, w)
-        loops = [loop.index for loop in statements(kernel, For)]
-        loops += [index for loop in statements(kernel, Parallel) for index in loop.indices]
-        tilings.add(tuple((index.label, index.step) for index in loops))
-        np.testing.assert_array_equal(op(x, w), np.maximum(x @ w, 0))
-    assert len(tilings) == 3
-
-
-@pytest.mark.parametrize(("type", "columns"), [("i8", 35), ("u8", 9), ("i16", 16)])
-def test_products_of_short_integers_are_paired_and_exact(type, columns):
-    source = LINEAR.replace("T in (f32, bf16)", f"T in ({type}, i32)").replace("f32", "i32")
-    source = source.replace("sum(", "i32(sum(").replace("in K)", "in K))")
-    limits = np.iinfo(Type(type).dtype)
-    random = np.random.default_rng(0)
-    x, w = (
-        random.choice([limits.min, limits.max, 3], shape).astype(limits.dtype)
-        for shape in [(19, 21), (21, columns)]
-    )
-    op = compiled(source, "avx2")
-    assert "kachel.dot.i16" in op.ir(x, w)
-    np.testing.assert_array_equal(op(x, w), np.maximum(x.astype("i4") @ w.astype("i4"), 0))
-
-
-@pytest.mark.parametrize(
-    "element", ["x[min(max(i + s - 1, 0), N - 1)]", "x[(i + s - 1) % N]", "(x[N - i - s] ?? 5)"]
-)
-@pytest.mark.parametrize("prefix", ["pass", "dynamic N"])
-def test_the_inside_of_an_axis_needs_no_gather(element, prefix):
-    total = " + ".join(element.replace(" s", f" {s}") for s in range(3))
-    op = compiled(f"op f(x: f32[N]) -> (y: f32[N]):\n    {prefix}\n    y[i] = {total}", "avx2")
-    x = normal(203)
-    op.check(x)
-    inside = op.ir(x, stage="vector").partition("scf.if")[2].partition("} else {")[0]
-    assert "vector.load" in inside
-    assert "gather" not in inside
-
-
-@pytest.mark.parametrize(
-    ("statement", "is_tiled"),
-    [
-        ("y[i, j] = sum(a[i, k] * b[k, j] for k in N) if j <= i else -inf", True),
-        ("y[i, j] = sum(a[i, k] * b[k, j] for k in N) if a[i, j] > 0 else 0", True),
-        ("y[i, j] = sum(a[i, k] * b[k, j] for k in range(i + 1))", True),
-        ("y[(i + j) // 2, j // 2] += sum(a[i, k] * b[k, j] for k in N) for i in N, j in N", True),
-        ("y[i, j] = sum(a[i, k] * b[k, j] for k in N) if i == j else 0", False),
-        ("y[i, j] = sum(a[i, k] * b[k, j - 1] for k in N) if j > 0 else 0", False),
-        ("y[i // 2, j] += sum(a[i, k] * y[i // 2, j] for k in N) for i in N", False),
-    ],
-)
-def test_a_contraction_is_computed_ahead_where_that_is_safe_and_pays(statement, is_tiled):
-    op = compiled(f"op f(a: f32[N, N], b: f32[N, N]) -> (y: f32[N, N] = 1): {statement}")
-    a, b = normal(37, 37) / 9, normal(37, 37, seed=1)
-    op.check(a, b)
-    assert ("scf.for" not in op.ir(a, b, stage="tile")) == is_tiled
