@@ -1,7 +1,7 @@
 """Random programs and layers on random GPUs: `python -m tests.gpu.fuzz FIRST COUNT [ptx|real]`.
 
-They are simulated. With `ptx`, each program's PTX is assembled as well. With `real`, they run on
-the GPU instead, and the layers are larger.
+They are simulated, most programs under random plans. With `ptx`, each program's PTX is assembled
+as well. With `real`, they run on the GPU instead, and the layers are larger.
 """
 
 import math
@@ -23,12 +23,12 @@ from tests.gpu.support import assemble, small_gpu
 MAX_SECONDS = 5
 
 
-def trial_for(seed):
+def trial_for(seed, *, is_erratic=False):
     """A small program gets a GPU so small that it takes several blocks, tiles and sorts."""
     trial = Trial(seed, random_program if seed % 3 else integer_program)
     choose = random.Random(seed).choice
     warp = choose([2, 4, 8])
-    trial.is_erratic = trial.asks_upstream = False
+    trial.is_erratic, trial.asks_upstream = is_erratic and trial.is_erratic, False
     trial.hardware = small_gpu(
         warp=warp,
         block=warp * choose([1, 2, 4]),
@@ -56,7 +56,7 @@ def main(first, count, mode=""):
     signal.signal(signal.SIGALRM, give_up)
     verdicts = Counter()
     for seed in range(int(first), int(first) + int(count)):
-        trial, verdict = trial_for(seed), "passed"
+        trial, verdict = trial_for(seed, is_erratic=mode != "real"), "passed"
         if mode == "real" and seed % 2:
             trial.hardware = hardware.load("h100")
         if seed % 5 == 0:
