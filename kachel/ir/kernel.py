@@ -186,6 +186,16 @@ class Poll(Statement):
     """If given, it follows a loop with this step, and counts `work` for each iteration that ran."""
 
 
+class Barrier(Statement):
+    """All threads of a GPU's block wait here for each other."""
+
+
+class AtomicUpdate(Store):
+    """Combine an element with `value` in one read-modify-write. `kind` is MLIR's name for it."""
+
+    kind: str
+
+
 @dataclass(frozen=True)
 class TileSize:
     param: Param

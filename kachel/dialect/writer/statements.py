@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from kachel.dialect.operations import type_name
 from kachel.dialect.text import commas, region, string
 from kachel.dialect.writer.generics import write_generic
 from kachel.dialect.writer.values import Values, memref
 from kachel.ir.expr import ZERO, known
 from kachel.ir.kernel import (
     Alloc,
+    AtomicUpdate,
+    Barrier,
     Generic,
     Lanes,
     Load,
@@ -39,6 +42,12 @@ def _statement(statement: Statement, values: Values) -> str:
     match statement:
         case Alloc(buffer):
             return _alloc(buffer, values)
+        case AtomicUpdate(buffer, _, value, kind):
+            type, element = type_name(value.type), values.element(statement)
+            types = f"({type}, {memref(buffer)}) -> {type}"
+            return f"memref.atomic_rmw {kind} {values(value)}, {element} : {types}"
+        case Barrier():
+            return "gpu.barrier"
         case Store(buffer, _, value):
             return f"memref.store {values(value)}, {values.element(statement)} : {memref(buffer)}"
         case Prefetch(buffer):

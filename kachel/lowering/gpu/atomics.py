@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kachel.hardware import Gpu
 from kachel.ir.expr import Index, index
-from kachel.ir.kernel import Generic, Kind, Load, Store, update_of
+from kachel.ir.kernel import AtomicUpdate, Generic, Kind, Load, Store, update_of
 from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Parallel
 from kachel.ir.types import Type
@@ -12,12 +12,6 @@ from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.scalar_loops import results_of
 
 _KINDS = {"add": "addi", "and": "andi", "or": "ori", "min": "mins", "max": "maxs"}
-
-
-class AtomicUpdate(Store):
-    """Combine an element with `value` in one read-modify-write. `kind` is MLIR's name for it."""
-
-    kind: str
 
 
 def is_atomic(generic: Generic) -> bool:

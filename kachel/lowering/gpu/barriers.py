@@ -10,16 +10,12 @@ from operator import or_
 from typing import Any
 
 from kachel.ir.expr import ONE, ZERO, Index, apply
-from kachel.ir.kernel import REGISTERS, Alloc, Generic, groups, map_bodies, written
+from kachel.ir.kernel import REGISTERS, Alloc, Barrier, Generic, groups, map_bodies, written
 from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.codegen.lanes import is_register
 from kachel.lowering.gpu.faults import may_fault
 from kachel.lowering.gpu.grids import GridStrideLoop, Launch
-
-
-class Barrier(Statement):
-    """All threads of the block wait here for each other."""
 
 
 class _SingleThread(If):

@@ -9,7 +9,7 @@ from kachel.dialect.operations import type_name
 from kachel.dialect.text import commas, region
 from kachel.hardware import Isa
 from kachel.ir.expr import Apply, Index, Param, known, product, span_of
-from kachel.ir.kernel import Kernel, Load, Store, address
+from kachel.ir.kernel import AtomicUpdate, Barrier, Kernel, Load, Store, address
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer, For, Role, Statement
 from kachel.ir.types import Type
@@ -21,9 +21,7 @@ from kachel.lowering.codegen.stores import Stores
 from kachel.lowering.codegen.values import Active
 from kachel.lowering.codegen.vectorise import FunctionWriter, tables_in
 from kachel.lowering.gpu import faults
-from kachel.lowering.gpu.atomics import AtomicUpdate
 from kachel.lowering.gpu.axes import power_of_two
-from kachel.lowering.gpu.barriers import Barrier
 from kachel.lowering.gpu.cost_record import COSTS
 from kachel.lowering.gpu.grids import Launch, launches_in
 from kachel.lowering.gpu.narrow import NarrowValues

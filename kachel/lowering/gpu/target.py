@@ -73,7 +73,6 @@ class GpuTarget(Target):
     def generate(self, passes: PassManager, source: Emitted, scheduled: Scheduled) -> Generated:
         hardware, chooser = self.hardware, self.hardware.chooser
         assert hardware.gpu
-        outer, passes = passes, passes.fork()  # The writer cannot show what these passes give.
         poll = partial(poll_for_faults, chooser=chooser)
 
         def unrolled(launch: Launch) -> Body:
@@ -90,7 +89,7 @@ class GpuTarget(Target):
         # A thread's own loops exist only now.
         passes.run("poll-in-threads", in_each_launch, poll)
         passes.run("promote-registers", in_each_launch, promote_registers)
-        with outer.step("vectorise") as record:
+        with passes.step("vectorise") as record:
             text, signatures = write_kernels(passes.kernel, hardware.isa)
             record.output = text
             return Generated(text, manifest=manifest_of(grid, signatures, source.faults))
