@@ -25,7 +25,7 @@ def peak_bytes(call: Callable[[], object]) -> int:
     First Kachel and the C library give back what they keep between calls.
     """
     memory._pool.blocks = {}
-    memory._local.workspace = memory.aligned(0)
+    memory.thread_state.workspace = memory.aligned(0)
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
     _CONTROL.write_text(_RESET_PEAK, encoding="ascii")

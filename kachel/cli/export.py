@@ -43,7 +43,7 @@ def export(
     job = job_for(options.op, options.hardware, replace(choices, inputs=row_major), runs=is_library)
     symbol = f"kachel_{c_name(job.name)}" if name is None else name
     if job.is_for_gpu:
-        from kachel.runtime.gpu import export as for_gpu
+        from kachel.runtime.export import gpu as for_gpu
 
         if limits:
             raise ValueError("--range is not for a GPU: give sizes of the magnitude that you need")

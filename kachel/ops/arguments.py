@@ -11,7 +11,7 @@ import numpy as np
 from kachel.dsl.binding import refuse_masked
 from kachel.dsl.sizes import Shape
 from kachel.runtime.memory import Array
-from kachel.runtime.tensors import is_on_gpu
+from kachel.runtime.tensors.views import is_on_gpu
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[PerAxis]

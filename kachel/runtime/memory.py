@@ -62,12 +62,12 @@ def aligned(size: int, allocate: Callable[..., Array] = np.empty) -> Array:
 
 def workspace(size: int) -> Array:
     """At least `size` aligned bytes, for this thread to use until it asks again."""
-    if len(kept := _local.workspace) >= size:
+    if len(kept := thread_state.workspace) >= size:
         return kept
     if size > WORKSPACE_BYTES:
         return empty((size,), np.uint8)
-    _local.workspace = aligned(min(max(size, 2 * len(kept)), WORKSPACE_BYTES))
-    return _local.workspace
+    thread_state.workspace = aligned(min(max(size, 2 * len(kept)), WORKSPACE_BYTES))
+    return thread_state.workspace
 
 
 def address(array: Array) -> int:
@@ -134,4 +134,4 @@ class _Local(threading.local):
 
 
 _pool = _Pool()
-_local = _Local()
+thread_state = _Local()

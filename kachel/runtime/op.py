@@ -158,7 +158,7 @@ class Op:
     def cycles(self, /, *args: Any, **kwargs: Any) -> int:
         """`plan(...).cycles`, for choosing among ops. Unlike a plan, it is cached on disk."""
         request = self._request(args, kwargs)
-        return self._caller.compiler.cycles(request.call.program, request.form, request.params)
+        return self._caller.compiler.cycles(request.call.program, request.spec, request.params)
 
     @untraced
     def ir(self, /, *args: Any, stage: str = "linalg", **kwargs: Any) -> str:
@@ -191,7 +191,7 @@ class Op:
 
     def _lower(self, args: Args, kwargs: Kwargs) -> Lowering:
         request = self._request(args, kwargs)
-        return self._caller.compiler.inspect(request.call.program, request.form)
+        return self._caller.compiler.inspect(request.call.program, request.spec)
 
     def _request(self, args: Args, kwargs: Kwargs) -> Request:
         return self._caller.request(*self._detached(args, kwargs))

@@ -1,6 +1,6 @@
 """From the arguments of a call to the `Variant` that serves it.
 
-Every call computes a `Form`, the key of its variant, which is plain numbers and quick to look up.
+Every call computes a `VariantSpec`, the key of its variant: plain numbers, quick to look up.
 Only a new key is turned into the expressions of a variant.
 """
 
@@ -33,22 +33,22 @@ class Stride(NamedTuple):
     dense_on: int | None = None
 
 
-class ArrayForm(NamedTuple):
+class ArraySpec(NamedTuple):
     strides: tuple[Stride, ...] | None
     """None for a row-major array."""
     empty_axes: tuple[int, ...]
 
 
-class Form(NamedTuple):
+class VariantSpec(NamedTuple):
     program: int
     """Its `id`, which identifies the types chosen. The program must outlive the key."""
     values: tuple[Limits | None, ...]
     """For each of `params_of(program)`. Equal limits make a constant. A float has none."""
-    arrays: tuple[ArrayForm, ...]
+    arrays: tuple[ArraySpec, ...]
     bound: frozenset[str]
 
 
-_DENSE = ArrayForm(None, ())
+_DENSE = ArraySpec(None, ())
 
 
 def params_of(program: Program) -> list[Param]:
@@ -60,9 +60,9 @@ def magnitude(value: int) -> Limits:
     return MAGNITUDES[bisect(_STARTS, value) - 1]
 
 
-def form_of(
+def spec_of(
     call: Call, arrays: Sequence[Array | None], bound: frozenset[str]
-) -> tuple[Form, list[int]]:
+) -> tuple[VariantSpec, list[int]]:
     """The key of a call's variant, and the frame slots with the values of its `params`.
 
     `arrays` has the usable inputs, then the outputs; None is an output that will be row-major.
@@ -78,7 +78,7 @@ def form_of(
         else:
             values.append(_limits(int(value), param in dynamic, slots))
 
-    forms = []
+    specs = []
     first_output = len(call.arrays)
     for number, array in enumerate(arrays):
         shape = call.output_shapes[number - first_output] if array is None else array.shape
@@ -88,10 +88,10 @@ def form_of(
             strides = strides_of(array, not buffer.names.isdisjoint(dynamic), slots)
         if strides or 0 in shape:
             empty_axes = tuple([axis for axis, extent in enumerate(shape) if not extent])
-            forms.append(ArrayForm(strides, empty_axes))
+            specs.append(ArraySpec(strides, empty_axes))
         else:
-            forms.append(_DENSE)
-    return Form(id(program), tuple(values), tuple(forms), bound), slots
+            specs.append(_DENSE)
+    return VariantSpec(id(program), tuple(values), tuple(specs), bound), slots
 
 
 def _limits(value: int, is_dynamic: bool, slots: list[int]) -> Limits:
@@ -128,7 +128,7 @@ def _dense_axes(array: Array) -> dict[int, int | None]:
     }
 
 
-def variant_of(program: Program, form: Form) -> Variant:
+def variant_of(program: Program, spec: VariantSpec) -> Variant:
     params: list[Param] = []
 
     def value_within(param: Param, limits: Limits | None) -> Expr:
@@ -139,10 +139,10 @@ def variant_of(program: Program, form: Form) -> Variant:
 
     values = {
         param: value_within(param, limits)
-        for param, limits in zip(params_of(program), form.values, strict=True)
+        for param, limits in zip(params_of(program), spec.values, strict=True)
     }
 
-    def layout_of(buffer: Buffer, array: ArrayForm) -> Layout:
+    def layout_of(buffer: Buffer, array: ArraySpec) -> Layout:
         extents = enumerate(trusting_divisors(substitute(buffer.shape, values)))
         shape = tuple(ZERO if axis in array.empty_axes else extent for axis, extent in extents)
         rules = array.strides or [Stride(dense_on=on) for on in _row_major(len(shape)).values()]
@@ -160,5 +160,5 @@ def variant_of(program: Program, form: Form) -> Variant:
         return Layout(shape, tuple(map(stride_of, range(len(shape)))))
 
     buffers = (*program.inputs, *program.outputs)
-    layouts = tuple(map(layout_of, buffers, form.arrays))
-    return Variant(program, tuple(values.items()), tuple(params), layouts, form.bound)
+    layouts = tuple(map(layout_of, buffers, spec.arrays))
+    return Variant(program, tuple(values.items()), tuple(params), layouts, spec.bound)

@@ -16,7 +16,7 @@ from kachel.ir.program import Program
 from kachel.lowering.codegen.frame import POLL, PREPARE, RUN, Memory
 from kachel.runtime import cache
 from kachel.runtime.jit.code import Build, Code, code_for, compiles
-from kachel.runtime.specialise import Form, Limits, params_of, variant_of
+from kachel.runtime.specialise import Limits, VariantSpec, params_of, variant_of
 from kachel.runtime.tables import BoundedTable
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class RecompileWarning(UserWarning):
     """An op has been compiled for many values of a size that is not declared `dynamic`."""
 
 
-class Kernel:
+class HostKernel:
     """The machine code of one variant, for the host."""
 
     def __init__(self, program: Program, code: Code[Metadata]) -> None:
@@ -45,10 +45,10 @@ class Kernel:
         self.memory, self.faults, self.is_brief = code.metadata
 
 
-def lower(program: Program, form: Form, hardware: Hardware) -> Lowering:
+def lower(program: Program, spec: VariantSpec, hardware: Hardware) -> Lowering:
     from kachel.lowering.pipeline import Lowering
 
-    return Lowering(variant_of(program, form), hardware)
+    return Lowering(variant_of(program, spec), hardware)
 
 
 class Compiler:
@@ -56,53 +56,56 @@ class Compiler:
 
     def __init__(self, origin: Origin, hardware: Hardware, warn: bool) -> None:
         self._origin, self.hardware, self._warn = origin, hardware, warn
-        self._kernels = BoundedTable[tuple[object, Form], Any](MAX_KERNELS)
-        self._inspected = BoundedTable[Form, "Lowering"](MAX_INSPECTED)
+        self._kernels = BoundedTable[tuple[object, VariantSpec], Any](MAX_KERNELS)
+        self._inspected = BoundedTable[VariantSpec, "Lowering"](MAX_INSPECTED)
         self._constants: defaultdict[tuple[str, str], set[Limits | None]] = defaultdict(set)
 
     @compiles
-    def inspect(self, program: Program, form: Form) -> Lowering:
+    def inspect(self, program: Program, spec: VariantSpec) -> Lowering:
         """The lowering for the description itself. A call that follows does not plan again."""
-        self._inspected.add(form, lowering := self._lowering(program, form, self.hardware))
+        self._inspected.add(spec, lowering := self._lowering(program, spec, self.hardware))
         return lowering
 
     @compiles
-    def cycles(self, program: Program, form: Form, params: Sequence[int]) -> int:
-        key = "cycles", *self.cache_key(program, form, self.hardware), params
-        return cache.memoised(key, lambda: self.inspect(program, form).plan(params).cycles)
+    def cycles(self, program: Program, spec: VariantSpec, params: Sequence[int]) -> int:
+        key = "cycles", *self.cache_key(program, spec, self.hardware), params
+        return cache.memoised(key, lambda: self.inspect(program, spec).plan(params).cycles)
 
-    def cache_key(self, program: Program, form: Form, hardware: Hardware) -> cache.Key:
+    def cache_key(self, program: Program, spec: VariantSpec, hardware: Hardware) -> cache.Key:
         """For the disk cache: everything that a `Lowering` depends on."""
         types = [buffer.type for buffer in program.inputs]
-        variant = program.name, types, form.values, form.arrays, sorted(form.bound)
+        variant = program.name, types, spec.values, spec.arrays, sorted(spec.bound)
         return self._origin, variant, hardware.to_dict()
 
-    def _lowering(self, program: Program, form: Form, hardware: Hardware) -> Lowering:
-        known = self._inspected.get(form)
-        return known if known and known.hardware == hardware else lower(program, form, hardware)
+    def _lowering(self, program: Program, spec: VariantSpec, hardware: Hardware) -> Lowering:
+        known = self._inspected.get(spec)
+        return known if known and known.hardware == hardware else lower(program, spec, hardware)
 
-    def kernel(self, program: Program, form: Form) -> Kernel:
-        return self.compiled(Compiler._for_host, program, form)
+    def kernel(self, program: Program, spec: VariantSpec) -> HostKernel:
+        return self.compiled(Compiler._for_host, program, spec)
 
-    def _for_host(self, program: Program, form: Form) -> Kernel:
+    def _for_host(self, program: Program, spec: VariantSpec) -> HostKernel:
         hardware = for_host(self.hardware)
 
         def build() -> Build[Metadata]:
-            lowering = self._lowering(program, form, hardware)
+            lowering = self._lowering(program, spec, hardware)
             module, may_be_long = lowering.module(), f"@{POLL}(" in lowering.text("vector")
             is_brief = not may_be_long and lowering.plan().flops <= _MAX_BRIEF_FLOPS
             functions = (RUN, PREPARE) if lowering.has_prepare else (RUN,)
             return module, functions, (lowering.memory, lowering.faults, is_brief)
 
         with internal_errors(program.name, "llvm"):
-            code = code_for(("kernel", *self.cache_key(program, form, hardware)), build)
-        return Kernel(program, code)
+            code = code_for(("kernel", *self.cache_key(program, spec, hardware)), build)
+        return HostKernel(program, code)
 
     def compiled(
-        self, build: Callable[[Compiler, Program, Form], K], program: Program, form: Form
+        self,
+        build: Callable[[Compiler, Program, VariantSpec], K],
+        program: Program,
+        spec: VariantSpec,
     ) -> K:
         """What `build` makes of this variant. It runs only if that is not in the table."""
-        key = build, form
+        key = build, spec
         with suppress(KeyError):
             self._kernels.move_to_end(key)
             kernel: K = self._kernels[key]
@@ -112,17 +115,17 @@ class Compiler:
         def add() -> tuple[K, str | None]:
             if key in self._kernels:
                 return self._kernels[key], None
-            self._kernels.add(key, kernel := build(self, program, form))
-            return kernel, self._count_constants(program, form) if self._warn else None
+            self._kernels.add(key, kernel := build(self, program, spec))
+            return kernel, self._count_constants(program, spec) if self._warn else None
 
         kernel, warning = add()
         if warning:
             warnings.warn(warning, RecompileWarning, stacklevel=_frames_in_runtime())
         return kernel
 
-    def _count_constants(self, program: Program, form: Form) -> str | None:
+    def _count_constants(self, program: Program, spec: VariantSpec) -> str | None:
         """The text of a `RecompileWarning`, if it is time for one."""
-        for param, limits in zip(params_of(program), form.values, strict=True):
+        for param, limits in zip(params_of(program), spec.values, strict=True):
             if param not in program.dynamic:
                 self._constants[param.label, param.name].add(limits)
         varied = [n for n, seen in self._constants.items() if len(seen) >= VALUES_BEFORE_WARNING]

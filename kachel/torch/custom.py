@@ -17,7 +17,7 @@ from kachel.ir.types import Type
 from kachel.ops.arguments import per_axis
 from kachel.runtime import Op
 from kachel.runtime.call.results import result_type
-from kachel.runtime.tensors import as_tensor
+from kachel.runtime.tensors.views import as_tensor
 from kachel.torch.operators import Args, Operator, is_castable, operator
 from kachel.torch.shapes import DTYPES, empty_outputs
 

@@ -15,7 +15,7 @@ from kachel.dsl.sizes import Shape
 from kachel.ops.arguments import PerAxis
 from kachel.ops.rulebook.options import checked_search
 from kachel.runtime.memory import have_equal_bytes
-from kachel.runtime.tensors import Views
+from kachel.runtime.tensors.views import Views
 from kachel.torch.operators import is_eager, operator
 
 

@@ -58,7 +58,7 @@ class AtLargeSizes:
     def lower_for(self, machine, *, only_plan=False):
         """Plans, and lowers to the LLVM dialect. Gives the names of the optimisations applied."""
         request = self.trial.op._request((), self.arguments())
-        form = request.form._replace(bound=frozenset(self.trial.bound))
+        form = request.spec._replace(bound=frozenset(self.trial.bound))
         lowering = lower(request.call.program, form, machine)
         try:
             plan = lowering.plan(request.params)

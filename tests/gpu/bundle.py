@@ -13,7 +13,7 @@ import numpy as np
 import kachel
 from benchmarks import gpu as benchmark
 from kachel.ops import deform, scatter
-from kachel.runtime.gpu.export import export, save
+from kachel.runtime.export.gpu import export, save
 from tests.gpu import replay
 from tests.gpu.cases import CASES, GPU, recording
 

@@ -11,8 +11,8 @@ import pytest
 import kachel
 from benchmarks import gpu as benchmark
 from kachel.cli import main
+from kachel.runtime.export.gpu import export
 from kachel.runtime.gpu import loader
-from kachel.runtime.gpu.export import export
 from tests.gpu import replay
 from tests.gpu.bundle import bundle
 from tests.gpu.cases import CASES

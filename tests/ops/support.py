@@ -22,5 +22,5 @@ def awkward_copies(array):
 @contextmanager
 def compilations():
     """A list that gains an item for each kernel that is compiled."""
-    with mock.patch.object(variants, "Kernel", side_effect=variants.Kernel) as spy:
+    with mock.patch.object(variants, "HostKernel", side_effect=variants.HostKernel) as spy:
         yield spy.call_args_list

@@ -55,7 +55,7 @@ def test_threads_never_share_a_block():
 
 
 def test_each_thread_keeps_a_workspace_up_to_a_cap(monkeypatch):
-    monkeypatch.setattr(memory, "_local", memory._Local())
+    monkeypatch.setattr(memory, "thread_state", memory._Local())
     monkeypatch.setattr(memory, "WORKSPACE_BYTES", 10_000)
     mine = memory.workspace(3_000)
     with ThreadPoolExecutor(1) as pool:

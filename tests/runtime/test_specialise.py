@@ -20,8 +20,8 @@ STATIC = kachel.compile(SOURCE.format(""))
 DYNAMIC = kachel.compile(SOURCE.format("dynamic A, B, cut"))
 
 
-def form(op, x, **attributes):
-    return op._caller.request((x,), attributes).form
+def spec(op, x, **attributes):
+    return op._caller.request((x,), attributes).spec
 
 
 def ones(*shape):
@@ -58,7 +58,7 @@ def views(draw):
 @given(st.sampled_from([STATIC, DYNAMIC]), views(), st.integers(0, 3))
 def test_a_variant_describes_its_call(op, x, cut):
     request = op._caller.request((x,), {"scale": -0.5, "cut": cut})
-    variant = variant_of(request.call.program, request.form)
+    variant = variant_of(request.call.program, request.spec)
     values = {}
     for param, slot in zip(variant.params, request.params, strict=True):
         values[param] = slot if param.limits else struct.unpack("d", struct.pack("q", slot))[0]
@@ -75,22 +75,22 @@ def test_a_variant_describes_its_call(op, x, cut):
 
 def test_dynamic_sizes_share_code_within_an_order_of_magnitude():
     for view in (lambda x: x, lambda x: x.transpose(1, 0, 2), lambda x: x[:, 1:]):
-        forms = [form(DYNAMIC, view(ones(n, n, 2))) for n in (12, 49, 101)]
-        assert forms[0] == forms[1] != forms[2]
+        specs = [spec(DYNAMIC, view(ones(n, n, 2))) for n in (12, 49, 101)]
+        assert specs[0] == specs[1] != specs[2]
 
 
 def test_only_floats_and_dynamic_values_are_left_open():
     x = ones(2, 3, 4)
-    assert form(STATIC, x, scale=1.0) == form(STATIC, x, scale=2.0)
-    assert form(STATIC, x, cut=2) != form(STATIC, x, cut=3)
-    assert form(DYNAMIC, x, cut=2) == form(DYNAMIC, x, cut=3)
-    variant = variant_of(STATIC.definition.program(), form(STATIC, x[:, :, ::2]))
+    assert spec(STATIC, x, scale=1.0) == spec(STATIC, x, scale=2.0)
+    assert spec(STATIC, x, cut=2) != spec(STATIC, x, cut=3)
+    assert spec(DYNAMIC, x, cut=2) == spec(DYNAMIC, x, cut=3)
+    variant = variant_of(STATIC.definition.program(), spec(STATIC, x[:, :, ::2]))
     assert all(isinstance(stride, Const) for stride in variant.layouts[0].strides)
 
 
 def test_strides_that_do_not_matter_do_not_recompile():
-    assert form(STATIC, ones(1, 3, 8)[..., ::2]) == form(STATIC, ones(7, 3, 8)[::7, :, ::2])
-    assert form(STATIC, ones(0, 3, 4)) == form(STATIC, ones(4, 3, 0).T[:, ::-1])
+    assert spec(STATIC, ones(1, 3, 8)[..., ::2]) == spec(STATIC, ones(7, 3, 8)[::7, :, ::2])
+    assert spec(STATIC, ones(0, 3, 4)) == spec(STATIC, ones(4, 3, 0).T[:, ::-1])
 
 
 @pytest.mark.parametrize(

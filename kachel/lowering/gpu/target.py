@@ -39,7 +39,7 @@ from kachel.lowering.transforms.tile_sizes import solve_tile_sizes
 
 class GpuTarget(Target):
     assembly_suffix = "ptx"
-    why_no_object_file = "{} is a GPU: use kachel.runtime.gpu.export.export"
+    why_no_object_file = "{} is a GPU: use kachel.runtime.export.gpu.export"
 
     def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
         hardware, gpu, where = self.hardware, self.hardware.gpu, source.variant.program.where

@@ -21,7 +21,9 @@ from kachel.runtime import Op
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 from kachel.runtime.specialise import magnitude
-from kachel.runtime.tensors import Constant, empty_beside, replayable, takes_tensors
+from kachel.runtime.tensors import replayable, takes_tensors
+from kachel.runtime.tensors.replay import Constant
+from kachel.runtime.tensors.views import empty_on_same_device
 
 
 @replayable
@@ -121,7 +123,7 @@ class _ConvCall:
 
     def views(self, x: Array) -> tuple[Array, Array, Array]:
         """A new result, then `x` and that result as [N, G, C, D, H, W]."""
-        y = empty_beside(x, self.result, self.layer.dtype)
+        y = empty_on_same_device(x, self.result, self.layer.dtype)
         source, target = x.reshape(self.source), y.reshape(self.target)
         if self.layer.channels_last:
             return y, source.transpose(0, 4, 5, 1, 2, 3), target.transpose(0, 4, 5, 1, 2, 3)

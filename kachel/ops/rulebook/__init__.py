@@ -17,7 +17,9 @@ from kachel.ops.rulebook.search import rules_op
 from kachel.ops.sources import hardware_key
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
-from kachel.runtime.tensors import Constant, Views, as_tensor, takes_tensors
+from kachel.runtime.tensors import takes_tensors
+from kachel.runtime.tensors.replay import Constant
+from kachel.runtime.tensors.views import Views, as_tensor
 
 BLOCK = 512
 """Output rows in one task. A larger block reuses each tap's weights more, but gives fewer tasks."""

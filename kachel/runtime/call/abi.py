@@ -63,7 +63,7 @@ def address_of(name: str) -> int:
     """Of an object, of a word that `threads` keeps, or of a function of Python or the C library."""
     kinds = {kind.__name__: kind for kind in (str, bool, int, tuple, np.ndarray, *NUMBER_BITS)}
     known: dict[str, object] = {**kinds, "None": None, "()": (), "modules": sys.modules}
-    known |= {"torch": "torch", "thread_state": memory._local, "workspace": "workspace"}
+    known |= {"torch": "torch", "thread_state": memory.thread_state, "workspace": "workspace"}
     if name in known:
         return id(known[name])
     if name in ("epoch", "main_thread"):

@@ -13,7 +13,7 @@ from kachel.dsl.binding import bind_call, refuse_masked
 from kachel.dsl.definition import Definition
 from kachel.ir.program import Call
 from kachel.runtime.memory import Array
-from kachel.runtime.specialise import Form, form_of
+from kachel.runtime.specialise import VariantSpec, spec_of
 from kachel.runtime.strides import copy_of, is_usable, may_overlap, may_overlap_itself
 from kachel.runtime.tensors.views import Args, Kwargs
 from kachel.runtime.variants import Compiler
@@ -27,7 +27,7 @@ class Request(NamedTuple):
     inputs: list[Array]
     outputs: list[Array | None]
     """With `inputs`, what compiled code can take. None is an output to allocate."""
-    form: Form
+    spec: VariantSpec
     params: list[int]
 
 
@@ -68,8 +68,8 @@ class Caller(ABC):
     ) -> Request:
         inputs = [array if needs_no_copy(array) else copy_of(array) for array in call.arrays]
         outputs = [out if out is not None and needs_no_copy(out) else None for out in outs]
-        form, params = form_of(call, [*inputs, *outputs], self._bound_inputs)
-        return Request(call, outs, inputs, outputs, form, params)
+        spec, params = spec_of(call, [*inputs, *outputs], self._bound_inputs)
+        return Request(call, outs, inputs, outputs, spec, params)
 
 
 def _checked_outs(call: Call, out: Any, inputs: Sequence[Any]) -> list[Array | None]:

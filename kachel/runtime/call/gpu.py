@@ -16,7 +16,7 @@ from kachel.runtime.gpu.arrays import DeviceArray, Place, upload_constant
 from kachel.runtime.gpu.loader import Device, Gpu, GpuError, GpuKernels
 from kachel.runtime.gpu.trace import Storage, TracedRun, tracing
 from kachel.runtime.memory import Array
-from kachel.runtime.specialise import Form
+from kachel.runtime.specialise import VariantSpec
 from kachel.runtime.strides import is_usable, span
 from kachel.runtime.tensors.dynamo import untraced
 from kachel.runtime.tensors.replay import call_on_gpu
@@ -59,14 +59,14 @@ class GpuCaller(Caller):
         return self._request_for(call, outs, needs_no_copy), found
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        (call, outs, inputs, usable, form, params), found = self._request(args, kwargs)
+        (call, outs, inputs, usable, spec, params), found = self._request(args, kwargs)
         places = list(dict.fromkeys(array.place for array in found.values()))
         if len(places) > 1:
             names = " and ".join(f"GPU {place.ordinal} of {place.library}" for place in places)
             raise ValueError(f"{self.definition.name}: the tensors are on both {names}")
         device: Device = _simulator() if simulating.get() else places[0].gpu() if places else Gpu()
         build = for_simulator if simulating.get() else for_driver
-        kernels = self.compiler.compiled(build, call.program, form)
+        kernels = self.compiler.compiled(build, call.program, spec)
 
         outputs: list[Array] = []
         dtypes = [buffer.type.dtype for buffer in call.program.outputs]
@@ -101,11 +101,11 @@ class GpuCaller(Caller):
         return tuple.__new__(kind, map(found.get, map(id, outputs), result))
 
 
-def for_driver(compiler: Compiler, program: Program, form: Form) -> GpuKernels:
+def for_driver(compiler: Compiler, program: Program, spec: VariantSpec) -> GpuKernels:
     def build() -> GpuKernels:
         from kachel.lowering.gpu.ptx import missing_from
 
-        lowering = compiler.inspect(program, form)
+        lowering = compiler.inspect(program, spec)
         if missing := missing_from(ptx := lowering.text("asm")):
             raise GpuError(
                 f"{', '.join(missing)} on a GPU needs NVIDIA's libdevice: install Kachel's "
@@ -113,11 +113,11 @@ def for_driver(compiler: Compiler, program: Program, form: Form) -> GpuKernels:
             )
         return GpuKernels(ptx, lowering.generated.manifest)
 
-    return cache.memoised(("ptx", *compiler.cache_key(program, form, compiler.hardware)), build)
+    return cache.memoised(("ptx", *compiler.cache_key(program, spec, compiler.hardware)), build)
 
 
-def for_simulator(compiler: Compiler, program: Program, form: Form) -> GpuKernels:
-    lowering = compiler.inspect(program, form)
+def for_simulator(compiler: Compiler, program: Program, spec: VariantSpec) -> GpuKernels:
+    lowering = compiler.inspect(program, spec)
     return GpuKernels(lowering.text("vector"), lowering.generated.manifest)
 
 

@@ -21,11 +21,11 @@ from kachel.runtime.call.results import deliver
 from kachel.runtime.call.template import CallTemplate, Checked
 from kachel.runtime.jit import threads
 from kachel.runtime.memory import Array
-from kachel.runtime.specialise import form_of
+from kachel.runtime.specialise import spec_of
 from kachel.runtime.tables import MAX_REPLAYS, BoundedTable
 from kachel.runtime.tensors.dynamo import untraced
 from kachel.runtime.tensors.views import Args, Kwargs, call_on_arrays, first_tensor
-from kachel.runtime.variants import Compiler, Kernel
+from kachel.runtime.variants import Compiler, HostKernel
 
 
 class HostCaller(Caller):
@@ -34,7 +34,7 @@ class HostCaller(Caller):
         self.records = BoundedTable[bytes, CallRecord](MAX_REPLAYS)
         self._templates = BoundedTable[bytes, CallTemplate](MAX_REPLAYS)
         self._replay: Callable[..., Any] | None = None
-        self._held: WeakKeyDictionary[Kernel, Array] = WeakKeyDictionary()
+        self._held: WeakKeyDictionary[HostKernel, Array] = WeakKeyDictionary()
         self._distinct_held: list[ref[Array]] = []
 
     def function(self) -> Callable[..., Any]:
@@ -66,10 +66,10 @@ class HostCaller(Caller):
 
     def _check_and_run(self, args: Args, kwargs: Kwargs, keys: tuple[bytes, bytes] | None) -> Any:
         """With `keys`, it keeps a record of the call under one, and a template under the other."""
-        call, outs, inputs, usable, form, params = self.request(args, kwargs)
+        call, outs, inputs, usable, spec, params = self.request(args, kwargs)
         triples = zip(usable, call.output_shapes, call.program.outputs, strict=True)
         outputs = [memory.empty(shape, y.type.dtype) if x is None else x for x, shape, y in triples]
-        kernel = self.compiler.kernel(call.program, form)
+        kernel = self.compiler.kernel(call.program, spec)
         frame = _frame(map(memory.address, inputs + outputs), params)
         if (held := self._held.get(kernel)) is None:
             held = self._held.setdefault(kernel, self._prepare(kernel, frame))
@@ -88,13 +88,13 @@ class HostCaller(Caller):
     def _record(self, key: bytes, template: CallTemplate, checked: Checked) -> None:
         """Store a call for replay, unless its variant has never run or its frame is too long."""
         call, arrays = checked
-        form, params = form_of(call, arrays, self._bound_inputs)
-        kernel = self.compiler.kernel(call.program, form)
+        spec, params = spec_of(call, arrays, self._bound_inputs)
+        kernel = self.compiler.kernel(call.program, spec)
         held, frame = self._held.get(kernel), _frame([0] * len(arrays), params)
         if held is not None and len(frame) <= MAX_SLOTS:
             self.records.add(key, record_of(kernel, frame, checked, template, held))
 
-    def _prepare(self, kernel: Kernel, frame: list[int]) -> Array:
+    def _prepare(self, kernel: HostKernel, frame: list[int]) -> Array:
         """Do the work that depends on bound inputs alone. Variants share results that are equal."""
         held = memory.aligned(kernel.memory.held, np.zeros)  # Padding must compare equal too.
         if kernel.prepare:
@@ -133,7 +133,7 @@ def _frame(addresses: Iterable[int], params: Sequence[int]) -> list[int]:
     return frame
 
 
-def _run(kernel: Kernel, function: int, frame: list[int]) -> None:
+def _run(kernel: HostKernel, function: int, frame: list[int]) -> None:
     slots = (ctypes.c_int64 * len(frame))(*frame)
     if size := kernel.memory.workspace(frame[Slot.THREADS]):
         workspace = memory.workspace(size)

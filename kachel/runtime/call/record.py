@@ -15,7 +15,7 @@ from kachel.runtime.call.template import CallTemplate, Checked
 from kachel.runtime.jit import threads
 from kachel.runtime.memory import Array
 from kachel.runtime.strides import span
-from kachel.runtime.variants import Kernel
+from kachel.runtime.variants import HostKernel
 
 _MAX_BRIEF_BYTES = 16 << 10
 _POINTER_WORDS = len(Pointer)
@@ -28,7 +28,7 @@ class CallRecord(NamedTuple):
 
 
 def record_of(
-    kernel: Kernel, frame: list[int], checked: Checked, template: CallTemplate, held: Array
+    kernel: HostKernel, frame: list[int], checked: Checked, template: CallTemplate, held: Array
 ) -> CallRecord:
     """A replay fills in its own array arguments. Other inputs, such as bound ones, are reused."""
     call, arrays = checked

@@ -51,7 +51,7 @@ def export(
     interface = interface_of(op._request(tuple(args), kwargs), shapes)
     limits = ranges_of(interface, ranges or {})
     cases = cases_of(interface, limits)
-    lowerings = [op._caller.compiler.inspect(interface.program, case.form) for case in cases]
+    lowerings = [op._caller.compiler.inspect(interface.program, case.spec) for case in cases]
     sizing = Sizing(interface, limits, op.hardware)
     module = parse(entry_module(symbol, sizing, cases, lowerings))
     code = object_file(module, op.hardware.isa)

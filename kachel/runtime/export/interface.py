@@ -63,7 +63,7 @@ class Interface:
 def interface_of(request: Request, shapes: Mapping[str, Shape] | None) -> Interface:
     """With `shapes`, which is as for `export`, axes keep the order of the request's arrays."""
     call, program = request.call, request.call.program
-    if request.form.bound:
+    if request.spec.bound:
         raise ValueError(f"{program.name} has bound inputs, which cannot be exported")
     fixed = {
         param: e.const(call.values[param], param.type)

@@ -20,7 +20,14 @@ from kachel.ir.program import trusting_divisors
 from kachel.ir.types import Type
 from kachel.runtime import specialise
 from kachel.runtime.export.interface import Argument, Interface
-from kachel.runtime.specialise import MAGNITUDES, ArrayForm, Form, Limits, magnitude, params_of
+from kachel.runtime.specialise import (
+    MAGNITUDES,
+    ArraySpec,
+    Limits,
+    VariantSpec,
+    magnitude,
+    params_of,
+)
 
 LARGEST = 10**9 - 1
 """The limit of a dynamic value for which no range is given."""
@@ -38,7 +45,7 @@ class Case:
     box: Box
     empty: Mapping[e.Expr, bool]
     """For each of the interface's open extents, whether it is 0."""
-    form: Form
+    spec: VariantSpec
 
     @property
     def is_exact(self) -> bool:
@@ -111,9 +118,9 @@ def _cases(interface: Interface, choices: Sequence[Sequence[Limits]]) -> Iterato
         within = dict(zip(extents, trusting_divisors(_within(extents, box)), strict=True))
         for flags in product(*map(_emptiness, within.values())):
             empty = dict(zip(extents, flags, strict=True))
-            forms = tuple(_array_form(each, within, empty) for each in interface.arguments)
+            specs = tuple(_array_spec(each, within, empty) for each in interface.arguments)
             values = tuple(map((fixed | box).get, params_of(interface.program)))
-            yield Case(box, empty, Form(id(interface.program), values, forms, frozenset()))
+            yield Case(box, empty, VariantSpec(id(interface.program), values, specs, frozenset()))
 
 
 def _within(tree: tuple[e.Expr, ...], box: Box) -> tuple[e.Expr, ...]:
@@ -129,9 +136,9 @@ def _emptiness(extent: e.Expr) -> list[bool]:
     return [False] * (high > 0) + [True] * (low <= 0 <= high)
 
 
-def _array_form(
+def _array_spec(
     argument: Argument, within: Mapping[e.Expr, e.Expr], empty: Mapping[e.Expr, bool]
-) -> ArrayForm:
+) -> ArraySpec:
     """Derived from a small array with the same axis order, and the same extents of 0 and 1."""
     extents = [e.ZERO if empty.get(each) else within.get(each, each) for each in argument.extents]
     lengths = [{0: 0, 1: 1, None: 2}.get(e.known(extents[axis]), 2) for axis in argument.order]
@@ -139,7 +146,7 @@ def _array_form(
     if list(argument.order) != sorted(argument.order):
         model = np.empty(lengths, np.uint8).transpose(np.argsort(argument.order))
         strides = None if model.flags.c_contiguous else specialise.strides_of(model, False, [])
-    return ArrayForm(strides, tuple(axis for axis, each in enumerate(extents) if each is e.ZERO))
+    return ArraySpec(strides, tuple(axis for axis, each in enumerate(extents) if each is e.ZERO))
 
 
 def _overflows(value: e.Expr) -> bool:

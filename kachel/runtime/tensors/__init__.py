@@ -8,18 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from kachel.runtime.gpu.arrays import is_cupy
 from kachel.runtime.tensors.dynamo import untraced
-from kachel.runtime.tensors.replay import Constant, call_on_gpu
-from kachel.runtime.tensors.views import (
-    Views,
-    as_tensor,
-    call_on_arrays,
-    empty_beside,
-    first_tensor,
-    is_gpu,
-    is_on_gpu,
-)
-
-__all__ = ["Constant", "Views", "as_tensor", "empty_beside", "is_gpu", "is_on_gpu"]
+from kachel.runtime.tensors.replay import call_on_gpu
+from kachel.runtime.tensors.views import call_on_arrays, first_tensor
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -128,7 +128,7 @@ def is_on_gpu(value: Any) -> bool:
     return isinstance(value, DeviceArray)
 
 
-def empty_beside(array: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+def empty_on_same_device(array: Any, shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     """A new array, on the GPU if `array` is."""
     if isinstance(array, np.ndarray):
         return empty(shape, dtype)

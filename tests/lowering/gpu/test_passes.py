@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 import kachel
 from kachel import hardware
 from kachel.dialect.context import parse
-from kachel.runtime.gpu.simulator.memory import Memory
+from kachel.runtime.gpu.simulator.memory import ShadowMemory
 from tests.gpu.support import needs_cuda, small_gpu
 from tests.language.harness import compiled, integers, normal
 
@@ -63,14 +63,14 @@ def test_a_contraction_has_tiles_in_shared_memory_and_in_registers():
 )
 def test_a_warp_reads_few_transactions(statement, most, monkeypatch):
     """32 neighbouring elements are 4 transactions, and 32 scattered ones are 32."""
-    counts, load = [], Memory.load
+    counts, load = [], ShadowMemory.load
 
     def counting(memory, at, stamps):
         if memory.name == "x":
             counts.extend(len(set(warp // 8)) for warp in at.reshape(-1, 32))
         return load(memory, at, stamps)
 
-    monkeypatch.setattr(Memory, "load", counting)
+    monkeypatch.setattr(ShadowMemory, "load", counting)
     one_core = replace(hardware.load("h100"), cores=1)
     compiled(f"op f(x: f32[N, N]) -> (y: f32[N, N]): {statement}", one_core).check(normal(256, 256))
     assert 0 < max(counts) <= most
@@ -230,7 +230,7 @@ def test_a_filter_keeps_its_points_out_of_the_sort():
     """Otherwise one thread would go through all that a filter turns away from its row."""
     source = "op f(a: i32[P], v: f32[P]) -> (y: f32[4]): y[a[p]] += v[p] for p in P if v[p] > 0"
     values = np.float32([-1] * 299 + [3])
-    with patch.object(Memory, "load", autospec=True, side_effect=Memory.load) as load:
+    with patch.object(ShadowMemory, "load", autospec=True, side_effect=ShadowMemory.load) as load:
         assert compiled(source, SMALL)(zeros(300, dtype="i4"), values).tolist() == [3, 0, 0, 0]
     assert sum(call.args[0].name == "v" for call in load.call_args_list) < 50
 

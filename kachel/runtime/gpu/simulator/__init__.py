@@ -17,7 +17,7 @@ import numpy as np
 from kachel.dialect.context import parse
 from kachel.runtime.gpu.loader import ALARM, NO_FAULT, RECORD, FaultBuffer, Launcher, Step, Word
 from kachel.runtime.gpu.simulator.interpreter import Function, Threads, functions_of
-from kachel.runtime.gpu.simulator.memory import Allocation, Memory, SimulationError, ValueType
+from kachel.runtime.gpu.simulator.memory import Allocation, ShadowMemory, SimulationError, ValueType
 from kachel.runtime.jit.code import compiles
 from kachel.runtime.memory import Array
 
@@ -90,10 +90,12 @@ class Simulator(nullcontext["Simulator"]):
                 batch = range(first, min(blocks, first + at_once))
                 function.run(Threads(batch, threads, step["shared_bytes"]), arguments)
 
-    def _argument(self, name: str, word: int, type: ValueType) -> Memory | Array:
+    def _argument(self, name: str, word: int, type: ValueType) -> ShadowMemory | Array:
         if not type.length:
             return np.array([word % 2**64], np.uint64).view(type.dtype)
-        return Memory(name, self._at(word), type._replace(is_ordered=name not in (RECORD, ALARM)))
+        return ShadowMemory(
+            name, self._at(word), type._replace(is_ordered=name not in (RECORD, ALARM))
+        )
 
 
 @lru_cache(maxsize=16)

@@ -15,7 +15,7 @@ from mlir import ir
 from mlir.dialects.arith import AtomicRMWKind
 
 from kachel.runtime.gpu.simulator.arithmetic import DIVISIONS, dtype_of, operation
-from kachel.runtime.gpu.simulator.memory import Allocation, Memory, SimulationError, ValueType
+from kachel.runtime.gpu.simulator.memory import Allocation, ShadowMemory, SimulationError, ValueType
 from kachel.runtime.memory import Array
 
 Action = Callable[..., Any]
@@ -56,7 +56,7 @@ class Threads:
         result: Array = (np.repeat(value, self.count) if value.size == 1 else value)[self.active]
         return result
 
-    def locate(self, memory: Memory, subscript: Array) -> tuple[Array, Array]:
+    def locate(self, memory: ShadowMemory, subscript: Array) -> tuple[Array, Array]:
         """The element that each active thread accesses, and that thread's stamp."""
         return memory.locate(self.of_active(subscript), self.active), self.stamps[self.active]
 
@@ -135,19 +135,19 @@ class Function:
         type = _type_of(op.results[0].type)
         size = type.length * type.dtype.itemsize
 
-        def private(threads: Threads) -> Memory:
+        def private(threads: Threads) -> ShadowMemory:
             own = type._replace(is_ordered=False)
             starts = np.arange(threads.count) * type.length
-            return Memory("a private buffer", Allocation(size * threads.count), own, starts)
+            return ShadowMemory("a private buffer", Allocation(size * threads.count), own, starts)
 
-        def shared(threads: Threads, _: object, offset: Array) -> Memory:
+        def shared(threads: Threads, _: object, offset: Array) -> ShadowMemory:
             start, stop = int(offset[0]), int(offset[0]) + size
             overlaps = any(start < end and begin < stop for begin, end in threads.views)
             if overlaps or stop > threads.shared_bytes or start % type.dtype.itemsize:
                 raise SimulationError(f"shared memory has no room of its own at {start}")
             threads.views.append((start, stop))
             data, starts = Allocation(size * threads.shape[0]), threads.local_block * type.length
-            return Memory(f"shared memory at {start}", data, type, starts)
+            return ShadowMemory(f"shared memory at {start}", data, type, starts)
 
         if name != "get_global":
             return private if name == "alloca" else shared
@@ -155,7 +155,7 @@ class Function:
         numbers = initial.get_splat_value().value if initial.is_splat else list(initial)
         table = Allocation(size)
         table.set(np.full(type.length, np.array(numbers, type.dtype)).view(np.uint8))
-        return lambda _: Memory("a table", table, type._replace(is_read_only=True))
+        return lambda _: ShadowMemory("a table", table, type._replace(is_read_only=True))
 
 
 def functions_of(module: Any) -> dict[str, Function]:
@@ -190,7 +190,7 @@ def _arithmetic(name: str, op: Any) -> Action:
     return divide if name in DIVISIONS else lambda _, *operands: function(*operands)
 
 
-def _load(threads: Threads, memory: Memory, subscript: Array = _ZERO) -> Array:
+def _load(threads: Threads, memory: ShadowMemory, subscript: Array = _ZERO) -> Array:
     values = memory.load(*threads.locate(memory, subscript))
     if subscript is not _ZERO and subscript.size == 1 and memory.starts is None:
         return values[:1]
@@ -201,11 +201,13 @@ def _load(threads: Threads, memory: Memory, subscript: Array = _ZERO) -> Array:
     return result
 
 
-def _store(threads: Threads, value: Array, memory: Memory, subscript: Array = _ZERO) -> None:
+def _store(threads: Threads, value: Array, memory: ShadowMemory, subscript: Array = _ZERO) -> None:
     memory.store(*threads.locate(memory, subscript), threads.of_active(value))
 
 
-def _atomic(kind: str, threads: Threads, value: Array, memory: Memory, subscript: Array) -> None:
+def _atomic(
+    kind: str, threads: Threads, value: Array, memory: ShadowMemory, subscript: Array
+) -> None:
     """Its result is never used."""
     value = value.view(f"u{value.itemsize}") if kind == "minu" else value
     memory.update(*threads.locate(memory, subscript), threads.of_active(value), _ATOMICS[kind])

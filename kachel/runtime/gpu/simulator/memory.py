@@ -45,7 +45,7 @@ class ValueType(NamedTuple):
     """False for the record of faults, and for memory that has a part for each thread."""
 
 
-class Memory:
+class ShadowMemory:
     """An array during one launch. `starts` has each thread's base offset, if they differ."""
 
     def __init__(

@@ -17,7 +17,7 @@ from kachel.runtime.call import gpu as gpu_calls
 from kachel.runtime.export.interface import Argument, Interface, interface_of, solve_sizes
 from kachel.runtime.gpu import loader
 from kachel.runtime.op import Op
-from kachel.runtime.specialise import form_of, magnitude
+from kachel.runtime.specialise import magnitude, spec_of
 from kachel.runtime.strides import copy_of, span
 
 
@@ -26,8 +26,8 @@ def export(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> loader.Exp
     request = op._request(tuple(args), kwargs)
     inputs = [x if span(x) == x.nbytes else copy_of(x) for x in request.inputs]
     interface = interface_of(request._replace(inputs=inputs), {})
-    form, _ = form_of(request.call, [*inputs, *request.outputs], frozenset())
-    kernels = op._caller.compiler.compiled(gpu_calls.for_driver, request.call.program, form)
+    spec, _ = spec_of(request.call, [*inputs, *request.outputs], frozenset())
+    kernels = op._caller.compiler.compiled(gpu_calls.for_driver, request.call.program, spec)
     facts = {"format": loader.FORMAT, "op": op.name, "hardware": op.hardware.name}
     return loader.Exported(kernels.code, {**facts, **_signature(interface), **kernels.manifest})
 
