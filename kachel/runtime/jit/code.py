@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
@@ -32,10 +34,22 @@ def compiles(function: Callable[P, F]) -> Callable[P, F]:
     @on_deep_stack
     @wraps(function)
     def locked(*args: P.args, **kwargs: P.kwargs) -> F:
-        with _lock, deep_recursion():
+        with _lock, deep_recursion(), _without_gc():
             return function(*args, **kwargs)
 
     return locked
+
+
+@contextmanager
+def _without_gc() -> Iterator[None]:
+    """The compiler makes many objects and few cycles: collecting would take a tenth of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 Build = tuple[Any, Sequence[str], F]
