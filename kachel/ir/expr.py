@@ -311,6 +311,12 @@ def all_of(tests: Iterable[Expr]) -> Expr:
     return result
 
 
+def conjuncts(test: Expr) -> list[Expr]:
+    if isinstance(test, Apply) and test.op == "and":
+        return [part for operand in test.args for part in conjuncts(operand)]
+    return [test]
+
+
 def negate(test: Expr) -> Expr:
     return apply("xor", test, TRUE)
 
@@ -343,9 +349,11 @@ def interval(value: Expr, span: Callable[[Expr], Interval] = span_of) -> Interva
             step = known(value.step) or 1
             return 0, max(0, span(value.stop)[1] - 1) // step * step
         case Sum():
-            ends = [sorted(end * factor for end in span(term)) for term, factor in value.terms]
-            low, high = map(sum, zip(*ends, strict=True))
-            return low + value.offset, high + value.offset
+            low = high = value.offset
+            for term, factor in value.terms:
+                ends = span(term)
+                low, high = low + factor * ends[factor < 0], high + factor * ends[factor > 0]
+            return low, high
         case Cond():
             return intervals.union(span(value.then), span(value.otherwise))
         case Apply("mul", (left, right)) if left is right and not left.type.is_float:

@@ -20,6 +20,7 @@ from kachel.ir.expr import (
     Index,
     Param,
     apply,
+    cast,
     cond,
     index,
     known,
@@ -406,3 +407,7 @@ def update_of(store: Store) -> tuple[str, tuple[Expr, ...]] | None:
         case Apply("add" | "mul" | "min" | "max" | "and" | "or" | "xor" as op, (own, operand)):
             return (op, (operand,)) if own is store.target else None
     return None
+
+
+def put(element: Load, value: Expr) -> Store:
+    return Store(element.buffer, element.indices, cast(value, element.type))

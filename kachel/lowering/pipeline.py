@@ -14,7 +14,7 @@ from kachel.hardware.tuned import Tuned
 from kachel.ir.kernel import Once
 from kachel.ir.nodes import cached_property, deep_recursion
 from kachel.ir.variant import Variant
-from kachel.lowering.codegen.frame import Memory
+from kachel.lowering.codegen.frame import MemorySizes
 from kachel.lowering.emit import Emitted, emit
 from kachel.lowering.passes import PassManager, PassRecord
 from kachel.lowering.report import build_plan
@@ -117,7 +117,7 @@ class Lowering:
         return any(isinstance(statement, Once) for statement in self._linalg[0].kernel.body)
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> MemorySizes:
         assert self.generated.arena
         return self.generated.arena.memory
 

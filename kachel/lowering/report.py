@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kachel.hardware import Hardware
-from kachel.ir.expr import Apply, Expr, Index, known, terms_of
+from kachel.ir.expr import Apply, known
 from kachel.ir.kernel import Kernel, Load, Store, walk
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer
+from kachel.lowering.analysis.footprints import reach_in_tile
 from kachel.lowering.analysis.iteration_counts import (
     Sizes,
     loop_indices,
@@ -93,9 +94,9 @@ def build_plan(written: Kernel, solution: Solution, report: Report, values: Size
     )
 
 
-def solved_tiles(solution: Solution, *, has_shares: bool = False) -> dict[str, tuple[int, str]]:
+def solved_tiles(solution: Solution, *, per_core: bool = False) -> dict[str, tuple[int, str]]:
     tiles: dict[str, tuple[int, str]] = {}
-    for param, limit in solution.limits(has_shares=has_shares).items():
+    for param, limit in solution.limits(per_core=per_core).items():
         tiles[unique(param.label, tiles)] = solution.sizes[param], limit
     return tiles
 
@@ -139,26 +140,9 @@ def _tensors(
         tile, gathered = [min(1, extent) for extent in shape], []
         element, extents = first.get(buffer.name, (Load(buffer), {}))
         for axis, subscript in enumerate(element.indices):
-            if (reach := _reach(subscript, extents)) is None:
+            if (reach := reach_in_tile(subscript, extents)) is None:
                 gathered.append(axis)
                 reach = math.prod(n for index, n in extents.items() if index in subscript.names) - 1
             tile[axis] = min(shape[axis], reach + 1)
         result[buffer.label] = TensorPlan(str(buffer.role), str(buffer.type), shape, tile, gathered)
     return result
-
-
-def _reach(subscript: Expr, extents: Extents) -> int | None:
-    """How far a subscript moves within a tile. None if data decide."""
-    total = 0
-    for term, factor in terms_of(subscript)[0]:
-        if isinstance(term, Index):
-            total += abs(factor) * (extents.get(term, 1) - 1)
-        elif not term.names.isdisjoint(extents):
-            if not (isinstance(term, Apply) and (by := known(term.args[-1]))):
-                return None
-            if (inner := _reach(term.args[0], extents)) is None:
-                return None
-            steps = {"floordiv": inner // by, "mod": min(inner, by - 1)}
-            steps |= {"arith.divsi": steps["floordiv"], "arith.remsi": steps["mod"]}
-            total += abs(factor) * steps.get(term.op, inner)
-    return total

@@ -71,7 +71,7 @@ class Target(ABC):
         """Run the passes that are left before the `linalg` stage. A plan does not wait for them."""
 
     def generate(self, passes: PassManager, source: Emitted, scheduled: Scheduled) -> Generated:
-        arena = lay_out(passes.kernel, scheduled.tile_sizes.spots())
+        arena = lay_out(passes.kernel, scheduled.tile_sizes.allocations(), self.hardware.chooser)
         passes.run("flatten", flatten)
         passes.run("unroll", unroll, self.hardware.chooser)
         passes.run("insert-polls", insert_polls)

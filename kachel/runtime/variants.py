@@ -13,7 +13,7 @@ from kachel.dsl.origin import Origin
 from kachel.errors import Fault, internal_errors
 from kachel.hardware import Hardware, for_host
 from kachel.ir.program import Program
-from kachel.lowering.codegen.frame import POLL, PREPARE, RUN, Memory
+from kachel.lowering.codegen.frame import POLL, PREPARE, RUN, MemorySizes
 from kachel.runtime import cache
 from kachel.runtime.jit.code import Build, Code, code_for, compiles
 from kachel.runtime.specialise import Limits, VariantSpec, params_of, variant_of
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from kachel.lowering.pipeline import Lowering
 
 K = TypeVar("K")
-Metadata = tuple[Memory, tuple[Fault, ...], bool]
+Metadata = tuple[MemorySizes, tuple[Fault, ...], bool]
 
 MAX_KERNELS = 128
 MAX_INSPECTED = 4

@@ -1,6 +1,7 @@
 """A small test of each pass: a `.tile` file in a `passes` folder, with lines for LLVM's FileCheck.
 
 Its first line is `# PASS: NAME on DESCRIPTION`, then perhaps sizes such as `N=64`.
+`bind=NAME` there binds an input.
 """
 
 import re
@@ -31,7 +32,9 @@ def filecheck(path, dump):
 def test_a_pass_makes_its_rewrite(path):
     name, machine, sizes = header_of(path)
     job = job_for(str(path), machine, Choices(sizes, {}, {}, {}), runs=False)
-    names, dumps = zip(*job.op.passes(*job.args, **job.kwargs), strict=True)
+    bound = {label: job.inputs[label] for label in re.findall(r" bind=(\w+)", path.read_text())}
+    op, args = job.op.bind(**bound), job.args[: len(job.args) - len(bound)]  # They come last.
+    names, dumps = zip(*op.passes(*args, **job.kwargs), strict=True)
     at = names.index(name)
     result = filecheck(path, dumps[at])
     assert result.returncode == 0, result.stderr

@@ -1,36 +1,26 @@
-"""Static allocation of scratchpads. Buffers whose live ranges do not overlap share space."""
+"""The sizes of buffers, and their static allocation in scratchpads by live range."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import count
 from typing import NamedTuple
 
 from kachel.hardware import Hardware, Level
-from kachel.ir.expr import Expr, Param, round_up
-from kachel.ir.kernel import Alloc, Kernel, bodies, groups
-from kachel.ir.nodes import names_in
-from kachel.ir.program import Body, Buffer
-from kachel.lowering.analysis.extents import Remembered, most
+from kachel.hardware.chooser import Chooser
+from kachel.ir.expr import Expr, Param, round_up, span_of
+from kachel.ir.kernel import Kernel
+from kachel.ir.program import Buffer
+from kachel.lowering.analysis.extents import Memoised, upper_bound
 from kachel.lowering.analysis.iteration_counts import Sizes
+from kachel.lowering.analysis.liveness import LiveRange
 
-
-@dataclass(frozen=True, eq=False)
-class LiveRange:
-    """The first and the last step that need a buffer. Steps number the statements in order."""
-
-    buffer: Buffer
-    first: int
-    last: int
-
-    def overlaps(self, other: LiveRange) -> bool:
-        return self.first <= other.last and other.first <= self.last
+_MAX_RESERVATION = 1 << 26
+"""A buffer of run-time size that may be larger than this is allocated when its size is known."""
 
 
 class Allocation(NamedTuple):
-    life: LiveRange
+    live_range: LiveRange
     offset: int
     bytes: int
     """Of all copies."""
@@ -44,40 +34,18 @@ def smallest_sizes(kernel: Kernel) -> dict[Param, int]:
     return {tile.param: tile.pinned or tile.align for tile in kernel.tiles}
 
 
-def footprint(buffer: Buffer, level: Level, size: int) -> int:
+def allocated_bytes(buffer: Buffer, level: Level, size: int) -> int:
     """The bytes that all copies of a buffer of `size` bytes take in a level."""
     return round_up(size, level.alignment) * buffer.copies
 
 
-def bytes_at(buffer: Buffer, sizes: Sizes, bound: Callable[[Expr, Sizes], int] = most) -> int:
+def bytes_at(
+    buffer: Buffer, sizes: Sizes, bound: Callable[[Expr, Sizes], int] = upper_bound
+) -> int:
     return math.prod([bound(extent, sizes) or 1 for extent in buffer.shape]) * buffer.type.bytes
 
 
-def lifetimes(body: Body) -> list[LiveRange]:
-    """Liveness by use: from the first statement of its block that uses a buffer to the last.
-
-    A double buffer is live for its whole block, as one copy fills while the other is in use.
-    """
-    steps, found = count(), list[LiveRange]()
-
-    def block(body: Body) -> None:
-        spans = []
-        for item in groups(body):
-            if not isinstance(item, Alloc):
-                first = next(steps)
-                for member in item if isinstance(item, tuple) else (item,):
-                    for inner in bodies(member):
-                        block(inner)
-                spans.append((first, next(steps), names_in(item)))
-        for buffer in (s.buffer for s in body if isinstance(s, Alloc) and s.buffer.shape):
-            if uses := [span for span in spans if buffer in span[2] or buffer.copies > 1]:
-                found.append(LiveRange(buffer, uses[0][0], uses[-1][1]))
-
-    block(body)
-    return sorted(found, key=lambda live: live.first)
-
-
-def arrange(ranges: Sequence[LiveRange], needs: Sequence[int]) -> list[Allocation]:
+def first_fit(ranges: Sequence[LiveRange], needs: Sequence[int]) -> list[Allocation]:
     """First-fit decreasing: each buffer goes in the lowest gap that is free while it is live."""
     placed: dict[LiveRange, Allocation] = {}
     for live, need in sorted(zip(ranges, needs, strict=True), key=lambda item: -item[1]):
@@ -90,7 +58,7 @@ def arrange(ranges: Sequence[LiveRange], needs: Sequence[int]) -> list[Allocatio
     return [placed[live] for live in ranges]
 
 
-def height(allocations: Iterable[Allocation]) -> int:
+def peak_bytes(allocations: Iterable[Allocation]) -> int:
     return max((each.end for each in allocations), default=0)
 
 
@@ -103,18 +71,30 @@ class Scratchpads:
             for name, level in hardware.scratchpads.items()
             if (own := [live for live in ranges if live.buffer.level == name])
         ]
-        self.bound = Remembered(most)
+        self.bound = Memoised(upper_bound)
 
     def needs(self, level: Level, ranges: Sequence[LiveRange], sizes: Sizes) -> list[int]:
-        return [footprint(r.buffer, level, bytes_at(r.buffer, sizes, self.bound)) for r in ranges]
+        buffers = (live.buffer for live in ranges)
+        return [allocated_bytes(b, level, bytes_at(b, sizes, self.bound)) for b in buffers]
 
-    def spots(self, sizes: Sizes) -> Iterator[tuple[Level, list[Allocation]]]:
+    def allocations(self, sizes: Sizes) -> Iterator[tuple[Level, list[Allocation]]]:
         for level, ranges in self.levels:
-            yield level, arrange(ranges, self.needs(level, ranges, sizes))
+            yield level, first_fit(ranges, self.needs(level, ranges, sizes))
 
     def overfull(self, sizes: Sizes) -> Level | None:
         for level, ranges in self.levels:
             needs, free = self.needs(level, ranges, sizes), level.free
-            if sum(needs) > free and (max(needs) > free or height(arrange(ranges, needs)) > free):
+            if sum(needs) > free and (
+                max(needs) > free or peak_bytes(first_fit(ranges, needs)) > free
+            ):
                 return level
         return None
+
+
+def max_bytes(buffer: Buffer) -> int:
+    return math.prod(max(1, span_of(extent)[1]) for extent in buffer.shape) * buffer.type.bytes
+
+
+def is_on_heap(buffer: Buffer, chooser: Chooser = Chooser()) -> bool:  # noqa: B008 (It is immutable.)
+    size, limit = max_bytes(buffer), chooser.threshold("max_reservation", _MAX_RESERVATION)
+    return size > 2**47 or (size > limit and any(extent.names for extent in buffer.shape))

@@ -27,7 +27,7 @@ class Band:
     """The test holds where none of these is negative. Each has a step of 1 or -1 along `axis`."""
 
 
-def band_of(generic: Generic, chooser: Chooser = Chooser()) -> Band | None:  # noqa: B008
+def band_of(generic: Generic, chooser: Chooser) -> Band | None:
     """Its reads must be in bounds outside the band too, as packing copies whole tiles."""
     match generic.body:
         case (If(test, (Store() as update,), ()) as guard,) if accumulates_in_place(generic):

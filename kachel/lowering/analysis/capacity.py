@@ -9,9 +9,9 @@ from kachel.hardware import Hardware, Level
 from kachel.ir.expr import Param
 from kachel.ir.kernel import Kernel
 from kachel.ir.program import Buffer
-from kachel.lowering.analysis.allocation import Scratchpads, bytes_at, footprint, lifetimes
+from kachel.lowering.analysis.allocation import Scratchpads, allocated_bytes, bytes_at
 from kachel.lowering.analysis.iteration_counts import Sizes
-from kachel.lowering.analysis.liveness import live_buffers
+from kachel.lowering.analysis.liveness import live_buffers, live_ranges
 
 
 class Overflow(NamedTuple):
@@ -30,7 +30,7 @@ class CapacityConstraints:
             for live in live_buffers(kernel.body)
             if (level := caches.get(live[-1].level or ""))
         ]
-        ranges = lifetimes(kernel.body) if hardware.scratchpads else ()
+        ranges = live_ranges(kernel.body) if hardware.scratchpads else ()
         self.scratchpads = Scratchpads(ranges, hardware)
 
     def overfull(self, sizes: Sizes) -> Level | None:
@@ -42,16 +42,22 @@ class CapacityConstraints:
 
     def overflow(self, sizes: Sizes) -> Overflow | None:
         """The first level that overflows, with the buffers that are live at its peak."""
-        for level, placed in self.scratchpads.spots(sizes):
+        for level, placed in self.scratchpads.allocations(sizes):
             top = max(placed, key=lambda each: each.end)
             if top.end > level.free:
-                live = [each.life.buffer for each in placed if each.life.overlaps(top.life)]
+                live = [
+                    each.live_range.buffer
+                    for each in placed
+                    if each.live_range.overlaps(top.live_range)
+                ]
                 return Overflow(level, live, top.end)
         return self._in_cache(sizes)
 
     def _in_cache(self, sizes: Sizes) -> Overflow | None:
         for level, buffers in self.stacks:
-            needed = sum(footprint(buffer, level, bytes_at(buffer, sizes)) for buffer in buffers)
+            needed = sum(
+                allocated_bytes(buffer, level, bytes_at(buffer, sizes)) for buffer in buffers
+            )
             if needed > level.free:
                 return Overflow(level, buffers, needed)
         return None

@@ -7,7 +7,7 @@ from kachel.ir.kernel import Alloc, Kernel, groups, written
 from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Body, Buffer, For, Role, Statement
 from kachel.ir.types import Type
-from kachel.lowering.analysis.heap import is_on_heap
+from kachel.lowering.analysis.allocation import is_on_heap
 
 
 def constant_buffers(kernel: Kernel) -> frozenset[Buffer]:

@@ -18,7 +18,7 @@ WHOLE = 2**40
 _MAX_CEILINGS = 8
 
 
-def most(value: Expr, sizes: Sizes) -> int:
+def upper_bound(value: Expr, sizes: Sizes) -> int:
     """An upper bound on an extent in every iteration, by interval arithmetic with these sizes."""
     spans: dict[Expr, Interval] = {}
 
@@ -40,7 +40,7 @@ def most(value: Expr, sizes: Sizes) -> int:
     return max(0, span(value)[1])
 
 
-class Remembered:
+class Memoised:
     """A measure of extents, computed once for each value of the tile sizes that they use."""
 
     def __init__(self, measure: Callable[[Expr, Sizes], int]) -> None:

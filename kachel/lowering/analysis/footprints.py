@@ -17,7 +17,7 @@ from kachel.ir.kernel import Check
 from kachel.ir.nodes import find
 
 
-class Range(NamedTuple):
+class Subrange(NamedTuple):
     """A part of an axis."""
 
     start: Expr
@@ -25,57 +25,57 @@ class Range(NamedTuple):
     stride: Expr = ONE
 
     @classmethod
-    def whole(cls, axis: Index) -> Range:
+    def whole(cls, axis: Index) -> Subrange:
         return cls(ZERO, axis.stop)
 
     @property
     def stop(self) -> Expr:
         return self.start + self.length
 
-    def contains(self, other: Range) -> bool:
+    def contains(self, other: Subrange) -> bool:
         """Whether that is proved."""
         pairs = (self.start, other.start), (other.stop, self.stop)
         return all(low is high or bounds.at_most(low, high) for low, high in pairs)
 
-    def clipped(self, extent: Expr) -> Range:
+    def clipped(self, extent: Expr) -> Subrange:
         start = maximum(self.start, 0)
-        return Range(start, minimum(self.stop, extent) - start)
+        return Subrange(start, minimum(self.stop, extent) - start)
 
-    def strands(self, name: str, streams: int) -> tuple[Index, Range]:
+    def interleaved(self, name: str, streams: int) -> tuple[Index, Subrange]:
         """A loop that walks this range as interleaved streams, and each iteration's elements."""
         trip = Index(name, e.ceil_div(self.length, streams))
         stride = maximum(trip.stop, 1)
         length = minimum(e.ceil_div(self.length - trip, stride), streams)
-        return trip, Range(self.start + trip, length, stride)
+        return trip, Subrange(self.start + trip, length, stride)
 
 
-Box = tuple[Range, ...]
-Ranges = Mapping[Index, Range]
+Box = tuple[Subrange, ...]
+Ranges = Mapping[Index, Subrange]
 
 
-def union(parts: Sequence[Range]) -> Range:
+def union(parts: Sequence[Subrange]) -> Subrange:
     """The smallest range that contains them all."""
     start = reduce(minimum, (part.start for part in parts))
-    return Range(start, reduce(maximum, (part.stop for part in parts)) - start)
+    return Subrange(start, reduce(maximum, (part.stop for part in parts)) - start)
 
 
-def covered(steps: Mapping[Index, int], ranges: Ranges) -> Range:
+def covered(steps: Mapping[Index, int], ranges: Ranges) -> Subrange:
     """The values that a sum of multiples of axes takes, as each axis runs over its range."""
     parts = [(ranges[axis], step) for axis, step in steps.items()]
     start = linear((part.start if step > 0 else part.stop - 1, step) for part, step in parts)
     length = linear(((part.length - 1, abs(step)) for part, step in parts), 1)
     for part, _ in parts if len(parts) > 1 else ():  # An empty axis leaves a window empty.
         length *= minimum(maximum(part.length, 0), 1)
-    return Range(start, length)
+    return Subrange(start, length)
 
 
-def touched(subscript: Expr, ranges: Ranges, unknown: Collection[object]) -> Range | None:
+def touched(subscript: Expr, ranges: Ranges, unknown: Collection[object]) -> Subrange | None:
     """The values of an affine subscript. None if it uses an `unknown` name, or may fail or wrap."""
     form = affine(subscript, ranges)
     if form.irregular or not form.base.names.isdisjoint(unknown) or find(form.base, Check):
         return None
     start, length, _ = covered(form.steps, ranges)
-    part = Range(form.base + start, length)
+    part = Subrange(form.base + start, length)
     return part if max(map(abs, (*part.start.interval, *part.stop.interval))) < 2**61 else None
 
 
@@ -108,4 +108,21 @@ def swept(box: Box, index: Index) -> Box | None:
     full = index.length if index.step is not ONE else ONE
     if len(moving) > 1 or not step or step < 0 or box[axis].length is not full * step:
         return None
-    return (*box[:axis], Range(form.base, maximum(index.stop, 0) * step), *box[axis + 1 :])
+    return (*box[:axis], Subrange(form.base, maximum(index.stop, 0) * step), *box[axis + 1 :])
+
+
+def reach_in_tile(subscript: Expr, extents: Mapping[Index, int]) -> int | None:
+    """How far a subscript moves within a tile. None if that depends on data."""
+    total = 0
+    for term, factor in e.terms_of(subscript)[0]:
+        if isinstance(term, Index):
+            total += abs(factor) * (extents.get(term, 1) - 1)
+        elif not term.names.isdisjoint(extents):
+            if not (isinstance(term, e.Apply) and (by := e.known(term.args[-1]))):
+                return None
+            if (inner := reach_in_tile(term.args[0], extents)) is None:
+                return None
+            steps = {"floordiv": inner // by, "mod": min(inner, by - 1)}
+            steps |= {"arith.divsi": steps["floordiv"], "arith.remsi": steps["mod"]}
+            total += abs(factor) * steps.get(term.op, inner)
+    return total

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 
 from kachel.ir.kernel import REGISTERS, Alloc, bodies, groups, loaded
 from kachel.ir.nodes import Node, names_in
@@ -53,3 +54,39 @@ def use_counts(body: Body) -> Counter[Node]:
 def without_dead_buffers(body: Body) -> Body:
     used = names_in([statement for statement in body if not isinstance(statement, Alloc)])
     return tuple(s for s in body if not isinstance(s, Alloc) or s.buffer in used)
+
+
+@dataclass(frozen=True, eq=False)
+class LiveRange:
+    """The first and the last step that need a buffer. Steps number the statements in order."""
+
+    buffer: Buffer
+    first: int
+    last: int
+
+    def overlaps(self, other: LiveRange) -> bool:
+        return self.first <= other.last and other.first <= self.last
+
+
+def live_ranges(body: Body) -> list[LiveRange]:
+    """Liveness by use: from the first statement of its block that uses a buffer to the last.
+
+    A double buffer is live for its whole block, as one copy fills while the other is in use.
+    """
+    steps, found = count(), list[LiveRange]()
+
+    def block(body: Body) -> None:
+        spans = []
+        for item in groups(body):
+            if not isinstance(item, Alloc):
+                first = next(steps)
+                for member in item if isinstance(item, tuple) else (item,):
+                    for inner in bodies(member):
+                        block(inner)
+                spans.append((first, next(steps), names_in(item)))
+        for buffer in (s.buffer for s in body if isinstance(s, Alloc) and s.buffer.shape):
+            if uses := [span for span in spans if buffer in span[2] or buffer.copies > 1]:
+                found.append(LiveRange(buffer, uses[0][0], uses[-1][1]))
+
+    block(body)
+    return sorted(found, key=lambda live: live.first)

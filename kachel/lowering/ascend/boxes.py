@@ -11,33 +11,33 @@ from kachel.ir.expr import ZERO, Expr, Index, known, maximum, minimum
 from kachel.ir.kernel import Load, Store, pointwise
 from kachel.ir.nodes import Node
 from kachel.ir.program import Buffer
-from kachel.lowering.analysis.footprints import Range, touched, union
-from kachel.lowering.ascend.forms import arrays_in
-from kachel.lowering.ascend.site import Site, Transfer
+from kachel.lowering.analysis.footprints import Subrange, touched, union
+from kachel.lowering.analysis.operands import arrays_in
+from kachel.lowering.ascend.staging import Stager, Transfer
 
 _MAX_GAP = 64
 """Elements further apart than this along an axis get boxes of their own."""
 
 
 @dataclass(frozen=True)
-class Box:
+class TensorBox:
     source: Buffer
-    sides: tuple[Range, ...]
+    sides: tuple[Subrange, ...]
     """They may lie outside the tensor."""
     elements: tuple[Load, ...]
     is_tight: bool
     """False if some subscript could not be bounded, so that its side is the whole axis."""
 
     @classmethod
-    def of(cls, element: Load, moving: Collection[Index], unknown: Collection[Node]) -> Box:
+    def of(cls, element: Load, moving: Collection[Index], unknown: Collection[Node]) -> TensorBox:
         """While `moving` take all their values. `unknown` have no value before the statement."""
-        ranges = {axis: Range(ZERO, maximum(axis.stop, 0)) for axis in moving}
+        ranges = {axis: Subrange(ZERO, maximum(axis.stop, 0)) for axis in moving}
         sides = [None if arrays_in(at) else touched(at, ranges, unknown) for at in element.indices]
         pairs = zip(sides, element.buffer.shape, strict=True)
-        whole = tuple(side or Range(ZERO, extent) for side, extent in pairs)
+        whole = tuple(side or Subrange(ZERO, extent) for side, extent in pairs)
         return cls(element.buffer, whole, (element,), all(sides))
 
-    def joined(self, other: Box) -> Box | None:
+    def joined(self, other: TensorBox) -> TensorBox | None:
         if other.source is not self.source or other.is_tight != self.is_tight:
             return None
         pairs = list(zip(self.sides, other.sides, strict=True))
@@ -46,12 +46,12 @@ class Box:
             if before is None or after is None or min(abs(before), abs(after)) > _MAX_GAP:
                 return None
         sides = tuple(map(union, pairs))
-        return Box(self.source, sides, self.elements + other.elements, self.is_tight)
+        return TensorBox(self.source, sides, self.elements + other.elements, self.is_tight)
 
     def is_owned_by(self, tiles: Sequence[Index]) -> bool:
         """Whether no two iterations of a parallel loop have boxes that overlap."""
 
-        def separates(tile: Index, side: Range) -> bool:
+        def separates(tile: Index, side: Subrange) -> bool:
             form = affine(side.start, tiles)
             step = form.steps.get(tile, 0)
             excess = known(side.length - tile.length * step)
@@ -60,13 +60,13 @@ class Box:
 
         return all(any(separates(tile, side) for side in self.sides) for tile in tiles)
 
-    def buffer(self, site: Site, what: Holds) -> Buffer:
+    def buffer(self, stager: Stager, what: Holds) -> Buffer:
         shape = map(minimum, (side.length for side in self.sides), self.source.shape)
-        return site.buffer(self.source.label, self.source.type, shape, what)
+        return stager.buffer(self.source.label, self.source.type, shape, what)
 
     def transfer(self, local: Buffer, line: int, *, goes_back: bool = False) -> Transfer:
         """Copies the part that lies inside the tensor. Padding is left to whoever reads it."""
-        inside = list(map(Range.clipped, self.sides, self.source.shape))
+        inside = list(map(Subrange.clipped, self.sides, self.source.shape))
         axes = tuple(Index(f"d{n}.{local.name}", side.length) for n, side in enumerate(inside))
         indices = tuple(side.start + axis for side, axis in zip(inside, axes, strict=True))
         copy_in = pointwise(axes, Store(local, axes, Load(self.source, indices)), line)
@@ -78,9 +78,9 @@ class Box:
         return Load(local, tuple(at - maximum(side.start, 0) for at, side in pairs))
 
 
-def merged(boxes: Sequence[Box]) -> list[Box]:
+def merged(boxes: Sequence[TensorBox]) -> list[TensorBox]:
     """Neighbours, such as the points of a stencil, share a box."""
-    result: list[Box] = []
+    result: list[TensorBox] = []
     for box in boxes:
         for position, other in enumerate(result):
             if both := other.joined(box):

@@ -16,10 +16,10 @@ from kachel.ir.kernel import Generic, Store, accesses, indices_of, walk
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer, Parallel, Statement
 from kachel.ir.types import Type
-from kachel.lowering.analysis.extents import Remembered
+from kachel.lowering.analysis.extents import Memoised
 from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, trips, typical
 from kachel.lowering.analysis.operands import Access, instructions, is_array
-from kachel.lowering.ascend.forms import CubeProduct, copy_source, holds, least_padded
+from kachel.lowering.ascend.patterns import CubeProduct, copy_source, holds, least_padded
 
 Padding = dict[Index, int]
 """The multiple that each of some axes is rounded up to."""
@@ -103,7 +103,7 @@ class PipeModel:
         cache = next((level for level in hardware.levels if not level.holds), None)
         self.read_rate = cache.rate if cache else hardware.memory_rate
         self.write_rate = (cache and cache.write_rate) or self.read_rate
-        self.typical = Remembered(lambda value, sizes: max(1, typical(value, sizes)))
+        self.typical = Memoised(lambda value, sizes: max(1, typical(value, sizes)))
         self.steps = [
             self._step(statement, around)
             for statement, around in walk([nest])

@@ -22,7 +22,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, For, Statement
-from kachel.lowering.ascend.forms import holds
+from kachel.lowering.ascend.patterns import holds
 from kachel.lowering.transforms.simplify import simplified
 
 _HOST_LANES = 16

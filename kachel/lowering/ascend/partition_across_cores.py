@@ -12,7 +12,7 @@ from kachel.ir.program import Body, Parallel, Statement
 from kachel.lowering.analysis.extents import WHOLE
 from kachel.lowering.analysis.iteration_counts import typical
 from kachel.lowering.ascend.cost_model import COSTS, CoreMapping
-from kachel.lowering.ascend.forms import holds
+from kachel.lowering.ascend.patterns import holds
 from kachel.lowering.transforms.fuse import fuse
 from kachel.lowering.transforms.scalar_loops import vectorise_scalar_loops
 from kachel.lowering.transforms.simplify import simplify

@@ -21,19 +21,19 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import find, rewrite, substitute
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
 from kachel.lowering.analysis.allocation import (
-    arrange,
+    allocated_bytes,
     bytes_at,
-    footprint,
-    height,
-    lifetimes,
+    first_fit,
+    peak_bytes,
     smallest_sizes,
 )
 from kachel.lowering.analysis.contractions import fill_of, only_store
 from kachel.lowering.analysis.dependences import private_buffers
-from kachel.lowering.analysis.extents import most
+from kachel.lowering.analysis.extents import upper_bound
 from kachel.lowering.analysis.iteration_counts import Sizes
+from kachel.lowering.analysis.liveness import live_ranges
 from kachel.lowering.ascend.cost_model import COSTS
-from kachel.lowering.ascend.forms import CubeProduct, copy_source, holds
+from kachel.lowering.ascend.patterns import CubeProduct, copy_source, holds
 from kachel.lowering.transforms.simplify import simplified
 
 
@@ -84,13 +84,18 @@ def _declared(statement: Statement) -> list[Buffer]:
 def _on_vector_core(nest: Statement, sizes: Sizes, hardware: Hardware) -> dict[Buffer, Level]:
     level, declared = hardware.holder(Holds.VECTORS), _declared(nest)
     assert level
-    ranges = [live for live in lifetimes((nest,)) if live.buffer in declared]
-    needs = {live: footprint(live.buffer, level, bytes_at(live.buffer, sizes)) for live in ranges}
+    ranges = [live for live in live_ranges((nest,)) if live.buffer in declared]
+    needs = {
+        live: allocated_bytes(live.buffer, level, bytes_at(live.buffer, sizes)) for live in ranges
+    }
     pinned = [live for live in ranges if live.buffer.level == level.name]
     free = sorted((live for live in ranges if not live.buffer.level), key=needs.__getitem__)
-    taken = height(arrange(pinned, [needs[live] for live in pinned]))
+    taken = peak_bytes(first_fit(pinned, [needs[live] for live in pinned]))
     limit = taken + COSTS.declared_fraction * (level.free - taken)
-    while free and height(arrange(pinned + free, [needs[live] for live in pinned + free])) > limit:
+    while (
+        free
+        and peak_bytes(first_fit(pinned + free, [needs[live] for live in pinned + free])) > limit
+    ):
         free.pop()
     return {live.buffer: level for live in free}
 
@@ -111,9 +116,9 @@ def _on_cube(nest: Statement, sizes: Sizes, hardware: Hardware) -> dict[Buffer, 
         use = _use(buffer, members, hardware)
         if not (level := use and hardware.holder(use)):
             return {}
-        *outer, rows, columns = 1, *(max(1, most(extent, sizes)) for extent in buffer.shape)
+        *outer, rows, columns = 1, *(max(1, upper_bound(extent, sizes)) for extent in buffer.shape)
         padded = math.prod([*outer, *(round_up(n, side) for n in (rows, columns))])
-        taken[level] += footprint(buffer, level, padded * buffer.type.bytes)
+        taken[level] += allocated_bytes(buffer, level, padded * buffer.type.bytes)
         if taken[level] > COSTS.staged_fraction * level.free:
             return {}
         levels[buffer] = level

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from kachel.hardware import Hardware, Holds
 from kachel.ir.expr import ceil_div, round_up
-from kachel.ir.kernel import Alloc, Generic, Kernel, Load, accesses, bodies, walk, written
+from kachel.ir.kernel import Generic, Kernel, Load, accesses, walk, written
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
 from kachel.lowering.analysis.allocation import bytes_at
-from kachel.lowering.analysis.extents import most
+from kachel.lowering.analysis.extents import upper_bound
 from kachel.lowering.analysis.iteration_counts import (
     Sizes,
     loop_indices,
@@ -19,9 +20,10 @@ from kachel.lowering.analysis.iteration_counts import (
     typical,
     whole_trips,
 )
+from kachel.lowering.analysis.liveness import Declaration, live_declarations
 from kachel.lowering.analysis.operands import Extents
 from kachel.lowering.ascend.cost_model import CoreMapping, Pipe, PipeModel
-from kachel.lowering.ascend.forms import holds
+from kachel.lowering.ascend.patterns import holds
 from kachel.lowering.codegen.frame import ALIGNMENT
 from kachel.lowering.report import Report, solved_tiles
 from kachel.lowering.transforms.tile_sizes import Solution, nests
@@ -50,7 +52,7 @@ def report(solution: Solution, cores: CoreMapping, notes: list[str], values: Siz
         _levels(layout, hardware),
         _workspace(kernel.body, hardware, sizes),
         uses=_uses(kernel, sizes),
-        tiles=solved_tiles(solution, has_shares=True),
+        tiles=solved_tiles(solution, per_core=True),
         bottleneck=str(max(pipes, key=pipes.__getitem__)),
         streams=max([1, *(loop.cores.used for loop in ranked)]),
         matrix_peak=_cube_peak(kernel, hardware),
@@ -99,12 +101,12 @@ def _layout(solution: Solution) -> list[Placement]:
         for buffer in written([generic])
     }
     layout = []
-    for level, allocations in solution.spots():
+    for level, allocations in solution.allocations():
         names: list[str] = []
         for live, offset, size in allocations:
             buffer, place = live.buffer, solution.places.get(live.buffer.name)
             names.append(unique(buffer.label, names))
-            shape = [max(1, most(extent, solution.sizes)) for extent in buffer.shape]
+            shape = [max(1, upper_bound(extent, solution.sizes)) for extent in buffer.shape]
             line = place.line if place else lines.get(buffer, 0)
             facts = buffer.copies, shape, str(buffer.type), line, live.first, live.last
             layout.append(Placement(level.name, names[-1], offset, size, *facts))
@@ -123,18 +125,15 @@ def _levels(layout: Sequence[Placement], hardware: Hardware) -> dict[str, LevelU
 
 def _workspace(body: Body, hardware: Hardware, sizes: Sizes) -> int:
     """The peak bytes in main memory. Each core has a copy of a parallel loop's buffers."""
-    taken = peak = 0
-    for statement in body:
-        if isinstance(statement, Alloc):
-            buffer = statement.buffer
-            if buffer.shape and not holds(buffer, hardware):
-                taken += round_up(_bytes(buffer, sizes), ALIGNMENT)
-        cores = 1
-        if isinstance(statement, Parallel):
-            cores = _loop(statement, hardware, sizes, on_cube=False).cores.used
-        inner = max((_workspace(each, hardware, sizes) for each in bodies(statement)), default=0)
-        peak = max(peak, taken + cores * inner)
-    return peak
+
+    @cache
+    def size(each: Declaration) -> int:
+        loops = (loop for loop in each.around if isinstance(loop, Parallel))
+        copies = math.prod(_loop(loop, hardware, sizes, on_cube=False).cores.used for loop in loops)
+        is_in_memory = not holds(each.buffer, hardware)
+        return copies * round_up(_bytes(each.buffer, sizes), ALIGNMENT) if is_in_memory else 0
+
+    return max((sum(map(size, live)) for live in live_declarations(body)), default=0)
 
 
 def _bytes(buffer: Buffer, sizes: Sizes) -> int:
@@ -150,5 +149,5 @@ def _uses(kernel: Kernel, sizes: Sizes) -> Iterator[tuple[Load, Extents]]:
         if isinstance(statement, Generic)
     ]
     for _, generic in sorted(weighed, key=lambda item: -item[0]):
-        extents = {axis: min(most(axis.stop, sizes), 2**40) or 1 for axis in generic.axes}
+        extents = {axis: min(upper_bound(axis.stop, sizes), 2**40) or 1 for axis in generic.axes}
         yield from ((element, extents) for element in accesses(generic.body))

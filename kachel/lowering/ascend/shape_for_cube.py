@@ -12,11 +12,12 @@ from kachel.ir.expr import Expr, Index, Param, ceil_div
 from kachel.ir.kernel import Generic, Kernel, indices_of, walk
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Buffer
-from kachel.lowering.analysis.allocation import Scratchpads, lifetimes, smallest_sizes
+from kachel.lowering.analysis.allocation import Scratchpads, smallest_sizes
 from kachel.lowering.analysis.contractions import Axes, only_store
-from kachel.lowering.analysis.extents import WHOLE, most
+from kachel.lowering.analysis.extents import WHOLE, upper_bound
+from kachel.lowering.analysis.liveness import live_ranges
 from kachel.lowering.analysis.operands import arrays_in
-from kachel.lowering.ascend.forms import (
+from kachel.lowering.ascend.patterns import (
     CubeProduct,
     copy_source,
     element_of,
@@ -50,7 +51,7 @@ def shape_for_cube(
     aligned = replace(kernel, tiles=tuple(shaper.tiles.values()))
     # If aligned tiles overflow a scratchpad, drop the optional alignments and rely on padding.
     sizes = smallest_sizes(aligned)
-    if shaper.optional and Scratchpads(lifetimes(kernel.body), hardware).overfull(sizes):
+    if shaper.optional and Scratchpads(live_ranges(kernel.body), hardware).overfull(sizes):
         tiles = (t if t.param in shaper.optional else shaper.tiles[t.param] for t in kernel.tiles)
         aligned = replace(kernel, tiles=tuple(tiles))
     return aligned, shaper.reasons
@@ -99,7 +100,7 @@ class _Shaper:
             if not (tile.pinned and tile.pinned % align):
                 self.tiles[tile.param] = replace(tile, align=align)
                 self.optional |= set() if by_hand or align == tile.align else {tile.param}
-            elif by_hand and loop is innermost and tile.pinned < most(loop.stop, self.whole):
+            elif by_hand and loop is innermost and tile.pinned < upper_bound(loop.stop, self.whole):
                 nearest = max(1, tile.pinned // align) * align
                 advice = f"{pin_of(tile, self.places)}; the nearest size that fits is {nearest}"
                 self.refuse(by_hand[0], f"{tile.pinned} is no multiple of {multiple}", advice)
@@ -127,7 +128,7 @@ class _Shaper:
     def one_row(self, axes: Axes, multiple: int, buffer: Buffer) -> None:
         """Pin tiles to one row of the output, unless its width is a multiple of the loader's."""
         across = least_padded(axes, self.cube.m, self.smallest, self.whole)
-        if (width := most(across.stop, self.whole)) % multiple == 0:
+        if (width := upper_bound(across.stop, self.whole)) % multiple == 0:
             return
         reason = f"the loader takes one row at a time, as {width} is no multiple of {multiple}"
         for loop in (self.loops.get(axis.stop) for axis in axes if axis is not across):

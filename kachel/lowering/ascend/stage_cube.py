@@ -9,23 +9,23 @@ from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, Statement
 from kachel.lowering.analysis.contractions import Axes, only_store
 from kachel.lowering.analysis.operands import arrays_in
-from kachel.lowering.ascend.boxes import Box
+from kachel.lowering.ascend.boxes import TensorBox
 from kachel.lowering.ascend.cost_model import COSTS
-from kachel.lowering.ascend.forms import CubeProduct, element_of, least_padded
-from kachel.lowering.ascend.site import (
+from kachel.lowering.ascend.patterns import CubeProduct, element_of, least_padded
+from kachel.lowering.ascend.stage_vector import on_vector_core, shrink_to_tile
+from kachel.lowering.ascend.staging import (
     COPIES,
-    Site,
+    Stager,
     TileLoops,
     Transfer,
     copy,
     replaced,
     with_transfers,
 )
-from kachel.lowering.ascend.stage_vector import on_vector_core, shrink_to_tile
 from kachel.lowering.transforms.subranges import restricted
 
 
-def contraction_in(member: Generic, stager: Site) -> CubeProduct | None:
+def contraction_in(member: Generic, stager: Stager) -> CubeProduct | None:
     """None if the author pinned an operand to the vector core's scratchpad."""
     pinned = (buffer for buffer in find(member, Buffer) if buffer.name in stager.pinned)
     if any(stager.holds(buffer) is Holds.VECTORS for buffer in pinned):
@@ -34,7 +34,7 @@ def contraction_in(member: Generic, stager: Site) -> CubeProduct | None:
 
 
 def on_cube(
-    group: Group, main: CubeProduct, private: frozenset[Buffer], stager: Site, across_cores: bool
+    group: Group, main: CubeProduct, private: frozenset[Buffer], stager: Stager, across_cores: bool
 ) -> Body:
     """With `across_cores`, the loops over tiles of the result are parallel.
 
@@ -64,7 +64,7 @@ def on_cube(
     return tiling.around(with_transfers(transfers, body), main.generic, across_cores)
 
 
-def cube_epilogue(member: Generic, columns: Axes, stager: Site) -> Body:
+def cube_epilogue(member: Generic, columns: Axes, stager: Stager) -> Body:
     """A statement that the cube can fuse with writing its sums, its bias staged. Else nothing."""
     store, cube, elements = only_store(member), stager.hardware.cube, arrays_in(member)
     others = [element for element in elements if stager.holds(element.buffer) is not Holds.SUMS]
@@ -88,15 +88,15 @@ def cube_epilogue(member: Generic, columns: Axes, stager: Site) -> Body:
     return with_transfers([transfer], [replaced(member, {wide: local, bias: narrow})])
 
 
-def _is_in(factor: Expr, what: Holds, stager: Site) -> bool:
+def _is_in(factor: Expr, what: Holds, stager: Stager) -> bool:
     return all(stager.holds(element.buffer) is what for element in arrays_in(factor))
 
 
-def _is_staged(product: CubeProduct, stager: Site) -> bool:
+def _is_staged(product: CubeProduct, stager: Stager) -> bool:
     return _is_in(product.left, Holds.LEFT, stager) and _is_in(product.right, Holds.RIGHT, stager)
 
 
-def _result_tiles(product: CubeProduct, stager: Site, across_cores: bool) -> TileLoops:
+def _result_tiles(product: CubeProduct, stager: Stager, across_cores: bool) -> TileLoops:
     """A short axis stays whole, and so does one that is a tile of the program's own."""
     cube, rows, columns = stager.hardware.cube, product.rows, product.columns
     if not cube or _is_staged(product, stager):
@@ -109,7 +109,7 @@ def _result_tiles(product: CubeProduct, stager: Site, across_cores: bool) -> Til
     return TileLoops({axis: tiles[axis] for axis in product.generic.parallel if axis in tiles})
 
 
-def _with_accumulator(product: CubeProduct, axes: Axes, stager: Site) -> Body:
+def _with_accumulator(product: CubeProduct, axes: Axes, stager: Stager) -> Body:
     """If the target is not in `SUMS`, accumulate in a copy that is."""
     generic, target = product.generic, product.target
     if stager.holds(target.buffer) is Holds.SUMS:
@@ -121,7 +121,7 @@ def _with_accumulator(product: CubeProduct, axes: Axes, stager: Site) -> Body:
     return with_transfers([Transfer(local.buffer, copy_in, copy_out)], body)
 
 
-def _tiled_along_depth(product: CubeProduct, stager: Site) -> Body:
+def _tiled_along_depth(product: CubeProduct, stager: Stager) -> Body:
     """One reduction axis is the cube's depth. The others, a window's taps, are loops around it."""
     generic, cube = product.generic, stager.hardware.cube
     if not cube or _is_staged(product, stager):
@@ -166,14 +166,16 @@ def _restricted(product: CubeProduct, tiling: TileLoops) -> CubeProduct:
     return CubeProduct(generic, product.target, *substitute((product.left, product.right), moves))
 
 
-def _staged_factor(product: CubeProduct, factor: Expr, stager: Site) -> tuple[Expr, list[Transfer]]:
+def _staged_factor(
+    product: CubeProduct, factor: Expr, stager: Stager
+) -> tuple[Expr, list[Transfer]]:
     """A factor copied to `FACTORS`. If the loader can do im2col, that holds only a halo."""
     generic, loader = product.generic, stager.hardware.cube and stager.hardware.cube.loader
     if all(stager.holds(e.buffer) not in (None, Holds.VECTORS) for e in arrays_in(factor)):
         return factor, []
     if factor is product.left and product.windows and (element := element_of(factor)):
         problems = [text for w in product.windows if (text := loader and w.violation(loader))]
-        box = Box.of(element, generic.axes, ())
+        box = TensorBox.of(element, generic.axes, ())
         halo = box.buffer(stager, Holds.FACTORS)
         if not problems and box.is_tight and stager.fits(halo, Holds.FACTORS):
             staged = replaced(factor, {element: box.at(halo, element.indices)})

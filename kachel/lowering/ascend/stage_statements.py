@@ -10,13 +10,14 @@ from kachel.hardware import Hardware, Holds
 from kachel.ir.kernel import Alloc, Group, Kernel, groups, map_bodies
 from kachel.ir.nodes import names_in
 from kachel.ir.program import Body, Buffer, Statement
-from kachel.lowering.analysis.allocation import Allocation, Scratchpads, height, lifetimes
+from kachel.lowering.analysis.allocation import Allocation, Scratchpads, peak_bytes
 from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.liveness import live_ranges
 from kachel.lowering.ascend.place_by_use import is_core_nest
-from kachel.lowering.ascend.site import Site
 from kachel.lowering.ascend.stage_cube import contraction_in, cube_epilogue, on_cube
 from kachel.lowering.ascend.stage_vector import on_vector_core
+from kachel.lowering.ascend.staging import Stager
 
 
 def stage_statements(
@@ -26,19 +27,19 @@ def stage_statements(
 
     `pinned` has the names of the buffers that the author placed.
     """
-    stager = Site(kernel, hardware, pinned)
+    stager = Stager(kernel, hardware, pinned)
     level = stager.level(Holds.VECTORS)
-    layout = dict(Scratchpads(lifetimes(kernel.body), hardware).spots(stager.smallest))
+    layout = dict(Scratchpads(live_ranges(kernel.body), hardware).allocations(stager.smallest))
     placed = layout.get(level, [])
 
     def block(body: Body, outer: list[Allocation], *, on_core: bool) -> Iterator[Statement]:
         private = private_buffers(body)
         shrunk = {Alloc(buffer) for buffers in private.values() for buffer in buffers}
-        outer = outer + [each for each in placed if Alloc(each.life.buffer) in body]
+        outer = outer + [each for each in placed if Alloc(each.live_range.buffer) in body]
         for item in groups(body):
             if not on_core:
-                own = [each for each in placed if each.life.buffer in names_in(item)]
-                stager.free_bytes = level.free - height(outer + own)
+                own = [each for each in placed if each.live_range.buffer in names_in(item)]
+                stager.free_bytes = level.free - peak_bytes(outer + own)
             if isinstance(item, tuple):
                 yield from _group(item, private[item], stager, on_core=on_core)
             elif item not in shrunk:
@@ -49,7 +50,7 @@ def stage_statements(
     return replace(kernel, body=body, tiles=tuple(stager.tiles)), stager.notes
 
 
-def _group(group: Group, private: frozenset[Buffer], stager: Site, *, on_core: bool) -> Body:
+def _group(group: Group, private: frozenset[Buffer], stager: Stager, *, on_core: bool) -> Body:
     uses_scratchpad = any(
         isinstance(name, Buffer) and stager.holds(name) for name in names_in(group)
     )

@@ -21,19 +21,26 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, find, names_in
 from kachel.ir.program import Body, Buffer, For, Statement
 from kachel.lowering.analysis.contractions import Axes, fill_of, unwidened
-from kachel.lowering.analysis.extents import most
+from kachel.lowering.analysis.extents import upper_bound
 from kachel.lowering.analysis.operands import Access, is_array
-from kachel.lowering.ascend.boxes import Box, merged
+from kachel.lowering.ascend.boxes import TensorBox, merged
 from kachel.lowering.ascend.cost_model import COSTS
-from kachel.lowering.ascend.forms import copy_source, element_of
-from kachel.lowering.ascend.site import Site, TileLoops, Transfer, copy, replaced, with_transfers
+from kachel.lowering.ascend.patterns import copy_source, element_of
+from kachel.lowering.ascend.staging import (
+    Stager,
+    TileLoops,
+    Transfer,
+    copy,
+    replaced,
+    with_transfers,
+)
 from kachel.lowering.transforms.subranges import restricted
 
 Members = Sequence[Generic]
 
 
 def on_vector_core(
-    group: Members, private: frozenset[Buffer], stager: Site, across_cores: bool
+    group: Members, private: frozenset[Buffer], stager: Stager, across_cores: bool
 ) -> Body:
     """With `across_cores`, the loops over tiles are parallel.
 
@@ -69,7 +76,7 @@ def on_vector_core(
 
 
 def shrink_to_tile(
-    members: Members, private: frozenset[Buffer], sums: dict[Buffer, Axes], stager: Site
+    members: Members, private: frozenset[Buffer], sums: dict[Buffer, Axes], stager: Stager
 ) -> tuple[list[Generic], list[Transfer]]:
     """Array contraction: each private buffer shrinks to a tile. `sums` go to the cube's."""
     moves: dict[Node, Expr] = {}
@@ -84,7 +91,7 @@ def shrink_to_tile(
     return list(replaced(tuple(members), moves)), list(map(Transfer, buffers))
 
 
-def _in_memory(members: Members, private: frozenset[Buffer], stager: Site) -> list[Load]:
+def _in_memory(members: Members, private: frozenset[Buffer], stager: Stager) -> list[Load]:
     """The elements in main memory that need a copy in the scratchpad.
 
     A plain copy needs none. Nor does a statement with a pinned buffer, which its author stages.
@@ -100,7 +107,7 @@ def _in_memory(members: Members, private: frozenset[Buffer], stager: Site) -> li
     return [e for e in elements if not (e.buffer in local or stager.holds(e.buffer) or e in direct)]
 
 
-def _outermost_first(group: Members, private: frozenset[Buffer], stager: Site) -> list[Index]:
+def _outermost_first(group: Members, private: frozenset[Buffer], stager: Stager) -> list[Index]:
     """The parallel axes, by their strides in the last tensor that is written."""
     axes = group[0].parallel
     for store in reversed(find(group, Store)):
@@ -109,13 +116,13 @@ def _outermost_first(group: Members, private: frozenset[Buffer], stager: Site) -
     return list(axes)
 
 
-def _by_stride(axes: Axes, element: Load, stager: Site) -> list[Index]:
+def _by_stride(axes: Axes, element: Load, stager: Stager) -> list[Index]:
     return sorted(axes, key=Access.of(element, axes, stager.smallest).stride, reverse=True)
 
 
-def _reduction_tiles(member: Generic, untiled: list[Index], stager: Site) -> TileLoops:
+def _reduction_tiles(member: Generic, untiled: list[Index], stager: Stager) -> TileLoops:
     """Updates stay in input order if no axis but the outermost is tiled."""
-    points = math.prod(max(1, most(axis.stop, stager.smallest)) for axis in untiled)
+    points = math.prod(max(1, upper_bound(axis.stop, stager.smallest)) for axis in untiled)
     axes = stager.axes_to_tile(member.serial, max(1, COSTS.max_untiled_points // points))
     if Kind.ORDERED in member.kinds and axes:
         *slower, last = member.serial[: member.serial.index(axes[-1]) + 1]
@@ -129,7 +136,7 @@ class _OperandCopies:
     `tiles` are the variables of the enclosing parallel loop.
     """
 
-    def __init__(self, members: Members, tiles: list[Index], stager: Site) -> None:
+    def __init__(self, members: Members, tiles: list[Index], stager: Stager) -> None:
         self.members, self.tiles, self.stager = members, tiles, stager
         self.changed = written(members) | {alloc.buffer for alloc in find(members, Alloc)}
         self.axes = list(dict.fromkeys(axis for member in members for axis in member.axes))
@@ -142,7 +149,9 @@ class _OperandCopies:
         """Affine reads go first, as the subscripts of gathers are read from their copies."""
         unknown: set[Node] = {*self.changed, *self.loops}
         moving = [e for e in remote if not e.names.isdisjoint(self.axes)]
-        boxes = [Box.of(e, self.moving, unknown) for e in moving if e.buffer not in self.changed]
+        boxes = [
+            TensorBox.of(e, self.moving, unknown) for e in moving if e.buffer not in self.changed
+        ]
         for box in merged([box for box in boxes if box.is_tight]):
             self.add(box)
         loose = [box for box in boxes if not box.is_tight]
@@ -157,11 +166,13 @@ class _OperandCopies:
             if len(elements) == 1 and self.is_plain_result(elements[0], unknown - {buffer}):
                 self.result(elements[0])
                 continue
-            box, *others = merged([Box.of(element, self.moving, unknown) for element in elements])
+            box, *others = merged(
+                [TensorBox.of(element, self.moving, unknown) for element in elements]
+            )
             if box.is_tight and not others and box.is_owned_by(self.tiles):
                 self.add(box, goes_back=True)
 
-    def add(self, box: Box, *, goes_back: bool = False) -> None:
+    def add(self, box: TensorBox, *, goes_back: bool = False) -> None:
         local = box.buffer(self.stager, Holds.VECTORS)
         if self.stager.reserve(local):
             line = next(m.line for m in self.members if box.source in m.names)

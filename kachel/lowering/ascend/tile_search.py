@@ -11,7 +11,7 @@ from kachel.ir.kernel import Generic, TileSize, indices_of, walk
 from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Statement
 from kachel.lowering.analysis.capacity import CapacityConstraints, largest
-from kachel.lowering.analysis.extents import WHOLE, most
+from kachel.lowering.analysis.extents import WHOLE, upper_bound
 from kachel.lowering.analysis.iteration_counts import Sizes
 from kachel.lowering.ascend.cost_model import CoreMapping, PipeModel
 from kachel.lowering.transforms.search import descend
@@ -31,7 +31,7 @@ def choose_tile_sizes(
     model = PipeModel(nest, smallest, cores)
     stops = {i.step: i.stop for statement, _ in walk([nest]) for i in indices_of(statement)}
     whole = {**smallest, **{tile.param: WHOLE for tile in free}}
-    options = {tile.param: _options(tile, most(stops[tile.param], whole)) for tile in free}
+    options = {tile.param: _options(tile, upper_bound(stops[tile.param], whole)) for tile in free}
     sizes = dict(smallest)
 
     def cost(choice: Mapping[Param, int]) -> float:
@@ -48,7 +48,7 @@ def choose_tile_sizes(
         sizes |= descend(some, [{param: sizes[param] for param in some}], cost)
     least = cost({})
     for tile in free:
-        extent = min(options[tile.param][0], _aligned(most(stops[tile.param], sizes), tile))
+        extent = min(options[tile.param][0], _aligned(upper_bound(stops[tile.param], sizes), tile))
         fits = partial(capacity.fits, sizes, tile.param)
         size = largest(fits, tile.align, min(extent, sizes[tile.param]), extent)
         if size != sizes[tile.param] and (cycles := cost({tile.param: size})) <= least * 1.000001:

@@ -12,10 +12,9 @@ from kachel.ir.expr import round_up
 from kachel.ir.kernel import Kernel, Once, written
 from kachel.ir.nodes import find
 from kachel.ir.program import Parallel
-from kachel.lowering.analysis.allocation import Allocation, height
-from kachel.lowering.analysis.heap import is_on_heap, most_bytes
+from kachel.lowering.analysis.allocation import Allocation, is_on_heap, max_bytes, peak_bytes
 from kachel.lowering.analysis.liveness import Declaration, live_declarations
-from kachel.lowering.codegen.frame import ALIGNMENT, Memory
+from kachel.lowering.codegen.frame import ALIGNMENT, MemorySizes
 
 
 class Space(Enum):
@@ -28,7 +27,7 @@ class Space(Enum):
 class Arena:
     addresses: dict[str, tuple[Space, int]]
     """By name. A buffer that is not here is on the heap."""
-    memory: Memory
+    memory: MemorySizes
 
 
 def lay_out(
@@ -45,7 +44,7 @@ def lay_out(
     has_threads = bool(find(kernel.body, Parallel))
     fixed, start = dict[str, int](), ALIGNMENT * has_threads
     for level, placed in scratchpads:
-        assert height(placed) <= level.free
+        assert peak_bytes(placed) <= level.free
         fixed |= {live.buffer.name: start + offset for live, offset, _ in placed}
         start += round_up(level.capacity, ALIGNMENT)
     bases = {Space.SHARED: start * bool(fixed), Space.THREAD: start * has_threads, Space.HELD: 0}
@@ -58,6 +57,6 @@ def lay_out(
             space = Space.HELD if buffer in held and not new.around else space
             offset = bases[space] + sum(sizes.get((space, each), 0) for each in older)
             addresses[buffer.name] = space, offset
-            sizes[space, new] = round_up(most_bytes(buffer), ALIGNMENT)
+            sizes[space, new] = round_up(max_bytes(buffer), ALIGNMENT)
             peaks[space] = max(peaks[space], offset + sizes[space, new])
-    return Arena(addresses, Memory(**{space.value: peak for space, peak in peaks.items()}))
+    return Arena(addresses, MemorySizes(**{space.value: peak for space, peak in peaks.items()}))

@@ -10,7 +10,7 @@ from kachel.ir.kernel import REGISTERS, Kernel, Load, Prefetch, Store, address, 
 from kachel.ir.nodes import Node, rewrite
 from kachel.ir.program import Buffer, Role
 from kachel.ir.types import Type
-from kachel.lowering.analysis.heap import is_on_heap
+from kachel.lowering.analysis.allocation import is_on_heap
 
 
 def flatten(kernel: Kernel) -> Kernel:

@@ -51,7 +51,7 @@ class Slot(IntEnum):
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemorySizes:
     """The bytes that a caller provides. They need not be initialised."""
 
     shared: int = 0

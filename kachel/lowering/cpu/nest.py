@@ -25,7 +25,7 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, names_in, rewrite
 from kachel.ir.program import Body, Buffer, For, If, Parallel
 from kachel.lowering.analysis.band import Band
-from kachel.lowering.analysis.footprints import Range, covered
+from kachel.lowering.analysis.footprints import Subrange, covered
 from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.cpu.cost.cache_tile import Tiling
 from kachel.lowering.cpu.cost.interleaved_streams import needs_interleaving
@@ -69,12 +69,12 @@ class Nest:
         self.work, self.registers, self.band = tiling.work, tiling.registers, tiling.work.main.band
         cut = filter(self.is_tiled, tiling.parallel + tiling.serial)
         self.tiles = {a: Index(f"{a.name}.tile", a.stop, index(tiling.sizes[a])) for a in cut}
-        self.ranges = {axis: Range.whole(axis) for axis in self.work.main.generic.axes}
-        self.ranges |= {axis: Range(tile, tile.length) for axis, tile in self.tiles.items()}
+        self.ranges = {axis: Subrange.whole(axis) for axis in self.work.main.generic.axes}
+        self.ranges |= {axis: Subrange(tile, tile.length) for axis, tile in self.tiles.items()}
         for axis in tiling.serial:
             if axis in self.tiles and self.is_interleaved(axis):
-                whole, name = Range.whole(axis), self.tiles[axis].name
-                self.tiles[axis], self.ranges[axis] = whole.strands(name, tiling.sizes[axis])
+                whole, name = Subrange.whole(axis), self.tiles[axis].name
+                self.tiles[axis], self.ranges[axis] = whole.interleaved(name, tiling.sizes[axis])
 
     def is_interleaved(self, axis: Index) -> bool:
         """Whether it is read as interleaved streams. A packed copy needs consecutive rows."""
@@ -169,17 +169,17 @@ class Nest:
             if runs_once(step):
                 continue
             if in_panels or self.band:
-                ranges[axis] = Range(ranges[axis].start + step, step.length)
+                ranges[axis] = Subrange(ranges[axis].start + step, step.length)
                 steps.append(step)
             elif size > 1 and self.is_interleaved(axis):
-                step, ranges[axis] = ranges[axis].strands(step.name, size)
+                step, ranges[axis] = ranges[axis].interleaved(step.name, size)
                 steps.append(step)
         parts = [part for member in members for part in self.parts(self.scheduled(member), ranges)]
         if len(members) == 1:  # Its lanes may run along the axis that the parts cut.
             return loops(steps, tuple(part.but(joined=False) for part in parts))
         return loops(steps, join(parts))
 
-    def parts(self, member: Generic, ranges: Mapping[Index, Range]) -> Iterator[Generic]:
+    def parts(self, member: Generic, ranges: Mapping[Index, Subrange]) -> Iterator[Generic]:
         """A band is tested only where its edges cross a register tile, and skipped beyond them."""
         band, guard = self.band, next(iter(member.body[-1:]), None)
         if not (band and isinstance(guard, If) and guard.test is band.guard.test):
@@ -189,7 +189,7 @@ class Nest:
         cuts = pairwise(_cuts(band, ranges))
         for part, (start, stop) in zip((member, inside, member), cuts, strict=True):
             if start is not stop:
-                yield restricted(part, {**ranges, band.axis: Range(start, stop - start)})
+                yield restricted(part, {**ranges, band.axis: Subrange(start, stop - start)})
 
     def scheduled(self, member: Generic) -> Generic:
         """Serial axes go innermost, except those that move the target, as in a scatter."""
@@ -201,7 +201,7 @@ class Nest:
         return ordered.but(schedule=self.registers.schedule(ordered))
 
 
-def _cuts(band: Band, ranges: Mapping[Index, Range]) -> list[Expr]:
+def _cuts(band: Band, ranges: Mapping[Index, Subrange]) -> list[Expr]:
     """Split a band's axis for a box: into a leading edge, an interior and a trailing edge."""
     whole = ranges[band.axis]
     first = inner_first = whole.start

@@ -8,8 +8,7 @@ from kachel.hardware import Hardware, Level
 from kachel.ir.expr import ceil_div
 from kachel.ir.kernel import Kernel, indices_of, walk
 from kachel.ir.program import Body, Parallel
-from kachel.lowering.analysis.allocation import footprint
-from kachel.lowering.analysis.heap import most_bytes
+from kachel.lowering.analysis.allocation import allocated_bytes, max_bytes
 from kachel.lowering.analysis.iteration_counts import Sizes, operations, trips, typical
 from kachel.lowering.analysis.liveness import live_buffers
 from kachel.lowering.codegen.arena import lay_out
@@ -23,7 +22,7 @@ from kachel.plan.records import BufferUse, Cores, LevelUse, LoopPlan, StatementP
 def report(planned: Kernel, solution: Solution, tiled: Tiled, values: Sizes) -> Report:
     hardware, tiles = solution.hardware, solved_tiles(solution)
     statements = [_statement(tiling, values) for tiling in tiled.tilings]
-    cores, memory = _cores(planned, hardware, values), lay_out(planned).memory
+    cores, memory = _cores(planned, hardware, values), lay_out(planned, (), hardware.chooser).memory
     largest = max(statements, key=lambda s: math.prod(s.extents.values()), default=None)
     if largest and not tiles:
         tiles = {name: (size, WHOLE_AXIS) for name, size in largest.extents.items()}
@@ -80,7 +79,7 @@ def _level(kernel: Kernel, level: Level) -> LevelUse:
     for alive in live_buffers(kernel.body):
         uses: dict[str, BufferUse] = {}
         for buffer in (buffer for buffer in alive if buffer.level == level.name):
-            use = BufferUse(footprint(buffer, level, most_bytes(buffer)), buffer.copies)
+            use = BufferUse(allocated_bytes(buffer, level, max_bytes(buffer)), buffer.copies)
             uses[buffer.name if buffer.label in uses else buffer.label] = use
         fullest = max(fullest, uses, key=lambda uses: sum(use.bytes for use in uses.values()))
     return LevelUse(level.capacity, level.reserved, sum(u.bytes for u in fullest.values()), fullest)

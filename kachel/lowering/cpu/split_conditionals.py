@@ -11,7 +11,7 @@ from kachel.ir.kernel import Generic, Kernel, Load, Store, groups, map_bodies
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Statement
 from kachel.lowering.analysis.band import slacks_of
-from kachel.lowering.analysis.footprints import Range
+from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import typical
 from kachel.lowering.cpu.cost.parameters import threshold
 from kachel.lowering.transforms.simplify import simplified
@@ -54,5 +54,5 @@ def _pieces(generic: Generic, hardware: Hardware) -> Body:
         return ()
     low, high = (otherwise, then) if step > 0 else (then, otherwise)
     cut = maximum(minimum(-form.base if step > 0 else form.base + 1, axis.stop), 0)
-    pieces = (low, Range(ZERO, cut)), (high, Range(cut, axis.stop - cut))
+    pieces = (low, Subrange(ZERO, cut)), (high, Subrange(cut, axis.stop - cut))
     return tuple(restricted(generic.but(body=(store.but(value=v),)), {axis: r}) for v, r in pieces)

@@ -24,7 +24,7 @@ from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.analysis.dependences import private_buffers
-from kachel.lowering.analysis.footprints import Range, hull
+from kachel.lowering.analysis.footprints import Subrange, hull
 from kachel.lowering.analysis.iteration_counts import loop_indices, trips, typical, whole_trips
 from kachel.lowering.analysis.likelihood import is_unlikely
 from kachel.lowering.analysis.operands import Operand
@@ -147,7 +147,7 @@ class _Tiler:
             if packing is Packing.EACH_TILE:
                 names[operand] = name
                 continue
-            whole = {axis: Range.whole(axis) for axis in operand.axes}
+            whole = {axis: Subrange.whole(axis) for axis in operand.axes}
             ahead[operand], copies = pack(name, operand, tiling, whole, context.loops_of(operand))
             self.ahead += copies
         plan = partial(self.added, context=replace(context, cores=1))

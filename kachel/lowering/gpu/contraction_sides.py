@@ -6,12 +6,11 @@ from collections.abc import Callable
 
 from kachel.hardware import Gpu
 from kachel.ir.expr import ZERO, Apply, Expr, Index, ceil_div, index, known, maximum, minimum
-from kachel.ir.kernel import REGISTERS, Generic, Load, Schedule
+from kachel.ir.kernel import REGISTERS, Generic, Load, Schedule, put
 from kachel.ir.nodes import substitute
 from kachel.ir.program import Buffer, Role
 from kachel.lowering.gpu.axes import at_each_point, movements, points_of, values_at
-from kachel.lowering.gpu.contractions import Contraction, Shape
-from kachel.lowering.transforms.indexed_update import put
+from kachel.lowering.gpu.contractions import BlockContraction, Shape
 from kachel.lowering.transforms.simplify import runs_once
 
 
@@ -24,7 +23,7 @@ class FactorTile:
 
     def __init__(
         self,
-        whole: Contraction,
+        whole: BlockContraction,
         shape: Shape,
         number: int,
         thread: Expr,

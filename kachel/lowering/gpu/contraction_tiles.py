@@ -34,18 +34,19 @@ from kachel.ir.kernel import (
     Store,
     join,
     loops,
+    put,
     redirect,
     reduction_indices,
     update_of,
 )
 from kachel.ir.nodes import Node, rewrite, substitute
 from kachel.ir.program import Body, Buffer, For, If
+from kachel.lowering.analysis.contractions import Axes
 from kachel.lowering.codegen.tails import when
 from kachel.lowering.gpu.axes import at_each_point, points_of, values_at
 from kachel.lowering.gpu.contraction_sides import FactorTile
-from kachel.lowering.gpu.contractions import Axes, Contraction, Shape
+from kachel.lowering.gpu.contractions import BlockContraction, Shape
 from kachel.lowering.gpu.layouts import in_bounds
-from kachel.lowering.transforms.indexed_update import put
 from kachel.lowering.transforms.simplify import runs_once
 
 
@@ -53,7 +54,7 @@ from kachel.lowering.transforms.simplify import runs_once
 class BlockTile:
     """`private` buffers only pass values between the members of the group."""
 
-    contraction: Contraction
+    contraction: BlockContraction
     shape: Shape
     private: frozenset[Buffer]
     gpu: Gpu

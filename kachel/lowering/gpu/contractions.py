@@ -11,8 +11,7 @@ from kachel.ir.expr import Cond, Param, ceil_div
 from kachel.ir.kernel import Check, Generic, Group, Kind, Load, Store, accesses, update_of
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer
-from kachel.lowering.analysis.contractions import Axes as Axes  # noqa: PLC0414
-from kachel.lowering.analysis.contractions import contraction_of
+from kachel.lowering.analysis.contractions import Axes, contraction_of
 from kachel.lowering.analysis.iteration_counts import Sizes, operations, trips
 from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.analysis.profile import describe
@@ -65,7 +64,7 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Contraction:
+class BlockContraction:
     """A contraction with its axes in the order of their strides. Lanes go along the columns."""
 
     group: Group
@@ -145,7 +144,7 @@ def _copy_instructions(factor: Operand) -> int:
     return COSTS.copy_instructions + guards + len(factor.accesses) - 1
 
 
-def as_contraction(group: Group, private: frozenset[Buffer], gpu: Gpu) -> Contraction | None:
+def as_contraction(group: Group, private: frozenset[Buffer], gpu: Gpu) -> BlockContraction | None:
     """The group's longest reduction, if it combines two factors that can be packed."""
     if len(group[0].parallel) < 2 or not any(member.serial for member in group):
         return None
@@ -170,7 +169,7 @@ def as_contraction(group: Group, private: frozenset[Buffer], gpu: Gpu) -> Contra
     if Kind.ORDERED not in main.kinds:
         terms = ordered(terms, max(factors, key=lambda factor: trips(factor.axes)).value)
     sides = ordered(rows, left.value), ordered(columns, stores)
-    return Contraction(group, main, (left, right), sides, found.batch, terms)
+    return BlockContraction(group, main, (left, right), sides, found.batch, terms)
 
 
 def rows_suit_blocks(members: list[Group], columns: list[Axes], hardware: Hardware) -> bool:

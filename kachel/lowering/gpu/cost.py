@@ -15,11 +15,11 @@ from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.allocation import bytes_at
 from kachel.lowering.analysis.capacity import CapacityConstraints
 from kachel.lowering.analysis.dependences import private_buffers
-from kachel.lowering.analysis.extents import WHOLE, most
+from kachel.lowering.analysis.extents import WHOLE, upper_bound
 from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, operations, trips
 from kachel.lowering.analysis.operands import Access
 from kachel.lowering.gpu.axes import movements
-from kachel.lowering.gpu.contractions import Contraction, as_contraction
+from kachel.lowering.gpu.contractions import BlockContraction, as_contraction
 from kachel.lowering.gpu.cost_record import COSTS
 from kachel.lowering.gpu.formulas import is_formula
 from kachel.lowering.transforms.search import descend
@@ -39,7 +39,7 @@ class Cost(NamedTuple):
 class _GroupFacts(NamedTuple):
     """What is known about a group whatever the tile sizes."""
 
-    contraction: Contraction | None
+    contraction: BlockContraction | None
     operations: list[int]
     moving: list[Access]
 
@@ -180,7 +180,9 @@ def choose_tile_sizes(
     largest = {**sizes, **{tile.param: WHOLE for tile in free}}
     options = {}
     for tile in free:
-        units = max(1, ceil_div(min(WHOLE, most(loops[tile.param].stop, largest)), tile.align))
+        units = max(
+            1, ceil_div(min(WHOLE, upper_bound(loops[tile.param].stop, largest)), tile.align)
+        )
         counts = {units, *(1 << power for power in range(units.bit_length()))}
         options[tile.param] = [count * tile.align for count in sorted(counts, reverse=True)]
 

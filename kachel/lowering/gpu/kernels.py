@@ -15,7 +15,7 @@ from kachel.ir.program import Buffer, For, Role, Statement
 from kachel.ir.types import Type
 from kachel.lowering.codegen.arena import Arena
 from kachel.lowering.codegen.builder import Builder, Value, element_name
-from kachel.lowering.codegen.frame import Memory as MemorySizes
+from kachel.lowering.codegen.frame import MemorySizes
 from kachel.lowering.codegen.frame_access import Frame, memref
 from kachel.lowering.codegen.stores import Stores
 from kachel.lowering.codegen.values import Active

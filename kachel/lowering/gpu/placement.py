@@ -8,13 +8,14 @@ from functools import reduce
 from kachel.errors import CompileError, Where
 from kachel.hardware import Hardware, Level
 from kachel.ir.expr import TRUE, Expr, Index, all_of, apply, index, maximum, minimum
-from kachel.ir.kernel import REGISTERS, Alloc, Check, Generic, Kernel, map_bodies, strides_of, walk
+from kachel.ir.kernel import REGISTERS, Alloc, Check, Generic, Kernel, map_bodies, strides_of
 from kachel.ir.nodes import Node, find, transform
 from kachel.ir.program import Body, Buffer, If, Parallel, Statement
-from kachel.lowering.analysis.allocation import bytes_at, footprint
-from kachel.lowering.analysis.extents import most
+from kachel.lowering.analysis.allocation import allocated_bytes, bytes_at
+from kachel.lowering.analysis.extents import upper_bound
 from kachel.lowering.analysis.footprints import hull
 from kachel.lowering.analysis.iteration_counts import size_of
+from kachel.lowering.analysis.liveness import live_declarations
 from kachel.lowering.gpu.formulas import is_formula, is_known_to_host
 from kachel.lowering.transforms.placement import MAIN_MEMORY
 from kachel.lowering.transforms.refusals import Places, describe
@@ -57,7 +58,7 @@ def place_on_gpu(
                 continue
             buffer, tests = statement.buffer, list[Expr]()
             if buffer.name in shared:
-                shapes[buffer.name] = tuple(index(most(n, {}) or 1) for n in buffer.shape)
+                shapes[buffer.name] = tuple(index(upper_bound(n, {}) or 1) for n in buffer.shape)
             elif buffer.shape and buffer.level != REGISTERS:
                 shapes[buffer.name], tests = _reserved(buffer, longest)
             if (fits := all_of(tests)) is not TRUE:
@@ -79,7 +80,7 @@ def place_on_gpu(
 
 
 def shared_bytes(buffer: Buffer, level: Level) -> int:
-    return footprint(buffer, level, bytes_at(buffer, {}))
+    return allocated_bytes(buffer, level, bytes_at(buffer, {}))
 
 
 def _in_shared_memory(
@@ -87,12 +88,9 @@ def _in_shared_memory(
 ) -> Iterator[Buffer]:
     level = hardware.levels[0]
     buffers = dict.fromkeys(
-        statement.buffer
-        for statement, around in walk(body)
-        if isinstance(statement, Alloc)
-        and statement.buffer.shape
-        and statement.buffer.level in (None, level.name)
-        and not any(isinstance(outer, Generic) for outer in around)
+        new.buffer
+        for *_, new in live_declarations(body)
+        if new.buffer.level in (None, level.name) and not new.is_in(Generic)
     )
     pinned = [buffer for buffer in buffers if buffer.level]
     used = sum(shared_bytes(buffer, level) for buffer in pinned)
@@ -115,7 +113,9 @@ def _reserved(buffer: Buffer, longest: Expr) -> tuple[tuple[Expr, ...], list[Exp
     guessed = [at for at, limit in enumerate(limits) if limit is None]
     reserve = maximum(longest * 2, 1 << _MIN_RESERVED_BITS // max(1, len(guessed)))
     shape = tuple(
-        maximum(extent if is_formula(extent) else minimum(limit or reserve, most(extent, {})), 1)
+        maximum(
+            extent if is_formula(extent) else minimum(limit or reserve, upper_bound(extent, {})), 1
+        )
         for limit, extent in zip(limits, buffer.shape, strict=True)
     )
     return shape, [apply("le", buffer.shape[at], shape[at]) for at in guessed]
@@ -125,6 +125,6 @@ def _bound(extent: Expr) -> Expr | None:
     """An upper bound on an extent in one call. None if it is data and has no small limit."""
     if is_known_to_host(extent):
         high = hull(extent, [name for name in extent.names if isinstance(name, Index)])[1]
-        return high if is_formula(high) else index(most(extent, {}))
-    limit = most(extent, {})
+        return high if is_formula(high) else index(upper_bound(extent, {}))
+    limit = upper_bound(extent, {})
     return index(limit) if limit <= 1 << _MIN_RESERVED_BITS // 2 else None

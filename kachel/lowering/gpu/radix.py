@@ -19,12 +19,12 @@ from kachel.ir.expr import (
     minimum,
     span_of,
 )
-from kachel.ir.kernel import Alloc, Generic, Kind, Load, Store
+from kachel.ir.kernel import Alloc, Generic, Kind, Load, Store, put
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
 from kachel.ir.types import Type
 from kachel.lowering.gpu.axes import at_each_point
 from kachel.lowering.gpu.cost_record import COSTS
-from kachel.lowering.transforms.indexed_update import Update, as_index, put, reduction
+from kachel.lowering.transforms.indexed_update import IndexedUpdate, as_index, reduction
 
 Keys = Callable[[Expr], tuple[Body, Expr]]
 """Given a point: the statements that compute its key, and the key."""
@@ -39,7 +39,7 @@ class RadixSort:
     Each pass is three launches: a histogram for each tile, a prefix sum, and a scatter.
     """
 
-    def __init__(self, update: Update, gpu: Gpu) -> None:
+    def __init__(self, update: IndexedUpdate, gpu: Gpu) -> None:
         self.update, self.block = update, gpu.block
         self.size = COSTS.sort_points_per_thread * gpu.block
         points, rows = (span_of(each)[1] for each in (update.points, update.rows))

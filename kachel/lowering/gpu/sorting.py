@@ -33,6 +33,7 @@ from kachel.ir.kernel import (
     groups,
     loops,
     map_bodies,
+    put,
     redirect,
     unchecked,
     written,
@@ -46,7 +47,7 @@ from kachel.lowering.gpu.axes import at_each_point
 from kachel.lowering.gpu.cost_record import COSTS
 from kachel.lowering.gpu.formulas import is_known_to_host
 from kachel.lowering.gpu.radix import RadixSort
-from kachel.lowering.transforms.indexed_update import Update, as_index, as_update, put
+from kachel.lowering.transforms.indexed_update import IndexedUpdate, as_index, as_update
 
 _BITS_A_STEP = 2
 
@@ -77,13 +78,13 @@ def sort_updates(kernel: Kernel, gpu: Gpu) -> Kernel:
     return kernel.with_body(block(kernel.body))
 
 
-def _is_worth_sorting(update: Update, gpu: Gpu) -> bool:
+def _is_worth_sorting(update: IndexedUpdate, gpu: Gpu) -> bool:
     """Without a sort, each column has one thread, which waits for memory at every point."""
     is_long = typical(update.points) * gpu.latency > COSTS.min_sorted_work * gpu.launch
     return is_known_to_host(update.points, update.rows) and is_long and typical(update.rows) > 0
 
 
-def _sorted(update: Update, before: list[Statement], gpu: Gpu) -> Body:
+def _sorted(update: IndexedUpdate, before: list[Statement], gpu: Gpu) -> Body:
     """If the last statement `before` it fills the target, that is removed and fused in.
 
     Many points are sorted in batches, in order, which bounds the scratch memory. Each batch sweeps
@@ -100,7 +101,7 @@ def _sorted(update: Update, before: list[Statement], gpu: Gpu) -> Body:
     return *sort, Alloc(starts), search, run
 
 
-def _key(update: Update, point: Expr) -> tuple[Body, Expr]:
+def _key(update: IndexedUpdate, point: Expr) -> tuple[Body, Expr]:
     """Its row. A point that is filtered out or out of range sorts last, and raises here."""
     row, find_row = update.let("row", _filtered(update, point))
     is_lost = apply("lt", row, ZERO)
@@ -112,7 +113,7 @@ def _key(update: Update, point: Expr) -> tuple[Body, Expr]:
     return statements, cond(is_lost, update.rows, row)
 
 
-def _filtered(update: Update, point: Expr) -> Expr:
+def _filtered(update: IndexedUpdate, point: Expr) -> Expr:
     """The row, or -1 if the point is filtered out, so that such points lengthen no row's loop."""
     row, body, moving = update.row(point), update.statements(point), set(update.generic.parallel)
     match body:
@@ -121,7 +122,7 @@ def _filtered(update: Update, point: Expr) -> Expr:
     return row
 
 
-def _search(update: Update, starts: Buffer, radix: RadixSort) -> Generic:
+def _search(update: IndexedUpdate, starts: Buffer, radix: RadixSort) -> Generic:
     """A 4-ary search for where each row's points start. The probes of one step overlap."""
     row = update.index("first", update.rows + 1)
     steps = ceil_div(span_of(update.points)[1].bit_length(), _BITS_A_STEP)
@@ -138,7 +139,9 @@ def _search(update: Update, starts: Buffer, radix: RadixSort) -> Generic:
     return at_each_point([row], *start, search, put(Load(starts, (row,)), below))
 
 
-def _run(update: Update, starts: Buffer, radix: RadixSort, before: list[Statement]) -> Generic:
+def _run(
+    update: IndexedUpdate, starts: Buffer, radix: RadixSort, before: list[Statement]
+) -> Generic:
     """Apply each row's points in order, with the element in a register if possible."""
     row = update.index("hit", update.rows)
     first = as_index(starts, row)
@@ -155,7 +158,7 @@ def _run(update: Update, starts: Buffer, radix: RadixSort, before: list[Statemen
     return at_each_point(axes, *body, line=update.generic.line)
 
 
-def _is_own(element: Load, update: Update) -> bool:
+def _is_own(element: Load, update: IndexedUpdate) -> bool:
     """Whether it is one thread's alone, and exists even if a filter keeps every point from it."""
     pairs = list(zip(element.indices, element.buffer.shape, strict=True))
     columns = [pair for axis, pair in enumerate(pairs) if axis not in update.keyed]

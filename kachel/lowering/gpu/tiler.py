@@ -42,7 +42,7 @@ from kachel.lowering.gpu.axes import (
     values_at,
 )
 from kachel.lowering.gpu.contraction_tiles import BlockTile
-from kachel.lowering.gpu.contractions import Contraction, Shape, as_contraction
+from kachel.lowering.gpu.contractions import BlockContraction, Shape, as_contraction
 from kachel.lowering.gpu.cost_record import COSTS
 from kachel.lowering.gpu.layouts import Layout, coarsened, in_bounds, transpose_tiled
 from kachel.lowering.gpu.scalar_loops import results_of
@@ -54,7 +54,7 @@ class TiledGroup:
 
     group: Group
     is_launch: bool
-    contraction: tuple[Contraction, Shape] | None = None
+    contraction: tuple[BlockContraction, Shape] | None = None
 
 
 def tile_for_gpu(kernel: Kernel, gpu: Gpu, hardware: Hardware) -> tuple[Kernel, list[TiledGroup]]:

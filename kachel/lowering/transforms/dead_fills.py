@@ -5,11 +5,10 @@ from __future__ import annotations
 from itertools import permutations
 
 from kachel.ir import bounds
-from kachel.ir.expr import ONE, ZERO, Apply, Expr
+from kachel.ir.expr import ONE, ZERO, Expr, conjuncts
 from kachel.ir.kernel import (
     Alloc,
     Check,
-    Generic,
     Kernel,
     Load,
     Store,
@@ -20,7 +19,8 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, If, Statement
-from kachel.lowering.analysis.footprints import Box, Range, swept
+from kachel.lowering.analysis.contractions import fill_of
+from kachel.lowering.analysis.footprints import Box, Subrange, swept
 
 _MAX_BOXES = 16
 
@@ -54,12 +54,11 @@ def _block(body: Body) -> Body:
 
 
 def _filled(statement: Statement) -> Buffer | None:
-    match statement:
-        case Generic(axes, _, (Store(buffer, indices, value),)) if not value.names:
-            moving = [(at, n) for at, n in zip(indices, buffer.shape, strict=True) if n is not ONE]
-            if moving == [(axis, axis.stop) for axis in axes]:
-                return buffer
-    return None
+    if not (store := fill_of(statement)):
+        return None
+    pairs = zip(store.indices, store.buffer.shape, strict=True)
+    is_whole = [p for p in pairs if p[1] is not ONE] == [(a, a.stop) for a in indices_of(statement)]
+    return store.buffer if is_whole else None
 
 
 class _ReadsFillError(Exception):
@@ -75,14 +74,16 @@ def _is_dead(buffer: Buffer, users: Body, ends_with_block: bool) -> bool:
 
 
 def _is_whole(boxes: list[Box], buffer: Buffer) -> bool:
-    whole = [Range(ZERO, extent) for extent in buffer.shape]
-    return any(all(map(Range.contains, box, whole)) for box in boxes)
+    whole = [Subrange(ZERO, extent) for extent in buffer.shape]
+    return any(all(map(Subrange.contains, box, whole)) for box in boxes)
 
 
 def _holds(box: Box, element: Load) -> bool:
     """A subscript is in range where it is evaluated, so a whole axis holds any."""
     axes = zip(box, element.indices, element.buffer.shape, strict=True)
-    return all(side == Range(ZERO, n) or side.contains(Range(at, ONE)) for side, at, n in axes)
+    return all(
+        side == Subrange(ZERO, n) or side.contains(Subrange(at, ONE)) for side, at, n in axes
+    )
 
 
 def _written_boxes(body: Body, buffer: Buffer, before: list[Box]) -> list[Box]:
@@ -105,11 +106,11 @@ def _written_boxes(body: Body, buffer: Buffer, before: list[Box]) -> list[Box]:
 
 def _new_boxes(statement: Statement, buffer: Buffer, before: list[Box]) -> list[Box]:
     if isinstance(statement, Store):
-        return [tuple(Range(i, ONE) for i in statement.indices)] * (statement.buffer is buffer)
+        return [tuple(Subrange(i, ONE) for i in statement.indices)] * (statement.buffer is buffer)
     inner = [_written_boxes(body, buffer, before) for body in bodies(statement)]
     if isinstance(statement, If):
-        if _must_hold(statement.test):
-            return inner[0]
+        if all(isinstance(test, Check) for test in conjuncts(statement.test)):
+            return inner[0]  # Otherwise the call fails.
         return [box for box in inner[0] if box in inner[1]]
     if buffer not in written([statement]) or (isinstance(statement, For) and statement.running):
         return []
@@ -120,13 +121,6 @@ def _new_boxes(statement: Statement, buffer: Buffer, before: list[Box]) -> list[
         boxes = [whole for box in boxes if (whole := swept(box, index))]
         pending.remove(index)
     return boxes
-
-
-def _must_hold(test: Expr) -> bool:
-    """Whether the call fails unless this is true."""
-    if isinstance(test, Apply) and test.op == "and":
-        return all(map(_must_hold, test.args))
-    return isinstance(test, Check)
 
 
 def _add(boxes: list[Box], new: Box) -> None:
@@ -140,7 +134,7 @@ def _add(boxes: list[Box], new: Box) -> None:
             are_real = bounds.at_most(ZERO, first.length) and bounds.at_most(ZERO, second.length)
             if first.stop is second.start and are_real:
                 boxes.remove(box)
-                both = Range(first.start, first.length + second.length)
+                both = Subrange(first.start, first.length + second.length)
                 _add(boxes, (*box[:axis], both, *box[axis + 1 :]))
                 return
     boxes[:] = [*boxes, new][-_MAX_BOXES:]

@@ -27,13 +27,13 @@ from kachel.ir.nodes import Node, find, names_in
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
 from kachel.lowering.analysis.caches import budget
 from kachel.lowering.analysis.constants import constant_buffers
-from kachel.lowering.analysis.footprints import Range, Ranges, touched, union
+from kachel.lowering.analysis.footprints import Ranges, Subrange, touched, union
 from kachel.lowering.analysis.iteration_counts import size_of, typical
 from kachel.lowering.analysis.liveness import movable_buffers, use_counts, without_dead_buffers
 from kachel.lowering.transforms.fuse_rows import MAX_GROUPS
 from kachel.lowering.transforms.subranges import new_tile, tile_body
 
-_WIDEST_HALO = 1 / 8
+_MAX_HALO = 1 / 8
 """As a fraction of its axis. With a wider halo, tiles would recompute too much."""
 
 
@@ -113,25 +113,27 @@ class _Chain:
             return None
         last = self.groups[0][0]
         halos = {axis: self.halo(axis) for axis in last.parallel}
-        widest = hardware.chooser.threshold("widest_halo", _WIDEST_HALO)
+        widest = hardware.chooser.threshold("max_halo", _MAX_HALO)
         cut = [axis for axis, halo in halos.items() if halo <= widest * typical(axis.stop)]
         if not any(halos[axis] for axis in cut):
             return None
         loops = {axis: new_tile(axis, tiles) for axis in cut}
-        needs = self.needs({axis: Range(loop, loop.length) for axis, loop in loops.items()})
+        needs = self.needs({axis: Subrange(loop, loop.length) for axis, loop in loops.items()})
         parts, boxes = list(zip(self.groups, needs, strict=True)), {}
         for group, ranges in parts:
             for buffer, axes in sorted(self.intermediates(group).items(), key=lambda b: b[0].name):
-                *outer, row = (Range(ranges[a].start, maximum(ranges[a].length, 0)) for a in axes)
+                *outer, row = (
+                    Subrange(ranges[a].start, maximum(ranges[a].length, 0)) for a in axes
+                )
                 lanes = max(1, hardware.vector.bytes // buffer.type.bytes)  # Rows stay aligned.
-                boxes[buffer] = *outer, Range(row.start, ceil_div(row.length, lanes) * lanes)
+                boxes[buffer] = *outer, Subrange(row.start, ceil_div(row.length, lanes) * lanes)
         return Parallel(tuple(loops.values()), tile_body(parts[::-1], boxes), line=last.line)
 
     def halo(self, axis: Index) -> float:
         """The widest halo along `axis`. Infinite unless each group follows a tile on one axis."""
         tile, widest = new_tile(axis, []), 0
         (size,) = find(tile.step, Param)
-        for ranges in self.needs({axis: Range(tile, tile.length)})[1:]:
+        for ranges in self.needs({axis: Subrange(tile, tile.length)})[1:]:
             moving = [part for part in ranges.values() if tile in part.start.names]
             if len(moving) != 1:
                 return math.inf
@@ -145,22 +147,22 @@ class _Chain:
         Ranges are clipped to their axes only at the end. Otherwise each group's bounds would nest
         those of all later groups, and every pass would take quadratic time over them.
         """
-        result = [{a: tile.get(a) or Range.whole(a) for a in self.groups[0][0].parallel}]
+        result = [{a: tile.get(a) or Subrange.whole(a) for a in self.groups[0][0].parallel}]
         for group in self.groups[1:]:
-            reads: dict[Index, list[Range]] = {axis: [] for axis in group[0].parallel}
+            reads: dict[Index, list[Subrange]] = {axis: [] for axis in group[0].parallel}
             own = self.intermediates(group)
             for readers, ranges in zip(self.groups, result, strict=False):
                 if names_in(readers).isdisjoint(own):
                     continue
                 for reader, element in ((r, e) for r in readers for e in find(r.body, Load)):
                     for axis, at in zip(own.get(element.buffer, ()), element.indices, strict=False):
-                        reads[axis].append(_read_by(reader, ranges, at) or Range.whole(axis))
+                        reads[axis].append(_read_by(reader, ranges, at) or Subrange.whole(axis))
             result.append({axis: union(parts) for axis, parts in reads.items()})
         clipped = ({a: part.clipped(a.stop) for a, part in each.items()} for each in result[1:])
         return [result[0], *clipped]
 
 
-def _read_by(reader: Generic, ranges: Ranges, subscript: Expr) -> Range | None:
+def _read_by(reader: Generic, ranges: Ranges, subscript: Expr) -> Subrange | None:
     """The values that a subscript takes, if they are known before the tile runs."""
     unknown = {*loaded(subscript), *(loop.index for loop in find(reader, For))}
-    return touched(subscript, {a: ranges.get(a) or Range.whole(a) for a in reader.axes}, unknown)
+    return touched(subscript, {a: ranges.get(a) or Subrange.whole(a) for a in reader.axes}, unknown)

@@ -24,7 +24,7 @@ from kachel.ir.nodes import Node, names_in
 from kachel.ir.program import Body, Buffer, Parallel, Statement
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.constants import constant_buffers
-from kachel.lowering.analysis.footprints import Range
+from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import size_of, trips
 from kachel.lowering.analysis.liveness import use_counts
 from kachel.lowering.transforms.subranges import new_tile, tile_body
@@ -34,8 +34,8 @@ Column = tuple[Index, ...]
 Pays = Callable[[list[Group], list[Column], Hardware], bool]
 """Whether fusing these groups along these rows is profitable."""
 
-_ROWS_A_CORE = 8
-_ROWS_A_CORE_TO_REUSE = 256
+_MIN_ROWS_PER_CORE = 8
+_MIN_ROWS_PER_CORE_TO_REUSE = 256
 """The minimum if there is a large operand, such as weights, that each tile must fetch again."""
 MAX_GROUPS = 16
 
@@ -98,12 +98,12 @@ class _Run:
         if len(members) < 2:
             return (*allocs, *(member for group in members for member in group))
         loops = {column: new_tile(column[0], tiles) for column in columns}
-        rows, boxes = {column: Range(loop, loop.length) for column, loop in loops.items()}, {}
+        rows, boxes = {column: Subrange(loop, loop.length) for column, loop in loops.items()}, {}
         for buffer in (alloc.buffer for alloc in allocs if not alloc.buffer.level):
             cut = {_dimension(buffer, column, members): rows[column] for column in columns}
             if None not in cut and users[buffer] == sum(buffer in names_in(g) for g in members):
                 sides = enumerate(buffer.shape)
-                boxes[buffer] = tuple(cut.get(at, Range(ZERO, extent)) for at, extent in sides)
+                boxes[buffer] = tuple(cut.get(at, Subrange(ZERO, extent)) for at, extent in sides)
         parts = [(group, {c[at]: rows[c] for c in columns}) for at, group in enumerate(members)]
         loop = Parallel(tuple(loops.values()), tile_body(parts, boxes), line=members[0][0].line)
         return (*(alloc for alloc in allocs if alloc.buffer not in boxes), loop)
@@ -118,8 +118,8 @@ def _pays(members: list[Group], columns: list[Column], hardware: Hardware) -> bo
         if element.names.isdisjoint(column[at] for column in columns)
     ]
     is_reused = any(size_of(buffer) > budget(home_level(hardware)) for buffer in fixed)
-    least = hardware.chooser.threshold("rows_a_core", _ROWS_A_CORE)
-    return rows >= hardware.cores * (_ROWS_A_CORE_TO_REUSE if is_reused else least)
+    least = hardware.chooser.threshold("min_rows_per_core", _MIN_ROWS_PER_CORE)
+    return rows >= hardware.cores * (_MIN_ROWS_PER_CORE_TO_REUSE if is_reused else least)
 
 
 def _are_rows(column: Column, members: list[Group]) -> bool:

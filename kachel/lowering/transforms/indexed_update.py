@@ -35,6 +35,7 @@ from kachel.ir.kernel import (
     Prefetch,
     Store,
     accesses,
+    put,
     unchecked,
     walk,
     written,
@@ -42,7 +43,7 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, find, names_in, rewrite, substitute
 from kachel.ir.program import Body, Buffer, If, Statement
 from kachel.ir.types import Type
-from kachel.lowering.analysis.footprints import Range
+from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import loop_indices, trips
 from kachel.lowering.transforms.simplify import simplified
 from kachel.lowering.transforms.subranges import restricted
@@ -54,7 +55,7 @@ _MAX_TAIL = 16
 
 
 @dataclass(frozen=True)
-class Update:
+class IndexedUpdate:
     generic: Generic
     store: Store
     keyed: tuple[int, ...]
@@ -184,7 +185,7 @@ class Update:
         return (If(apply("eq", self.batch, ZERO), (part,)) if self.batch else part,)
 
 
-def as_update(statement: Statement, suffix: str) -> Update | None:
+def as_update(statement: Statement, suffix: str) -> IndexedUpdate | None:
     """`suffix` makes the names of new variables unique."""
     if not isinstance(statement, Generic) or statement.joined:
         return None
@@ -199,7 +200,7 @@ def as_update(statement: Statement, suffix: str) -> Update | None:
     is_fixed = names_in(subscripts).isdisjoint(written([statement]))
     is_keyed_by_points = find(subscripts, Load) and set(find(subscripts, Index)).isdisjoint(inner)
     is_static = all(known(axis.stop) for axis in serial[1:])  # So `digits` is cheap.
-    update = Update(statement, store, keyed, suffix)
+    update = IndexedUpdate(statement, store, keyed, suffix)
     is_countable = span_of(update.points)[1] + span_of(update.rows)[1] < 2**56
     return update if is_fixed and is_keyed_by_points and is_static and is_countable else None
 
@@ -215,7 +216,7 @@ def _without_masks(row: Generic) -> Iterator[Statement]:
     sizes = length - tail, *(tail & 1 << n for n in reversed(range(tail.bit_length())))
     start = 0
     for size in filter(None, sizes):
-        piece = restricted(row, {axis: Range(index(start), index(size))})
+        piece = restricted(row, {axis: Subrange(index(start), index(size))})
         if start > length - tail:  # One prefetch serves the whole tail.
             piece = piece.but(body=tuple(s for s in piece.body if not isinstance(s, Prefetch)))
         yield from simplified((piece,))
@@ -232,10 +233,6 @@ def _unclamped(subscript: Expr) -> Expr:
 
 def as_index(buffer: Buffer, *indices: Expr) -> Expr:
     return cast(Load(buffer, indices), Type.INDEX)
-
-
-def put(element: Load, value: Expr) -> Store:
-    return Store(element.buffer, element.indices, cast(value, element.type))
 
 
 def reduction(total: Load, op: str, axis: Index, value: Expr) -> Generic:

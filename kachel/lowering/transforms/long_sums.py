@@ -21,13 +21,13 @@ from kachel.ir.bounds import extremes
 from kachel.ir.expr import (
     TRUE,
     ZERO,
-    Apply,
     Expr,
     Index,
     all_of,
     apply,
     ceil_div,
     cond,
+    conjuncts,
     const,
     index,
     maximum,
@@ -47,6 +47,7 @@ from kachel.ir.kernel import (
     indices_of,
     loops,
     map_bodies,
+    put,
     redirect,
     unchecked,
     update_of,
@@ -125,9 +126,9 @@ def blocked(
     def with_totals(blocks: For) -> Body:
         return (
             *(Alloc(each.total.buffer) for each in sums),
-            *for_all(lambda _, total: (_put(total, const(-0.0, total.type)),)),
+            *for_all(lambda _, total: (put(total, const(-0.0, total.type)),)),
             blocks,
-            *for_all(lambda element, total: (_put(element, apply("add", element, total)),)),
+            *for_all(lambda element, total: (put(element, apply("add", element, total)),)),
         )
 
     is_scalar = not (find(loop, Generic) or any(a.buffer.shape for a in find(loop, Alloc)))
@@ -159,8 +160,8 @@ def from_zero(generic: Generic, suffix: str) -> tuple[Body, Group] | None:
     shape = tuple(maximum(axis.stop, 0) for axis in axes)
     buffer = Buffer(f"{store.buffer.label}_part.{suffix}", target.type, shape, level=REGISTERS)
     part = Load(buffer, axes)
-    fill = generic.along(axes).but(body=(_put(part, const(-0.0, part.type)),))
-    merge = fill.but(body=(_put(target, apply("add", target, part)),))
+    fill = generic.along(axes).but(body=(put(part, const(-0.0, part.type)),))
+    merge = fill.but(body=(put(target, apply("add", target, part)),))
     return (Alloc(buffer),), (fill, redirect(generic, {store.buffer: lambda _: part}), merge)
 
 
@@ -181,10 +182,6 @@ def invariant_checks(around: Body, moving: Collection[Node]) -> list[Check]:
     return [check for check in find(tests, Check) if check.test.names.isdisjoint(moving)]
 
 
-def _put(element: Load, value: Expr) -> Store:
-    return Store(element.buffer, element.indices, value)
-
-
 def _flush(element: Load, total: Load) -> Body:
     """Dekker's Fast2Sum: `element` keeps the rounding error, or 0 if that is not finite."""
     rest, both = Load(Buffer(f"{total.buffer.name}.rest", total.type, ())), (total, element)
@@ -192,9 +189,9 @@ def _flush(element: Load, total: Load) -> Body:
     is_finite = apply("lt", apply("abs", rest), const(math.inf, total.type))
     return (
         Alloc(rest.buffer),
-        _put(rest, lost),
-        _put(total, apply("add", *both)),
-        _put(element, cond(is_finite, rest, const(0, total.type))),
+        put(rest, lost),
+        put(total, apply("add", *both)),
+        put(element, cond(is_finite, rest, const(0, total.type))),
     )
 
 
@@ -252,15 +249,9 @@ def _is_reached(path: Body, moving: set[Node]) -> Expr:
     tests = [unchecked(check.test) for check in invariant_checks(path, moving)]
     for outer, inner in pairwise(path):
         if isinstance(outer, If) and inner in outer.then:
-            fixed = (part for part in _conjuncts(outer.test) if part.names.isdisjoint(moving))
+            fixed = (part for part in conjuncts(outer.test) if part.names.isdisjoint(moving))
             tests += [unchecked(part) for part in fixed if not find(part, Load)]
     return all_of(dict.fromkeys(tests))
-
-
-def _conjuncts(test: Expr) -> list[Expr]:
-    if isinstance(test, Apply) and test.op == "and":
-        return [part for operand in test.args for part in _conjuncts(operand)]
-    return [test]
 
 
 def _accumulator(

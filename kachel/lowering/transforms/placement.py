@@ -7,8 +7,8 @@ from kachel.ir.expr import Expr, Param, index, span_of
 from kachel.ir.kernel import Kernel, strides_of
 from kachel.ir.nodes import Node, transform
 from kachel.ir.program import Buffer
+from kachel.lowering.analysis.allocation import is_on_heap
 from kachel.lowering.analysis.caches import budget
-from kachel.lowering.analysis.heap import is_on_heap
 from kachel.lowering.analysis.iteration_counts import size_of
 from kachel.lowering.analysis.liveness import live_buffers
 

@@ -9,9 +9,9 @@ from kachel.errors import CompileError, Where
 from kachel.hardware import Hardware, Level
 from kachel.ir.kernel import Kernel, TileSize
 from kachel.ir.program import Buffer
-from kachel.lowering.analysis.allocation import bytes_at, footprint
+from kachel.lowering.analysis.allocation import allocated_bytes, bytes_at
 from kachel.lowering.analysis.capacity import CapacityConstraints, Overflow, largest
-from kachel.lowering.analysis.extents import most
+from kachel.lowering.analysis.extents import upper_bound
 from kachel.lowering.analysis.iteration_counts import Sizes
 from kachel.lowering.analysis.liveness import live_buffers
 from kachel.plan import Plan
@@ -60,9 +60,9 @@ def require_memory(plan: Plan, hardware: Hardware, where: Where) -> None:
 
 
 def describe(buffer: Buffer, level: Level, sizes: Sizes) -> str:
-    shape = " x ".join(str(most(extent, sizes)) for extent in buffer.shape)
+    shape = " x ".join(str(upper_bound(extent, sizes)) for extent in buffer.shape)
     copies = f" x {buffer.copies} copies" * (buffer.copies > 1)
-    size = footprint(buffer, level, bytes_at(buffer, sizes))
+    size = allocated_bytes(buffer, level, bytes_at(buffer, sizes))
     return f"{buffer.label}  {shape} x {buffer.type}{copies} = {size:,}"
 
 
@@ -93,10 +93,13 @@ def _smaller_pins(
 def _smaller_buffer(found: Overflow, sizes: Sizes) -> Iterator[str]:
     level = found.level
     buffer = max(found.buffers, key=lambda buffer: bytes_at(buffer, sizes) * buffer.copies)
-    size, longest = bytes_at(buffer, sizes), max(most(extent, sizes) for extent in buffer.shape)
-    left = level.free - found.needed + footprint(buffer, level, size)
+    size, longest = (
+        bytes_at(buffer, sizes),
+        max(upper_bound(extent, sizes) for extent in buffer.shape),
+    )
+    left = level.free - found.needed + allocated_bytes(buffer, level, size)
     name, each = buffer.label, size // max(1, longest)
-    if length := largest(lambda n: footprint(buffer, level, n * each) <= left, 1, 0, longest):
+    if length := largest(lambda n: allocated_bytes(buffer, level, n * each) <= left, 1, 0, longest):
         yield f"no tile is small enough; {name} fits with {length:,} in place of {longest:,}"
     else:
         needed = found.needed + level.reserved

@@ -20,11 +20,11 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Buffer, Parallel, Statement
-from kachel.lowering.analysis.footprints import Range
+from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import operations, size_of, trips, typical
 from kachel.lowering.transforms.subranges import restricted
 
-_OPERATIONS_WORTH_SHARING = 1 << 18
+_MIN_OPERATIONS_TO_SPLIT = 1 << 18
 
 
 def split_reductions(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -65,7 +65,7 @@ def _as_loop(generic: Generic, hardware: Hardware) -> Statement:
     )
     axis = max(axes, key=lambda axis: typical(axis.stop))
     tile = Index(f"{axis.name}.part", axis.stop, _chunk_size(axis, hardware.cores))
-    part = restricted(generic, {axis: Range(tile, tile.length)}).but(joined=False)
+    part = restricted(generic, {axis: Subrange(tile, tile.length)}).but(joined=False)
     return Parallel((tile,), (part,), accumulated)
 
 
@@ -76,7 +76,7 @@ def _chunk_size(index: Index, cores: int) -> Expr:
 def _is_worth_splitting(loop: Parallel, hardware: Hardware) -> bool:
     merging = hardware.cores * sum(size_of(buffer) for buffer, _ in loop.accumulated)
     has_parts = bool(loop.accumulated) and hardware.cores > 1
-    least = hardware.chooser.threshold("operations_worth_sharing", _OPERATIONS_WORTH_SHARING)
+    least = hardware.chooser.threshold("min_operations_to_split", _MIN_OPERATIONS_TO_SPLIT)
     return has_parts and operations([loop]) > least + merging
 
 

@@ -11,12 +11,12 @@ from kachel.ir.kernel import Alloc, Generic, Group, Load, TileSize, redirect
 from kachel.ir.nodes import substitute
 from kachel.ir.program import Body, Buffer
 from kachel.ir.types import Type
-from kachel.lowering.analysis.footprints import Box, Range, Ranges
+from kachel.lowering.analysis.footprints import Box, Ranges, Subrange
 
 
 def restricted(generic: Generic, ranges: Ranges) -> Generic:
     """The same statement on a part of some of its axes."""
-    parts = {axis: ranges.get(axis) or Range.whole(axis) for axis in generic.axes}
+    parts = {axis: ranges.get(axis) or Subrange.whole(axis) for axis in generic.axes}
     axes = {axis: Index(axis.name, part.length) for axis, part in parts.items()}
     moves = {axis: part.start + axes[axis] * part.stride for axis, part in parts.items()}
     return generic.but(axes=tuple(axes.values()), body=substitute(generic.body, moves))

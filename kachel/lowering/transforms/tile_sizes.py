@@ -12,7 +12,7 @@ from kachel.ir.nodes import Node, cached_property, substitute
 from kachel.ir.program import Body, Parallel, Statement
 from kachel.lowering.analysis.allocation import Allocation, smallest_sizes
 from kachel.lowering.analysis.capacity import CapacityConstraints
-from kachel.lowering.analysis.extents import most
+from kachel.lowering.analysis.extents import upper_bound
 from kachel.lowering.analysis.iteration_counts import Sizes
 from kachel.lowering.transforms.refusals import Places, require_fit
 
@@ -39,8 +39,8 @@ class Solution:
     def all_sizes(self) -> Sizes:
         return smallest_sizes(self.kernel) | self.sizes
 
-    def spots(self) -> Iterator[tuple[Level, list[Allocation]]]:
-        return self.capacity.scratchpads.spots(self.all_sizes)
+    def allocations(self) -> Iterator[tuple[Level, list[Allocation]]]:
+        return self.capacity.scratchpads.allocations(self.all_sizes)
 
     def solved(self) -> Kernel:
         """With the sizes as constants. Scratchpad buffers get the shapes that were allocated."""
@@ -48,12 +48,12 @@ class Solution:
         values: dict[Node, Node] = {param: index(size) for param, size in sizes.items()}
         for _, ranges in self.capacity.scratchpads.levels:
             for buffer in (live.buffer for live in ranges):
-                shape = tuple(index(most(extent, sizes) or 1) for extent in buffer.shape)
+                shape = tuple(index(upper_bound(extent, sizes) or 1) for extent in buffer.shape)
                 values[buffer] = buffer.but(shape=shape)
         return replace(self.kernel, tiles=(), body=substitute(self.kernel.body, values))
 
-    def limits(self, *, has_shares: bool = False) -> dict[Param, str]:
-        """What keeps each tile from being larger. `has_shares`: each core has one iteration."""
+    def limits(self, *, per_core: bool = False) -> dict[Param, str]:
+        """What keeps each tile from being larger. `per_core`: each core has one iteration."""
         sizes, stops = self.all_sizes, dict[Expr, Expr]()
         outer: dict[Expr, tuple[Expr, str]] = {}  # By a tile's length: its loop's stop, and name.
         for statement, _ in walk(self.kernel.body) if self.sizes else ():
@@ -61,7 +61,7 @@ class Solution:
                 stops[loop.step] = loop.stop
                 if loop not in loop.length.names:
                     continue
-                if isinstance(statement, Parallel) and has_shares:
+                if isinstance(statement, Parallel) and per_core:
                     outer[loop.length] = loop.stop, "a core's share"
                 elif isinstance(loop.step, Param) and loop.step in sizes:
                     outer[loop.length] = loop.stop, f"the tile {loop.step.label} around it"
@@ -70,10 +70,14 @@ class Solution:
             param, stop = tile.param, stops[tile.param]
             if tile.pinned:
                 return self.reasons.get(param) or f"size= on line {self.places[param.name].line}"
-            if sizes[param] >= most(whole := stop, sizes):
+            if sizes[param] >= upper_bound(whole := stop, sizes):
                 while whole in outer:
                     whole = outer[whole][0]
-                return WHOLE_AXIS if most(stop, sizes) >= most(whole, sizes) else outer[stop][1]
+                return (
+                    WHOLE_AXIS
+                    if upper_bound(stop, sizes) >= upper_bound(whole, sizes)
+                    else outer[stop][1]
+                )
             level = self.capacity.overfull({**sizes, param: sizes[param] + tile.align})
             return f"the capacity of {level.name}" if level else PREDICTED
 

@@ -2,7 +2,7 @@ import pytest
 
 from kachel.ir.expr import Index, Param, index, maximum, minimum
 from kachel.ir.types import Type
-from kachel.lowering.analysis.extents import most
+from kachel.lowering.analysis.extents import upper_bound
 
 SIZE = Param("size", Type.INDEX, (1, 2**30))
 TILE = Index("tile", index(1000), SIZE)
@@ -20,4 +20,4 @@ TILE = Index("tile", index(1000), SIZE)
     ],
 )
 def test_the_upper_bound_of_an_extent_for_a_tile_size(extent, bound):
-    assert most(extent, {SIZE: 64}) == bound
+    assert upper_bound(extent, {SIZE: 64}) == bound

@@ -2,15 +2,15 @@ import pytest
 
 from kachel.ir.expr import Index, Param, index
 from kachel.ir.types import Type
-from kachel.lowering.analysis.footprints import Range, hull, swept, touched, union
+from kachel.lowering.analysis.footprints import Subrange, hull, swept, touched, union
 
 ROW, COLUMN = Index("i", index(10)), Index("j", index(4))
 SHIFT = Param("shift", Type.INDEX, (0, 9))
-TILE = {ROW: Range(SHIFT, index(3)), COLUMN: Range.whole(COLUMN)}
+TILE = {ROW: Subrange(SHIFT, index(3)), COLUMN: Subrange.whole(COLUMN)}
 
 
 def part(start, length):
-    return Range(index(start), index(length))
+    return Subrange(index(start), index(length))
 
 
 @pytest.mark.parametrize(

@@ -75,9 +75,9 @@ def assert_stays_in_its_arenas(op, inputs, attributes):
     lowering = op._lower(inputs, attributes)
     arena, workspace = lowering.generated.arena, taken[0]
     assert (workspace[: arena.memory.workspace(1)] != 0xFF).any()
-    for level, spots in lowering.scheduled[1].tile_sizes.spots():
-        own = [spot for spot in spots if spot.life.buffer.name in arena.addresses]
-        space, address = arena.addresses[own[0].life.buffer.name]
+    for level, spots in lowering.scheduled[1].tile_sizes.allocations():
+        own = [spot for spot in spots if spot.live_range.buffer.name in arena.addresses]
+        space, address = arena.addresses[own[0].live_range.buffer.name]
         start = address - own[0].offset + arena.memory.shared * (space is Space.THREAD)
         is_changed = workspace[start : start + level.capacity] != 0xFF
         for spot in own:

@@ -18,7 +18,7 @@ from kachel.lowering.cpu.cost.parameters import COSTS, threshold
 from kachel.lowering.cpu.owner_computes.inspector import Inspector
 from kachel.lowering.cpu.owner_computes.scanning import by_scanning
 from kachel.lowering.cpu.owner_computes.sorting import by_sorting
-from kachel.lowering.transforms.indexed_update import Update, as_update
+from kachel.lowering.transforms.indexed_update import IndexedUpdate, as_update
 
 
 def owner_computes(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -42,7 +42,7 @@ def owner_computes(kernel: Kernel, hardware: Hardware) -> Kernel:
     return kernel.with_body(block(kernel.body))
 
 
-def _parallelised(update: Update, before: list[Statement], hardware: Hardware) -> Body:
+def _parallelised(update: IndexedUpdate, before: list[Statement], hardware: Hardware) -> Body:
     """Inspector-executor: scan or sort, as the data suit. It may absorb a fill just `before` it.
 
     Points that are nearly in row order need no sort. Nor do short rows that seldom miss the cache:
@@ -62,7 +62,7 @@ def _parallelised(update: Update, before: list[Statement], hardware: Hardware) -
     return *inspect, If(all_of([is_scattered, negate(is_cached)]), sort, (scan,))
 
 
-def _is_worth_threads(update: Update, hardware: Hardware) -> bool:
+def _is_worth_threads(update: IndexedUpdate, hardware: Hardware) -> bool:
     points = typical(update.points)
     return (
         hardware.cores > 1

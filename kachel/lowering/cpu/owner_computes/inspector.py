@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from kachel.ir.expr import ZERO, Expr, apply, cond, index, minimum
-from kachel.ir.kernel import Alloc, Generic, Load
+from kachel.ir.kernel import Alloc, Generic, Load, put
 from kachel.ir.program import Body, If, Parallel
 from kachel.ir.types import Type
 from kachel.lowering.analysis.iteration_counts import typical
-from kachel.lowering.transforms.indexed_update import Update, as_index, put, reduction
+from kachel.lowering.transforms.indexed_update import IndexedUpdate, as_index, reduction
 
 _BLOCK = 1024
 _BLOCK_BYTES = 16 << 10
@@ -25,7 +25,7 @@ _CLUSTERED, _SCATTERED, _REPEATING = map(index, range(3))
 class Inspector:
     """A block's rows are clustered, or scattered, or scattered with consecutive repeats."""
 
-    def __init__(self, update: Update, cores: int) -> None:
+    def __init__(self, update: IndexedUpdate, cores: int) -> None:
         self.update, self.cores = update, cores
         size = max(_BLOCK, _BLOCK_BYTES // update.row_bytes, typical(update.points) // _MAX_BLOCKS)
         self.block = update.index("block", update.points, size)

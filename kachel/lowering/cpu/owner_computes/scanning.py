@@ -20,7 +20,7 @@ from kachel.ir.expr import (
 from kachel.ir.program import Body, For, If, Parallel, Statement
 from kachel.ir.types import Type
 from kachel.lowering.cpu.owner_computes.inspector import Inspector
-from kachel.lowering.transforms.indexed_update import Update
+from kachel.lowering.transforms.indexed_update import IndexedUpdate
 
 _UNROLLED = 8
 
@@ -56,7 +56,7 @@ def _own_part(inspector: Inspector, start: Expr, stop: Expr) -> Body:
     return (*find_low, *find_high, If(has_all, (whole,), (some,)))
 
 
-def _every_point(update: Update, block: Index) -> Body:
+def _every_point(update: IndexedUpdate, block: Index) -> Body:
     """Scalar updates are unrolled, so that one prefetch serves several."""
     if update.generic.parallel:
         point = update.index("point", block.length)

@@ -16,11 +16,11 @@ from kachel.ir.expr import (
     minimum,
     span_of,
 )
-from kachel.ir.kernel import Alloc, Load, pointwise
+from kachel.ir.kernel import Alloc, Load, pointwise, put
 from kachel.ir.program import Body, For, If, Parallel, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.iteration_counts import typical
-from kachel.lowering.transforms.indexed_update import Update, as_index, put
+from kachel.lowering.transforms.indexed_update import IndexedUpdate, as_index
 
 _POINTS_A_BUCKET = 16
 _MAX_BUCKETS = 512
@@ -34,7 +34,7 @@ _ENTRY_BYTES = 8
 _POINT, _ROW = index(0), index(1)
 
 
-def by_sorting(update: Update, fill: Statement | None, cores: int) -> Body:
+def by_sorting(update: IndexedUpdate, fill: Statement | None, cores: int) -> Body:
     """A bucket's rows get their `fill` just before their points, while they are in the cache.
 
     for batch of the points, in order:
@@ -55,7 +55,7 @@ def by_sorting(update: Update, fill: Statement | None, cores: int) -> Body:
 
 
 class _Sort:
-    def __init__(self, update: Update, cores: int) -> None:
+    def __init__(self, update: IndexedUpdate, cores: int) -> None:
         self.update, self.tasks = update, _TASKS_A_CORE * cores
         self.parts = min(cores, _MAX_PARTS)
         self.part = update.index("part", self.parts)

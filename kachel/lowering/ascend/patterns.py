@@ -25,9 +25,9 @@ from kachel.ir.kernel import Generic, Kind, Load, Store
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer, Role
 from kachel.lowering.analysis.contractions import Contraction, contraction_of, only_store, unwidened
-from kachel.lowering.analysis.extents import most
+from kachel.lowering.analysis.extents import upper_bound
 from kachel.lowering.analysis.iteration_counts import Sizes, typical
-from kachel.lowering.analysis.operands import arrays_in as arrays_in  # noqa: PLC0414
+from kachel.lowering.analysis.operands import arrays_in
 
 
 def holds(buffer: Buffer, hardware: Hardware) -> Holds | None:
@@ -61,7 +61,7 @@ def least_padded(axes: Sequence[Index], multiple: int, *sizes: Sizes) -> Index:
     """The axis that needs the least padding. Later `sizes` break ties, and then the last wins."""
 
     def waste(axis: Index) -> list[float]:
-        extents = (max(1, most(axis.stop, each)) for each in sizes)
+        extents = (max(1, upper_bound(axis.stop, each)) for each in sizes)
         return [round_up(extent, multiple) / extent for extent in extents]
 
     return min(reversed(axes), key=waste)

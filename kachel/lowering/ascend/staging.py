@@ -26,11 +26,11 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, find, rewrite
 from kachel.ir.program import Body, Buffer, If, Parallel, Statement
 from kachel.ir.types import Type
-from kachel.lowering.analysis.allocation import bytes_at, footprint, smallest_sizes
-from kachel.lowering.analysis.extents import WHOLE, most
-from kachel.lowering.analysis.footprints import Range
+from kachel.lowering.analysis.allocation import allocated_bytes, bytes_at, smallest_sizes
+from kachel.lowering.analysis.extents import WHOLE, upper_bound
+from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.ascend.cost_model import COSTS
-from kachel.lowering.ascend.forms import holds
+from kachel.lowering.ascend.patterns import holds
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ COPIES = 2
 """Double buffering: one copy is transferred while the core works on the other."""
 
 
-class Site:
+class Stager:
     """Makes tiles and buffers. `pinned` has the names of the buffers that the author placed."""
 
     def __init__(self, kernel: Kernel, hardware: Hardware, pinned: frozenset[str]) -> None:
@@ -75,8 +75,10 @@ class Site:
 
     def axes_to_tile(self, axes: Sequence[Index], volume: int) -> list[Index]:
         """The axes to tile so that the others can span `volume` points or fewer."""
-        kept = sorted(axes, key=lambda axis: (most(axis.stop, self.smallest), -axes.index(axis)))
-        while math.prod(max(1, most(axis.stop, self.smallest)) for axis in kept) > volume:
+        kept = sorted(
+            axes, key=lambda axis: (upper_bound(axis.stop, self.smallest), -axes.index(axis))
+        )
+        while math.prod(max(1, upper_bound(axis.stop, self.smallest)) for axis in kept) > volume:
             kept.pop()
         return [axis for axis in axes if axis not in kept]
 
@@ -92,7 +94,7 @@ class Site:
 
     def min_bytes(self, buffer: Buffer) -> int:
         level = self.hardware.scratchpads[buffer.level or ""]
-        return footprint(buffer, level, bytes_at(buffer, self.smallest))
+        return allocated_bytes(buffer, level, bytes_at(buffer, self.smallest))
 
     def fits(self, buffer: Buffer, what: Holds) -> bool:
         return self.min_bytes(buffer) <= COSTS.staged_fraction * self.level(what).free
@@ -112,8 +114,8 @@ class TileLoops:
     tiles: dict[Index, Index] = field(default_factory=dict)
 
     @property
-    def ranges(self) -> dict[Index, Range]:
-        return {a: Range(t, ONE if t.step is ONE else t.length) for a, t in self.tiles.items()}
+    def ranges(self) -> dict[Index, Subrange]:
+        return {a: Subrange(t, ONE if t.step is ONE else t.length) for a, t in self.tiles.items()}
 
     def around(self, body: Body, generic: Generic, across_cores: bool = False) -> Body:
         """`generic` is the statement whose axes were tiled."""
