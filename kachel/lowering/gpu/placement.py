@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import reduce
 
 from kachel.errors import CompileError, Where
 from kachel.hardware import Hardware, Level
-from kachel.ir.expr import TRUE, Expr, Index, all_of, apply, index, maximum, minimum
+from kachel.ir.expr import TRUE, Expr, Index, all_of, apply, index, maximum, minimum, product
 from kachel.ir.kernel import REGISTERS, Alloc, Check, Generic, Kernel, map_bodies, strides_of
 from kachel.ir.nodes import Node, find, transform
-from kachel.ir.program import Body, Buffer, If, Parallel, Statement
+from kachel.ir.program import Body, Buffer, Declare, If, Parallel, Statement
 from kachel.lowering.analysis.allocation import allocated_bytes, bytes_at
 from kachel.lowering.analysis.extents import upper_bound
 from kachel.lowering.analysis.footprints import hull
 from kachel.lowering.analysis.iteration_counts import size_of
 from kachel.lowering.analysis.liveness import live_declarations
+from kachel.lowering.emit import Emitted
 from kachel.lowering.gpu.formulas import is_formula, is_known_to_host
 from kachel.lowering.transforms.placement import MAIN_MEMORY
 from kachel.lowering.transforms.refusals import Places, describe
@@ -24,24 +25,19 @@ _LARGEST = 2**40
 """Bytes. A copy of such a buffer for each thread still has a size that fits 64 bits."""
 _MIN_RESERVED_BITS = 14
 """A buffer whose size is data has room for at least 2 to this power of elements."""
+_MIN_TEMPORARY = 1 << 25
 
 
-def place_on_gpu(
-    kernel: Kernel,
-    hardware: Hardware,
-    places: Places,
-    where: Where,
-    out_of_memory: Callable[[Buffer], int],
-) -> Kernel:
+def place_on_gpu(kernel: Kernel, hardware: Hardware, source: Emitted) -> Kernel:
     """Shared memory takes a block's pinned buffers, and then the others from the smallest up.
 
     Before:  picked = tile.buffer(min(64, P - ps), 128)
     After:   picked = memref.alloc() {level = "shared"} : memref<64x128xf32>
 
     Memory is allocated before a call runs. So an extent that is data gets room for twice the
-    longest axis of an argument, and beyond that raises the fault that `out_of_memory` gives.
+    longest axis of an argument, and beyond that raises `MemoryError`.
     """
-    level = hardware.levels[0]
+    level, places, where = hardware.levels[0], source.places, source.variant.program.where
     shared = {
         buffer.name
         for launch in find(kernel.body, Parallel)
@@ -50,6 +46,11 @@ def place_on_gpu(
     extents = (extent for buffer in kernel.arguments for extent in buffer.shape)
     longest = reduce(maximum, filter(is_formula, extents), index(1))
     shapes: dict[str, tuple[Expr, ...]] = {}
+    # The emitter's temporaries are no larger than the array that their statement writes.
+    declared = {each.buffer.name for each in find(source.variant.program.body, Declare)}
+    own = (*kernel.arguments, *(b for b in find(kernel.body, Buffer) if b.name in declared))
+    sizes = [product(buffer.shape) for buffer in own]
+    largest = reduce(maximum, sizes, index(_MIN_TEMPORARY)) if all(map(is_formula, sizes)) else None
 
     def sized(body: Body) -> Iterator[Statement]:
         for at, statement in enumerate(body):
@@ -60,9 +61,9 @@ def place_on_gpu(
             if buffer.name in shared:
                 shapes[buffer.name] = tuple(index(upper_bound(n, {}) or 1) for n in buffer.shape)
             elif buffer.shape and buffer.level != REGISTERS:
-                shapes[buffer.name], tests = _reserved(buffer, longest)
+                shapes[buffer.name], tests = _reserved(buffer, longest, largest)
             if (fits := all_of(tests)) is not TRUE:
-                yield If(Check(fits, out_of_memory(buffer)), tuple(sized(body[at + 1 :])))
+                yield If(Check(fits, source.out_of_memory(buffer)), tuple(sized(body[at + 1 :])))
                 return
 
     def placed(node: Node) -> Node | None:
@@ -107,11 +108,15 @@ def _in_shared_memory(
             yield buffer
 
 
-def _reserved(buffer: Buffer, longest: Expr) -> tuple[tuple[Expr, ...], list[Expr]]:
+def _reserved(
+    buffer: Buffer, longest: Expr, largest: Expr | None
+) -> tuple[tuple[Expr, ...], list[Expr]]:
     """Extents that the host can compute, and the tests that they are enough."""
     limits = [_bound(extent) for extent in buffer.shape]
     guessed = [at for at, limit in enumerate(limits) if limit is None]
     reserve = maximum(longest * 2, 1 << _MIN_RESERVED_BITS // max(1, len(guessed)))
+    if largest and len(guessed) == 1 and all(map(is_formula, others := list(filter(None, limits)))):
+        reserve = minimum(reserve, largest * 2 // maximum(product(others), 1))
     shape = tuple(
         maximum(
             extent if is_formula(extent) else minimum(limit or reserve, upper_bound(extent, {})), 1

@@ -42,7 +42,7 @@ class GpuTarget(Target):
     why_no_object_file = "{} is a GPU: use kachel.runtime.export.gpu.export"
 
     def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
-        hardware, gpu, where = self.hardware, self.hardware.gpu, source.variant.program.where
+        hardware, gpu = self.hardware, self.hardware.gpu
         assert gpu
         model = GpuCostModel(gpu, hardware)
         passes.run("simplify", simplify)
@@ -65,9 +65,7 @@ class GpuTarget(Target):
         passes.run("merge-launches", merge_launches, gpu, hardware.cores)
         passes.run("block-long-sums", block_long_sums)
         # Last, as tiling adds buffers of its own.
-        passes.run(
-            "place-buffers", place_on_gpu, hardware, source.places, where, source.out_of_memory
-        )
+        passes.run("place-buffers", place_on_gpu, hardware, source)
         return Scheduled(sizes, partial(report, passes.kernel, mapped, cycles, gpu, hardware))
 
     def generate(self, passes: PassManager, source: Emitted, scheduled: Scheduled) -> Generated:

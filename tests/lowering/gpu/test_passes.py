@@ -311,3 +311,12 @@ def test_batches_keep_input_order_and_raise_for_the_first_bad_point():
     ids[[4000, 4100]] = 201, 202
     with pytest.raises(IndexError, match="index 201 is out of range"):
         op(ids, values)
+
+
+def test_a_sum_over_a_range_that_is_data_takes_no_more_room_than_its_target():
+    source = """
+    op f(x: f32[C, B], counts: i16[1]) -> (y: f32[C, B]):
+        y[i, j] = max(sum(x[k, i] * x[k, j] for k in C), 0) for i in counts[0], j in B
+    """
+    plan = compiled(source, "h100").plan(np.zeros((16, 100_000), "f4"), np.zeros(1, "i2"))
+    assert plan.workspace_bytes < 2**30
