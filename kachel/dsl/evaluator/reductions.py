@@ -18,7 +18,7 @@ from kachel.ir.program import Reduce, nonzero_entries
 from kachel.ir.types import Type
 
 _MAX_LANES = 2**18
-_FEWEST_EINSUM_TERMS = 2**12
+_MIN_EINSUM_TERMS = 2**12
 _MAX_FACTORS = 8
 _MAX_F64_CHAIN = 1024
 
@@ -29,7 +29,7 @@ def reduce(scope: LaneScope, node: Reduce) -> Array:
     factors = few_factors(node.value) if node.op == "add" else [node.value]
     if len(factors) > 1:
         extents = [longest(scope, node.axes, axis) for axis in node.axes]
-        if math.prod([*scope.shape, *extents]) >= _FEWEST_EINSUM_TERMS:
+        if math.prod([*scope.shape, *extents]) >= _MIN_EINSUM_TERMS:
             total = _sum_products(scope, node, factors)
             if total is not None:
                 return convert(total, node.type)

@@ -58,6 +58,9 @@ from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.emit.reductions import MAX_CHAIN
 
+_MAX_TOTALS_IN_REGISTERS = 16
+"""More would make the hot loop spill. In memory they cost little, as flushes are rare."""
+
 
 @dataclass(frozen=True)
 class Accumulator:
@@ -279,9 +282,13 @@ def _accumulator(
     shape = tuple(_invariant_bound(axis.count, axes) for axis in axes)
     if None in shape:
         return None
+    extents, at = tuple(filter(None, shape)), tuple(axis // axis.step for axis in axes)
     level = REGISTERS if axes and element.buffer.level == REGISTERS else None
-    total = Buffer(name, element.type, tuple(filter(None, shape)), level=level)
-    return Accumulator(element, Load(total, tuple(axis // axis.step for axis in axes)), each)
+    tiles = (math.prod(g.schedule.steps) for g in around if isinstance(g, Generic) and g.schedule)
+    if level and max(tiles, default=1) > _MAX_TOTALS_IN_REGISTERS:
+        # The outermost axis is a GPU's threads, which should use neighbouring elements.
+        level, extents, at = None, extents[::-1], at[::-1]
+    return Accumulator(element, Load(Buffer(name, element.type, extents, level=level), at), each)
 
 
 def _invariant_bound(extent: Expr, axes: list[Index]) -> Expr | None:

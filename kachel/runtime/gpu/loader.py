@@ -215,7 +215,7 @@ class Gpu:
         allocator: Callable[[int], tuple[object, int]] | None = None,
     ) -> None:
         self._context, self._limits = _context(ordinal)
-        self.ordinal, self._stream = ordinal, _stream(stream)
+        self.ordinal, self._handle, self._stream = ordinal, stream, _stream(stream)
         self._allocator = allocator
         self._owned: list[int] = []
         self._borrowed: list[object] = []
@@ -238,7 +238,8 @@ class Gpu:
 
     def is_capturing(self) -> bool:
         if self._is_capturing is None:
-            self._is_capturing = bool(_call("cuStreamIsCapturing", self._stream))
+            # The default stream cannot be captured, and asking the driver takes microseconds.
+            self._is_capturing = bool(self._handle and _call("cuStreamIsCapturing", self._stream))
         return self._is_capturing
 
     def allocate(self, size: int) -> int:

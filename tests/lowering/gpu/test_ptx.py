@@ -48,3 +48,12 @@ def test_only_some_maths_needs_libdevice(monkeypatch):
     assert not op(zeros(9, "f4")).any()
     with pytest.raises(GpuError, match=r"^erf on a GPU needs NVIDIA's libdevice"):
         op(zeros(9, "f8"))
+
+
+def test_a_long_product_spills_no_register():
+    source = """
+    op f(x: f32[M, K], w: f32[K, N]) -> (y: f32[M, N]):
+        y[m, n] = sum(x[m, k] * w[k, n] for k in K)
+    """
+    square = np.zeros((4096, 4096), "f4")
+    assert assemble(compiled(source, "h100").ir(square, square, stage="asm")) == 0
