@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kachel
+from kachel.ir.types import Type
 from kachel.runtime import takes_tensors
 from kachel.runtime.tensors import dlpack
 
@@ -60,10 +61,20 @@ def test_another_producer_serves_as_out():
     assert y.tolist() == [1] * 5
 
 
-def test_nothing_is_copied():
-    x = torch.ones(4, 6, dtype=torch.bfloat16).T[1:]
+@pytest.mark.parametrize("type", [type for type in Type if type is not Type.INDEX])
+def test_every_type_is_viewed_and_nothing_is_copied(type):
+    x = torch.ones(4, 6).to(getattr(torch, type.dtype.name)).T[1:]
     same = takes_tensors(lambda array: array)(x)
     assert (same.data_ptr(), same.stride(), same.dtype) == (x.data_ptr(), x.stride(), x.dtype)
+    np.testing.assert_array_equal(dlpack.view(Foreign(x)), np.ones((5, 4), type.dtype), strict=True)
+
+
+def test_a_lazy_conjugate_or_negation_is_read_but_not_written():
+    z = torch.full((5,), 1 + 2j).conj()
+    assert takes_tensors(lambda array: array.tolist())(z) == [1 - 2j] * 5
+    assert SCALE(z.imag, z.real).y.tolist() == [-2] * 5
+    with pytest.raises(TypeError, match="cannot write to a lazily conjugated or negated view"):
+        SCALE(torch.ones(5), torch.ones(5), out=(z.imag, None))
 
 
 def test_bind_copies_a_tensor():
@@ -110,8 +121,7 @@ def test_autograd_notices_that_out_has_changed():
 
 def test_tensors_that_are_not_plain_memory_are_refused():
     x = torch.ones(5)
-    negated = torch.ones(5, dtype=torch.complex64).conj().imag
-    for odd in (x.to("meta"), x.to_sparse(), x.to(torch.float8_e4m3fn), negated):
+    for odd in (x.to("meta"), x.to_sparse(), x.to(torch.float8_e5m2fnuz)):
         with pytest.raises(TypeError, match="scale cannot take the tensor in argument 2"):
             SCALE(x, odd)
     with pytest.raises(ValueError, match="overlaps x"):

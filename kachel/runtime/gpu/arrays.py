@@ -15,8 +15,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from kachel.ir.types import Type
-from kachel.runtime.gpu.loader import Gpu
+from kachel.runtime.gpu.loader import Gpu, dtype_named
 from kachel.runtime.gpu.trace import Factory, Storage, tracing
 from kachel.runtime.memory import Array
 
@@ -61,7 +60,7 @@ class Place(NamedTuple):
         owner, address, trace = storage.owner, storage.address, tracing.get()
         start = _zeros().ctypes.data + _WINDOW + address % _WINDOW
         fields = {"shape": tuple(shape), "strides": strides and tuple(strides), "version": 3}
-        fields |= {"typestr": f"u{dtype.itemsize}", "data": (start, False)}
+        fields |= {"typestr": f"|V{dtype.itemsize}", "data": (start, False)}
         proxy = np.asarray(SimpleNamespace(__array_interface__=fields)).view(dtype)
         return DeviceArray(self, owner, proxy, address - start, trace.add(storage) if trace else 0)
 
@@ -180,8 +179,8 @@ def on_device(value: Any) -> DeviceArray:
     if is_cupy(value):
         place, storage = Place("cupy", value.device.id), Storage(value, value.data.ptr)
         return place.array(storage, value.shape, value.strides, value.dtype)
-    value, name = value.resolve_neg(), str(value.dtype).removeprefix("torch.")
-    dtype = Type.BF16.dtype if name == "bfloat16" else np.dtype(name)
+    value = value.resolve_conj().resolve_neg()
+    dtype = dtype_named(str(value.dtype).removeprefix("torch."))
     strides = [stride * dtype.itemsize for stride in value.stride()]
     place = Place("torch", value.get_device())
     return place.array(Storage(value, value.data_ptr()), value.shape, strides, dtype)

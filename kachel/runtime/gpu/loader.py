@@ -422,10 +422,10 @@ class Exported(GpuKernels):
         inputs, outputs = self.manifest["inputs"], self.manifest["outputs"]
         params, shapes = self.arguments([array.shape for array in arrays], **attributes)
         for array, spec in zip(arrays, inputs, strict=True):
-            if array.dtype != _dtype(spec["type"]):
+            if array.dtype != dtype_named(spec["type"]):
                 raise TypeError(f"{spec['name']} must be {spec['type']}, not {array.dtype}")
         results = [
-            np.empty([shape[axis] for axis in spec["order"]], _dtype(spec["type"]))
+            np.empty([shape[axis] for axis in spec["order"]], dtype_named(spec["type"]))
             for shape, spec in zip(shapes, outputs, strict=True)
         ]
         dense = [
@@ -479,12 +479,13 @@ class Exported(GpuKernels):
         return bits, expected[len(inputs) :]
 
 
-def _dtype(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
+def dtype_named(name: str) -> np.dtype[Any]:
+    """That of NumPy, or else that of `ml_dtypes`, which is imported only if it is needed."""
+    if not name.startswith(("bfloat", "float8")):
         return np.dtype(name)
     import ml_dtypes
 
-    scalar: type[np.generic] = ml_dtypes.bfloat16
+    scalar: type[np.generic] = getattr(ml_dtypes, name)
     return np.dtype(scalar)
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -35,17 +35,23 @@ class _NoReplayError(Exception):
 
 
 def call_on_gpu(
-    function: Callable[..., Any], name: str, args: Args, kwargs: Kwargs, hardware: Any
+    function: Callable[..., Any],
+    name: str,
+    args: Args,
+    kwargs: Kwargs,
+    hardware: Any,
+    updated: Sequence[Any] = (),
 ) -> Any:
     """Like `call_on_arrays`, for a function whose result depends on its arguments alone."""
     call = None
     with suppress(_NoReplayError, RuntimeError):  # PyTorch raises that for a tensor with no memory.
-        call = _CallKey(function, args, kwargs, hardware)
+        call = _CallKey(function, args, kwargs, hardware, updated)
     if call and (replay := replays.get(call.key)):
-        with suppress(_NoReplayError, *_FAULTS):  # The slow path gives a better message.
-            return replay(call)
+        # The slow path gives a better message for a fault, but would apply an update again.
+        with suppress(_NoReplayError, *() if updated else _FAULTS):
+            return replay(call, name)
     if not call or call.key in replays:
-        return call_on_arrays(function, name, args, kwargs, hardware)
+        return call_on_arrays(function, name, args, kwargs, hardware, updated)
 
     results = []
 
@@ -55,7 +61,7 @@ def call_on_gpu(
 
     token = tracing.set(trace := Trace())
     try:
-        result = call_on_arrays(traced, name, args, kwargs, hardware)
+        result = call_on_arrays(traced, name, args, kwargs, hardware, updated)
     finally:
         tracing.reset(token)
     with suppress(_NoReplayError):
@@ -66,14 +72,16 @@ def call_on_gpu(
 class _CallKey:
     """The key of a call, and its tensors in the order in which `Views` converts them."""
 
-    def __init__(self, function: object, args: Args, kwargs: Kwargs, hardware: Any) -> None:
+    def __init__(
+        self, function: object, args: Args, kwargs: Kwargs, hardware: Any, updated: Sequence[Any]
+    ) -> None:
         is_fixed = type(hardware) is descriptions.Hardware or (
             type(hardware) is str and hardware in descriptions.builtin_names()
         )
         if not is_fixed or simulating.get():
             raise _NoReplayError
         self.torch: Any = sys.modules.get("torch")
-        self.constants, self.outs = [function], outs_of(kwargs)
+        self.constants, self.written = [function], (*updated, *outs_of(kwargs))
         self.tensors: list[Any] = []
         self.addresses: list[int] = []
         given = [*args, *kwargs.values()]
@@ -93,7 +101,8 @@ class _CallKey:
         if kind in _EXACT:
             return kind, value
         if self.torch and isinstance(value, self.torch.Tensor) and value.is_cuda:
-            layout = value.shape, value.stride(), value.requires_grad, value.is_neg()
+            is_lazy = value.is_neg() or value.is_conj()
+            layout = value.shape, value.stride(), value.requires_grad, is_lazy
             return self.tensor(value, "torch", value.get_device(), value.data_ptr(), layout)
         if kind is float:
             return value.hex()
@@ -124,7 +133,7 @@ class _Replay:
         if not trace.is_replayable or given != list(map(id, call.tensors)):
             raise _NoReplayError
         self.runs, self.kind = trace.runs, type(result) if isinstance(result, tuple) else None
-        outs = [number for number in range(count) if given[number] in map(id, call.outs)]
+        outs = [number for number in range(count) if given[number] in map(id, call.written)]
         sizes = [span(on_device(tensor).proxy) for tensor in call.tensors if outs]
         self.disjoint = [(a, sizes[a], b, sizes[b]) for a in outs for b in range(count) if a != b]
 
@@ -149,12 +158,12 @@ class _Replay:
         forget = partial(replays.pop, call.key)
         self.watched = [weakref.ref(constant, forget) for constant in call.constants]
 
-    def __call__(self, call: _CallKey) -> Any:
+    def __call__(self, call: _CallKey, name: str) -> Any:
         owners, addresses = call.tensors, call.addresses
         for one, size, other, other_size in self.disjoint:
             if -size < addresses[one] - addresses[other] < other_size:
                 raise _NoReplayError
-        mark_as_written(call.outs)
+        mark_as_written(name, call.written)
         for make in self.factories.values():
             owner, address = make()
             owners.append(owner)

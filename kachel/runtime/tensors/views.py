@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 
 from kachel import hardware as descriptions
-from kachel.ir.types import Type
+from kachel.ir.types import ML_DTYPES, Type
 from kachel.runtime.gpu.arrays import DeviceArray, is_cupy, on_device
 from kachel.runtime.memory import Array, empty
 from kachel.runtime.tensors import dlpack
@@ -34,10 +34,18 @@ def first_tensor(args: Args, kwargs: Kwargs) -> Any:
 
 
 def call_on_arrays(
-    function: Callable[..., Any], name: str, args: Args, kwargs: Kwargs, hardware: Any = None
+    function: Callable[..., Any],
+    name: str,
+    args: Args,
+    kwargs: Kwargs,
+    hardware: Any = None,
+    updated: Sequence[Any] = (),
 ) -> Any:
+    """`updated` has the arguments that `function` changes, apart from those in `out=`."""
     views = Views(name, False, hardware)
     arrays, named = views.of_arguments(args, kwargs)
+    if updated:
+        mark_as_written(name, updated)
     if "out" not in kwargs:
         result = function(*arrays, **named)
         if views.saw_torch and type(result) is np.ndarray:
@@ -45,17 +53,27 @@ def call_on_arrays(
         is_plain = not (views.saw_torch or views.saw_gpu)
         return result if is_plain else _restored(result, {}, views.saw_torch)
     outs = outs_of(kwargs)
-    mark_as_written(outs)
+    mark_as_written(name, outs)
     given = dict(zip(map(id, outs_of(named)), outs, strict=True))
     return _restored(function(*arrays, **named), given, views.saw_torch)
 
 
-def mark_as_written(outs: tuple[Any, ...]) -> None:
-    """Bump the tensors' version counters, in case autograd has saved them."""
-    torch = sys.modules.get("torch")
-    for out in outs:
-        if torch and isinstance(out, torch.Tensor):
-            torch.autograd.graph.increment_version(out)
+def mark_as_written(name: str, values: Sequence[Any]) -> None:
+    """Bump the version counters of PyTorch's tensors, in case autograd has saved them."""
+    if not (torch := sys.modules.get("torch")):
+        return
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    for tensor in tensors:
+        if tensor.is_conj() or tensor.is_neg():  # Its array is a copy.
+            raise TypeError(
+                f"{name} cannot write to a lazily conjugated or negated view; "
+                "pass the tensor that it is a view of"
+            )
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            raise TypeError(
+                f"{name} cannot write to an inference tensor outside inference mode; clone it"
+            )
+    torch.autograd.graph.increment_version(tensors)
 
 
 class Views:
@@ -107,15 +125,22 @@ class Views:
             raise TypeError("it has a forward-mode gradient, which would be lost; detach it")
         if self._hardware and tensor.is_cuda:
             return self._on_gpu(tensor)
-        if tensor.dtype is torch.bfloat16:
-            return tensor.view(torch.int16).numpy().view(Type.BF16.dtype)
-        return tensor.numpy()
+        if type := _types_that_numpy_lacks().get(tensor.dtype):
+            bits = tensor.resolve_neg().view(getattr(torch, f"int{8 * type.bytes}"))
+            return bits.numpy().view(type.dtype)
+        return tensor.numpy(force=tensor.is_cpu)  # It resolves a lazy conjugate or negation.
 
     def _on_gpu(self, value: Any) -> Any:
         if not is_gpu(self._hardware):
             raise TypeError('it is on a GPU; move it to the CPU, or give hardware="h100"')
         self.saw_gpu = True
         return on_device(value)
+
+
+@cache
+def _types_that_numpy_lacks() -> dict[Any, Type]:
+    """By PyTorch's dtype."""
+    return {getattr(sys.modules["torch"], theirs): Type(ours) for ours, theirs in ML_DTYPES.items()}
 
 
 @lru_cache(maxsize=64)
@@ -139,8 +164,8 @@ def empty_on_same_device(array: Any, shape: Sequence[int], dtype: np.dtype[Any])
 def as_tensor(array: Array) -> Any:
     """PyTorch's tensor on the memory of a writable array. PyTorch must have been imported."""
     torch = sys.modules["torch"]
-    if array.dtype.kind == "V":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if (name := array.dtype.type.__name__) in ML_DTYPES.values():
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
     return torch.from_numpy(array)
 
 
