@@ -11,13 +11,15 @@ case its value stands in its place. The bounds of a range read nothing that chan
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
 from kachel.errors import Fault, Where
 from kachel.ir.expr import (
+    ONE,
     TRUE,
+    ZERO,
     Apply,
     Cond,
     Const,
@@ -26,12 +28,15 @@ from kachel.ir.expr import (
     Index,
     Named,
     Param,
+    all_of,
     apply,
     cast,
     cond,
     const,
     identity_of,
+    index,
     product,
+    within,
 )
 from kachel.ir.nodes import Node, cached_property, transform
 from kachel.ir.scalars import Number
@@ -40,6 +45,7 @@ from kachel.ir.types import Type
 
 class Role(StrEnum):
     INPUT = "input"
+    INOUT = "inout"
     OUTPUT = "output"
     LOCAL = "local"
     TABLE = "table"
@@ -65,6 +71,28 @@ class Buffer(Named):
         """The strides that it would have if it were laid out row by row."""
         return tuple(product(self.shape[axis + 1 :]) for axis in range(len(self.shape)))
 
+    @property
+    def parts(self) -> Buffer:
+        """What statements access: for a complex argument, its floats, with a last axis of 2."""
+        if not self.type.is_complex:
+            return self
+        strides = (*(stride * 2 for stride in self.strides), ONE) if self.strides else ()
+        return self.but(type=self.type.part, shape=(*self.shape, index(2)), strides=strides)
+
+
+class Bound(Node):
+    """The range that a subscript of a view must be in."""
+
+    subscript: Expr
+    start: Expr
+    stop: Expr
+    axis: tuple[str, int]
+    """What an error calls the view, and the number of its axis."""
+
+    @property
+    def test(self) -> Expr:
+        return within(self.subscript, self.start, self.stop)
+
 
 class Read(Expr):
     """An element, of the buffer's own type. Outside the buffer it is `default`, or an error."""
@@ -75,10 +103,30 @@ class Read(Expr):
     """At least as wide as the buffer's wide type. A read with a default has its type."""
     where: Where | None = None
     """None for a scalar, which cannot be out of range."""
+    bounds: tuple[Bound, ...] = ()
+    """Those of the views that it is read through. Outside one, it counts as outside the buffer."""
 
     @property
     def type(self) -> Type:
         return self.default.type if self.default else self.buffer.type
+
+    @cached_property
+    def all_bounds(self) -> tuple[Bound, ...]:
+        """Those of its views, and then those of its buffer."""
+        buffer = self.buffer
+        starts = buffer.starts or (ZERO,) * len(buffer.shape)
+        axes = enumerate(zip(self.subscripts, starts, buffer.shape, strict=True))
+        own = (Bound(at, start, start + size, (buffer.label, n)) for n, (at, start, size) in axes)
+        return (*self.bounds, *own)
+
+    @property
+    def is_inside(self) -> Expr:
+        return all_of(bound.test for bound in self.all_bounds)
+
+    def remake(self, *fields: Any) -> Read:
+        buffer, subscripts, default, where, bounds = fields
+        unproved = tuple(bound for bound in bounds if bound.test is not TRUE)
+        return Read(buffer, subscripts, default, where, unproved)
 
 
 class NonZero(Expr):
@@ -220,6 +268,23 @@ class Require(Statement):
     where: Where
 
 
+class Print(Statement):
+    """Write a line of text and scalars, with spaces between them. No parallel loop holds one."""
+
+    parts: tuple[str | Expr, ...]
+    where: Where
+
+
+class Swap(Statement):
+    """Buffers of one shape and type exchange their elements, as the copies in `body` do."""
+
+    targets: tuple[Buffer, ...]
+    sources: tuple[Buffer, ...]
+    """A permutation of `targets`."""
+    body: Body
+    where: Where
+
+
 class If(Statement):
     test: Expr
     then: Body
@@ -250,6 +315,22 @@ class Parallel(Statement):
     line: int = 0
 
 
+def expand_statements(body: Body, rule: Callable[[Statement], Body | None]) -> Body:
+    """Put statements in the place of each one that `rule` picks, from the innermost outwards."""
+
+    def expanded(block: Body) -> Body:
+        found = ((statement, rule(statement)) for statement in block)
+        return tuple(each for old, new in found for each in ((old,) if new is None else new))
+
+    def visit(node: Node) -> Node | None:
+        if isinstance(node, If):
+            return If(node.test, expanded(node.then), expanded(node.otherwise))
+        has_body = isinstance(node, For | Parallel | Block | Swap)
+        return node.but(body=expanded(vars(node)["body"])) if has_body else None
+
+    return expanded(transform(body, visit))
+
+
 @dataclass(frozen=True)
 class Tile:
     """The step of a loop over `tiles`: a positive multiple of `align` that the planner chooses."""
@@ -275,10 +356,11 @@ class Program:
     name: str
     where: Where
     inputs: tuple[Buffer, ...]
+    """With those that are `inout`, and without the optional ones that are absent."""
     outputs: tuple[Buffer, ...]
     """Their shapes, like those of the inputs, depend on sizes and attributes alone."""
     fills: tuple[Expr, ...]
-    """What each output starts as."""
+    """What each output, or both parts of a complex one, starts as."""
     sizes: tuple[Param, ...]
     attributes: tuple[Attribute, ...]
     dynamic: frozenset[Param]
@@ -286,6 +368,14 @@ class Program:
     """Those on sizes and attributes alone. They are tested before the op runs."""
     tiles: tuple[Tile, ...]
     body: Body
+    ranges: Mapping[Param, tuple[int, int]] = field(default_factory=dict)
+    """The least and greatest value of the `dynamic` ones that state a range. It is required."""
+    undecided: frozenset[Param] = frozenset()
+    """A recursion ends on these, so `body` is empty until the op is checked with their values."""
+
+    @property
+    def updated(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for buffer in self.inputs if buffer.role is Role.INOUT)
 
 
 @dataclass(frozen=True)

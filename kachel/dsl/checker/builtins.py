@@ -6,7 +6,7 @@ import math
 from functools import reduce
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import arithmetic, ranges, tensors
+from kachel.dsl.checker import arithmetic, maths, ranges, tensors
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
     BOOL,
@@ -26,7 +26,6 @@ from kachel.dsl.checker.values import (
 )
 from kachel.errors import CompileError, Where, counted, suggestion
 from kachel.ir import expr as e
-from kachel.ir import scalars
 from kachel.ir.program import Reduce, with_i32_identity
 from kachel.ir.types import Type
 
@@ -35,11 +34,10 @@ _REDUCTIONS = {
     "argmax": "argmax", "argmin": "argmin",
 }  # fmt: skip
 _ARGUMENT_COUNTS = {
-    **dict.fromkeys([*scalars.FUNCTIONS, *_REDUCTIONS, "abs", "isnan", "isinf"], (1, 1)),
-    **dict.fromkeys(["isfinite", "unlikely", "len", "wide", "span", "tiles", "reversed"], (1, 1)),
+    **maths.ARGUMENT_COUNTS,
+    **dict.fromkeys([*_REDUCTIONS, "len", "wide", "span", "tiles", "reversed"], (1, 1)),
     **dict.fromkeys(["max", "min"], (1, limits.EXPRESSION_DEPTH)),
-    **dict.fromkeys(["bitcast", "pow", "divmod"], (2, 2)),
-    "fma": (3, 3),
+    "bitcast": (2, 2),
     "range": (1, 3),
 }
 
@@ -87,7 +85,7 @@ def call(context: Context, word: str, node: syntax.Call) -> Entity:
             return context.kind(first).wide
         case "bitcast":
             return _bitcast(context, arguments, where)
-    return _maths(context, word, [context.scalar(x) for x in arguments], where)
+    return maths.call(context, word, [context.scalar(x) for x in arguments], where)
 
 
 def _arguments(
@@ -132,30 +130,6 @@ def _bitcast(context: Context, arguments: list[syntax.Syntax], where: Where) -> 
     if not isinstance(kind, DType) or kind.is_weak:
         raise CompileError.at(where, "bitcast takes a value and a type, as in bitcast(x, i32)")
     return arithmetic.bitcast(value.as_scalar(where), kind.type, where)
-
-
-def _maths(context: Context, word: str, operands: list[Scalar], where: Where) -> Entity:
-    kind = arithmetic.numeric(arithmetic.common(operands, where))
-    first, last = operands[0], operands[-1]
-    match word:
-        case "pow":
-            return arithmetic.operator("**", first, last, context.fresh, where)
-        case "divmod":
-            return Items([arithmetic.binary(op, first, last, where) for op in ("floordiv", "mod")])
-        case "fma" if not kind.type.is_float:
-            product = arithmetic.operate("mul", kind, *operands[:2])
-            return arithmetic.operate("add", kind, product, last)
-        case "fma" | "abs":
-            return arithmetic.operate(word, kind, *operands)
-        case "unlikely":
-            return Scalar(e.apply(scalars.UNLIKELY, arithmetic.truth(first)))
-        case "isnan":
-            return Scalar(arithmetic.compare("!=", first, first, where))
-        case "isinf" | "isfinite":
-            size = arithmetic.operate("abs", arithmetic.real(kind), first)
-            sign = "==" if word == "isinf" else "<"
-            return Scalar(arithmetic.compare(sign, size, weak(math.inf), where))
-    return arithmetic.operate(word, arithmetic.real(kind), first)
 
 
 def _fold(context: Context, word: str, arguments: list[syntax.Syntax], where: Where) -> Scalar:

@@ -1,4 +1,4 @@
-"""Lowers element accesses: storage types, bounds checks and division checks."""
+"""Lowers element accesses: bounds checks and division checks."""
 
 from __future__ import annotations
 
@@ -12,13 +12,10 @@ from kachel.ir.expr import (
     ONE,
     TRUE,
     ZERO,
-    Apply,
-    Const,
     Expr,
     Index,
     all_of,
     apply,
-    cast,
     cond,
     const,
     factors_of,
@@ -26,21 +23,9 @@ from kachel.ir.expr import (
     within,
 )
 from kachel.ir.kernel import Check, Load, load, strides_of
-from kachel.ir.program import Buffer, NonZero, Read, Role
-from kachel.ir.types import Type
-
-
-def stored(buffer: Buffer) -> Buffer:
-    """In its storage type: MLIR has no unsigned type, nor `i1` in memory. Tables are 64-bit."""
-    if buffer.role is Role.TABLE:
-        type = Type.F64 if buffer.type.is_float else Type.I64
-        return buffer.but(type=type, values=tuple(cast(value, type) for value in buffer.values))
-    if buffer.type is Type.INDEX and buffer.shape:
-        return buffer.but(type=Type.I64)
-    is_flag = buffer.type is Type.BOOL and buffer.role is Role.LOCAL and not buffer.shape
-    if is_flag or buffer.type not in (Type.U8, Type.BOOL):
-        return buffer
-    return buffer.but(type=Type.I8)
+from kachel.ir.program import Bound, Buffer, NonZero, Read, Role
+from kachel.lowering.emit import storage
+from kachel.lowering.emit.storage import stored as stored  # noqa: PLC0414
 
 
 def subscript_bounds(read: Read) -> Iterator[tuple[Expr, Expr, Expr]]:
@@ -51,7 +36,7 @@ def subscript_bounds(read: Read) -> Iterator[tuple[Expr, Expr, Expr]]:
 
 
 class Elements:
-    """Translates reads, divisors and `u8` values. `value` translates their operands."""
+    """Translates reads, divisors and conversions. `value` translates their operands."""
 
     def __init__(self, value: Callable[[Expr], Expr]) -> None:
         self.value = value
@@ -89,7 +74,7 @@ class Elements:
             bounds.at_most(ONE, extent) or (buffer.role is not Role.LOCAL and extent is not ZERO)
             for extent in buffer.shape
         )
-        indices, tests = [], []
+        indices, tests = [], [self._test(read, bound) for bound in read.bounds]
         for axis, bound in enumerate(subscript_bounds(read)):
             subscript, start, stop = map(self.value, bound)
             offset, extent = subscript - start, buffer.shape[axis]
@@ -104,9 +89,15 @@ class Elements:
             tests.append(test)
         return Load(buffer, tuple(indices)), all_of(tests)
 
+    def _test(self, read: Read, bound: Bound) -> Expr:
+        """That a subscript of a view is in range."""
+        details = [self.value(part) for part in (bound.subscript, bound.start, bound.stop)]
+        if read.default is not None or read.where is None:
+            return within(*details)
+        return self.check(within(*details), Fault.index(read.where, *bound.axis), *details)
+
     def loaded(self, read: Read, element: Load) -> Expr:
-        type = read.buffer.type
-        return cast(load(element.buffer, element.indices), Type.I8 if type is Type.U8 else type)
+        return storage.from_memory(load(element.buffer, element.indices), read.buffer.type)
 
     def translate(self, node: Expr) -> Expr | None:
         match node:
@@ -115,33 +106,15 @@ class Elements:
                 value = self.loaded(node, element)
                 if node.default is None:
                     return cond(inside, value, const(0, value.type))
-                value = _convert(value, node.buffer.type, node.type)
+                value = storage.convert(value, node.buffer.type, node.type)
                 return cond(inside, value, self.value(node.default))
             case NonZero(divisor, where):
                 divisor = self.value(divisor)
                 test = apply("ne", divisor, const(0, divisor.type))
                 one = const(1, divisor.type)
                 return cond(self.check(test, Fault.division(where)), divisor, one)
-            case Const(value, Type.U8):
-                return const(value, Type.I8)
-            case Apply("cast", (operand,), type):
-                return _convert(self.value(operand), operand.type, type)
-            case Apply("bitcast", (operand,), Type.U8):
-                return self.value(operand)
-        return None
+        return storage.translate(node, self.value)
 
 
 def _has_index(offset: Expr) -> bool:
     return any(isinstance(part, Index) for t, _ in terms_of(offset)[0] for part in factors_of(t))
-
-
-def _convert(value: Expr, source: Type, to: Type) -> Expr:
-    """A cast, where a `u8` is held in an `i8`."""
-    if source is Type.U8:
-        value = apply("and", cast(value, Type.I32), const(255, Type.I32))
-    if to is not Type.U8:
-        return cast(value, to)
-    if source.is_float:
-        positive = apply("max", cast(value, Type.I32), const(0, Type.I32))
-        value = apply("min", positive, const(255, Type.I32))
-    return cast(value, Type.I8)
