@@ -28,15 +28,17 @@ _ON_INTEGERS = {
     **{op: f"arith.cmpi {op}," for op in ("eq", "ne")},
     **{op: f"arith.cmpi s{op}," for op in ("lt", "le")},
     **{op: f"arith.{op}si" for op in ("min", "max")},
+    **{f"u{op}": f"arith.{op}ui" for op in ("min", "max", "div")},
+    "umod": "arith.remui",
+    "popcount": "math.ctpop",
+    "clz": "math.ctlz",
 }
 _ON_NATURALS = {"floordiv": "arith.divui", "mod": "arith.remui"}
 _CASTS: tuple[str, ...] = ("extsi", "extui", "trunci", "index_cast", "index_castui")
 _CASTS += ("sitofp", "uitofp", "extf", "truncf")
 
 MEANINGS = {
-    **{
-        name: op for names in (_ON_FLOATS, _ON_INTEGERS, _ON_NATURALS) for op, name in names.items()
-    },
+    **{name: op for names in (_ON_FLOATS, _ON_INTEGERS) for op, name in names.items()},
     **{f"arith.{name}": "cast" for name in _CASTS},
     "arith.bitcast": "bitcast",
 }
@@ -91,9 +93,10 @@ def _integer_recipe(op: str, value: Expr, count: Expr | None = None) -> Expr:
         return negated if op == "neg" else native("arith.maxsi", value, negated)
     most = const(8 * value.type.bytes - 1, value.type)
     in_range = all_of([apply("le", zero, count), apply("le", count, most)])
-    if op == "shl":
-        return cond(in_range, native("arith.shli", value, count), zero)
-    return native("arith.shrsi", value, cond(in_range, count, most))
+    if op == "shr":
+        return native("arith.shrsi", value, cond(in_range, count, most))
+    shifted = native("arith.shli" if op == "shl" else "arith.shrui", value, count)
+    return cond(in_range, shifted, zero)
 
 
 def _divide_integers(op: str, top: Expr, bottom: Expr) -> Expr:
@@ -121,11 +124,11 @@ def _divide_floats(op: str, top: Expr, bottom: Expr) -> Expr:
     signs_differ = apply("ne", apply("lt", rest, zero), apply("lt", bottom, zero))
     too_high = all_of([apply("ne", rest, zero), signs_differ])
     if op == "mod":
-        return native("math.copysign", cond(too_high, apply("add", rest, bottom), rest), bottom)
+        return apply("copysign", cond(too_high, apply("add", rest, bottom), rest), bottom)
     whole = apply("round", apply("div", apply("sub", top, rest), bottom))
     floored = cond(too_high, apply("sub", whole, one), whole)
     ratio = apply("div", top, bottom)
-    return cond(apply("eq", bottom, zero), ratio, native("math.copysign", floored, ratio))
+    return cond(apply("eq", bottom, zero), ratio, apply("copysign", floored, ratio))
 
 
 def _cast(value: Expr, to: Type) -> str | Expr:

@@ -30,16 +30,22 @@ _SUM_ULPS = 1e-4 * 2**23
 """A sum is within 1e-4 of the sum of its terms' magnitudes in f32, and as many ulps in f64."""
 _TERM_ROUNDINGS = 8
 """Those in a term's product, which the reference computes in f64."""
-_STEPS = frozenset(["floor", "ceil", "round", "floordiv", "mod"])
+_STEPS = frozenset(["floor", "ceil", "trunc", "round", "copysign", "floordiv", "mod"])
 _DIRECTIONS = {0: 1, 1: 1, 2: -1, 3: -1}
 """With the first seeds all errors go one way, as they do when the data are all alike."""
 _MAX_ITERATIONS = 4096
+_LIMITS = {
+    Type.BF16: (2.0**-7, 2.0**-126),
+    Type.F8E4M3: (2.0**-3, 2.0**-6),
+    Type.F8E5M2: (2.0**-2, 2.0**-14),
+}
+"""The `float_limits` that NumPy does not know."""
 
 
 def float_limits(type: Type) -> tuple[float, float]:
     """The spacing of a float type at 1, and its least normal value."""
-    if type is Type.BF16:
-        return 2.0**-7, 2.0**-126
+    if type in _LIMITS:
+        return _LIMITS[type]
     limits: Any = np.finfo(type.dtype)
     return float(limits.eps), float(limits.smallest_normal)
 

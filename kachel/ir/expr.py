@@ -146,8 +146,9 @@ class Apply(Expr):
 
     - numbers: add sub mul floordiv mod neg abs min max, and lt le eq ne, which give a bool
     - integers and bools: and or xor; integers: shl shr (a count out of range shifts all bits out)
-    - floats: div pow fma, and `scalars.FUNCTIONS`
-    - to `type`: cast (as `scalars.convert`) and bitcast
+    - `i32` and `i64`: popcount clz, and in a kernel those of `scalars.UNSIGNED`
+    - floats: div fma, and `scalars.FUNCTIONS`
+    - to `type`: cast (as `scalars.convert`), bitcast, and random, from any number of `i64`s
 
     Only casts take or give types under 32 bits. `floordiv` and `mod` of integers are never
     given a zero: see `program.NonZero`.
@@ -231,10 +232,22 @@ def cast(value: Expr, type: Type) -> Expr:
         return const(value.value, type)
     if isinstance(value, Apply) and value.op == "cast":
         inner = value.args[0]
-        same_kind = inner.type.is_float == value.type.is_float
-        if same_kind and (inner.type.bytes < value.type.bytes or value.type is Type.INDEX):
+        if _holds_all(value.type, inner.type):
             return cast(inner, type)  # The first cast lost nothing.
     return Apply("cast", (value,), type)
+
+
+def _holds_all(wide: Type, narrow: Type) -> bool:
+    if wide.is_float or narrow.is_float:
+        return wide.is_float == narrow.is_float and narrow.bytes < wide.bytes
+    return intervals.contains(wide.limits, narrow.limits)
+
+
+def zero_extended(value: Expr, type: Type) -> Expr:
+    """The bits of a signed integer, read as unsigned, in a wider type."""
+    if span_of(value)[0] >= 0:
+        return cast(value, type)
+    return apply("and", cast(value, type), const(256**value.type.bytes - 1, type))
 
 
 def cond(test: Expr, then: Expr, otherwise: Expr) -> Expr:
@@ -246,13 +259,15 @@ def cond(test: Expr, then: Expr, otherwise: Expr) -> Expr:
 
 
 def apply(op: str, *args: Expr, type: Type | None = None) -> Expr:
-    """An operation on operands of one type. Only `bitcast` needs `type`."""
+    """An operation on operands of one type. Only `bitcast` and `random` need `type`."""
     type = type or (Type.BOOL if op in scalars.COMPARISONS else args[0].type)
     values = [arg.value for arg in args if isinstance(arg, Const)]
     if len(values) == len(args) and (value := scalars.compute(op, values, type)) is not None:
         return Const(value, type)
     if op == "neg" and type is Type.INDEX:
         return -args[0]
+    if op in ("udiv", "umod") and (type is Type.INDEX or all(span_of(a)[0] >= 0 for a in args)):
+        op = scalars.SIGNED[op]  # They agree on naturals, and more passes know the signed ones.
     has_folder = len(args) == 2 and args[0].type in (Type.INDEX, Type.BOOL)
     return (FOLDERS[args[0].type](op, *args) if has_folder else None) or Apply(op, args, type)
 
@@ -330,7 +345,7 @@ def identity_of(op: str, type: Type) -> Const:
     if op in ("min", "max"):
         low, high = (-float("inf"), float("inf")) if type.is_float else type.limits
         return const(high if op == "min" else low, type)
-    return const({"mul": 1, "and": -1}.get(op, 0), type)
+    return const({"mul": 1, "and": -1, "umin": -1}.get(op, 0), type)
 
 
 def span_of(value: Expr) -> Interval:
@@ -358,6 +373,11 @@ def interval(value: Expr, span: Callable[[Expr], Interval] = span_of) -> Interva
             return intervals.union(span(value.then), span(value.otherwise))
         case Apply("mul", (left, right)) if left is right and not left.type.is_float:
             return 0, max(map(abs, span(left))) ** 2
+        case Apply(op) if op in scalars.BIT_COUNTS:
+            return 0, 8 * value.type.bytes
+        case Apply(op, args, type) if op in scalars.SIGNED:
+            naturals = [intervals.as_unsigned(span(arg), type) for arg in args]
+            return intervals.apply(scalars.SIGNED[op], *naturals) or type.limits
         case Apply() if not value.args[0].type.is_float and value.type is not Type.BOOL:
             return intervals.apply(value.op, *map(span, value.args)) or value.type.limits
     return value.type.limits

@@ -21,6 +21,12 @@ def wrapped(interval: Interval, type: Type) -> Interval:
     return interval if contains(type.limits, interval) else type.limits
 
 
+def as_unsigned(interval: Interval, type: Type) -> Interval:
+    """The range of a signed integer's bits."""
+    low, high = (end % 256**type.bytes for end in interval)
+    return (low, high) if low <= high else (0, 256**type.bytes - 1)
+
+
 def apply(op: str, left: Interval, right: Interval = (0, 0)) -> Interval | None:
     """The range of an operation's result before it wraps, or None if that is unknown."""
     match op:

@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 _QUOTIENTS = {"mod": "floordiv", "arith.remsi": "arith.divsi"}
 
+_UPDATES = frozenset({"add", "mul", "min", "max", "umin", "umax", "and", "or", "xor"})
 DOTS = {Type.F32: "kachel.dot.bf16", Type.I32: "kachel.dot.i16"}
 """`dot(a, b, c)` is `c` plus the products of the two halves of the words `a` and `b`."""
 
@@ -404,7 +405,7 @@ def update_of(store: Store) -> tuple[str, tuple[Expr, ...]] | None:
     match store.value:
         case Apply(op, (*factors, own)) if op in ("fma", *DOTS.values()) and own is store.target:
             return "add", tuple(factors)
-        case Apply("add" | "mul" | "min" | "max" | "and" | "or" | "xor" as op, (own, operand)):
+        case Apply(op, (own, operand)) if op in _UPDATES:
             return (op, (operand,)) if own is store.target else None
     return None
 

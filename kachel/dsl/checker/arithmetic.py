@@ -8,7 +8,7 @@ from functools import reduce
 from kachel.dsl.checker.values import BOOL, DATA, FLOAT, INT, POSITION, DType, Entity, Scalar, weak
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
-from kachel.ir import intervals
+from kachel.ir import intervals, scalars
 from kachel.ir.expr import span_of
 from kachel.ir.program import NonZero, Reduce, guarded_extreme
 from kachel.ir.types import Type
@@ -34,23 +34,23 @@ def promote(left: DType, right: DType, where: Where) -> DType:
             real = low if low.type.is_float else high
             message = f"cannot mix {left} and {right}: convert the integer with {real}(...)"
             raise CompileError.at(where, message)
-        return high
+        return DType(Type.I64) if (low.type, high.type) == (Type.I32, Type.U32) else high
     if high.type.is_float:
         return high
     if low == FLOAT:
         return FLOAT
-    if high == DType(Type.I64) or low == high:
+    if (high.type.bytes == 8 and not high.is_weak) or low == high:
         return high
     return POSITION if POSITION in (low, high) else DATA
 
 
 def exact(kind: DType) -> DType:
     """The type of a sum or a product of any number of terms."""
-    return DATA if kind.type is Type.I32 else numeric(kind)
+    return DATA if kind.type in (Type.I32, Type.U32) else numeric(kind)
 
 
-def _order(kind: DType) -> tuple[int, int]:
-    return kind.strength, kind.type.bytes
+def _order(kind: DType) -> tuple[int, int, bool]:
+    return kind.strength, kind.type.bytes, kind.type.is_unsigned
 
 
 def common(values: Sequence[Scalar], where: Where) -> DType:
@@ -95,6 +95,15 @@ def assignable(value: Scalar, target: DType, what: str, where: Where) -> e.Expr:
     return convert(value.expr, target.type)
 
 
+def literal(value: float, where: Where) -> Scalar:
+    """A number in the source. An integer that only a `u64` can hold is one."""
+    if not isinstance(value, int) or intervals.contains(Type.I64.limits, (value, value)):
+        return weak(value)
+    if not intervals.contains(Type.U64.limits, (value, value)):
+        raise CompileError.at(where, "this integer does not fit in 64 bits")
+    return Scalar(e.const(value, Type.U64))
+
+
 def truth(value: Scalar) -> e.Expr:
     if value.kind == BOOL:
         return value.expr
@@ -105,7 +114,8 @@ def unary(sign: str, operand: Scalar, where: Where) -> Scalar:
     if sign == "not" or (sign == "~" and operand.kind == BOOL):
         return Scalar(e.negate(truth(operand)))
     if sign == "~":
-        return binary("xor", operand, weak(-1), where)
+        ones = Scalar(e.const(-1, operand.kind.type)) if operand.kind.type.is_unsigned else weak(-1)
+        return binary("xor", operand, ones, where)
     kind = numeric(operand.kind)
     if sign == "+":
         return Scalar(convert(operand.expr, kind.type), kind.strength)
@@ -123,6 +133,8 @@ def operator(
 
 def binary(op: str, left: Scalar, right: Scalar, where: Where) -> Scalar:
     """One of `OPERATORS` other than a power, or min or max."""
+    if op in ("shl", "shr") and right.kind.type is Type.U64:  # A count makes nothing unsigned.
+        right = Scalar(e.cast(right.expr, DATA.type), DATA.strength)
     kind = promote(left.kind, right.kind, where)
     if kind == BOOL and op in ON_BOOLS:
         return operate(ON_BOOLS[op], kind, left, right)
@@ -174,8 +186,15 @@ def compare(sign: str, left: Scalar, right: Scalar, where: Where) -> e.Expr:
     kind = promote(left.kind, right.kind, where)
     if kind == BOOL:
         kind = DType(Type.I32)
-    operands = (right, left) if sign in (">", ">=") else (left, right)
-    return operate(_COMPARISONS[sign], kind, *operands).expr
+    op, operands = _COMPARISONS[sign], (right, left) if sign in (">", ">=") else (left, right)
+    test = operate(op, kind, *operands).expr
+    for place, value in enumerate(operands if kind.type is Type.U64 else ()):
+        # A negative number is below every `u64`, but a constant stands for its 64 bits.
+        if value.kind != INT and span_of(value.expr)[0] < 0:
+            answer = scalars.ON_INTEGERS[op](*((-1, 0) if place == 0 else (0, -1)))
+            is_negative = e.apply("lt", value.expr, e.const(0, value.expr.type))
+            return e.cond(is_negative, e.const(answer, Type.BOOL), test)
+    return test
 
 
 def fits(value: Scalar, kind: DType) -> bool:

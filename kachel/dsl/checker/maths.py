@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
+from kachel.dsl import limits
 from kachel.dsl.checker import arithmetic
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import Entity, Items, Scalar, weak
-from kachel.errors import Where
+from kachel.dsl.checker.values import DATA, Entity, Items, Scalar, weak
+from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
 from kachel.ir import scalars
-
-ARGUMENT_COUNTS = {
-    **dict.fromkeys([*scalars.FUNCTIONS, "abs", "isnan", "isinf", "isfinite", "unlikely"], (1, 1)),
-    **dict.fromkeys(["pow", "divmod"], (2, 2)),
-    "fma": (3, 3),
-}
-"""The least and the most that each function takes."""
+from kachel.ir.types import Type
 
 
 def call(context: Context, word: str, operands: list[Scalar], where: Where) -> Entity:
+    if word == "random" or word in scalars.BIT_COUNTS:
+        return _on_bits(word, operands, where)
     kind = arithmetic.numeric(arithmetic.common(operands, where))
     first, last = operands[0], operands[-1]
     match word:
@@ -32,6 +30,11 @@ def call(context: Context, word: str, operands: list[Scalar], where: Where) -> E
             return arithmetic.operate("add", kind, product, last)
         case "fma" | "abs":
             return arithmetic.operate(word, kind, *operands)
+        case "clamp":
+            raised = arithmetic.operate("max", kind, *operands[:2])
+            return arithmetic.operate("min", kind, raised, last)
+        case "sign":
+            return Scalar(_sign(arithmetic.convert(first.expr, kind.type)), kind.strength)
         case "unlikely":
             return Scalar(e.apply(scalars.UNLIKELY, arithmetic.truth(first)))
         case "isnan":
@@ -40,4 +43,87 @@ def call(context: Context, word: str, operands: list[Scalar], where: Where) -> E
             size = arithmetic.operate("abs", arithmetic.real(kind), first)
             sign = "==" if word == "isinf" else "<"
             return Scalar(arithmetic.compare(sign, size, weak(math.inf), where))
-    return arithmetic.operate(word, arithmetic.real(kind), first)
+    kind = arithmetic.real(kind)
+    values = [arithmetic.convert(operand.expr, kind.type) for operand in operands]
+    result = _COMPOSITE[word](*values) if word in _COMPOSITE else e.apply(word, *values)
+    return Scalar(result, kind.strength)
+
+
+def _on_bits(word: str, operands: list[Scalar], where: Where) -> Scalar:
+    for operand in operands:
+        if operand.kind.type.is_float:
+            message = f"{word} takes integers, not {operand.declared}: convert it with i64(...)"
+            raise CompileError.at(where, message)
+    if word == "random":
+        arguments = [e.cast(operand.expr, Type.I64) for operand in operands]
+        return Scalar(e.apply(word, *arguments, type=Type.F32))
+    # The bits are those of the type that the operand was read or cast as.
+    size = operands[0].origin.bytes
+    bits = e.cast(e.cast(operands[0].expr, Type(f"u{8 * size}")), DATA.type)
+    count = e.apply(word, bits)
+    if word == "clz" and size < 8:
+        count = e.apply("sub", count, e.const(64 - 8 * size, DATA.type))
+    return Scalar(count, DATA.strength)
+
+
+def _sign(x: e.Expr) -> e.Expr:
+    zero, one, minus_one = (e.const(number, x.type) for number in (0, 1, -1))
+    if x.type.is_float:
+        rest = e.cond(e.apply("lt", x, zero), minus_one, e.apply("abs", x))
+        return e.cond(e.apply("lt", zero, x), one, rest)
+    return e.apply("min", x if x.type.is_unsigned else e.apply("max", x, minus_one), one)
+
+
+def _rsqrt(x: e.Expr) -> e.Expr:
+    return e.apply("div", e.const(1, x.type), e.apply("sqrt", x))
+
+
+def _decay(x: e.Expr) -> e.Expr:
+    """`exp(-|x|)`, which cannot overflow."""
+    return e.apply("exp", e.apply("neg", e.apply("abs", x)))
+
+
+def _sigmoid(x: e.Expr) -> e.Expr:
+    one = e.const(1, x.type)
+    top = e.cond(e.apply("lt", x, e.const(0, x.type)), _decay(x), one)
+    return e.apply("div", top, e.apply("add", one, _decay(x)))
+
+
+def _softplus(x: e.Expr) -> e.Expr:
+    return e.apply("add", e.apply("max", x, e.const(0, x.type)), e.apply("log1p", _decay(x)))
+
+
+def _hypot(x: e.Expr, y: e.Expr) -> e.Expr:
+    """Very large and very small sides are scaled by a power of two, so that their squares fit."""
+    edge, shift = (2.0**50, 2.0**90) if x.type is Type.F32 else (2.0**450, 2.0**700)
+    sides = [e.apply("abs", side) for side in (x, y)]
+    size, infinity = e.apply("add", *sides), e.const(math.inf, x.type)
+    is_small = e.apply("lt", size, e.const(1 / edge, x.type))
+    is_large = e.apply("lt", e.const(edge, x.type), size)
+
+    def scaled(value: e.Expr, if_small: float) -> e.Expr:
+        small, large, other = (e.const(factor, x.type) for factor in (if_small, 1 / if_small, 1))
+        return e.apply("mul", value, e.cond(is_small, small, e.cond(is_large, large, other)))
+
+    squares = [e.apply("mul", scaled(side, shift), scaled(side, shift)) for side in sides]
+    length = scaled(e.apply("sqrt", e.apply("add", *squares)), 1 / shift)
+    is_infinite = e.apply("or", *(e.apply("eq", side, infinity) for side in sides))
+    return e.cond(is_infinite, infinity, length)  # Even beside a NaN.
+
+
+_COMPOSITE: dict[str, Callable[..., e.Expr]] = {
+    "rsqrt": _rsqrt,
+    "sigmoid": _sigmoid,
+    "softplus": _softplus,
+    "hypot": _hypot,
+}
+"""The functions of floats that are made of others."""
+
+ARGUMENT_COUNTS = {
+    **dict.fromkeys([*scalars.FUNCTIONS, *_COMPOSITE, *scalars.BIT_COUNTS], (1, 1)),
+    **dict.fromkeys(["abs", "sign", "isnan", "isinf", "isfinite", "unlikely"], (1, 1)),
+    **dict.fromkeys(["pow", "divmod", "atan2", "hypot", "copysign"], (2, 2)),
+    **dict.fromkeys(["fma", "clamp"], (3, 3)),
+    "random": (1, 2 * limits.RANK),
+}
+"""The least and the most that each function takes."""

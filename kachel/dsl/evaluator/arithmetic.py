@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kachel.ir.scalars import UNLIKELY
-from kachel.ir.types import Type
+from kachel.ir.scalars import APPROXIMATE, BIT_COUNTS, FUNCTIONS, UNLIKELY, count_bits, random
+from kachel.ir.types import ML_DTYPES, Type
 
 Array = NDArray[Any]
 
@@ -39,20 +39,9 @@ _EXACT: dict[str, Callable[..., Any]] = {
     "le": np.less_equal,
     "eq": np.equal,
     "ne": np.not_equal,
-    "sqrt": np.sqrt,
-    "floor": np.floor,
-    "ceil": np.ceil,
-    "round": np.rint,
-}
-
-_APPROXIMATE: dict[str, Callable[..., Any]] = {
-    "exp": np.exp,
-    "log": np.log,
-    "sin": np.sin,
-    "cos": np.cos,
-    "tanh": np.tanh,
-    "erf": np.vectorize(math.erf, otypes=[np.float64]),
-    "pow": np.power,
+    **{op: function for op, function in FUNCTIONS.items() if op not in APPROXIMATE},
+    **{op: partial(count_bits, op) for op in BIT_COUNTS},
+    "random": lambda *arguments: random(arguments),
 }
 
 
@@ -69,7 +58,7 @@ def apply(op: str, operands: Sequence[Array], type: Type) -> Array:
         left, right, addend = precise
         result = _fma(left, right, addend) if type is Type.F64 else left * right + addend
         return np.asarray(result, type.dtype)
-    return np.asarray(_APPROXIMATE[op](*precise), type.dtype)
+    return np.asarray(FUNCTIONS[op](*precise), type.dtype)
 
 
 def convert(value: Array, type: Type) -> Array:
@@ -78,7 +67,7 @@ def convert(value: Array, type: Type) -> Array:
         return value
     if type.is_integer and value.dtype.kind not in "biu":
         return _saturate(value.astype(np.float64), type)
-    if type is Type.BF16 and value.dtype != np.float32:
+    if type in ML_DTYPES and value.dtype != np.float32:
         value = _round_to_odd(value.astype(np.float64))
     return value.astype(type.dtype)
 
@@ -87,7 +76,7 @@ def _saturate(value: Array, type: Type) -> Array:
     low, high = type.limits
     too_high = value >= high
     fitting = np.where(too_high | np.isnan(value), 0, np.maximum(value, low))
-    return np.where(too_high, high, fitting.astype(type.dtype))
+    return np.where(too_high, type.dtype.type(high), fitting.astype(type.dtype))
 
 
 def _round_to_odd(value: Array) -> Array:

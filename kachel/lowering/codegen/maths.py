@@ -11,11 +11,12 @@ from kachel.dialect.operations import native
 from kachel.dsl.module import Module, load_module
 from kachel.hardware import Isa
 from kachel.ir import intervals
-from kachel.ir.expr import Apply, Const, Expr, Param, apply, cast, cond, const, span_of
+from kachel.ir.expr import Apply, Const, Expr, Param, apply, cast, cond, const, span_of, zero_extended
 from kachel.ir.nodes import Node, substitute, transform
 from kachel.ir.scalars import APPROXIMATE, UNLIKELY
 from kachel.ir.types import Type
 from kachel.lowering.emit.narrowing import narrow_integers
+from kachel.lowering.emit.small_floats import rounded, rounded_to_odd
 
 IN_PRELUDE = APPROXIMATE - {"pow"}
 _BIAS = const(1.5 * 2**52, Type.F64)
@@ -30,7 +31,7 @@ def expanded(node: Apply, isa: Isa, inlined_in_f64: Container[str]) -> Expr | No
         if (value.type, node.type) == (Type.F16, Type.F32):
             return _call("widen_f16", cast(_bits(value, Type.I16), Type.I32))
         if (value.type, node.type) == (Type.F32, Type.F16):
-            return _bits(cast(_call("round_to_f16", value), Type.I16), Type.F16)
+            return _bits(rounded(value, Type.F16), Type.F16)
     if op == "cast" and _lacks_conversion(value, node.type, isa):
         return cast(_as_f64(value), node.type)
     if op == "cast":
@@ -82,7 +83,7 @@ def _extreme(op: str, left: Expr, right: Expr) -> Expr:
 def _converted(value: Expr, to: Type) -> Expr | None:
     source = value.type
     if source.is_float and to.is_float and Type.F32 not in (source, to):
-        single = _rounded_to_odd(value) if source is Type.F64 else Apply("cast", (value,), Type.F32)
+        single = rounded_to_odd(value) if source is Type.F64 else Apply("cast", (value,), Type.F32)
         return Apply("cast", (single,), to)
     if (source, to) == (Type.BF16, Type.F32):
         bits = native("arith.extui", _bits(value, Type.I16), type=Type.I32)
@@ -91,8 +92,8 @@ def _converted(value: Expr, to: Type) -> Expr | None:
         bits = _bits(value, Type.I32)
         odd = apply("and", native("arith.shrui", bits, _word(16)), _word(1))
         nearest = apply("add", apply("add", bits, _word(0x7FFF)), odd)
-        rounded = cond(apply("ne", value, value), apply("or", bits, _word(1 << 22)), nearest)
-        return _bits(cast(native("arith.shrui", rounded, _word(16)), Type.I16), Type.BF16)
+        word = cond(apply("ne", value, value), apply("or", bits, _word(1 << 22)), nearest)
+        return _bits(cast(native("arith.shrui", word, _word(16)), Type.I16), Type.BF16)
     return None
 
 
@@ -120,21 +121,19 @@ def divided_as_floats(name: str, top: Expr, bottom: Expr) -> Expr | None:
     is_cheap = isinstance(bottom, Const) and (
         top.type is Type.I32 or int(bottom.value).bit_count() == 1
     )
-    if top.type is Type.INDEX or is_cheap or not (_fits_mantissa(top) and _fits_mantissa(bottom)):
+    if top.type is Type.INDEX or is_cheap:
         return None
-    ratio = native("math.trunc", apply("div", cast(top, Type.F64), cast(bottom, Type.F64)))
+    operands = [top, bottom]
+    if name.endswith("ui") and any(span_of(operand)[0] < 0 for operand in operands):
+        if top.type is Type.I64:
+            return None
+        operands = [zero_extended(operand, Type.I64) for operand in operands]
+    if not all(map(_fits_mantissa, operands)):
+        return None
+    ratio = apply("trunc", apply("div", *(cast(operand, Type.F64) for operand in operands)))
     whole = apply("sub", _bits(apply("add", ratio, _BIAS), Type.I64), _bits(_BIAS, Type.I64))
     quotient = cast(whole, top.type)
     return quotient if "div" in name else apply("sub", top, apply("mul", quotient, bottom))
-
-
-def _rounded_to_odd(value: Expr) -> Expr:
-    """An `f32` that rounds to a half type as the `f64` itself would."""
-    nearest = Apply("cast", (value,), Type.F32)
-    back = Apply("cast", (nearest,), Type.F64)
-    too_large = apply("lt", apply("abs", value), apply("abs", back))
-    truncated = apply("sub", _bits(nearest, Type.I32), cast(too_large, Type.I32))
-    return _bits(apply("or", truncated, cast(apply("ne", back, value), Type.I32)), Type.F32)
 
 
 def _word(value: int) -> Expr:

@@ -2,6 +2,7 @@
 
 An operation is narrowed if its operands fit 32 bits, by value-range analysis, or if only the low
 bits of its result are demanded, as when it is stored in a narrower type. No value changes.
+Local scalars and buffers shrink in the same way.
 
     Before:  y[m, n] = i32(sum(i64(a[m, k]) * i64(b[k, n]) for k in K))
     After:   y[m, n] = sum(i32(a[m, k]) * i32(b[k, n]) for k in K)
@@ -38,16 +39,19 @@ from kachel.ir.program import (
     Read,
     Reduce,
     Role,
+    Swap,
     guarded_extreme,
 )
-from kachel.ir.scalars import COMPARISONS
+from kachel.ir.scalars import BIT_COUNTS, COMPARISONS
 from kachel.ir.types import Type
 from kachel.lowering.analysis.value_ranges import ValueRanges
+from kachel.lowering.emit.random_numbers import uniform
 
 T = TypeVar("T")
 
 _MODULAR = frozenset({"add", "sub", "mul", "neg", "and", "or", "xor"})
 """The low bits of their results depend only on the low bits of their operands."""
+_STORAGE = (Type.U8, Type.I8, Type.I16, Type.U16, Type.I32)
 _MAX_ROUNDS = 6
 _MIN_BLOCK = 512
 
@@ -57,24 +61,36 @@ def narrow_integers(tree: T) -> T:
     if not any(map(_may_narrow, find(tree, Expr))):
         return tree
     ranges = ValueRanges(tree if isinstance(tree, tuple) else ())
-    scalars = {b for b in ranges.buffers if b.type is Type.I64 and _is_scalar(b)}
-    small = {buffer for buffer in scalars if ranges.fits(Type.I32, Read(buffer, ()))}
-    # Optimistically narrow every scalar, then retry without those whose high bits are demanded.
+    swapped = {buffer for swap in find(tree, Swap) for buffer in swap.targets}
+    updated = {assign.target.buffer for assign in find(tree, Assign) if assign.op}
+    types: dict[Buffer, Type] = {}
+    small: dict[Buffer, Type] = {}
+    for buffer, span in ranges.buffers.items():
+        if _may_shrink(buffer) and buffer not in swapped:
+            choices = _STORAGE if buffer.shape and buffer not in updated else (Type.I32,)
+            fitting = [type for type in choices if intervals.contains(type.limits, span)]
+            types[buffer] = Type.I32
+            if fitting:
+                types[buffer] = small[buffer] = fitting[0]
+    # Optimistically narrow every local, then retry without those whose high bits are demanded.
     for _ in range(_MAX_ROUNDS):
-        narrower = _Narrower(ranges, scalars)
+        narrower = _Narrower(ranges, types)
         result = narrower.tree(tree)
-        if narrower.demanded <= small:
+        if not (wrong := narrower.demanded - small.keys()):
             return result
-        scalars -= narrower.demanded - small
+        types = {buffer: type for buffer, type in types.items() if buffer not in wrong}
     return _Narrower(ranges, small).tree(tree)
 
 
 def _may_narrow(value: Expr) -> bool:
-    return value.type is Type.I64 or (isinstance(value, Reduce) and value.value.type is Type.INDEX)
+    is_kept = isinstance(value, Reduce) and value.value.type is Type.INDEX
+    return value.type is Type.I64 or is_kept or (isinstance(value, Read) and _may_shrink(value.buffer))
 
 
-def _is_scalar(buffer: Buffer) -> bool:
-    return buffer.role is Role.LOCAL and not buffer.shape
+def _may_shrink(buffer: Buffer) -> bool:
+    """A scalar index stays one, for the sake of the subscripts that use it."""
+    is_long = buffer.type is Type.I64 or (buffer.type is Type.INDEX and bool(buffer.shape))
+    return is_long and buffer.role is Role.LOCAL and buffer.level is None
 
 
 def _is_long(value: Expr) -> bool:
@@ -105,10 +121,10 @@ def _in_blocks(node: Reduce, max_terms: int) -> Expr | None:
 
 
 class _Narrower:
-    def __init__(self, ranges: ValueRanges, scalars: set[Buffer]) -> None:
+    def __init__(self, ranges: ValueRanges, shrunk: dict[Buffer, Type]) -> None:
         self.ranges = ranges
-        self.scalars = {buffer: buffer.but(type=Type.I32) for buffer in scalars}
-        """The scalars that keep only their low 32 bits."""
+        self.shrunk = shrunk
+        """The locals that keep only their low bits, with their new types."""
         self.demanded: set[Buffer] = set()
         """Those of them whose whole value is used."""
         self.wholes: dict[Node, Node] = {}
@@ -120,6 +136,10 @@ class _Narrower:
     def fit(self, *values: Expr) -> bool:
         return self.ranges.fits(Type.I32, *values)
 
+    def word_for(self, *values: Expr) -> Type | None:
+        """A 32-bit type that holds all the values."""
+        return next((t for t in (Type.I32, Type.U32) if self.ranges.fits(t, *values)), None)
+
     def whole(self, node: Node) -> Any:
         """A node of the same type and meaning, with its parts narrowed."""
         if node not in self.wholes:
@@ -128,19 +148,22 @@ class _Narrower:
 
     def _whole(self, node: Node) -> Node | None:
         match node:
-            case Buffer():
-                return self.scalars.get(node)
-            case Read(buffer) if buffer in self.scalars:
+            case Buffer() if node in self.shrunk:
+                return map_children(node, self.whole).but(type=self.shrunk[node])
+            case Read(buffer) if buffer in self.shrunk:
                 self.demanded.add(buffer)
-                return cast(self.low(node), node.type)
-            case Declare(buffer, fill) if buffer in self.scalars:
-                return node.but(buffer=self.scalars[buffer], fill=self.low(fill))
+                return cast(self.element(node, self.tree(node.default)), node.type)
+            case Declare(buffer, fill) if buffer in self.shrunk:
+                return node.but(buffer=self.whole(buffer), fill=cast(self.low(fill), self.shrunk[buffer]))
             case Assign(value=value) if _is_long(value):
                 return self.assignment(node)
             case Apply("cast", (operand,), to) if _is_long(operand):
                 return self.converted(operand, to)
             case Apply(op, args) if op in COMPARISONS and args[0].type is Type.I64:
-                return apply(op, *map(self.low, args)) if self.fit(*args) else None
+                return self.in_words(op, args)
+            case Apply("random", args):
+                highs = [apply("shr", arg, const(32, arg.type)) for arg in args]
+                return uniform(zip(map(self.low, args), map(self.low, highs), strict=True))
             case Reduce("argmin" | "argmax", _, key) if key.type is Type.I64 and self.fit(key):
                 return self.reduced(node, self.low(key))
             case Expr() if _may_narrow(node) and self.fit(node) and (low := self._low(node, 32)):
@@ -153,23 +176,29 @@ class _Narrower:
         return None
 
     def assignment(self, node: Assign) -> Assign | None:
-        buffer = self.scalars.get(node.target.buffer, node.target.buffer)
-        if buffer.type.bytes > 4:
+        target = self.element(node.target, None)
+        if target.type.bytes > 4:
             return None
-        is_modular = node.op is None or node.op in _MODULAR
-        if not is_modular and node.target.buffer in self.scalars:
-            self.demanded.add(node.target.buffer)
-        target = map_children(node.target, self.whole)
-        is_narrow = is_modular or self.fit(node.value)
-        value = self.low(node.value) if is_narrow else self.whole(node.value)
+        if node.op is None:
+            value = cast(self.low(node.value), target.type)
+        elif node.op in _MODULAR:
+            value = cast(self.low(node.value), target.type.wide)
+        else:
+            self.demanded.update(self.shrunk.keys() & {node.target.buffer})
+            is_narrow = self.ranges.fits(target.type.wide, node.value)
+            value = cast(self.low(node.value), target.type.wide) if is_narrow else self.whole(node.value)
         axes, condition = self.tree((node.axes, node.condition))
         return node.but(axes=axes, target=target, value=value, condition=condition)
+
+    def element(self, read: Read, default: Expr | None) -> Read:
+        buffer, subscripts, bounds = self.tree((read.buffer, read.subscripts, read.bounds))
+        return Read(buffer, subscripts, default, read.where, bounds)
 
     def converted(self, value: Expr, to: Type) -> Expr | None:
         if to.is_integer and to.bytes <= 4:
             return cast(self.low(value, 8 * to.bytes), to)
-        if to.is_float and _may_narrow(value) and self.fit(value):
-            return cast(self.low(value), to)
+        if to.is_float and _may_narrow(value) and (word := self.word_for(value)):
+            return cast(cast(self.low(value), word), to)
         return None
 
     def unguarded(self, node: Reduce, over_nothing: Expr) -> Expr | None:
@@ -196,10 +225,8 @@ class _Narrower:
 
     def _narrowed(self, value: Expr, bits: int) -> Expr | None:
         match value:
-            case Read(buffer) if buffer in self.scalars:
-                return value.but(buffer=self.scalars[buffer])
-            case Read(buffer, subscripts, Expr() as default) if buffer.type.bytes <= 4:
-                return Read(*self.tree((buffer, subscripts)), self.low(default, bits), value.where)
+            case Read(buffer, _, default) if buffer in self.shrunk or buffer.type.bytes <= 4:
+                return cast(self.element(value, default and self.low(default, bits)), Type.I32)
             case Apply("cast", (operand,)) if not operand.type.is_float:
                 return self.low(operand, bits)
             case Apply(op, args, Type.I64) if op not in ("cast", "bitcast"):
@@ -211,17 +238,32 @@ class _Narrower:
                 return cond(self.whole(test), self.low(then, bits), self.low(otherwise, bits))
             case Reduce(op, _, term) if op in _MODULAR:
                 return self.reduced(value, self.low(term, bits))
-            case NonZero(divisor, where) if self.fit(divisor):
+            case NonZero(divisor, where) if self.word_for(divisor):
                 return value.remake(self.low(divisor), where)
             case Block(body, result):
                 return Block(self.tree(body), self.low(result, bits))
         return None
 
+    def in_words(self, op: str, args: tuple[Expr, ...]) -> Expr | None:
+        """An operation in 32 bits, if its operands fit there."""
+        word = self.word_for(*args)
+        return word and apply(op, *(cast(self.low(arg), word) for arg in args))
+
+    def bit_count(self, op: str, value: Expr) -> Expr | None:
+        if not self.ranges.fits(Type.U32, value):
+            return None
+        count = apply(op, self.low(value))
+        return apply("add", count, const(32, Type.I32)) if op == "clz" else count
+
     def operation(self, op: str, args: tuple[Expr, ...], bits: int) -> Expr | None:
         if op in _MODULAR and op != "and":
             return apply(op, *(self.low(arg, bits) for arg in args))
-        if self.fit(*args):
-            return apply(op, *map(self.low, args))
+        if op in BIT_COUNTS:
+            return self.bit_count(op, *args)
+        if op == "shr" and (span := self.ranges(apply(op, *args)))[0] == span[1]:
+            return const(span[0], Type.I32)
+        if result := self.in_words(op, args):
+            return cast(result, Type.I32)
         left, right = args[0], args[-1]
         count = known(right) or 0
         if op in ("floordiv", "mod") and count > 0 and count.bit_count() == 1:
