@@ -27,7 +27,9 @@ def pairs(type):
 
 def wrapped(values, type):
     bits = int(type[1:])
-    return np.array([int(value) % 2**bits for value in values], f"u{bits // 8}").view(dtype_of(type))
+    return np.array([int(value) % 2**bits for value in values], f"u{bits // 8}").view(
+        dtype_of(type)
+    )
 
 
 def pointwise(type, formulas, result="T"):

@@ -11,7 +11,18 @@ from kachel.dialect.operations import native
 from kachel.dsl.module import Module, load_module
 from kachel.hardware import Isa
 from kachel.ir import intervals
-from kachel.ir.expr import Apply, Const, Expr, Param, apply, cast, cond, const, span_of, zero_extended
+from kachel.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    Param,
+    apply,
+    cast,
+    cond,
+    const,
+    span_of,
+    zero_extended,
+)
 from kachel.ir.nodes import Node, substitute, transform
 from kachel.ir.scalars import APPROXIMATE, UNLIKELY
 from kachel.ir.types import Type

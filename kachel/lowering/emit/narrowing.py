@@ -10,6 +10,7 @@ Local scalars and buffers shrink in the same way.
 
 from __future__ import annotations
 
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 from kachel.ir import intervals
@@ -19,6 +20,7 @@ from kachel.ir.expr import (
     Expr,
     Index,
     Param,
+    Sum,
     apply,
     cast,
     cond,
@@ -51,6 +53,7 @@ T = TypeVar("T")
 
 _MODULAR = frozenset({"add", "sub", "mul", "neg", "and", "or", "xor"})
 """The low bits of their results depend only on the low bits of their operands."""
+_ON_DATA = frozenset({"cast", "xor", "shl", "shr"})
 _STORAGE = (Type.U8, Type.I8, Type.I16, Type.U16, Type.I32)
 _MAX_ROUNDS = 6
 _MIN_BLOCK = 512
@@ -58,7 +61,7 @@ _MIN_BLOCK = 512
 
 def narrow_integers(tree: T) -> T:
     """`tree` is a block of a checked op with its sizes filled in, or an expression."""
-    if not any(map(_may_narrow, find(tree, Expr))):
+    if not any(_may_narrow(value) or value.type is Type.U32 for value in find(tree, Expr)):
         return tree
     ranges = ValueRanges(tree if isinstance(tree, tuple) else ())
     swapped = {buffer for swap in find(tree, Swap) for buffer in swap.targets}
@@ -84,7 +87,9 @@ def narrow_integers(tree: T) -> T:
 
 def _may_narrow(value: Expr) -> bool:
     is_kept = isinstance(value, Reduce) and value.value.type is Type.INDEX
-    return value.type is Type.I64 or is_kept or (isinstance(value, Read) and _may_shrink(value.buffer))
+    return (
+        value.type is Type.I64 or is_kept or (isinstance(value, Read) and _may_shrink(value.buffer))
+    )
 
 
 def _may_shrink(buffer: Buffer) -> bool:
@@ -95,6 +100,11 @@ def _may_shrink(buffer: Buffer) -> bool:
 
 def _is_long(value: Expr) -> bool:
     return value.type in (Type.I64, Type.INDEX)
+
+
+def _is_data(value: Expr) -> bool:
+    """False for arithmetic on positions alone, which later passes analyse as indices."""
+    return value.type is Type.I64 or any(part.op in _ON_DATA for part in find(value, Apply))
 
 
 def _in_blocks(node: Reduce, max_terms: int) -> Expr | None:
@@ -154,7 +164,9 @@ class _Narrower:
                 self.demanded.add(buffer)
                 return cast(self.element(node, self.tree(node.default)), node.type)
             case Declare(buffer, fill) if buffer in self.shrunk:
-                return node.but(buffer=self.whole(buffer), fill=cast(self.low(fill), self.shrunk[buffer]))
+                return node.but(
+                    buffer=self.whole(buffer), fill=cast(self.low(fill), self.shrunk[buffer])
+                )
             case Assign(value=value) if _is_long(value):
                 return self.assignment(node)
             case Apply("cast", (operand,), to) if _is_long(operand):
@@ -186,7 +198,11 @@ class _Narrower:
         else:
             self.demanded.update(self.shrunk.keys() & {node.target.buffer})
             is_narrow = self.ranges.fits(target.type.wide, node.value)
-            value = cast(self.low(node.value), target.type.wide) if is_narrow else self.whole(node.value)
+            value = (
+                cast(self.low(node.value), target.type.wide)
+                if is_narrow
+                else self.whole(node.value)
+            )
         axes, condition = self.tree((node.axes, node.condition))
         return node.but(axes=axes, target=target, value=value, condition=condition)
 
@@ -229,8 +245,10 @@ class _Narrower:
                 return cast(self.element(value, default and self.low(default, bits)), Type.I32)
             case Apply("cast", (operand,)) if not operand.type.is_float:
                 return self.low(operand, bits)
-            case Apply(op, args, Type.I64) if op not in ("cast", "bitcast"):
+            case Apply(op, args) if op not in ("cast", "bitcast") and _is_data(value):
                 return self.operation(op, args, bits)
+            case Sum(terms, offset) if _is_data(value):
+                return self.total(terms, offset, bits)
             case Cond() if extreme := guarded_extreme(value):
                 fits = self.fit(extreme.value)
                 return self.reduced(extreme, self.low(extreme.value)) if fits else None
@@ -243,6 +261,14 @@ class _Narrower:
             case Block(body, result):
                 return Block(self.tree(body), self.low(result, bits))
         return None
+
+    def total(self, terms: tuple[tuple[Expr, int], ...], offset: int, bits: int) -> Expr:
+        parts: list[Expr] = []
+        for term, factor in terms:
+            low = self.low(term, bits)
+            parts.append(low if factor == 1 else apply("mul", low, const(factor, Type.I32)))
+        total = reduce(partial(apply, "add"), parts)
+        return apply("add", total, const(offset, Type.I32)) if offset else total
 
     def in_words(self, op: str, args: tuple[Expr, ...]) -> Expr | None:
         """An operation in 32 bits, if its operands fit there."""
