@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kachel.dsl.origin import Origin
 from kachel.dsl.sizes import Equations
@@ -14,36 +15,78 @@ from kachel.ir.scalars import Number
 from kachel.ir.types import Type
 
 Types = tuple[Type, ...]
-"""One for each type variable."""
+Default = Number | complex | tuple[Number, ...] | None
+
+
+class Instance(NamedTuple):
+    """What the arguments of a call choose. An op is checked once for each."""
+
+    types: Types
+    """One for each type variable."""
+    ranks: tuple[int, ...] = ()
+    """How many axes each `*B` stands for."""
+    absent: tuple[str, ...] = ()
+    """The optional inputs that are None, in the order of the inputs."""
+    constants: tuple[tuple[str, int], ...] = ()
+    """The values that `Program.undecided` asked for, in the order of their names."""
+
+    def with_constants(self, values: Mapping[str, int]) -> Instance:
+        return self._replace(constants=tuple(sorted({**dict(self.constants), **values}.items())))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Definition:
-    """An op whose types may still be open. It has been checked with the first choice of each."""
+    """An op whose types and ranks may still be open. Its `first` instance has been checked."""
 
     origin: Origin
     name: str
     where: Where
     signature: inspect.Signature
-    defaults: Mapping[str, Number | tuple[Number, ...]]
+    defaults: Mapping[str, Default]
+    """That of an optional input is None."""
     input_names: tuple[str, ...]
+    updated_names: tuple[str, ...]
+    """The inputs that are `inout`."""
     output_names: tuple[str, ...]
     type_choices: Mapping[str, Types]
     input_type_variables: tuple[str | None, ...]
     """For each input, the type variable that is its type, or None."""
-    check: Callable[[Types], Equations]
-    checked: dict[Types, Equations]
+    packs: tuple[str, ...]
+    """The name of each `*B`."""
+    input_packs: tuple[tuple[str, int] | None, ...]
+    """For each input, its `*B` and the number of its other axes, or None."""
+    check: Callable[[Instance], Equations]
+    checked: dict[Instance, Equations]
+
+    @property
+    def first(self) -> Instance:
+        return self.instance()
+
+    def instance(
+        self,
+        types: Mapping[str, Type] | None = None,
+        ranks: Mapping[str, int] | None = None,
+        absent: Collection[str] = (),
+    ) -> Instance:
+        """A type variable that is left out takes its first choice, and a `*B` one axis."""
+        return Instance(
+            tuple([(types or {}).get(word, each[0]) for word, each in self.type_choices.items()]),
+            tuple([(ranks or {}).get(word, 1) for word in self.packs]),
+            tuple([word for word in self.input_names if word in absent]),
+        )
 
     def program(self, types: Mapping[str, Type] | None = None) -> Program:
-        """The checked op. A type variable that is left out takes its first choice."""
-        return self.equations(types or {}).program
+        return self.equations(self.instance(types)).program
 
-    def equations(self, types: Mapping[str, Type]) -> Equations:
+    def equations(self, instance: Instance | Mapping[str, Type]) -> Equations:
         """The checked op, with the way to find its sizes."""
-        key = tuple([types.get(word, choices[0]) for word, choices in self.type_choices.items()])
-        if key not in self.checked:
-            for (word, choices), type in zip(self.type_choices.items(), key, strict=True):
+        if not isinstance(instance, Instance):
+            instance = self.instance(instance)
+        if instance not in self.checked:
+            for (word, choices), type in zip(
+                self.type_choices.items(), instance.types, strict=True
+            ):
                 if type not in choices:
                     raise TypeError(f"{word} must be {' or '.join(choices)}, not {type}")
-            self.checked.setdefault(key, self.check(key))
-        return self.checked[key]
+            self.checked.setdefault(instance, self.check(instance))
+        return self.checked[instance]

@@ -5,7 +5,10 @@ from __future__ import annotations
 import inspect
 import keyword
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 
 from kachel.dsl import limits, syntax
@@ -13,34 +16,64 @@ from kachel.dsl.checker import calls, files, parameters, signature
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.driver import run_checker
 from kachel.dsl.checker.values import Entity, Function, Scalar, Strength
-from kachel.dsl.definition import Definition, Types
+from kachel.dsl.definition import Default, Definition, Instance, Types
 from kachel.dsl.origin import Origin, Text, read_text
 from kachel.dsl.parser import parse
 from kachel.dsl.sizes import Equations
 from kachel.errors import CompileError, Where, suggestion
 from kachel.ir.expr import Expr
 from kachel.ir.program import Program
-from kachel.ir.scalars import Number
 from kachel.ir.types import Type
 
 __all__ = ["Definition", "Module", "load_module", "parse_module"]
+
+_PACKAGE = Path(__file__).parents[1]
+_CALLERS: ContextVar[tuple[syntax.Op, ...]] = ContextVar("callers", default=())
+
+
+@contextmanager
+def _checking(op: syntax.Op) -> Iterator[None]:
+    """Keep track of the ops that are being checked, each because the one before calls it."""
+    callers, name = _CALLERS.get(), op.name
+    if op in callers:
+        note = "a def can, where a constant ends the recursion"
+        raise CompileError.at(
+            name.where, f"the op '{name.word}' calls itself, which it cannot", note
+        )
+    if len(callers) >= limits.RECURSION_DEPTH:
+        raise CompileError.at(name.where, f"ops call ops more than {limits.RECURSION_DEPTH} deep")
+    token = _CALLERS.set((*callers, op))
+    try:
+        yield
+    finally:
+        _CALLERS.reset(token)
 
 
 def _define(origin: Origin, file: files.File, node: syntax.Op) -> Definition:
     where = node.name.where
     choices = run_checker(lambda context: signature.type_choices(context, file, node), where)
 
-    def check(types: Types) -> tuple[Program, Mapping[str, Number]]:
-        named = dict(zip(choices, types, strict=True))
-        return run_checker(lambda context: signature.check_op(context, file, node, named), where)
+    packs = signature.packs(node)
+    words = tuple(dict.fromkeys(word for word, _ in packs.values()))
 
-    first = tuple(each[0] for each in choices.values())
+    def check(instance: Instance) -> tuple[Program, Mapping[str, Default]]:
+        types = dict(zip(choices, instance.types, strict=True))
+        ranks = dict(zip(words, instance.ranks, strict=True))
+        with _checking(node):
+            return run_checker(
+                lambda context: signature.check_op(context, file, node, types, ranks, instance),
+                where,
+            )
+
+    first = Instance(tuple(each[0] for each in choices.values()), (1,) * len(words))
     program, input_defaults = check(first)
     checked = {first: Equations(program)}
     variables = _type_variables(node, choices)
-    defaults: dict[str, Number | tuple[Number, ...]] = dict(input_defaults)
+    defaults = dict(input_defaults)
     for word, value in input_defaults.items():
-        may_be_integer = word in variables and not all(x.is_float for x in choices[variables[word]])
+        may_be_integer = word in variables and not all(
+            x.part.is_float for x in choices[variables[word]]
+        )
         if may_be_integer and isinstance(value, float) and value.is_integer():
             defaults[word] = int(value)
     for attribute in program.attributes:
@@ -54,10 +87,13 @@ def _define(origin: Origin, file: files.File, node: syntax.Op) -> Definition:
         _signature(node, defaults),
         defaults,
         input_names=inputs,
+        updated_names=tuple(buffer.name for buffer in program.updated),
         output_names=tuple(buffer.name for buffer in program.outputs),
         type_choices=choices,
         input_type_variables=tuple(map(variables.get, inputs)),
-        check=lambda types: Equations(check(types)[0]),
+        packs=words,
+        input_packs=tuple(map(packs.get, inputs)),
+        check=lambda instance: Equations(check(instance)[0]),
         checked=checked,
     )
 
@@ -93,15 +129,13 @@ def _signature(op: syntax.Op, defaults: Mapping[str, object]) -> inspect.Signatu
 
 
 class Module:
-    def __init__(self, origin: Origin) -> None:
-        loader = _Loader(dict(origin.imports))
+    def __init__(self, origin: Origin, nodes: syntax.Block | None = None) -> None:
+        """`nodes` is the syntax tree of the text, if it need not be parsed."""
         self.name = origin.name
-        file = loader.load(origin.text, origin.name, origin.folder)
+        file = _Loader(origin).load(origin.text, origin.name, origin.folder, nodes)
         assert file
         self._file = file
-        self._origin = origin._replace(imports=tuple(loader.texts.items()))
         self._ops = {word: x for word, x in file.names.items() if isinstance(x, syntax.Op)}
-        self._definitions: dict[str, Definition] = {}
         self.op_names = tuple(self._ops)
 
     def op(self, name: str | None = None) -> Definition:
@@ -114,9 +148,7 @@ class Module:
         name = self.op_names[0] if name is None else name
         if name not in self._ops:
             raise CompileError(f"{self.name} has no op '{name}', only {listed}")
-        if name not in self._definitions:
-            self._definitions[name] = _define(self._origin, self._file, self._ops[name])
-        return self._definitions[name]
+        return self._file.define(self._ops[name])
 
     def function(self, name: str, *args: Expr) -> Expr:
         """A `def` of this file, inlined on these arguments. If it has no loop, nor has this."""
@@ -130,7 +162,7 @@ class Module:
 
         def inline(context: Context) -> Entity:
             function = Function(node, files.scope_of(context, self._file))
-            return calls.inline(context, function, arguments, node, splice=False)
+            return calls.inline(context, function, arguments, node)
 
         return run_checker(inline, node.where).as_scalar(node.where).expr
 
@@ -144,18 +176,29 @@ def load_module(path: str | os.PathLike[str]) -> Module:
     return Module(Origin.of_file(path))
 
 
+def _library_file(names: tuple[syntax.Name, ...], where: Where) -> Path:
+    """`kachel.std` and the like. They are part of the compiler, so no `Origin` holds their text."""
+    stem = _PACKAGE.joinpath(*[name.word for name in names])
+    for path in stem / "__init__.tile", stem.with_name(f"{stem.name}.tile"):
+        if names and path.is_file():
+            return path
+    raise CompileError.at(where, "Kachel has no such file: it has kachel.std and kachel.ops")
+
+
 class _Loader:
     """Reads a file and those that it imports, each once."""
 
-    def __init__(self, texts: dict[Path, Text]) -> None:
-        self.texts = texts
+    def __init__(self, origin: Origin) -> None:
+        self.origin, self.texts = origin, dict(origin.imports)
         self.files: dict[str, files.File | None] = {}
 
-    def load(self, text: Text, name: str, folder: Path) -> files.File | None:
+    def load(
+        self, text: Text, name: str, folder: Path, nodes: syntax.Block | None = None
+    ) -> files.File | None:
         """None for a file that is still being read."""
         if text.real_path not in self.files:
             self.files[text.real_path] = None
-            self.files[text.real_path] = self.file(text.characters, name, folder)
+            self.files[text.real_path] = self.file(nodes or parse(text.characters, name), folder)
         return self.files[text.real_path]
 
     def imported(self, names: tuple[syntax.Name, ...], folder: Path, where: Where) -> files.File:
@@ -163,7 +206,10 @@ class _Loader:
         if len(self.files) > limits.IMPORTED_FILES:
             raise CompileError.at(where, f"more than {limits.IMPORTED_FILES} files are imported")
         try:
-            text = self.texts[path] = self.texts.get(path) or read_text(path)
+            if names[0].word == "kachel" and not (path in self.texts or path.exists()):
+                text = read_text(path := _library_file(names[1:], where))
+            else:
+                text = self.texts[path] = self.texts.get(path) or read_text(path)
         except OSError as error:
             raise CompileError.at(where, f"cannot import {path}: {error.strerror}") from None
         file = self.load(text, str(path), path.parent)
@@ -171,9 +217,13 @@ class _Loader:
             raise CompileError.at(where, f"the imports form a cycle through {path}")
         return file
 
-    def file(self, text: str, name: str, folder: Path) -> files.File:
-        file = files.File({})
-        for node in parse(text, name):
+    def file(self, nodes: syntax.Block, folder: Path) -> files.File:
+        @cache
+        def define(op: syntax.Op) -> Definition:
+            return _define(self.origin._replace(imports=tuple(self.texts.items())), file, op)
+
+        file = files.File({}, define)
+        for node in nodes:
             for word, meaning in self.meanings(node, folder).items():
                 if file.names.setdefault(word, meaning) != meaning:
                     raise CompileError.at(node.where, f"'{word}' is defined twice")

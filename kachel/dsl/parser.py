@@ -77,6 +77,8 @@ def _lay_out(tokens: Iterable[Token], source: Source) -> Iterator[Token]:
                 yield token
             continue
         is_keyword = token in SOFT_KEYWORDS and following.type == "NAME"
+        if token == "is" and _tests_for_none(tokens, position + 1):
+            token.type = "IS"
         if starts_line:
             is_keyword |= token == "parallel" and _opens_clauses(tokens, position + 1)
             where = _where(source, token)
@@ -98,10 +100,20 @@ def _lay_out(tokens: Iterable[Token], source: Source) -> Iterator[Token]:
 
 
 def _opens_clauses(tokens: list[Token], position: int) -> bool:
-    """Whether `(name in` comes here."""
+    """Whether `(name in`, `*name in` or `(*name in` comes here."""
+    words = _words(tokens, position, 4)
+    return words[:3:2] in (["(", "in"], ["*", "in"]) or words[:2] + words[3:] == ["(", "*", "in"]
+
+
+def _tests_for_none(tokens: list[Token], position: int) -> bool:
+    """Whether `None` or `not None` comes here. Anywhere else, `is` is a name."""
+    words = _words(tokens, position, 2)
+    return words[:1] == ["None"] or words == ["not", "None"]
+
+
+def _words(tokens: list[Token], position: int, count: int) -> list[str]:
     following = (tokens[at] for at in range(position, len(tokens)))
-    words = list(islice((token for token in following if token.type != "_NEWLINE"), 3))
-    return words[::2] == ["(", "in"]
+    return list(islice((token for token in following if token.type != "_NEWLINE"), count))
 
 
 def _indent(indents: list[int], width: int, where: Where) -> list[str]:
@@ -138,8 +150,6 @@ def _unexpected(token: Token, accepted: set[str], source: Source) -> CompileErro
         notes.append("a filter needs a 'for' before it")
     if token == "for" and "RPAR" in accepted:
         notes.append("a generator must be the only argument of a call")
-    if token == ":" and "RSQB" in accepted:
-        notes.append("there are no slices: name an index variable")
     found = repr(str(token)) if token.strip() else _TOKEN_WORDS[token.type]
     return CompileError.at(_where(source, token), f"syntax error: unexpected {found}", *notes)
 
@@ -190,5 +200,7 @@ def _number(text: str, where: Where) -> syntax.Number:
     """A hexadecimal, octal or binary literal is a bit pattern, and may set the sign bit."""
     if text[:2].lower() in ("0x", "0o", "0b") and 2**63 <= int(text, 0) < 2**64:
         return syntax.Number(where, int(text, 0) - 2**64)
+    if text[-1] in "jJ":
+        return syntax.Number(where, complex(text))
     is_float = text[:2].lower() != "0x" and not set(text).isdisjoint(".eE")
     return syntax.Number(where, float(text) if is_float else int(text, 0))

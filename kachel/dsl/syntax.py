@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, dataclass_transform
 
 from kachel.dsl import limits
@@ -27,7 +29,7 @@ class Name(Syntax):
 
 
 class Number(Syntax):
-    value: int | float
+    value: int | float | complex
 
 
 class Text(Syntax):
@@ -76,6 +78,18 @@ class Subscript(Syntax):
     items: tuple[Syntax, ...]
 
 
+class Slice(Syntax):
+    start: Syntax | None
+    stop: Syntax | None
+    step: Syntax | None
+
+
+class Starred(Syntax):
+    """`*B` or `*b`: any number of extents, subscripts or arguments."""
+
+    value: Syntax
+
+
 class Member(Syntax):
     base: Syntax
     name: Name
@@ -94,6 +108,10 @@ class Keyword(Syntax):
 class Clause(Syntax):
     name: Name
     over: Syntax
+
+
+class Pack(Clause):
+    """`*b in B`: a variable for each extent."""
 
 
 class Filter(Syntax):
@@ -148,7 +166,8 @@ class Require(Syntax):
 
 
 class Dynamic(Syntax):
-    names: tuple[Name, ...]
+    names: tuple[tuple[Name, Syntax | None], ...]
+    """Each with its range, if it states one."""
 
 
 class Jump(Syntax):
@@ -183,6 +202,8 @@ class Parallel(Syntax):
 
 
 class Parameter(Syntax):
+    marker: Name | None
+    """The word before the name, which must be `inout`."""
     name: Name
     annotation: Syntax | None
     default: Syntax | None
@@ -205,7 +226,7 @@ class Function(Syntax):
 class Op(Syntax):
     name: Name
     parameters: Parameters
-    outputs: Parameters
+    outputs: Parameters | None
     body: Block
 
 
@@ -229,6 +250,14 @@ def children(tree: object) -> Iterator[Syntax]:
             yield part
         elif isinstance(part, tuple):
             yield from children(part)
+
+
+def walk(tree: object) -> list[Syntax]:
+    """Every node inside a node, or inside nested tuples."""
+    nodes = list(children(tree))
+    for node in nodes:
+        nodes += children(node)
+    return nodes
 
 
 def free_names(node: Syntax) -> Iterator[Name]:
@@ -271,6 +300,18 @@ def targets(statement: Syntax) -> list[Syntax]:
 
 def assigned_names(statement: Syntax) -> list[str]:
     return [target.word for target in targets(statement) if isinstance(target, Name)]
+
+
+@lru_cache(maxsize=256)
+def used_names(block: Block) -> tuple[set[str], Counter[str]]:
+    """The names that a block reads or passes on, and how often it assigns to or into each."""
+    nodes = list(walk(block))
+    written = [x for node in nodes if isinstance(node, Assign | Update) for x in targets(node)]
+    for target in written:
+        written += [target.base] if isinstance(target, Subscript) else []
+    names, are_written = [node for node in nodes if isinstance(node, Name)], set(written)
+    read = {name.word for name in names if name not in are_written}
+    return read, Counter(name.word for name in names if name in are_written)
 
 
 def defined_names(statement: Syntax) -> list[str]:

@@ -38,7 +38,7 @@ TOO_LARGE = {
         op("t0 = (1, 2)\n" + "".join(f"t{n + 1} = (t{n}, t{n})\n" for n in range(60))),
         "at most 16,384 elements",
     ),
-    "integer": (op("y[i] = 9223372036854775808"), "does not fit in 64 bits"),
+    "integer": (op("y[i] = 18446744073709551616"), "does not fit in 64 bits"),
 }
 
 

@@ -89,7 +89,6 @@ def test_an_error_shows_its_line():
     [
         ("y[i] = x[i] if c", "a filter needs a 'for'"),
         ("t = max(0, x[i] for i in N)", "a generator must be the only argument"),
-        ("t = x[1:2]", "no slices"),
         ("t = (1 +\n2", "1:5: syntax error: this '\\(' is never closed"),
         ("t = 1)", "unexpected '\\)'"),
         ("t = 1 $ 2", "stray '\\$'"),
@@ -100,7 +99,6 @@ def test_an_error_shows_its_line():
         ("if a:", "expected an indented block"),
         ("a = 1\n  b = 1", "2:3: syntax error: unexpected indent"),
         ("if a:\n    b = 1\n  c = 1", "matches no enclosing block"),
-        ("op f(x: f32[N]):\n    pass", "expected '->'"),
     ],
 )
 def test_syntax_errors_name_the_cause(text, message):

@@ -1,60 +1,171 @@
-"""Assignments and updates, with their index variables."""
+"""Assignments and updates."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 
 from kachel.dsl import syntax
-from kachel.dsl.checker import arithmetic, builtins, calls, inplace, ranges, tensors, variables
-from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import (
-    BOOL,
-    DType,
-    Entity,
-    Function,
-    Inert,
-    Items,
-    Namespace,
-    Range,
-    Scalar,
-    Scope,
-    Strength,
-    Tensor,
+from kachel.dsl.checker import (
+    arithmetic,
+    calls,
+    complexes,
+    op_calls,
+    ranges,
+    spaces,
+    tensors,
+    undeclared,
+    variables,
+    writes,
 )
+from kachel.dsl.checker.context import Context
+from kachel.dsl.checker.values import BOOL, DType, Entity, Items, Number, Scalar, Scope, Tensor
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
-from kachel.ir.nodes import substitute
-from kachel.ir.program import Assign, Body, For, If, Role
+from kachel.ir.program import Assign, Buffer, Role
 from kachel.ir.types import Type
 
+_Pairs = list[tuple[syntax.Syntax, Entity]]
 _ASSOCIATIVE = ("add", "mul", "min", "max", "and", "or", "xor")
 
 
 def assign(context: Context, node: syntax.Assign) -> None:
     *targets, source = node.chain
     single = [leaf for target in targets for leaf in syntax.leaves(target)]
-
-    def write(target: syntax.Syntax, value: Entity) -> Assign:
-        tensor = _target(context, target)
-        stored = variables.converted(context, tensor, value.as_scalar(source.where), source.where)
-        return space.assign(tensors.read(tensor, target.where), None, stored, node.where)
-
-    with _space(context, single, node.clauses or ()) as space:
-        value = context.evaluate(source) if space.axes else calls.spliced(context, source)
-        pairs = [pair for target in targets for pair in _match(target, value, source.where)]
+    undeclared.declare(context, node)
+    with spaces.of_statement(context, single, node.clauses or ()) as space:
         if space.axes:
-            _write_together(context, [write(*pair) for pair in pairs])
+            pairs = _pairs(targets, context.evaluate(source), source.where)
+            found = [_assigns(space, *pair, source.where, len(pairs) == 1) for pair in pairs]
+            writes.together(context, [x.but(where=node.where) for each in found for x in each])
             return
+        inner = context.scope
+        places = partial(_destinations, context, single) if len(targets) == 1 else None
+        pairs = _pairs(targets, calls.spliced(context, source, places), source.where)
+    _assign_once(space, inner, node, pairs)
+
+
+def _assign_once(
+    space: ranges.IterationSpace, inner: Scope, node: syntax.Assign, pairs: _Pairs
+) -> None:
+    """A statement with no index variables. `inner` has the `*b` that stand for none."""
+    context, source = space.context, node.chain[-1]
     if len(pairs) > 1:
-        for at, (target, value) in enumerate(pairs):
-            label = tensors.label_of(tensors.split(target)[0])
-            pairs[at] = target, variables.snapshot(context, label, value, target.where)
+        if _swap(context, pairs, node.where):
+            return
+        pairs = [(target, _held(context, target, value, pairs)) for target, value in pairs]
     for target, value in pairs:
-        if isinstance(target, syntax.Name) and not context.scope.local(target.word):
-            variables.bind(context, target, value)
-        else:
-            context.body.append(inplace.checked(write(target, value)))
+        if value is op_calls.IN_PLACE:
+            continue
+        if isinstance(target, syntax.Name) and _takes_new_meaning(context, target, value):
+            _name(context, target, value, source)
+            continue
+        with context.setting(scope=inner):
+            if _is_whole(context, target, value):
+                place = _target(context, target)
+                if isinstance(value, Items):
+                    value = tensors.as_tensor(context, value, source, "to copy")  # noqa: PLW2901
+                writes.copy(context, place, value, source.where)
+                continue
+            found = _assigns(space, target, value, source.where, True)
+        writes.together(context, [each.but(where=node.where) for each in found])
+
+
+def _is_whole(context: Context, target: syntax.Syntax, value: Entity) -> bool:
+    """Whether an assignment fills many elements: from a tensor or a table, or through a slice."""
+    if isinstance(value, Tensor | Items):
+        return bool(_target(context, target).axes)
+    return tensors.has_slice(tensors.split(target)[1])
+
+
+def _assigns(
+    space: ranges.IterationSpace, node: syntax.Syntax, value: Entity, where: Where, is_alone: bool
+) -> list[Assign]:
+    target = _target(space.context, node)
+    if is_alone:
+        target, value = _spread(space, node, target, value, where)
+    pairs = variables.stores(space.context, target, value.as_number(where), where, node.where)
+    return [space.assign(element, None, stored, where) for element, stored in pairs]
+
+
+def _spread(
+    space: ranges.IterationSpace, node: syntax.Syntax, target: Tensor, value: Entity, where: Where
+) -> tuple[Tensor, Entity]:
+    """Give a target that takes a whole tensor, or is a slice, variables for its other axes."""
+    if target.axes and (isinstance(value, Tensor) or tensors.has_slice(tensors.split(node)[1])):
+        return writes.pointwise(space, target, value, where)
+    return target, value
+
+
+def _swap(context: Context, pairs: _Pairs, where: Where) -> bool:
+    names = [target for target, _ in pairs if isinstance(target, syntax.Name)]
+    found = [context.scope.local(name.word) for name in names]
+    buffers = [value for value in found if isinstance(value, Tensor) and value.is_writable]
+    values = [value for _, value in pairs]
+    return len(buffers) == len(pairs) and writes.swap(context, buffers, values, where)
+
+
+def _held(context: Context, target: syntax.Syntax, value: Entity, pairs: _Pairs) -> Entity:
+    """One of several values, kept safe from the assignments of the others."""
+    label = tensors.label_of(tensors.split(target)[0])
+    value = variables.snapshot(context, label, value, target.where)
+    if not isinstance(value, Tensor) or _is_new(context, target):
+        return value
+    names = (next(syntax.free_names(other), None) for other, _ in pairs if other is not target)
+    others = (context.scope.find(name.word) for name in names if name)
+    if any(isinstance(other, Tensor) and writes.shares_memory(other, value) for other in others):
+        return writes.duplicate(context, label, value, target.where)
+    return value
+
+
+def _is_new(context: Context, target: syntax.Syntax) -> bool:
+    return isinstance(target, syntax.Name) and not context.scope.local(target.word)
+
+
+def _is_replaceable(context: Context, name: syntax.Syntax) -> bool:
+    """Whether a name alone holds its undeclared tensor, so that another can take its place."""
+    if not (isinstance(name, syntax.Name) and name.word in context.scope.undeclared):
+        return False
+    own = context.scope.values[name.word]
+    others = [value for word, value in context.scope.values.items() if word != name.word]
+    for value in others:
+        others += value.items if isinstance(value, Items) and not value.is_constant else ()
+    assert isinstance(own, Tensor)
+    return not any(isinstance(x, Tensor) and writes.shares_memory(x, own) for x in others)
+
+
+def _takes_new_meaning(context: Context, name: syntax.Name, value: Entity) -> bool:
+    return _is_new(context, name) or (isinstance(value, Tensor) and _is_replaceable(context, name))
+
+
+def _name(context: Context, name: syntax.Name, value: Entity, source: syntax.Syntax) -> None:
+    """Give a name its value. A tensor that already has a name is copied; a view is not."""
+    if isinstance(value, Tensor):
+        is_whole = type(value) is Tensor and not value.given
+        is_named = is_whole and value.buffer in _named_buffers(context)
+        # An input that is only ever read can stand for its own copy.
+        is_kept = not (value.is_writable or syntax.used_names(context.function)[1][name.word] > 1)
+        if (is_named and not is_kept) or not (is_whole or _is_new(context, name)):
+            value, is_whole = writes.duplicate(context, name.word, value, source.where), True
+        if is_whole and value.is_writable:
+            context.scope.undeclared.add(name.word)
+    variables.bind(context, name, value)
+
+
+def _named_buffers(context: Context) -> set[Buffer]:
+    values = (value for scope in context.scope.chain() for value in scope.values.values())
+    return {value.buffer for value in values if isinstance(value, Tensor)}
+
+
+def _destinations(context: Context, targets: list[syntax.Syntax]) -> list[Tensor | None]:
+    """For each target, the tensor that an op can write its output to, if there is one."""
+    outer = context.scope.parent
+    assert outer
+    with context.setting(scope=outer):
+        are_named = [_is_new(context, x) or _is_replaceable(context, x) for x in targets]
+    return [
+        None if named else _target(context, x) for x, named in zip(targets, are_named, strict=True)
+    ]
 
 
 def update(context: Context, node: syntax.Update) -> None:
@@ -62,22 +173,32 @@ def update(context: Context, node: syntax.Update) -> None:
     if isinstance(node.op, syntax.Name) and sign not in ("max", "min"):
         message = f"syntax error: '{sign}=' is not an update; did you mean max= or min=?"
         raise CompileError.at(node.op.where, message)
-    with _space(context, [node.target], node.clauses or ()) as space:
+    with spaces.of_statement(context, [node.target], node.clauses or ()) as space:
         source = context.evaluate(node.value) if space.axes else calls.spliced(context, node.value)
-        value, where = source.as_scalar(node.value.where), node.value.where
-        target = _target(context, node.target)
-    op = arithmetic.OPERATORS.get(sign, sign)
-    element = tensors.read(target, node.target.where)
-    if op in (*_ASSOCIATIVE, "sub"):
-        op, operand = _operand(op, target, variables.widen(context, target, value, where), where)
-        write = space.assign(element, op, operand, node.where)
+        target, where = _target(context, node.target), node.value.where
+        target, source = _spread(space, node.target, target, source, where)
+    value, op = source.as_number(where), arithmetic.OPERATORS.get(sign, sign)
+    found = []
+    if op in (("add", "sub") if target.kind.type.is_complex else (*_ASSOCIATIVE, "sub")):
+        if target.key is not None:  # An update is arithmetic, so a narrow type is too narrow.
+            value = variables.widen(context, target, _as_computed(value), where)
+        for part, number in variables.paired(target, value, where):
+            element = tensors.read(part, node.target.where)
+            found.append(space.assign(element, *_operand(op, part, number, where), node.where))
     else:
-        old = Scalar(element, target.kind.strength)
-        new = arithmetic.operator(sign, old, value, context.fresh, node.where)
-        write = space.assign(
-            element, None, variables.converted(context, target, new, where), node.where
-        )
-    context.body.append(inplace.checked(write))
+        old = tensors.element(target, node.target.where).as_number(node.target.where)
+        new = complexes.operator(context, sign, old, value, node.where)
+        for element, stored in variables.stores(context, target, new, where, node.target.where):
+            found.append(space.assign(element, None, stored, node.where))
+    writes.together(context, found)
+
+
+def _as_computed(value: Number) -> Number:
+    return Scalar(value.expr, value.kind.strength) if isinstance(value, Scalar) else value
+
+
+def _pairs(targets: Sequence[syntax.Syntax], value: Entity, where: Where) -> _Pairs:
+    return [pair for target in targets for pair in tensors.match(target, value, where)]
 
 
 def _operand(op: str, target: Tensor, value: Scalar, where: Where) -> tuple[str, e.Expr]:
@@ -90,134 +211,38 @@ def _operand(op: str, target: Tensor, value: Scalar, where: Where) -> tuple[str,
             raise CompileError.at(where, f"{what} is bool: update it with |=, &= or ^=")
         return arithmetic.ON_BOOLS[op], operand
     if op in ("min", "max") and not arithmetic.fits(value, kind):
-        operand = e.cast(value.expr, Type.I64)
+        operand = e.cast(
+            value.expr, Type.U64 if Type.U64 in (kind.type, value.kind.type) else Type.I64
+        )
     elif kind.type is Type.F32 and value.kind == DType(Type.F64):
         operand = value.expr
     return ("add", e.apply("neg", operand)) if op == "sub" else (op, operand)
 
 
-def _match(
-    target: syntax.Syntax, value: Entity, where: Where
-) -> Iterator[tuple[syntax.Syntax, Entity]]:
-    if not isinstance(target, syntax.Sequence):
-        yield target, value
-        return
-    for pair in zip(target.items, tensors.unpack(value, len(target.items), where), strict=True):
-        yield from _match(*pair, where)
-
-
 def _target(context: Context, node: syntax.Syntax) -> Tensor:
+    """The element, or the tensor, that a statement writes."""
     base, items = tensors.split(node)
-    if not isinstance(base, syntax.Name):
+    if not isinstance(base, syntax.Name | syntax.Subscript | syntax.Member | syntax.Call):
         raise CompileError.at(node.where, "only a name or an element can be assigned to")
-    value = context.look_up(base)
+    value = tensors.subscripted(context, base)
+    is_bare = isinstance(node, syntax.Name)
+    if not (isinstance(base, syntax.Name) or isinstance(value, Tensor)):
+        raise CompileError.at(node.where, "only a name or an element can be assigned to")
+    word = base.word if isinstance(base, syntax.Name) else getattr(value, "label", "")
     role = value.buffer.role if isinstance(value, Tensor) else None
-    problem = None
+    problem, notes = None, []
     if role is Role.INPUT:
-        problem = "it is an input"
+        problem, notes = "it is an input", ["mark it 'inout' to update it in place, or copy it"]
     elif role is Role.TABLE or (items and isinstance(value, Items)):
         problem = "a table is constant"
-    elif not items and context.scope.local(base.word) is not value:
+    elif is_bare and context.scope.local(word) is not value:
         problem = "it belongs to the code around this one"
-    elif not items and isinstance(value, Scalar):
+    elif is_bare and isinstance(value, Scalar):
         problem = "it is a size or an index variable"
     elif not isinstance(value, Tensor):
         problem = f"it is {value.noun}"
     if problem:
-        raise CompileError.at(node.where, f"cannot assign to '{base.word}': {problem}")
-    subscripts = tuple(context.index(item) for item in items)
-    target = tensors.with_subscripts(value, subscripts, node.where)
-    tensors.read(target, node.where)  # Every axis needs its subscript.
+        raise CompileError.at(node.where, f"cannot assign to '{word}': {problem}", *notes)
+    target = tensors.place(context, node)
+    assert isinstance(target, Tensor)
     return target
-
-
-def _write_together(context: Context, writes: list[Assign]) -> None:
-    """The assignments of one tuple: as statements of their own, or else in one loop nest."""
-    buffers = [write.target.buffer for write in writes]
-    context.count_terms(len(writes) ** 2, writes[0].where)
-    for target in [write.target for write in writes]:
-        writes = [inplace.checked(write, target) for write in writes]
-    others = [buffers[:at] + buffers[at + 1 :] for at in range(len(writes))]
-    if all(write.names.isdisjoint(rest) for write, rest in zip(writes, others, strict=True)):
-        context.body += [writes[0], *(_renamed(context, write) for write in writes[1:])]
-        return
-    first = writes[0]
-    with context.block(first.where) as inner:
-        values = [
-            variables.snapshot(context, write.target.buffer.label, Scalar(write.value), write.where)
-            for write in writes
-        ]
-        for write, value in zip(writes, values, strict=True):
-            assert isinstance(value, Scalar)
-            inner.append(write.but(axes=(), value=value.stored, condition=e.TRUE))
-    body: Body = tuple(inner) if first.condition is e.TRUE else (If(first.condition, tuple(inner)),)
-    for axis in reversed(first.axes):
-        body = (For(axis, body),)
-    context.body += body
-
-
-def _renamed(context: Context, write: Assign) -> Assign:
-    for at in range(len(write.axes)):
-        axis = write.axes[at]
-        write = substitute(write, {axis: axis.but(name=context.fresh(axis.label))})
-    return write
-
-
-@contextmanager
-def _space(
-    context: Context, targets: Sequence[syntax.Syntax], clauses: syntax.Clauses
-) -> Iterator[ranges.IterationSpace]:
-    """The axes of a statement, with its index variables in scope.
-
-    The clauses keep their order. A variable with no clause goes before the first one that comes
-    after it on the left, is not on the left, or uses it.
-    """
-    items = [item for target in targets for item in tensors.split(target)[1]]
-    left: dict[str, syntax.Name] = {}
-    for name in (name for item in items for name in syntax.free_names(item)):
-        left.setdefault(name.word, name)
-    explicit = {clause.name.word for clause in clauses if isinstance(clause, syntax.Clause)}
-    order = list(left)
-    waiting = [word for word in order if word not in explicit and _is_free(context, word)]
-    with context.setting(scope=Scope(context.scope)):
-        space = ranges.IterationSpace(context)
-        for clause in (*clauses, None):
-            for word in [word for word in waiting if _goes_before(word, clause, order)]:
-                waiting.remove(word)
-                position = space.add_axis(left[word], _axis_of(context, left[word], targets))
-                context.scope.values[word] = Scalar(position, Strength.POSITION)
-            if clause:
-                space.add(clause)
-        yield space
-
-
-def _is_free(context: Context, word: str) -> bool:
-    value = context.scope.find(word)
-    if value is None or isinstance(value, Function | Namespace | Inert):
-        return True
-    return value is builtins.SCOPE.values.get(word) and word not in ("True", "False")
-
-
-def _goes_before(word: str, clause: syntax.Clause | syntax.Filter | None, left: list[str]) -> bool:
-    if clause is None:
-        return True
-    source = clause.test if isinstance(clause, syntax.Filter) else clause.over
-    if any(name.word == word for name in syntax.free_names(source)):
-        return True
-    return isinstance(clause, syntax.Clause) and clause.name.word not in left[: left.index(word)]
-
-
-def _axis_of(context: Context, name: syntax.Name, targets: Sequence[syntax.Syntax]) -> Range:
-    """The axis where a variable stands alone: in a target, or else in a subscript inside one."""
-    nodes = list(targets)
-    for node in nodes:
-        base, items = tensors.split(node)
-        for at, item in enumerate(items):
-            if isinstance(item, syntax.Name) and item.word == name.word:
-                source = tensors.axes_source(context, base)
-                tensors.with_subscripts(source, (e.ZERO,) * len(items), node.where)
-                assert isinstance(source, Tensor)
-                return source.axes[at]
-        nodes += items or syntax.children(node)
-    note = f"add a clause such as 'for {name.word} in N', or let it stand alone in a subscript"
-    raise CompileError.at(name.where, f"the range of '{name.word}' is not known", note)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import arithmetic, tensors
+from kachel.dsl.checker import arithmetic, complexes, tensors
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import BOOL, FLOAT, INT, DType, Entity, Items, Scalar
+from kachel.dsl.checker.values import BOOL, FLOAT, INT, NONE, Complex, DType, Entity, Items, Scalar
+from kachel.dsl.definition import Default
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
 from kachel.ir.program import Attribute
@@ -16,7 +17,7 @@ _KINDS = {"int": INT, "float": FLOAT, "bool": BOOL}
 
 def attribute(context: Context, node: syntax.Parameter, is_keyword: bool) -> Attribute | None:
     """Define a parameter if it is an attribute. Otherwise it is an input."""
-    form = _form(context, node, is_keyword)
+    form = None if node.marker else _form(context, node, is_keyword)
     if form is None:
         return None
     (kind, length), word = form, node.name.word
@@ -40,7 +41,7 @@ def _form(
 ) -> tuple[DType, int | None] | None:
     """An attribute's type and length. With no annotation, they are those of its default."""
     if node.annotation is None:
-        if node.default is None:
+        if node.default is None or is_optional(context, node):
             return None
         shape, numbers = tensors.flatten(context.evaluate(node.default), node.where)
         kind = arithmetic.common(numbers, node.where) if numbers else None
@@ -52,7 +53,11 @@ def _form(
     if kind is None or not extents:
         return (kind, None) if kind else None
     names = [name.word for name in syntax.free_names(extents[0])]
-    if len(extents) > 1 or not all(context.scope.find(word) for word in names):
+    if (
+        len(extents) > 1
+        or isinstance(extents[0], syntax.Starred)
+        or not all(context.scope.find(word) for word in names)
+    ):
         return None
     length = e.known(context.index(extents[0]))
     if length is None or (kind == BOOL and not is_keyword):
@@ -70,11 +75,26 @@ def _constant(value: Entity, kind: DType, word: str, where: Where) -> Number:
     return number.value
 
 
-def input_default(context: Context, node: syntax.Parameter) -> Number:
+def is_optional(context: Context, node: syntax.Parameter) -> bool:
+    return isinstance(node.default, syntax.Name) and context.scope.find(node.default.word) is NONE
+
+
+def input_default(context: Context, node: syntax.Parameter) -> Default:
     assert node.default
     word, where = node.name.word, node.default.where
+    if is_optional(context, node):
+        return None
+    if node.marker:
+        raise CompileError.at(where, f"'{word}' is inout, so its only possible default is None")
     value = context.evaluate(node.name)
-    if not isinstance(value, Scalar):
-        raise CompileError.at(where, f"'{word}' is a tensor, so it cannot have a default")
+    if not isinstance(value, Scalar | Complex):
+        raise CompileError.at(
+            where,
+            f"'{word}' is a tensor, so it cannot have a default",
+            "'= None' makes it optional",
+        )
     default = context.evaluate(node.default)
+    if isinstance(value, Complex):
+        number = complexes.of(default.as_number(where), where)
+        return complex(*[_constant(part, FLOAT, word, where) for part in complexes.parts(number)])
     return _constant(default, FLOAT if value.kind.type.is_float else value.kind, word, where)

@@ -6,38 +6,47 @@ import math
 from functools import reduce
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import arithmetic, maths, ranges, tensors
+from kachel.dsl.checker import arithmetic, complexes, maths, ranges, tensors, views
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
     BOOL,
     DATA,
     FLOAT,
     INT,
-    NOTHING,
+    NONE,
     Builtin,
+    Complex,
     DType,
     Entity,
     Items,
+    Number,
     Range,
     Scalar,
     Scope,
+    Sizes,
     Strength,
+    between,
     weak,
 )
 from kachel.errors import CompileError, Where, counted, suggestion
 from kachel.ir import expr as e
-from kachel.ir.program import Reduce, with_i32_identity
+from kachel.ir.program import Print, Reduce, with_i32_identity
 from kachel.ir.types import Type
 
 _REDUCTIONS = {
     "sum": "add", "prod": "mul", "max": "max", "min": "min", "any": "or", "all": "and",
     "argmax": "argmax", "argmin": "argmin",
 }  # fmt: skip
+_SIGNS = {"sum": "+", "prod": "*"}
 _ARGUMENT_COUNTS = {
     **maths.ARGUMENT_COUNTS,
     **dict.fromkeys([*_REDUCTIONS, "len", "wide", "span", "tiles", "reversed"], (1, 1)),
     **dict.fromkeys(["max", "min"], (1, limits.EXPRESSION_DEPTH)),
     "bitcast": (2, 2),
+    "complex": (1, 2),
+    "conj": (1, 1),
+    "reshape": (1, 1 + limits.RANK),
+    "print": (0, limits.EXPRESSION_DEPTH),
     "range": (1, 3),
 }
 
@@ -48,16 +57,21 @@ SCOPE.values = {
     **{word: weak(getattr(math, word)) for word in ("inf", "nan", "pi")},
     "True": Scalar(e.TRUE),
     "False": Scalar(e.FALSE),
-    "None": NOTHING,
+    "None": NONE,
     "int": INT,
     "float": FLOAT,
 }
 
 
 def call(context: Context, word: str, node: syntax.Call) -> Entity:
+    where = node.where
+    if word == "print":
+        raise CompileError.at(where, "print has no value: make it a statement of its own")
+    if word in maths.ARGUMENT_COUNTS or word in ("complex", "conj"):
+        return _of_numbers(context, word, node)
     options = ("align", "size") if word == "tiles" else ()
     arguments, keywords = _arguments(word, node, _ARGUMENT_COUNTS[word], options)
-    first, where = arguments[0], node.where
+    first = arguments[0]
     if word in _REDUCTIONS:
         if isinstance(first, syntax.Generator):
             return _reduction(context, _REDUCTIONS[word], first)
@@ -66,7 +80,7 @@ def call(context: Context, word: str, node: syntax.Call) -> Entity:
         case "range":
             ends = [context.index(argument) for argument in arguments]
             start, stop, step = (e.ZERO, ends[0], e.ONE) if len(ends) == 1 else (*ends, e.ONE)[:3]
-            return ranges.between(start, stop, step, where)
+            return between(start, stop, step, where)
         case "span" if isinstance(first, syntax.Generator):
             return ranges.span(context, first)
         case "span":
@@ -83,9 +97,48 @@ def call(context: Context, word: str, node: syntax.Call) -> Entity:
             return weak(whole.length)
         case "wide":
             return context.kind(first).wide
-        case "bitcast":
-            return _bitcast(context, arguments, where)
-    return maths.call(context, word, [context.scalar(x) for x in arguments], where)
+        case "reshape":
+            return views.reshape(context, node)
+    return _bitcast(context, arguments, where)
+
+
+def _of_numbers(context: Context, word: str, node: syntax.Call) -> Entity:
+    where = node.where
+    nodes, _ = _arguments(word, node, (0, len(node.arguments)))
+    # These count bits, so their operands keep their widths inside a subscript.
+    with context.setting(indexing=context.indexing and word not in ("popcount", "clz", "random")):
+        pairs = context.spread(nodes, context.evaluate)
+    _check_count(word, len(pairs), _ARGUMENT_COUNTS[word], where)
+    first, *others = numbers = [value.as_number(source.where) for source, value in pairs]
+    match word:
+        case "conj":
+            return complexes.conjugate(first, where)
+        case "complex" if not others:
+            return complexes.of(first, where)
+        case "complex":
+            return complexes.pair(first.as_scalar(where), others[0].as_scalar(where), where)
+        case "pow":
+            return complexes.operator(context, "**", first, others[0], where)
+    if isinstance(first, Complex) and word in complexes.FUNCTIONS:
+        return complexes.call(context, word, first, where)
+    return maths.call(context, word, [number.as_scalar(where) for number in numbers], where)
+
+
+def print_statement(context: Context, node: syntax.Call) -> Print:
+    parts: list[str | e.Expr] = []
+    for argument in _arguments("print", node, _ARGUMENT_COUNTS["print"])[0]:
+        if isinstance(argument, syntax.Text):
+            parts.append("".join(argument.parts))
+            continue
+        values = [value for _, value in context.spread([argument], context.evaluate)]
+        for value in (
+            x for each in values for x in (each.items if isinstance(each, Items) else [each])
+        ):
+            if isinstance(value, Complex):
+                parts += [value.real.expr, "+", value.imag.expr, "j"]
+            else:
+                parts.append(value.as_scalar(argument.where).expr)
+    return Print(tuple(parts), node.where)
 
 
 def _arguments(
@@ -102,15 +155,23 @@ def _arguments(
             problem = "a second" if name in keywords else "no"
             message = f"{word} takes {problem} argument '{name}'{suggestion(name, options)}"
             raise CompileError.at(argument.where, message)
-    least, most = counts
-    if not least <= len(positional) <= most:
-        expected = f"{least} to " * (least < most) + counted(most, "argument")
-        raise CompileError.at(node.where, f"{word} takes {expected}, not {len(positional)}")
+    _check_count(word, len(positional), counts, node.where)
     return positional, keywords
 
 
-def cast(context: Context, kind: DType, node: syntax.Call) -> Scalar:
+def _check_count(word: str, count: int, counts: tuple[int, int], where: Where) -> None:
+    least, most = counts
+    if not least <= count <= most:
+        expected = f"{least} to " * (least < most) + counted(most, "argument")
+        raise CompileError.at(where, f"{word} takes {expected}, not {count}")
+
+
+def cast(context: Context, kind: DType, node: syntax.Call) -> Number:
     (argument,), _ = _arguments(str(kind), node, (1, 1))
+    if kind.type.is_complex:
+        number = context.number(argument)
+        parts = complexes.parts(number) if isinstance(number, Complex) else [number, weak(0)]
+        return Complex(*[Scalar(arithmetic.convert(x.expr, kind.type.part)) for x in parts])
     if isinstance(argument, syntax.Text) and argument.parts[0].lstrip("+-") in ("inf", "nan"):
         value = weak(float(argument.parts[0][-4:]))
     else:
@@ -132,13 +193,20 @@ def _bitcast(context: Context, arguments: list[syntax.Syntax], where: Where) -> 
     return arithmetic.bitcast(value.as_scalar(where), kind.type, where)
 
 
-def _fold(context: Context, word: str, arguments: list[syntax.Syntax], where: Where) -> Scalar:
+def _fold(context: Context, word: str, arguments: list[syntax.Syntax], where: Where) -> Number:
     """`max(a, b, c)`, or a reduction of a tuple."""
-    values = [context.evaluate(argument) for argument in arguments]
-    if len(values) == 1:
+    values = [value for _, value in context.spread(arguments, context.evaluate)]
+    if len(values) == 1 and not isinstance(arguments[0], syntax.Starred):
         if not isinstance(values[0], Items) or word.startswith("arg"):
             expected = f"a generator, as in {word}(x[k] for k in K)"
             raise values[0].mismatch(expected, arguments[0].where)
+        if values[0].is_complex and word in _SIGNS:
+            terms = [item.as_number(where) for item in values[0].items]
+            return reduce(
+                lambda a, b: complexes.operator(context, _SIGNS[word], a, b, where), terms
+            )
+        if isinstance(values[0], Sizes) and not values[0].items and word in _SIGNS:
+            return weak(int(word == "prod"))
         values = [*tensors.flatten(values[0], where)[1]]
     if not 0 < len(values) <= limits.EXPRESSION_DEPTH:
         message = f"{word} of a tuple takes 1 to {limits.EXPRESSION_DEPTH} items"
@@ -153,10 +221,15 @@ def _fold(context: Context, word: str, arguments: list[syntax.Syntax], where: Wh
     return reduce(lambda left, right: arithmetic.binary(op, left, right, where), numbers)
 
 
-def _reduction(context: Context, op: str, node: syntax.Generator) -> Scalar:
+def _reduction(context: Context, op: str, node: syntax.Generator) -> Number:
     with ranges.generator(context, node) as space:
-        value = context.scalar(node.value)
+        number = context.number(node.value)
     axes = tuple(space.axes)
+    if isinstance(number, Complex) and op == "add":
+        return number.map(lambda part: _sum_by_terms(part, axes, space.condition))
+    if isinstance(number, Complex) and op == "mul":
+        raise CompileError.at(node.where, "prod takes real numbers: multiply in a 'for' loop")
+    value = number.as_scalar(node.value.where)
     if op.startswith("arg"):
         return _arg_reduction(op, space, value, node.where)
     if op in ("and", "or") or (value.kind == BOOL and op in arithmetic.ON_BOOLS):
@@ -167,6 +240,14 @@ def _reduction(context: Context, op: str, node: syntax.Generator) -> Scalar:
     if op in ("min", "max") and kind == DATA:
         return Scalar(_extreme(result, value.origin), kind.strength)
     return Scalar(result, kind.strength)
+
+
+def _sum_by_terms(part: e.Expr, axes: tuple[e.Index, ...], condition: e.Expr) -> e.Expr:
+    """A part of a complex sum. That of products is two real contractions."""
+    match part:
+        case e.Apply("add" | "sub" as op, (e.Apply("mul") as one, e.Apply("mul") as other)):
+            return e.apply(op, *[Reduce("add", axes, term, condition) for term in (one, other)])
+    return Reduce("add", axes, part, condition)
 
 
 def _extreme(node: Reduce, origin: Type) -> e.Expr:

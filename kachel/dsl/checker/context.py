@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import arithmetic
-from kachel.dsl.checker.values import DType, Entity, Scalar, Scope, Variable
+from kachel.dsl.checker import arithmetic, polynomials
+from kachel.dsl.checker.values import DType, Entity, Items, Number, Scalar, Scope, Tensor
 from kachel.errors import CompileError, Where, suggestion
 from kachel.ir import expr as e
-from kachel.ir.nodes import find
+from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.program import Buffer, Require, Statement, Tile
 from kachel.ir.types import Type
 
@@ -29,9 +29,17 @@ class Exit:
         self.jumps = 0
         self.is_tested = self.is_broken = self.is_certain = False
         self.result: Entity | None = None
-        self.results: list[Variable] = []
-        """Where a `def` keeps its value, unless its only `return` is its last statement."""
-        self.last: syntax.Syntax | None = None
+        self.results: list[Tensor] = []
+        """Where a `def` keeps its value, unless it is sure to reach its first `return`."""
+        self.conditions = 0
+        """`Context.conditions` at its start."""
+
+
+class UndecidedError(Exception):
+    """A recursion ends on the values of these parameters, so the check cannot go on without."""
+
+    def __init__(self, params: frozenset[e.Param]) -> None:
+        self.params = params
 
 
 class Context(ABC):
@@ -57,6 +65,16 @@ class Context(ABC):
         """What the op's `require`s show not to be negative."""
         self.snapshots: set[Buffer] = set()
         """The scalars that are assigned only once."""
+        self.statement_axes: set[Node] = set()
+        """The variables of statements and generators, which no statement of `body` can use."""
+        self.constants: dict[e.Param, e.Expr | None] = {}
+        """The parameters that are compiled in, with the values of those that were asked for."""
+        self.is_recursive = False
+        """Inside a `def` that calls itself, where a constant decides a test."""
+        self.conditions = 0
+        """How many loops and undecided branches are around this point."""
+        self.function: syntax.Block = ()
+        """The body of the op or the `def` that is being checked."""
         self.ended: set[str] = set()
         self.type_tests = 0
         self.depth = self.block_depth = self.inlined_calls = self.inlined_nodes = 0
@@ -74,14 +92,65 @@ class Context(ABC):
     def scalar(self, node: syntax.Syntax) -> Scalar:
         return self.evaluate(node).as_scalar(node.where)
 
+    def number(self, node: syntax.Syntax) -> Number:
+        return self.evaluate(node).as_number(node.where)
+
     def test(self, node: syntax.Syntax) -> e.Expr:
         return arithmetic.truth(self.scalar(node))
 
     def branch_test(self, node: syntax.Syntax) -> tuple[e.Expr, bool]:
-        """A test, and whether types decide it. If they do, the other branch is not checked."""
+        """A test, and whether it is decided now. If it is, the other branch is not checked."""
         before = self.type_tests
         condition = self.test(node)
-        return condition, isinstance(condition, e.Const) and self.type_tests > before
+        if self.is_recursive:
+            condition = self.decided(condition)
+        is_decided = self.is_recursive or self.type_tests > before
+        return condition, is_decided and isinstance(condition, e.Const)
+
+    def decided(self, value: e.Expr) -> e.Expr:
+        """A value as a constant, if it depends only on parameters that are compiled in."""
+        if not value.names <= self.constants.keys():
+            return value
+        used = {param: x for param, x in self.constants.items() if param in value.names}
+        if None in used.values():
+            raise UndecidedError(frozenset(param for param, x in used.items() if x is None))
+        return substitute(value, {param: x for param, x in used.items() if x})
+
+    def spread(
+        self, nodes: Iterable[syntax.Syntax], evaluate: Callable[[syntax.Syntax], Entity]
+    ) -> list[tuple[syntax.Syntax, Entity]]:
+        """Each node with its value. A starred one comes once for each of its items."""
+        found: list[tuple[syntax.Syntax, Entity]] = []
+        for node in nodes:
+            if not isinstance(node, syntax.Starred):
+                found.append((node, evaluate(node)))
+                continue
+            value = evaluate(node.value)
+            if not isinstance(value, Items):
+                note = "'*' takes the sizes of a '*B', the variables of 'for *b in B', or a tuple"
+                raise CompileError.at(node.where, f"cannot unpack {value.noun}", note)
+            self.count_terms(len(value.items), node.where)
+            found += [(node, item) for item in value.items]
+        return found
+
+    def indices(self, nodes: Iterable[syntax.Syntax]) -> tuple[e.Expr, ...]:
+        pairs = self.spread(nodes, self.position)
+        return tuple(arithmetic.as_index(value, node.where) for node, value in pairs)
+
+    def require(self, test: e.Expr, message: str, where: Where) -> None:
+        if test is not e.TRUE:
+            self.body.append(Require(test, message, where))
+        if self.body is self.top and self.is_static(test):
+            self.facts += polynomials.facts_from(test)
+
+    def require_shape(self, test: e.Expr, message: str, where: Where) -> None:
+        """Like `require`, before the current statement. What is sure to fail is refused now."""
+        if not self.statement_axes.isdisjoint(test.names):
+            note = "this cannot be tested for an index variable: use a 'for' loop"
+            raise CompileError.at(where, message, note)
+        if test is e.FALSE and not self.conditions:
+            raise CompileError.at(where, message)
+        self.require(test, message, where)
 
     def position(self, node: syntax.Syntax) -> Entity:
         """The value of a subscript, a bound or an extent, with all its integers in 64 bits."""
@@ -147,6 +216,12 @@ class Context(ABC):
             yield self.body
         if not scope.is_function:
             self.ended.update(scope.values)
+
+    @contextmanager
+    def conditional(self) -> Iterator[None]:
+        """Check code that may run any number of times, or not at all."""
+        with self.setting(conditions=self.conditions + 1):
+            yield
 
     def is_static(self, value: e.Expr) -> bool:
         """Whether a value can be computed from the sizes and attributes, before the op runs."""

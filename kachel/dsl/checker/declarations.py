@@ -5,62 +5,64 @@ from __future__ import annotations
 from itertools import product
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import calls, ranges, tensors, variables
+from kachel.dsl.checker import calls, complexes, ranges, tensors, variables, views, writes
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import Entity, Items, Range, Scalar, Tensor, Variable
+from kachel.dsl.checker.values import Entity, Items, Number, Range, Tensor
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
-from kachel.ir.program import Assign, Buffer, Declare, Read, Role
+from kachel.ir.program import Assign, Declare, Role
 
 
 def declare(context: Context, node: syntax.Declare) -> None:
     name, where = node.name, node.name.where
     earlier = context.scope.local(name.word)
     role = earlier.buffer.role if isinstance(earlier, Tensor) and not context.calls else None
-    if role in (Role.INPUT, Role.OUTPUT):
+    if role in (Role.INPUT, Role.INOUT, Role.OUTPUT):
         raise CompileError.at(where, f"'{name.word}' is already an {role}")
     head, extents = syntax.split_annotation(node.annotation)
     kind = context.kind(head)
-    value: Entity = Scalar(e.const(0, kind.type), kind.strength)
-    if node.value:
-        value = variables.typed(
-            calls.spliced(context, node.value), kind, f"'{name.word}'", node.value.where
-        )
+    value = calls.spliced(context, node.value) if node.value else None
+    if value and node.value and not isinstance(value, Tensor):
+        value = variables.typed(value, kind, f"'{name.word}'", node.value.where)
+    context.scope.undeclared.discard(name.word)
     is_placed = bool(node.level or node.copies)
-    if node.value and not (extents or is_placed):
-        variables.bind(context, name, value.as_scalar(node.value.where), is_typed=True)
+    if value and node.value and not (extents or is_placed):
+        variables.bind(context, name, value.as_number(node.value.where), is_typed=True)
         return
-    axes = [_axis(context, name.word, extent) for extent in extents]
+    axes = [_axis(context, name.word, *pair) for pair in context.spread(extents, context.position)]
+    if len(axes) > limits.RANK:
+        raise CompileError.at(where, f"a tensor has at most {limits.RANK} axes")
     if isinstance(value, Items):
         context.count_terms(value.size, where)
-        shape, numbers = tensors.flatten(value, where)
+        shape = tensors.shape_of(value, where)
         if shape != tuple(e.known(axis.count) for axis in axes):
             message = f"these values have the shape {list(shape)}, which '{name.word}' has not"
             raise CompileError.at(where, message)
         is_plain = not is_placed and all(axis.start is e.ZERO for axis in axes)
-        if is_plain and all(isinstance(number.expr, e.Const) for number in numbers):
+        if is_plain and value.is_constant and not any(x.names for x in _numbers(value, where)):
             context.scope.values[name.word] = value
             return
-    starts = tuple(axis.start for axis in axes)
-    buffer = Buffer(
-        context.fresh(name.word),
-        kind.type,
-        tuple(axis.length for axis in axes),
-        starts=starts if any(start is not e.ZERO for start in starts) else (),
-        level=node.level.word if node.level else None,
-        copies=_copies(context, node.copies),
+    tensor = variables.new_buffer(context, name.word, kind, axes)
+    level = node.level.word if node.level else None
+    tensor = Tensor(
+        tensor.buffer.but(level=level, copies=_copies(context, node.copies)), kind.strength
     )
-    _fill(context, buffer, variables.snapshot(context, name.word, value, where), where)
-    context.scope.values[name.word] = (Tensor if axes else Variable)(buffer, kind.strength)
+    _fill(context, tensor, value and variables.snapshot(context, name.word, value, where), where)
+    context.scope.values[name.word] = tensor
 
 
-def _axis(context: Context, label: str, node: syntax.Syntax) -> Range:
-    whole = ranges.as_range(context.position(node), node.where)
+def _axis(context: Context, label: str, node: syntax.Syntax, extent: Entity) -> Range:
+    whole = ranges.as_range(extent, node.where)
     if whole.step is not e.ONE:
         raise CompileError.at(node.where, "a buffer cannot be declared over a range with a step")
-    frozen = variables.snapshot(context, label, whole, node.where)
-    assert isinstance(frozen, Range)
-    return frozen
+    return variables.snapshot(context, label, whole, node.where)
+
+
+def _numbers(table: Entity, where: Where) -> list[Number]:
+    """The elements, row by row."""
+    if isinstance(table, Items):
+        return [number for item in table.items for number in _numbers(item, where)]
+    return [table.as_number(where)]
 
 
 def _copies(context: Context, node: syntax.Syntax | None) -> int:
@@ -73,14 +75,17 @@ def _copies(context: Context, node: syntax.Syntax | None) -> int:
     return copies
 
 
-def _fill(context: Context, buffer: Buffer, value: Entity, where: Where) -> None:
-    if isinstance(value, Scalar):
-        context.body.append(Declare(buffer, value.stored, where))
+def _fill(context: Context, tensor: Tensor, value: Entity | None, where: Where) -> None:
+    if isinstance(value, Number):
+        pairs = zip(views.planes(tensor.buffer), complexes.parts(value), strict=True)
+        context.body += [Declare(plane, part.stored, where) for plane, part in pairs]
         return
-    context.body.append(variables.zeroed(buffer, where))
-    shape, numbers = tensors.flatten(value, where)
-    axes = Tensor(buffer).axes
-    for offsets, number in zip(product(*map(range, shape)), numbers, strict=True):
-        subscripts = tuple(axis.start + offset for axis, offset in zip(axes, offsets, strict=True))
-        target = Read(buffer, subscripts, None, where)
-        context.body.append(Assign((), target, None, number.stored, e.TRUE, where))
+    context.body += variables.declarations(tensor, where)
+    if isinstance(value, Tensor):
+        writes.copy(context, tensor, value, where)
+    elif value:
+        points = product(*map(range, tensors.shape_of(value, where)))
+        for offsets, number in zip(points, _numbers(value, where), strict=True):
+            element = tensor.at_offsets(*map(e.index, offsets))
+            for target, stored in variables.stores(context, element, number, where):
+                context.body.append(Assign((), target, None, stored, e.TRUE, where))

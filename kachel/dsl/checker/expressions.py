@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from functools import reduce
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import arithmetic, calls, ranges, tensors
+from kachel.dsl.checker import arithmetic, calls, complexes, ranges, tensors, views
 from kachel.dsl.checker.context import Context, limit_depth
 from kachel.dsl.checker.values import (
+    Absent,
+    Complex,
     DType,
     Entity,
     Inert,
     Items,
     Namespace,
+    Number,
     Range,
     Scalar,
     Scope,
@@ -36,9 +39,11 @@ def evaluate(context: Context, node: syntax.Syntax) -> Entity:
         context.depth -= 1
     if isinstance(value, Tensor) and not value.axes:
         value = tensors.element(value, node.where)
+    if isinstance(value, Complex):
+        limit_depth(max(value.real.expr.depth, value.imag.expr.depth), node.where)
     if isinstance(value, Scalar):
         limit_depth(value.expr.depth, node.where)
-        if context.indexing and value.kind.type in (Type.I32, Type.I64):
+        if context.indexing and value.kind.type in (Type.I32, Type.U32, Type.I64):
             return Scalar(e.cast(value.expr, Type.INDEX), Strength.POSITION)
     return value
 
@@ -52,7 +57,7 @@ def _evaluate(context: Context, node: syntax.Syntax) -> Entity:
         case syntax.Unary(op="-", operand=syntax.Number(value=int(value))) if value > 0:
             return _number(-value, node.where)
         case syntax.Unary():
-            return arithmetic.unary(node.op, context.scalar(node.operand), node.where)
+            return complexes.unary(node.op, context.number(node.operand), node.where)
         case syntax.Binary():
             return _binary(context, node)
         case syntax.Subscript():
@@ -68,29 +73,38 @@ def _evaluate(context: Context, node: syntax.Syntax) -> Entity:
         case syntax.Member():
             return _member(context.evaluate(node.base), node)
         case syntax.Sequence():
-            return tensors.items([context.evaluate(item) for item in node.items], node.where)
+            pairs = context.spread(node.items, context.evaluate)
+            return tensors.items([value for _, value in pairs], node.where)
+        case syntax.Starred() | syntax.Slice():
+            return Inert("a slice" if isinstance(node, syntax.Slice) else "a '*' and its items")
     return Inert("a string" if isinstance(node, syntax.Text) else "a generator")
 
 
-def _number(value: int | float, where: Where) -> Scalar:
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        raise CompileError.at(where, "this integer does not fit in 64 bits")
-    return weak(value)
+def _number(value: complex, where: Where) -> Number:
+    if isinstance(value, complex):
+        return Complex(weak(0.0), weak(value.imag))
+    return arithmetic.literal(value, where)
 
 
-def _binary(context: Context, node: syntax.Binary) -> Scalar:
+def _binary(context: Context, node: syntax.Binary) -> Number:
     if node.op in ("and", "or"):
+        first, is_decided = context.branch_test(node.left)
+        if is_decided and (first is e.TRUE) == (node.op == "or"):
+            return Scalar(first)
         combine = arithmetic.both if node.op == "and" else arithmetic.either
-        return Scalar(combine(context.test(node.left), context.test(node.right)))
-    left, right = context.scalar(node.left), context.scalar(node.right)
-    return arithmetic.operator(node.op, left, right, context.fresh, node.where)
+        return Scalar(combine(first, context.test(node.right)))
+    left, right = context.number(node.left), context.number(node.right)
+    return complexes.operator(context, node.op, left, right, node.where)
 
 
 def _comparisons(context: Context, node: syntax.Compare) -> Iterator[e.Expr]:
     left = context.evaluate(node.first)
     for *signs, operand in node.links:
         right = context.evaluate(operand)
-        if signs[-1] == "in":
+        if signs[0] == "is":
+            context.type_tests += 1
+            yield e.const(isinstance(left, Absent) == (len(signs) == 1), Type.BOOL)
+        elif signs[-1] == "in":
             found = _contains(context, left, right, node.where)
             yield e.negate(found) if signs[0] == "not" else found
         else:
@@ -102,7 +116,7 @@ def _compare(context: Context, sign: str, left: Entity, right: Entity, where: Wh
     if isinstance(left, DType) and isinstance(right, DType) and sign in ("==", "!="):
         context.type_tests += 1
         return e.const((left == right) == (sign == "=="), Type.BOOL)
-    return arithmetic.compare(sign, left.as_scalar(where), right.as_scalar(where), where)
+    return complexes.compare(sign, left.as_number(where), right.as_number(where), where)
 
 
 def _contains(context: Context, value: Entity, collection: Entity, where: Where) -> e.Expr:
@@ -120,7 +134,8 @@ def _conditional(context: Context, node: syntax.Conditional) -> Entity:
     condition, is_decided = context.branch_test(node.test)
     if is_decided:
         return context.evaluate(node.then if condition is e.TRUE else node.otherwise)
-    then, otherwise = context.evaluate(node.then), context.evaluate(node.otherwise)
+    with context.conditional():
+        then, otherwise = context.evaluate(node.then), context.evaluate(node.otherwise)
     context.count_terms(then.size if isinstance(then, Items) else 0, node.where)
     return _choose(condition, then, otherwise, node.where)
 
@@ -133,7 +148,7 @@ def _choose(condition: e.Expr, then: Entity, otherwise: Entity, where: Where) ->
         parts = [(one.start, one.count, one.step) for one in (then, otherwise)]
         start, count, step = [e.cond(condition, *pair) for pair in zip(*parts, strict=True)]
         return Range(start, count, step)
-    return arithmetic.choose(condition, then.as_scalar(where), otherwise.as_scalar(where), where)
+    return complexes.choose(condition, then.as_number(where), otherwise.as_number(where), where)
 
 
 def _member(base: Entity, node: syntax.Member) -> Entity:
@@ -150,7 +165,10 @@ def _member(base: Entity, node: syntax.Member) -> Entity:
 def _members(base: Entity, where: Where) -> dict[str, Entity]:
     if isinstance(base, Tensor):
         extents: list[Entity] = [weak(axis.count) for axis in base.axes]
-        return {"shape": Items(extents), "dtype": base.kind}
+        parts = dict(zip(tensors.PARTS, views.parts(base), strict=False))
+        return {"shape": Items(extents), "dtype": base.kind, **parts}
+    if isinstance(base, Complex) or (isinstance(base, Scalar) and base.kind.type.is_float):
+        return dict(zip(tensors.PARTS, complexes.parts(complexes.of(base, where)), strict=True))
     if isinstance(base, Range) or (isinstance(base, Scalar) and base.kind.type.is_integer):
         whole = ranges.as_range(base, where)
         ends = {"start": whole.start, "stop": whole.stop, "step": whole.step}

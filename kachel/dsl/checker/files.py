@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from kachel.dsl import syntax
 from kachel.dsl.checker import builtins
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import Entity, Function, Inert, Namespace, Scope
+from kachel.dsl.checker.values import Entity, Function, Namespace, Operator, Scope
+from kachel.dsl.definition import Definition
 from kachel.errors import CompileError
 
 
@@ -17,6 +19,8 @@ class File:
     """What each name is: a statement here, an imported file, or a name in an imported file."""
 
     names: dict[str, Meaning]
+    define: Callable[[syntax.Op], Definition]
+    """Checks one of its ops, once."""
 
     def origin(self, word: str) -> Meaning:
         """What a name means to a file that imports it, by whichever route."""
@@ -39,7 +43,7 @@ def scope_of(context: Context, file: File) -> Scope:
                 case syntax.Function():
                     scope.values[word] = Function(meaning, scope)
                 case syntax.Op():
-                    scope.values[word] = Inert("an op (only a def can be called)")
+                    scope.values[word] = Operator(meaning, file.define)
                 case syntax.Syntax():
                     defer(context, scope, meaning)
     return context.files[file]

@@ -34,7 +34,8 @@ def check_block(context: Context, nodes: syntax.Block) -> None:
         if exit.jumps > jumps and node is not nodes[-1]:
             if _always_clears(tuple(context.body[start:]), exit.going):
                 return
-            rest = nested_block(context, nodes[at + 1 :], node.where)
+            with context.conditional():
+                rest = nested_block(context, nodes[at + 1 :], node.where)
             context.body[start:] = _guard_rest(exit, tuple(context.body[start:]), rest)
             return
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import flow, races, ranges, variables
 from kachel.dsl.checker.context import Context, Exit
-from kachel.dsl.checker.values import Entity, Range, Scalar, Scope, Tiling
+from kachel.dsl.checker.values import Complex, Entity, Items, Range, Scalar, Scope, Tiling
 from kachel.ir import expr as e
-from kachel.ir.nodes import Node
-from kachel.ir.program import Declare, For, Read, Tile
+from kachel.ir.nodes import find
+from kachel.ir.program import Body, Declare, For, Print, Read, Tile
 from kachel.ir.types import Type
 
 _UNBOUNDED = e.index(2**62)
@@ -58,42 +58,45 @@ def _nest(
     scope = Scope(context.scope)
     with context.setting(scope=scope):
         most = limits.RANK if exit.kind == "parallel" else 1
-        indices = _independent(context, clauses[:most])
+        indices, count = _independent(context, clauses[:most])
     with context.block(node.where, scope) as body:
         for word, value in list(scope.values.items()):
-            if isinstance(value, Scalar) and isinstance(value.stored, Read | e.Cond):
+            if isinstance(value, Complex) or (
+                isinstance(value, Scalar) and isinstance(value.stored, Read | e.Cond)
+            ):
                 # The element of a table or a tensor is read as its iteration starts.
                 scope.values[word] = variables.snapshot(context, word, value, node.where)
-        _nest(context, node, clauses[len(indices) :], exit)
-    if exit.kind == "parallel":
-        context.body.append(races.parallel(indices, tuple(body), context.facts))
-    else:
-        context.body.append(For(indices[0], tuple(body), exit.running if exit.is_broken else None))
+        _nest(context, node, clauses[count:], exit)
+    inner: Body = tuple(body)
+    if exit.kind == "parallel" and indices:
+        loop = races.parallel(indices, inner, context.facts)
+        if not find(inner, Print):
+            context.body.append(loop)
+            return
+    for index in reversed(indices):
+        running = exit.running if exit.is_broken else None
+        inner = (For(index, inner, running, is_reduction=exit.kind == "parallel"),)
+    context.body += inner
 
 
-def _independent(context: Context, clauses: syntax.Clauses) -> tuple[e.Index, ...]:
-    """Bind the variables of the first clauses, as far as no range depends on another of them."""
+def _independent(context: Context, clauses: syntax.Clauses) -> tuple[tuple[e.Index, ...], int]:
+    """Bind the variables of the first clauses, as far as no range depends on another of them.
+
+    It gives their indices, and the number of those clauses.
+    """
     indices: list[e.Index] = []
-    for clause in clauses:
+    for count, clause in enumerate(clauses):
         if isinstance(clause, syntax.Filter):
-            break
+            return tuple(indices), count
         over = ranges.iterable(context, clause.over)
-        if not _names(over).isdisjoint(indices):
-            break
-        index, context.scope.values[clause.name.word] = _variable(context, clause, over)
-        indices.append(index)
-    return tuple(indices)
-
-
-def _names(value: Entity) -> set[Node]:
-    found: set[Node] = set()
-
-    def note(part: e.Expr) -> e.Expr:
-        found.update(part.names)
-        return part
-
-    value.map(note)
-    return found
+        if not over.names.isdisjoint(indices):
+            return tuple(indices), count
+        wholes = ranges.pack_ranges(clause, over)
+        pairs = [_variable(context, clause, x) for x in ([over] if wholes is None else wholes)]
+        values = [value for _, value in pairs]
+        context.scope.values[clause.name.word] = values[0] if wholes is None else Items(values)
+        indices += [index for index, _ in pairs]
+    return tuple(indices), len(clauses)
 
 
 def _variable(context: Context, clause: syntax.Clause, over: Entity) -> tuple[e.Index, Entity]:

@@ -8,13 +8,22 @@ from contextlib import contextmanager
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic, tensors
 from kachel.dsl.checker.context import Context, limit_depth
-from kachel.dsl.checker.values import Entity, Items, Range, Scalar, Scope, Strength, Tensor, Tiling
+from kachel.dsl.checker.values import (
+    Entity,
+    Items,
+    Range,
+    Scalar,
+    Scope,
+    Sizes,
+    Strength,
+    Tensor,
+    Tiling,
+)
 from kachel.errors import CompileError, Where
 from kachel.ir import bounds
 from kachel.ir import expr as e
 from kachel.ir.nodes import Node, find
 from kachel.ir.program import Assign, Block, Buffer, NonZero, Read, Reduce, Require
-from kachel.ir.types import Type
 
 _SMALL_DEPTH = 12  # `bounds.extremes` visits a shared part once for each use.
 
@@ -27,24 +36,6 @@ def as_range(value: Entity, where: Where) -> Range:
     if not isinstance(value, Range):
         raise value.mismatch("a size or a range", where)
     return value
-
-
-def between(start: e.Expr, stop: e.Expr, step: e.Expr, where: Where) -> Range:
-    """Python's `range`."""
-    if step is e.ZERO:
-        raise CompileError.at(where, "the step of a range cannot be 0")
-    if (known := e.known(step)) is None:
-        is_up = e.apply("lt", e.ZERO, step)
-        distance = e.cond(is_up, _distance(start, stop), -_distance(stop, start))
-        return Range(start, -(-distance // NonZero(step, where)), step)
-    distance = _distance(start, stop) if known > 0 else _distance(stop, start)
-    return Range(start, e.ceil_div(distance, abs(known)), step)
-
-
-def _distance(low: e.Expr, high: e.Expr) -> e.Expr:
-    """`high - low`, except that a negative one never wraps round to be positive."""
-    may_wrap = (high - low).interval[0] < Type.INDEX.limits[0]
-    return (e.maximum(high, low) if may_wrap else high) - low
 
 
 def contains(whole: Range, value: e.Expr, where: Where) -> e.Expr:
@@ -86,8 +77,15 @@ class IterationSpace:
         if can_fail(count):  # A filter protects the bounds of the clauses after it.
             count = e.cond(self.condition, count, e.ZERO)
         self.axes.append(e.Index(self.context.fresh(name.word), count))
+        self.context.statement_axes.add(self.axes[-1])
         self.ranges.append(whole)
         return whole.at(self.axes[-1])
+
+    def add_variable(self, name: syntax.Name, wholes: Range | list[Range]) -> None:
+        """Define an index variable or, for a list of ranges, a `*b`."""
+        listed = wholes if isinstance(wholes, list) else [wholes]
+        values: list[Entity] = [Scalar(self.add_axis(name, x), Strength.POSITION) for x in listed]
+        self.context.scope.values[name.word] = Items(values) if wholes is listed else values[0]
 
     def assign(self, target: Read, op: str | None, value: e.Expr, where: Where) -> Assign:
         return Assign(tuple(self.axes), target, op, value, self.condition, where)
@@ -99,8 +97,20 @@ class IterationSpace:
             limit_depth(self.condition.depth, clause.where)
             return
         over = iterable(context, clause.over)
+        if (wholes := pack_ranges(clause, over)) is not None:
+            self.add_variable(clause.name, wholes)
+            return
         position = self.add_axis(clause.name, domain(over, clause.over.where))
         context.scope.values[clause.name.word] = member(context, over, position, clause.over)
+
+
+def pack_ranges(clause: syntax.Clause, over: Entity) -> list[Range] | None:
+    """The range of each variable of `*b in B`, or None if the clause has one variable."""
+    if not (isinstance(clause, syntax.Pack) or isinstance(over, Sizes)):
+        return None
+    if not isinstance(over, Items):
+        raise over.mismatch("the sizes of a '*B', or a tuple of ranges", clause.over.where)
+    return [as_range(item, clause.over.where) for item in over.items]
 
 
 def iterable(context: Context, node: syntax.Syntax) -> Entity:
@@ -123,6 +133,8 @@ def generator(context: Context, node: syntax.Generator) -> Iterator[IterationSpa
         space = IterationSpace(context)
         for clause in node.clauses:
             space.add(clause)
+        if not space.axes:  # `*b` stands for no variable, so there is one point.
+            space.add_axis(syntax.Name(node.where, "only"), Range(e.ZERO, e.ONE))
         yield space
 
 

@@ -2,28 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import arithmetic, attributes, builtins, files, flow, parameters, variables
-from kachel.dsl.checker.context import Context, Exit
+from kachel.dsl.checker import (
+    attributes,
+    builtins,
+    files,
+    flow,
+    parameters,
+    polynomials,
+    ranges,
+    variables,
+    writes,
+)
+from kachel.dsl.checker.context import Context, Exit, UndecidedError
 from kachel.dsl.checker.values import (
+    NONE,
     Builtin,
+    Complex,
     DType,
+    Entity,
     Items,
+    Number,
     Scalar,
     Scope,
-    Strength,
+    Sizes,
     Tensor,
-    Variable,
     weak,
 )
+from kachel.dsl.definition import Default, Instance
 from kachel.errors import CompileError, suggestion
 from kachel.ir import expr as e
 from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Assign, Attribute, Body, Buffer, Program, Require, Role
-from kachel.ir.scalars import Number
 from kachel.ir.types import Type
 
 
@@ -40,7 +53,7 @@ def type_choices(context: Context, file: files.File, op: syntax.Op) -> dict[str,
     context.scope = files.scope_of(context, file)
     choices = {}
     for name, node in filter(None, map(_type_variable, op.body)):
-        if name.word in choices or name.word in builtins.SCOPE.values:
+        if name.word in choices or name.word in (x.word for x in syntax.free_names(node)):
             raise CompileError.at(name.where, f"'{name.word}' is already defined")
         value = context.evaluate(node)
         listed = value.items if isinstance(value, Items) else [value]
@@ -51,42 +64,66 @@ def type_choices(context: Context, file: files.File, op: syntax.Op) -> dict[str,
     return choices
 
 
+def packs(op: syntax.Op) -> dict[str, tuple[str, int]]:
+    """The inputs with a `*B` in their shape, each with that name and its number of other axes."""
+    found = {}
+    for node in parameters.split(op.parameters)[0]:
+        extents = syntax.split_annotation(node.annotation)[1] if node.annotation else ()
+        for star in (extent for extent in extents if isinstance(extent, syntax.Starred)):
+            if node.name.word in found or not isinstance(star.value, syntax.Name):
+                raise CompileError.at(
+                    star.where, "an input's shape has at most one '*', before a name"
+                )
+            found[node.name.word] = star.value.word, len(extents) - 1
+    return found
+
+
 def check_op(
-    context: Context, file: files.File, op: syntax.Op, types: Mapping[str, Type]
-) -> tuple[Program, dict[str, Number]]:
-    """The program, and the defaults of its scalar inputs."""
+    context: Context,
+    file: files.File,
+    op: syntax.Op,
+    types: Mapping[str, Type],
+    ranks: Mapping[str, int],
+    instance: Instance,
+) -> tuple[Program, dict[str, Default]]:
+    """The program, and the defaults of its inputs."""
     context.scope = scope = Scope(files.scope_of(context, file), is_function=True)
     scope.values.update({word: DType(type) for word, type in types.items()})
     arguments, positional = parameters.split(op.parameters)
-    outputs, count = parameters.split(op.outputs)
-    parameters.split((*arguments, *outputs))
-    if count < len(op.outputs) or not outputs:
-        raise CompileError.at(op.name.where, "an op needs outputs, as in -> (y: f32[N])")
+    outputs = _outputs(op, arguments)
     for node in (*arguments, *outputs):
-        if node.name.word in types:
-            raise CompileError.at(node.name.where, f"'{node.name.word}' is also a type variable")
+        if node.name.word in types or node.name.word in ranks:
+            what = "a type variable" if node.name.word in types else "a name for sizes"
+            raise CompileError.at(node.name.where, f"'{node.name.word}' is also {what}")
         context.fresh(node.name.word)
 
     found = [attributes.attribute(context, x, at >= positional) for at, x in enumerate(arguments)]
-    inputs = [node for node, attribute in zip(arguments, found, strict=True) if not attribute]
+    declared = [node for node, attribute in zip(arguments, found, strict=True) if not attribute]
+    inputs = [node for node in declared if node.name.word not in instance.absent]
+    scope.values.update(dict.fromkeys(instance.absent, NONE))
     # Shapes may use the names that the body defines once, so those are worked out on demand.
     shapes = Scope(scope)
     definitions = _definitions(op, {node.name.word for node in (*arguments, *outputs)})
-    sizes = _sizes(context, inputs, definitions, {node.name.word for node in (*inputs, *outputs)})
+    taken = {node.name.word for node in (*declared, *outputs)}
+    sizes = _sizes(context, inputs, definitions, taken, ranks)
     for definition in definitions.values():
         files.defer(context, shapes, definition)
     with context.setting(scope=shapes):
-        ins = [_buffer(context, scope, node, Role.INPUT) for node in inputs]
+        ins = [_buffer(context, scope, x, Role.INOUT if x.marker else Role.INPUT) for x in inputs]
         outs = [_buffer(context, scope, node, Role.OUTPUT) for node in outputs]
-        fills = tuple(_fill(context, *pair) for pair in zip(outputs, outs, strict=True))
-        defaults = {x.name.word: attributes.input_default(context, x) for x in inputs if x.default}
+        starts = [_start(context, *pair) for pair in zip(outputs, outs, strict=True)]
+        defaults = {
+            x.name.word: attributes.input_default(context, x) for x in declared if x.default
+        }
+        given = tuple(filter(None, found))
+        dynamic = dict(_dynamic(context, op, sizes, given, bool(instance.absent)))
 
-    given = tuple(filter(None, found))
-    dynamic = frozenset(_dynamic(op, sizes, given))
-    body = _body(context, op, arguments)
+    params = [*sizes, *(param for each in given for param in each.params)]
+    _fix_constants(context, [x for x in params if x not in dynamic], dict(instance.constants), op)
+    body, undecided = _body(context, op, arguments, zip(outs, starts, strict=True))
     written = _written_names(op, body)
     for node, buffer in zip(outputs, outs, strict=True):
-        if buffer.name not in written and node.default is None:
+        if buffer.name not in written and node.default is None and not undecided:
             raise CompileError.at(node.name.where, f"the output '{buffer.name}' is never assigned")
     used = names_in(body)
     program = Program(
@@ -94,15 +131,44 @@ def check_op(
         where=op.name.where,
         inputs=tuple(ins),
         outputs=tuple(outs),
-        fills=fills,
+        fills=tuple(
+            start.stored if isinstance(start, Scalar) else e.const(0, buffer.type.part)
+            for buffer, start in zip(outs, starts, strict=True)
+        ),
         sizes=sizes,
         attributes=given,
-        dynamic=dynamic,
+        dynamic=frozenset(dynamic),
         requires=tuple(dict.fromkeys(context.requires)),
         tiles=tuple(tile for tile in context.tiles if tile.size in used),
         body=body,
+        ranges={param: ends for param, ends in dynamic.items() if ends},
+        undecided=undecided,
     )
     return program, defaults
+
+
+def _outputs(op: syntax.Op, arguments: list[syntax.Parameter]) -> list[syntax.Parameter]:
+    outputs, count = parameters.split(op.outputs or ())
+    parameters.split((*arguments, *outputs))
+    if count < len(op.outputs or ()) or not (outputs or any(node.marker for node in arguments)):
+        message = "an op needs outputs, as in -> (y: f32[N]), or an inout to update"
+        raise CompileError.at(op.name.where, message)
+    for marker in (node.marker for node in outputs if node.marker):
+        raise CompileError.at(marker.where, "an inout belongs among the inputs")
+    return outputs
+
+
+def _fix_constants(
+    context: Context, params: list[e.Param], values: Mapping[str, int], op: syntax.Op
+) -> None:
+    """Note which parameters can end a recursion. The program holds only for the values given."""
+    for param in (param for param in params if not param.type.is_float):
+        value = e.const(values[param.name], param.type) if param.name in values else None
+        context.constants[param] = value
+        if value:
+            test = e.apply("eq", *[e.cast(each, Type.INDEX) for each in (param, value)])
+            message = f"this op was unrolled for {param.name} = {value.value}"
+            context.requires.append(Require(test, message, op.name.where))
 
 
 def _definitions(op: syntax.Op, taken: set[str]) -> dict[str, syntax.Syntax]:
@@ -121,23 +187,40 @@ def _sizes(
     context: Context,
     inputs: list[syntax.Parameter],
     definitions: dict[str, syntax.Syntax],
-    tensors: set[str],
+    taken: set[str],
+    ranks: Mapping[str, int],
 ) -> tuple[e.Param, ...]:
-    """Each name in the inputs' shapes that means nothing else is a size."""
+    """Each name in the inputs' shapes that means nothing else is a size, or with `*` several."""
     shapes = [syntax.split_annotation(x.annotation)[1] for x in inputs if x.annotation]
-    nodes, seen, sizes = list(chain(*shapes)), set(tensors), []
+    nodes, seen, sizes = list(chain(*shapes)), set(taken), list[e.Param]()
+
+    def size(label: str) -> Entity:
+        sizes.append(e.Param(context.fresh(label), Type.INDEX, (0, limits.SIZE)))
+        return weak(sizes[-1])
+
     for node in nodes:
         for name in syntax.free_names(node):
-            if name.word in seen:
+            if (word := name.word) in seen:
                 continue
-            seen.add(name.word)
-            if name.word in definitions:
-                nodes.append(definitions[name.word])
-            elif isinstance(next(context.scope.all(name.word), Builtin("")), Builtin):
-                sizes.append(e.Param(context.fresh(name.word), Type.INDEX, (0, limits.SIZE)))
-                context.scope.values[name.word] = weak(sizes[-1])
+            seen.add(word)
+            if word in ranks:
+                context.scope.values[word] = Sizes(
+                    [size(f"{word}.{n}") for n in range(ranks[word])]
+                )
+            elif word in definitions:
+                nodes.append(definitions[word])
+            elif _is_unclaimed(context, word):
+                context.scope.values[word] = size(word)
     context.params.update(sizes)
     return tuple(sizes)
+
+
+def _is_unclaimed(context: Context, word: str) -> bool:
+    """Whether a word has no meaning, or only that of a built-in function or type."""
+    value = context.scope.find(word)
+    return value is None or (
+        isinstance(value, Builtin | DType) and value is builtins.SCOPE.find(word)
+    )
 
 
 def _buffer(context: Context, scope: Scope, node: syntax.Parameter, role: Role) -> Buffer:
@@ -154,12 +237,16 @@ def _buffer(context: Context, scope: Scope, node: syntax.Parameter, role: Role) 
     if kind.is_weak:
         examples = "f32 or f64" if kind.type.is_float else "i32 or i64"
         raise CompileError.at(head.where, f"an {role} needs a sized type, such as {examples}")
-    buffer = Buffer(word, kind.type, tuple(_extent(context, x, role) for x in extents), role)
-    scope.values[word] = Tensor(buffer) if extents else Variable(buffer, Strength.TYPED)
+    shape = tuple(extent for each in extents for extent in _extents(context, each, role))
+    if len(shape) > limits.RANK:
+        raise CompileError.at(
+            node.where, f"'{word}' has {len(shape)} axes; the most is {limits.RANK}"
+        )
+    scope.values[word] = Tensor(buffer := Buffer(word, kind.type, shape, role))
     return buffer
 
 
-def _extent(context: Context, node: syntax.Syntax, role: Role) -> e.Expr:
+def _extents(context: Context, node: syntax.Syntax, role: Role) -> tuple[e.Expr, ...]:
     for name in syntax.free_names(node):
         if not context.scope.find(name.word):
             message = f"unknown size '{name.word}'{suggestion(name.word, context.scope.words())}"
@@ -167,34 +254,58 @@ def _extent(context: Context, node: syntax.Syntax, role: Role) -> e.Expr:
                 "a size is in an input's shape, is an int attribute, or is assigned once in the op"
             )
             raise CompileError.at(name.where, message, note)
-    extent = context.index(node)
-    if not context.is_static(extent):
+    extents = context.indices([node])
+    if not all(map(context.is_static, extents)):
         message = f"the shape of an {role} must depend on sizes and attributes alone"
         raise CompileError.at(node.where, message)
-    if not 0 <= (e.known(extent) or 0) <= limits.SIZE:
+    if not all(0 <= (e.known(extent) or 0) <= limits.SIZE for extent in extents):
         raise CompileError.at(node.where, "an extent must be between 0 and 2**56")
-    return extent
+    return extents
 
 
-def _fill(context: Context, node: syntax.Parameter, buffer: Buffer) -> e.Expr:
+def _start(context: Context, node: syntax.Parameter, buffer: Buffer) -> Number | None:
+    """What an output starts as, unless that is left at zero."""
     if node.default is None:
-        return e.const(0, buffer.type)
-    value, where = context.scalar(node.default), node.default.where
-    if not context.is_static(value.expr):
+        return None
+    value, where = context.number(node.default), node.default.where
+    if not all(map(context.is_static, value.expressions)):
         raise CompileError.at(where, "an output must start from constants, sizes and attributes")
-    return arithmetic.assignable(value, DType(buffer.type), f"'{buffer.name}'", where)
+    return variables.typed_number(value, DType(buffer.type), f"'{buffer.name}'", where)
 
 
 def _dynamic(
-    op: syntax.Op, sizes: tuple[e.Param, ...], given: tuple[Attribute, ...]
-) -> Iterator[e.Param]:
-    known: dict[str, tuple[e.Param, ...]] = {size.name: (size,) for size in sizes}
-    known |= {x.name: x.params for x in given if x.params[0].type is not Type.BOOL}
-    for name in chain(*[node.names for node in op.body if isinstance(node, syntax.Dynamic)]):
-        if name.word not in known:
+    context: Context,
+    op: syntax.Op,
+    sizes: tuple[e.Param, ...],
+    given: tuple[Attribute, ...],
+    may_lack_sizes: bool,
+) -> Iterator[tuple[e.Param, tuple[int, int] | None]]:
+    """Each parameter that is `dynamic`, with its least and greatest value if it states them."""
+    signature = context.scope.parent
+    assert signature
+    known = {word: list[e.Param]() for word, x in signature.values.items() if isinstance(x, Sizes)}
+    for size in sizes:
+        known.setdefault(size.label, []).append(size)
+    known |= {x.name: list(x.params) for x in given if x.params[0].type is not Type.BOOL}
+    for name, over in chain(*[node.names for node in op.body if isinstance(node, syntax.Dynamic)]):
+        if name.word not in known and not may_lack_sizes:
             message = f"'{name.word}' is not a size or an int attribute"
             raise CompileError.at(name.where, message + suggestion(name.word, known))
-        yield from (param for param in known[name.word] if param.type is Type.INDEX)
+        for param in (param for param in known.get(name.word, ()) if param.type is Type.INDEX):
+            yield param, _required_range(context, param, over) if over else None
+
+
+def _required_range(context: Context, param: e.Param, node: syntax.Syntax) -> tuple[int, int]:
+    whole = ranges.as_range(context.position(node), node.where)
+    start, stop, step = e.known(whole.start), e.known(whole.stop), e.known(whole.step)
+    if start is None or stop is None or step is None or not (members := range(start, stop, step)):
+        raise CompileError.at(
+            node.where, "expected a constant range that is not empty, as in range(1, 4097)"
+        )
+    test = ranges.contains(whole, param, node.where)
+    context.requires.append(Require(test, f"{param.label} must be in {members}", node.where))
+    context.facts += polynomials.facts_from(test)
+    return min(members[0], members[-1]), max(members[0], members[-1])
 
 
 def _written_names(op: syntax.Op, body: Body) -> set[str]:
@@ -205,17 +316,30 @@ def _written_names(op: syntax.Op, body: Body) -> set[str]:
     return names
 
 
-def _body(context: Context, op: syntax.Op, arguments: list[syntax.Parameter]) -> Body:
+def _body(
+    context: Context,
+    op: syntax.Op,
+    arguments: list[syntax.Parameter],
+    starts: Iterable[tuple[Buffer, Number | None]],
+) -> tuple[Body, frozenset[e.Param]]:
+    """The statements, or else the parameters whose values they need. See `Program.undecided`."""
     nodes = tuple(x for x in op.body if not (isinstance(x, syntax.Dynamic) or _type_variable(x)))
+    undecided = frozenset[e.Param]()
+    context.function = nodes
     with context.block(op.where) as body:
         context.top = body
         context.scope.reassigned = flow.count_assignments(nodes)
+        for buffer, start in starts:
+            if isinstance(start, Complex):
+                writes.copy(context, Tensor(buffer), start, op.name.where)
         for name in (argument.name for argument in arguments):
             value = context.look_up(name)
             if context.scope.reassigned[name.word] and isinstance(value, Scalar):
                 variables.bind(context, name, value)
-        exit = Exit("op", context.new_flag("going"))
-        flow.check_body(context, exit, nodes, op.where)
+        try:
+            flow.check_body(context, Exit("op", context.new_flag("going")), nodes, op.where)
+        except UndecidedError as error:
+            undecided = error.params
     early = [node for node in body if isinstance(node, Require) and context.is_static(node.test)]
     context.requires[:0] = early
-    return tuple(node for node in body if node not in early)
+    return () if undecided else tuple(node for node in body if node not in early), undecided

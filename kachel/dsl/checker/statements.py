@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from kachel.dsl import syntax
-from kachel.dsl.checker import assignments, calls, declarations, flow, loops, polynomials
+from kachel.dsl.checker import assignments, builtins, calls, declarations, flow, loops
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import Function
 from kachel.errors import CompileError
 from kachel.ir import expr as e
-from kachel.ir.program import Require
 
 
 def check(context: Context, node: syntax.Syntax) -> None:
@@ -22,7 +21,8 @@ def check(context: Context, node: syntax.Syntax) -> None:
         case syntax.If():
             _branch(context, node)
         case syntax.For() | syntax.Parallel() | syntax.While():
-            loops.loop(context, node)
+            with context.conditional():
+                loops.loop(context, node)
         case syntax.Require():
             _require(context, node)
         case syntax.Jump(word="pass") | syntax.Evaluate(value=syntax.Text()):
@@ -34,9 +34,11 @@ def check(context: Context, node: syntax.Syntax) -> None:
             flow.jump(context, "return", node.where)
         case syntax.Function():
             context.scope.values[node.name.word] = Function(node, context.scope)
+        case syntax.Evaluate(value=syntax.Call() as call) if calls.is_print(context, call):
+            context.body.append(builtins.print_statement(context, call))
         case syntax.Evaluate(value=value):
             calls.spliced(context, value)
-            if not (isinstance(value, syntax.Call) and calls.calls_def(context, value)):
+            if not (isinstance(value, syntax.Call) and calls.is_inlined(context, value)):
                 raise CompileError.at(node.where, "this value is not used")
         case syntax.Dynamic():
             raise CompileError.at(node.where, "'dynamic' belongs at the top level of an op")
@@ -50,7 +52,8 @@ def _branch(context: Context, node: syntax.If) -> None:
         arm = node.then if test is e.TRUE else node.otherwise
         context.body += flow.nested_block(context, arm, node.where)
     else:
-        arms = [flow.nested_block(context, arm, node.where) for arm in (node.then, node.otherwise)]
+        with context.conditional():
+            arms = [flow.nested_block(context, x, node.where) for x in (node.then, node.otherwise)]
         context.body += flow.branch(test, *arms)
 
 
@@ -63,7 +66,4 @@ def _require(context: Context, node: syntax.Require) -> None:
         return
     test = context.test(node.test)
     message = "".join(node.message.parts) if node.message else "this requirement does not hold"
-    if test is not e.TRUE:
-        context.body.append(Require(test, message, node.test.where))
-    if context.body is context.top and context.is_static(test):
-        context.facts += polynomials.facts_from(test)
+    context.require(test, message, node.test.where)

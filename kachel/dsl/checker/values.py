@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Self
 
 from kachel.dsl import syntax
+from kachel.dsl.definition import Definition
 from kachel.errors import CompileError, Where, counted
 from kachel.ir import expr as e
-from kachel.ir.program import Buffer
+from kachel.ir.nodes import Node, cached_property, names_in
+from kachel.ir.program import Buffer, NonZero, Read, Role
 from kachel.ir.types import Type
 
 
@@ -32,9 +36,28 @@ class Entity:
     def as_scalar(self, where: Where) -> Scalar:
         raise self.mismatch("a number", where)
 
+    def as_number(self, where: Where) -> Number:
+        """Like `as_scalar`, where a complex number will do too."""
+        return self.as_scalar(where)
+
     def map(self, change: Callable[[e.Expr], e.Expr]) -> Entity:
         """This value with each of its expressions changed."""
         return self
+
+    @property
+    def expressions(self) -> list[e.Expr]:
+        found = []
+
+        def note(part: e.Expr) -> e.Expr:
+            found.append(part)
+            return part
+
+        self.map(note)
+        return found
+
+    @property
+    def names(self) -> frozenset[Node]:
+        return names_in(self.expressions)
 
 
 @dataclass(frozen=True)
@@ -47,7 +70,9 @@ class DType(Entity):
     strength: Strength = Strength.TYPED
 
     def __str__(self) -> str:
-        return ("float" if self.type.is_float else "int") if self.is_weak else self.type.value
+        if not self.is_weak:
+            return self.type.value
+        return "complex" if self.type.is_complex else "float" if self.type.is_float else "int"
 
     @property
     def is_weak(self) -> bool:
@@ -56,6 +81,16 @@ class DType(Entity):
     @property
     def wide(self) -> DType:
         return DType(self.type.wide, self.strength)
+
+    @property
+    def part(self) -> DType:
+        """The type of the parts of a complex number. A real type is its own."""
+        return DType(self.type.part, self.strength)
+
+    @property
+    def complex(self) -> DType:
+        """The type whose parts have this float type."""
+        return DType(Type.C64 if self.type is Type.F32 else Type.C128, self.strength)
 
 
 INT, FLOAT = DType(Type.INDEX, Strength.WEAK), DType(Type.F64, Strength.WEAK)
@@ -99,42 +134,95 @@ def weak(value: e.Expr | float) -> Scalar:
     return Scalar(value, Strength.WEAK)
 
 
+class Complex(Entity):
+    """A complex number: two floats of one kind. The IR never sees more than those."""
+
+    noun = "a complex number"
+
+    def __init__(self, real: Scalar, imag: Scalar) -> None:
+        self.real, self.imag = real, imag
+        self.kind = self.declared = real.kind.complex
+
+    def as_scalar(self, where: Where) -> Scalar:
+        note = "take its .real, its .imag or its abs(...)"
+        raise CompileError.at(where, "expected a real number, not a complex one", note)
+
+    def as_number(self, where: Where) -> Complex:
+        return self
+
+    def map(self, change: Callable[[e.Expr], e.Expr]) -> Complex:
+        return Complex(self.real.map(change), self.imag.map(change))
+
+
+Number = Scalar | Complex
+
+
 class Tensor(Entity):
-    """A buffer, with the subscripts that it has been given so far."""
+    """A buffer, with the subscripts that it has been given so far. See also `views.py`."""
 
     noun = "a tensor"
 
     def __init__(
-        self, buffer: Buffer, strength: Strength = Strength.TYPED, given: tuple[e.Expr, ...] = ()
+        self, buffer: Buffer, strength: Strength = Strength.TYPED, key: Hashable = None
     ) -> None:
-        self.buffer, self.given = buffer, given
+        self.buffer = buffer
         self.kind = DType(buffer.type, strength)
+        self.key = key
+        """Unless it is None, the type follows what is assigned, and is found under this key."""
+        self.given: tuple[e.Expr, ...] = ()
+
+    @property
+    def label(self) -> str:
+        return self.buffer.label
+
+    @property
+    def all_axes(self) -> list[Range]:
+        starts = self.buffer.starts or (e.ZERO,) * len(self.buffer.shape)
+        pairs = zip(starts, self.buffer.shape, strict=True)
+        return [Range(start, extent, is_clamped=True) for start, extent in pairs]
 
     @property
     def axes(self) -> list[Range]:
         """The ranges of the axes that have no subscript yet."""
-        starts = self.buffer.starts or (e.ZERO,) * len(self.buffer.shape)
-        pairs = list(zip(starts, self.buffer.shape, strict=True))[len(self.given) :]
-        return [Range(start, extent, is_clamped=True) for start, extent in pairs]
+        return self.all_axes[len(self.given) :]
+
+    @property
+    def shape(self) -> tuple[e.Expr, ...]:
+        return tuple(axis.count for axis in self.axes)
+
+    @property
+    def is_writable(self) -> bool:
+        return self.buffer.role not in (Role.INPUT, Role.TABLE)
+
+    def at(self, *subscripts: e.Expr) -> Self:
+        """With more subscripts."""
+        tensor = copy.copy(self)
+        tensor.given += subscripts
+        return tensor
+
+    def at_offsets(self, *offsets: e.Expr) -> Self:
+        """Like `at`, counting from the start of each axis."""
+        return self.at(*[axis.start + n for axis, n in zip(self.axes, offsets, strict=False)])
+
+    def read(self, where: Where, default: e.Expr | None = None) -> Read:
+        """The element of a real tensor that has all its subscripts."""
+        return (
+            Read(self.buffer, self.given, default, where) if self.given else Read(self.buffer, ())
+        )
 
     def wrong_rank(self, where: Where) -> CompileError:
-        axes = counted(len(self.buffer.shape), "axis", "axes")
+        axes = counted(len(self.all_axes), "axis", "axes")
         given = counted(len(self.given), "subscript")
-        return CompileError.at(where, f"'{self.buffer.label}' has {axes}, but is given {given}")
+        notes = ["arithmetic is on elements, as in y[i] = x[i] + 1"] * (not self.given)
+        return CompileError.at(where, f"'{self.label}' has {axes}, but is given {given}", *notes)
 
     def as_scalar(self, where: Where) -> Scalar:
         raise self.wrong_rank(where)
 
-    def map(self, change: Callable[[e.Expr], e.Expr]) -> Tensor:
-        return Tensor(self.buffer, self.kind.strength, tuple(map(change, self.given)))
-
-
-class Variable(Tensor):
-    """A scalar that may be assigned. With `key`, its type follows what is assigned to it."""
-
-    def __init__(self, buffer: Buffer, strength: Strength, key: Hashable = None) -> None:
-        super().__init__(buffer, strength)
-        self.key = key
+    def map(self, change: Callable[[e.Expr], e.Expr]) -> Self:
+        tensor = copy.copy(self)
+        tensor.given = tuple(map(change, self.given))
+        return tensor
 
 
 class Range(Entity):
@@ -162,6 +250,24 @@ class Range(Entity):
         return Range(change(self.start), change(self.count), change(self.step), self.is_clamped)
 
 
+def between(start: e.Expr, stop: e.Expr, step: e.Expr, where: Where) -> Range:
+    """Python's `range`."""
+    if step is e.ZERO:
+        raise CompileError.at(where, "the step of a range cannot be 0")
+    if (known := e.known(step)) is None:
+        is_up = e.apply("lt", e.ZERO, step)
+        distance = e.cond(is_up, _distance(start, stop), -_distance(stop, start))
+        return Range(start, -(-distance // NonZero(step, where)), step)
+    distance = _distance(start, stop) if known > 0 else _distance(stop, start)
+    return Range(start, e.ceil_div(distance, abs(known)), step)
+
+
+def _distance(low: e.Expr, high: e.Expr) -> e.Expr:
+    """`high - low`, except that a negative one never wraps round to be positive."""
+    may_wrap = (high - low).interval[0] < Type.INDEX.limits[0]
+    return (e.maximum(high, low) if may_wrap else high) - low
+
+
 class Tiling(Entity):
     noun = "tiles(...)"
 
@@ -183,6 +289,9 @@ class Items(Entity):
         self.size: int = len(items) + sum(max(0, item.size - 1) for item in inner)
         self.rank: int = 1 + max([item.rank for item in inner], default=0)
         self.is_constant: bool = all(map(_is_constant, items))
+        self.is_complex: bool = any(isinstance(item, Complex) for item in items) or any(
+            item.is_complex for item in inner
+        )
         self.flat: tuple[tuple[int, ...], list[Scalar]] | None = None
         self.table: Tensor | None = None
 
@@ -190,7 +299,18 @@ class Items(Entity):
         return self if self.is_constant else Items([item.map(change) for item in self.items])
 
 
+class Sizes(Items):
+    """The extents that a `*B` stands for."""
+
+    noun = "the sizes of any number of axes"
+
+    def map(self, change: Callable[[e.Expr], e.Expr]) -> Sizes:
+        return Sizes([item.map(change) for item in self.items])
+
+
 def _is_constant(value: Entity) -> bool:
+    if isinstance(value, Complex):
+        return _is_constant(value.real) and _is_constant(value.imag)
     if isinstance(value, Items):
         return value.is_constant
     return isinstance(value, Scalar) and isinstance(value.expr, e.Const | e.Param)
@@ -205,6 +325,8 @@ class Scope:
         self.pending: dict[str, Callable[[], Entity | None]] = {}
         self.reassigned: Counter[str] = Counter()
         """How often the rest of the block assigns to each name."""
+        self.undeclared: set[str] = set()
+        """The names that were given a whole tensor, which nothing but they and their views hold."""
 
     def chain(self) -> Iterator[Scope]:
         scope: Scope | None = self
@@ -241,6 +363,29 @@ class Function(Entity):
     def __init__(self, node: syntax.Function, scope: Scope) -> None:
         self.node, self.scope = node, scope
 
+    @cached_property
+    def callees(self) -> list[Function]:
+        calls = [node for node in syntax.walk(self.node.body) if isinstance(node, syntax.Call)]
+        words = {call.function.word for call in calls if isinstance(call.function, syntax.Name)}
+        found = (scope.values.get(word) for word in words for scope in self.scope.chain())
+        return [value for value in found if isinstance(value, Function)]
+
+    @cached_property
+    def is_recursive(self) -> bool:
+        """Whether it calls itself by name, directly or through others."""
+        reached = set(pending := list(self.callees))
+        for function in pending:
+            pending += set(function.callees) - reached
+            reached.update(function.callees)
+        return self in reached
+
+
+class Operator(Entity):
+    noun = "an op"
+
+    def __init__(self, node: syntax.Op, define: Callable[[syntax.Op], Definition]) -> None:
+        self.node, self.define = node, define
+
 
 class Builtin(Entity):
     noun = "a function"
@@ -263,4 +408,14 @@ class Inert(Entity):
         self.noun = noun
 
 
-NOTHING = Inert("a call that returns nothing")
+class Absent(Inert):
+    """`None`: an optional input that was not given, or the result of a call that has none."""
+
+    def mismatch(self, expected: str, where: Where) -> CompileError:
+        notes = ["test an optional input first, as in 'if bias is not None:'"] * (
+            self is not NOTHING
+        )
+        return CompileError.at(where, f"expected {expected}, not {self.noun}", *notes)
+
+
+NONE, NOTHING = Absent("None"), Absent("a call that returns nothing")

@@ -23,13 +23,16 @@ from kachel.ir.program import Buffer, Call, Role
 
 @deep_recursion()
 def evaluate(call: Call, tile_sizes: Mapping[Param, int] | None = None) -> tuple[Array, ...]:
-    """The outputs of a call. A tile that `tile_sizes` leaves out is as large as memory allows."""
+    """The outputs of a call, which also updates its `inout` arrays.
+
+    A tile that `tile_sizes` leaves out is as large as memory allows.
+    """
     program = call.program
     values = {**call.values, **large_tiles(call), **(tile_sizes or {})}
     scope = LaneScope(
         Evaluation(compute, Estimates(values)),
         indices={param: np.array(value, param.type.dtype) for param, value in values.items()},
-        stores={b: Storage.of(array) for b, array in zip(program.inputs, call.arrays, strict=True)},
+        stores={b.parts: _storage(b, x) for b, x in zip(program.inputs, call.arrays, strict=True)},
     )
     with np.errstate(all="ignore"):
         for table in names_in((program.body, program.fills)):
@@ -41,8 +44,24 @@ def evaluate(call: Call, tile_sizes: Mapping[Param, int] | None = None) -> tuple
                 )
         outputs = zip(program.outputs, call.output_shapes, program.fills, strict=True)
         for output, extents, fill in outputs:
-            scope.stores[output] = Storage.of(
-                np.full(extents, scope.value(fill), output.type.dtype)
+            shape = [*extents, 2] if output.type.is_complex else list(extents)
+            scope.stores[output.parts] = Storage.of(
+                np.full(shape, scope.value(fill), fill.type.dtype)
             )
         run_body(scope, program.body)
-    return tuple(scope.stores[output].data for output in program.outputs)
+    for buffer, array in zip(program.inputs, call.arrays, strict=True):
+        if buffer.role is Role.INOUT:
+            array[...] = _result(buffer, scope)
+    return tuple(_result(output, scope) for output in program.outputs)
+
+
+def _storage(buffer: Buffer, array: Array) -> Storage:
+    """What is written must be dense, so an `inout` is updated in a copy."""
+    if buffer.type.is_complex:
+        return Storage.of(np.stack([array.real, array.imag], axis=-1).copy())
+    return Storage.of(array.copy() if buffer.role is Role.INOUT else array)
+
+
+def _result(buffer: Buffer, scope: LaneScope) -> Array:
+    data = scope.stores[buffer.parts].data
+    return data.view(buffer.type.dtype)[..., 0] if buffer.type.is_complex else data

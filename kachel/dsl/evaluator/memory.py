@@ -91,6 +91,13 @@ def _locate(scope: LaneScope, read: Read) -> tuple[tuple[Array, ...], Array]:
         for axis, size in enumerate(store.lanes)
     ]
     outside = np.array(False)
+    for bound in read.bounds:
+        details = [scope.value(part) for part in (bound.subscript, bound.start, bound.stop)]
+        is_bad = np.asarray((details[0] < details[1]) | (details[0] >= details[2]))
+        if read.default is not None:
+            outside = np.asarray(outside | is_bad)
+        elif read.where:
+            scope.fail_where(is_bad, Fault.index(read.where, *bound.axis), *details)
     for axis, subscript in enumerate(map(scope.value, read.subscripts)):
         start, extent = scope.align(store.starts[axis]), scope.align(store.extents[axis])
         offset = subscript - start

@@ -11,7 +11,7 @@ from kachel.dsl.evaluator.memory import accumulating, declare, load, write
 from kachel.dsl.evaluator.scope import LaneScope
 from kachel.errors import Fault
 from kachel.ir.expr import Index, terms_of
-from kachel.ir.program import Assign, Body, Declare, For, If, Parallel, Read, Require
+from kachel.ir.program import Assign, Body, Declare, For, If, Parallel, Read, Require, Swap
 from kachel.ir.types import Type
 
 _MAX_STATEMENT_LANES = 2**16
@@ -31,6 +31,8 @@ def run_body(scope: LaneScope, body: Body) -> LaneScope:
             case Require():
                 fault = Fault(ValueError, statement.where, statement.message)
                 scope.fail_where(np.asarray(~scope.value(statement.test)), fault)
+            case Swap():
+                run_body(scope, statement.body)
             case If():
                 test = scope.value(statement.test)
                 _run_if_active(scope.where(test), statement.then)
@@ -63,7 +65,9 @@ def _loop(scope: LaneScope, loop: For) -> None:
 def _parallel(scope: LaneScope, loop: Parallel) -> None:
     with ExitStack() as stack:
         for buffer, _ in loop.accumulated:
-            type = Type.I64 if buffer.type.is_integer else buffer.type
+            type = (
+                Type.I64 if buffer.type.is_integer and buffer.type is not Type.U64 else buffer.type
+            )
             stack.enter_context(accumulating(scope, buffer, Type.F64 if type.is_float else type))
         for chunk in chunks(scope, loop.indices, loop, _MAX_LOOP_LANES):
             run_body(chunk, loop.body)

@@ -9,12 +9,13 @@ from kachel.errors import CompileError, Fault, Where
 from kachel.ir.expr import Apply, Expr, known
 from kachel.ir.kernel import Kernel, TileSize
 from kachel.ir.nodes import find, substitute
-from kachel.ir.program import Body, Buffer, Declare, Tile
+from kachel.ir.program import Body, Buffer, Declare, Role, Tile
 from kachel.ir.scalars import APPROXIMATE
-from kachel.ir.variant import Variant
-from kachel.lowering.emit.elements import stored
+from kachel.ir.variant import Layout, Variant
 from kachel.lowering.emit.emitter import Emitter
 from kachel.lowering.emit.narrowing import narrow_integers
+from kachel.lowering.emit.storage import stored
+from kachel.lowering.emit.swaps import rotate_swapped
 
 
 @dataclass(frozen=True)
@@ -37,15 +38,16 @@ def emit(variant: Variant, rewrite: Callable[[Body, Callable[[str], str]], Body]
     """`rewrite` is `Target.before_emitting`."""
     program, values = variant.program, dict(variant.values)
     arguments = {
-        buffer: buffer.but(shape=layout.shape, strides=layout.strides)
+        buffer.parts: _argument(buffer, layout)
         for buffer, layout in zip(program.inputs + program.outputs, variant.layouts, strict=True)
     }
     for buffer in arguments.values():
         _require_exact_shape(buffer, program.where)
     fills = zip(program.outputs, program.fills, strict=True)
-    body = (*(Declare(buffer, fill, program.where) for buffer, fill in fills), *program.body)
+    body = (*(Declare(buffer.parts, fill, program.where) for buffer, fill in fills), *program.body)
     emitter = Emitter()
-    body = narrow_integers(substitute(body, {**values, **arguments}))
+    emitter.elements.updated = frozenset(buffer.label for buffer in program.updated)
+    body = narrow_integers(rotate_swapped(substitute(body, {**values, **arguments})))
     body = emitter.block(rewrite(body, emitter.elements.fresh))
     kernel = Kernel(
         program.name,
@@ -57,6 +59,13 @@ def emit(variant: Variant, rewrite: Callable[[Body, Callable[[str], str]], Body]
     )
     places = {**emitter.places, **{tile.size.name: tile.where for tile in program.tiles}}
     return Emitted(variant, kernel, emitter.elements.faults, places)
+
+
+def _argument(buffer: Buffer, layout: Layout) -> Buffer:
+    """From here on, an `inout` is an output that is never filled."""
+    role = Role.OUTPUT if buffer.role is Role.INOUT else buffer.role
+    parts = buffer.but(shape=layout.shape, strides=layout.strides, role=role).parts
+    return parts.but(strides=parts.strides or parts.row_major)
 
 
 def _require_exact_shape(argument: Buffer, where: Where) -> None:

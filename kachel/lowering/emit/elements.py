@@ -43,6 +43,8 @@ class Elements:
         self.faults: list[Fault] = []
         self.buffers: dict[Buffer, Buffer] = {}
         self.numbers = count()
+        self.updated: frozenset[str] = frozenset()
+        """The labels of the `inout` arguments."""
 
     def fresh(self, label: str) -> str:
         return f"{label}.e{next(self.numbers)}"
@@ -63,14 +65,15 @@ class Elements:
             self.faults.append(fault)
         return Check(test, self.faults.index(fault) + 1, details)
 
-    def locate(self, read: Read) -> tuple[Load, Expr]:
+    def locate(self, read: Read, is_load: bool = False) -> tuple[Load, Expr]:
         """The element, and a test that must hold before it is touched.
 
         A data-dependent subscript is replaced by 0 if it fails its check, so that inner loops need
         no test. An affine one is kept, so that it stays contiguous, and the access is predicated.
+        So is a store to an `inout`, whose element 0 the caller still has after the fault.
         """
         buffer = self.buffer(read.buffer)
-        never_empty = all(
+        may_redirect = (is_load or buffer.label not in self.updated) and all(
             bounds.at_most(ONE, extent) or (buffer.role is not Role.LOCAL and extent is not ZERO)
             for extent in buffer.shape
         )
@@ -83,7 +86,7 @@ class Elements:
                 # The emitter's own accesses have no place in the source, and are in range.
                 fault = read.where and Fault.index(read.where, buffer.label, axis)
                 test = self.check(test, fault, subscript, start, stop) if fault else TRUE
-                if never_empty and not (_has_index(offset) or strides_of(buffer)[axis] is ZERO):
+                if may_redirect and not (_has_index(offset) or strides_of(buffer)[axis] is ZERO):
                     offset, test = cond(test, offset, ZERO), TRUE
             indices.append(offset)
             tests.append(test)
@@ -102,7 +105,7 @@ class Elements:
     def translate(self, node: Expr) -> Expr | None:
         match node:
             case Read():
-                element, inside = self.locate(node)
+                element, inside = self.locate(node, is_load=True)
                 value = self.loaded(node, element)
                 if node.default is None:
                     return cond(inside, value, const(0, value.type))
