@@ -12,6 +12,7 @@ from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.scalar_loops import results_of
 
 _KINDS = {"add": "addi", "and": "andi", "or": "ori", "min": "mins", "max": "maxs"}
+_KINDS |= {"umin": "minu", "umax": "maxu"}
 
 
 def is_atomic(generic: Generic) -> bool:

@@ -12,6 +12,7 @@ from kachel.ir.expr import Apply, Index, Param, known, product, span_of
 from kachel.ir.kernel import AtomicUpdate, Barrier, Kernel, Load, Store, address
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer, For, Role, Statement
+from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.types import Type
 from kachel.lowering.codegen.arena import Arena
 from kachel.lowering.codegen.builder import Builder, Value, element_name
@@ -28,6 +29,11 @@ from kachel.lowering.gpu.narrow import NarrowValues
 
 _SHARED = "#gpu.address_space<workgroup>"
 _LONGEST = 2**56
+_BIT_COUNTS = {
+    "popcount": "llvm.intr.ctpop({})",
+    "clz": '"llvm.intr.ctlz"({}) <{{is_zero_poison = false}}>',
+}
+"""The conversion to `nvvm` would leave those of the `math` dialect as they are."""
 # Otherwise the conversion defines an array of no bytes, and LLVM may rely on that size.
 _SHARED_MEMORY = (
     "llvm.mlir.global external @kachel_shared() {addr_space = 3 : i32, alignment = 16 : i64}"
@@ -117,12 +123,12 @@ class _Arguments(Frame):
 
 
 class _DeviceValues(NarrowValues):
-    inlined_in_f64 = frozenset({"exp", "log", "tanh"})  # The others come from libdevice.
+    inlined_in_f64 = APPROXIMATE - {"sin", "cos", "erf", "pow"}  # Those come from libdevice.
 
     def apply(self, node: Apply, where: Active) -> Value:
-        if node.op == "math.ctpop":  # The conversion to `nvvm` would leave it as it is.
+        if node.op in _BIT_COUNTS:
             word = self(node.args[0], where)
-            text = f"llvm.intr.ctpop({word}) : ({word.mlir}) -> {word.mlir}"
+            text = f"{_BIT_COUNTS[node.op].format(word)} : ({word.mlir}) -> {word.mlir}"
             return self.builder.emit(text, word.type, word)
         return super().apply(node, where)
 

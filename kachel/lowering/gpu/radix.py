@@ -155,8 +155,8 @@ class RadixSort:
         flag, ours = native("arith.shli", one, cast(own % _WORD, Type.I32)), own // _WORD
         neighbours, cursor = Load(flags, (ours, mine)), Load(cursors, (mine,))
         below = apply("and", neighbours, apply("sub", flag, one))
-        rank, declare = self.update.let(f"rank.{self.number}", native("math.ctpop", below))
-        more = native("math.ctpop", cond(apply("lt", word, ours), Load(flags, (word, mine)), zero))
+        rank, declare = self.update.let(f"rank.{self.number}", apply("popcount", below))
+        more = apply("popcount", cond(apply("lt", word, ours), Load(flags, (word, mine)), zero))
         place = as_index(cursors, mine) + as_index(firsts, mine // self.run)
         place += cast(rank, Type.INDEX)
         moving = (

@@ -103,7 +103,7 @@ class _EntryBuilder(SupportBuilder):
 
     def check_range(self, param: e.Param, value: I64) -> None:
         low, high = self.sizing.ranges[param]
-        message = f"{self.symbol}: {param.label} must be from {low} to {high}, not %lld"
+        message = f"{self.symbol}: {param.name} must be from {low} to {high}, not %lld"
         self.require(value.within(low, high), message, value)
 
     def check_extents(self, argument: Argument, extents: Sequence[I64], verb: str) -> None:
@@ -128,17 +128,17 @@ class _EntryBuilder(SupportBuilder):
 
     def check_data(self) -> None:
         spans: list[tuple[str, I64, I64]] = []
-        for argument in self.interface.arguments:
-            name, element = argument.buffer.label, argument.buffer.type.bytes
-            start, size = self.given[Carries.DATA, argument], self.value(element)
+        for argument in sorted(self.interface.arguments, key=lambda each: each.is_written):
+            name, type = argument.buffer.label, argument.buffer.type
+            start, size = self.given[Carries.DATA, argument], self.value(type.bytes)
             for extent in self.shape(argument):
                 max_extent = self.value(_MAX_BYTES) // (size + size.equals(0))
                 self.require((extent > max_extent).equals(0), f"{self.symbol}: {name} is too large")
                 size *= extent
             self.require((start > 0) | size.equals(0), f"{self.symbol}: {name} is null")
-            self.require((start & element - 1).equals(0), f"{self.symbol}: {name} is misaligned")
-            is_output = argument in self.interface.outputs
-            for other, other_start, other_size in spans if is_output else ():
+            is_aligned = (start & type.part.bytes - 1).equals(0)
+            self.require(is_aligned, f"{self.symbol}: {name} is misaligned")
+            for other, other_start, other_size in spans if argument.is_written else ():
                 meet = (start < other_start + other_size) & (other_start < start + size)
                 overlap = meet & (size > 0) & (other_size > 0)
                 self.require(overlap.equals(0), f"{self.symbol}: {name} overlaps {other}")

@@ -7,12 +7,14 @@ from collections.abc import Iterator, Sequence
 
 from kachel.hardware import Hardware
 from kachel.ir import expr as e
+from kachel.ir.program import Role
 from kachel.plan.header import comment
 from kachel.runtime.export.interface import Interface
 from kachel.runtime.export.parameters import parameters_of, shapes_symbol
 from kachel.runtime.export.runner import MESSAGE_BYTES, Status
 from kachel.runtime.export.variants import Box, Case
 
+_ROLES = {Role.INPUT: "in", Role.INOUT: "inout", Role.OUTPUT: "out"}
 _SHARED = f"""\
 #ifndef KACHEL_CONTEXT
 #define KACHEL_CONTEXT
@@ -89,9 +91,9 @@ def _description(interface: Interface, ranges: Box, cases: Sequence[Case]) -> It
     yield "Returns a kachel_status. The context may be null."
     yield ""
     for argument in interface.arguments:
-        role = "in " if argument in interface.inputs else "out"
+        role = _ROLES[argument.buffer.role]
         shape = f"[{', '.join(map(_shown, argument.shape))}]" if argument.shape else ""
-        yield f"  {role} {argument.buffer.label}: {argument.buffer.type}{shape}"
+        yield f"  {role:5} {argument.buffer.label}: {argument.buffer.type}{shape}"
     for param, (low, high) in ranges.items():
         yield f"  {param.name} is from {low} to {high}"
     for attribute in interface.program.attributes:

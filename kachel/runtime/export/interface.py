@@ -10,7 +10,7 @@ from kachel.dsl import limits
 from kachel.dsl.sizes import Equations, Shape
 from kachel.ir import expr as e
 from kachel.ir.nodes import substitute
-from kachel.ir.program import Buffer, Program
+from kachel.ir.program import Buffer, Program, Role
 from kachel.ir.scalars import Number
 from kachel.ir.types import Type
 from kachel.runtime.call.caller import Request
@@ -28,6 +28,10 @@ class Argument:
     """The op's axes, from the slowest in memory to the fastest."""
     shape: tuple[e.Expr, ...]
     """What C passes: the extents in that order, perhaps with neighbours merged."""
+
+    @property
+    def is_written(self) -> bool:
+        return self.buffer.role is not Role.INPUT
 
 
 @dataclass(frozen=True)

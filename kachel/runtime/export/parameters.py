@@ -8,7 +8,6 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from kachel.ir import expr as e
-from kachel.ir.scalars import FUNCTIONS
 from kachel.ir.types import Type
 from kachel.runtime.export.interface import Argument, Interface
 from kachel.runtime.export.runner import LIBC
@@ -20,18 +19,14 @@ _KEYWORDS = """
     return short signed sizeof static struct switch template this throw true try typedef typename
     union unsigned using virtual void volatile while xor
 """
-_MATHS = (*FUNCTIONS, "pow", "fmod", "fma", "roundeven", "sincos")
+_MATHS = (
+    "ceil", "cos", "erf", "exp", "floor", "fma", "fmod", "log", "pow", "round", "roundeven", "sin",
+    "sincos", "sqrt", "tan", "tanh", "trunc",
+)  # fmt: skip
 _CALLED = (*LIBC, "memset", "memcpy", "memmove", *_MATHS, *(f"{name}f" for name in _MATHS))
 """What compiled code may call. A function with such a name would get those calls."""
 _TAKEN = {*_KEYWORDS.split(), *_CALLED, "kachel_context", "kachel_openmp", "kachel_status"}
-_TYPES = {
-    Type.BOOL: "bool",
-    Type.U8: "uint8_t",
-    Type.F16: "uint16_t",
-    Type.BF16: "uint16_t",
-    Type.F32: "float",
-    Type.F64: "double",
-}
+_TYPES = {Type.BOOL: "bool", Type.F32: "float", Type.F64: "double"}
 
 
 class Carries(StrEnum):
@@ -57,15 +52,15 @@ class Parameter(NamedTuple):
 def parameters_of(interface: Interface, *, with_data: bool) -> list[Parameter]:
     """The parameters of the op's function, or without data, of its `_shapes` function."""
 
-    def of_array(argument: Argument, data: str, shape: str) -> Iterator[Parameter]:
-        name, type = c_name(argument.buffer.name), argument.buffer.type
+    def of_array(argument: Argument, shape: str) -> Iterator[Parameter]:
+        name = c_name(argument.buffer.name)
         if with_data:
-            element = _TYPES.get(type, f"int{8 * type.bytes}_t")
-            yield Parameter(Carries.DATA, argument, data + element, f"{name}_data")
+            element = "const " * (not argument.is_written) + _c_type(argument.buffer.type)
+            yield Parameter(Carries.DATA, argument, element, f"{name}_data")
         if argument.shape:
             yield Parameter(Carries.SHAPE, argument, shape + "int64_t", f"{name}_shape")
 
-    found = [each for x in interface.inputs for each in of_array(x, "const ", "const ")]
+    found = [each for x in interface.inputs for each in of_array(x, "const ")]
     for attribute in interface.program.attributes:
         for number, param in enumerate(attribute.params):
             if param not in interface.fixed:
@@ -73,7 +68,13 @@ def parameters_of(interface: Interface, *, with_data: bool) -> list[Parameter]:
                 type = "double" if param.type.is_float else "int64_t"
                 found.append(Parameter(Carries.VALUE, param, type, name))
     shape = "const " if with_data else ""
-    return found + [each for x in interface.outputs for each in of_array(x, "", shape)]
+    return found + [each for x in interface.outputs for each in of_array(x, shape)]
+
+
+def _c_type(type: Type) -> str:
+    """A float that C lacks is passed as its bits, and a complex number as two floats."""
+    is_unsigned = type.is_unsigned or type.is_float
+    return _TYPES.get(type.part, f"{'u' * is_unsigned}int{8 * type.bytes}_t")
 
 
 def c_name(name: str) -> str:

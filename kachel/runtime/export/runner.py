@@ -72,7 +72,9 @@ class SupportBuilder(WordBuilder):
         for slot, argument in enumerate(arguments, Slot.ARGUMENTS):
             frame[slot] = argument
         code, sizes = self.address_of(function), lowering.memory
-        ran = self.call("kachel.launch", self.context, code, frame, sizes.shared, sizes.per_thread)
+        may_repeat = int(not lowering.variant.program.updated)
+        operands = self.context, code, frame, sizes.shared, sizes.per_thread, may_repeat
+        ran = self.call("kachel.launch", *operands)
         with self.when(ran.equals(0)):
             self.fail(Status.MEMORY_ERROR, "no memory for the workspace")
         for number, fault in enumerate(lowering.faults, 1):
@@ -97,8 +99,8 @@ class SupportBuilder(WordBuilder):
 
     def _define_launch(self) -> None:
         """It completes a frame and runs code on it. 0 if there is no memory."""
-        with self.function("kachel.launch", 5, private=True) as arguments:
-            context, code, frame, shared, per_thread = arguments
+        with self.function("kachel.launch", 6, private=True) as arguments:
+            context, code, frame, shared, per_thread, may_repeat = arguments
             for slot in Slot:
                 if slot < Slot.ARGUMENTS:
                     frame[slot] = int(slot == Slot.THREADS)
@@ -116,8 +118,8 @@ class SupportBuilder(WordBuilder):
             frame[Slot.WORKSPACE] = (self.address(block) + ALIGNMENT) & -ALIGNMENT
             call = f"llvm.call {code.pointer()}({frame.pointer()}) : !llvm.ptr, (!llvm.ptr) -> ()"
             self.write(call)
-            # Only one thread is sure to report the first fault.
-            with self.when((frame[Slot.FAULT] > 0) & (frame[Slot.THREADS] > 1)):
+            # Only one thread is sure to report the first fault, but no update is applied twice.
+            with self.when((frame[Slot.FAULT] > 0) & (frame[Slot.THREADS] > 1) & may_repeat):
                 frame[Slot.FAULT], frame[Slot.THREADS] = 0, 1
                 self.write(call)
             self.write(f"llvm.call @free({block.name}) : (!llvm.ptr) -> ()")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from kachel.ir.scalars import FUNCTIONS
 from kachel.runtime.memory import Array
 
 Operation = Callable[..., Array]
@@ -48,8 +48,8 @@ def _halves(value: Array) -> tuple[Array, Array]:
     return high, value - high
 
 
-def _erf(value: Array) -> Array:
-    return np.array(list(map(math.erf, value.tolist())), value.dtype)
+def _keeping_type(function: Operation) -> Operation:
+    return lambda *operands: function(*operands).astype(operands[0].dtype, copy=False)
 
 
 _OPERATIONS: dict[str, Operation] = {
@@ -59,8 +59,7 @@ _OPERATIONS: dict[str, Operation] = {
         for kind in "if"
     },
     **{f"{name}i": getattr(np, f"bitwise_{name}") for name in ("and", "or", "xor")},
-    **{name: getattr(np, name) for name in ("exp", "log", "sin", "cos", "tanh", "sqrt")},
-    **{name: getattr(np, name) for name in ("floor", "ceil", "copysign")},
+    **{name: _keeping_type(function) for name, function in FUNCTIONS.items()},
     "divf": np.divide,
     "remf": np.fmod,
     "negf": np.negative,
@@ -68,9 +67,9 @@ _OPERATIONS: dict[str, Operation] = {
     "powf": np.power,
     "roundeven": np.rint,
     "fma": _fma,
-    "erf": _erf,
     "minsi": np.minimum,
     "maxsi": np.maximum,
+    "minui": _on_unsigned(np.minimum),
     "maxui": _on_unsigned(np.maximum),
     "divsi": _quotient,
     "remsi": np.fmod,

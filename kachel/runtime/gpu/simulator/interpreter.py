@@ -14,6 +14,7 @@ import numpy as np
 from mlir import ir
 from mlir.dialects.arith import AtomicRMWKind
 
+from kachel.ir.scalars import count_bits
 from kachel.runtime.gpu.simulator.arithmetic import DIVISIONS, dtype_of, operation
 from kachel.runtime.gpu.simulator.memory import Allocation, ShadowMemory, SimulationError, ValueType
 from kachel.runtime.memory import Array
@@ -209,7 +210,7 @@ def _atomic(
     kind: str, threads: Threads, value: Array, memory: ShadowMemory, subscript: Array
 ) -> None:
     """Its result is never used."""
-    value = value.view(f"u{value.itemsize}") if kind == "minu" else value
+    value = value.view(f"u{value.itemsize}") if kind.endswith("u") else value
     memory.update(*threads.locate(memory, subscript), threads.of_active(value), _ATOMICS[kind])
 
 
@@ -264,10 +265,12 @@ _ACTIONS: dict[str, Action] = {
     "gpu.dynamic_shared_memory": lambda _: None,
     "nvvm.barrier": _barrier_with_or,
     "llvm.call_intrinsic": lambda _: None,  # It only keeps LLVM from speculating.
-    "llvm.intr.ctpop": lambda _, word: np.bitwise_count(word.view("u4")).astype(np.int32),
+    "llvm.intr.ctpop": lambda _, word: count_bits("popcount", word),
+    "llvm.intr.ctlz": lambda _, word: count_bits("clz", word),
     "memref.cast": lambda _, memory: memory,
     "memref.load": _load,
     "memref.store": _store,
 }
-_ATOMICS = {"addi": np.add, "andi": np.bitwise_and, "ori": np.bitwise_or, "maxs": np.maximum}
+_ATOMICS = {"addi": np.add, "andi": np.bitwise_and, "ori": np.bitwise_or}
+_ATOMICS |= dict.fromkeys(("maxs", "maxu"), np.maximum)
 _ATOMICS |= dict.fromkeys(("mins", "minu"), np.minimum)
