@@ -1,30 +1,44 @@
-"""Recognises reductions over a triangle or a band, which are then tiled like dense ones."""
+"""Recognises reductions over a triangle or a band, which are then tiled like dense ones.
+
+There are two kinds. A `Band` leaves out some terms of each result. With a demand, only some of
+the results are used, though all may be computed.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from kachel.hardware.chooser import Chooser
-from kachel.ir.affine import Affine, affine
-from kachel.ir.expr import TRUE, ZERO, Apply, Cond, Const, Expr, Index, span_of, within
-from kachel.ir.kernel import Check, Generic, Kind, Load, Store, accesses, accumulates_in_place
-from kachel.ir.nodes import find
-from kachel.ir.program import If
-from kachel.ir.types import Type
+from kachel.ir.expr import FALSE, TRUE, ZERO, Apply, Const, Expr, Index, negate, within
+from kachel.ir.kernel import (
+    Check,
+    Generic,
+    Group,
+    Kind,
+    Load,
+    Store,
+    accesses,
+    accumulates_in_place,
+    loaded,
+    written,
+)
+from kachel.ir.nodes import Node, find, transform
+from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.analysis.iteration_counts import typical
+from kachel.lowering.analysis.regions import Region, region_of
 
-_TERMS_WORTH_A_BAND = 32
+_TERMS_WORTH_A_BAND = 8
 
 
 @dataclass(frozen=True)
 class Band:
-    """A statement `if test: update`, whose test bounds a reduction axis by the other axes."""
+    """A statement `if test: update`, whose test holds in a region of its axes."""
 
     axis: Index
+    """A serial axis, along which each slack of the region has a step of 1, 0 or -1."""
     guard: If
-    slacks: tuple[Affine, ...]
-    """The test holds where none of these is negative. Each has a step of 1 or -1 along `axis`."""
+    region: Region
 
 
 def band_of(generic: Generic, chooser: Chooser) -> Band | None:
@@ -38,13 +52,14 @@ def band_of(generic: Generic, chooser: Chooser) -> Band | None:
         return None
     if all(element.names.issuperset(generic.parallel) for element in elements):
         return None  # With nothing to reuse, branches skip what is outside just as well.
-    forms = [slack and affine(slack, generic.axes) for slack in slacks_of(test)]
-    slacks = tuple(form for form in forms if form and not form.irregular)
+    if not (region := region_of(test, generic.axes)):
+        return None
     min_terms = chooser.threshold("terms_worth_a_band", _TERMS_WORTH_A_BAND)
-    for axis in generic.axes_of(Kind.REDUCTION) if len(slacks) == len(forms) else ():
-        is_bounded = all(slack.step(axis) in (1, -1) for slack in slacks)
-        if is_bounded and typical(axis.stop) >= min_terms:
-            return Band(axis, guard, slacks)
+    for axis in sorted(generic.serial, key=lambda axis: axis not in test.names):
+        is_bounded = all(slack.step(axis) in (1, 0, -1) for slack in region.slacks)
+        keeps_order = axis is generic.serial[0] or Kind.ORDERED not in generic.kinds
+        if is_bounded and keeps_order and typical(axis.stop) >= min_terms:
+            return Band(axis, guard, region)
     return None
 
 
@@ -53,13 +68,35 @@ def _is_in_bounds(element: Load) -> bool:
     return all(within(subscript, ZERO, extent) is TRUE for subscript, extent in pairs)
 
 
-def slacks_of(test: Expr) -> Iterator[Expr | None]:
-    """A conjunction as the left sides of inequalities `x >= 0`. None for any other conjunct."""
-    match test:
-        case Apply("and", (left, right)) | Cond(left, right, Const(False)):
-            yield from (*slacks_of(left), *slacks_of(right))
-        case Apply("lt" | "le" as op, (low, high)) if low.type is Type.INDEX:
-            is_moderate = max(map(abs, (*span_of(low), *span_of(high)))) < 2**60
-            yield high - low - (op == "lt") if is_moderate and not find(test, Load) else None
-        case _:
-            yield None
+def demand_for(member: Generic, group: Group, private: frozenset[Buffer]) -> Region:
+    """A region outside which the rest of a group makes no use of a member's reduction."""
+    results, demand = written([member]), Region()
+    later = tuple(other.body for other in group[group.index(member) + 1 :])
+    if not (member.serial and results <= private):
+        return demand
+    inner = {*(loop.index for loop in find(later, For)), *(a for m in group for a in m.serial)}
+    for test in find(later, Apply):
+        if test.op in ("lt", "le") and test.names.isdisjoint(inner):
+            for needed, otherwise in (test, FALSE), (negate(test), TRUE):
+                region = region_of(needed, member.parallel)
+                if region and results.isdisjoint(loaded(_decided(later, test, otherwise))):
+                    demand &= region
+    return demand
+
+
+def _decided(bodies: tuple[Body, ...], test: Expr, value: Expr) -> tuple[Body, ...]:
+    """What is left of some statements once a test has a known value."""
+
+    def rule(node: Node) -> Node | None:
+        if isinstance(node, If) and isinstance(node.test, Const):
+            return If(TRUE, node.then if node.test.value else node.otherwise)
+        return value if node is test else None
+
+    return transform(bodies, rule)
+
+
+def guard_region(statement: Statement, axes: Collection[Index]) -> Region | None:
+    """The region of some axes in which a statement runs, if it runs nowhere else."""
+    if isinstance(statement, If) and not statement.otherwise:
+        return region_of(statement.test, axes)
+    return None

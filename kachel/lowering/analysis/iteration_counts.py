@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 
-from kachel.ir.expr import ONE, Apply, Cond, Const, Expr, Index, Param, Sum, ceil_div, span_of
+from kachel.ir.expr import Apply, Cond, Const, Expr, Index, Param, Sum, ceil_div, span_of
 from kachel.ir.kernel import Load, Store, indices_of, walk
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer, Statement
@@ -15,18 +15,25 @@ from kachel.ir.types import Type
 Sizes = Mapping[Param, int]
 
 _UNKNOWN_LENGTH = 32
+_ENDLESS = 2**56
+"""A bound this large says nothing, like that of a `while` loop."""
+_WIDEST_RANGE = 4
+"""A dynamic size is taken to be at least its upper limit over this."""
 
 
 def typical(value: Expr, sizes: Sizes | None = None) -> int:
-    """An extent in the first iteration of every loop, with each dynamic size in mid-range."""
+    """A value in the middle iteration of every loop, with each dynamic size in mid-range.
+
+    For an extent that grows or shrinks steadily, as a triangle's rows do, that is its mean.
+    """
     return _estimate(value, sizes or {}, {})
 
 
-def representative(value: Expr, sizes: Sizes) -> int:
-    """Like `typical`, but an extent that grows, as a triangle's rows do, is taken halfway."""
-    rows = (name for name in value.names if isinstance(name, Index) and name.step is ONE)
-    halfway: dict[Expr, int | None] = {row: representative(row.stop, sizes) // 2 for row in rows}
-    return max(typical(value, sizes), _estimate(value, sizes, halfway))
+def initial(value: Expr, sizes: Sizes | None = None) -> int:
+    """Like `typical`, in the first iteration of every loop."""
+    return _estimate(
+        value, sizes or {}, {name: 0 for name in value.names if isinstance(name, Index)}
+    )
 
 
 def _estimate(value: Expr, sizes: Sizes, known: dict[Expr, int | None]) -> int:
@@ -46,9 +53,12 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
         case Const():
             return int(value.value)
         case Param(limits=(low, high)):
-            return sizes.get(value) or int(math.copysign(math.sqrt(abs(low * high)), high))
-        case Index():
-            return 0
+            return sizes.get(value) or _within(low, high)
+        case Index(_, stop, step):
+            length, size = guess(stop), guess(step)
+            if length is None or length >= _ENDLESS or not size:
+                return 0
+            return max(0, ceil_div(length, size) - 1) // 2 * size
         case Sum(terms, offset):
             known = [part * factor for term, factor in terms if (part := guess(term)) is not None]
             return offset + sum(known) if len(known) == len(terms) else None
@@ -64,10 +74,16 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
     return None
 
 
+def _within(low: int, high: int) -> int:
+    """The geometric middle of a range. A wide one is planned nearer its top, where the time goes."""
+    middle = math.sqrt(abs(low * high))
+    return int(math.copysign(max(middle, high // _WIDEST_RANGE if high < _ENDLESS else 0), high))
+
+
 def trips(indices: Iterable[Index], sizes: Sizes | None = None) -> int:
     """How often a body runs. A `while` loop, which has no bound, counts as a short one."""
     counts = (ceil_div(typical(i.stop, sizes), max(1, typical(i.step, sizes))) for i in indices)
-    return math.prod(max(1, count) if count < 2**60 else _UNKNOWN_LENGTH for count in counts)
+    return math.prod(max(1, count) if count < _ENDLESS else _UNKNOWN_LENGTH for count in counts)
 
 
 def whole_trips(indices: Iterable[Index], sizes: Sizes | None = None) -> float:

@@ -23,9 +23,10 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Buffer, For, If
 from kachel.ir.types import Type
-from kachel.lowering.analysis.band import Band, band_of
-from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, representative, trips
+from kachel.lowering.analysis.band import Band, band_of, demand_for
+from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, trips, typical
 from kachel.lowering.analysis.operands import Operand, coordinates_of, instructions, is_array
+from kachel.lowering.analysis.regions import Region
 
 Buffers = frozenset[Buffer]
 
@@ -70,6 +71,18 @@ class GroupProfile:
     main: StatementProfile
     """The part that takes longest."""
     extents: dict[Index, int]
+    demand: Region
+    """Where the results of the main part are used."""
+
+    @cached_property
+    def region(self) -> Region:
+        """Where the main part has anything to do."""
+        return self.demand & self.main.band.region if self.main.band else self.demand
+
+    @cached_property
+    def uneven_axes(self) -> list[Index]:
+        """The parallel axes along which the amount of work changes."""
+        return [a for a in self.parallel if any(a in slack.steps for slack in self.region.slacks)]
 
     @cached_property
     def parallel(self) -> tuple[Index, ...]:
@@ -155,10 +168,9 @@ def describe(
         return trips(part.generic.serial, sizes) * (part.arithmetic + len(part.operands))
 
     parts = tuple(_part(m, band_of(m, chooser), private, written(group), sizes) for m in group)
-    extents = {
-        axis: max(1, representative(axis.stop, sizes)) for member in group for axis in member.axes
-    }
-    return GroupProfile(parts, max(parts, key=effort), extents)
+    extents = {axis: max(1, typical(axis.stop, sizes)) for member in group for axis in member.axes}
+    main = max(parts, key=effort)
+    return GroupProfile(parts, main, extents, demand_for(main.generic, group, private))
 
 
 def _part(

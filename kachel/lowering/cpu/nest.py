@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
 
 from kachel.hardware import Hardware
-from kachel.ir.expr import Expr, Index, ceil_div, index, maximum, minimum, span_of
+from kachel.ir.expr import TRUE, Index, ceil_div, index, maximum, span_of
 from kachel.ir.kernel import (
     REGISTERS,
     Alloc,
@@ -24,13 +24,14 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import Node, names_in, rewrite
 from kachel.ir.program import Body, Buffer, For, If, Parallel
-from kachel.lowering.analysis.band import Band
-from kachel.lowering.analysis.footprints import Subrange, covered
+from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.operands import Operand
+from kachel.lowering.codegen.tails import when
 from kachel.lowering.cpu.cost.cache_tile import Tiling
 from kachel.lowering.cpu.cost.interleaved_streams import needs_interleaving
 from kachel.lowering.cpu.cost.loop_order import has_panels
 from kachel.lowering.cpu.cost.packing_model import Packing
+from kachel.lowering.cpu.edges import has_diagonal_guard, is_idle_outside, pieces
 from kachel.lowering.cpu.packing import pack
 from kachel.lowering.cpu.prefetch import Prefetcher
 from kachel.lowering.cpu.prefetch_gathers import for_each_step, for_each_tile, in_loops
@@ -79,7 +80,7 @@ class Nest:
     def is_interleaved(self, axis: Index) -> bool:
         """Whether it is read as interleaved streams. A packed copy needs consecutive rows."""
         is_packed = any(axis in operand.axes for operand in self.tiling.packing)
-        is_row = axis is not self.registers.vector and not is_packed and not self.band
+        is_row = axis is not self.registers.vector and not is_packed and not self.work.region
         return is_row and needs_interleaving(axis, self.work, self.hardware)
 
     def is_tiled(self, axis: Index) -> bool:
@@ -99,19 +100,25 @@ class Nest:
         packed = {**ahead, **{operand: element for operand, (element, _) in own.items()}}
         copies = tuple(statement for _, statements in own.values() for statement in statements)
         allocs, (before, main, after) = self.shrink(self.segments(packed), private)
-        body = *allocs, *self.on_task(before), *self.in_blocks(copies, main), *self.on_task(after)
+        is_idle = is_idle_outside(self.work, private)
+        blocks = self.in_blocks(copies, main, is_idle_outside=is_idle or len(main) == 1)
+        body = *allocs, *self.on_task(before), *blocks, *self.on_task(after)
+        body = when(self.work.demand.meets(self.ranges), body) if is_idle else body
         tasks = tuple(self.tiles[axis] for axis in self.tiling.parallel if axis in self.tiles)
         return (Parallel(tasks, body),) if self.tiling.threaded and tasks else loops(tasks, body)
 
-    def in_blocks(self, copies: Body, main: Group) -> Body:
+    def in_blocks(self, copies: Body, main: Group, *, is_idle_outside: bool) -> Body:
         """The loop over the blocks of the tiled serial axis, if there is one.
 
         A long sum is added up in levels, as one chain through all its blocks would lose accuracy.
+        `is_idle_outside` says that `main` has no effect outside the region of the work.
         """
         serial, vector, copies = self.tiling.serial, self.registers.vector, self.plan(copies)
         blocks = [self.tiles[axis] for axis in serial if axis in self.tiles]
+        is_needed = self.work.region.meets(self.ranges) if is_idle_outside else TRUE
+        tiles = partial(self.register_tiles, is_idle_outside=is_idle_outside)
         if not (blocks and reduction_indices(main[0])):
-            return loops(blocks, (*copies, *self.register_tiles(main)))
+            return loops(blocks, when(is_needed, (*copies, *tiles(main))))
         (block,), (member,) = blocks, main
         allocs: Body = ()
         terms = math.prod(span_of(self.ranges[axis].length)[1] for axis in serial)
@@ -120,7 +127,7 @@ class Nest:
         can_restart = chain >= _MIN_RESTARTED_TERMS and vector not in serial
         if is_long and can_restart and (restarted := from_zero(member, self.fresh())):
             (allocs, main), chain = restarted, MAX_CHAIN // _MAX_RESTARTED_BLOCKS
-        loop = For(block, (*copies, *allocs, *self.register_tiles(main)))
+        loop = For(block, when(is_needed, (*copies, *allocs, *tiles(main))))
         return blocked(loop, self.fresh(), chain=chain)
 
     def segments(self, packed: Mapping[Operand, Load]) -> list[Group]:
@@ -159,37 +166,35 @@ class Nest:
         ranges = {axis: self.ranges[axis] for axis in self.work.parallel}
         return self.plan(simplified(tuple(restricted(member, ranges) for member in join(members))))
 
-    def register_tiles(self, members: Group) -> Body:
-        """Panels, streams and bands are affine only within a register tile, so need its loops."""
+    def register_tiles(self, members: Group, *, is_idle_outside: bool) -> Body:
+        """Panels, streams and regions are affine only within a register tile, so need its loops."""
         registers, ranges, steps = self.registers, dict(self.ranges), []
         in_panels = any(has_panels(o, self.work, registers) for o in self.tiling.packing)
+        has_edges = self.work.region or any(map(has_diagonal_guard, members))
         for axis in self.tiling.parallel:
             size = registers.step(axis)
             step = Index(f"{axis.name}.step", ranges[axis].length, index(size))
             if runs_once(step):
                 continue
-            if in_panels or self.band:
+            if in_panels or has_edges:
                 ranges[axis] = Subrange(ranges[axis].start + step, step.length)
                 steps.append(step)
             elif size > 1 and self.is_interleaved(axis):
                 step, ranges[axis] = ranges[axis].interleaved(step.name, size)
                 steps.append(step)
-        parts = [part for member in members for part in self.parts(self.scheduled(member), ranges)]
-        if len(members) == 1:  # Its lanes may run along the axis that the parts cut.
-            return loops(steps, tuple(part.but(joined=False) for part in parts))
-        return loops(steps, join(parts))
 
-    def parts(self, member: Generic, ranges: Mapping[Index, Subrange]) -> Iterator[Generic]:
-        """A band is tested only where its edges cross a register tile, and skipped beyond them."""
-        band, guard = self.band, next(iter(member.body[-1:]), None)
-        if not (band and isinstance(guard, If) and guard.test is band.guard.test):
-            yield restricted(member, ranges)
-            return
-        inside = member.but(body=(*member.body[:-1], *guard.then))
-        cuts = pairwise(_cuts(band, ranges))
-        for part, (start, stop) in zip((member, inside, member), cuts, strict=True):
-            if start is not stop:
-                yield restricted(part, {**ranges, band.axis: Subrange(start, stop - start)})
+        def tile(members: Group) -> Body:
+            scheduled = (self.scheduled(member) for member in members)
+            parts = [part for member in scheduled for part in pieces(member, self.band, ranges)]
+            if len(members) == 1:  # Its lanes may run along the axis that the parts cut.
+                return tuple(part.but(joined=False) for part in parts)
+            return join(parts)
+
+        if (is_needed := self.work.region.meets(ranges)) is TRUE:
+            return loops(steps, tile(members))
+        main = self.work.parts.index(self.work.main)
+        others = () if is_idle_outside else (*members[:main], *members[main + 1 :])
+        return loops(steps, (If(is_needed, tile(members), tile(others)),))
 
     def scheduled(self, member: Generic) -> Generic:
         """Serial axes go innermost, except those that move the target, as in a scatter."""
@@ -199,22 +204,3 @@ class Nest:
         order = parallel + serial if accumulates_in_place(member) else serial + parallel
         ordered = member.along(order)
         return ordered.but(schedule=self.registers.schedule(ordered))
-
-
-def _cuts(band: Band, ranges: Mapping[Index, Subrange]) -> list[Expr]:
-    """Split a band's axis for a box: into a leading edge, an interior and a trailing edge."""
-    whole = ranges[band.axis]
-    first = inner_first = whole.start
-    last = inner_last = end = whole.start + whole.length
-    for slack in band.slacks:
-        others = covered({a: step for a, step in slack.steps.items() if a is not band.axis}, ranges)
-        least = slack.base + others.start
-        most = least + others.length - 1
-        if slack.steps[band.axis] > 0:
-            first, inner_first = maximum(first, -most), maximum(inner_first, -least)
-        else:
-            last, inner_last = minimum(last, most + 1), minimum(inner_last, least + 1)
-    first = minimum(first, end)
-    last = maximum(last, first)
-    inner_first = minimum(inner_first, last)
-    return [first, inner_first, maximum(inner_last, inner_first), last]

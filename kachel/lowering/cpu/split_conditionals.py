@@ -10,9 +10,9 @@ from kachel.ir.expr import ZERO, Cond, maximum, minimum
 from kachel.ir.kernel import Generic, Kernel, Load, Store, groups, map_bodies
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Statement
-from kachel.lowering.analysis.band import slacks_of
 from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import typical
+from kachel.lowering.analysis.regions import slacks_of
 from kachel.lowering.cpu.cost.parameters import threshold
 from kachel.lowering.transforms.simplify import simplified
 from kachel.lowering.transforms.subranges import restricted

@@ -36,6 +36,7 @@ from kachel.lowering.cpu.cost.packing_model import Packing
 from kachel.lowering.cpu.cost.parameters import threshold
 from kachel.lowering.cpu.nest import Nest
 from kachel.lowering.cpu.packing import pack
+from kachel.lowering.cpu.symmetry import halved
 from kachel.lowering.cpu.tuning_records import TuningSpace
 
 
@@ -126,17 +127,14 @@ class _Tiler:
         return in_sequence(result, result.body) if isinstance(result, Parallel) else (result,)
 
     def group(self, members: Group, private: frozenset[Buffer], context: _Context) -> Body:
-        work = describe(collapse(members, private), private, {}, self.hardware.chooser)
-        charges = {
-            o: self.charge(o, context) for o in work.main.operands if _may_prepack(o, context)
-        }
-        if context.is_unlikely:  # Every call would pay for prepacking, so it must be free.
-            charges = {operand: charge for operand, charge in charges.items() if charge == 0}
-        problem = TilingProblem(work, context.cores, charges, self.hardware)
+        problem = self.problem(collapse(members, private), private, context)
+        if not problem.work.region and (half := halved(members, private)):
+            both = problem, self.problem(half, private, context)
+            problem = self.hardware.chooser.cheapest(both, lambda each: each.best.cycles)
         scalars = {alloc.buffer for alloc in find(members, Alloc)}
         is_constant = written(members) - scalars <= self.constant
         if context.is_added or is_constant:
-            tiling = problem.best()
+            tiling = problem.best
         else:
             tiling = self.tuning.tiling(problem, trips(loop_indices(context.around)))
         self.result.tilings += [] if context.is_added else [tiling]
@@ -153,6 +151,17 @@ class _Tiler:
         plan = partial(self.added, context=replace(context, cores=1))
         nest = Nest(tiling, self.hardware, plan, lambda: f"t{next(self.numbers)}")
         return nest.build(names, ahead, private)
+
+    def problem(
+        self, members: Group, private: frozenset[Buffer], context: _Context
+    ) -> TilingProblem:
+        work = describe(members, private, {}, self.hardware.chooser)
+        charges = {
+            o: self.charge(o, context) for o in work.main.operands if _may_prepack(o, context)
+        }
+        if context.is_unlikely:  # Every call would pay for prepacking, so it must be free.
+            charges = {operand: charge for operand, charge in charges.items() if charge == 0}
+        return TilingProblem(work, context.cores, charges, self.hardware)
 
     def charge(self, operand: Operand, context: _Context) -> float:
         """The fraction of the time to prepack an operand that one run of its group pays."""

@@ -66,7 +66,7 @@ class TuningSpace:
         name = _numbered(" ".join(labels), self._seen)
         others = tuple(each for each in self.record.statements if each.statement != name)
         own = (_recorded(each, problem) for each in self.record.statements if each not in others)
-        tiling = next(own, None) or problem.best()
+        tiling = next(own, None) or problem.best
 
         def candidates() -> Iterator[tuple[float, Tuned]]:
             for other in neighbours(tiling, problem):

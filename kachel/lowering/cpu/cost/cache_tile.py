@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from kachel.hardware import Hardware
 from kachel.ir.expr import Index, ceil_div
@@ -41,13 +42,15 @@ class TilingProblem:
     ahead: Mapping[Operand, float]
     hardware: Hardware
 
+    @cached_property
     def best(self) -> Tiling:
         best: Tiling | None = None
         for compute, registers in best_tiles(self.work, self.hardware):
-            if best and compute / self.cores > best.cycles:
-                break
+            needed = compute * _share(self.work, registers)
+            if best and needed / self.cores > best.cycles:
+                continue
             model = PackingModel(self.work, registers, self.ahead, self.hardware)
-            is_large = is_worth_threads(compute + model.traffic, self.hardware)
+            is_large = is_worth_threads(needed + model.traffic, self.hardware)
             for cores in sorted({1, self.cores if is_large else 1}):
                 tiling = TilingSearch(model, compute, cores).best()
                 best = tiling if not best or tiling.cycles < best.cycles else best
@@ -66,6 +69,7 @@ class TilingSearch:
     def __init__(self, model: PackingModel, compute: float, cores: int) -> None:
         self.model, self.compute, self.cores = model, compute, cores
         work, registers = model.work, model.registers
+        self.share = _share(work, registers)
         # Only the outermost serial axis is blocked, which keeps the order of a sum.
         self.blocked = [
             axis
@@ -99,7 +103,10 @@ class TilingSearch:
         tasks = math.prod([ceil_div(extents[axis], box[axis]) for axis in work.parallel])
         whole_tasks = math.prod([extents[axis] / box[axis] for axis in work.parallel])
         blocks = math.prod([ceil_div(extents[axis], box[axis]) for axis in work.serial])
-        task = Task(box, blocks, self.compute / whole_tasks, cores)
+        # Outside a triangle or a band, whole tasks are skipped, and register tiles in the others.
+        running = max(work.region.share(extents, box), self.share)
+        density = self.share / running
+        task = Task(box, blocks, density * self.compute / whole_tasks, cores)
 
         def task_cycles(cost: OperandCost) -> float:
             return overlapped(task.compute, cost.fetch) + cost.stall + cost.ahead * cores / tasks
@@ -120,11 +127,22 @@ class TilingSearch:
         each = overlapped(task.compute, sum([cost.fetch for cost in chosen])) + stall
         each *= max(1, resident / budget(home_level(hardware))) ** COSTS.task_overflow_power
         overhead = (tasks - whole_tasks) * (each - task.compute) * COSTS.partial_task_overhead
-        loops = makespan(tasks, each, each * whole_tasks + overhead, cores)
+        are_unequal = any(box[axis] < extents[axis] for axis in work.uneven_axes)
+        longest = each / max(density, 0.5) if are_unequal else each * running
+        loops = makespan(tasks, longest, (each * whole_tasks + overhead) * running, cores)
         total = sum([cost.ahead for cost in chosen]) + loops + model.fork_cycles * (cores > 1)
         packed = {operand: cost.packing for operand, cost in costs.items() if cost.packing}
         threaded, order = cores > 1 and tasks > 1, (model.parallel, model.serial)
         return Tiling(work, model.registers, *order, sizes, packed, threaded, total)
+
+
+def _share(work: GroupProfile, registers: RegisterTile) -> float:
+    """The fraction of its box's register tiles that a group runs, with more for masked terms."""
+    share = work.region.share(work.extents, {axis: registers.step(axis) for axis in work.extents})
+    if (band := work.main.band) and any(registers.vector in s.steps for s in band.region.slacks):
+        inside = work.region.share(work.extents, dict.fromkeys(work.extents, 1))
+        return share + COSTS.masked_edge * (share - inside)
+    return share
 
 
 def _even_sizes(extent: int, step: int, cores: int) -> list[int]:

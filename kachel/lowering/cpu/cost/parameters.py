@@ -59,6 +59,7 @@ class CpuCosts:
     unaligned_loads: float = 1.7  # An argument's vectors straddle cache lines.
     shuffle_loads: float = 2.5  # For each vector that is shuffled, or each lane that is gathered.
     masked_gather_factor: int = 3  # For lanes whose inner loops differ in length.
+    masked_edge: int = 6  # The cost of a band's edge in masked lanes, for each term beyond it.
     store_loads: float = 1.5  # A vector store.
     serial_store_loads: int = 2  # For each lane, if all update one element in turn.
     scatter_loads: int = 4  # For each lane of a scatter, or each row of a transposed store.
