@@ -75,7 +75,7 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
 
 
 def _within(low: int, high: int) -> int:
-    """The geometric middle of a range. A wide one is planned nearer its top, where the time goes."""
+    """The geometric middle of a range. A wide one is planned nearer its costly top."""
     middle = math.sqrt(abs(low * high))
     return int(math.copysign(max(middle, high // _WIDEST_RANGE if high < _ENDLESS else 0), high))
 

@@ -1,4 +1,4 @@
-"""Convex parts of a box, such as triangles and bands: where tiles lie, and how many points count."""
+"""Convex parts of a box, such as triangles and bands: which tiles meet them, and how many."""
 
 from __future__ import annotations
 
