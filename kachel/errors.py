@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 _SHOWN = 150  # The characters of a long line that are shown before a place, and after it.
+_SYNONYMS = {
+    "absolute": "abs", "fabs": "abs", "maximum": "max", "minimum": "min", "power": "pow",
+    "clip": "clamp", "ln": "log", "rint": "round", "expit": "sigmoid", "conjugate": "conj",
+    "bitwise_count": "popcount", "rand": "random", "half": "f16", "double": "f64",
+    "complex64": "c64", "complex128": "c128", "float8_e4m3fn": "f8e4m3", "f8e4m3fn": "f8e4m3",
+    "float8_e5m2": "f8e5m2",
+}  # fmt: skip
+_FUNCTIONS = {"cot", "coth", "csc", "sec", "sech", "cis", "exp10", "erfi", "erfcx", "logb", "ilog2"}
+_FUNCTIONS |= {"ctz", "clo", "cls", "rcbrt", "log1m", "logit", "randn", "softmax"}
+"""Well-known functions that neither Python nor NumPy has."""
 
 
 @dataclass(frozen=True)
@@ -94,13 +106,42 @@ class Fault:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a message about a misspelt word."""
-    import difflib
+    """The end of a message about an unknown word, with a known one if that could be what was meant.
 
+    It could if it differs in case, is another library's name for the same thing, or is a slip of
+    the finger away. But `asinh` is no slip for `sinh`, nor `i128` for `c128`: they are words too.
+    """
     words = sorted(set(known) - {word})
+    synonym = re.sub(r"^arc", "a", re.sub(r"^(b?f|[iu])(?:loat|i?nt)(?=\d)", r"\1", word))
     close = [other for other in words if other.lower() == word.lower()]
-    close += difflib.get_close_matches(word[:100], words, n=1)
+    close += [other for other in words if other == _SYNONYMS.get(word, synonym)]
+    if not _has_a_meaning(word):
+        slips = {other: _slips(word[:100].lower(), other[:100].lower()) for other in words}
+        most = min(2, (len(word) + 1) // 4)
+        close += [other for other in sorted(words, key=slips.__getitem__) if slips[other] <= most]
     return f"; did you mean '{close[0]}'?" if close else ""
+
+
+def _has_a_meaning(word: str) -> bool:
+    """Whether it is a well-known name for a type or a function."""
+    import numpy as np
+
+    is_type = re.fullmatch(r"(b?f|[iuc])(1|2|4|8|16|24|32|64|80|128|256)|f\de\dm\d\w*", word)
+    is_function = hasattr(math, word) or callable(vars(np).get(word)) or word in _FUNCTIONS
+    return bool(is_type) or is_function
+
+
+def _slips(typed: str, meant: str) -> int:
+    """The edit distance, where swapping two neighbours is one edit."""
+    rows = [list(range(len(meant) + 1))]
+    for i, one in enumerate(typed):
+        row = [i + 1]
+        for j, other in enumerate(meant):
+            row.append(min(row[j] + 1, rows[i][j + 1] + 1, rows[i][j] + (one != other)))
+            if i and j and (one, other) == (meant[j - 1], typed[i - 1]):
+                row[-1] = min(row[-1], rows[i - 1][j - 1] + 1)
+        rows.append(row)
+    return rows[-1][-1]
 
 
 def counted(number: int, one: str, several: str = "") -> str:

@@ -30,6 +30,8 @@ from kachel.lowering.emit.narrowing import narrow_integers
 from kachel.lowering.emit.small_floats import rounded, rounded_to_odd
 
 IN_PRELUDE = APPROXIMATE - {"pow"}
+_COMMON = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"})
+"""They have a `def` for each type in `prelude.tile`. The others have one in `elementary.tile`."""
 _BIAS = const(1.5 * 2**52, Type.F64)
 """The magic number for converting integers: its ulp is 1, so its low bits hold what is added."""
 
@@ -40,7 +42,7 @@ def expanded(node: Apply, isa: Isa, inlined_in_f64: Container[str]) -> Expr | No
         return value
     if op == "cast" and isa.arch == "x86_64" and "f16c" not in isa.features:
         if (value.type, node.type) == (Type.F16, Type.F32):
-            return _call("widen_f16", cast(_bits(value, Type.I16), Type.I32))
+            return _call("prelude", "widen_f16", cast(_bits(value, Type.I16), Type.I32))
         if (value.type, node.type) == (Type.F32, Type.F16):
             return _bits(rounded(value, Type.F16), Type.F16)
     if op == "cast" and _lacks_conversion(value, node.type, isa):
@@ -50,30 +52,31 @@ def expanded(node: Apply, isa: Isa, inlined_in_f64: Container[str]) -> Expr | No
     if not node.type.is_float:
         return None
     if op in {Type.F32: APPROXIMATE, Type.F64: inlined_in_f64}.get(node.type, ()):
-        return _call(f"{op}_{node.type}", *node.args)
+        file, name = ("prelude", f"{op}_{node.type}") if op in _COMMON else ("elementary", f"{op}_of")
+        return _call(file, name, *node.args)
     if op in ("min", "max"):
         return _extreme(op, *node.args)
     return None
 
 
 @cache
-def _prelude() -> Module:
-    return load_module(Path(__file__).with_name("prelude.tile"))
+def _module(file: str) -> Module:
+    return load_module(Path(__file__).with_name(f"{file}.tile"))
 
 
 @cache
-def _function(name: str, *arguments: Param) -> Expr:
+def _function(file: str, name: str, *arguments: Param) -> Expr:
     def from_library(node: Node) -> Node | None:
-        if isinstance(node, Apply) and node.op in ("sin", "cos"):
+        if isinstance(node, Apply) and node.op in ("sin", "cos", "tan"):
             return native(f"math.{node.op}", *node.args)
         return None
 
-    return transform(narrow_integers(_prelude().function(name, *arguments)), from_library)
+    return transform(narrow_integers(_module(file).function(name, *arguments)), from_library)
 
 
-def _call(name: str, *values: Expr) -> Expr:
+def _call(file: str, name: str, *values: Expr) -> Expr:
     arguments = {Param(f"argument{n}", value.type): value for n, value in enumerate(values)}
-    return substitute(_function(name, *arguments), arguments)
+    return substitute(_function(file, name, *arguments), arguments)
 
 
 def _extreme(op: str, left: Expr, right: Expr) -> Expr:
