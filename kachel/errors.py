@@ -114,11 +114,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     words = sorted(set(known) - {word})
     synonym = re.sub(r"^arc", "a", re.sub(r"^(b?f|[iu])(?:loat|i?nt)(?=\d)", r"\1", word))
     close = [other for other in words if other.lower() == word.lower()]
-    close += [other for other in words if other == _SYNONYMS.get(word, synonym)]
+    close += [other for other in words if other in (_SYNONYMS.get(word, synonym), f"{word}s")]
     if not _has_a_meaning(word):
-        slips = {other: _slips(word[:100].lower(), other[:100].lower()) for other in words}
         most = min(2, (len(word) + 1) // 4)
-        close += [other for other in sorted(words, key=slips.__getitem__) if slips[other] <= most]
+        alike = [other for other in words if abs(len(other) - len(word)) <= most]
+        slips = sorted((_slips(word[:50].lower(), other[:50].lower()), other) for other in alike)
+        close += [other for count, other in slips if count <= most]
     return f"; did you mean '{close[0]}'?" if close else ""
 
 
