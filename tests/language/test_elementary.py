@@ -99,7 +99,9 @@ def test_whole_results_are_exact(dtype):
 
 
 def test_a_clamped_subscript_needs_no_check():
-    op = compiled("op edge(x: f32[N]) -> (y: f32[N]): y[i] = clamp(x[clamp(i - 2, 0, N - 1)], 0, 1)")
+    op = compiled(
+        "op edge(x: f32[N]) -> (y: f32[N]): y[i] = clamp(x[clamp(i - 2, 0, N - 1)], 0, 1)"
+    )
     x = np.float32([0.5, np.nan, -3, 7, 0.25, 0, 0])
     expect(op, (x,), np.clip(np.pad(x, (2, 0), "edge")[:-2], 0, 1), exact=True)
     assert "kachel.check" not in op.ir(x, stage="tile")
@@ -140,8 +142,8 @@ def python_random(*arguments):
 def test_random_depends_on_values_alone():
     source = """
         op draws(a: i8[N], b: u32[N], c: i64[N]) -> (y: f32[5, N]):
-            y[0, i], y[1, i], y[2, i] = random(a[i], b[i]), random(i32(a[i]), u64(b[i])), random(c[i])
-            y[3, i], y[4, i] = random(-7, i - 3, True), random(1, 2)
+            y[0, i], y[1, i] = random(a[i], b[i]), random(i32(a[i]), u64(b[i]))
+            y[2, i], y[3, i], y[4, i] = random(c[i]), random(-7, i - 3, True), random(1, 2)
     """
     a, b = np.int8([-128, -1, 0, 5]).repeat(5), np.uint32([0, 1, 2**31, 2**32 - 1]).repeat(5)
     c = np.arange(-10, 10) << 31

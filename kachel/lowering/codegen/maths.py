@@ -52,7 +52,9 @@ def expanded(node: Apply, isa: Isa, inlined_in_f64: Container[str]) -> Expr | No
     if not node.type.is_float:
         return None
     if op in {Type.F32: APPROXIMATE, Type.F64: inlined_in_f64}.get(node.type, ()):
-        file, name = ("prelude", f"{op}_{node.type}") if op in _COMMON else ("elementary", f"{op}_of")
+        file, name = (
+            ("prelude", f"{op}_{node.type}") if op in _COMMON else ("elementary", f"{op}_of")
+        )
         return _call(file, name, *node.args)
     if op in ("min", "max"):
         return _extreme(op, *node.args)
