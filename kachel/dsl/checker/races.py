@@ -2,112 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from functools import reduce
 
-from kachel.dsl.checker import inplace, polynomials
-from kachel.errors import CompileError
+from kachel.errors import CompileError, Where
+from kachel.ir import bounds
 from kachel.ir import expr as e
-from kachel.ir.algebra import split_linear
-from kachel.ir.nodes import Node, find
-from kachel.ir.program import Assign, Body, Buffer, Parallel, Read
+from kachel.ir.dependences import (
+    Access,
+    Dependences,
+    Facts,
+    accesses_in,
+    changed_in,
+    defined_in,
+)
+from kachel.ir.nodes import find, names_in
+from kachel.ir.program import Assign, Body, Buffer, If, Parallel, Read, Reduce, Require
+
+_MAX_DEPTH = 12  # `bounds.extremes` visits a shared part once for each use.
 
 
-def parallel(indices: tuple[e.Index, ...], body: Body, facts: Sequence[e.Expr]) -> Parallel:
-    """The loop, if it cannot race. No expression in `facts` is negative."""
-    inner = inplace.defined_in(body)
-    writes: dict[Buffer, list[Assign]] = {}
-    for write in find(body, Assign):
+def checked(loop: Parallel, facts: Facts) -> Body:
+    """The loop, if it cannot race, after the tests of any offsets on which that depends."""
+    inner, iterations = defined_in(loop.body), Dependences(loop.indices, loop.body)
+    updates: dict[Buffer, list[Assign]] = {}
+    for write in find(loop.body, Assign):
         if write.target.buffer not in inner:
-            writes.setdefault(write.target.buffer, []).append(write)
-    accumulated = []
-    for buffer, updates in writes.items():
-        accesses = inplace.reads_of(buffer, body)
-        if shared := _unowned(indices, accesses, {*inner, *writes}, facts):
-            accumulated.append((buffer, _accumulation(shared[0], updates, body)))
-    return Parallel(indices, body, tuple(accumulated))
-
-
-def _unowned(
-    indices: tuple[e.Index, ...], accesses: list[Read], varying: set[Node], facts: Sequence[e.Expr]
-) -> list[e.Index]:
-    """The variables that two iterations could differ in while they touch the same element.
-
-    Once one variable is known to be equal in both, it can help to pin down another: `y[i * M + j]`.
-    """
-    rows = [map(polynomials.strip_locations, access.subscripts) for access in accesses]
-    columns = [set(column) for column in zip(*rows, strict=True)]
-    unowned = list(indices)
-    while unowned:
-        unknown = {*varying, *unowned}
-        digits = chain(columns, *[_remainders(column, unknown, facts) for column in columns])
-        owners = (i for column in digits for i in unowned if _owns(i, column, unknown, facts))
-        if (owner := next(owners, None)) is None:
-            break
-        unowned.remove(owner)
-    return unowned
-
-
-def _remainders(
-    subscripts: set[e.Expr], varying: set[Node], facts: Sequence[e.Expr]
-) -> Iterator[set[e.Expr]]:
-    """Delinearise: with `0 <= r < a`, subscripts `a * q + r` are equal only if their `r` are."""
-    found = {atom for subscript in subscripts for atom in polynomials.atoms(subscript)}
-    atoms = [atom for atom in found if not isinstance(atom, e.Param)]
-    for scale in {split_linear(subscript, x)[0] for subscript in subscripts for x in atoms}:
-        if scale is None or scale is e.ZERO or not varying.isdisjoint(scale.names):
+            updates.setdefault(write.target.buffer, []).append(write)
+    every = accesses_in(loop.body, updates, facts)
+    accumulated, tests = [], {}
+    for buffer, writes in updates.items():
+        accesses = [access for access in every if access.buffer is buffer]
+        if not (conflict := iterations.first_conflict(accesses)):
             continue
-        rests = {}
-        for subscript in subscripts:
-            multiples = [(x, 1) for x in atoms if split_linear(subscript, x)[0] is scale]
-            rests[subscript] = subscript - scale * e.linear(multiples)
-        goals = [(x, goal) for x, rest in rests.items() for goal in (rest, scale - 1 - rest)]
-        if all(polynomials.is_nonnegative(goal, [x], facts) for x, goal in goals):
-            yield set(rests.values())
+        if not (obstacle := _why_not_accumulated(writes, accesses)):
+            accumulated.append((buffer, writes[0].op))
+        elif offsets := _offsets(loop, accesses):
+            tests[offsets] = _require_ascending(offsets, loop, writes[0].where)
+        else:
+            axis, *_ = *iterations.crossed_by(*conflict), *loop.indices
+            raise _race(axis, buffer, *obstacle)
+    return *tests.values(), loop.but(accumulated=tuple(accumulated))
 
 
-def _owns(
-    index: e.Index, subscripts: set[e.Expr], varying: set[Node], facts: Sequence[e.Expr]
-) -> bool:
-    """Whether all are `a * index + base + b` with one `a`, one `base`, and `0 <= b < a * step`."""
-    scales = {split_linear(subscript, index)[0] for subscript in subscripts}
-    scale = scales.pop()
-    if scales or scale is None or scale is e.ZERO or not varying.isdisjoint(scale.names):
-        return False
-    for sign in (1, -1):
-        rests = [(subscript - scale * index) * sign for subscript in subscripts]
-        last = scale * sign * index.step - 1
-        for base in {base for rest in rests for base in _bases(rest, varying)}:
-            goals = [(rest, goal) for rest in rests for goal in (rest - base, last - (rest - base))]
-            if all(polynomials.is_nonnegative(goal, [rest, index], facts) for rest, goal in goals):
-                return True
-    return False
+def _why_not_accumulated(writes: list[Assign], accesses: list[Access]) -> tuple[str, Where] | None:
+    for write in writes:
+        if write.op is None or write.op != writes[0].op:
+            problem = "it is assigned here" if write.op is None else "it is updated in two ways"
+            return problem, write.where
+    for read, is_write, _ in accesses:
+        if isinstance(read, Read) and not is_write:
+            return "it is read", read.where or writes[0].where
+    return None
 
 
-def _bases(rest: e.Expr, varying: set[Node]) -> Iterator[e.Expr]:
-    """Guesses at the part of a subscript that is the same in every iteration."""
-    terms, offset = e.terms_of(rest)
-    fixed = e.linear([term for term in terms if varying.isdisjoint(term[0].names)])
-    yield from (e.ZERO, fixed, fixed + offset)
-
-
-def _accumulation(index: e.Index, updates: list[Assign], body: Body) -> str:
-    """The one operation by which a buffer that is not owned is updated."""
-    first, buffer = updates[0], updates[0].target.buffer
-    subject = f"the iterations of the parallel loop over '{index.label}' race on '{buffer.label}'"
-    rule = (
-        f"every access needs '{index.label}', a member of its tile, or a * {index.label} + b with"
-        " 0 <= b < a, on the same axis"
+def _race(axis: e.Index, buffer: Buffer, problem: str, where: Where) -> CompileError:
+    subject = f"the iterations of the parallel loop over '{axis.label}' race on '{buffer.label}'"
+    notes = [
+        "iterations can share what they write only by updating it, with one of += *= max= min=",
+        f"to keep their order, use a plain loop: for {axis.label} in ...:",
+        f"to read the old values, read a copy: old = {buffer.label}"
         if buffer.shape
-        else "a scalar declared inside the loop is private to each iteration"
-    )
-    notes = (rule, "or else only update it, with one of += *= max= min=, and never read it")
-    for update in updates:
-        if update.op is None or update.op != first.op:
-            problem = "it is assigned here" if update.op is None else "it is updated in two ways"
-            raise CompileError.at(update.where, f"{subject}: {problem}", *notes)
-    for node in find(body, Node):
-        if reads := inplace.reads_of(buffer, inplace.operands_of(node)):
-            raise CompileError.at(reads[0].where or first.where, f"{subject}: it is read", *notes)
-    assert first.op
-    return first.op
+        else "a scalar declared inside the loop is private to each iteration",
+    ]
+    return CompileError.at(where, f"{subject}: {problem}", *notes)
+
+
+def _offsets(loop: Parallel, accesses: list[Access]) -> Buffer | None:
+    """An array that bounds segments, which are apart so long as it never decreases."""
+    known = {*defined_in(loop.body), *changed_in(loop.body)}
+    reads = [read for read in find(loop.body, Read) if read.type.is_integer and read.subscripts]
+    for buffer in dict.fromkeys(read.buffer for read in reads if read.buffer not in known):
+        ends = {access.subscripts for access in accesses_in(loop.body, [buffer])}
+        iterations = Dependences(loop.indices, loop.body, ascending=[buffer])
+        if len(ends) > 1 and not iterations.first_conflict(accesses):
+            return buffer
+    return None
+
+
+def _require_ascending(offsets: Buffer, loop: Parallel, where: Where) -> Require:
+    """Test the box of offsets that the loop can read. The others may hold anything."""
+    inner = {*defined_in(loop), *changed_in(loop)}
+    variables = [name for name in inner if isinstance(name, e.Index)]
+    reads = [access.subscripts for access in accesses_in(loop.body, [offsets])]
+    axes, first = [], []
+    for axis, subscripts in enumerate(zip(*reads, strict=True)):
+        low = offsets.starts[axis] if offsets.starts else e.ZERO
+        high = low + offsets.shape[axis] - 1
+        small = (each for each in subscripts if each.depth < _MAX_DEPTH)
+        hull = [ends for each in small if (ends := bounds.extremes(each, variables, trusting=True))]
+        if len(hull) == len(subscripts) and names_in(hull).isdisjoint(inner):
+            low = e.maximum(low, reduce(e.minimum, (end[0] for end in hull)))
+            high = e.minimum(high, reduce(e.maximum, (end[1] for end in hull)))
+        count = e.maximum(high, low - 1) - low + (axis < len(offsets.shape) - 1)
+        axes.append(e.Index(f"{loop.indices[0].name}.{offsets.name}.{axis}", count))
+        first.append(low + axes[-1])
+    pair = (Read(offsets, (*first[:-1], first[-1] + step), None, where) for step in (0, 1))
+    is_ordered = e.apply("le", *(e.cast(read, offsets.type.wide) for read in pair))
+    message = f"the offsets in '{offsets.label}' decrease, so the segments of this loop may overlap"
+    return Require(Reduce("and", tuple(axes), is_ordered), message, where)
+
+
+def parallel(indices: tuple[e.Index, ...], body: Body, facts: list[e.Expr]) -> Parallel | If:
+    *tests, loop = checked(Parallel(indices, body), tuple(e.apply("le", e.ZERO, f) for f in facts))
+    assert isinstance(loop, Parallel)
+    return If(e.TRUE, (*tests, loop)) if tests else loop

@@ -7,7 +7,6 @@ from functools import partial
 
 from kachel.ir.program import Body
 from kachel.lowering.cpu.cost.loops import choose_tile_sizes
-from kachel.lowering.cpu.cost.parameters import COSTS
 from kachel.lowering.cpu.merge_interleaved import merge_interleaved
 from kachel.lowering.cpu.owner_computes import owner_computes
 from kachel.lowering.cpu.pair_products import pair_products
@@ -34,8 +33,6 @@ from kachel.lowering.transforms.tile_sizes import solve_tile_sizes
 
 
 class CpuTarget(Target):
-    costs = COSTS
-
     def before_emitting(self, body: Body, fresh: Callable[[str], str]) -> Body:
         return round_sparsely(body, fresh)
 

@@ -32,7 +32,6 @@ from kachel.ir.expr import (
     cond,
     map_operands,
     span_of,
-    within,
 )
 from kachel.ir.kernel import Alloc, Generic, Kind, Load, Store, loops, pointwise
 from kachel.ir.nodes import Node, find, rewrite
@@ -51,7 +50,8 @@ from kachel.ir.program import (
     Statement,
 )
 from kachel.lowering.analysis.dependences import determined
-from kachel.lowering.emit.elements import Elements, subscript_bounds
+from kachel.lowering.emit import storage
+from kachel.lowering.emit.elements import Elements
 from kachel.lowering.emit.hoisting import hoisted, points
 from kachel.lowering.emit.reductions import (
     as_updates,
@@ -71,6 +71,12 @@ _MAX_UNSHRUNK = 1 << 22
 
 def _is_empty(axes: tuple[Index, ...]) -> bool:
     return any(axis.stop.interval[1] <= 0 for axis in axes)
+
+
+def _are_axes(indices: tuple[Index, ...], statement: Assign) -> bool:
+    """Whether the variables of a `parallel` loop stay parallel as axes of its one statement."""
+    parallel = determined(statement.target.subscripts, indices + statement.axes)
+    return all(index.step is ONE and index in parallel for index in indices)
 
 
 def _is_bounded(extent: Expr) -> bool:
@@ -142,14 +148,16 @@ class Emitter:
             case For(index, body, running) if not _is_empty((index,)):
                 flag = running and self.elements.buffer(running)
                 self.out.append(For(self.index(index), self.block(body), flag))
-            case Parallel(indices, (Assign() as only,), ()) if all(i.step is ONE for i in indices):
+            case Parallel(indices, (Assign() as only,), ()) if _are_axes(indices, only):
                 self.statements((only.but(axes=indices + only.axes),))
             case Parallel(indices) if not _is_empty(indices):
                 self.parallel(statement)
 
     def parallel(self, loop: Parallel) -> None:
         line = next((assign.where.line for assign in find(loop.body, Assign)), 0)
-        shared = tuple((self.elements.buffer(buffer), op) for buffer, op in loop.accumulated)
+        shared = tuple(
+            (self.elements.buffer(b), storage.operation(op, b.type)) for b, op in loop.accumulated
+        )
         outer, self.in_parallel = self.in_parallel, True
         indices = tuple(map(self.index, loop.indices))
         self.out.append(Parallel(indices, self.block(loop.body), shared, line))
@@ -281,7 +289,7 @@ class Emitter:
             case Cond(test, then, otherwise) if has_loops(node):
                 return self.branch(self.value(test), then, otherwise)
             case Read() if node.default and has_loops(node.default):
-                inside = all_of(within(*bound) for bound in subscript_bounds(node))
+                inside = node.is_inside
                 element = cast(node.but(default=None), node.type)
                 return self.branch(self.value(inside), element, node.default)
         return self.elements.translate(node) or map_operands(node, self.value)

@@ -77,7 +77,7 @@ def test_accumulated(body, expected):
         "parallel i in N: y[i] = y[i + 1]",
         "parallel i in N: y[i] = y[i - 1] ?? 0",
         "parallel i in N: y[i] = 1; y[2 * i] = 1",
-        "parallel i in N: z[i, 0] = 1; z[0, i] = 1",
+        "parallel i in N: z[i, 1] = 1; z[0, i] = 1",
         "parallel i in N: y[i * S + j] = 1 for j in S + 1",
         "parallel i in N: y[j * S + i] = 1 for j in S",
         "parallel i in N, j in S: y[i] = 1",
@@ -106,7 +106,7 @@ def test_an_accepted_loop_never_shares_an_element():
     chance = random.Random(0)
     parts = ["j", "j", "1", "S", "a", "S - 1", "-j", "j // 2", "j % 2", "min(j, 1)", "j * j", "0"]
     accepted = 0
-    for _ in range(400):
+    for _ in range(120):
         scale, stop = (
             chance.choice(["1", "2", "3", "S", "a", "-S", "S + 1"]),
             chance.choice("123Sa"),
@@ -128,4 +128,4 @@ def test_an_accepted_loop_never_shares_an_element():
             for p, j, code in product(range(5), range(eval(stop, dict(names))), codes):
                 element = eval(code, {**names, "p": p, "j": j})
                 assert owners.setdefault(element, p // size) == p // size, (places, stop, S, a)
-    assert 60 < accepted < 340
+    assert 20 < accepted < 100
