@@ -4,32 +4,64 @@ from __future__ import annotations
 
 import numbers
 import sys
-from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from kachel.dsl import sizes
+from kachel.dsl import limits, sizes
 from kachel.dsl.deep_stack import on_deep_stack
-from kachel.dsl.definition import Definition
+from kachel.dsl.definition import Definition, Instance
 from kachel.errors import counted, suggestion
 from kachel.ir.nodes import deep_recursion
-from kachel.ir.program import Attribute, Buffer, Call, Program
+from kachel.ir.program import Attribute, Buffer, Call, Program, Role
 from kachel.ir.scalars import Number, convert
 from kachel.ir.types import Type
 
-_NUMBERS = (bool, int, float, np.generic)
+_NUMBERS = (bool, int, float, complex, np.generic)
 
 
 def bind_call(definition: Definition, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
     """Raises TypeError for a wrong or missing argument, and ValueError for a wrong shape."""
     given = name_arguments(definition, args, kwargs)
-    inputs = [_array_or_number(definition, name, given[name]) for name in definition.input_names]
-    equations = definition.equations(_infer_types(definition, inputs))
-    program = equations.program
-    arrays = tuple(map(partial(checked_input, program), program.inputs, inputs))
-    return call_of(equations, arrays, attribute_values(program, given))
+    inputs = {name: _input(definition, name, given[name]) for name in definition.input_names}
+
+    def solve(equations: sizes.Equations) -> Call:
+        program = equations.program
+        arrays = tuple([checked_input(program, x, inputs[x.name]) for x in program.inputs])
+        return call_of(equations, arrays, attribute_values(program, given))
+
+    return decided(definition, instance_of(definition, inputs), solve)
+
+
+def instance_of(definition: Definition, inputs: Mapping[str, Any]) -> Instance:
+    """The types and ranks of a call. Each input is an array, a number, or None if it is absent.
+
+    The first array with a type variable or a pack decides it. Numbers count only where none does.
+    """
+    types: dict[str, Type] = {}
+    ranks: dict[str, int] = {}
+    absent = tuple([name for name in definition.input_names if inputs[name] is None])
+    declared = definition.input_names, definition.input_type_variables, definition.input_packs
+    present = [each for each in zip(*declared, strict=True) if each[0] not in absent]
+    for name, word, pack in sorted(present, key=lambda x: not isinstance(inputs[x[0]], np.ndarray)):
+        subject, value = f"{definition.name}: {name}", inputs[name]
+        if word and word not in types:
+            types[word] = _choose_type(subject, value, definition.type_choices[word])
+        if pack and pack[0] not in ranks:
+            ranks[pack[0]] = _pack_rank(subject, value, pack[1])
+    return definition.instance(types, dict.fromkeys(definition.packs, 0) | ranks, absent)
+
+
+def decided(
+    definition: Definition, instance: Instance, solve: Callable[[sizes.Equations], Call]
+) -> Call:
+    """Solve a call, and check the op again for as long as a recursion waits for its values."""
+    while (call := solve(definition.equations(instance))).program.undecided:
+        found = {param.name: int(call.values[param]) for param in call.program.undecided}
+        instance = instance.with_constants(found)
+    return call
 
 
 def call_of(equations: sizes.Equations, arrays: tuple[Any, ...], values: sizes.Values) -> Call:
@@ -67,11 +99,7 @@ def name_arguments(
     return given
 
 
-@cache
-def type_of(dtype: np.dtype[Any]) -> Type | None:
-    """The type of a dtype in either byte order, or None if the language has none for it."""
-    name = {"bool": "bool", "bfloat16": "bf16"}.get(dtype.name, f"{dtype.kind}{8 * dtype.itemsize}")
-    return next((type for type in Type if type == name), None)
+type_of = cache(Type.of_dtype)
 
 
 def refuse_masked(subject: str, value: Any) -> None:
@@ -84,7 +112,12 @@ def refuse_masked(subject: str, value: Any) -> None:
         )
 
 
-def _array_or_number(definition: Definition, name: str, value: Any) -> Any:
+def _input(definition: Definition, name: str, value: Any) -> Any:
+    """An array, a number, or None for an optional input that is absent."""
+    if value is None and definition.defaults.get(name, 0) is None:
+        return None
+    if name in definition.updated_names:
+        _require_updatable(f"{definition.name}: {name}", value)
     if isinstance(value, _NUMBERS):
         return value
     if isinstance(value, np.ndarray) or hasattr(value, "__array__"):
@@ -102,26 +135,44 @@ def _array_or_number(definition: Definition, name: str, value: Any) -> Any:
     return np.asarray(array)
 
 
-def _infer_types(definition: Definition, inputs: list[Any]) -> dict[str, Type]:
-    """Each type variable is the type of its first array. Numbers count only where it has none."""
-    types: dict[str, Type] = {}
-    if not definition.type_choices:
-        return types
-    triples = zip(definition.input_type_variables, definition.input_names, inputs, strict=True)
-    for word, name, value in sorted(triples, key=lambda x: not isinstance(x[2], np.ndarray)):
-        if word is None or word in types:
-            continue
-        choices = definition.type_choices[word]
-        dtype = np.asarray(value).dtype
-        type = type_of(dtype)
-        if type not in choices and not isinstance(value, np.ndarray):
-            alike = [x for x in choices if x.is_float == isinstance(value, float)]
-            type = max(alike or choices, key=lambda choice: choice.bytes)
-        if type is None or type not in choices:
-            expected = " or ".join(choices)
-            raise TypeError(f"{definition.name}: {name} must be {expected}, not {_describe(dtype)}")
-        types[word] = type
-    return types
+def _require_updatable(subject: str, value: Any) -> None:
+    """What is converted to an array may be copied, and its update would then be lost."""
+    if isinstance(value, _NUMBERS):
+        raise TypeError(
+            f"{subject} is inout, and a number cannot be updated; "
+            "pass an array, such as np.array(value), and read the result from that"
+        )
+    if not isinstance(value, np.ndarray):
+        raise TypeError(
+            f"{subject} is inout, so it must be a NumPy array or a tensor, not "
+            f"{type(value).__name__}; convert it first, and read the result from that array"
+        )
+    if not value.flags.writeable:
+        raise ValueError(f"{subject} is inout, but the array is read-only; pass a copy")
+
+
+def _choose_type(subject: str, value: Any, choices: Sequence[Type]) -> Type:
+    """A number of another type takes the largest choice of its own kind, or else of any kind."""
+    dtype = np.asarray(value).dtype
+    if (type := type_of(dtype)) and type in choices:
+        return type
+    if isinstance(value, np.ndarray):
+        raise TypeError(f"{subject} must be {' or '.join(choices)}, not {_describe(dtype)}")
+    kind = (type.is_complex, type.is_float) if type else (False, False)
+    alike = [x for x in choices if (x.is_complex, x.is_float) == kind]
+    inexact = [x for x in choices if x.part.is_float]
+    return max(alike or inexact or choices, key=lambda x: (x.part.bytes, not x.is_unsigned))
+
+
+def _pack_rank(subject: str, value: Any, other_axes: int) -> int:
+    if isinstance(value, np.ndarray) and value.ndim < other_axes:
+        raise ValueError(
+            f"{subject} must have at least {counted(other_axes, 'axis', 'axes')},"
+            f" not {value.ndim}: its shape is {value.shape}"
+        )
+    if np.ndim(value) > limits.RANK:
+        raise ValueError(f"{subject} can have at most {limits.RANK} axes, not {value.ndim}")
+    return max(0, int(np.ndim(value)) - other_axes)
 
 
 def _describe(dtype: np.dtype[Any]) -> str:
@@ -130,11 +181,16 @@ def _describe(dtype: np.dtype[Any]) -> str:
 
 
 def checked_input(program: Program, buffer: Buffer, value: Any) -> np.ndarray[Any, Any]:
-    """An argument as an array of its input's type and rank, in this machine's byte order."""
+    """An argument as an array of its input's type and rank.
+
+    It is in this machine's byte order, unless it is `inout`: then it is the caller's own memory.
+    """
     if not isinstance(value, np.ndarray):
         if buffer.shape:
             came = type(value).__name__
             raise TypeError(f"{program.name}: {buffer.name} must be a NumPy array, not {came}")
+        if buffer.type.is_complex:
+            return _complex(program, buffer, value)
         number = _number(program, buffer.name, buffer.type, value)
         return np.array(convert(number, buffer.type), buffer.type.dtype)
     if type_of(value.dtype) is not buffer.type:
@@ -146,7 +202,14 @@ def checked_input(program: Program, buffer: Buffer, value: Any) -> np.ndarray[An
             f"{program.name}: {buffer.name} must have {axes}, not {value.ndim}:"
             f" its shape is {value.shape}"
         )
-    return value if value.dtype.isnative else value.astype(buffer.type.dtype)
+    is_kept = value.dtype.isnative or buffer.role is Role.INOUT
+    return value if is_kept else value.astype(buffer.type.dtype)
+
+
+def _complex(program: Program, buffer: Buffer, value: Any) -> np.ndarray[Any, Any]:
+    type = buffer.type.part
+    parts = [_number(program, buffer.name, type, part) for part in (value.real, value.imag)]
+    return np.array(complex(*[convert(part, type) for part in parts]), buffer.type.dtype)
 
 
 def attribute_values(program: Program, given: Mapping[str, Any]) -> sizes.Values:
@@ -187,4 +250,6 @@ def _number(program: Program, name: str, type: Type, value: Any) -> Number:
         except OverflowError:
             raise ValueError(f"{program.name}: {name} is too large for a float") from None
     expected = "a bool" if type is Type.BOOL else "a number" if type.is_float else "an integer"
+    if type.is_float and isinstance(value, complex):
+        expected = "a real number"
     raise TypeError(f"{program.name}: {name} must be {expected}, not {value.__class__.__name__}")

@@ -20,7 +20,7 @@ from kachel.dsl.evaluator.sizes import large_tiles, small_tiles
 from kachel.dsl.rounding import MARGIN, disturb, float_limits, has_jumps
 from kachel.ir.expr import Param
 from kachel.ir.nodes import deep_recursion
-from kachel.ir.program import Buffer, Call
+from kachel.ir.program import Buffer, Call, Role
 from kachel.ir.types import Type
 
 Reference = tuple[Mapping[Param, int], Sequence[Array]]
@@ -32,7 +32,34 @@ _RUN_TIME_FAULTS = (IndexError, ValueError, ZeroDivisionError)
 
 
 def check_outputs(call: Call, got: Sequence[Array]) -> float:
+    """`got` has the outputs, then the updated arrays. `call` has those as they were before."""
     return Judge(call).check(got)
+
+
+def evaluate_on_copies(
+    call: Call, tiles: Mapping[Param, int] | None = None
+) -> tuple[Sequence[Array], Sequence[Array]]:
+    """The outputs, and the inputs with an updated copy in the place of each `inout` one."""
+    inputs = tuple(
+        np.array(array, buffer.type.dtype, order="C") if buffer.role is Role.INOUT else array
+        for buffer, array in zip(call.program.inputs, call.arrays, strict=True)
+    )
+    return evaluate(replace(call, arrays=inputs), tiles), inputs
+
+
+def _results(call: Call, tiles: Mapping[Param, int]) -> list[Array]:
+    """What is compared: the outputs, and then the updated arrays."""
+    outputs, inputs = evaluate_on_copies(call, tiles)
+    pairs = zip(call.program.inputs, inputs, strict=True)
+    return list(map(_parts, [*outputs, *(x for buffer, x in pairs if buffer.role is Role.INOUT)]))
+
+
+def _parts(array: Array) -> Array:
+    """In this machine's byte order, with complex numbers as floats along a last axis of 2."""
+    array = np.asarray(array)
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], axis=-1)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 class Judge:
@@ -44,7 +71,7 @@ class Judge:
     @deep_recursion()
     def __init__(self, call: Call) -> None:
         large, small = large_tiles(call), small_tiles(call)
-        self._program, self._expected = call.program, evaluate(call, large)
+        self._program, self._expected = call.program, _results(call, large)
         references: list[Reference] = [(large, self._expected)]
         self._complaint = partial(_complaint, jumps=has_jumps(call.program.body))
         self._runs = _spreads(call, references)
@@ -54,7 +81,7 @@ class Judge:
         sizes = f"{_show(small)} against {_show(large)}"
         heading = f"the result of {call.program.name} depends on its tile sizes: {sizes}"
         try:
-            references.insert(0, (small, evaluate(call, small)))
+            references.insert(0, (small, _results(call, small)))
         except _RUN_TIME_FAULTS as error:
             raise AssertionError(f"{heading}\n{error}") from error
         self._require(heading, references[0][1])
@@ -71,7 +98,8 @@ class Judge:
 
     @np.errstate(all="ignore")
     def _require(self, heading: str, got: Sequence[Array]) -> None:
-        outputs, arrays = self._program.outputs, list(map(np.asarray, got))
+        outputs = [buffer.parts for buffer in (*self._program.outputs, *self._program.updated)]
+        arrays = list(map(_parts, got))
         while True:
             each = zip(outputs, arrays, self._expected, self._spreads, strict=True)
             complaint = next(filter(None, starmap(self._complaint, each)), None)
@@ -87,14 +115,14 @@ def _show(tiles: Mapping[Param, int]) -> str:
 
 def _spreads(call: Call, references: Sequence[Reference]) -> Iterator[list[Array]]:
     """How far rounding has been seen to move each element: at first not at all, then after runs."""
-    spreads = [np.zeros(shape) for shape in call.output_shapes]
+    spreads = [np.zeros(array.shape) for array in references[0][1]]
     yield spreads
     for seed, (tiles, clean) in zip(range(_MAX_DISTURBED_RUNS), cycle(references)):
         body = disturb(call.program.body, seed)
         if body == call.program.body:
             return
         try:
-            disturbed = evaluate(replace(call, program=replace(call.program, body=body)), tiles)
+            disturbed = _results(replace(call, program=replace(call.program, body=body)), tiles)
         except _RUN_TIME_FAULTS:
             continue
         for arrays in zip(spreads, disturbed, clean, strict=True):
@@ -166,7 +194,7 @@ def _finite(values: Array) -> Array:
 
 def relative_error(got: Array, expected: Array) -> float:
     error = largest = 0.0
-    for one, other in _pieces(got, expected):
+    for one, other in _pieces(_parts(got), _parts(expected)):
         error = max(error, _distance(one, other).max())
         largest = max(largest, np.abs(_finite(other.astype(np.float64))).max())
     return float(error / (largest or 1))

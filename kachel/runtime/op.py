@@ -6,7 +6,7 @@ import copy
 import inspect
 import os
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
@@ -22,14 +22,14 @@ from kachel.ir.program import Call
 from kachel.runtime.call.caller import Caller, Request
 from kachel.runtime.call.gpu import GpuCaller
 from kachel.runtime.call.host import HostCaller
-from kachel.runtime.call.results import as_tuple, deliver
+from kachel.runtime.call.results import deliver, write_back
+from kachel.runtime.call.trial import Trial
 from kachel.runtime.definitions import definition_of
 from kachel.runtime.jit.code import compiles
 from kachel.runtime.memory import Array
 from kachel.runtime.strides import copy_of
-from kachel.runtime.tensors import takes_tensors
 from kachel.runtime.tensors.dynamo import untraced
-from kachel.runtime.tensors.views import Args, Kwargs, Views, is_on_gpu
+from kachel.runtime.tensors.views import Args, Kwargs, Views, call_on_arrays, is_on_gpu
 from kachel.runtime.variants import Compiler
 
 if TYPE_CHECKING:
@@ -103,6 +103,11 @@ class Op:
         for name, value in arguments.items():
             if name not in caller.signature.parameters:
                 raise TypeError(f"{self.name} has no argument {name!r} to bind")
+            if name in self.definition.updated_names:
+                raise TypeError(
+                    f"{self.name}: {name} is inout, and bind would update a copy of it; "
+                    "pass it in each call, as functools.partial does"
+                )
             refuse_masked(f"{self.name}: {name}", value)
         _, arguments = Views(self.name, hardware=self.hardware).of_arguments((), arguments)
         arguments = {name: np.asarray(x) if is_on_gpu(x) else x for name, x in arguments.items()}
@@ -115,21 +120,28 @@ class Op:
         op._caller = type(caller)(self.definition, caller.compiler, {**caller.bound, **copies})
         return op
 
-    @takes_tensors
+    @untraced
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The same result, evaluated by NumPy with no MLIR."""
-        call, outs = self._caller.checked(args, kwargs)
-        return deliver(call.program, _evaluate(call), outs)
+        """The same result, and the same updates, evaluated by NumPy with no MLIR."""
+
+        def on_arrays(*args: Any, **kwargs: Any) -> Any:
+            call, outs = self._caller.checked(args, kwargs)
+            outputs, inputs = _evaluate(call)
+            write_back(call, inputs)
+            return deliver(call.program, outputs, outs)
+
+        updated = self._caller.updated(args, kwargs)
+        return call_on_arrays(on_arrays, self.name, args, kwargs, self.hardware, updated)
 
     @untraced
     def check(self, /, *args: Any, **kwargs: Any) -> float:
         """Run the op and its reference, and raise an `AssertionError` if they disagree.
 
+        Both update copies of the `inout` arrays, which are compared like outputs.
         Returns the largest error, relative to the largest output.
         """
-        args, kwargs = self._detached(args, kwargs)
-        call, _ = self._caller.checked(args, kwargs)
-        return _check_outputs(call, [np.asarray(x) for x in as_tuple(self(*args, **kwargs))])
+        trial = self._trial(args, kwargs)
+        return _check_outputs(trial.call, trial.results(self))
 
     @untraced
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
@@ -146,10 +158,9 @@ class Op:
         def candidate(hardware: Hardware) -> Candidate:
             op = self if hardware is self.hardware else self.on(hardware)
             neighbours = compiles(lambda: op._lower(args, kwargs).alternatives())
-            return Candidate(hardware, partial(op, *args, **kwargs), neighbours)
+            return Candidate(hardware, op, neighbours)
 
-        args, kwargs = self._detached(args, kwargs)
-        return tune(self._request(args, kwargs).call, self.hardware, candidate, seconds, progress)
+        return tune(self._trial(args, kwargs), self.hardware, candidate, seconds, progress)
 
     def on(self, hardware: Target) -> Op:
         """This op, with what is bound to it, for another description."""
@@ -196,15 +207,18 @@ class Op:
     def _request(self, args: Args, kwargs: Kwargs) -> Request:
         return self._caller.request(*self._detached(args, kwargs))
 
+    def _trial(self, args: Args, kwargs: Kwargs) -> Trial:
+        return Trial(self._caller, *self._detached(args, kwargs))
+
     def _detached(self, args: Args, kwargs: Kwargs) -> tuple[Args, dict[str, Any]]:
         return Views(self.name, detach=True, hardware=self.hardware).of_arguments(args, kwargs)
 
 
 @on_deep_stack
-def _evaluate(call: Call) -> Sequence[Array]:
-    from kachel.dsl.evaluator import evaluate
+def _evaluate(call: Call) -> tuple[Sequence[Array], Sequence[Array]]:
+    from kachel.dsl.compare import evaluate_on_copies
 
-    return evaluate(call)
+    return evaluate_on_copies(call)
 
 
 @on_deep_stack

@@ -31,6 +31,16 @@ def copy_of(array: Array) -> Array:
     return copy
 
 
+def copy_with_strides(array: Array) -> Array:
+    """A copy that a call takes as it does the original, and so runs the same code on."""
+    if not is_usable(array):
+        return copy_of(array)
+    block = empty((span(array),), np.uint8)
+    copy: Array = np.ndarray(array.shape, array.dtype, block, 0, array.strides)
+    copy[...] = array
+    return copy
+
+
 def span(array: Array) -> int:
     """The bytes from the first element of a usable array to the end of its last."""
     if array.flags.c_contiguous:
@@ -44,15 +54,20 @@ def _axes(array: Array) -> list[tuple[int, int]]:
 
 
 def may_overlap_itself(array: Array) -> bool:
-    """False if each stride exceeds the span of the faster axes, as in slices of dense arrays."""
-    if array.flags.c_contiguous:
+    if array.flags.c_contiguous or _is_nested(array):
         return False
+    # Two elements that meet differ first on some axis. Shift them until one is at its start.
+    return may_overlap(array[:1], array[1:]) or may_overlap_itself(array[0, ...])
+
+
+def _is_nested(array: Array) -> bool:
+    """Whether each stride exceeds the span of the faster axes, as in slices of dense arrays."""
     reach = array.itemsize
     for stride, extent in sorted((abs(stride), extent) for stride, extent in _axes(array)):
         if stride < reach:
-            return array.size > 0
+            return False
         reach += stride * (extent - 1)
-    return False
+    return True
 
 
 def may_overlap(one: Array, other: Array) -> bool:

@@ -24,14 +24,25 @@ def time_calls(function: Callable[[], object], calls: int = 1) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def measure(function: Callable[[], object], seconds: float) -> Timing:
-    """Call a function for about `seconds`, and at least once after warming it up."""
+def measure(
+    function: Callable[[], object], seconds: float, reset: Callable[[], None] | None = None
+) -> Timing:
+    """Call a function for about `seconds`, and at least once after warming it up.
+
+    `reset` runs before every call, outside its time.
+    """
+
+    def sample(calls: int) -> float:
+        if reset:
+            reset()
+        return time_calls(function, calls)
+
     deadline = time.perf_counter() + seconds
-    time_calls(function)
-    batch = int(_SAMPLE_SECONDS / max(time_calls(function), 1e-7)) + 1
-    samples = [time_calls(function, batch)]
+    sample(1)
+    batch = 1 if reset else int(_SAMPLE_SECONDS / max(sample(1), 1e-7)) + 1
+    samples = [sample(batch)]
     while time.perf_counter() < deadline:
-        samples.append(time_calls(function, batch))
+        samples.append(sample(batch))
     return Timing(statistics.median(samples), min(samples), batch * len(samples))
 
 

@@ -9,17 +9,14 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import NamedTuple
 
-import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from kachel.dsl.compare import Judge
 from kachel.hardware import Hardware, writer
 from kachel.hardware.tuned import Tuned
-from kachel.ir.program import Call
 from kachel.plan.words import duration
-from kachel.runtime.call.results import as_tuple
-from kachel.runtime.timing import measure
+from kachel.runtime.call.trial import Trial
 
 _MAX_WINNING_RATIO = 0.97
 """A candidate must take at most this fraction of the best time. A smaller gain is noise."""
@@ -51,12 +48,12 @@ class Candidate(NamedTuple):
     """The call that is tuned, compiled for one description."""
 
     hardware: Hardware
-    run: Callable[[], object]
+    op: Callable[..., object]
     neighbours: Callable[[], list[Tuned]]
 
 
 def tune(
-    call: Call,
+    trial: Trial,
     hardware: Hardware,
     candidate_for: Callable[[Hardware], Candidate],
     seconds: float,
@@ -66,34 +63,34 @@ def tune(
     if not 0 <= seconds < math.inf:
         raise ValueError(f"seconds must be finite and not negative, not {seconds}")
     best = first = candidate_for(hardware)
-    pending, tried, title = first.neighbours(), set[Tuned](), f"tuning {call.program.name}"
+    pending, tried, title = first.neighbours(), set[Tuned](), f"tuning {trial.call.program.name}"
     columns = TextColumn("{task.description}", markup=False), BarColumn()
     with Progress(*columns, console=Console(stderr=True), disable=not progress) as bar:
-        task, judge = bar.add_task(title, total=seconds), Judge(call)
-        judge.check(list(map(np.asarray, as_tuple(first.run()))))
+        task, judge = bar.add_task(title, total=seconds), Judge(trial.call)
+        judge.check(trial.results(first.op))
         start = perf_counter()
         while pending and perf_counter() - start < seconds:
             tried.add(record := pending.pop(0))
             other = candidate_for(hardware.with_records(record))
-            judge.check(list(map(np.asarray, as_tuple(other.run()))))
-            best_time, other_time = _race(best, other)
+            judge.check(trial.results(other.op))
+            best_time, other_time = _race(trial, best, other)
             if other_time < _MAX_WINNING_RATIO * best_time:
                 best, pending = other, [each for each in other.neighbours() if each not in tried]
             text = f"{title}: {len(tried)} tried, best {duration(min(best_time, other_time))}"
             bar.update(task, completed=perf_counter() - start, description=text)
         bar.update(task, completed=seconds)
-    untuned, tuned = _race(first, best)
+    untuned, tuned = _race(trial, first, best)
     if best is first or tuned > untuned:
         return Tuning(hardware, untuned, untuned, len(tried))
     return Tuning(best.hardware, untuned, tuned, len(tried))
 
 
-def _race(best: Candidate, other: Candidate) -> tuple[float, float]:
+def _race(trial: Trial, best: Candidate, other: Candidate) -> tuple[float, float]:
     """Their times, from interleaved runs, so that a noisy machine slows both alike."""
     best_time = other_time = math.inf
     for _ in range(_TURNS):
-        best_time = min(best_time, measure(best.run, _TURN_SECONDS).median)
-        other_time = min(other_time, measure(other.run, _TURN_SECONDS).median)
+        best_time = min(best_time, trial.measure(best.op, _TURN_SECONDS).median)
+        other_time = min(other_time, trial.measure(other.op, _TURN_SECONDS).median)
         if other_time > _HOPELESS_RATIO * best_time:
             break
     return best_time, other_time

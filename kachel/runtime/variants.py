@@ -73,8 +73,8 @@ class Compiler:
 
     def cache_key(self, program: Program, spec: VariantSpec, hardware: Hardware) -> cache.Key:
         """For the disk cache: everything that a `Lowering` depends on."""
-        types = [buffer.type for buffer in program.inputs]
-        variant = program.name, types, spec.values, spec.arrays, sorted(spec.bound)
+        arguments = [(x.name, x.type, len(x.shape)) for x in program.inputs + program.outputs]
+        variant = program.name, arguments, spec.values, spec.arrays, sorted(spec.bound)
         return self._origin, variant, hardware.to_dict()
 
     def _lowering(self, program: Program, spec: VariantSpec, hardware: Hardware) -> Lowering:

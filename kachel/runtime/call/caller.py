@@ -11,7 +11,7 @@ import numpy as np
 
 from kachel.dsl.binding import bind_call, refuse_masked
 from kachel.dsl.definition import Definition
-from kachel.ir.program import Call
+from kachel.ir.program import Buffer, Call, Role
 from kachel.runtime.memory import Array
 from kachel.runtime.specialise import VariantSpec, spec_of
 from kachel.runtime.strides import copy_of, is_usable, may_overlap, may_overlap_itself
@@ -58,7 +58,20 @@ class Caller(ABC):
         named.update(kwargs)
         out = None if "out" in definition.signature.parameters else named.pop("out", None)
         call = bind_call(definition, (), named)
-        return call, _checked_outs(call, out, list(map(named.get, definition.input_names)))
+        outs = _checked_outs(call, out)
+        if definition.updated_names or out is not None:
+            _refuse_overlaps(call, outs, named)
+        return call, outs
+
+    def named(self, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+        """The arguments of a call by name. Nothing is checked."""
+        return dict(zip(self._positional, args, strict=False), **kwargs)
+
+    def updated(self, args: Args, kwargs: Kwargs) -> list[Any]:
+        """What a call passes for the `inout` inputs."""
+        if not (names := self.definition.updated_names):
+            return []
+        return [value for name, value in self.named(args, kwargs).items() if name in names]
 
     def request(self, args: Args, kwargs: Kwargs) -> Request:
         return self._request_for(*self.checked(args, kwargs), is_usable)
@@ -72,19 +85,17 @@ class Caller(ABC):
         return Request(call, outs, inputs, outputs, spec, params)
 
 
-def _checked_outs(call: Call, out: Any, inputs: Sequence[Any]) -> list[Array | None]:
+def _checked_outs(call: Call, out: Any) -> list[Array | None]:
     """For each output, the array that `out=` gives for it, if any."""
     outputs = call.program.outputs
     if out is None:
         return [None] * len(outputs)
     outs = list(out) if isinstance(out, tuple) else [out]
     if len(outs) != len(outputs):
+        if not outputs:
+            raise TypeError(f"{call.program.name} has no outputs, so it takes no out=")
         names = ", ".join(output.label for output in outputs)
         raise TypeError(f"out= must be a tuple with an array or None for each of: {names}")
-    others = [
-        (buffer.label, given if isinstance(given, np.ndarray) else converted)
-        for buffer, given, converted in zip(call.program.inputs, inputs, call.arrays, strict=True)
-    ]
     for buffer, shape, array in zip(outputs, call.output_shapes, outs, strict=True):
         if array is None:
             continue
@@ -98,10 +109,28 @@ def _checked_outs(call: Call, out: Any, inputs: Sequence[Any]) -> list[Array | N
             raise ValueError(f"{subject} must have shape {shape}, not {array.shape}")
         if not array.flags.writeable:
             raise ValueError(f"{subject} is read-only")
-        if may_overlap_itself(array):
-            raise ValueError(f"{subject} may overlap itself: its strides are {array.strides}")
-        for name, other in others:
-            if may_overlap(array, other):
-                raise ValueError(f"{subject} overlaps {name}")
-        others.append((buffer.label, array))
     return outs
+
+
+def _refuse_overlaps(call: Call, outs: Sequence[Array | None], named: Kwargs) -> None:
+    """An array that is written shares no byte with another argument, nor between its elements."""
+    program = call.program
+    inputs = [
+        (buffer, given if isinstance(given := named.get(buffer.name), np.ndarray) else converted)
+        for buffer, converted in zip(program.inputs, call.arrays, strict=True)
+    ]
+    earlier: list[tuple[Buffer, Array]] = []
+    pairs = [*inputs, *zip(program.outputs, outs, strict=True)]
+    for buffer, array in sorted(pairs, key=lambda pair: pair[0].role is not Role.INPUT):
+        if array is None:
+            continue
+        if buffer.role is not Role.INPUT:
+            is_out = buffer.role is Role.OUTPUT
+            subject = f"out= for {buffer.label}" if is_out else f"{program.name}: {buffer.label}"
+            if may_overlap_itself(array):
+                raise ValueError(f"{subject} may overlap itself: its strides are {array.strides}")
+            for other, other_array in earlier:
+                if may_overlap(array, other_array):
+                    way_out = "" if is_out else ", and is inout; pass a copy of one of them"
+                    raise ValueError(f"{subject} overlaps {other.label}{way_out}")
+        earlier.append((buffer, array))

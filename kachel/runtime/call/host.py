@@ -11,13 +11,14 @@ from weakref import WeakKeyDictionary, ref
 import numpy as np
 
 from kachel.dsl.definition import Definition
+from kachel.ir.program import Program
 from kachel.lowering.codegen.frame import Slot
 from kachel.runtime import memory
 from kachel.runtime.call.abi import MAX_SLOTS
 from kachel.runtime.call.caller import Caller
 from kachel.runtime.call.dispatcher import generated_dispatcher, shared_dispatcher
 from kachel.runtime.call.record import CallRecord, record_of
-from kachel.runtime.call.results import deliver
+from kachel.runtime.call.results import deliver, write_back
 from kachel.runtime.call.template import CallTemplate, Checked
 from kachel.runtime.jit import threads
 from kachel.runtime.memory import Array
@@ -47,7 +48,8 @@ class HostCaller(Caller):
     def _call_with_anything(self, on_arrays: Any, /, *args: Any, **kwargs: Any) -> Any:
         if first_tensor(args, kwargs) is None:
             return self(*args, **kwargs)
-        return call_on_arrays(on_arrays, self.definition.name, args, kwargs)
+        updated = self.updated(args, kwargs)
+        return call_on_arrays(on_arrays, self.definition.name, args, kwargs, None, updated)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         dispatcher = shared_dispatcher()
@@ -75,11 +77,12 @@ class HostCaller(Caller):
             held = self._held.setdefault(kernel, self._prepare(kernel, frame))
         frame[Slot.HELD] = memory.address(held)
         _run(kernel, kernel.address, frame)
+        write_back(call, inputs)
 
-        positions = self._positions(args, kwargs, inputs + outputs, outs)
-        if keys and positions is not None:
-            given = dict(zip(self._positional, args, strict=False), **kwargs)
-            template = CallTemplate(self.definition, call, inputs, given, positions)
+        positions = self._positions(call.program, args, kwargs, inputs + outputs, outs)
+        if keys and positions is not None and not call.program.updated:
+            given = self.named(args, kwargs)
+            template = CallTemplate(call, inputs, given, positions)
             self._record(keys[0], template, (call, [*inputs, *usable]))
             if template.is_complete:
                 self._templates.add(keys[1], template)
@@ -108,10 +111,15 @@ class HostCaller(Caller):
         return held
 
     def _positions(
-        self, args: Args, kwargs: Kwargs, used: list[Array], outs: list[Array | None]
+        self,
+        program: Program,
+        args: Args,
+        kwargs: Kwargs,
+        used: list[Array],
+        outs: list[Array | None],
     ) -> dict[int, int] | None:
         """Each array's position among the array arguments. None if the kernel got a copy of one."""
-        names = self.definition.input_names
+        names = [buffer.name for buffer in program.inputs]
         numbers, given = [], []
         for name, value in (*zip(self._positional, args, strict=False), *kwargs.items()):
             given += _arrays_in(value)
@@ -139,7 +147,7 @@ def _run(kernel: HostKernel, function: int, frame: list[int]) -> None:
         workspace = memory.workspace(size)
         slots[Slot.WORKSPACE] = memory.address(workspace)
     generated_dispatcher().run(function, slots, False)
-    if slots[Slot.FAULT] and frame[Slot.THREADS] > 1:
+    if slots[Slot.FAULT] and frame[Slot.THREADS] > 1 and not kernel.program.updated:
         # Run again on one thread, which is sure to report the first fault.
         _run(kernel, function, [*frame[: Slot.THREADS], 1, *frame[Slot.THREADS + 1 :]])
     elif slots[Slot.FAULT]:

@@ -1,4 +1,4 @@
-"""What a call returns: an array, a NumPy scalar, or a named tuple of these."""
+"""What a call returns: an array, a NumPy scalar, a named tuple of these, or None."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from kachel.ir.program import Program
+from kachel.ir.program import Call, Program, Role
 from kachel.runtime.memory import Array
 
 
 def result_type(program: Program) -> type[tuple[Any, ...]] | None:
-    """None if the result is the one output."""
+    """None unless there are several outputs."""
     if len(program.outputs) < 2:
         return None
     return _named_tuple(tuple([output.label for output in program.outputs]))
@@ -27,11 +27,20 @@ def deliver(program: Program, outputs: Sequence[Array], outs: Sequence[Array | N
             arrays[number] = out
     results = [array if array.ndim else array[()] for array in arrays]
     kind = result_type(program)
-    return tuple.__new__(kind, results) if kind else results[0]
+    return tuple.__new__(kind, results) if kind else next(iter(results), None)
+
+
+def write_back(call: Call, inputs: Sequence[Array]) -> None:
+    """Update each `inout` array of which `inputs` has a copy."""
+    for buffer, given, used in zip(call.program.inputs, call.arrays, inputs, strict=True):
+        if buffer.role is Role.INOUT and used is not given:
+            given[...] = used
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:
-    """The outputs in a result, even if there is only one."""
+    """The outputs in a result, even if there is only one, or none."""
+    if result is None:
+        return ()
     return result if isinstance(result, tuple) else (result,)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from kachel.dsl.binding import call_of, checked_input
-from kachel.dsl.definition import Definition
+from kachel.dsl.sizes import Equations
 from kachel.ir.expr import Param
 from kachel.ir.program import Call
 from kachel.ir.types import Type
@@ -28,7 +28,6 @@ class CallTemplate:
 
     def __init__(
         self,
-        definition: Definition,
         call: Call,
         inputs: Sequence[Array],
         given: Mapping[str, Any],
@@ -37,8 +36,7 @@ class CallTemplate:
         # A key holds the addresses of the keywords, so their strings must stay alive with it.
         self.names, self.positions = tuple(given), positions
         program = call.program
-        variables = zip(definition.input_type_variables, program.inputs, strict=True)
-        self._equations = definition.equations({word: x.type for word, x in variables if word})
+        self._equations = Equations(program)
         at = {name: position for position, name in enumerate(given)}
         names = [buffer.name for buffer in program.inputs]
         self._kept = [None if name in at else x for name, x in zip(names, inputs, strict=True)]
