@@ -26,7 +26,7 @@ from kachel.ir.nodes import find
 from kachel.ir.program import Buffer, Role
 from kachel.lowering.analysis.contractions import Contraction, contraction_of, only_store, unwidened
 from kachel.lowering.analysis.extents import upper_bound
-from kachel.lowering.analysis.iteration_counts import Sizes, typical
+from kachel.lowering.analysis.iteration_counts import Sizes, initial
 from kachel.lowering.analysis.operands import arrays_in
 
 
@@ -98,7 +98,7 @@ def windows(element: Load, rows: Collection[Index]) -> Iterator[Window]:
             side = 1 + sum(high - low for low, high in (span_of(t) for t, _ in taps))
             is_local = element.buffer.role is Role.LOCAL
             ends_soon = is_local or bounds.at_most(subscript, extent + side - 2)
-            padding = max(-typical(subscript), 0 if ends_soon else side)
+            padding = max(-initial(subscript), 0 if ends_soon else side)
             stride = max(map(abs, form.steps.values()))
             yield Window(stride, max(factor for _, factor in taps), side, padding)
 
