@@ -14,7 +14,7 @@ FAMILIES = (
     *("conv-relu", "conv-bev"),
     *("deform", "deform-grad", "scatter", "targets"),
     *("sparse", "sparse-sdk", "sparse-large"),
-    *("gallery", "torch", "calls"),
+    *("maths", "gallery", "torch", "calls"),
 )
 
 
