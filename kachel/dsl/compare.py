@@ -17,10 +17,11 @@ import numpy as np
 from kachel.dsl.evaluator import evaluate
 from kachel.dsl.evaluator.arithmetic import Array
 from kachel.dsl.evaluator.sizes import large_tiles, small_tiles
+from kachel.dsl.printing import silenced
 from kachel.dsl.rounding import MARGIN, disturb, float_limits, has_jumps
 from kachel.ir.expr import Param
 from kachel.ir.nodes import deep_recursion
-from kachel.ir.program import Buffer, Call, Role
+from kachel.ir.program import Buffer, Call
 from kachel.ir.types import Type
 
 Reference = tuple[Mapping[Param, int], Sequence[Array]]
@@ -36,22 +37,13 @@ def check_outputs(call: Call, got: Sequence[Array]) -> float:
     return Judge(call).check(got)
 
 
-def evaluate_on_copies(
-    call: Call, tiles: Mapping[Param, int] | None = None
-) -> tuple[Sequence[Array], Sequence[Array]]:
-    """The outputs, and the inputs with an updated copy in the place of each `inout` one."""
-    inputs = tuple(
-        np.array(array, buffer.type.dtype, order="C") if buffer.role is Role.INOUT else array
-        for buffer, array in zip(call.program.inputs, call.arrays, strict=True)
-    )
-    return evaluate(replace(call, arrays=inputs), tiles), inputs
-
-
+@silenced()
 def _results(call: Call, tiles: Mapping[Param, int]) -> list[Array]:
-    """What is compared: the outputs, and then the updated arrays."""
-    outputs, inputs = evaluate_on_copies(call, tiles)
-    pairs = zip(call.program.inputs, inputs, strict=True)
-    return list(map(_parts, [*outputs, *(x for buffer, x in pairs if buffer.role is Role.INOUT)]))
+    """What is compared: the outputs, and then updated copies of the `inout` arrays."""
+    inputs = dict(zip(call.program.inputs, call.arrays, strict=True))
+    copies = {buffer: np.array(inputs[buffer]) for buffer in call.program.updated}
+    outputs = evaluate(replace(call, arrays=tuple((inputs | copies).values())), tiles)
+    return list(map(_parts, [*outputs, *copies.values()]))
 
 
 def _parts(array: Array) -> Array:

@@ -22,7 +22,7 @@ from kachel.ir.program import Call
 from kachel.runtime.call.caller import Caller, Request
 from kachel.runtime.call.gpu import GpuCaller
 from kachel.runtime.call.host import HostCaller
-from kachel.runtime.call.results import deliver, write_back
+from kachel.runtime.call.results import deliver
 from kachel.runtime.call.trial import Trial
 from kachel.runtime.definitions import definition_of
 from kachel.runtime.jit.code import compiles
@@ -126,9 +126,7 @@ class Op:
 
         def on_arrays(*args: Any, **kwargs: Any) -> Any:
             call, outs = self._caller.checked(args, kwargs)
-            outputs, inputs = _evaluate(call)
-            write_back(call, inputs)
-            return deliver(call.program, outputs, outs)
+            return deliver(call.program, _evaluate(call), outs)
 
         updated = self._caller.updated(args, kwargs)
         return call_on_arrays(on_arrays, self.name, args, kwargs, self.hardware, updated)
@@ -215,10 +213,10 @@ class Op:
 
 
 @on_deep_stack
-def _evaluate(call: Call) -> tuple[Sequence[Array], Sequence[Array]]:
-    from kachel.dsl.compare import evaluate_on_copies
+def _evaluate(call: Call) -> Sequence[Array]:
+    from kachel.dsl.evaluator import evaluate
 
-    return evaluate_on_copies(call)
+    return evaluate(call)
 
 
 @on_deep_stack

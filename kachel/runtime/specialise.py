@@ -49,6 +49,7 @@ class VariantSpec(NamedTuple):
 
 
 _DENSE = ArraySpec(None, ())
+_OPEN_STRIDE = (1, 10**12 - 1)
 
 
 def params_of(program: Program) -> list[Param]:
@@ -60,6 +61,19 @@ def magnitude(value: int) -> Limits:
     return MAGNITUDES[bisect(_STARTS, value) - 1]
 
 
+def limits_of(program: Program, param: Param, value: int) -> Limits:
+    """The values of a size or an `int` attribute that share a variant with this one."""
+    if param not in program.dynamic:
+        return value, value
+    return program.ranges.get(param) or magnitude(value)
+
+
+def ranged_axes(program: Program, buffer: Buffer) -> list[int]:
+    """The axes whose extents depend on a `dynamic` value that states its range."""
+    extents = enumerate(buffer.shape if program.ranges else ())
+    return [axis for axis, extent in extents if not extent.names.isdisjoint(program.ranges)]
+
+
 def spec_of(
     call: Call, arrays: Sequence[Array | None], bound: frozenset[str]
 ) -> tuple[VariantSpec, list[int]]:
@@ -67,7 +81,7 @@ def spec_of(
 
     `arrays` has the usable inputs, then the outputs; None is an output that will be row-major.
     """
-    program, dynamic = call.program, call.program.dynamic
+    program = call.program
     slots: list[int] = []
     values: list[Limits | None] = []
     for param in params_of(program):
@@ -76,16 +90,17 @@ def spec_of(
             slots += struct.unpack("q", struct.pack("d", value))
             values.append(None)
         else:
-            values.append(_limits(int(value), param in dynamic, slots))
+            values.append(_passing(int(value), limits_of(program, param, int(value)), slots))
 
     specs = []
     first_output = len(call.arrays)
     for number, array in enumerate(arrays):
         shape = call.output_shapes[number - first_output] if array is None else array.shape
         strides = None
-        if array is not None and not array.flags.c_contiguous:
+        if array is not None and array.size and (program.ranges or not array.flags.c_contiguous):
             buffer = (program.inputs + program.outputs)[number]
-            strides = strides_of(array, not buffer.names.isdisjoint(dynamic), slots)
+            is_dynamic = not buffer.names.isdisjoint(program.dynamic)
+            strides = strides_of(array, is_dynamic, slots, ranged_axes(program, buffer))
         if strides or 0 in shape:
             empty_axes = tuple([axis for axis, extent in enumerate(shape) if not extent])
             specs.append(ArraySpec(strides, empty_axes))
@@ -94,38 +109,67 @@ def spec_of(
     return VariantSpec(id(program), tuple(values), tuple(specs), bound), slots
 
 
-def _limits(value: int, is_dynamic: bool, slots: list[int]) -> Limits:
-    """The range to specialise for. If that is not one value, the value is added to `slots`."""
-    if not is_dynamic or -1 <= value <= 1:
-        return value, value
-    slots.append(value)
-    return magnitude(value)
+def _passing(value: int, limits: Limits, slots: list[int]) -> Limits:
+    """Unless its limits make it a constant, a value is added to `slots`."""
+    if limits[0] != limits[1]:
+        slots.append(value)
+    return limits
 
 
-def strides_of(array: Array, is_dynamic: bool, slots: list[int]) -> tuple[Stride, ...]:
-    dense_on = _dense_axes(array)
-    return tuple(
-        Stride(dense_on=dense_on[axis])
-        if axis in dense_on
-        else Stride(_limits(stride // array.itemsize, is_dynamic, slots))
-        for axis, stride in enumerate(array.strides)
-    )
+def strides_of(
+    array: Array, is_dynamic: bool, slots: list[int], ranged: Sequence[int] = ()
+) -> tuple[Stride, ...] | None:
+    """None for a row-major array.
+
+    One variant serves every length of a `ranged` axis, whether the array is a slice along it or
+    not. So the strides outside it are left open, unless they are dense on another such stride.
+    """
+    if array.flags.c_contiguous and not ranged:
+        return None
+    shape, steps = array.shape, _steps(array)
+    row_major = [Stride(dense_on=on) for on in _row_major(array.ndim).values()]
+    rules = {
+        axis: row_major[axis]
+        for axis in range(array.ndim)
+        if shape[axis] == 1 and axis not in ranged
+    }
+    is_open = False
+    for inner, outer in pairwise(moving_axes(array, ranged)):
+        is_open |= inner in ranged
+        if inner not in ranged and steps[outer] == steps[inner] * shape[inner]:
+            rules[outer] = Stride(dense_on=inner)
+        elif is_open and steps[outer] <= _OPEN_STRIDE[1]:
+            rules[outer] = Stride(_OPEN_STRIDE)
+    strides = []
+    for axis, step in enumerate(steps):
+        strides.append(rules.get(axis) or Stride(magnitude(step) if is_dynamic else (step, step)))
+        _passing(step, strides[-1].limits, slots)
+    return None if strides == row_major else tuple(strides)
+
+
+def moving_axes(array: Array, ranged: Sequence[int]) -> list[int]:
+    """The axes along which the address changes, or can with other sizes, the fastest first."""
+    shape, steps = array.shape, _steps(array)
+    axes = [n for n in range(array.ndim) if (shape[n] > 1 or n in ranged) and steps[n]]
+    return sorted(axes, key=lambda axis: (steps[axis], shape[axis] > 1, -axis))
+
+
+def _steps(array: Array) -> list[int]:
+    """The strides in elements. An extent 1 can have any, so an unusable one becomes row-major."""
+    steps, dense = [], 1
+    for extent, stride in zip(array.shape[::-1], array.strides[::-1], strict=True):
+        is_odd = extent == 1 and (stride <= 0 or stride % array.itemsize)
+        steps.append(dense if is_odd else stride // array.itemsize)
+        dense = max(dense, steps[-1] * extent)
+    return steps[::-1]
 
 
 def _row_major(rank: int) -> dict[int, int | None]:
     return {axis: axis + 1 if axis + 1 < rank else None for axis in range(rank)}
 
 
-def _dense_axes(array: Array) -> dict[int, int | None]:
-    """Maps each axis to the one that it is contiguous with. Extent 1 counts as row-major."""
-    shape, strides = array.shape, array.strides
-    dense_on = {axis: on for axis, on in _row_major(array.ndim).items() if shape[axis] == 1}
-    moving = [axis for axis in range(array.ndim) if shape[axis] > 1 and strides[axis]]
-    return dense_on | {
-        outer: inner
-        for inner, outer in pairwise(sorted(moving, key=strides.__getitem__))
-        if strides[outer] == strides[inner] * shape[inner]
-    }
+def stride_param(buffer: Buffer, axis: int) -> Param:
+    return Param(f"{buffer.name}.stride{axis}", Type.INDEX)
 
 
 def variant_of(program: Program, spec: VariantSpec) -> Variant:
@@ -146,10 +190,7 @@ def variant_of(program: Program, spec: VariantSpec) -> Variant:
         extents = enumerate(trusting_divisors(substitute(buffer.shape, values)))
         shape = tuple(ZERO if axis in array.empty_axes else extent for axis, extent in extents)
         rules = array.strides or [Stride(dense_on=on) for on in _row_major(len(shape)).values()]
-        given = [
-            value_within(Param(f"{buffer.name}.stride{axis}", Type.INDEX), rule.limits)
-            for axis, rule in enumerate(rules)
-        ]
+        given = [value_within(stride_param(buffer, n), rule.limits) for n, rule in enumerate(rules)]
 
         def stride_of(axis: int) -> Expr:
             inner = rules[axis].dense_on

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,17 @@ def is_usable(array: Array) -> bool:
     )
 
 
-def copy_of(array: Array) -> Array:
-    """A usable, dense copy, with its axes in the same order in memory."""
+def empty_like(array: Array, shape: Sequence[int]) -> Array:
+    """A usable, dense array, with its axes in the same order in memory."""
     order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
     if 0 in array.strides:
         order.sort()
-    dense = empty([array.shape[axis] for axis in order], array.dtype.newbyteorder("="))
-    copy = dense.transpose([order.index(axis) for axis in range(array.ndim)])
+    dense = empty([shape[axis] for axis in order], array.dtype.newbyteorder("="))
+    return dense.transpose([order.index(axis) for axis in range(array.ndim)])
+
+
+def copy_of(array: Array) -> Array:
+    copy = empty_like(array, array.shape)
     copy[...] = array
     return copy
 

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from kachel.dsl.compare import Judge
+from kachel.dsl.printing import silenced
 from kachel.hardware import Hardware, writer
 from kachel.hardware.tuned import Tuned
 from kachel.plan.words import duration
@@ -52,6 +53,7 @@ class Candidate(NamedTuple):
     neighbours: Callable[[], list[Tuned]]
 
 
+@silenced()
 def tune(
     trial: Trial,
     hardware: Hardware,

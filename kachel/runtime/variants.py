@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from kachel.dsl.origin import Origin
+from kachel.dsl.printing import prints_of
 from kachel.errors import Fault, internal_errors
 from kachel.hardware import Hardware, for_host
 from kachel.ir.program import Program
@@ -43,6 +44,7 @@ class HostKernel:
         self.program, self._code = program, code
         self.address, self.prepare = code.addresses[RUN], code.addresses.get(PREPARE)
         self.memory, self.faults, self.is_brief = code.metadata
+        self.prints = bool(prints_of(program))
 
 
 def lower(program: Program, spec: VariantSpec, hardware: Hardware) -> Lowering:

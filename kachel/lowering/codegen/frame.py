@@ -22,7 +22,7 @@ class Slot(IntEnum):
     FAULT = 0
     """0 on entry. Code that meets a fault stores its number, from 1, and carries on harmlessly.
 
-    On one thread the first fault is kept. On several, only "not 0" can be relied on.
+    On one thread the first fault is kept. On several it is the first in time.
     Once it is not 0, each thread returns at its next poll.
     """
     VALUE = 1
@@ -47,7 +47,10 @@ class Slot(IntEnum):
     DEADLINE = 11
     """0 on entry. It belongs to `poll`."""
     ARGUMENTS = 12
-    """The addresses of the inputs and of the outputs, then the params; a float as its 64 bits."""
+    """The addresses of the inputs, of the outputs and of any log, then the params.
+
+    A float is its 64 bits. An op that prints has the log that `dsl/printing.py` describes.
+    """
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kachel.dialect.text import commas, region, string
+from kachel.dsl.printing import LOG, LogWord
 from kachel.ir.expr import Param
 from kachel.ir.kernel import Kernel
 from kachel.ir.program import Buffer, Role
@@ -32,26 +33,49 @@ def slot_address(array: str, position: int) -> str:
     return f"llvm.getelementptr {array}[{position}] : (!llvm.ptr) -> !llvm.ptr, i64"
 
 
-def fail_function() -> str:
-    """Records a fault, unless there is one already."""
+def fail_function(arrays: tuple[Buffer, ...] = ()) -> str:
+    """Records a fault, unless there is one already. One thread claims the slots for its own."""
     record = []
-    for slot in (Slot.VALUE, Slot.START, Slot.STOP, Slot.FAULT):
+    for slot in (Slot.VALUE, Slot.START, Slot.STOP):
         name = slot.name.lower()
         record += [
             f"%{name}.word = arith.index_cast %{name} : index to i64",
             f"%{name}.slot = {slot_address('%frame', slot)}",
             f"llvm.store %{name}.word, %{name}.slot : i64, !llvm.ptr",
         ]
+    for slot, array in enumerate(arrays, Slot.ARGUMENTS):
+        if array.name == LOG:
+            record += _close_log(slot)
+    claim = [
+        "%number = arith.index_cast %fault : index to i64",
+        "%swap = llvm.cmpxchg %frame, %none, %number monotonic monotonic : !llvm.ptr, i64",
+        "%is_first = llvm.extractvalue %swap[1] : !llvm.struct<(i64, i1)>",
+        region("scf.if %is_first", record),
+    ]
     body = [
         "%earlier = llvm.load %frame : !llvm.ptr -> i64",
         "%none = arith.constant 0 : i64",
-        "%is_first = arith.cmpi eq, %earlier, %none : i64",
-        region("scf.if %is_first", record),
+        "%is_free = arith.cmpi eq, %earlier, %none : i64",
+        region("scf.if %is_free", claim),
         "return",
     ]
     arguments = commas(f"%{name}: index" for name in ("fault", "value", "start", "stop"))
     facts = 'attributes {passthrough = ["cold"]}'
     return region(f"func.func private @{FAIL}(%frame: !llvm.ptr, {arguments}) {facts}", body)
+
+
+def _close_log(slot: int) -> list[str]:
+    """Note how much had been printed before the fault."""
+    return [
+        f"%log.slot = {slot_address('%frame', slot)}",
+        "%log = llvm.load %log.slot : !llvm.ptr -> !llvm.ptr",
+        f"%used.word = {slot_address('%log', LogWord.USED)}",
+        "%used = llvm.load %used.word : !llvm.ptr -> i64",
+        "%one = arith.constant 1 : i64",
+        "%faulted = arith.addi %used, %one : i64",
+        f"%faulted.word = {slot_address('%log', LogWord.FAULTED)}",
+        "llvm.store %faulted, %faulted.word : i64, !llvm.ptr",
+    ]
 
 
 def poll_function() -> str:

@@ -5,20 +5,28 @@ from __future__ import annotations
 import ctypes
 import sys
 from enum import IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from kachel.ir.expr import ceil_div
 from kachel.runtime import memory
 from kachel.runtime.jit import threads
+from kachel.runtime.jit.builder import I64, WORD, Operand
+from kachel.runtime.strides import may_overlap
 
 TYPE = 8
 NUMBER = 16
 """The offset of the value in an object of one of the types in `NUMBER_BITS`."""
-NUMBER_BITS = {float: 64, np.float64: 64, np.int64: 64, np.float32: 32, np.int32: 32}
+NUMBER_BITS: dict[type, int] = {
+    kind: 8 * np.dtype(kind).itemsize
+    for kind in (float, complex, *(np.dtype(code).type for code in "dfDFlihbLIHB"))
+}
 
 ALIGNED, WRITEABLE = 0x100, 0x400
-MAX_SLOTS = 256
-"""The longest frame that a record may have."""
+MAX_RANK = 64
+MAX_REGISTERS, MAX_POINTERS = 512, 128
+"""The most that a record may have."""
 
 
 class ArrayField(IntEnum):
@@ -35,28 +43,56 @@ class DtypeField(IntEnum):
     NUMBER = 28
 
 
-class Header(IntEnum):
-    """A record's first words. The frame follows, and then a `Pointer` for each address to fill."""
+class Header(NamedTuple):
+    """A record's first words.
 
-    KERNEL = 0
-    KEEPS_GIL = 1
-    RESULT_TYPE = 2
+    There follow the limits of each argument word, the registers and the instructions of its
+    guards, and then a `Pointer` for each address to fill in.
+    """
+
+    kernel: int
+    keeps_gil: int
+    result_type: int
     """The named tuple, or 0."""
-    SLOTS = 3
-    POINTERS = 4
-    OUTPUTS = 5
-    """The first pointers are those of the outputs."""
-    AWAITS_TORCH = 6
+    awaits_torch: int
     """Whether importing PyTorch invalidates the record, because its thread pool takes over."""
+    slots: int
+    words: int
+    registers: int
+    instructions: int
+    pointers: int
+    outputs: int
+    """The first pointers are those of the outputs."""
+    written: int
+    """Those of the `inout` arrays follow, up to this count."""
 
 
-class Pointer(IntEnum):
-    SLOT = 0
-    ALLOCATOR = 1
+class Pointer(NamedTuple):
+    slot: int
+    position: int = 0
+    """That of an argument, among the arrays in the order written."""
+    item_bytes: int = 0
+    allocator: int = 0
     """A Python function that returns the array, or 0 if the array is an argument."""
-    POSITION = 2
-    """Among the arrays in the arguments, in the order written."""
-    SPAN = 3
+    shape: int = 0
+    rank: int = 0
+    """If not 0, the allocator takes a shape, which is in the registers from `shape` on."""
+
+
+def fields_at(address: I64, kind: Any, number: Operand = 0) -> Any:
+    """In generated code: one of an array of named tuples, each a run of words."""
+    width = len(kind._fields)
+    row = address + number * (width * WORD)
+    return kind(*[row[field] for field in range(width)])
+
+
+def word_count(value: object) -> int:
+    """How many words the dispatcher makes of an argument: extents and strides, or a number."""
+    if type(value) is tuple:
+        return sum(map(word_count, value))
+    if isinstance(value, np.ndarray):
+        return 2 * value.ndim
+    return 1 if type(value) is int else ceil_div(NUMBER_BITS.get(type(value), 0), 64)
 
 
 def address_of(name: str) -> int:
@@ -64,6 +100,7 @@ def address_of(name: str) -> int:
     kinds = {kind.__name__: kind for kind in (str, bool, int, tuple, np.ndarray, *NUMBER_BITS)}
     known: dict[str, object] = {**kinds, "None": None, "()": (), "modules": sys.modules}
     known |= {"torch": "torch", "thread_state": memory.thread_state, "workspace": "workspace"}
+    known |= {"False": False, "may_overlap": may_overlap}
     if name in known:
         return id(known[name])
     if name in ("epoch", "main_thread"):

@@ -74,10 +74,13 @@ class Caller(ABC):
         return [value for name, value in self.named(args, kwargs).items() if name in names]
 
     def request(self, args: Args, kwargs: Kwargs) -> Request:
-        return self._request_for(*self.checked(args, kwargs), is_usable)
+        return self._request_for(*self.checked(args, kwargs))
 
     def _request_for(
-        self, call: Call, outs: list[Array | None], needs_no_copy: Callable[[Array], bool]
+        self,
+        call: Call,
+        outs: list[Array | None],
+        needs_no_copy: Callable[[Array], bool] = is_usable,
     ) -> Request:
         inputs = [array if needs_no_copy(array) else copy_of(array) for array in call.arrays]
         outputs = [out if out is not None and needs_no_copy(out) else None for out in outs]

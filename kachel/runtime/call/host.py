@@ -11,38 +11,39 @@ from weakref import WeakKeyDictionary, ref
 import numpy as np
 
 from kachel.dsl.definition import Definition
-from kachel.ir.program import Program
+from kachel.dsl.printing import new_log, write_log
+from kachel.ir.program import Role
 from kachel.lowering.codegen.frame import Slot
 from kachel.runtime import memory
-from kachel.runtime.call.abi import MAX_SLOTS
-from kachel.runtime.call.caller import Caller
+from kachel.runtime.call.caller import Caller, Request
 from kachel.runtime.call.dispatcher import generated_dispatcher, shared_dispatcher
-from kachel.runtime.call.record import CallRecord, record_of
+from kachel.runtime.call.faults import depends_on_updates
+from kachel.runtime.call.recorder import CallRecords
 from kachel.runtime.call.results import deliver, write_back
-from kachel.runtime.call.template import CallTemplate, Checked
+from kachel.runtime.call.stand_ins import with_stand_ins
 from kachel.runtime.jit import threads
 from kachel.runtime.memory import Array
-from kachel.runtime.specialise import spec_of
-from kachel.runtime.tables import MAX_REPLAYS, BoundedTable
+from kachel.runtime.strides import copy_with_strides
 from kachel.runtime.tensors.dynamo import untraced
 from kachel.runtime.tensors.views import Args, Kwargs, call_on_arrays, first_tensor
 from kachel.runtime.variants import Compiler, HostKernel
+
+Report = Sequence[int]
+"""The slots of a frame up to `STOP`, after its kernel has run."""
 
 
 class HostCaller(Caller):
     def __init__(self, definition: Definition, compiler: Compiler, bound: Kwargs) -> None:
         super().__init__(definition, compiler, bound)
-        self.records = BoundedTable[bytes, CallRecord](MAX_REPLAYS)
-        self._templates = BoundedTable[bytes, CallTemplate](MAX_REPLAYS)
-        self._replay: Callable[..., Any] | None = None
+        self.records = CallRecords()
         self._held: WeakKeyDictionary[HostKernel, Array] = WeakKeyDictionary()
         self._distinct_held: list[ref[Array]] = []
 
     def function(self) -> Callable[..., Any]:
         if (dispatcher := shared_dispatcher()) is None:
             return partial(self._call_with_anything, self)
-        on_arrays = dispatcher.wrap(self, self.records)
-        return dispatcher.wrap(partial(self._call_with_anything, on_arrays), self.records)
+        wrap = partial(dispatcher.wrap, after_fault=self._after_fault, records=self.records)
+        return wrap(partial(self._call_with_anything, wrap(self)))
 
     @untraced
     def _call_with_anything(self, on_arrays: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,81 +56,51 @@ class HostCaller(Caller):
         dispatcher = shared_dispatcher()
         # The key comes before any frame, so a change in the threads leaves no stale record.
         key = dispatcher.fingerprint(*args, **kwargs) if dispatcher else None
-        if dispatcher is None or key is None or key in self.records:
-            return self._check_and_run(args, kwargs, None)
-        template_key = dispatcher.template_key(*args, **kwargs)
-        template = self._templates.get(template_key)
-        if template and (checked := template.checked((*args, *kwargs.values()))):
-            self._record(key, template, checked)
-            self._replay = self._replay or dispatcher.wrap(lambda *_, **__: None, self.records)
-            if (result := self._replay(*args, **kwargs)) is not None:
-                return result
-        return self._check_and_run(args, kwargs, (key, template_key))
+        return self._check_and_run(args, kwargs, key)
 
-    def _check_and_run(self, args: Args, kwargs: Kwargs, keys: tuple[bytes, bytes] | None) -> Any:
-        """With `keys`, it keeps a record of the call under one, and a template under the other."""
-        call, outs, inputs, usable, spec, params = self.request(args, kwargs)
+    def _after_fault(self, report: bytes, args: Args, kwargs: Kwargs | None) -> Any:
+        return self._check_and_run(args, kwargs or {}, None, memoryview(report).cast("q"))
+
+    def request(self, args: Args, kwargs: Kwargs) -> Request:
+        return with_stand_ins(*self.checked(args, kwargs), self._request_for)
+
+    def _check_and_run(
+        self, args: Args, kwargs: Kwargs, key: bytes | None, report: Report | None = None
+    ) -> Any:
+        """It records the call under `key`, if any. With a `report`, a replay has run it already."""
+        call, outs, inputs, usable, spec, params = request = self.request(args, kwargs)
         triples = zip(usable, call.output_shapes, call.program.outputs, strict=True)
         outputs = [memory.empty(shape, y.type.dtype) if x is None else x for x, shape, y in triples]
         kernel = self.compiler.kernel(call.program, spec)
-        frame = _frame(map(memory.address, inputs + outputs), params)
+        logs = [new_log()] if kernel.prints else []
+        frame = _frame(map(memory.address, inputs + outputs + logs), params)
+        if logs:
+            frame[Slot.THREADS] = 1  # So a fault needs no second run, which would print again.
         if (held := self._held.get(kernel)) is None:
             held = self._held.setdefault(kernel, self._prepare(kernel, frame))
         frame[Slot.HELD] = memory.address(held)
-        _run(kernel, kernel.address, frame)
+        try:
+            _run_or_raise(kernel, kernel.address, frame, inputs, report)
+        finally:
+            for log in logs:
+                write_log(call.program, log)
         write_back(call, inputs)
-
-        positions = self._positions(call.program, args, kwargs, inputs + outputs, outs)
-        if keys and positions is not None and not call.program.updated:
-            given = self.named(args, kwargs)
-            template = CallTemplate(call, inputs, given, positions)
-            self._record(keys[0], template, (call, [*inputs, *usable]))
-            if template.is_complete:
-                self._templates.add(keys[1], template)
+        if key and not logs:
+            self.records.add(key, self.named(args, kwargs), request, kernel, frame, held)
         return deliver(call.program, outputs, outs)
-
-    def _record(self, key: bytes, template: CallTemplate, checked: Checked) -> None:
-        """Store a call for replay, unless its variant has never run or its frame is too long."""
-        call, arrays = checked
-        spec, params = spec_of(call, arrays, self._bound_inputs)
-        kernel = self.compiler.kernel(call.program, spec)
-        held, frame = self._held.get(kernel), _frame([0] * len(arrays), params)
-        if held is not None and len(frame) <= MAX_SLOTS:
-            self.records.add(key, record_of(kernel, frame, checked, template, held))
 
     def _prepare(self, kernel: HostKernel, frame: list[int]) -> Array:
         """Do the work that depends on bound inputs alone. Variants share results that are equal."""
         held = memory.aligned(kernel.memory.held, np.zeros)  # Padding must compare equal too.
         if kernel.prepare:
             frame[Slot.HELD] = memory.address(held)
-            _run(kernel, kernel.prepare, frame)
+            _run_or_raise(kernel, kernel.prepare, frame)
         others = [other for each in self._distinct_held if (other := each()) is not None]
         for other in others:
             if memory.have_equal_bytes(held, other):
                 return other
         self._distinct_held = list(map(ref, [*others, held]))
         return held
-
-    def _positions(
-        self,
-        program: Program,
-        args: Args,
-        kwargs: Kwargs,
-        used: list[Array],
-        outs: list[Array | None],
-    ) -> dict[int, int] | None:
-        """Each array's position among the array arguments. None if the kernel got a copy of one."""
-        names = [buffer.name for buffer in program.inputs]
-        numbers, given = [], []
-        for name, value in (*zip(self._positional, args, strict=False), *kwargs.items()):
-            given += _arrays_in(value)
-            if name in names and isinstance(value, np.ndarray):
-                numbers.append(names.index(name))
-            elif name == "out":
-                numbers += [len(names) + n for n, out in enumerate(outs) if out is not None]
-        if list(map(id, given)) != [id(used[number]) for number in numbers]:
-            return None
-        return {number: position for position, number in enumerate(numbers)}
 
 
 def _frame(addresses: Iterable[int], params: Sequence[int]) -> list[int]:
@@ -141,21 +112,36 @@ def _frame(addresses: Iterable[int], params: Sequence[int]) -> list[int]:
     return frame
 
 
-def _run(kernel: HostKernel, function: int, frame: list[int]) -> None:
+def _run_or_raise(
+    kernel: HostKernel,
+    function: int,
+    frame: list[int],
+    inputs: Sequence[Array] = (),
+    report: Report | None = None,
+) -> None:
+    """After a fault on several threads it runs again on one, which is sure to report the first.
+
+    That run updates copies of the `inout` arrays in `inputs`, so nothing is applied twice.
+    """
+    report = report or _run(kernel, function, frame)
+    is_threaded = frame[Slot.THREADS] > 1 and kernel.memory.per_thread
+    if report[Slot.FAULT] and is_threaded and not depends_on_updates(kernel.program):
+        alone, copies = frame.copy(), []
+        alone[Slot.THREADS] = 1
+        for number, array in enumerate(inputs):
+            if kernel.program.inputs[number].role is Role.INOUT:
+                copies.append(copy_with_strides(array))
+                alone[Slot.ARGUMENTS + number] = memory.address(copies[-1])
+        again = _run(kernel, function, alone)
+        report = again if again[Slot.FAULT] or not copies else report
+    if number := report[Slot.FAULT]:
+        raise kernel.faults[number - 1].error(*report[Slot.VALUE :])
+
+
+def _run(kernel: HostKernel, function: int, frame: list[int]) -> Report:
     slots = (ctypes.c_int64 * len(frame))(*frame)
     if size := kernel.memory.workspace(frame[Slot.THREADS]):
         workspace = memory.workspace(size)
         slots[Slot.WORKSPACE] = memory.address(workspace)
     generated_dispatcher().run(function, slots, False)
-    if slots[Slot.FAULT] and frame[Slot.THREADS] > 1 and not kernel.program.updated:
-        # Run again on one thread, which is sure to report the first fault.
-        _run(kernel, function, [*frame[: Slot.THREADS], 1, *frame[Slot.THREADS + 1 :]])
-    elif slots[Slot.FAULT]:
-        fault = kernel.faults[slots[Slot.FAULT] - 1]
-        raise fault.error(slots[Slot.VALUE], slots[Slot.START], slots[Slot.STOP])
-
-
-def _arrays_in(value: Any) -> list[Array]:
-    if type(value) is tuple:
-        return [array for item in value for array in _arrays_in(item)]
-    return [value] if isinstance(value, np.ndarray) else []
+    return slots[: Slot.STOP + 1]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from kachel.dsl.printing import silenced
 from kachel.runtime.call.caller import Caller
 from kachel.runtime.call.results import as_tuple
 from kachel.runtime.memory import Array
@@ -35,6 +36,7 @@ class Trial:
         self._reset()
         return [*map(np.asarray, as_tuple(op(*self._args, **self._kwargs))), *self._copies]
 
+    @silenced()
     def measure(self, op: Callable[..., Any], seconds: float) -> Timing:
         """Each call starts from the caller's values. Restoring them is not timed."""
         call = partial(op, *self._args, **self._kwargs)

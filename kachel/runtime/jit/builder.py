@@ -29,16 +29,21 @@ class I64:
     name: str
 
     __add__ = _binary("add")
+    __sub__ = _binary("sub")
     __mul__ = _binary("mul")
     __floordiv__ = _binary("udiv")
     __and__ = _binary("and")
     __or__ = _binary("or")
+    __xor__ = _binary("xor")
+    __lshift__ = _binary("shl")
+    __rshift__ = _binary("ashr")
     __lt__ = _comparison("ult")
     __gt__ = _comparison("ugt")
     equals = _comparison("eq")
+    is_less = _comparison("slt")
 
-    def within(self, low: int, high: int) -> I64:
-        """Unlike `<` and `>`, it takes this as signed. Both ends are included."""
+    def within(self, low: Operand, high: Operand) -> I64:
+        """Like `is_less`, and unlike `<` and `>`, it is signed. Both ends are included."""
         return _comparison("sge")(self, low) & _comparison("sle")(self, high)
 
     def __getitem__(self, position: Operand) -> I64:

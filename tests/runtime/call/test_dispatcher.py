@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import kachel
 from kachel.ir.types import Type
-from kachel.runtime.call import abi, caller, dispatcher, host
+from kachel.runtime.call import abi, caller, dispatcher, host, recorder
 
 A, B = np.arange(8, dtype=np.float32), np.arange(8, dtype=np.float32) * 10
 
@@ -93,7 +93,7 @@ def test_new_sizes_and_numbers_need_few_checks_and_give_the_same_bits(monkeypatc
     checks, check = [], caller.Caller.checked
     monkeypatch.setattr(caller.Caller, "checked", lambda *x: checks.append(x) or check(*x))
     assert [call(op, *case) for case in cases] == expected
-    assert len(checks) == 1
+    assert len(checks) == 2
     with pytest.raises(ValueError, match="too much"):
         call(op, 50, start=8)
     with pytest.raises(ValueError, match=r"must have shape \(44,\)"):
@@ -142,7 +142,7 @@ def test_calls_leak_nothing(add, stats, gather):
         with pytest.raises(IndexError):
             gather(A, rows + 6)
         gc.collect()
-        watched = (A, B, out, None, *add._caller.records.values())
+        watched = (A, B, out, None, *add._caller.records.exact.values())
         return np.array([sys.getallocatedblocks(), *map(sys.getrefcount, watched)])
 
     calls(10)
@@ -153,7 +153,7 @@ def test_calls_leak_nothing(add, stats, gather):
 
 
 def test_records_are_bounded_and_may_be_dropped_during_a_call(add, monkeypatch):
-    monkeypatch.setattr(host, "MAX_REPLAYS", 4)
+    monkeypatch.setattr(recorder, "MAX_REPLAYS", 4)
     op, x = add.bind(), np.ones(20_000, np.float32)
 
     def work(number):
@@ -163,7 +163,7 @@ def test_records_are_bounded_and_may_be_dropped_during_a_call(add, monkeypatch):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(8)))
-    assert len(op._caller.records) <= 8
+    assert len(op._caller.records.exact) <= 8
 
 
 def test_other_object_layouts_leave_the_slow_path(add, slow_calls, monkeypatch):

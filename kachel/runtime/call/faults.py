@@ -1,0 +1,27 @@
+"""Whether a call that has met a fault would meet the same one if it ran again."""
+
+from __future__ import annotations
+
+from kachel.ir.expr import Cond, Index
+from kachel.ir.nodes import Node, deep_recursion, find, names_in
+from kachel.ir.program import Assign, Declare, For, If, NonZero, Program, Read, Reduce, Require
+
+
+@deep_recursion()
+def depends_on_updates(program: Program) -> bool:
+    """Taint analysis: whether the elements of `inout` arrays can decide what raises."""
+    body = program.body
+    tainted: set[Node] = {buffer.parts for buffer in program.updated}
+    flows = [(each.target.buffer, each.value.names) for each in find(body, Assign)]
+    flows += [(each.buffer, each.fill.names) for each in find(body, Declare)]
+    while more := {target for target, sources in flows if sources & tainted} - tainted:
+        tainted |= more
+    deciding = [
+        [(read.subscripts, read.bounds, read.buffer.shape) for read in find(body, Read)],
+        [name.stop for name in names_in(body) if isinstance(name, Index)],
+        [each.test for kind in (Require, If, Cond) for each in find(body, kind)],
+        [each.condition for kind in (Assign, Reduce) for each in find(body, kind)],
+        [loop.running for loop in find(body, For)],
+        find(body, NonZero),
+    ]
+    return not tainted.isdisjoint(names_in(deciding))
