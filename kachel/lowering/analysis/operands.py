@@ -12,6 +12,7 @@ from kachel.ir.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, line
 from kachel.ir.kernel import DOTS, Check, Load, address
 from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.program import Buffer
+from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dots import as_word
 from kachel.lowering.analysis.iteration_counts import Sizes, size_of, typical
@@ -33,7 +34,8 @@ _MAX_SKIPPED = 4
 _CLAMPS = "min", "max", "mod"
 _COSTS = {"div": 6, "sqrt": 6, "floordiv": 8, "mod": 8, "min": 2, "max": 2, "pow": 200}
 _COSTS[DOTS[Type.I32]] = 2
-_COSTS |= dict.fromkeys(("exp", "log", "sin", "cos", "tanh", "erf"), 16)
+_COSTS |= {"udiv": 8, "umod": 8, "popcount": 8, "clz": 16}
+_COSTS |= dict.fromkeys(APPROXIMATE - {"pow"}, 16)
 
 
 def is_array(element: Load) -> bool:

@@ -28,6 +28,7 @@ from kachel.ir.scalars import APPROXIMATE, UNLIKELY
 from kachel.ir.types import Type
 from kachel.lowering.emit.narrowing import narrow_integers
 from kachel.lowering.emit.small_floats import rounded, rounded_to_odd
+from kachel.lowering.emit.storage import translated
 
 IN_PRELUDE = APPROXIMATE - {"pow"}
 _COMMON = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"})
@@ -73,7 +74,8 @@ def _function(file: str, name: str, *arguments: Param) -> Expr:
             return native(f"math.{node.op}", *node.args)
         return None
 
-    return transform(narrow_integers(_module(file).function(name, *arguments)), from_library)
+    inlined = _module(file).function(name, *arguments)
+    return transform(translated(narrow_integers(inlined)), from_library)
 
 
 def _call(file: str, name: str, *values: Expr) -> Expr:

@@ -7,9 +7,21 @@ and names the operations that differ. It holds an 8-bit float as its bits, in an
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 
 from kachel.dialect.operations import native
-from kachel.ir.expr import Apply, Const, Expr, apply, cast, cond, const, span_of, zero_extended
+from kachel.ir.expr import (
+    Apply,
+    Const,
+    Expr,
+    apply,
+    cast,
+    cond,
+    const,
+    map_operands,
+    span_of,
+    zero_extended,
+)
 from kachel.ir.program import Buffer, Role
 from kachel.ir.scalars import UNSIGNED
 from kachel.ir.types import Type
@@ -64,6 +76,16 @@ def translate(node: Expr, value: Callable[[Expr], Expr]) -> Expr | None:
         case Apply(op, args, type) if type.is_unsigned:
             return apply(operation(op, type), *map(value, args))
     return None
+
+
+def translated(tree: Expr) -> Expr:
+    """`translate` for a whole expression that reads no memory."""
+
+    @cache
+    def value(node: Expr) -> Expr:
+        return translate(node, value) or map_operands(node, value)
+
+    return value(tree)
 
 
 def convert(value: Expr, source: Type, to: Type) -> Expr:
