@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kachel.cli.application import app, examples
+from kachel.dsl.definition import Definition, Instance
 from kachel.errors import CompileError
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def check(
     """Report the faults in some sources, without compiling them.
 
     Each starts with FILE:LINE:COLUMN: error: MESSAGE. Every op is checked, with every choice of
-    each type variable.
+    each type variable, without each optional input, and with up to two axes for each *B.
     """
     # A fault in an imported file, or in a def, is met by all that use it.
     found = {line.partition("\n")[0]: line for path in files for line in _diagnostics(path)}
@@ -50,13 +51,25 @@ def _first_fault(module: "Module", name: str) -> str | None:
     note = ""
     try:
         definition = module.op(name)
-        for variable, choices in definition.type_choices.items():
-            for type in choices[1:]:
-                note = f"\n  with {variable} = {type}"
-                definition.program({variable: type})
+        for change, instance in _other_instances(definition):
+            note = f"\n  with {change}"
+            definition.equations(instance)
     except CompileError as error:
         return f"{error}{note}"
     return None
+
+
+def _other_instances(definition: Definition) -> Iterator[tuple[str, Instance]]:
+    """Each differs from the first in one respect, which the text names."""
+    for variable, choices in definition.type_choices.items():
+        for type in choices[1:]:
+            yield f"{variable} = {type}", definition.instance({variable: type})
+    for pack in definition.packs:
+        for rank in (0, 2):
+            yield f"{rank} axes for *{pack}", definition.instance(ranks={pack: rank})
+    for name, default in definition.defaults.items():
+        if default is None:
+            yield f"{name} = None", definition.instance(absent=[name])
 
 
 def _diagnostic(path: Path, text: str) -> str:

@@ -11,11 +11,11 @@ import typer
 import kachel
 from kachel.cli.application import JobOptions, app, examples, job_command
 from kachel.cli.jobs import Job
-from kachel.cli.options import Check, Outputs, Threads, require_known, split_pairs
+from kachel.cli.options import Check, Outputs, Threads, as_saved, require_known, split_pairs
 from kachel.files import npy_bytes, write_files
 from kachel.hardware import builtin_names, load
 from kachel.plan.words import duration
-from kachel.runtime.timing import measure, show_rate, time_calls
+from kachel.runtime.timing import show_rate, time_calls
 
 _RUN_SECONDS = 0.25
 _IR_STAGES = ("tile", "linalg", "vector", "llvm")
@@ -50,12 +50,13 @@ def run(
     print(job.title, plan, sep="\n\n", end="\n\n", flush=True)
     with kachel.simulate_gpu() if simulate else nullcontext():
         results = job.results()
-    write_files([(Path(path), npy_bytes(results[name])) for name, path in paths.items()], job.files)
+    files = [(Path(path), npy_bytes(as_saved(results[name]))) for name, path in paths.items()]
+    write_files(files, job.files)
     if check:
         _print_error(job, results)
     if simulate:
         return
-    median = measure(job.call, _RUN_SECONDS).median
+    median = job.measure(_RUN_SECONDS).median
     count = kachel.get_num_threads() if plan.cores.used > 1 else 1
     where = "with its copies" if plan.launches else f"on {count} thread{'s' * (count > 1)}"
     print(f"time: {duration(median)} {where}, {show_rate(job.flops or plan.flops, median)} GFLOP/s")
@@ -171,7 +172,7 @@ def bench(
     print("\n" + row("threads", "median", "best", "calls", "GFLOP/s", "GB/s"))
     for count in counts:
         kachel.set_num_threads(count)
-        timing = measure(job.call, seconds)
+        timing = job.measure(seconds)
         times = duration(timing.median), duration(timing.best)
         rates = show_rate(flops, timing.median), show_rate(moved, timing.median)
         print(row(count, *times, timing.calls, *rates), flush=True)

@@ -34,12 +34,10 @@ def sizes_and_settings(
     settings: Mapping[str, Any],
     inputs: Mapping[str, Array],
 ) -> tuple[Values, dict[str, Any]]:
-    """A value for each size and attribute, and the attributes to call with.
+    """A value for each size and attribute, and by name, those attributes that were made up.
 
     An integer attribute with no default counts as a size if some tensor's shape depends on it.
     """
-    attributes = {attribute.name: attribute for attribute in program.attributes}
-    require_known("--set", settings, attributes)
     in_shapes = names_in([buffer.shape for buffer in (*program.inputs, *program.outputs)])
     needed = [a for a in program.attributes if a.default is None and a.name not in settings]
     for attribute in needed:
@@ -59,7 +57,7 @@ def sizes_and_settings(
     values |= _sizes_of_inputs(program, inputs, values)
     values |= _default_sizes(program, [p for p in params.values() if p not in values], values)
     check(program.requires, values)
-    return values, {**settings, **{param.name: values[param] for param in counts}}
+    return values, {param.name: values[param] for param in counts}
 
 
 def _sizes_of_inputs(program: Program, inputs: Mapping[str, Array], known: Values) -> Values:
@@ -92,7 +90,11 @@ def _default_sizes(program: Program, free: list[Param], values: Values) -> Value
     windows = dict.fromkeys(filter(is_window, free), _WINDOW)
     ranks = [len(buffer.shape) for buffer in (*program.inputs, *program.outputs)]
     bits = _WORK_BITS // max(1, len(free) - len(windows), *ranks)
-    return {**dict.fromkeys(free, 1 << min(bits, _MAX_SIZE_BITS)), **windows}
+    sizes: Values = {**dict.fromkeys(free, 1 << min(bits, _MAX_SIZE_BITS)), **windows}
+    for size in sizes.keys() & program.ranges.keys():
+        least, greatest = program.ranges[size]
+        sizes[size] = min(max(sizes[size], least), greatest)
+    return sizes
 
 
 def sizes_seen(
@@ -152,8 +154,11 @@ def _made_up(shape: tuple[int, ...], kind: Type, random: np.random.Generator, ru
     low, high = (0, 2) if kind is Type.BOOL else (1, 10)
     for start in range(0, array.size, _CHUNK):
         part = array.reshape(-1)[start : start + _CHUNK]
-        count = len(part)
-        part[:] = random.normal(size=count) if kind.is_float else random.integers(low, high, count)
+        if kind.part.is_float:
+            parts = part.view(kind.part.dtype)
+            parts[:] = random.normal(size=len(parts))
+        else:
+            part[:] = random.integers(low, high, len(part))
     return array
 
 
@@ -179,12 +184,9 @@ def _integer_uses(program: Program, values: Values) -> tuple[dict[Buffer, int], 
         return found
 
     limits: dict[Buffer, int] = {}
-    for read in find(program.body, Read):
-        if not names_in(read.buffer.shape) <= values.keys():
-            continue
-        for subscript, extent in zip(read.subscripts, read.buffer.shape, strict=True):
+    for bound in (bound for read in find(program.body, Read) for bound in read.all_bounds):
+        if (extent := bound.stop - bound.start).names <= values.keys():
             length = int(value_of(extent, values))
-            limits |= {
-                buffer: min(length, limits.get(buffer, length)) for buffer in sources(subscript)
-            }
+            for buffer in sources(bound.subscript):
+                limits[buffer] = min(length, limits.get(buffer, length))
     return limits, {buffer for index in find(program.body, Index) for buffer in sources(index.stop)}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from pathlib import Path
 from typing import Any, Self
@@ -12,19 +12,32 @@ from typing import Any, Self
 import numpy as np
 
 from kachel.cli import invent
-from kachel.cli.options import Pairs, read_array, read_size, read_value, require_known, split_pairs
-from kachel.dsl.binding import bind_call, type_of
+from kachel.cli.options import (
+    Pairs,
+    Size,
+    as_declared,
+    read_array,
+    read_size,
+    read_value,
+    require_known,
+    split_pairs,
+)
+from kachel.dsl import limits
+from kachel.dsl.binding import bind_call, checked_input, decided, type_of
 from kachel.dsl.compare import check_outputs, relative_error
-from kachel.dsl.definition import Definition
+from kachel.dsl.definition import Definition, Instance
 from kachel.dsl.rounding import float_limits
+from kachel.dsl.sizes import Equations
+from kachel.errors import counted
 from kachel.hardware import builtin_names
-from kachel.ir.program import Program
+from kachel.ir.program import Call, Program
 from kachel.ir.types import Type
 from kachel.ops.catalog import ENTRIES
 from kachel.ops.entry import CatalogEntry
 from kachel.runtime import Op, load
 from kachel.runtime.call.results import as_tuple
 from kachel.runtime.memory import Array
+from kachel.runtime.timing import Timing, measure
 
 _METHOD_OPTIONS = ("stage", "seconds", "progress")
 """`Op.ir` and `Op.tune` would take an attribute with one of these names for their own."""
@@ -36,7 +49,7 @@ _LIBRARY_ROUNDINGS = 256
 class Choices:
     """The parsed values of `--size`, `--set`, `--type` and `--input`."""
 
-    sizes: dict[str, int]
+    sizes: Mapping[str, Size]
     settings: dict[str, Any]
     types: dict[str, str]
     inputs: dict[str, Array]
@@ -63,7 +76,10 @@ class Job:
     guessed: Sequence[str]
     """The integer inputs that were made up, and so may not suit the op."""
     output_names: Sequence[str]
-    call: Callable[[], Any]
+    """With the `inout` inputs, last."""
+    call: Callable[[], Sequence[Any]]
+    """Gives each of those. It updates copies, so every call starts from `inputs`."""
+    measure: Callable[[float], Timing]
     check: Callable[[Sequence[Any]], float]
     op: Op
     args: tuple[Any, ...]
@@ -76,7 +92,11 @@ class Job:
 
     @property
     def title(self) -> str:
-        parts = [f"{name}: {_show(array)}" for name, array in self.inputs.items()]
+        parts = [
+            f"{'inout ' * (name in self.op.definition.updated_names)}{name}: {_show(array)}"
+            for name, array in self.inputs.items()
+            if name not in self.settings
+        ]
         parts += [f"{name}={value!r}" for name, value in self.settings.items()]
         return f"{self.name}({', '.join(parts)})"
 
@@ -95,7 +115,7 @@ class Job:
             for name in self.guessed:
                 error.add_note(f"{name} was made up; give real values with --input {name}=FILE.npy")
             raise
-        return dict(zip(self.output_names, as_tuple(result), strict=True))
+        return dict(zip(self.output_names, result, strict=True))
 
 
 def job_for(name: str, hardware: str, choices: Choices, *, runs: bool) -> Job:
@@ -122,41 +142,103 @@ def _named_job(name: str, hardware: str, choices: Choices, runs: bool) -> Job:
 def _file_job(op: Op, choices: Choices, runs: bool) -> Job:
     definition = op.definition
     require_known("--input", choices.inputs, definition.input_names)
-    program = _program(definition, choices)
-    values, settings = invent.sizes_and_settings(
-        definition, program, choices.sizes, choices.settings, choices.inputs
-    )
-    inputs = invent.inputs_of(program, values, choices.inputs, runs)
-    call = bind_call(definition, (), {**inputs, **settings})
-    given = definition.signature.bind(**inputs, **settings)  # An attribute may precede an input.
+    require_known("--set", choices.settings, definition.signature.parameters)
+    for name in choices.inputs.keys() & choices.settings.keys():
+        raise ValueError(f"{name} is given by both --input and --set")
+    sizes, ranks = _sizes_and_ranks(choices.sizes, definition.packs)
+    instance = _instance(definition, choices, ranks)
+    settings = dict(choices.settings)
+
+    def solve(equations: Equations) -> Call:
+        program = equations.program
+        values, counts = invent.sizes_and_settings(
+            definition, program, sizes, choices.settings, choices.inputs
+        )
+        settings.update(counts)
+        return Call(program, (), values, ())
+
+    sized = decided(definition, instance, solve)
+    known = dict(_given_inputs(sized.program, choices))
+    inputs = invent.inputs_of(sized.program, dict(sized.values), known, runs)
+    call = bind_call(definition, (), {**settings, **inputs})
+    given = definition.signature.bind(
+        **{**settings, **inputs}
+    )  # An attribute may precede an input.
     args, kwargs = given.args, given.kwargs
-    _require_sizes(choices.sizes, {param.name: value for param, value in call.values.items()})
-    made_up = [buffer for buffer in program.inputs if buffer.label not in choices.inputs]
+    _require_sizes(sizes, {param.name: value for param, value in call.values.items()})
+    made_up = [buffer for buffer in call.program.inputs if buffer.label not in known]
     taken = {name: value for name, value in kwargs.items() if name in _METHOD_OPTIONS}
+    updated = [buffer.label for buffer in call.program.updated]
+    trial = cache(partial(op._trial, args, kwargs))  # It copies, so it waits until the op runs.
     return Job(
         op.name,
         inputs,
         settings,
         guessed=[buffer.label for buffer in made_up if buffer.type.is_integer],
-        output_names=definition.output_names,
-        call=partial(op, *args, **kwargs),
-        check=lambda results: check_outputs(call, [np.asarray(result) for result in results]),
+        output_names=[*definition.output_names, *updated],
+        call=lambda: trial().results(op),
+        measure=lambda seconds: trial().measure(op, seconds),
+        check=lambda results: check_outputs(call, results),
         op=op.bind(**taken) if taken else op,
         args=args,
         kwargs={name: value for name, value in kwargs.items() if name not in taken},
     )
 
 
-def _program(definition: Definition, choices: Choices) -> Program:
+def _sizes_and_ranks(
+    asked: Mapping[str, Size], packs: Collection[str]
+) -> tuple[dict[str, int], dict[str, int]]:
+    """The value of each size, where those of a `*B` are `B.0`, `B.1`..., and the rank of that."""
+    sizes, ranks = {}, {}
+    for name, size in asked.items():
+        if name in packs:
+            extents = size if isinstance(size, tuple) else (size,)
+            if len(extents) > limits.RANK:
+                raise ValueError(f"--size {name} takes at most {limits.RANK} numbers")
+            sizes |= {f"{name}.{axis}": extent for axis, extent in enumerate(extents)}
+            ranks[name] = len(extents)
+        elif isinstance(size, tuple):
+            raise ValueError(f"--size {name} takes one number: only a *{name} has several or none")
+        else:
+            sizes[name] = size
+    return sizes, ranks
+
+
+def _instance(definition: Definition, choices: Choices, ranks: Mapping[str, int]) -> Instance:
     """With the first types that suit the inputs given. If none do, the call will say why."""
-    for program in map(definition.program, _types(definition.type_choices, choices)):
-        given = [buffer for buffer in program.inputs if buffer.label in choices.inputs]
-        if all(type_of(choices.inputs[buffer.label].dtype) is buffer.type for buffer in given):
-            return program
+    ranks = dict(ranks)
+    for name, pack in zip(definition.input_names, definition.input_packs, strict=True):
+        if pack and (name in choices.inputs or choices.settings.get(name) is not None):
+            rank = max(0, np.ndim(choices.inputs.get(name, 0)) - pack[1])
+            if ranks.setdefault(pack[0], rank) != rank:
+                axes = counted(ranks[pack[0]], "axis", "axes")
+                raise ValueError(f"*{pack[0]} has {axes}, but {name} would give it {rank}")
+    optional = {name for name, default in definition.defaults.items() if default is None}
+    absent = [name for name in optional if choices.settings.get(name, 0) is None]
+    for types in _types(definition.type_choices, choices):
+        instance = definition.instance(types, ranks, absent)
+        given = [
+            x for x in definition.equations(instance).program.inputs if x.label in choices.inputs
+        ]
+        if all(
+            type_of(as_declared(choices.inputs[x.label], x.type).dtype) is x.type for x in given
+        ):
+            return instance
     if choices.types:
         names = ", ".join(f"{name} is {_show(array)}" for name, array in choices.inputs.items())
         raise TypeError(f"--type does not agree with the inputs: {names}")
-    return definition.program()
+    return definition.instance(None, ranks, absent)
+
+
+def _given_inputs(program: Program, choices: Choices) -> Iterator[tuple[str, Array]]:
+    """Those from files, and the scalars that `--set` gives."""
+    for buffer in program.inputs:
+        if (name := buffer.label) in choices.inputs:
+            yield name, as_declared(choices.inputs[name], buffer.type)
+        elif name in choices.settings and buffer.shape:
+            raise ValueError(f"{name} is an array that the op needs: use --input {name}=FILE.npy")
+        elif name in choices.settings:
+            yield name, checked_input(program, buffer, choices.settings[name])
 
 
 def _types(offered: Mapping[str, Sequence[Type]], choices: Choices) -> Iterator[dict[str, Type]]:
@@ -175,9 +257,10 @@ def _library_job(
     require_known("--set", choices.settings, entry.settings)
     settings = entry.settings | choices.settings
     require_known("--input", choices.inputs, entry.input_shapes(entry.sizes, entry.settings))
-    sizes = entry.sizes | choices.sizes
+    asked, _ = _sizes_and_ranks(choices.sizes, ())
+    sizes = entry.sizes | asked
     sizes |= invent.sizes_seen(lambda at: entry.input_shapes(at, settings), sizes, choices.inputs)
-    _require_sizes(choices.sizes, sizes)
+    _require_sizes(asked, sizes)
     kinds = [types["T"] for types in _types({"T": entry.types}, choices)]
     given = {
         type_of(array.dtype)
@@ -209,9 +292,20 @@ def _library_job(
 
     op, args, kwargs = entry.invocation(**inputs, **settings, hardware=hardware)
     call = partial(entry.function, **inputs, **settings, hardware=hardware)
-    shown = {key: value for key, value in settings.items() if value is not None}
-    flops = entry.flops(inputs, settings) if entry.flops else None
-    return Job(name, inputs, shown, (), entry.outputs, call, check, op, args, kwargs, flops)
+    return Job(
+        name,
+        inputs,
+        {key: value for key, value in settings.items() if value is not None},
+        guessed=(),
+        output_names=entry.outputs,
+        call=lambda: as_tuple(call()),
+        measure=partial(measure, call),
+        check=check,
+        op=op,
+        args=args,
+        kwargs=kwargs,
+        flops=entry.flops(inputs, settings) if entry.flops else None,
+    )
 
 
 def _require_sizes(asked: Mapping[str, int], found: Mapping[str, Any]) -> None:

@@ -11,9 +11,10 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from kachel.ir.types import Type
+from kachel.ir.types import ML_DTYPES, Type
 
 Pairs = list[str] | None
+Size = int | tuple[int, ...]
 
 
 def _pairs(flag: str, metavar: str, help: str) -> Any:
@@ -28,11 +29,22 @@ OpName = Annotated[
         show_default=False,
     ),
 ]
-Sizes = Annotated[Pairs, _pairs("--size", "NAME=N", "A size, such as M=512.")]
-Settings = Annotated[Pairs, _pairs("--set", "NAME=VALUE", "An attribute, such as stride=2.")]
+Sizes = Annotated[
+    Pairs, _pairs("--size", "NAME=N", "A size, as in M=512, or those of a *B: B=4,5.")
+]
+Settings = Annotated[
+    Pairs,
+    _pairs(
+        "--set",
+        "NAME=VALUE",
+        "An attribute or a scalar, as in stride=2. bias=none leaves out an input.",
+    ),
+]
 Types = Annotated[Pairs, _pairs("--type", "NAME=TYPE", "A type variable, such as T=f16.")]
 Inputs = Annotated[Pairs, _pairs("--input", "NAME=FILE", "Read an input from a .npy file.")]
-Outputs = Annotated[Pairs, _pairs("--output", "NAME=FILE", "Write an output to a .npy file.")]
+Outputs = Annotated[
+    Pairs, _pairs("--output", "NAME=FILE", "Write an output or an inout to a .npy file.")
+]
 Ranges = Annotated[
     Pairs, _pairs("--range", "NAME=LOW:HIGH", "The values that a dynamic size can take.")
 ]
@@ -66,10 +78,14 @@ def require_known(flag: str, names: Iterable[str], known: Collection[str]) -> No
             raise ValueError(f"{flag} {name}: unknown name; {choices}")
 
 
-def read_size(name: str, text: str) -> int:
-    if not (text.isdecimal() and len(text) < 19):
+def read_size(name: str, text: str) -> Size:
+    """A number, or for the axes of a `*B`, a list such as `4,5` or `none`."""
+    if text.lower() == "none":
+        return ()
+    parts = text.split(",")
+    if not all(part.isdecimal() and len(part) < 19 for part in parts):
         raise ValueError(f"--size {name} takes a whole number of up to 18 digits, not {text!r}")
-    return int(text)
+    return tuple(map(int, parts)) if len(parts) > 1 else int(text)
 
 
 def read_value(text: str) -> Any:
@@ -91,3 +107,15 @@ def read_array(name: str, path: str) -> Any:
             raise ValueError(f"--input {name}: {path} is not a .npy array: {error}") from None
     # The format has no name for bf16: NumPy writes it as two opaque bytes.
     return array.view(Type.BF16.dtype) if array.dtype == "V2" else array
+
+
+def as_saved(array: Any) -> Any:
+    """With opaque bytes for the types that `.npy` has no name for."""
+    array = np.asarray(array)
+    return array.view(f"V{array.itemsize}") if array.dtype.name in ML_DTYPES.values() else array
+
+
+def as_declared(array: Any, type: Type) -> Any:
+    """The inverse of `as_saved`. Any other array stays as it is."""
+    is_opaque = type in ML_DTYPES and array.dtype == f"V{type.bytes}"
+    return array.view(type.dtype) if is_opaque else array

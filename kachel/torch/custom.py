@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kachel.dsl.binding import name_arguments
 from kachel.dsl.definition import Definition
+from kachel.ir.program import Role
 from kachel.ir.types import Type
 from kachel.ops.arguments import per_axis
 from kachel.runtime import Op
@@ -37,6 +38,11 @@ def register(op: Op, backward: Op | None = None, *, name: str | None = None) -> 
             raise TypeError(f"register takes ops, not {type(each).__name__}")
         if each.__signature__ != each.definition.signature:
             raise ValueError(f"{each.name} has bound arguments: register the op that has none")
+        if backward is not None and (updated := each.definition.updated_names):
+            raise ValueError(
+                f"{each.name} updates {', '.join(updated)} in place, which autograd cannot follow: "
+                "make that an output, or register the op with no backward"
+            )
     if backward is not None:
         _check_names(op.definition, backward.definition)
     return _function(op, backward, name)
@@ -51,7 +57,12 @@ class Function:
         self.definition, program = op.definition, op.definition.program()
         self.parameters = tuple(op.definition.signature.parameters)
         self._lists = {x.name: len(x.params) for x in program.attributes if x.is_list}
-        self._scalars = {x.name: DTYPES[x.type] for x in program.inputs if not x.shape}
+        self._scalars = {
+            x.name: DTYPES[x.type]
+            for x, pack in zip(program.inputs, op.definition.input_packs, strict=True)
+            if len(x.shape) == bool(pack) and x.role is Role.INPUT
+        }
+        """The inputs that take a number. With `f32[*B]`, it is a tensor of no axes."""
         self._variables = dict(
             zip(self.definition.input_names, self.definition.input_type_variables, strict=True)
         )
@@ -65,26 +76,32 @@ class Function:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = name_arguments(self.definition, args, kwargs)
+        for name in self.definition.updated_names:
+            if not isinstance(given[name], Tensor | None):
+                came = type(given[name]).__name__
+                raise TypeError(f"{self.definition.name}: {name} must be a tensor, not {came}")
         for name, length in self._lists.items():
             given[name] = per_axis(given[name], length)
         if torch.is_autocast_enabled("cpu"):  # Now, or a number would be rounded to `bf16`.
             values = self._autocast(tuple(given[name] for name in self.parameters))
             given = dict(zip(self.parameters, values, strict=True))
         for name in self._scalars:
-            if not isinstance(given[name], Tensor):
+            if not isinstance(given[name], Tensor | None):
                 given[name] = self._scalar(name, given)
         result = self._call(*[given[name] for name in self.parameters])
         return self._outputs(*result) if self._outputs else result
 
     def _autocast(self, args: Args) -> Args:
-        """Cast the float tensors whose types the op would refuse."""
-        cast = list(args)
+        """Cast the float tensors whose types the op would refuse. An `inout` keeps its own."""
+        cast, updated = list(args), list(map(self.parameters.index, self.definition.updated_names))
         for positions, allowed in self._float_inputs:
-            given = [args[at].dtype for at in positions if isinstance(args[at], Tensor)]
+            dtypes = {at: args[at].dtype for at in positions if isinstance(args[at], Tensor)}
+            given = list(dtypes.values())
             is_agreed = given and given[0] in allowed and all(x == given[0] for x in given)
             if given and not is_agreed:
-                dtype = _common_type(given, allowed)
-                for at in positions:
+                kept = (dtypes[at] for at in updated if at in dtypes)
+                dtype = next(kept, None) or _common_type(given, allowed)
+                for at in dtypes.keys() - updated:
                     cast[at] = args[at].to(dtype) if is_castable(args[at]) else args[at]
         return tuple(cast)
 
@@ -94,7 +111,7 @@ class Function:
         for other, its_variable in self._variables.items():
             if variable and its_variable == variable and isinstance(given[other], Tensor):
                 dtype = given[other].dtype
-        if isinstance(given[name], float) and not dtype.is_floating_point:
+        if isinstance(given[name], float) and not (dtype.is_floating_point or dtype.is_complex):
             raise TypeError(f"{self.definition.name}: {name} must be an integer, not float")
         return torch.tensor(given[name], dtype=dtype)
 
@@ -155,30 +172,33 @@ def _define(name: str, op: Op) -> Operator:
     words = tuple(definition.signature.parameters)
     positional = sum(x.kind is not x.KEYWORD_ONLY for x in definition.signature.parameters.values())
     kinds = {x.name: _IN_SCHEMA[x.params[0].type] + "[]" * x.is_list for x in program.attributes}
-    takes = ", ".join(f"{kinds.get(word, 'Tensor')} {_ascii(word)}" for word in words)
+    mutated = {_ascii(word): words.index(word) for word in definition.updated_names}
+    for number, word in enumerate(definition.input_names):
+        is_optional = definition.defaults.get(word, 0) is None
+        kinds[word] = "Tensor" + f"(a{number}!)" * (_ascii(word) in mutated) + "?" * is_optional
+    takes = ", ".join(f"{kinds[word]} {_ascii(word)}" for word in words)
     gives = ", ".join(["Tensor"] * len(program.outputs))
 
     def run(*args: Any) -> Any:
         values = [tuple(value) if isinstance(value, list) else value for value in args]
         named = dict(zip(words[positional:], values[positional:], strict=True))
         result = op(*values[:positional], **named)
-        if not program.inputs:  # No tensor told the op to give tensors.
-            result = _as_tensors(result)
-        return tuple(result) if isinstance(result, tuple) else result
+        return _as_tensors(result)
 
     def fake(*args: Any) -> Any:
         outputs = empty_outputs(definition, dict(zip(words, args, strict=True)))
-        return outputs if len(outputs) > 1 else outputs[0]
+        return outputs if len(outputs) > 1 else next(iter(outputs), None)
 
-    defined = Operator(name, run, f"({takes}) -> ({gives})")
+    defined = Operator(name, run, f"({takes}) -> ({gives})", mutated)
     defined.custom.register_fake(fake)
     return defined
 
 
 def _as_tensors(result: Any) -> Any:
+    """An op gives arrays if it was given no tensor."""
     if isinstance(result, tuple):
         return tuple(map(_as_tensors, result))
-    return as_tensor(np.asarray(result))
+    return result if isinstance(result, Tensor | None) else as_tensor(np.asarray(result))
 
 
 def _check_names(forward: Definition, backward: Definition) -> None:
@@ -234,7 +254,9 @@ def _differentiate(forward: Function, backward: Function) -> None:
                     f"{name} requires a gradient, but {backward.definition.name} "
                     f"has no output grad_{name}"
                 )
-        return tuple(found.get(f"grad_{name}") for name in forward.parameters)
+        return tuple(
+            found[f"grad_{name}"] if is_needed else None for name, is_needed in needs.items()
+        )
 
     forward._call.register_autograd(gradients, save)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,15 +20,28 @@ Args = tuple[Any, ...]
 
 
 class Operator:
-    """A function that changes none of its arguments. `custom` is PyTorch's handle on it."""
+    """A function of tensors. `custom` is PyTorch's handle on it.
 
-    def __init__(self, name: str, function: Callable[..., Any], schema: str | None = None) -> None:
-        self._name, self._function = name, function
+    `mutated` has the position of each argument that it changes, by its name in the schema.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        schema: str | None = None,
+        mutated: Mapping[str, int] | None = None,
+    ) -> None:
+        self._name, self._function, self._mutated = name, function, mutated or {}
         schema = schema or torch.library.infer_schema(function, mutates_args=())
-        self.custom = torch.library.custom_op(name, self._run, mutates_args=(), schema=schema)
-        self.custom.register_vmap(partial(loop_over_batch, self.custom))
+        self.custom = torch.library.custom_op(
+            name, self._run, mutates_args=tuple(self._mutated), schema=schema
+        )
+        self.custom.register_vmap(self._over_batch)
         self._cast: Callable[[Args], Args] = tuple
-        self._transformable = transformable(name, self.custom)
+        self._transformable = self.custom if mutated else transformable(name, self.custom)
+        if mutated:
+            torch.library.impl(name, "AutogradCPU", self._without_gradients)
 
     def register_autograd(
         self, backward: Callable[..., Any], save: Callable[..., None] | None = None
@@ -62,6 +75,22 @@ class Operator:
         if torch.compiler.is_dynamo_compiling():  # Its own tracing would lose the vmap rule.
             return torch._dynamo.nonstrict_trace(self._transformable)(*args)
         return self.custom(*args) if is_functionalizing() else self._transformable(*args)
+
+    def _over_batch(self, info: Any, in_dims: Any, *args: Any) -> tuple[Any, Any]:
+        for name, position in self._mutated.items():
+            if in_dims[position] is None and args[position] is not None:
+                raise RuntimeError(f"vmap: {self._name} updates {name}, so it must be batched too")
+        return loop_over_batch(self.custom, info, in_dims, *args)
+
+    def _without_gradients(self, *args: Any) -> Any:
+        """PyTorch would leave the update out of the graph, and so give wrong gradients."""
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args):
+            raise RuntimeError(
+                f"{self._name} updates {', '.join(self._mutated)} in place and has no gradient, "
+                "but an argument requires one; call it under torch.no_grad(), or detach that"
+            )
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.custom(*args)
 
     def _run(self, *args: Any) -> Any:
         # Both use one OpenMP pool, which would restart threads if their team sizes differed.

@@ -6,20 +6,22 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kachel.dsl.binding import checked_input, instance_of
 from kachel.dsl.definition import Definition
 from kachel.dsl.sizes import Equations
 from kachel.ir import expr as e
 from kachel.ir.program import NonZero
 from kachel.ir.types import Type
+from kachel.runtime.gpu.loader import dtype_named
 
 DTYPES: dict[Type, Any] = {
     type: getattr(torch, type.dtype.name) for type in Type if type is not Type.INDEX
 }
 
-_TYPES = {dtype: type for type, dtype in DTYPES.items()}
 _SYMBOLIC: dict[str, Callable[..., Any]] = {
     "mul": operator.mul,
     "floordiv": operator.floordiv,
@@ -31,10 +33,11 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
 
 def empty_outputs(definition: Definition, given: Mapping[str, Any]) -> tuple[Tensor, ...]:
     """The fake kernel. It compares no sizes, which would add guards: the real call does."""
-    inputs = [given[name] for name in definition.input_names]
-    variables = zip(definition.input_type_variables, inputs, strict=True)
-    types = {word: _TYPES.get(x.dtype, x.dtype) for word, x in variables if word}
-    equations = definition.equations(types)
+    models = {name: _of_type_and_rank(given[name]) for name in definition.input_names}
+    equations = definition.equations(instance_of(definition, models))
+    for buffer in equations.program.inputs:
+        checked_input(equations.program, buffer, models[buffer.name])
+    inputs = [given[buffer.name] for buffer in equations.program.inputs]
     values: dict[e.Expr, Any] = {}
     for attribute in equations.program.attributes:
         items = given[attribute.name] if attribute.is_list else [given[attribute.name]]
@@ -45,6 +48,12 @@ def empty_outputs(definition: Definition, given: Mapping[str, Any]) -> tuple[Ten
         torch.empty([_value(n, values) for n in y.shape], dtype=DTYPES[y.type], device=device)
         for y in equations.program.outputs
     )
+
+
+def _of_type_and_rank(tensor: Tensor | None) -> Any:
+    if tensor is None:
+        return None
+    return np.empty((1,) * tensor.ndim, dtype_named(str(tensor.dtype).removeprefix("torch.")))
 
 
 def _solve(equations: Equations, shapes: Sequence[Any], values: dict[e.Expr, Any]) -> None:

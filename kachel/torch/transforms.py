@@ -28,6 +28,8 @@ def loop_over_batch(
         function(*(item(value, axis, at) for value, axis in zip(args, in_dims, strict=True)))
         for at in range(max(info.batch_size, 1))
     ]
+    if results[0] is None:
+        return None, None
     if isinstance(results[0], Tensor):
         return stacked(results), 0
     return type(results[0])(map(stacked, zip(*results, strict=True))), 0

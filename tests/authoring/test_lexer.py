@@ -43,8 +43,26 @@ def test_each_kind_of_token():
 
 
 def test_soft_keywords_can_be_names():
-    found = kinds("op = dynamic + parallel[0]")
-    assert [kind for text, kind in found if text.isalpha()] == [Token.Name] * 3
+    found = kinds("op = dynamic * inout + parallel[is]")
+    assert [kind for text, kind in found if text.isalpha()] == [Token.Name] * 5
+
+
+def test_updates_packs_views_and_complex_numbers():
+    source = """
+    op f(inout z: c64[*B, N], b: u16[N] = None):
+        dynamic *B
+        if b is not None: print(sigmoid(z[0, ::2].real), conj(2.5j))
+    """
+    expected = {
+        **dict.fromkeys(["inout", "dynamic", "is"], Token.Keyword),
+        **dict.fromkeys(["c64", "u16"], Token.Keyword.Type),
+        **dict.fromkeys(["print", "sigmoid", "conj"], Token.Name.Builtin),
+        "None": Token.Keyword.Constant,
+        "2.5j": Token.Number,
+    }
+    found = kinds(source)
+    assert expected.items() <= dict(found).items()
+    assert Token.Error not in dict(found).values()
 
 
 def test_the_entry_point_leads_to_the_lexer():

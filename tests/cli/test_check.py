@@ -58,3 +58,12 @@ def test_a_fault_in_an_import_is_reported_there_once(run):
     assert [line for line in lines if "error" in line] == [
         "bad.tile:2:5: error: syntax error: stray '$'"
     ]
+
+
+@pytest.mark.parametrize(
+    ("statement", "note"),
+    [("y[*b] = x[*b] + bias", "bias = None"), ("y[i] = x[i]", "0 axes for *B")],
+)
+def test_a_fault_that_only_another_rank_or_an_absent_input_has_is_found(run, statement, note):
+    status, lines = run(f=f"op f(x: f32[*B], bias: f32 = None) -> (y: f32[*B]): {statement}")
+    assert (status, lines[-1]) == (1, f"  with {note}")

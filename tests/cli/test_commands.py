@@ -256,3 +256,62 @@ def test_an_attribute_may_precede_an_input_or_have_the_name_of_an_option(words, 
     )
     out = command(f"{words} odd.tile --size N=4 --set flag=true --set stage=7 --set seconds=6")
     assert ("42.0" if words == "dump" else "stage=7") in out
+
+
+COMPOSED = """
+op append(inout cache: T[*B, S, D], row: T[*B, D], at: i64, bias: T[D] = None):
+    T in (f32, f8e5m2)
+    dynamic S in range(1, 9)
+    cache[*b, at, d] += row[*b, d] + (0 if bias is None else bias[d])
+
+def halved(x, levels):
+    if levels == 0:
+        return x[0]
+    half[i] = x[2 * i] + x[2 * i + 1]
+    return halved(half, levels - 1)
+
+op pyramid(z: c64[N], *, levels: int = 2) -> (y: f32):
+    y = halved(z.imag, levels)
+"""
+
+
+def test_ranks_ranges_and_optional_inputs_are_chosen_or_made_up():
+    Path("new.tile").write_text(COMPOSED)
+    assert job("new.tile:append", sizes=["B=2,3", "D=4"]).title == (
+        "append(inout cache: f32[2, 3, 8, 4], row: f32[2, 3, 4], at: i64[], bias: f32[4])"
+    )
+    assert job("new.tile:append", inputs=["cache=x.npy"], settings=["bias=none", "at=1"]).title == (
+        "append(inout cache: f32[5, 7], row: f32[7], bias=None, at=1)"
+    )
+    assert job("new.tile:append", sizes=["B=none"]).inputs["row"].ndim == 1
+    pyramid = job("new.tile:pyramid", sizes=["N=8"])
+    expected = pyramid.inputs["z"].imag[:4].sum()
+    assert expected
+    assert pyramid.op.reference(*pyramid.args) == pytest.approx(expected)
+
+
+def test_every_call_of_a_command_updates_a_copy(command):
+    Path("new.tile").write_text(COMPOSED)
+    one = Type.F8E5M2.dtype.type(1)
+    np.save("cache.npy", np.full((2, 3), one).view("V1"))
+    np.save("row.npy", np.full(3, one).view("V1"))
+    line = "new.tile:append --input cache=cache.npy --input row=row.npy --set at=1 --set bias=none"
+    line += " --type T=f8e5m2"
+    assert error_in(command(f"bench {line} --seconds 0 --threads 1")) == 0
+    assert error_in(command(f"run {line} --output cache=after.npy")) == 0
+    assert np.load("after.npy").view(one.dtype).tolist() == [[1] * 3, [2] * 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--size D=2,3", "--size D takes one number"),
+        ("--size B=2 --input cache=x.npy", "*B has 1 axis, but cache would give it 0"),
+        ("--set row=none", "row is an array that the op needs"),
+        ("--set at=1 --input at=x.npy", "at is given by both"),
+        ("--size S=9", "range(1, 9)"),
+    ],
+)
+def test_bad_choices_of_rank_and_of_inputs(command, options, message):
+    Path("new.tile").write_text(COMPOSED)
+    assert message in command(f"plan new.tile:append {options}", status=1)

@@ -29,7 +29,8 @@ from kachel.lowering.gpu.narrow import NarrowValues
 
 _SHARED = "#gpu.address_space<workgroup>"
 _LONGEST = 2**56
-_BIT_COUNTS = {
+_INTRINSICS = {
+    "trunc": "llvm.intr.trunc({})",
     "popcount": "llvm.intr.ctpop({})",
     "clz": '"llvm.intr.ctlz"({}) <{{is_zero_poison = false}}>',
 }
@@ -126,9 +127,9 @@ class _DeviceValues(NarrowValues):
     inlined_in_f64 = APPROXIMATE - {"sin", "cos", "erf", "pow"}  # Those come from libdevice.
 
     def apply(self, node: Apply, where: Active) -> Value:
-        if node.op in _BIT_COUNTS:
+        if node.op in _INTRINSICS:
             word = self(node.args[0], where)
-            text = f"{_BIT_COUNTS[node.op].format(word)} : ({word.mlir}) -> {word.mlir}"
+            text = f"{_INTRINSICS[node.op].format(word)} : ({word.mlir}) -> {word.mlir}"
             return self.builder.emit(text, word.type, word)
         return super().apply(node, where)
 

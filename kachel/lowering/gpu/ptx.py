@@ -23,7 +23,7 @@ _TO_NVVM = (
 _LIBDEVICE = "nvvm/libdevice/libdevice.10.bc"
 _INTRINSICS = {
     f"__nv_{name}{suffix}": f"llvm.{name}.{type}".replace("rint", "roundeven")
-    for name in ("fma", "sqrt", "fabs", "rint", "floor", "ceil", "trunc", "copysign")
+    for name in ("fma", "sqrt", "fabs", "rint", "floor", "ceil", "copysign")
     for suffix, type in (("f", "f32"), ("", "f64"))
 }
 """What the conversion would call in libdevice, although each is one instruction."""

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from kachel.ir.program import Program
+from kachel.ir.program import Program, Role
 from kachel.runtime import cache, memory
 from kachel.runtime.call.caller import Caller, Request
-from kachel.runtime.call.results import deliver, result_type
+from kachel.runtime.call.results import deliver, result_type, write_back
 from kachel.runtime.gpu import simulating
 from kachel.runtime.gpu.arrays import DeviceArray, Place, upload_constant
 from kachel.runtime.gpu.loader import Device, Gpu, GpuError, GpuKernels
@@ -27,7 +27,12 @@ from kachel.runtime.variants import Compiler
 class GpuCaller(Caller):
     def function(self) -> Callable[..., Any]:
         name, hardware = self.definition.name, self.compiler.hardware
-        return untraced(lambda *args, **kwargs: call_on_gpu(self, name, args, kwargs, hardware))
+
+        @untraced
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return call_on_gpu(self, name, args, kwargs, hardware, self.updated(args, kwargs))
+
+        return call
 
     def request(self, args: Args, kwargs: Kwargs) -> Request:
         return self._request(args, kwargs)[0]
@@ -45,8 +50,11 @@ class GpuCaller(Caller):
             if is_array and is_usable(value.proxy) and not simulating.get():
                 found[id(value.proxy)] = value
                 return value.proxy
-            if name == "out":
-                raise TypeError("out= cannot be on a GPU if it is simulated, reversed or unaligned")
+            if name == "out" or name in self.definition.updated_names:
+                subject = "out=" if name == "out" else f"{name}, which is inout,"
+                raise TypeError(
+                    f"{subject} cannot be on a GPU if it is simulated, reversed or unaligned"
+                )
             return np.asarray(value)
 
         def needs_no_copy(array: Array) -> bool:
@@ -75,10 +83,12 @@ class GpuCaller(Caller):
                 fresh = places[0].empty(shape, dtype)
                 array, found[id(fresh.proxy)] = fresh.proxy, fresh  # noqa: PLW2901
             outputs.append(memory.empty(shape, dtype) if array is None else array)
+        pairs = zip(call.program.inputs, inputs, strict=True)
+        written = {id(x) for buffer, x in pairs if buffer.role is Role.INOUT} | {*map(id, outputs)}
         trace = tracing.get() if places else None
         with device:
             for array in inputs if trace else ():
-                if id(array) not in found:
+                if id(array) not in found and id(array) not in written:
                     found[id(array)] = _as_constant(array, places[0], device)
             copied = {id(array): array for array in inputs + outputs if id(array) not in found}
             fresh_addresses = device.allocate_each(list(map(span, copied.values())))
@@ -87,7 +97,7 @@ class GpuCaller(Caller):
             for key in copied.keys() & map(id, inputs):
                 device.upload(addresses[key], _bytes(copied[key]))
             kernels.run(device, [addresses[id(array)] for array in inputs + outputs], params)
-            for key in copied.keys() & map(id, outputs):
+            for key in copied.keys() & written:
                 device.download(addresses[key], _bytes(copied[key]))
         if trace and copied:
             trace.is_replayable = False
@@ -95,9 +105,10 @@ class GpuCaller(Caller):
             used = [found[id(array)] for array in inputs + outputs]
             offsets = [(x.storage, x.address - trace.storages[x.storage].address) for x in used]
             trace.runs.append(TracedRun(kernels, offsets, params))
+        write_back(call, inputs)
         result = deliver(call.program, outputs, outs)
         if not (kind := result_type(call.program)):
-            return found.get(id(outputs[0]), result)
+            return found.get(id(outputs[0]), result) if outputs else None
         return tuple.__new__(kind, map(found.get, map(id, outputs), result))
 
 

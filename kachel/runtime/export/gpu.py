@@ -60,7 +60,8 @@ def _signature(interface: Interface) -> dict[str, Any]:
     def described(argument: Argument) -> dict[str, Any]:
         name, type = argument.buffer.label, argument.buffer.type.dtype.name
         shape = list(map(computed, argument.extents))
-        return {"name": name, "type": type, "shape": shape, "order": argument.order}
+        facts = {"name": name, "type": type, "shape": shape, "order": argument.order}
+        return facts | {"inout": True} if argument.buffer in program.updated else facts
 
     sizes = {
         size.name: formula(value) if is_formula(value) else int(example[size])

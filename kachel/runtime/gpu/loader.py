@@ -29,7 +29,8 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-FORMAT = 2
+FORMAT = 3
+_FORMATS_READ = (2, 3)
 
 Array = NDArray[Any]
 Step = Mapping[str, Any]
@@ -418,9 +419,12 @@ class Exported(GpuKernels):
 
     def __call__(self, *arrays: Any, device: Device | None = None, **attributes: Any) -> Any:
         """NumPy arrays are copied there and back. Several outputs come as a tuple."""
-        arrays = tuple(map(np.asarray, arrays))
         inputs, outputs = self.manifest["inputs"], self.manifest["outputs"]
-        params, shapes = self.arguments([array.shape for array in arrays], **attributes)
+        params, shapes = self.arguments(list(map(np.shape, arrays)), **attributes)
+        updated = [at for at, spec in enumerate(inputs) if spec.get("inout")]
+        for at in updated:
+            _require_updatable(inputs[at]["name"], arrays[at], arrays[:at] + arrays[at + 1 :])
+        arrays = tuple(map(np.asarray, arrays))
         for array, spec in zip(arrays, inputs, strict=True):
             if array.dtype != dtype_named(spec["type"]):
                 raise TypeError(f"{spec['name']} must be {spec['type']}, not {array.dtype}")
@@ -439,10 +443,13 @@ class Exported(GpuKernels):
             self.run(gpu, addresses, params)
             for address, array in zip(addresses[len(dense) :], results, strict=True):
                 gpu.download(address, array.reshape(-1).view(np.uint8))
+            for at in updated:
+                gpu.download(addresses[at], dense[at].reshape(-1).view(np.uint8))
+                arrays[at].transpose(inputs[at]["order"])[...] = dense[at]
         ordered = [
             x.transpose(np.argsort(f["order"])) for x, f in zip(results, outputs, strict=True)
         ]
-        return tuple(ordered) if len(ordered) > 1 else ordered[0]
+        return tuple(ordered) if len(ordered) > 1 else next(iter(ordered), None)
 
     def arguments(
         self, shapes: Sequence[Sequence[int]], /, **attributes: Any
@@ -479,6 +486,13 @@ class Exported(GpuKernels):
         return bits, expected[len(inputs) :]
 
 
+def _require_updatable(name: str, array: Any, others: Sequence[Any]) -> None:
+    if not (isinstance(array, np.ndarray) and array.flags.writeable):
+        raise ValueError(f"{name} is inout, so it must be a writable NumPy array")
+    if any(np.shares_memory(array, other) for other in others):
+        raise ValueError(f"{name} is inout, and overlaps another argument")
+
+
 def dtype_named(name: str) -> np.dtype[Any]:
     """That of NumPy, or else that of `ml_dtypes`, which is imported only if it is needed."""
     if not name.startswith(("bfloat", "float8")):
@@ -492,6 +506,6 @@ def dtype_named(name: str) -> np.dtype[Any]:
 def load(path: str | os.PathLike[str]) -> Exported:
     """From the launch description, which has its PTX beside it."""
     manifest = json.loads(Path(path).read_text(encoding="utf-8"))
-    if manifest.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a launch description of format {FORMAT}")
+    if manifest.get("format") not in _FORMATS_READ:
+        raise ValueError(f"{path} is not a launch description of format {FORMAT} or earlier")
     return Exported(Path(path).with_suffix(".ptx").read_text(encoding="utf-8"), manifest)

@@ -267,6 +267,7 @@ _ACTIONS: dict[str, Action] = {
     "llvm.call_intrinsic": lambda _: None,  # It only keeps LLVM from speculating.
     "llvm.intr.ctpop": lambda _, word: count_bits("popcount", word),
     "llvm.intr.ctlz": lambda _, word: count_bits("clz", word),
+    "llvm.intr.trunc": lambda _, value: np.trunc(value),
     "memref.cast": lambda _, memory: memory,
     "memref.load": _load,
     "memref.store": _store,
