@@ -33,7 +33,10 @@ from kachel.ir.nodes import Node, find, rewrite
 from kachel.ir.program import Assign, Block, Body, Buffer, Declare, If, Print, Read
 
 _MAX_NOTES = 4
-_WHERE_TO_CALL = "make the call a statement, or the whole right side of one with no index variables"
+_WHERE_TO_CALL = (
+    "make the call a statement, or the whole right side of one with no index variables;"
+    " a 'for' or 'parallel' loop can go around it"
+)
 _State = ChainMap[Buffer, e.Expr]
 
 

@@ -28,6 +28,9 @@ def check_block(context: Context, nodes: syntax.Block) -> None:
     context.scope.reassigned = count_assignments(nodes)
     exit = context.exits[-1]
     for at, node in enumerate(nodes):
+        if (arm := _open_arm(context, node)) is not None:
+            check_block(context, (*arm, *nodes[at + 1 :]))
+            return
         jumps, start = exit.jumps, len(context.body)
         context.scope.reassigned.subtract(syntax.assigned_names(node))
         context.check(node)
@@ -38,6 +41,17 @@ def check_block(context: Context, nodes: syntax.Block) -> None:
                 rest = nested_block(context, nodes[at + 1 :], node.where)
             context.body[start:] = _guard_rest(exit, tuple(context.body[start:]), rest)
             return
+
+
+def _open_arm(context: Context, node: syntax.Syntax) -> syntax.Block | None:
+    """The arm that `is None` or the end of a recursion picks. Its names outlive the `if`."""
+    if not isinstance(node, syntax.If):
+        return None
+    comparisons = [x for x in syntax.walk((node.test,)) if isinstance(x, syntax.Compare)]
+    if not (context.is_recursive or any(x.links[0][0] == "is" for x in comparisons)):
+        return None
+    test, is_decided = context.branch_test(node.test)
+    return (node.then if test is e.TRUE else node.otherwise or ()) if is_decided else None
 
 
 def nested_block(context: Context, nodes: syntax.Block | None, where: Where) -> Body:

@@ -34,6 +34,7 @@ def of_statement(
     The clauses keep their order. A variable with no clause goes before the first one that comes
     after it on the left, is not on the left, or uses it. `define` gives it its meaning.
     """
+    targets = [node.base if isinstance(node, syntax.Member) else node for node in targets]
     items = [item for target in targets for item in tensors.split(target)[1]]
     left: dict[str, syntax.Name] = {}
     for name in (name for item in items for name in syntax.free_names(item)):
