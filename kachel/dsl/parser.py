@@ -80,6 +80,7 @@ def _lay_out(tokens: Iterable[Token], source: Source) -> Iterator[Token]:
         if token == "is" and _tests_for_none(tokens, position + 1):
             token.type = "IS"
         if starts_line:
+            is_keyword |= token == "dynamic" and following == "*"
             is_keyword |= token == "parallel" and _opens_clauses(tokens, position + 1)
             where = _where(source, token)
             width = len(lines[where.line - 1][: where.column - 1].expandtabs())

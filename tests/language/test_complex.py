@@ -79,7 +79,9 @@ def test_sums_scalars_and_buffers():
 
 
 def test_division_and_magnitude_do_not_overflow():
-    source = "op f(a: c64[N], b: c64[N]) -> (y: c64[N], r: f32[N]): y[i], r[i] = a[i] / b[i], abs(b[i])"
+    source = (
+        "op f(a: c64[N], b: c64[N]) -> (y: c64[N], r: f32[N]): y[i], r[i] = a[i] / b[i], abs(b[i])"
+    )
     a, b = np.complex64([3e30 + 1e30j, 1e-30j]), np.complex64([1e30 - 2e30j, 3e-30 + 1e-31j])
     y, r = compiled(source)(a, b)
     np.testing.assert_allclose(y, a.astype(complex) / b, rtol=1e-6)

@@ -139,7 +139,7 @@ def test_clauses_over_any_rank(shape):
         return sum(t[*s] for *s in S) / max(prod(S), 1)
 
     op f(x: f32[*B], mask: bool[*B] = None) -> (y: f32[2, *B], z: f32[*B], rank: i64):
-        dynamic B
+        dynamic *B
         flat = reshape(x, prod(B))
         y[c, *b] = x[*b] - c * mean(x) + sum(v for v in flat)
         parallel *b in B:
@@ -203,7 +203,9 @@ def test_recursion_in_an_expression():
             return 1
         return v * power(v, n - 1)
     """
-    assert run(op("y[i] = power(x[i], a) + is_even(4)", before=before), X, K).tolist() == [*X**2 + 1]
+    assert run(op("y[i] = power(x[i], a) + is_even(4)", before=before), X, K).tolist() == [
+        *X**2 + 1
+    ]
     refused(op("y[i] = power(x[i], k[i])", before=before), "a test of constants")
     refused(op("dynamic a; y[i] = power(x[i], a)", before=before), "that are not dynamic")
 

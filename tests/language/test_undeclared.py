@@ -97,7 +97,7 @@ def test_a_long_chain_of_stages_stays_shallow():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("yy[i] = x[i]", "the buffer 'yy', which nothing reads; did you mean 'y'?"),
+        ("Y[i] = x[i]", "the buffer 'Y', which nothing reads; did you mean 'y'?"),
         ("t[i] = x[i]; t[i] += 1; y = x", "which nothing reads"),
         ("t[i] = 1.0; y = t", "add a clause such as 'for i in N'"),
         ("t[i] = x[i] ?? 0; y = t", "no read limits it"),

@@ -39,7 +39,9 @@ def test_a_view_has_its_own_bounds():
     source = "op f(x: f32[N], at: i64) -> (y: f32[N]):\n  v = y[1:3]\n  v[at] = x[:2][at]"
     for call in compiled(source), compiled(source).reference:
         assert call(X, 1).tolist() == [0, 0, -1, 0, 0]
-        with pytest.raises(IndexError, match=r"index 2 is out of range\(0, 2\) on axis 0 of a view"):
+        with pytest.raises(
+            IndexError, match=r"index 2 is out of range\(0, 2\) on axis 0 of a view"
+        ):
             call(X, 2)
 
 
@@ -123,7 +125,8 @@ def test_refusals_name_the_way_out(body, message):
 
 
 @pytest.mark.parametrize(
-    "body", ["y[:a] = x[:3]", "y[0] = reshape(x, a, a)[0, 0]", "y[0] = reshape(x, -a - 3, -1)[0, 0]"]
+    "body",
+    ["y[:a] = x[:3]", "y[0] = reshape(x, a, a)[0, 0]", "y[0] = reshape(x, -a - 3, -1)[0, 0]"],
 )
 def test_shapes_that_differ_at_run_time(body):
     with pytest.raises(ValueError, match=r"equal shapes|as many elements"):

@@ -11,13 +11,14 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache, reduce
 
 from kachel.dsl import syntax
-from kachel.dsl.checker import inplace, polynomials, ranges
+from kachel.dsl.checker import ranges
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import Entity, Range
 from kachel.errors import CompileError, Where
 from kachel.ir import bounds
 from kachel.ir import expr as e
 from kachel.ir.algebra import split_linear
+from kachel.ir.dependences import defined_in
 from kachel.ir.nodes import Node, substitute
 from kachel.ir.program import If, NonZero, Read, Reduce
 from kachel.ir.types import Type
@@ -41,7 +42,7 @@ def infer(
     roots += [(x, frozenset()) for x in (space.condition, *space.axes)]
     reads = _guarded_reads(context, roots, frozenset(unknown), where)
     goals = list(dict.fromkeys(goal for read in reads for goal in _goals(*read)))
-    inner = {*space.axes, *inplace.defined_in([root for root, _ in roots])}
+    inner = {*space.axes, *defined_in([root for root, _ in roots])}
     found: dict[e.Param, Range] = {}
     while waiting := [param for param in unknown if param not in found]:
         axes = {param: e.Index(param.name, whole.count) for param, whole in found.items()}
@@ -110,7 +111,7 @@ def _goals(read: Read, guards: _Guards) -> Iterator[e.Expr]:
     facts, nonzero = [], []
     for test, holds in sorted(guards, key=lambda guard: guard[0].digest):
         assert isinstance(test, e.Apply)
-        gap = polynomials.strip_locations(test.args[1] - test.args[0])
+        gap = test.args[1] - test.args[0]
         if test.op in ("lt", "le"):
             facts.append(gap - (test.op == "lt") if holds else -gap - (test.op == "le"))
         elif holds == (test.op == "eq"):
@@ -119,9 +120,8 @@ def _goals(read: Read, guards: _Guards) -> Iterator[e.Expr]:
             nonzero += [gap, -gap]
     for bound in read.all_bounds:
         for goal in bound.subscript - bound.start, bound.stop - 1 - bound.subscript:
-            plain = polynomials.strip_locations(goal)
-            if not any(bounds.at_most(e.ZERO, plain - fact) for fact in facts):
-                yield goal + 1 if plain + 1 in nonzero else goal
+            if not any(bounds.at_most(e.ZERO, goal - fact) for fact in facts):
+                yield goal + 1 if goal + 1 in nonzero else goal
 
 
 def _least(goal: e.Expr, inner: set[Node]) -> e.Expr | None:
@@ -160,7 +160,7 @@ def _limits(
     context: Context, param: e.Param, goal: e.Expr, where: Where
 ) -> Iterator[tuple[bool, e.Expr]]:
     """Solve `goal >= 0`: for the least value of the variable, with True, or else the greatest."""
-    moving = {atom for atom in polynomials.atoms(goal) if param in atom.names}
+    moving = {x for term, _ in e.terms_of(goal)[0] for x in e.factors_of(term) if param in x.names}
     if len(moving) != 1:
         return
     scale, rest = split_linear(goal, atom := moving.pop())

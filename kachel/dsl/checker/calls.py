@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from enum import Enum, auto
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import builtins, flow, inplace, op_calls, parameters, tensors, variables
+from kachel.dsl.checker import builtins, flow, op_calls, parameters, tensors, variables
 from kachel.dsl.checker.context import Context, Exit, limit_depth
 from kachel.dsl.checker.values import (
     NOTHING,
@@ -29,6 +29,7 @@ from kachel.dsl.checker.values import (
 )
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
+from kachel.ir.dependences import defined_in
 from kachel.ir.nodes import Node, find, rewrite
 from kachel.ir.program import Assign, Block, Body, Buffer, Declare, If, Print, Read
 
@@ -287,7 +288,7 @@ def _resolve(value: e.Expr, state: _State, where: Where) -> e.Expr:
 
 def _needs_statements(body: Body, result: Entity) -> str | None:
     """Why a call cannot be a `Block`, if it cannot."""
-    own = inplace.defined_in(body)
+    own = defined_in(body)
     for write in find(body, Assign):
         if write.target.buffer not in own:
             return f"writes '{write.target.buffer.label}'"

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import arithmetic, polynomials
+from kachel.dsl.checker import arithmetic
 from kachel.dsl.checker.values import DType, Entity, Items, Number, Scalar, Scope, Tensor
 from kachel.errors import CompileError, Where, suggestion
 from kachel.ir import expr as e
@@ -48,8 +48,6 @@ class Context(ABC):
     def __init__(self, inferred: dict[Hashable, DType]) -> None:
         self.scope = Scope()
         self.body: list[Statement] = []
-        self.top: list[Statement] | None = None
-        """The op's own block, whose `require`s can be tested before it runs."""
         self.exits: list[Exit] = []
         self.calls: tuple[tuple[syntax.Syntax, syntax.Function], ...] = ()
         self.indexing = False
@@ -61,8 +59,8 @@ class Context(ABC):
         self.params: set[e.Param] = set()
         self.tiles: list[Tile] = []
         self.requires: list[Require] = []
-        self.facts: list[e.Expr] = []
-        """What the op's `require`s show not to be negative."""
+        self.inlined: set[Statement] = set()
+        """The statements that come from other ops."""
         self.snapshots: set[Buffer] = set()
         """The scalars that are assigned only once."""
         self.statement_axes: set[Node] = set()
@@ -140,8 +138,6 @@ class Context(ABC):
     def require(self, test: e.Expr, message: str, where: Where) -> None:
         if test is not e.TRUE:
             self.body.append(Require(test, message, where))
-        if self.body is self.top and self.is_static(test):
-            self.facts += polynomials.facts_from(test)
 
     def require_shape(self, test: e.Expr, message: str, where: Where) -> None:
         """Like `require`, before the current statement. What is sure to fail is refused now."""

@@ -11,7 +11,7 @@ from kachel.dsl.checker.context import Context, limit_depth
 from kachel.dsl.checker.values import Number, Tensor
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
-from kachel.ir.nodes import Node, map_children, rewrite
+from kachel.ir.nodes import Node, find, map_children, rewrite
 from kachel.ir.program import (
     Body,
     Buffer,
@@ -45,6 +45,7 @@ def splice(
             message = "a tile's size= and align= must depend on sizes and attributes alone"
             raise CompileError.at(where, message)
         context.tiles.append(Tile(size, align, pinned, tile.where))
+    context.inlined.update(find(body, Statement))
     context.body += body
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import flow, races, ranges, variables
+from kachel.dsl.checker import flow, ranges, variables
 from kachel.dsl.checker.context import Context, Exit
 from kachel.dsl.checker.values import Complex, Entity, Items, Range, Scalar, Scope, Tiling
 from kachel.ir import expr as e
-from kachel.ir.nodes import find
-from kachel.ir.program import Body, Declare, For, Print, Read, Tile
+from kachel.ir.program import Body, Declare, For, Parallel, Read, Tile
 from kachel.ir.types import Type
 
 _UNBOUNDED = e.index(2**62)
@@ -69,13 +68,10 @@ def _nest(
         _nest(context, node, clauses[count:], exit)
     inner: Body = tuple(body)
     if exit.kind == "parallel" and indices:
-        loop = races.parallel(indices, inner, context.facts)
-        if not find(inner, Print):
-            context.body.append(loop)
-            return
+        context.body.append(Parallel(indices, inner))
+        return
     for index in reversed(indices):
-        running = exit.running if exit.is_broken else None
-        inner = (For(index, inner, running, is_reduction=exit.kind == "parallel"),)
+        inner = (For(index, inner, exit.running if exit.is_broken else None),)
     context.body += inner
 
 

@@ -7,9 +7,10 @@ and views. An output is written straight to the statement's target where nothing
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import product
 
 from kachel.dsl import limits, syntax
-from kachel.dsl.checker import arithmetic, inlining, tensors, variables, views, writes
+from kachel.dsl.checker import arithmetic, inlining, inplace, tensors, variables, views, writes
 from kachel.dsl.checker.context import Context
 from kachel.dsl.checker.values import (
     NONE,
@@ -30,6 +31,7 @@ from kachel.errors import CompileError, Where, counted
 from kachel.ir import expr as e
 from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.program import (
+    Assign,
     Buffer,
     Parallel,
     Program,
@@ -232,13 +234,16 @@ def _separate(
 
 def _are_apart(context: Context, one: Tensor, other: Tensor, where: Where) -> bool:
     """Whether two views of a buffer share no element."""
-    elements = []
-    for tensor in views.parts(one)[0], views.parts(other)[0]:
-        axes = [e.Index(context.fresh("i"), extent) for extent in tensor.shape]
-        elements.append(tensor.at_offsets(*axes).read(where).subscripts)
-    if one.kind.type.is_complex != other.kind.type.is_complex:
-        return False
-    return any(e.apply("ne", a, b) is e.TRUE for a, b in zip(*elements, strict=True))
+    axes, elements = [e.Index(context.fresh("twice"), e.index(2))], []
+    for tensor in one, other:
+        own = [e.Index(context.fresh("i"), extent) for extent in tensor.shape]
+        elements.append([part.at_offsets(*own).read(where) for part in views.parts(tensor)])
+        axes += own
+    # Were they to share one, a statement that copies each to each would read what it writes.
+    pairs = list(product(*elements))
+    copies = [Assign(tuple(axes), target, None, value, e.TRUE, where) for target, value in pairs]
+    is_same = any(target is value for target, value in pairs)
+    return not (is_same or any(inplace.overlap([copy]) for copy in copies))
 
 
 def _can_take(place: Tensor, output: Buffer, others: Sequence[Entity | None]) -> bool:

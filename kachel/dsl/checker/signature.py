@@ -11,8 +11,8 @@ from kachel.dsl.checker import (
     builtins,
     files,
     flow,
+    independence,
     parameters,
-    polynomials,
     ranges,
     variables,
     writes,
@@ -304,7 +304,6 @@ def _required_range(context: Context, param: e.Param, node: syntax.Syntax) -> tu
         )
     test = ranges.contains(whole, param, node.where)
     context.requires.append(Require(test, f"{param.label} must be in {members}", node.where))
-    context.facts += polynomials.facts_from(test)
     return min(members[0], members[-1]), max(members[0], members[-1])
 
 
@@ -327,7 +326,6 @@ def _body(
     undecided = frozenset[e.Param]()
     context.function = nodes
     with context.block(op.where) as body:
-        context.top = body
         context.scope.reassigned = flow.count_assignments(nodes)
         for buffer, start in starts:
             if isinstance(start, Complex):
@@ -342,4 +340,6 @@ def _body(
             undecided = error.params
     early = [node for node in body if isinstance(node, Require) and context.is_static(node.test)]
     context.requires[:0] = early
-    return () if undecided else tuple(node for node in body if node not in early), undecided
+    rest = () if undecided else tuple(node for node in body if node not in early)
+    facts = tuple(requirement.test for requirement in context.requires)
+    return independence.checked(rest, facts, context.inlined), undecided

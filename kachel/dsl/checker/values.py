@@ -259,7 +259,7 @@ def between(start: e.Expr, stop: e.Expr, step: e.Expr, where: Where) -> Range:
         distance = e.cond(is_up, _distance(start, stop), -_distance(stop, start))
         return Range(start, -(-distance // NonZero(step, where)), step)
     distance = _distance(start, stop) if known > 0 else _distance(stop, start)
-    return Range(start, e.ceil_div(distance, abs(known)), step)
+    return Range(start, e.ceil_div(distance, abs(known)) if abs(known) > 1 else distance, step)
 
 
 def _distance(low: e.Expr, high: e.Expr) -> e.Expr:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import cache
 from typing import TypeVar, cast
 
 from kachel.dsl import syntax
@@ -41,6 +42,7 @@ def store(buffer: Buffer, value: e.Expr, where: Where) -> Assign:
 def snapshot(context: Context, label: str, value: E, where: Where) -> E:
     """A value that later writes cannot change: whatever reads memory is copied to a scalar."""
 
+    @cache
     def hold(part: e.Expr) -> e.Expr:
         if not ranges.has_data(part) or (
             isinstance(part, Read) and part.buffer in context.snapshots

@@ -165,7 +165,7 @@ def _end(context: Context, node: syntax.Syntax, axis: Range) -> e.Expr:
 def reshape(context: Context, node: syntax.Call) -> Reshape:
     """`reshape(x, H, D)`. As in NumPy, the extents can be a tuple, and one of them can be -1."""
     first, *others = node.arguments
-    tensor = context.evaluate(first)
+    tensor = context.look_up(first) if isinstance(first, syntax.Name) else context.evaluate(first)
     if not isinstance(tensor, Tensor):
         raise tensor.mismatch("a tensor to reshape", first.where)
     if len(others) == 1 and isinstance(others[0], syntax.Sequence | syntax.Member):

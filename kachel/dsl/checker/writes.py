@@ -11,20 +11,15 @@ from kachel.dsl.checker.values import Entity, Range, Scalar, Tensor
 from kachel.errors import CompileError, Where, counted
 from kachel.ir import expr as e
 from kachel.ir.nodes import substitute
-from kachel.ir.program import Assign, Body, For, If, Require, Role, Swap
+from kachel.ir.program import Assign, Body, If, Require, Role, Swap
 
 _LETTERS = "ijklmn"
 
 
 def together(context: Context, writes: list[Assign]) -> None:
     """The assignments of one tuple: as statements of their own, or else in one loop nest."""
-    if len(writes) == 1:
-        context.body.append(inplace.checked(writes[0]))
-        return
     buffers = [write.target.buffer for write in writes]
     context.count_terms(len(writes) ** 2, writes[0].where)
-    for target in [write.target for write in writes]:
-        writes = [inplace.checked(write, target) for write in writes]
     others = [buffers[:at] + buffers[at + 1 :] for at in range(len(writes))]
     if all(write.names.isdisjoint(rest) for write, rest in zip(writes, others, strict=True)):
         context.body += [writes[0], *(_renamed(context, write) for write in writes[1:])]
@@ -38,9 +33,7 @@ def together(context: Context, writes: list[Assign]) -> None:
         for write, value in zip(writes, values, strict=True):
             inner.append(write.but(axes=(), value=value.stored, condition=e.TRUE))
     body: Body = tuple(inner) if first.condition is e.TRUE else (If(first.condition, tuple(inner)),)
-    for axis in reversed(first.axes):
-        body = (For(axis, body),)
-    context.body += body
+    context.body += (inplace.Together(first.axes, body),) if first.axes else body
 
 
 def _renamed(context: Context, write: Assign) -> Assign:
@@ -86,12 +79,10 @@ def copy(context: Context, target: Tensor, value: Entity, where: Where) -> None:
     """Fill a tensor with a number, or with the elements that another had before the copy."""
     space = ranges.IterationSpace(context)
     writes = assigns(space, *pointwise(space, target, value, where), where)
-    try:
-        together(context, writes)
-    except CompileError:
-        if not isinstance(value, Tensor) or not shares_memory(target, value):
-            raise
+    if isinstance(value, Tensor) and shares_memory(target, value) and inplace.overlap(writes):
         copy(context, target, duplicate(context, value.label, value, where), where)
+    else:
+        together(context, writes)
 
 
 def shares_memory(one: Tensor, other: Tensor) -> bool:
