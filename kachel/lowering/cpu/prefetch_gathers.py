@@ -8,7 +8,7 @@ from itertools import chain
 
 from kachel.ir.expr import TRUE, ZERO, Apply, Expr, Index, ceil_div, maximum, minimum
 from kachel.ir.kernel import Check, Load, Prefetch, Store, always_evaluated
-from kachel.ir.nodes import Node, find, substitute, transform
+from kachel.ir.nodes import Node, find, rewrite, substitute, transform
 from kachel.ir.program import Body, For, Role
 from kachel.lowering.analysis.operands import Access
 from kachel.lowering.cpu.cost.parameters import COSTS
@@ -33,16 +33,16 @@ class _Rows:
     def prefetch(self, lead: int, line: Expr) -> Prefetch:
         moves = {self.across: self.across + lead, self.along: self.start + line * self.per_line}
         indices = substitute(self.access.element.indices, moves)
-        return Prefetch(self.access.buffer, transform(indices, self._speculated))
+        return Prefetch(self.access.buffer, rewrite(indices, self._speculated))
 
     def _speculated(self, node: Node) -> Node | None:
         """Rows past the last are prefetched too, so drop the checks and clamp the reads."""
         if isinstance(node, Check):
-            return TRUE if self.across in node.names else node.test
+            return TRUE if self.across in node.names else rewrite(node.test, self._speculated)
         if isinstance(node, Load) and node.indices:
-            pairs = zip(node.indices, node.buffer.shape, strict=True)
+            pairs = zip(rewrite(node.indices, self._speculated), node.buffer.shape, strict=True)
             return Load(node.buffer, tuple(maximum(minimum(at, n - 1), 0) for at, n in pairs))
-        return None
+        return node if node.is_name else None  # A variable keeps its range, reads and all.
 
 
 def for_each_tile(plan: Prefetcher) -> Iterator[Prefetch]:

@@ -7,18 +7,31 @@ import random
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kachel.ir.affine import affine
 from kachel.ir.bounds import extremes, is_exact
-from kachel.ir.expr import TRUE, Cond, Expr, Index, Param, apply, negate, span_of, value_of, within
+from kachel.ir.expr import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Cond,
+    Expr,
+    Index,
+    Param,
+    cond,
+    negate,
+    span_of,
+    value_of,
+    within,
+)
 from kachel.ir.kernel import always_evaluated
 from kachel.ir.nodes import Node, find, names_in, substitute
-from kachel.ir.program import Block, Buffer, NonZero, Read, Reduce
+from kachel.ir.program import Assign, Block, Buffer, NonZero, Read, Reduce
 from kachel.ir.types import Type
 from kachel.lowering.analysis.contractions import reused_factors
-from kachel.lowering.emit.elements import subscript_bounds
 
 _MIN_SELECTIVITY = 0.2
 """A masked contraction is computed whole if at least this fraction of it is needed."""
-_MIN_REUSE = 8
+MIN_REUSE = 8
 _MAX_UPDATES = 1 << 24
 _SAMPLES = 64
 
@@ -35,7 +48,7 @@ def hoisted(
     The statement may update one element of `target` repeatedly along its `serial` axes.
     `condition` is its filter. One that reads data may pass few points, so nothing is hoisted then.
     """
-    if condition is not TRUE and not _is_dense(condition):
+    if condition is not TRUE and not is_dense(condition):
         return
     for part, is_certain in _reductions(value).items():
         used = [axis for axis in axes if axis in part.names]
@@ -45,11 +58,11 @@ def hoisted(
         is_repeated = not part.names.isdisjoint(serial)
         if is_repeated and points(used) > _MAX_UPDATES:
             continue
-        is_speculative = not is_certain or boxed is not part or condition is not TRUE
-        must_pay = is_speculative or is_repeated
-        if must_pay and not reused_factors(boxed.value, used, boxed.axes, _MIN_REUSE, points):
+        is_speculative = not is_certain or condition is not TRUE
+        must_pay = is_speculative or is_repeated or boxed is not part
+        if must_pay and not reused_factors(boxed.value, used, boxed.axes, MIN_REUSE, points):
             continue
-        if not is_speculative or _cannot_fail(boxed):
+        if not is_speculative or cannot_fail(boxed):
             yield part, boxed
 
 
@@ -66,33 +79,49 @@ def _reductions(value: Expr) -> dict[Reduce, bool]:
 
 
 def _boxed(node: Reduce, axes: tuple[Index, ...]) -> Reduce | None:
-    """`k in range(i + 1)` as `k in N if k < i + 1`, and likewise `k in range(i, N)`."""
+    """`k in range(i + 1)` as `k in N if k < i + 1`, and likewise any other moving range."""
     if names_in([axis.stop for axis in node.axes]).isdisjoint(axes):
         return node
     axis, *others = node.axes
-    ends = extremes(axis.stop, axes)
-    if others or not ends or node.condition is not TRUE or not all(map(is_exact, ends)):
-        return None
-    whole = axis.but(stop=ends[1])
-    test = apply("lt", whole, axis.stop)
-    if not _is_dense(test):
-        return None
-    first = substitute(node, {axis: whole}).but(condition=test)
-    skipped = whole.stop - axis.stop
-    if _cannot_fail(first) or node.op.startswith("arg") or not is_exact(skipped):
-        return first
-    value = substitute(node.value, {axis: whole - skipped})
-    return node.but(axes=(whole,), value=value, condition=apply("le", skipped, whole))
+    choices = []
+    for whole, own, mask in () if others else fixed_ranges(axis, axes, node.value):
+        value, condition = substitute((node.value, node.condition), {axis: own})
+        start = (node.start or ZERO) + own - whole if node.op.startswith("arg") else None
+        choices += [Reduce(node.op, (whole,), value, cond(mask, condition, FALSE), start)]
+    dense = (choice for choice in choices if is_dense(choice.condition))
+    return min(dense, key=lambda each: (not cannot_fail(each), points(each.axes)), default=None)
 
 
-def _is_dense(test: Expr) -> bool:
+def fixed_ranges(
+    axis: Index, outer: tuple[Index, ...], uses: object
+) -> Iterator[tuple[Index, Expr, Expr]]:
+    """Ways to run `axis` over the union of its ranges, in the same order.
+
+    Each is a new variable, the value of `axis` in terms of that, and the test that it is in range.
+    Variables count from 0, so the `j` of `range(i, M)` appears in subscripts as `i + axis`. Any
+    subscript in `uses` may thus show where the range starts.
+    """
+    inner = [index for reduction in find(uses, Reduce) for index in reduction.axes]
+    forms = (affine(at, [axis]) for read in find(uses, Read) for at in read.subscripts)
+    bases = (form.base for form in forms if form.step(axis) == 1 and not find(form.base, Read))
+    for start in dict.fromkeys([*(base for base in bases if base.names.isdisjoint(inner)), ZERO]):
+        starts, stops = extremes(start, outer), extremes(start + axis.stop, outer)
+        if starts and stops:
+            whole = axis.but(stop=stops[1] - starts[0])
+            own = whole + starts[0] - start
+            if all(map(is_exact, (start, axis.stop, *starts, *stops, whole.stop, own))):
+                yield whole, own, within(own, ZERO, axis.stop)
+
+
+def is_dense(test: Expr) -> bool:
+    """Whether a test of indices alone holds often enough to compute what it skips."""
     return not _is_data_dependent(test) and _selectivity(test) >= _MIN_SELECTIVITY
 
 
-def _cannot_fail(node: Reduce) -> bool:
+def cannot_fail(node: Reduce | Assign) -> bool:
+    """Whether it may be evaluated at any point of its axes."""
     tree = node, [axis.stop for axis in node.axes]
-    reads = (read for read in find(tree, Read) if read.default is None)
-    is_inside = all(within(*bound) is TRUE for read in reads for bound in subscript_bounds(read))
+    is_inside = all(read.default or read.is_inside is TRUE for read in find(tree, Read))
     is_ragged = any(_is_data_dependent(axis.stop) for r in find(node, Reduce) for axis in r.axes)
     return is_inside and not is_ragged and not find(tree, NonZero) and not find(tree, Block)
 

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from kachel.ir.affine import affine
-from kachel.ir.bounds import extremes, is_exact
-from kachel.ir.expr import FALSE, ZERO, Expr, Index, cond, within
-from kachel.ir.nodes import find, substitute
-from kachel.ir.program import Assign, Read, Reduce
+from kachel.ir.expr import FALSE, Index, cond
+from kachel.ir.nodes import substitute
+from kachel.ir.program import Assign
+from kachel.lowering.analysis.contractions import reused_factors
 from kachel.lowering.analysis.dependences import determined
-from kachel.lowering.emit.hoisting import hoisted
+from kachel.lowering.emit.hoisting import (
+    MIN_REUSE,
+    cannot_fail,
+    fixed_ranges,
+    hoisted,
+    is_dense,
+    points,
+)
 
 
 def over_box(statement: Assign) -> Assign:
-    """The statement as it is, unless a box lets a reduction be hoisted out of it.
+    """The statement as it is, unless a box lets its reduction be tiled.
 
     Before:  y[i, j] = sum(...) for i in M, j in range(i, M)
     After:   y[i, j] = sum(...) for i in M, j in M if i <= j
@@ -29,29 +35,21 @@ def over_box(statement: Assign) -> Assign:
     parallel = determined(boxed.target.subscripts, boxed.axes)
     serial = tuple(axis for axis in boxed.axes if axis not in parallel)
     sums = hoisted(boxed.value, boxed.axes, serial, boxed.target.buffer, boxed.condition)
-    return boxed if next(sums, None) else statement
+    return boxed if next(sums, None) or _is_product(boxed, serial) else statement
 
 
 def _with_fixed_range(statement: Assign, axis: Index, outer: tuple[Index, ...]) -> Assign | None:
-    """With `axis` running over the union of its ranges, in the same order."""
-    start = _start_of(axis, statement.value)
-    starts, stops = extremes(start, outer), extremes(start + axis.stop, outer)
-    if not (starts and stops):
-        return None
-    whole = axis.but(stop=stops[1] - starts[0])
-    own = whole + starts[0] - start
-    if not all(map(is_exact, (start, axis.stop, *starts, *stops, whole.stop, own))):
-        return None
-    moved = substitute(statement, {axis: own})
-    axes = tuple(whole if other is own else other for other in moved.axes)
-    mask = within(own, ZERO, axis.stop)
-    return moved.but(axes=axes, condition=cond(mask, moved.condition, FALSE))
+    choices = []
+    for whole, own, mask in fixed_ranges(axis, outer, (statement.value, statement.target)):
+        moved = substitute(statement, {axis: own})
+        axes = tuple(whole if other is own else other for other in moved.axes)
+        choices.append(moved.but(axes=axes, condition=cond(mask, moved.condition, FALSE)))
+    return min(choices, key=lambda choice: not cannot_fail(choice), default=None)
 
 
-def _start_of(axis: Index, value: Expr) -> Expr:
-    """Variables count from 0, so the `j` of `range(i, M)` appears in subscripts as `i + axis`."""
-    reads = find(find(value, Reduce), Read)
-    inner = [index for reduction in find(value, Reduce) for index in reduction.axes]
-    forms = (affine(subscript, [axis]) for read in reads for subscript in read.subscripts)
-    starts = (form.base for form in forms if form.step(axis) == 1 and not find(form.base, Read))
-    return next((start for start in starts if start.names.isdisjoint(inner)), ZERO)
+def _is_product(update: Assign, serial: tuple[Index, ...]) -> bool:
+    """Whether a statement is itself a contraction, such as `y[i, j] += a[i, k] * b[k, j]`."""
+    parallel = [axis for axis in update.axes if axis not in serial]
+    is_plain = update.op and update.target.names.isdisjoint(serial) and cannot_fail(update)
+    has_reuse = reused_factors(update.value, parallel, serial, MIN_REUSE, points) > 1
+    return bool(is_plain) and has_reuse and is_dense(update.condition)

@@ -40,3 +40,15 @@ def test_a_subscript_that_could_trap_is_not_computed_ahead(rng):
     arguments = operands(rng, "divided", 40_000)
     assert "memref.prefetch %x" not in op.ir(*arguments)
     assert op.check(*arguments) < 1e-5
+
+
+def test_a_subscript_may_use_a_variable_whose_range_is_data():
+    source = """
+        op f(x: f32[V, C], ids: i32[A, P], counts: i32[A], at: i32) -> (y: f32[A, C]):
+            for a in counts[at]:
+                y[a, c] = sum(x[ids[a, p], c] for p in P)
+    """
+    x, ids = np.ones((100_000, 32), np.float32), np.zeros((3, 50), np.int32)
+    op, counts = kachel.compile(source, hardware="avx2"), np.full(3, 2, np.int32)
+    assert "memref.prefetch" in op.ir(x, ids, counts, 0, stage="linalg")
+    np.testing.assert_array_equal(op(x, ids, counts, 0)[:, 0], [50, 50, 0])

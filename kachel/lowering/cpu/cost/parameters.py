@@ -98,6 +98,7 @@ class CpuCosts:
 
     # Passes.
     min_split_points: int = 32  # Along an axis, for index set splitting to pay.
+    min_row_sum: int = 12  # The terms from which a sum in a body takes the lanes for itself.
     min_owned_points: int = 64  # With fewer points or fewer bytes, an indexed update is over
     min_owned_bytes: int = 1 << 18  # before the cores have divided it.
     max_owned_row: int = 1 << 13  # With this many bytes of a row for each core, split the rows.
