@@ -9,9 +9,10 @@ import numpy as np
 from kachel.dsl.evaluator.chunks import chunks, count_values
 from kachel.dsl.evaluator.memory import accumulating, declare, load, write
 from kachel.dsl.evaluator.scope import LaneScope
+from kachel.dsl.printing import values_of, write_line
 from kachel.errors import Fault
 from kachel.ir.expr import Index, terms_of
-from kachel.ir.program import Assign, Body, Declare, For, If, Parallel, Read, Require, Swap
+from kachel.ir.program import Assign, Body, Declare, For, If, Parallel, Print, Read, Require, Swap
 from kachel.ir.types import Type
 
 _MAX_STATEMENT_LANES = 2**16
@@ -31,6 +32,8 @@ def run_body(scope: LaneScope, body: Body) -> LaneScope:
             case Require():
                 fault = Fault(ValueError, statement.where, statement.message)
                 scope.fail_where(np.asarray(~scope.value(statement.test)), fault)
+            case Print():
+                write_line(statement, map(scope.value, values_of(statement)))
             case Swap():
                 run_body(scope, statement.body)
             case If():

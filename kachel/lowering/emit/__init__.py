@@ -14,6 +14,7 @@ from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.variant import Layout, Variant
 from kachel.lowering.emit.emitter import Emitter
 from kachel.lowering.emit.narrowing import narrow_integers
+from kachel.lowering.emit.printing import order_checks, with_log
 from kachel.lowering.emit.storage import stored
 from kachel.lowering.emit.swaps import rotate_swapped
 
@@ -44,18 +45,19 @@ def emit(variant: Variant, rewrite: Callable[[Body, Callable[[str], str]], Body]
     for buffer in arguments.values():
         _require_exact_shape(buffer, program.where)
     fills = zip(program.outputs, program.fills, strict=True)
-    body = (*(Declare(buffer.parts, fill, program.where) for buffer, fill in fills), *program.body)
+    body, logs = with_log(program)
+    body = (*(Declare(buffer.parts, fill, program.where) for buffer, fill in fills), *body)
     emitter = Emitter()
     emitter.elements.updated = frozenset(buffer.label for buffer in program.updated)
     body = narrow_integers(rotate_swapped(substitute(body, {**values, **arguments})))
     body = emitter.block(rewrite(body, emitter.elements.fresh))
     kernel = Kernel(
         program.name,
-        tuple(map(stored, arguments.values())),
+        (*map(stored, arguments.values()), *logs),
         variant.params,
         frozenset(stored(buffer) for buffer in arguments.values() if buffer.name in variant.bound),
         tuple(_tile_size(tile, variant) for tile in program.tiles),
-        body,
+        order_checks(body) if logs else body,
     )
     places = {**emitter.places, **{tile.size.name: tile.where for tile in program.tiles}}
     return Emitted(variant, kernel, emitter.elements.faults, places)
