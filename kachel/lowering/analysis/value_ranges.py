@@ -2,39 +2,55 @@
 
 `ir/bounds.py` takes an element for any value of its type. Here each buffer that the op writes has
 a range of its own: the union of what is stored in it, plus as many increments as its loops allow.
-The analysis is flow-insensitive, and iterates to a fixed point with widening.
+The analysis is flow-insensitive, and iterates to a fixed point with widening. It takes the
+statements of a checked op or of a kernel.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import product
 
-from kachel.ir import intervals
-from kachel.ir.expr import Apply, Cond, Expr, Index, apply, cast, identity_of, interval
+from kachel.ir import intervals, scalars
+from kachel.ir.expr import (
+    Apply,
+    Cond,
+    Const,
+    Expr,
+    Index,
+    apply,
+    cast,
+    identity_of,
+    index,
+    interval,
+)
 from kachel.ir.intervals import Interval, union
-from kachel.ir.nodes import find
+from kachel.ir.kernel import Alloc, Load, Store, bodies, indices_of
+from kachel.ir.nodes import find, substitute
 from kachel.ir.program import (
     Assign,
     Block,
     Body,
     Buffer,
     Declare,
-    For,
-    If,
     NonZero,
-    Parallel,
     Read,
     Reduce,
+    Swap,
     guarded_extreme,
 )
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dependences import determined
+from kachel.lowering.analysis.float_ranges import FloatRanges
 
 _EXACT_ROUNDS = 3
 _MAX_ROUNDS = 24
 """After so many rounds with no fixed point, every buffer has the range of its type."""
+_MAX_ENUMERATED = 128
+"""Up to this many terms, the range of a weighted sum is found term by term."""
+_MAX_BLEND_DEPTH, _MAX_BLEND_LEAVES = 4, 6
 
 
 @dataclass(frozen=True)
@@ -47,10 +63,14 @@ class _Write:
 
 class ValueRanges:
     def __init__(self, body: Body) -> None:
-        self.buffers: dict[Buffer, Interval] = {}
-        self._spans: dict[Expr, Interval] = {}
         blocks = [block.body for block in reversed(find(body, Block))]
-        writes = [write for root in (*blocks, body) for write in _writes(root, (), {})]
+        depths: dict[Buffer, int] = {}
+        writes = [write for root in (*blocks, body) for write in _writes(root, (), depths)]
+        # What has no declaration, such as an `inout` argument, starts with any value.
+        writes = [write for write in writes if write.buffer in depths]
+        self._floats: dict[Buffer, list[Expr]] = {}
+        for write in (w for w in writes if w.buffer.type.is_float and not w.buffer.shape):
+            self._floats.setdefault(write.buffer, []).append(write.value)
         self._solve([write for write in writes if write.buffer.type.is_integer])
 
     def __call__(self, value: Expr) -> Interval:
@@ -58,16 +78,29 @@ class ValueRanges:
             self._spans[value] = intervals.wrapped(self._interval(value), value.type)
         return self._spans[value]
 
+    def _assume(self, buffers: dict[Buffer, Interval]) -> None:
+        self.buffers = buffers
+        self._spans: dict[Expr, Interval] = {}
+        self.floats = FloatRanges(self, self._floats)
+
     def fits(self, type: Type, *values: Expr) -> bool:
         return all(intervals.contains(type.limits, self(value)) for value in values)
 
     def _interval(self, value: Expr) -> Interval:
         match value:
-            case Read(buffer, _, default):
-                ends = [end for entry in buffer.values for end in self(entry)]
-                span = self.buffers.get(buffer, buffer.type.limits)
-                span = (min(ends), max(ends)) if ends else span
-                return union(span, self(default)) if default else span
+            case Read(buffer, _, Expr() as default):
+                return union(self._elements(buffer), self(default))
+            case Read(buffer) | Load(buffer):
+                return self._elements(buffer)
+            case Apply("cast" | "arith.fptosi", (real,)) if real.type.is_float:
+                return self.floats(real).truncated(value.type)
+            case Apply("arith.shli" | "arith.shrsi" as op, (left, right)):
+                return intervals.apply(op[6:9], self(left), self(right)) or value.type.limits
+            case Apply("arith.divsi" | "arith.remsi" as op, (top, bottom)):
+                if self(top)[0] >= 0 and self(bottom)[0] > 0:
+                    return interval(value.but(op="floordiv" if "div" in op else "mod"), self)
+            case Apply("add" | "sub") if ends := self._at_corners(value):
+                return ends
             case NonZero(inner) | Block(_, inner):
                 return self(inner)
             case Reduce("add", axes, term):
@@ -80,16 +113,40 @@ class ValueRanges:
                 return union(self(extreme.value), self(value.otherwise))
         return interval(value, self)
 
-    def _total(self, term: Expr, axes: Iterable[Index]) -> Interval:
+    def _at_corners(self, value: Expr) -> Interval | None:
+        """The exact range of a blend such as `a * t + b * (255 - t)`, if `t` occurs twice.
+
+        A polynomial of degree 1 in each variable is extreme at corners of their box.
+        """
+        form = _multilinear(value, _MAX_BLEND_DEPTH)
+        if not form or not len(variables := set(form[0])) < len(form[0]) <= _MAX_BLEND_LEAVES:
+            return None
+        corners = product(*map(self, variables))
+        ends = [form[1](dict(zip(variables, corner, strict=True))) for corner in corners]
+        return min(ends), max(ends)
+
+    def _elements(self, buffer: Buffer) -> Interval:
+        if ends := [end for entry in buffer.values for end in self(entry)]:
+            return min(ends), max(ends)
+        return self.buffers.get(buffer, buffer.type.limits)
+
+    def _total(self, term: Expr, axes: Collection[Index]) -> Interval:
         """The range of every partial sum."""
-        count = math.prod(max(0, self(axis.stop)[1]) for axis in axes)
-        low, high = union(self(term), (0, 0))
-        return count * low, count * high
+        tables = [element for element in find(term, Load) if element.buffer.values]
+        weighted = [axis for axis in axes if any(axis in entry.names for entry in tables)]
+        if not (points := points_of(weighted)):
+            weighted, points = [], [{}]
+        count = math.prod(max(0, self(axis.stop)[1]) for axis in axes if axis not in weighted)
+        lows, highs = zip(
+            *(union(self(substitute(term, at)), (0, 0)) for at in points), strict=True
+        )
+        return count * sum(lows), count * sum(highs)
 
     def _solve(self, writes: list[_Write]) -> None:
-        self.buffers = {write.buffer: (0, 0) for write in writes}
+        self._assume({write.buffer: (0, 0) for write in writes})
         for number in range(_MAX_ROUNDS):
-            before, self._spans = dict(self.buffers), {}
+            before = dict(self.buffers)
+            self._assume(self.buffers)
             stored = dict.fromkeys(self.buffers, (0, 0))
             added = dict(stored)
             for write in writes:
@@ -106,7 +163,30 @@ class ValueRanges:
                 )
             if self.buffers == before:
                 return
-        self.buffers, self._spans = {buffer: buffer.type.limits for buffer in self.buffers}, {}
+        self._assume({buffer: buffer.type.limits for buffer in self.buffers})
+
+
+def points_of(axes: Collection[Index]) -> list[dict[Index, Expr]]:
+    """The values of some variables at each point of their box, or none unless they are few."""
+    counts = [0 if axis.names != {axis} else axis.interval[1] + 1 for axis in axes]
+    if math.prod(counts) > _MAX_ENUMERATED:
+        return []
+    return [dict(zip(axes, map(index, at), strict=True)) for at in product(*map(range, counts))]
+
+
+def _multilinear(
+    value: Expr, depth: int
+) -> tuple[list[Expr], Callable[[Mapping[Expr, int]], int]] | None:
+    """The leaves of a polynomial, and a function of their values. None if one is squared."""
+    match value:
+        case Const(number):
+            return [], lambda _: int(number)
+        case Apply("add" | "sub" | "mul" as op, operands) if depth:
+            left, right = (_multilinear(operand, depth - 1) for operand in operands)
+            if not (left and right) or (op == "mul" and set(left[0]) & set(right[0])):
+                return None
+            return left[0] + right[0], lambda at: scalars.ON_INTEGERS[op](left[1](at), right[1](at))
+    return [value], lambda at: at[value]
 
 
 def _plus(left: Interval, right: Interval) -> Interval:
@@ -121,31 +201,37 @@ def _widened(span: Interval) -> Interval:
 
 def _writes(body: Body, loops: tuple[Index, ...], depths: dict[Buffer, int]) -> Iterator[_Write]:
     """`depths` has the number of loops around the declaration of each buffer."""
+
+    def write(target: Read | Load, value: Expr, axes: tuple[Index, ...] = ()) -> _Write:
+        if not (target.buffer in depths and (step := _increment(target, value))):
+            return _Write(target.buffer, value)
+        inside = (*loops[depths[target.buffer] :], *axes)
+        if isinstance(target, Read):
+            distinct = determined(target.subscripts, axes)
+        else:  # What a subscript loads may change from one iteration to the next.
+            distinct = determined(tuple(at for at in target.indices if not find(at, Load)), inside)
+        return _Write(target.buffer, step, tuple(axis for axis in inside if axis not in distinct))
+
     for statement in body:
         match statement:
             case Declare(buffer, fill):
                 depths[buffer] = len(loops)
                 yield _Write(buffer, fill)
-            case Assign(axes, target, op, value) if target.type.is_integer:
-                value = apply(op, cast(target, value.type), value) if op else value
-                if step := _increment(target, statement, value):
-                    distinct = determined(target.subscripts, axes)
-                    repeats = (*loops[depths[target.buffer] :], *set(axes) - distinct)
-                    yield _Write(target.buffer, step, repeats)
-                else:
-                    yield _Write(target.buffer, value)
-            case If(_, then, otherwise):
-                yield from _writes((*then, *otherwise), loops, depths)
-            case For(index, inner):
-                yield from _writes(inner, (*loops, index), depths)
-            case Parallel(indices, inner):
-                yield from _writes(inner, (*loops, *indices), depths)
+            case Alloc(buffer):
+                depths[buffer] = len(loops)
+            case Assign(axes, target, op, value):
+                value = Apply(op, (cast(target, value.type), value), value.type) if op else value
+                yield write(target, value, axes)
+            case Store():
+                yield write(statement.target, statement.value)
+            case Swap(body=copies):
+                yield from _writes(copies, loops, depths)
+        for inner in bodies(statement):
+            yield from _writes(inner, (*loops, *indices_of(statement)), depths)
 
 
-def _increment(target: Read, statement: Assign, value: Expr) -> Expr | None:
+def _increment(target: Read | Load, value: Expr) -> Expr | None:
     """The `step` of `t += step`, `t = t + step` or `t = t - step`."""
-    if statement.op == "add":
-        return statement.value
     value = value.args[0] if isinstance(value, Apply) and value.op == "cast" else value
     if not value.type.is_integer or value.type.bytes < target.type.bytes:
         return None

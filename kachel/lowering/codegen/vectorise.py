@@ -46,7 +46,11 @@ def vectorise(
         if isinstance(statement, Once):
             module.entry(frame.PREPARE, statement.body)
     module.entry(frame.RUN, tuple(s for s in kernel.body if not isinstance(s, Once)))
-    helpers = {FAIL: [fail_function()], frame.POLL: [poll_function()], "malloc": _HEAP_FUNCTIONS}
+    helpers = {
+        FAIL: [fail_function(kernel.arguments)],
+        frame.POLL: [poll_function()],
+        "malloc": _HEAP_FUNCTIONS,
+    }
     parts = [*tables_in(kernel.body), *module.functions]
     parts += (text for name, texts in helpers.items() if name in module.callees for text in texts)
     return f"{threads.ALIASES}\n{region('module', parts)}\n"
