@@ -48,6 +48,7 @@ def emit(variant: Variant, rewrite: Callable[[Body, Callable[[str], str]], Body]
     body, logs = with_log(program)
     body = (*(Declare(buffer.parts, fill, program.where) for buffer, fill in fills), *body)
     emitter = Emitter()
+    emitter.where = program.where
     emitter.elements.updated = frozenset(buffer.label for buffer in program.updated)
     body = narrow_integers(rotate_swapped(substitute(body, {**values, **arguments})))
     body = emitter.block(rewrite(body, emitter.elements.fresh))
