@@ -40,29 +40,27 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def empty(shape: Sequence[int], dtype: DTypeLike) -> Array:
     """Like `np.empty`, but anything beyond a few kilobytes is aligned and may be recycled."""
-    return empty_of(np.dtype(dtype), tuple(shape))
-
-
-def empty_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
-    """`empty` with nothing to convert."""
-    size = _block_size(shape, dtype)
-    return _pool.take(size, shape, dtype) if size else np.empty(shape, dtype)
+    return allocator(tuple(shape), np.dtype(dtype))()
 
 
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Allocator:
     """`empty` for one shape and type, with the choice of pool made in advance."""
-    size = _block_size(shape, dtype)
-    return partial(_pool.take, size, shape, dtype) if size else partial(np.empty, shape, dtype)
-
-
-def _block_size(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
-    """0 for an array that is too small for the pool."""
     size = math.prod(shape) * dtype.itemsize
     if (size or math.prod(filter(None, shape)) * dtype.itemsize) > _MAX_BYTES:
         raise MemoryError(f"cannot allocate an array of shape {shape} and type {dtype}")
     if size <= SMALL_BYTES:
-        return 0
-    step = 1 << (size.bit_length() - 4)  # Sizes within an eighth of each other share blocks.
+        return partial(np.empty, shape, dtype)
+    return partial(_pool.take, _block_size(size), shape, dtype)
+
+
+def pooled(size: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """`empty`, for a caller that knows the array's bytes, and that they are not few."""
+    return _pool.take(_block_size(size), shape, dtype)
+
+
+def _block_size(size: int) -> int:
+    """Sizes within an eighth of each other share blocks."""
+    step = 1 << (size.bit_length() - 4)
     return round_up(size, step)
 
 

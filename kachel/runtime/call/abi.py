@@ -73,10 +73,12 @@ class Pointer(NamedTuple):
     """That of an argument, among the arrays in the order written."""
     item_bytes: int = 0
     allocator: int = 0
-    """A Python function that returns the array, or 0 if the array is an argument."""
+    """A Python function that returns the array, or 0."""
+    dtype: int = 0
+    """Or else that of an output whose shape the guards compute."""
     shape: int = 0
+    """The register of its first extent."""
     rank: int = 0
-    """If not 0, the allocator takes a shape, which is in the registers from `shape` on."""
 
 
 def fields_at(address: I64, kind: Any, number: Operand = 0) -> Any:
@@ -100,7 +102,12 @@ def address_of(name: str) -> int:
     kinds = {kind.__name__: kind for kind in (str, bool, int, tuple, np.ndarray, *NUMBER_BITS)}
     known: dict[str, object] = {**kinds, "None": None, "()": (), "modules": sys.modules}
     known |= {"torch": "torch", "thread_state": memory.thread_state, "workspace": "workspace"}
-    known |= {"False": False, "may_overlap": may_overlap}
+    known |= {
+        "False": False,
+        "may_overlap": may_overlap,
+        "empty": np.empty,
+        "pooled": memory.pooled,
+    }
     if name in known:
         return id(known[name])
     if name in ("epoch", "main_thread"):

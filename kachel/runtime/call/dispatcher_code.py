@@ -16,6 +16,7 @@ from kachel.runtime.call.guards import Instruction
 from kachel.runtime.call.overlap_code import OverlapBuilder
 from kachel.runtime.jit.builder import I64, WORD, Operand
 from kachel.runtime.jit.code import Build
+from kachel.runtime.memory import SMALL_BYTES
 
 _NEW = 65  # Py_tp_new
 _DECLINED = 1
@@ -159,10 +160,13 @@ class DispatcherBuilder(OverlapBuilder, GuardBuilder):
 
             with self.loop(header.pointers) as number:
                 row = fields_at(pointers, Pointer, number)
+                ends[number] = 0
                 with self.when(row.allocator):
+                    array = self.python("PyObject_CallNoArgs", row.allocator)
+                    placed[number] = self.own(owned, array)
+                with self.when(row.dtype):
                     placed[number] = self.allocate(row, frame, owned, scratch)
-                    ends[number] = 0
-                with self.when(row.allocator.equals(0)):
+                with self.when((row.allocator | row.dtype).equals(0)):
                     placed[number] = array = arrays[row.position + 1]
                     ends[number] = self.array_end(array, row.item_bytes, scratch)
                 frame[row.slot] = placed[number].field(ArrayField.DATA)
@@ -203,14 +207,22 @@ class DispatcherBuilder(OverlapBuilder, GuardBuilder):
         return new
 
     def allocate(self, row: Any, registers: I64, owned: I64, scratch: I64) -> I64:
-        with self.when(row.rank):
-            scratch[0] = shape = self.own(owned, self.python("PyTuple_New", row.rank))
-            with self.loop(row.rank) as axis:
-                extent = self.python("PyLong_FromLongLong", registers[row.shape + axis])
-                self.ret_if_zero(extent, 0)
-                self.python("PyTuple_SetItem", shape, axis, extent)
-        array = self.python("PyObject_Vectorcall", row.allocator, scratch, row.rank > 0, 0)
-        return self.own(owned, array)
+        """As `memory.empty` does. `scratch` holds the arguments of `memory.pooled`."""
+        shape = self.own(owned, self.python("PyTuple_New", row.rank))
+        scratch[0], scratch[1], scratch[2] = row.item_bytes, shape, row.dtype
+        with self.loop(row.rank) as axis:
+            scratch[0] *= registers[row.shape + axis]
+            extent = self.python("PyLong_FromLongLong", registers[row.shape + axis])
+            self.ret_if_zero(extent, 0)
+            self.python("PyTuple_SetItem", shape, axis, extent)
+        is_large = scratch[0] > SMALL_BYTES
+        with self.when(is_large):
+            scratch[0] = self.own(owned, self.python("PyLong_FromLongLong", scratch[0]))
+            scratch[0] = self.python("PyObject_Vectorcall", self.external("pooled"), scratch, 3, 0)
+        with self.when(is_large.equals(0)):
+            empty = self.external("empty")
+            scratch[0] = self.python("PyObject_Vectorcall", empty, scratch + WORD, 2, 0)
+        return self.own(owned, scratch[0])
 
     def decline_overlaps(self, header: Any, pointers: I64, placed: I64, ends: I64) -> None:
         """A new array ends at 0, and so overlaps nothing."""
@@ -231,7 +243,7 @@ class DispatcherBuilder(OverlapBuilder, GuardBuilder):
     def define_replay(self) -> None:
         """`launch` for a `CallRecord`, which another thread may drop meanwhile."""
         with self.function("replay", 4) as (record, words, arrays, call):
-            owned = self.new_list(2 * abi.MAX_POINTERS + 2)
+            owned = self.new_list(3 * abi.MAX_POINTERS + 3)
             self.python("Py_IncRef", record)
             _append(owned, record)
             data = self.python("PyBytes_AsString", self.python("PyTuple_GetItem", record, 0))

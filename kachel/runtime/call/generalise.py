@@ -135,13 +135,14 @@ class Generaliser:
     def _extents(self, buffer: Buffer, example: Sequence[int], spec: ArraySpec) -> list[Word]:
         """Whether an extent is 0 is a part of the variant. With strides, so is whether it is 1."""
         extents = [self._formulas(self._specialised(extent)) for extent in buffer.shape]
-        ranged, elements = ranged_axes(self._program, buffer), list[Word]([1])
+        ranged = ranged_axes(self._program, buffer)
+        elements: Word = 1
         for axis, (extent, length) in enumerate(zip(extents, example, strict=True)):
             least = 2 if (spec.strides or ranged) and axis not in ranged else 1
             self.guards.limit(extent, *(least, SIZE) if length >= least else (length, length))
             if length and buffer in self._program.outputs:
-                elements.append(self.guards.compute(Opcode.MUL, elements[-1], extent))
-        self.guards.limit(elements[-1], 1, SIZE)
+                elements = self.guards.compute(Opcode.MUL, elements, extent)
+        self.guards.limit(elements, 1, SIZE)
         return extents
 
     def _test_strides(
@@ -169,15 +170,21 @@ class Generaliser:
         if spec.strides is None:
             return
         # The axes keep their order in memory, without overlap, and no other becomes dense.
-        ranged, reach = ranged_axes(self._program, buffer), list[Word]([item])
+        ranged = ranged_axes(self._program, buffer)
+        reach: Word = item
         for inner, outer in pairwise(moving_axes(example, ranged)):
             whole = guards.compute(Opcode.MUL, strides[inner], shape[inner])
-            moved = guards.compute(Opcode.SUB, whole, strides[inner])
-            reach.append(guards.compute(Opcode.ADD, reach[-1], moved))
-            if spec.strides[outer].dense_on is None:
-                guards.limit(guards.compute(Opcode.SUB, strides[outer], reach[-1]), 0, _LARGEST)
-                if inner not in ranged:
-                    guards.equate(guards.compute(Opcode.EQUAL, strides[outer], whole), 0)
+            reach = guards.compute(
+                Opcode.ADD, reach, guards.compute(Opcode.SUB, whole, strides[inner])
+            )
+            if spec.strides[outer].dense_on is not None:
+                continue
+            guards.limit(guards.compute(Opcode.SUB, strides[outer], reach), 0, _LARGEST)
+            if inner in ranged:  # At length 1 it reaches nowhere, and a tie goes to the later axis.
+                gap = guards.compute(Opcode.SUB, strides[outer], strides[inner])
+                guards.limit(gap, int(outer in ranged and outer > inner), _LARGEST)
+            else:
+                guards.equate(guards.compute(Opcode.EQUAL, strides[outer], whole), 0)
 
     def _pass_scalar(self, slot: int, type: Type, given: Given) -> None:
         """A scalar input lies in a register. One that guards cannot convert is pinned."""

@@ -58,9 +58,8 @@ def record_of(
             alive.append(memory.allocator(example, buffer.type.dtype))
             group.append(Pointer(slot, allocator=id(alive[-1])))
         else:
-            alive.append(partial(memory.empty_of, buffer.type.dtype))
-            first = guards.array(shape).number
-            group.append(Pointer(slot, allocator=id(alive[-1]), shape=first, rank=len(shape)))
+            first, dtype = guards.array(shape).number, id(buffer.type.dtype)
+            group.append(Pointer(slot, 0, buffer.type.bytes, 0, dtype, first, len(shape)))
     rows, team = list(chain(*pointers.values())), guards.registers[Slot.THREADS]
     if size := kernel.memory.workspace(team):
         alive.append(partial(memory.workspace, size))

@@ -59,7 +59,8 @@ class I64:
 
     def field(self, offset: Operand, bits: int = 64) -> I64:
         """The unsigned integer `offset` bytes from this address."""
-        value = self.builder.emit(f"llvm.load {(self + offset).pointer()} : !llvm.ptr -> i{bits}")
+        pointer = (self + offset if offset != 0 else self).pointer()
+        value = self.builder.emit(f"llvm.load {pointer} : !llvm.ptr -> i{bits}")
         return self.builder.widen(value, bits)
 
     def pointer(self) -> str:
