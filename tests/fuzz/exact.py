@@ -25,10 +25,24 @@ def _wrapper(type):
 
 
 def _f32(value):
-    return float(np.float32(np.int64(value) if isinstance(value, int) else value))
+    return float(np.array(value).astype(np.float32))
 
 
-CASTS = {type: _wrapper(type) for type in ("u8", "i8", "i16", "i32", "i64")}
+def python_random(*arguments):
+    def mixed(x):
+        x = (x ^ x >> 16) * 0x7FEB352D % 2**32
+        x = (x ^ x >> 15) * 0x846CA68B % 2**32
+        return x ^ x >> 16
+
+    left, right = 0x243F6A88, 0x85A308D3
+    for value in arguments:
+        left = (left + value) % 2**32
+        right = (right + (value >> 32)) % 2**32 ^ mixed(left)
+        left ^= mixed(right)
+    return (left >> 8) / 2**24
+
+
+CASTS = {f"{kind}{bits}": _wrapper(f"{kind}{bits}") for kind in "iu" for bits in (8, 16, 32, 64)}
 CASTS |= {"f32": _f32, "f64": float}
 FUNCTIONS = {
     "prod": math.prod,
@@ -36,6 +50,11 @@ FUNCTIONS = {
     "argmin": lambda terms: min(enumerate(terms), key=lambda pair: pair[1])[0],
     "LShift": lambda value, count: value << count if 0 <= count < 64 else 0,
     "RShift": lambda value, count: value >> (count if count >= 0 else 64),
+    "popcount": lambda value, bits: (value % 2**bits).bit_count(),
+    "clz": lambda value, bits: bits - (value % 2**bits).bit_length(),
+    "sign": lambda value: (value > 0) - (value < 0),
+    "clamp": lambda value, low, high: min(max(value, low), high),
+    "random": python_random,
     "element_or": dict.get,
     "wrapped": lambda x: x if -(2**63) <= x < 2**63 else CASTS["i64"](x),
 }
@@ -63,6 +82,8 @@ class _Operators(ast.NodeTransformer):
                 return _call("element_or", array, at, default)
             case ast.BinOp(left, ast.LShift() | ast.RShift() as op, right):
                 return _call("wrapped", _call(type(op).__name__, left, right))
+            case ast.Call(ast.Name("popcount" | "clz" as name), [cast]):
+                return _call(name, cast, ast.Constant(int(cast.func.id[1:])))
             case ast.BinOp(op=ast.Div()):
                 return node
             case ast.BinOp() | ast.UnaryOp() | ast.Call(ast.Name("abs" | "sum" | "prod")):

@@ -10,6 +10,12 @@ from tests.fuzz.model import EXACT, TYPES, Range, Value, Variable, wide
 from tests.fuzz.writer import Writer
 
 MAX_POINTS = 400_000
+RARE_TYPES = ["u16", "u32", "u64", "f8e4m3", "f8e5m2"]
+INVERSES = [
+    *("log2(exp2(_))", "log1p(expm1(_))", "tan(atan(_))", "cbrt(_ ** 3)", "hypot(3 * _, 4 * _)"),
+    *("4 * sin(asin(_ / 4))", "4 * cos(acos(_ / 4))", "log(sinh(_) + cosh(_))", "tan(atan2(_, 1))"),
+    *("erfc(_) + erf(_)", "softplus(_) - softplus(-_)", "sigmoid(_) + sigmoid(-_)"),
+]
 SIZES = [0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 49, 64, 70, 129, 300, 1025, 2100]
 
 HELPERS = """\
@@ -186,7 +192,7 @@ class Expressions(Writer):
                 )
             subscripts.append(text)
             shape.append(extent)
-        name = self.new_input(type, shape, (0, 4) if type == "u8" else (-3, 4))
+        name = self.new_input(type, shape, (0, 4) if type[0] == "u" else (-3, 4))
         text = f"{name}[{', '.join(subscripts)}]" if shape else name
         return self.guarded(Value(text, 3), type, outside, scope, depth)
 
@@ -198,7 +204,7 @@ class Expressions(Writer):
             tensor = self.random.choice(scope.readable[-3:])
             if value := self.element(tensor, scope, depth):
                 return converted(value, tensor.type, type)
-        stored = self.random.choice(self.types)
+        stored = self.random.choice(RARE_TYPES if self.chance(0.1) else self.types)
         return converted(self.input_element(stored, scope, depth), stored, type)
 
     # Arithmetic
@@ -209,8 +215,8 @@ class Expressions(Writer):
         if self.chance(0.3):
             return self.reduction(type, scope, depth)
         a = self.value(type, scope, depth - 1)
-        if self.chance(0.2):
-            return self.unary(a, type, scope)
+        if self.chance(0.25):
+            return (self.unary if self.chance(0.7) else self.function)(a, type, scope)
         b = self.value(type, scope, depth - 1)
         larger = max(a.bound, b.bound)
         if self.chance(self.plain):
@@ -242,6 +248,20 @@ class Expressions(Writer):
             Value(f"{type}({self.one_of('i8', 'u8', 'i32')}({a}))", max(255, a.bound)),
             Value(f"floor({a} / 2)" if "f" in type else f"({a} >> 1)", a.bound * 2),
         )
+
+    def function(self, a, type, scope):
+        """Approximate functions are undone by their inverses, and the result is rounded."""
+        i = self.random.choice([v.name for v in scope.variables] or ["1"])
+        x = f"{self.one_of('f32', 'f64')}({a.within(3)})"
+        small = self.one_of(
+            *(f"round({text})".replace("_", x) for text in INVERSES),
+            f"{self.one_of('f8e4m3', 'f8e5m2')}({x} * 3)",
+            f"copysign(trunc({x} * 1.5), {i} - 2.5)",
+            f"floor(random(shift, {i}) * 9)",
+            f"popcount(u16({i}))",
+            f"clamp({x}, -1, 2) + sign({x})",
+        )
+        return Value(f"{type}({small})", 16)
 
     def test(self, scope, depth):
         if depth > 0 and self.chance(0.3):

@@ -15,7 +15,8 @@ from tests.fuzz.model import Array
 from tests.fuzz.writer import Writer, indented
 
 MAX_POINTS = 25_000
-TYPES = ["u8", "i8", "i16", "i32", "i64"]
+TYPES = ["u8", "i8", "i16", "i32", "i64", "u16", "u32", "u64"]
+WORDS = ("i32", "u32")
 SMALL = [0, 1, 1, 2, 3, 5, 7, 16, 100, -1, -3]
 EDGES = [127, 128, 255, 256, -128, 32767, 32768, 65535, -32768, 2**31 - 1, -(2**31), 2**32 - 1]
 HUGE = [3_000_000_000, 2**40 + 1, 2**63 - 1]
@@ -33,13 +34,14 @@ def integer_program(random):
 def extremes(type, style):
     """Draws an array: all one limit of the type, only special values, or any values too."""
     low, high = exact.limits(type)
-    special = np.array([low, low, low + 1, max(low, -1), 0, 1, high // 2 + 1, high - 1, high, high])
+    special = [low, low, low + 1, max(low, -1), 0, 1, high // 2 + 1, high - 1, high, high]
+    special = np.array(special, "i8" if low else "u8")
 
     def draw(numbers, shape):
         if style == "one limit":
-            return np.full(shape, numbers.choice([low or high, high]))
+            return np.full(shape, numbers.choice(special[[0 if low else -1, -1]]))
         values = numbers.choice(special, shape)
-        others = numbers.integers(low, high, shape, endpoint=True)
+        others = numbers.integers(low, high, shape, special.dtype, endpoint=True)
         return (
             values if style == "special" else np.where(numbers.random(shape) < 0.6, others, values)
         )
@@ -50,8 +52,8 @@ def extremes(type, style):
 @dataclass(frozen=True)
 class Term:
     text: str
-    is_i32: bool = False
-    """Whether it may be typed `i32`. Arithmetic on two such terms wraps at 32 bits."""
+    is_word: bool = False
+    """Whether it may be typed `i32` or `u32`. Arithmetic on two such terms wraps at 32 bits."""
 
     def __str__(self):
         return self.text
@@ -69,13 +71,18 @@ class Place:
         return replace(self, variables=(*self.variables, *variables))
 
 
+def _typed(text, type):
+    """A `u64` is made signed, as it would make all that it meets unsigned."""
+    return Term(f"i64({text})") if type == "u64" else Term(text, type in WORDS)
+
+
 def _cast(type, term):
-    return Term(f"{type}({term})", type == "i32")
+    return _typed(f"{type}({term})", type)
 
 
 def _arithmetic(text, *operands):
     """Where 32 bits may overflow, a cast says so. Then the oracle needs no rule for types."""
-    return _cast("i32", text) if all(x.is_i32 for x in operands) else Term(f"({text})")
+    return _cast("i32", text) if all(x.is_word for x in operands) else Term(f"({text})")
 
 
 def _clauses(variables):
@@ -86,7 +93,8 @@ class _Integers(Writer):
     def __init__(self, random):
         choices = {"A": [1, 3, 9, 17], "B": [5, 16, 33, 70, 129], "K": [2, 3, 9, 40, 131, 300]}
         super().__init__(random, {name: random.choice(sizes) for name, sizes in choices.items()})
-        self.types = self.one_of(["u8"], ["i8"], ["i16"], TYPES[:2], TYPES[:3], TYPES[:4], TYPES)
+        signed = ["i8"], ["i16"], TYPES[:2], TYPES[:3], TYPES[:4], TYPES[:5]
+        self.types = self.one_of(*signed, ["u8"], ["u16"], ["u32"], TYPES[5:], TYPES)
         self.literals = self.one_of(SMALL, SMALL + EDGES, SMALL + EDGES + HUGE)
         self.style = self.one_of("one limit", "special", "any", "any")
         self.scalars = []
@@ -116,7 +124,7 @@ class _Integers(Writer):
         if at and self.chance(0.15):
             at[-1], default = f"{at[-1]} + {self.one_of(-1, 1, 2)}", f" ?? {self.literal()}"
         text = f"{array.name}[{', '.join(at)}]" if at else array.name
-        return Term(f"({text}{default})" if default else text, array.type == "i32")
+        return _typed(f"({text}{default})" if default else text, array.type)
 
     def leaf(self, place):
         if place.scalars and self.chance(0.4):
@@ -129,7 +137,7 @@ class _Integers(Writer):
         if depth <= 0:
             return self.leaf(place)
         kinds = [*[self.binary] * 5, self.unary, self.unary, self.division, self.shift]
-        kinds += [self.choice, self.reduction]
+        kinds += [self.choice, self.reduction, self.unsigned, self.function]
         return self.random.choice(kinds)(place, depth - 1)
 
     def operand(self, place, depth):
@@ -147,13 +155,36 @@ class _Integers(Writer):
             _arithmetic(f"-{a}", a),
             _arithmetic(f"abs({a})", a),
             _arithmetic(f"abs({a})", a),
-            Term(f"(~{a})", a.is_i32),
+            _arithmetic(f"~{a}", a),
             Term(f"({a} ** {self.one_of(2, 2, 3)})"),
             Term(f"min(max({a}, {low}), {high})"),
-            Term(f"{table.name}[{self.one_of(f'u8({a})', f'{a} & 255')}]", table.type == "i32"),
+            _typed(f"{table.name}[{self.one_of(f'u8({a})', f'{a} & 255')}]", table.type),
             Term(f"i64({self.one_of('f32', 'f64')}({a}) * 0.5)"),
             _cast(self.one_of(*TYPES), a),
             _cast(self.one_of(*TYPES), a),
+        )
+
+    def unsigned(self, place, depth):
+        """Arithmetic within one unsigned type."""
+        type = self.one_of("u32", "u64")
+        a, b = f"{type}({self.term(place, depth)})", f"{type}({self.operand(place, depth)})"
+        choices = [f"{a} {op} {b}" for op in ("+", "-", "*", "<", ">=", ">>", "<<")]
+        choices += [f"{a} {op} {type}({b} | 1)" for op in ("//", "%")]
+        choices += [f"min({a}, {b})", f"max({a}, {b})", f"{a} >> 29", f"~{a}"]
+        choices.append(f"{self.one_of('f32', 'f64')}({a}) * 0.25")
+        if k := self.room_for_loop(place):
+            op = self.one_of("max", "min", "argmax")
+            choices += [f"{op}({type}({self.term(place.over(k), 0)}) {_clauses([k])})"] * 3
+        return _cast(type, self.random.choice(choices))
+
+    def function(self, place, depth):
+        a, b, type = self.term(place, depth), self.operand(place, 0), self.one_of(*TYPES)
+        return self.one_of(
+            Term(f"{self.one_of('popcount', 'clz')}({type}({a}))"),
+            Term(f"{self.one_of('popcount', 'clz')}(i64({a}))"),
+            Term(f"sign({a})", a.is_word),
+            Term(f"clamp({a}, {b}, {self.literal()})"),
+            Term(f"i64(random({a}, {b}) * 1024)"),
         )
 
     def division(self, place, depth):
@@ -183,7 +214,7 @@ class _Integers(Writer):
         if self.chance(0.25):
             return Term(f"(({test}) {self.one_of('*', '+')} {a})")
         b = self.operand(place, depth)
-        return Term(f"({a} if {test} else {b})", a.is_i32 and b.is_i32)
+        return Term(f"({a} if {test} else {b})", a.is_word and b.is_word)
 
     def room_for_loop(self, place):
         """A new variable, over a size that the oracle has time for."""
@@ -205,7 +236,7 @@ class _Integers(Writer):
         op = self.one_of("sum", "sum", "sum", "sum", "prod", "max", "min", "argmax", "argmin")
         if op in ("sum", "prod") and self.chance(0.2):
             clause += f" if {self.test(inner, 0)}"
-        return Term(f"{op}({a} {clause})", a.is_i32 and op in ("max", "min"))
+        return Term(f"{op}({a} {clause})", a.is_word and op in ("max", "min"))
 
     # Statements
 
@@ -241,7 +272,7 @@ class _Integers(Writer):
         """An operator and a value. A value that is compared has the target's type."""
         op = self.one_of("+=", "+=", "+=", "-=", "*=", "^=", "|=", "&=", "max=", "max=", "min=")
         value = self.term(place, self.one_of(0, 1, 1, 2))
-        return f"{op} {_cast(type, value) if op[0] == 'm' else value}"
+        return f"{op} {f'{type}({value})' if op[0] == 'm' else value}"
 
     def update(self):
         variables = self.variables(self.one_of("B", "B", "AB", ""))
@@ -263,15 +294,15 @@ class _Integers(Writer):
         outer, lines, scalars = Place().over(row), [], []
         for _ in range(self.one_of(1, 1, 2)):
             first = self.operand(outer, 0)
-            is_declared = first.is_i32 or self.chance(0.3)
+            is_declared = first.is_word or self.chance(0.3)
             scalars.append(Array(self.name("s"), self.one_of(*TYPES) if is_declared else "i64", ()))
             lines.append(f"{scalars[-1] if is_declared else scalars[-1].name} = {first}")
         self.scalars += scalars
-        outer = replace(outer, scalars=tuple(Term(s.name, s.type == "i32") for s in scalars))
+        outer = replace(outer, scalars=tuple(_typed(s.name, s.type) for s in scalars))
         inner, body = outer.over(k), []
         for scalar in scalars:
             value = self.term(inner, self.one_of(1, 2, 2))
-            mixed = f"({scalar.name} * {self.literal()} + {self.leaf(inner)})"
+            mixed = f"({_typed(scalar.name, scalar.type)} * {self.literal()} + {self.leaf(inner)})"
             step = self.one_of(
                 *[self.updated(scalar.type, inner)] * 2,
                 f"= {value}",
@@ -281,7 +312,7 @@ class _Integers(Writer):
             body.append(f"{guard}{scalar.name} {step}")
         if len(scalars) == 2 and self.chance(0.4):
             s, t = (scalar.name for scalar in scalars)
-            body.append(f"{s}, {t} = {t}, {self.term(inner, 1)}")
+            body.append(f"{s}, {t} = {inner.scalars[1]}, {self.term(inner, 1)}")
         if self.chance(0.3):
             body.append(f"{self.target([row, k])[1]} = {self.one_of(*inner.scalars)}")
         if self.chance(0.15):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import kachel
+from tests.fuzz.exact import python_random
 from tests.language.harness import assert_matches, compiled, expect
 
 
@@ -123,20 +124,6 @@ NOISE = """
     op noise(seed: i64, *, rows: int, columns: int) -> (y: f32[rows, columns]):
         y[i, j] = random(seed, i, j)
 """
-
-
-def python_random(*arguments):
-    def mixed(x):
-        x = (x ^ x >> 16) * 0x7FEB352D % 2**32
-        x = (x ^ x >> 15) * 0x846CA68B % 2**32
-        return x ^ x >> 16
-
-    left, right = 0x243F6A88, 0x85A308D3
-    for value in arguments:
-        left = (left + value) % 2**32
-        right = (right + (value >> 32)) % 2**32 ^ mixed(left)
-        left ^= mixed(right)
-    return (left >> 8) / 2**24
 
 
 def test_random_depends_on_values_alone():
