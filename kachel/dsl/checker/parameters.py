@@ -139,7 +139,7 @@ def _annotated(context: Context, parameter: syntax.Parameter, value: Entity) -> 
         return value, False
     head, extents = syntax.split_annotation(annotation)
     what, where = f"'{name.word}'", annotation.where
-    if isinstance(value, Number | Tensor):
+    if isinstance(value, Number | Tensor) and tensors.label_of(head) != "range":
         _capture(context, head, value.kind)
     kind = context.evaluate(head)
     if isinstance(kind, Builtin) and kind.name == "range":
@@ -175,8 +175,18 @@ def _annotated(context: Context, parameter: syntax.Parameter, value: Entity) -> 
 
 def _capture(context: Context, node: syntax.Syntax, value: Entity) -> None:
     node = node.value if isinstance(node, syntax.Starred) else node
-    if isinstance(node, syntax.Name) and not context.scope.find(node.word):
+    if isinstance(node, syntax.Name) and is_unclaimed(context, node.word, value):
         context.scope.values[node.word] = value
+
+
+def is_unclaimed(context: Context, word: str, meaning: Entity | None = None) -> bool:
+    """Whether a word can name a size or a type: it means nothing, or something else built in."""
+    value = context.scope.find(word)
+    *_, built_in = context.scope.chain()
+    is_other = isinstance(value, Builtin) or (
+        isinstance(value, DType) and not isinstance(meaning, DType)
+    )
+    return value is None or (is_other and value is built_in.values.get(word))
 
 
 def result_kind(context: Context, node: syntax.Syntax) -> Entity:

@@ -20,7 +20,6 @@ from kachel.dsl.checker import (
 from kachel.dsl.checker.context import Context, Exit, UndecidedError
 from kachel.dsl.checker.values import (
     NONE,
-    Builtin,
     Complex,
     DType,
     Entity,
@@ -209,18 +208,10 @@ def _sizes(
                 )
             elif word in definitions:
                 nodes.append(definitions[word])
-            elif _is_unclaimed(context, word):
+            elif parameters.is_unclaimed(context, word):
                 context.scope.values[word] = size(word)
     context.params.update(sizes)
     return tuple(sizes)
-
-
-def _is_unclaimed(context: Context, word: str) -> bool:
-    """Whether a word has no meaning, or only that of a built-in function or type."""
-    value = context.scope.find(word)
-    return value is None or (
-        isinstance(value, Builtin | DType) and value is builtins.SCOPE.find(word)
-    )
 
 
 def _buffer(context: Context, scope: Scope, node: syntax.Parameter, role: Role) -> Buffer:
