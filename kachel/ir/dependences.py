@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from kachel.ir import expr as e
 from kachel.ir.kernel import Alloc, Load, Store, always_evaluated, indices_of
-from kachel.ir.nodes import Node, find, names_in
+from kachel.ir.nodes import Node, find, names_in, rewrite
 from kachel.ir.presburger import Monomial, Polynomial, System, strip_locations
 from kachel.ir.program import (
     Assign,
@@ -252,6 +252,34 @@ class Dependences:
                     apart = [f"{a} != {b}" for a, b in zip(here[:-1], there, strict=False)]
                     cases = (*apart, f"{here[-1]} > {there[-1]}", f"{low} <= {high}")
                     system.clauses.append(" or ".join(cases))
+
+
+def stale_read(axes: Sequence[e.Index], point: Body, facts: Facts) -> tuple[Read, e.Index] | None:
+    """A read of what another point of a statement writes, and an axis between the two.
+
+    An update's read of its own element does not count, as updates apply in input order.
+    """
+    accesses = accesses_in(point, changed_in(point) - defined_in(point), facts) if axes else []
+    points = Dependences(axes, point)
+    for read in (access for access in accesses if not access.is_write):
+        for write in (a for a in accesses if a.is_write and a.buffer is read.buffer):
+            if read.subscripts != write.subscripts and (crossed := points.crossed_by(write, read)):
+                assert isinstance(read.element, Read)
+                return read.element, crossed[0]
+    return None
+
+
+def with_own_element(statement: Assign) -> Assign:
+    """Reads of the element written get the target's very subscripts, by which stages know it."""
+    target = statement.target
+    element = Access(target, True, ()).subscripts
+    own: dict[Node, Node] = {
+        read: read.but(subscripts=target.subscripts)
+        for read in find(statement, Read)
+        if read.buffer is target.buffer and read.subscripts != target.subscripts
+        if Access(read, False, ()).subscripts == element
+    }
+    return rewrite(statement, own.get) if own else statement
 
 
 def _writes(access: Access) -> bool:

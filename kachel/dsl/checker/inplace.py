@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
 from kachel.ir.dependences import (
-    Access,
     Dependences,
     Facts,
     accesses_in,
     changed_in,
     defined_in,
+    stale_read,
+    with_own_element,
 )
-from kachel.ir.nodes import Node, find, rewrite
-from kachel.ir.program import Assign, Body, For, Parallel, Read
+from kachel.ir.nodes import find
+from kachel.ir.program import Assign, Body, For, Parallel
 
 
 class Together(Parallel):
@@ -25,7 +26,7 @@ class Together(Parallel):
 def overlap(writes: Sequence[Assign]) -> bool:
     """Whether the assignments of one tuple could be refused for reading what they write."""
     points = tuple(write.but(axes=()) for write in writes)
-    return _stale_read(writes[0].axes, points, ()) is not None
+    return stale_read(writes[0].axes, points, ()) is not None
 
 
 def checked_assign(statement: Assign, facts: Facts) -> Assign:
@@ -35,14 +36,7 @@ def checked_assign(statement: Assign, facts: Facts) -> Assign:
         return statement
     point = (statement.but(axes=()),)
     _refuse_stale_reads(statement.axes, point, facts, statement.where)
-    # Later stages know the element by the very nodes of its subscripts.
-    element = Access(target, True, ()).subscripts
-    own: dict[Node, Node] = {
-        read: read.but(subscripts=target.subscripts)
-        for read in find(statement, Read)
-        if read.buffer is target.buffer and Access(read, False, ()).subscripts == element
-    }
-    return rewrite(statement, own.get)
+    return with_own_element(statement)
 
 
 def checked_tuple(statement: Together, facts: Facts) -> Body:
@@ -72,7 +66,7 @@ def _refuse_stale_reads(axes: Sequence[e.Index], point: Body, facts: Facts, wher
             message = f"a range of this statement reads '{buffer.label}', which it writes"
             note = "put the bound in a scalar first, or read it from a copy"
             raise CompileError.at(where, message, note)
-    if found := _stale_read(axes, point, facts):
+    if found := stale_read(axes, point, facts):
         read, axis = found
         label = read.buffer.label
         message = (
@@ -83,25 +77,3 @@ def _refuse_stale_reads(axes: Sequence[e.Index], point: Body, facts: Facts, wher
             f"for the old values, read a copy: old = {label}",
         )
         raise CompileError.at(read.where or where, message, *notes)
-
-
-def _stale_read(axes: Sequence[e.Index], point: Body, facts: Facts) -> tuple[Read, e.Index] | None:
-    """A read of what another point writes, and an axis between the two.
-
-    An update's read of its own element does not count, as updates apply in input order.
-    """
-    accesses = accesses_in(point, changed_in(point) - defined_in(point), facts) if axes else []
-    points = Dependences(axes, point)
-    for read in (access for access in accesses if not access.is_write):
-        for write in (a for a in accesses if a.is_write and a.buffer is read.buffer):
-            if read.subscripts != write.subscripts and (crossed := points.crossed_by(write, read)):
-                assert isinstance(read.element, Read)
-                return read.element, crossed[0]
-    return None
-
-
-def checked(statement: Assign, target: Read | None = None) -> Assign:
-    point = statement.but(axes=())
-    other = point.but(target=target or statement.target)
-    _refuse_stale_reads(statement.axes, (other,), (), statement.where)
-    return checked_assign(statement, ())

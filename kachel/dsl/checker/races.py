@@ -16,7 +16,7 @@ from kachel.ir.dependences import (
     defined_in,
 )
 from kachel.ir.nodes import find, names_in
-from kachel.ir.program import Assign, Body, Buffer, If, Parallel, Read, Reduce, Require
+from kachel.ir.program import Assign, Body, Buffer, Parallel, Read, Reduce, Require
 
 _MAX_DEPTH = 12  # `bounds.extremes` visits a shared part once for each use.
 
@@ -100,9 +100,3 @@ def _require_ascending(offsets: Buffer, loop: Parallel, where: Where) -> Require
     is_ordered = e.apply("le", *(e.cast(read, offsets.type.wide) for read in pair))
     message = f"the offsets in '{offsets.label}' decrease, so the segments of this loop may overlap"
     return Require(Reduce("and", tuple(axes), is_ordered), message, where)
-
-
-def parallel(indices: tuple[e.Index, ...], body: Body, facts: list[e.Expr]) -> Parallel | If:
-    *tests, loop = checked(Parallel(indices, body), tuple(e.apply("le", e.ZERO, f) for f in facts))
-    assert isinstance(loop, Parallel)
-    return If(e.TRUE, (*tests, loop)) if tests else loop

@@ -1,14 +1,29 @@
-"""Dependence analysis: whether two iterations can touch one element."""
+"""Which axes of a statement are parallel, and which buffers are private to its points."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 
+from kachel.ir.dependences import Access, Dependences
 from kachel.ir.expr import Apply, Expr, Index, span_of, terms_of
 from kachel.ir.kernel import Alloc, Group, Load, Store, accesses, groups
 from kachel.ir.nodes import find, names_in
-from kachel.ir.program import Body, Buffer
+from kachel.ir.program import Assign, Body, Buffer, Read
 from kachel.lowering.analysis.liveness import use_counts
+
+
+@lru_cache(maxsize=256)
+def parallel_axes(statement: Assign) -> frozenset[Index]:
+    """Those along which no two points write one element. The exact test is the last resort."""
+    target, axes = statement.target, statement.axes
+    found = determined(target.subscripts, axes)
+    is_scatter = any(read.subscripts for read in find(target.subscripts, Read))
+    if is_scatter or found == target.names.intersection(axes):
+        return frozenset(found)
+    write = Access(target, True, ())
+    crossed = Dependences(axes, ()).crossed_by(write, write)
+    return frozenset(found.union(axis for axis in axes if axis not in crossed))
 
 
 def determined(subscripts: Iterable[Expr], axes: Collection[Index]) -> set[Index]:

@@ -19,7 +19,6 @@ from kachel.dsl import limits
 from kachel.errors import CompileError, Fault, Where
 from kachel.ir.expr import (
     FALSE,
-    ONE,
     TRUE,
     ZERO,
     Cond,
@@ -49,7 +48,7 @@ from kachel.ir.program import (
     Require,
     Statement,
 )
-from kachel.lowering.analysis.dependences import determined
+from kachel.lowering.analysis.dependences import parallel_axes
 from kachel.lowering.emit import storage
 from kachel.lowering.emit.elements import Elements
 from kachel.lowering.emit.hoisting import hoisted, points
@@ -71,12 +70,6 @@ _MAX_UNSHRUNK = 1 << 22
 
 def _is_empty(axes: tuple[Index, ...]) -> bool:
     return any(axis.stop.interval[1] <= 0 for axis in axes)
-
-
-def _are_axes(indices: tuple[Index, ...], statement: Assign) -> bool:
-    """Whether the variables of a `parallel` loop stay parallel as axes of its one statement."""
-    parallel = determined(statement.target.subscripts, indices + statement.axes)
-    return all(index.step is ONE and index in parallel for index in indices)
 
 
 def _is_bounded(extent: Expr) -> bool:
@@ -148,7 +141,7 @@ class Emitter:
             case For(index, body, running) if not _is_empty((index,)):
                 flag = running and self.elements.buffer(running)
                 self.out.append(For(self.index(index), self.block(body), flag))
-            case Parallel(indices, (Assign() as only,), ()) if _are_axes(indices, only):
+            case Parallel(indices, (Assign() as only,), ()) if all(i.step is ONE for i in indices):
                 self.statements((only.but(axes=indices + only.axes),))
             case Parallel(indices) if not _is_empty(indices):
                 self.parallel(statement)
@@ -184,7 +177,7 @@ class Emitter:
         if any(self.nested or not axis.stop.names.isdisjoint(axes) for axis in axes):
             self.outer_loop(statement, serial)
             return
-        parallel = determined(statement.target.subscripts, axes)
+        parallel = parallel_axes(statement)
         repeating = tuple(axis for axis in axes if axis not in parallel)
         if statement.condition is TRUE or serial is Kind.ORDERED:
             target, condition = statement.target.buffer, statement.condition
@@ -201,7 +194,7 @@ class Emitter:
         first, index = statement.axes[0], self.index(statement.axes[0])
         with self.scope() as body:
             self.assign(statement.but(axes=statement.axes[1:]), serial)
-        if not self.nested and first in determined(statement.target.subscripts, statement.axes):
+        if not self.nested and first in parallel_axes(statement):
             self.out.append(Parallel((index,), tuple(body)))
         else:
             self.out.append(For(index, tuple(body), is_reduction=serial is Kind.REDUCTION))

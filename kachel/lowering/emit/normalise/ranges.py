@@ -1,0 +1,115 @@
+"""Turns the filters of a statement into the bounds and the steps of its ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kachel.ir import bounds
+from kachel.ir import expr as e
+from kachel.ir.affine import affine
+from kachel.ir.kernel import map_bodies
+from kachel.ir.nodes import find, substitute
+from kachel.ir.program import Assign, Body, NonZero, Read, Statement
+from kachel.ir.types import Type
+from kachel.lowering.analysis.dependences import parallel_axes
+from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.emit.reductions import has_loops
+
+_MAX_DEPTH = 16
+_LONG_AXIS = 32
+"""The range of a shorter axis is kept the same for all values of the others."""
+
+
+def filters_to_ranges(body: Body) -> Body:
+    """The points keep their order.
+
+    Before:  y[i, j] = f(i, j) for i in M, j in N if i > 0 and (i + j) % 2 == 0
+    After:   y[i, j] = f(i, j) for i in range(1, M), j in range(i % 2, N, 2)
+    """
+    return tuple(map(_statement, body))
+
+
+def _statement(statement: Statement) -> Statement:
+    if not isinstance(statement, Assign):
+        return map_bodies(statement, filters_to_ranges)
+    while statement.axes and (narrower := _narrowed(statement)):
+        statement = narrower
+    return statement
+
+
+def _tests(condition: e.Expr) -> Iterator[e.Expr]:
+    """The parts of a conjunction, in the order in which they are tested."""
+    match condition:
+        case e.Cond(first, second, e.FALSE) | e.Apply("and", (first, second)):
+            yield from (*_tests(first), *_tests(second))
+        case _:
+            yield condition
+
+
+def _narrowed(statement: Assign) -> Assign | None:
+    if statement.condition is e.TRUE or statement.condition.depth > _MAX_DEPTH:
+        return None
+    tests = list(_tests(statement.condition))
+    for test in tests:
+        if find(test, Read) or find(test, NonZero) or has_loops(test):
+            break  # It can fail, even at the points that later tests would leave out.
+        used = [axis for axis in statement.axes if axis in test.names]
+        if not used or not (part := _solutions(test, used[-1])):
+            continue
+        axis, (start, step, count) = used[-1], part
+        is_ragged = not count.names.isdisjoint(statement.axes)
+        if is_ragged and not _may_be_ragged(statement, axis):
+            continue
+        condition: e.Expr = e.TRUE
+        for other in (other for other in reversed(tests) if other is not test):
+            condition = e.cond(other, condition, e.FALSE)
+        own = e.Index(axis.name, count)
+        value = start + own * step
+        moved = substitute(statement.but(condition=condition), {axis: value})
+        return moved.but(axes=tuple(own if each is value else each for each in moved.axes))
+    return None
+
+
+def _may_be_ragged(statement: Assign, axis: e.Index) -> bool:
+    """Long rows of a target can differ in length. The tiles of a sum are better off with a mask."""
+    is_row = any(axis in subscript.names for subscript in statement.target.subscripts[-1:])
+    is_sum = has_loops(statement.value) or len(parallel_axes(statement)) < len(statement.axes)
+    return is_row and axis is statement.axes[-1] and trips([axis]) >= _LONG_AXIS and not is_sum
+
+
+def _solutions(test: e.Expr, axis: e.Index) -> tuple[e.Expr, int, e.Expr] | None:
+    """The values of an axis that pass a test: the first, the step and how many."""
+    parts = [part for part in find([test, axis.stop], e.Expr) if part.type is not Type.BOOL]
+    if not all(p.type is Type.INDEX and max(map(abs, p.interval)) < 2**60 for p in parts):
+        return None
+    match test:
+        case e.Apply("xor", (e.Apply("lt" | "le" as op, (low, high)), e.TRUE)):
+            return _solutions(e.Apply("le" if op == "lt" else "lt", (high, low), Type.BOOL), axis)
+        case e.Apply("lt" | "le" as op, (low, high)):
+            slack = affine(high - low - (op == "lt"), [axis])
+            if (step := slack.step(axis)) and step > 0:
+                start = e.maximum(-(slack.base // step), 0)
+                return start, 1, axis.stop - start
+            if step:
+                return e.ZERO, 1, e.minimum(slack.base // -step + 1, axis.stop)
+        case e.Apply("ne", (left, e.Const(0 | 1 as rest))) if _divisor(left) == 2:
+            return _solutions(e.Apply("eq", (left, e.index(1 - rest)), Type.BOOL), axis)
+        case e.Apply("eq", (left, right)):
+            return _congruent(left, right, axis) or _congruent(right, left, axis)
+    return None
+
+
+def _divisor(value: e.Expr) -> int | None:
+    return e.known(value.args[1]) if isinstance(value, e.Apply) and value.op == "mod" else None
+
+
+def _congruent(value: e.Expr, rest: e.Expr, axis: e.Index) -> tuple[e.Expr, int, e.Expr] | None:
+    """The solutions of `(axis + base) % step == rest`."""
+    if not (isinstance(value, e.Apply) and (step := _divisor(value)) and step > 0):
+        return None
+    form = affine(value.args[0], [axis])
+    is_possible = bounds.at_most(e.ZERO, rest) and bounds.at_most(rest, e.index(step), 1)
+    if (sign := form.step(axis)) not in (1, -1) or axis in rest.names or not is_possible:
+        return None
+    start = (rest - form.base) * (sign or 1) % step
+    return start, step, e.ceil_div(axis.stop - start, step)
