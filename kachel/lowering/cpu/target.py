@@ -11,6 +11,7 @@ from kachel.lowering.cpu.merge_interleaved import merge_interleaved
 from kachel.lowering.cpu.owner_computes import owner_computes
 from kachel.lowering.cpu.pair_products import pair_products
 from kachel.lowering.cpu.report import report
+from kachel.lowering.cpu.row_sums import vectorise_row_sums
 from kachel.lowering.cpu.sparse_rounding import round_sparsely
 from kachel.lowering.cpu.split_conditionals import split_conditionals
 from kachel.lowering.cpu.tiler import tile
@@ -61,6 +62,8 @@ class CpuTarget(Target):
         passes.run("vectorise-scalar-loops", vectorise_scalar_loops)
         # Loops of one tile are gone after this, and their statements may now be neighbours.
         passes.run("simplify-and-fuse", simplify_and_fuse)
+        # After `vectorise-scalar-loops`, so that a `parallel` loop and a statement fare alike.
+        passes.run("vectorise-row-sums", vectorise_row_sums, hardware)
         # Last before tiling, as it takes over the fill of its target, which must not fuse again.
         passes.run("owner-computes", owner_computes, hardware)
         tiled = passes.run("tile", tile, hardware, tuning)

@@ -51,21 +51,16 @@ from kachel.ir.program import (
 from kachel.lowering.analysis.dependences import parallel_axes
 from kachel.lowering.emit import storage
 from kachel.lowering.emit.elements import Elements
-from kachel.lowering.emit.hoisting import hoisted, points
+from kachel.lowering.emit.hoisting import hoisted
+from kachel.lowering.emit.nested_reductions import Hoisted, in_blocks, inner_reductions, normalised
 from kachel.lowering.emit.reductions import (
     as_updates,
     find_position,
     has_loops,
     new_value,
-    unrolled,
 )
 from kachel.lowering.emit.rounding import round_once
 from kachel.lowering.emit.triangles import over_box
-
-_MAX_INNER_RESULTS = 1 << 26
-"""A reduction inside another gets a buffer up to this size, which later shrinks to a few rows."""
-_MAX_UNSHRUNK = 1 << 22
-"""Likewise, if the outer one has a single result, and so no rows."""
 
 
 def _is_empty(axes: tuple[Index, ...]) -> bool:
@@ -138,9 +133,9 @@ class Emitter:
                     self.out += self.block(then if test.value else otherwise)
                 else:
                     self.out.append(If(test, self.block(then), self.block(otherwise)))
-            case For(index, body, running) if not _is_empty((index,)):
+            case For(index, body, running, is_reduction) if not _is_empty((index,)):
                 flag = running and self.elements.buffer(running)
-                self.out.append(For(self.index(index), self.block(body), flag))
+                self.out.append(For(self.index(index), self.block(body), flag, is_reduction))
             case Parallel(indices, (Assign() as only,), ()) if all(i.step is ONE for i in indices):
                 self.statements((only.but(axes=indices + only.axes),))
             case Parallel(indices) if not _is_empty(indices):
@@ -225,22 +220,26 @@ class Emitter:
         condition: Expr = TRUE,
     ) -> Expr:
         """Compute reductions beforehand, into buffers over `axes`. See `hoisted`."""
+        parts = [] if self.nested else list(hoisted(value, axes, serial, target, condition))
+        return rewrite(value, self.results_of(parts, axes).get) if parts else value
+
+    def results_of(self, parts: Hoisted, axes: tuple[Index, ...]) -> dict[Node, Expr]:
         results: dict[Node, Expr] = {}
-        for part, boxed in () if self.nested else hoisted(value, axes, serial, target, condition):
+        for part, boxed in parts:
             # It must raise nothing if the statement has no points.
             runs = all_of(apply("lt", ZERO, a.stop) for a in axes if a not in part.names)
             needed = boxed.but(condition=cond(runs, boxed.condition, FALSE))
             results[part] = self.reduce(needed, tuple(a for a in axes if a in part.names))
-        return rewrite(value, results.get) if results else value
+        return results
 
     def reduce(self, node: Reduce, axes: tuple[Index, ...]) -> Expr:
         """Emit a reduction for each point of `axes`. The result is still to be translated."""
-        node = node.but(value=rewrite(node.value, unrolled))
-        every = (*axes, *node.axes)
-        is_box = all(axis.stop.names.isdisjoint(every) for axis in every)
-        limit = _MAX_INNER_RESULTS if axes else _MAX_UNSHRUNK
-        if is_box and node.condition is TRUE and points(every) <= limit:
-            node = node.but(value=self.hoist(node.value, every))
+        node = normalised(node)
+        if inner := [] if self.nested else inner_reductions(node, axes):
+            if blocked := in_blocks(node, axes, inner, self.elements.fresh, self.where):
+                self.statements(blocked[0])
+                return blocked[1]
+            node = rewrite(node, self.results_of(inner, (*axes, *node.axes)).get)
         if node.op.startswith("arg"):
             return find_position(node, lambda part: self.reduce(part, axes))
         for axis in axes:
