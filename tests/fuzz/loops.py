@@ -44,7 +44,7 @@ class _LoopWriter(Writer):
     def near(self, array, rows=(0, 0, 0, -1, 1), columns=(0, 0, 0, -1, 1)):
         down, across = self.random.choice(rows), self.random.choice(columns)
         read = f"{array}[i + {down}, j + {across}]"
-        return f"i64({read} ?? 1)" if down or across else f"i64({read})"
+        return f"i64({read} ?? 0)" if down or across else f"i64({read})"
 
     def mix(self, *values):
         factors = (self.one_of(1, 1, 2, 3, -1) for _ in values)
@@ -61,10 +61,9 @@ class _LoopWriter(Writer):
         )
 
     def test(self):
-        return self.one_of(
-            "j <= i", "i > 0 and j < N - 1", "j % 2 == 0", "(i + j) % 3 == 1", "2 * j >= i + 3", "(j - i) % 2 != 0",
-            f"{self.x}[i, j] > 0", f"{self.y}[i, j] > 0",
-        )  # fmt: skip
+        bounds = "j <= i", "i > 0 and j < N - 1", "2 * j >= i + 3"
+        steps = "j % 2 == 0", "(i + j) % 3 == 1", "(j - i) % 2 != 0"
+        return self.one_of(*bounds, *steps, f"{self.x}[i, j] > 0", f"{self.y}[i, j] > 0")
 
     def point(self, values):
         """A few lines for one iteration over `i` and `j`. They may add a scalar to `values`."""

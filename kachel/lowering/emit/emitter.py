@@ -19,6 +19,7 @@ from kachel.dsl import limits
 from kachel.errors import CompileError, Fault, Where
 from kachel.ir.expr import (
     FALSE,
+    ONE,
     TRUE,
     ZERO,
     Cond,
