@@ -14,7 +14,7 @@ import kachel
 PACKAGE = Path(kachel.__file__).parent
 LAYERS = [
     *("errors", "files", "hardware", "ir", "dsl", "dialect", "plan", "lowering", "runtime", "ops"),
-    *("torch", "authoring", "cli", "__main__"),
+    *("build", "std", "torch", "authoring", "cli", "__main__"),
 ]
 """Each may import only those before it."""
 TARGETS = {path.parent.name for path in PACKAGE.glob("lowering/*/target.py")}

@@ -4,9 +4,11 @@ import random
 from functools import partial
 
 from kachel import hardware
+from tests.fuzz.composition import composition
 from tests.fuzz.integers import integer_program
 from tests.fuzz.large import AtLargeSizes
 from tests.fuzz.long_sums import long_sum
+from tests.fuzz.printing import run_printed
 from tests.fuzz.programs import large_program, random_program
 from tests.fuzz.trial import Trial
 from tests.gpu.support import has_gpu
@@ -16,6 +18,7 @@ WRITERS = {
     "integers": integer_program,
     "large": large_program,
     "sums": long_sum,
+    "composition": composition,
 }
 MIX = [*WRITERS, "integers", "large", "integers", *WRITERS, "integers", "large"]
 """The kinds of program that consecutive seeds get. A general one costs as much as five others."""
@@ -44,6 +47,7 @@ def steps_of(trial, *, everywhere=False):
         yield "lowered", machine.name, partial(large.lower_for, machine, only_plan=only_plan)
     if trial.program.oracle:
         yield "ran", "evaluator", trial.run_reference
+    yield "ran", "printed", partial(run_printed, trial)
     yield "ran", "random", trial.run
     turn = choose([chip, *(m for m in DESCRIPTIONS if not (m.scratchpads or m.gpu))])
     for machine in DESCRIPTIONS:

@@ -21,6 +21,11 @@ FAULTS = (IndexError, ZeroDivisionError)
 STAND_INS = (-99, -1, 0, 1, 2, 99)
 
 
+def compiled(source, machine="host"):
+    """A source with several ops calls the one to try `fuzzed`."""
+    return kachel.compile(source, "fuzzed" if "op fuzzed(" in source else None, machine)
+
+
 def laid_out(array, chooser, plain):
     """A copy between guard pages, perhaps transposed or strided."""
     side = chooser.choice(["before", "after"])
@@ -68,7 +73,7 @@ class Trial:
 
     @cached_property
     def op(self):
-        return kachel.compile(self.program.source)
+        return compiled(self.program.source)
 
     @cached_property
     def expected(self):
@@ -111,7 +116,7 @@ class Trial:
         neon = hardware.load("neon")
         machine = self.perturbed(replace(self.hardware, isa=neon.isa, vector=neon.vector))
         if self.expected:
-            self.expect_from(on_emulated_arm, kachel.compile(source, hardware=machine))
+            self.expect_from(on_emulated_arm, compiled(source, machine))
 
     def empty_outputs(self):
         outputs = self.program.written[: len(self.op.definition.output_names)]
@@ -151,7 +156,7 @@ def _reference_with_stand_in(source, arguments, value):
     """With `?? value` after each read that raises. A store that raises cannot take it."""
     while True:
         try:
-            return _tuple(kachel.compile(source).reference(**arguments))
+            return _tuple(compiled(source).reference(**arguments))
         except IndexError as error:
             line, column = map(int, re.match(r"<source>:(\d+):(\d+):", str(error)).groups())
         start = sum(map(len, source.splitlines(keepends=True)[: line - 1])) + column - 1
