@@ -28,8 +28,9 @@ AS_WRITTEN = [
         for r in reversed(R):
             total: f32 = 0
             for p in range(starts[r], starts[r + 1]):
-                if x[p] < 0:
-                    continue
+                if p > 0:
+                    if x[p] < x[p - 1]:
+                        continue
                 total += x[p]
                 if total > 3:
                     break

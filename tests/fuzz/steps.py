@@ -8,6 +8,7 @@ from tests.fuzz.composition import composition
 from tests.fuzz.integers import integer_program
 from tests.fuzz.large import AtLargeSizes
 from tests.fuzz.long_sums import long_sum
+from tests.fuzz.loops import loop_program
 from tests.fuzz.printing import run_printed
 from tests.fuzz.programs import large_program, random_program
 from tests.fuzz.trial import Trial
@@ -19,6 +20,7 @@ WRITERS = {
     "large": large_program,
     "sums": long_sum,
     "composition": composition,
+    "loops": loop_program,
 }
 MIX = [*WRITERS, "integers", "large", "integers", *WRITERS, "integers", "large"]
 """The kinds of program that consecutive seeds get. A general one costs as much as five others."""
