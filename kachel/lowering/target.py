@@ -18,6 +18,7 @@ from kachel.lowering.codegen import llvm
 from kachel.lowering.codegen.arena import Arena, lay_out
 from kachel.lowering.codegen.flatten import flatten
 from kachel.lowering.codegen.polls import insert_polls
+from kachel.lowering.codegen.streaming import stream_stores
 from kachel.lowering.codegen.to_llvm import to_llvm
 from kachel.lowering.codegen.unroll import unroll
 from kachel.lowering.codegen.vectorise import vectorise
@@ -73,6 +74,7 @@ class Target(ABC):
     def generate(self, passes: PassManager, source: Emitted, scheduled: Scheduled) -> Generated:
         arena = lay_out(passes.kernel, scheduled.tile_sizes.allocations(), self.hardware.chooser)
         passes.run("flatten", flatten)
+        passes.run("stream-stores", stream_stores, self.hardware)
         passes.run("unroll", unroll, self.hardware.chooser)
         passes.run("insert-polls", insert_polls)
         with passes.step("vectorise") as record:

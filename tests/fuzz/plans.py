@@ -16,6 +16,8 @@ THRESHOLDS = {
     "min_streamed_row": [0],
     "min_invariant_arithmetic": [1, 12],
     "min_row_sum": [0, 12],
+    "streamed_caches": [0, 0.9],
+    "min_streamed_run": [0],
     "min_split_points": [0],
     "min_operations_to_split": [0, -(10**9)],
     "max_halo": [100],

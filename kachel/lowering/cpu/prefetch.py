@@ -11,11 +11,24 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kachel.hardware import Hardware
+from kachel.ir.affine import affine
 from kachel.ir.expr import ONE, ZERO, Expr, Index, ceil_div, index
-from kachel.ir.kernel import Alloc, Check, Load, Prefetch, strides_of
+from kachel.ir.kernel import (
+    Alloc,
+    Check,
+    Generic,
+    Load,
+    Prefetch,
+    Store,
+    always_evaluated,
+    loaded,
+    strides_of,
+    written,
+)
 from kachel.ir.nodes import Node, find, substitute
-from kachel.ir.program import Body, For
+from kachel.ir.program import Body, For, Parallel
 from kachel.lowering.analysis.caches import budget, home_level
+from kachel.lowering.analysis.iteration_counts import size_of
 from kachel.lowering.analysis.operands import Access, Operand
 from kachel.lowering.cpu.cost.cache_tile import Tiling
 from kachel.lowering.cpu.cost.loop_order import has_panels
@@ -168,6 +181,37 @@ class Prefetcher:
                 step = step * count + (axis - self.tiles.get(axis, ZERO)) // size
                 steps *= count
         return step, steps
+
+
+def with_next_tile(loop: Parallel, hardware: Hardware) -> Parallel:
+    """Software pipelining for the steps of a tile, of which only the first waits for memory.
+
+    The last step that reads an array again fetches the next tile's part of it meanwhile.
+    """
+    tile, body = loop.indices[-1], list(loop.body)
+    steps = [at for at, each in enumerate(body) if isinstance(each, Generic)]
+    pending = {
+        buffer
+        for buffer in loaded(loop.body) - written(loop.body)
+        if size_of(buffer) > COSTS.min_pipelined_budgets * budget(hardware.levels[-1])
+    }
+    for at in reversed(steps):
+        step = body[at]
+        assert isinstance(step, Generic)
+        if len(step.body) != 1 or not isinstance(store := step.body[0], Store):
+            continue
+        earlier = loaded([body[other] for other in steps if other < at])
+        for element in always_evaluated(store.value):
+            if not (isinstance(element, Load) and element.buffer in pending & earlier):
+                continue
+            moves = [affine(subscript, [tile]).steps.get(tile, 0) for subscript in element.indices]
+            is_streamed = element.names.issuperset(step.axes) and not find(element.indices, Load)
+            if any(moves) and is_streamed and not find(element, Check):
+                later = (i + tile.step * n for i, n in zip(element.indices, moves, strict=True))
+                step = step.but(body=(Prefetch(element.buffer, tuple(later)), *step.body))
+                pending.remove(element.buffer)
+        body[at] = step
+    return loop.but(body=tuple(body))
 
 
 def defined_in(body: Body) -> set[Node]:

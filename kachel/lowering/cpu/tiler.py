@@ -36,6 +36,7 @@ from kachel.lowering.cpu.cost.packing_model import Packing
 from kachel.lowering.cpu.cost.parameters import threshold
 from kachel.lowering.cpu.nest import Nest
 from kachel.lowering.cpu.packing import pack
+from kachel.lowering.cpu.prefetch import with_next_tile
 from kachel.lowering.cpu.symmetry import halved
 from kachel.lowering.cpu.tuning_records import TuningSpace
 
@@ -117,6 +118,8 @@ class _Tiler:
             result = If(statement.test, then, self.block(statement.otherwise, inside))
         else:
             result = map_bodies(statement, lambda body: self.block(body, inside))
+        if isinstance(result, Parallel):
+            result = with_next_tile(result, self.hardware)
         each = self.result.cycles - before + 1
         total = each * whole_trips(indices)
         if threaded and is_worth_threads(total, self.hardware):

@@ -92,6 +92,7 @@ class CpuCosts:
     prefetch_bytes: int = 2048  # The distance. It is doubled for packed panels, which go faster.
     prefetch_rows: int = 32  # The distance for gathered rows,
     max_prefetch_rows: int = 256  # which grows with the block of a sum, up to this.
+    min_pipelined_budgets: float = 0.25  # In last caches: an array whose next tile is fetched.
     long_run_bytes: int = 4096  # A shorter run ends before the hardware prefetcher has found it.
     min_fetch_ratio: float = 0.25  # Where prefetches are costly, they pay between these ratios
     max_fetch_ratio: float = 2  # of the time to fetch to the time to compute.
