@@ -41,7 +41,6 @@ from kachel.ir.program import (
     Read,
     Reduce,
     Role,
-    Swap,
     guarded_extreme,
 )
 from kachel.ir.scalars import BIT_COUNTS, COMPARISONS
@@ -64,12 +63,11 @@ def narrow_integers(tree: T) -> T:
     if not any(_may_narrow(value) or value.type is Type.U32 for value in find(tree, Expr)):
         return tree
     ranges = ValueRanges(tree if isinstance(tree, tuple) else ())
-    swapped = {buffer for swap in find(tree, Swap) for buffer in swap.targets}
     updated = {assign.target.buffer for assign in find(tree, Assign) if assign.op}
     types: dict[Buffer, Type] = {}
     small: dict[Buffer, Type] = {}
     for buffer, span in ranges.buffers.items():
-        if _may_shrink(buffer) and buffer not in swapped:
+        if _may_shrink(buffer):
             choices = _STORAGE if buffer.shape and buffer not in updated else (Type.I32,)
             fitting = [type for type in choices if intervals.contains(type.limits, span)]
             types[buffer] = Type.I32
