@@ -23,7 +23,6 @@ from kachel.lowering.transforms.dead_fills import drop_dead_fills
 from kachel.lowering.transforms.fuse import fuse, simplify_and_fuse
 from kachel.lowering.transforms.fuse_halos import fuse_halos
 from kachel.lowering.transforms.fuse_rows import fuse_rows
-from kachel.lowering.transforms.fuse_siblings import fuse_siblings
 from kachel.lowering.transforms.hoist_bound_work import hoist_bound_work
 from kachel.lowering.transforms.long_sums import block_long_sums
 from kachel.lowering.transforms.placement import place_buffers
@@ -48,8 +47,6 @@ class CpuTarget(Target):
         passes.run("pair-products", pair_products, hardware)
         # Early, so that tiles are sized without the buffers that fusion removes.
         passes.run("fuse", fuse)
-        # After that, as it pairs whole groups.
-        passes.run("fuse-siblings", fuse_siblings)
         # Before the passes whose time it saves, and after fusion, which needs no loop.
         passes.run("reroll", reroll)
         # Before rows are fused, which would take only a part of a chain of stencils.
