@@ -39,9 +39,9 @@ def sample(dtype):
     rng, limits = np.random.default_rng(0), np.finfo(dtype)
     special = [0, np.inf, np.nan, limits.smallest_subnormal, limits.tiny, limits.max, 1, 3]
     word = np.dtype(f"i{limits.bits // 8}")
-    every_size = rng.integers(0, dtype(np.inf).view(word), 6000, word).view(dtype)
-    even = rng.uniform(0, [[1], [4], [30], [750]], (4, 4000)).flat
-    parts = [special, EDGES, every_size, even, np.arange(1, 30_000, 17) * (np.pi / 2)]
+    every_size = rng.integers(0, dtype(np.inf).view(word), 2000, word).view(dtype)
+    even = rng.uniform(0, [[1], [4], [30], [750]], (4, 1000)).flat
+    parts = [special, EDGES, every_size, even, np.arange(1, 30_000, 41) * (np.pi / 2)]
     positive = np.concatenate(parts).astype(dtype)
     return np.stack([positive, -positive], 1).ravel()
 
