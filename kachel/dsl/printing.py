@@ -18,6 +18,8 @@ import numpy as np
 from kachel.ir.expr import Expr
 from kachel.ir.nodes import find
 from kachel.ir.program import Print, Program
+from kachel.ir.scalars import convert
+from kachel.ir.types import Type
 
 LOG = "print.log"
 """The name of the argument."""
@@ -43,9 +45,13 @@ def values_of(statement: Print) -> list[Expr]:
     return [part for part in statement.parts if isinstance(part, Expr)]
 
 
+def longest_record(prints: Iterable[Print]) -> int:
+    return max(1 + len(values_of(each)) for each in prints)
+
+
 def log_capacity(prints: Iterable[Print]) -> int:
-    """A record is kept if it starts before this. All the others are written here."""
-    return LOG_WORDS - LogWord.RECORDS - max(1 + len(values_of(each)) for each in prints)
+    """A record is kept if it starts before this. All others are written past the last of those."""
+    return LOG_WORDS - LogWord.RECORDS - 2 * longest_record(prints)
 
 
 def new_log() -> np.ndarray[Any, Any]:
@@ -62,12 +68,22 @@ def silenced() -> Iterator[None]:
         _is_silenced.reset(token)
 
 
-def write_line(statement: Print, values: Iterable[Any]) -> None:
-    """Each value is shown as NumPy shows a scalar of its type."""
-    pairs = zip(values_of(statement), values, strict=True)
-    shown = iter([np.asarray(value).astype(part.type.dtype).flat[0] for part, value in pairs])
+def show(*parts: object) -> None:
+    """`print`, unless it is silenced."""
     if not _is_silenced.get():
-        print(*[part if isinstance(part, str) else next(shown) for part in statement.parts])
+        print(*parts)
+
+
+def write_line(statement: Print, values: Iterable[Any]) -> None:
+    """Each value is a number, or an array of one."""
+    found = iter(values)
+    show(*[x if isinstance(x, str) else _shown(x.type, next(found)) for x in statement.parts])
+
+
+def _shown(type: Type, value: Any) -> object:
+    """A float has the fewest digits that tell it from the others of its type."""
+    number = value.item() if isinstance(value, np.ndarray | np.generic) else value
+    return type.dtype.type(number) if type.is_float else convert(number, type)
 
 
 def write_log(program: Program, log: np.ndarray[Any, Any]) -> None:
@@ -75,11 +91,12 @@ def write_log(program: Program, log: np.ndarray[Any, Any]) -> None:
         return
     prints, records = prints_of(program), log[LogWord.RECORDS :]
     used = log[LogWord.FAULTED] - 1 if log[LogWord.FAULTED] else log[LogWord.USED]
-    at, stop, floats = 0, min(used, log_capacity(prints)), records.view(np.float64)
+    floats = records.view(np.float64)
+    sources = [[floats if x.type.is_float else records for x in values_of(each)] for each in prints]
+    at, stop = 0, min(used, log_capacity(prints))
     while at < stop:
-        parts = values_of(statement := prints[records[at]])
-        words = [(floats if x.type.is_float else records)[n] for n, x in enumerate(parts, at + 1)]
-        write_line(statement, words)
-        at += 1 + len(parts)
+        number = records[at]
+        write_line(prints[number], [words[n] for n, words in enumerate(sources[number], at + 1)])
+        at += 1 + len(sources[number])
     if at < used:
-        print(LOG_FULL)
+        show(LOG_FULL)

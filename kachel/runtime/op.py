@@ -18,7 +18,7 @@ from kachel.dsl.deep_stack import on_deep_stack
 from kachel.dsl.definition import Definition
 from kachel.dsl.origin import Origin
 from kachel.hardware import Hardware
-from kachel.ir.program import Call
+from kachel.ir.program import Call, Program
 from kachel.runtime.call.caller import Caller, Request
 from kachel.runtime.call.gpu import GpuCaller
 from kachel.runtime.call.host import HostCaller
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from kachel.runtime.tuning import Tuning
 
 Target = str | os.PathLike[str] | Hardware
-STAGES = ("tile", "linalg", "vector", "llvm", "asm")
+STAGES = ("source", "tile", "linalg", "vector", "llvm", "asm")
 
 
 @untraced
@@ -171,9 +171,11 @@ class Op:
 
     @untraced
     def ir(self, /, *args: Any, stage: str = "linalg", **kwargs: Any) -> str:
-        """The code for these arguments at a stage: tile, linalg, vector, llvm or asm."""
+        """The code for these arguments at a stage: source, tile, linalg, vector, llvm or asm."""
         if stage not in STAGES:
             raise ValueError(f"stage must be one of {', '.join(STAGES)}, not {stage!r}")
+        if stage == "source":
+            return _printed(self._request(args, kwargs).call.program, self.definition.signature)
         return compiles(self._lower(args, kwargs).text)(stage)
 
     def passes(self, /, *args: Any, **kwargs: Any) -> list[tuple[str, str]]:
@@ -184,6 +186,11 @@ class Op:
     def pass_times(self, /, *args: Any, **kwargs: Any) -> list[tuple[str, float]]:
         """The name of each pass, in order, with the seconds that it took."""
         return [(each.name, each.seconds) for each in compiles(self._lower(args, kwargs).records)()]
+
+    @property
+    def source(self) -> str:
+        """The checked op as text that `compile` takes, with its calls and imports inlined."""
+        return _source_of(self.definition)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -224,6 +231,20 @@ def _check_outputs(call: Call, outputs: list[Array]) -> float:
     from kachel.dsl.compare import check_outputs
 
     return check_outputs(call, outputs)
+
+
+@on_deep_stack
+def _printed(program: Program, signature: inspect.Signature) -> str:
+    from kachel.dsl.printer import source_of
+
+    return source_of(program, signature)
+
+
+@on_deep_stack
+def _source_of(definition: Definition) -> str:
+    from kachel.dsl.printer import source_of_definition
+
+    return source_of_definition(definition)
 
 
 def _unpickle(recipe: tuple[Any, ...], bound: Kwargs) -> Op:

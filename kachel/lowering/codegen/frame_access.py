@@ -33,7 +33,7 @@ def slot_address(array: str, position: int) -> str:
     return f"llvm.getelementptr {array}[{position}] : (!llvm.ptr) -> !llvm.ptr, i64"
 
 
-def fail_function(arrays: tuple[Buffer, ...] = ()) -> str:
+def fail_function(arrays: tuple[Buffer, ...]) -> str:
     """Records a fault, unless there is one already. One thread claims the slots for its own."""
     record = []
     for slot in (Slot.VALUE, Slot.START, Slot.STOP):

@@ -2,13 +2,22 @@
 
 print("x", x[i])
 
-at = min(log[USED], capacity);  log[at + 2] = 0;  log[at + 3] = bits(x[i]);  log[USED] += 2
+at = log[USED] if there is room else spill
+    log[at + 2] = 0;  log[at + 3] = bits(x[i]);  log[USED] += 2
 """
 
 from __future__ import annotations
 
-from kachel.dsl.printing import LOG, LOG_WORDS, LogWord, log_capacity, prints_of, values_of
-from kachel.ir.expr import ONE, TRUE, ZERO, Expr, apply, cast, index, minimum
+from kachel.dsl.printing import (
+    LOG,
+    LOG_WORDS,
+    LogWord,
+    log_capacity,
+    longest_record,
+    prints_of,
+    values_of,
+)
+from kachel.ir.expr import ONE, TRUE, ZERO, Expr, apply, cast, cond, index, minimum
 from kachel.ir.kernel import Check, Load
 from kachel.ir.nodes import Node, transform
 from kachel.ir.program import (
@@ -32,7 +41,9 @@ def with_log(program: Program) -> tuple[Body, tuple[Buffer, ...]]:
     if not (prints := prints_of(program)):
         return program.body, ()
     used = cast(Read(_LOG, (index(LogWord.USED),)), Type.INDEX)
-    start = minimum(used, log_capacity(prints)) + LogWord.RECORDS
+    capacity = index(log_capacity(prints))
+    spill = capacity + longest_record(prints)
+    start = cond(apply("lt", used, capacity), used, spill) + LogWord.RECORDS
 
     def stores(statement: Statement) -> Body | None:
         if not isinstance(statement, Print):

@@ -19,8 +19,9 @@ TYPE = 8
 NUMBER = 16
 """The offset of the value in an object of one of the types in `NUMBER_BITS`."""
 NUMBER_BITS: dict[type, int] = {
-    kind: 8 * np.dtype(kind).itemsize
-    for kind in (float, complex, *(np.dtype(code).type for code in "dfDFlihbLIHB"))
+    float: 64,
+    complex: 128,
+    **{dtype.type: 8 * dtype.itemsize for dtype in map(np.dtype, "dfDFlihbLIHB")},
 }
 
 ALIGNED, WRITEABLE = 0x100, 0x400

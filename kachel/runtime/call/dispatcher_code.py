@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,7 @@ class DispatcherBuilder(OverlapBuilder, GuardBuilder):
             kind = item.field(abi.TYPE)
 
             def is_a(*types: type) -> I64:
-                return reduce(I64.__or__, [kind.equals(self.external(x.__name__)) for x in types])
+                return reduce(or_, [kind.equals(self.external(x.__name__)) for x in types])
 
             with self.when(item.equals(self.external("None")) | is_a(str, bool)):
                 _append(form, item)
@@ -198,7 +199,8 @@ class DispatcherBuilder(OverlapBuilder, GuardBuilder):
             self.copy_words(registers + header.slots * WORD, words, header.words)
             passed = self.call("run_guards", registers, instructions, header.instructions)
             self.ret_if_zero(passed, _DECLINED)
-        return instructions + header.instructions * (len(Instruction._fields) * WORD)
+        pointers: I64 = instructions + header.instructions * (len(Instruction._fields) * WORD)
+        return pointers
 
     def own(self, owned: I64, new: I64) -> I64:
         """Keep a new reference until the replay ends, or return after an error."""
