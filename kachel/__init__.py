@@ -22,7 +22,7 @@ __all__ = [
     "set_num_threads",
     "simulate_gpu",
 ]
-_PACKAGES = ("hardware", "ops", "runtime", "torch")
+_PACKAGES = ("build", "hardware", "ops", "runtime", "std", "torch")
 
 
 def __getattr__(name: str) -> object:
