@@ -26,12 +26,12 @@ def together(context: Context, writes: list[Assign]) -> None:
         return
     first = writes[0]
     with context.block(first.where) as inner:
-        values = [
-            variables.snapshot(context, write.target.buffer.label, Scalar(write.value), write.where)
-            for write in writes
-        ]
-        for write, value in zip(writes, values, strict=True):
-            inner.append(write.but(axes=(), value=value.stored, condition=e.TRUE))
+        held: dict[e.Expr, Scalar] = {}
+        for write in writes:
+            if write.value not in held:
+                label, value = write.target.buffer.label, Scalar(write.value)
+                held[write.value] = variables.snapshot(context, label, value, write.where)
+        inner += [x.but(axes=(), value=held[x.value].stored, condition=e.TRUE) for x in writes]
     body: Body = tuple(inner) if first.condition is e.TRUE else (If(first.condition, tuple(inner)),)
     context.body += (inplace.Together(first.axes, body),) if first.axes else body
 

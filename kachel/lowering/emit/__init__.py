@@ -14,6 +14,7 @@ from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.variant import Layout, Variant
 from kachel.lowering.emit.emitter import Emitter
 from kachel.lowering.emit.narrowing import narrow_integers
+from kachel.lowering.emit.normalise import normalise
 from kachel.lowering.emit.printing import order_checks, with_log
 from kachel.lowering.emit.storage import stored
 from kachel.lowering.emit.swaps import rotate_swapped
@@ -50,7 +51,8 @@ def emit(variant: Variant, rewrite: Callable[[Body, Callable[[str], str]], Body]
     emitter = Emitter()
     emitter.where = program.where
     emitter.elements.updated = frozenset(buffer.label for buffer in program.updated)
-    body = narrow_integers(rotate_swapped(substitute(body, {**values, **arguments})))
+    body = rotate_swapped(substitute(body, {**values, **arguments}))
+    body = narrow_integers(normalise(body, emitter.elements.fresh))
     body = emitter.block(rewrite(body, emitter.elements.fresh))
     kernel = Kernel(
         program.name,
