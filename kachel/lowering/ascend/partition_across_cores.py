@@ -9,8 +9,10 @@ from kachel.ir.expr import ONE, Expr, Index, Param, ceil_div, digits, index, max
 from kachel.ir.kernel import Alloc, Kernel, TileSize, in_sequence, loops, map_bodies, written
 from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Parallel, Statement
+from kachel.lowering.analysis.allocation import smallest_sizes
 from kachel.lowering.analysis.extents import WHOLE
-from kachel.lowering.analysis.iteration_counts import typical
+from kachel.lowering.analysis.iteration_counts import size_of, typical
+from kachel.lowering.analysis.workspace import workers_within_budget
 from kachel.lowering.ascend.cost_model import COSTS, CoreMapping
 from kachel.lowering.ascend.patterns import holds
 from kachel.lowering.transforms.fuse import fuse
@@ -61,6 +63,10 @@ def partition_across_cores(kernel: Kernel, cores: CoreMapping) -> Kernel:
     hardware = cores.hardware
     tiles: Tiles = {tile.param: tile for tile in kernel.tiles}
 
+    def bytes_in_memory(loop: Parallel) -> int:
+        own = (alloc.buffer for alloc in find(loop, Alloc) if not holds(alloc.buffer, hardware))
+        return sum(size_of(buffer, smallest_sizes(kernel)) for buffer in own)
+
     def block(body: Body) -> Iterator[Statement]:
         for statement in body:
             if not isinstance(statement, Parallel):
@@ -72,6 +78,7 @@ def partition_across_cores(kernel: Kernel, cores: CoreMapping) -> Kernel:
             else:
                 on_cube = cores.on_cube(statement)
                 count = hardware.cube.count if hardware.cube and on_cube else hardware.cores
+                count = workers_within_budget(kernel, count, bytes_in_memory(statement))
                 loop = _coalesced(statement.but(body=tuple(_serialised(statement.body))))
                 yield _split(loop, _grid(loop.indices, tiles, count, on_cube=on_cube), tiles)
 

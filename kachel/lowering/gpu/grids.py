@@ -13,6 +13,7 @@ from kachel.ir.kernel import Alloc, Generic, Kernel, Load, redirect, strides_of,
 from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.iteration_counts import size_of
+from kachel.lowering.analysis.workspace import workers_within_budget
 from kachel.lowering.codegen.tails import when
 from kachel.lowering.gpu.axes import points_of, values_at
 from kachel.lowering.gpu.cost import resident_blocks
@@ -23,8 +24,6 @@ from kachel.lowering.transforms.placement import MAIN_MEMORY
 
 MAX_THREADS = 2**31 - 1
 """In one launch. A thread's number ranks its fault, and has half a word for that."""
-_MIN_WORKSPACE = 512 << 20
-"""Fewer blocks run if their buffers would take more than this, and more than the arguments."""
 
 
 class Launch(Parallel):
@@ -65,7 +64,6 @@ def map_to_grid(kernel: Kernel, gpu: Gpu, hardware: Hardware) -> Kernel:
     Before:  if test: parallel i in M, j in N: ...
     After:   parallel block in M * N, thread in 256: if test: ... block // N ... block % N ...
     """
-    budget = max(_MIN_WORKSPACE, sum(map(size_of, kernel.arguments)))
 
     def block(body: Body, test: Expr, host: tuple[Index, ...]) -> Iterator[Statement]:
         for statement in body:
@@ -73,7 +71,7 @@ def map_to_grid(kernel: Kernel, gpu: Gpu, hardware: Hardware) -> Kernel:
                 case Alloc():
                     yield statement
                 case Parallel():
-                    yield _launch(statement, test, host, budget, gpu, hardware)
+                    yield _launch(statement, test, host, kernel, gpu, hardware)
                 case For(loop, inner):
                     yield For(loop, tuple(block(inner, test, (*host, loop))))
                 case If(holds, then, otherwise):
@@ -84,7 +82,12 @@ def map_to_grid(kernel: Kernel, gpu: Gpu, hardware: Hardware) -> Kernel:
 
 
 def _launch(
-    loop: Parallel, test: Expr, host: tuple[Index, ...], budget: int, gpu: Gpu, hardware: Hardware
+    loop: Parallel,
+    test: Expr,
+    host: tuple[Index, ...],
+    kernel: Kernel,
+    gpu: Gpu,
+    hardware: Hardware,
 ) -> Launch:
     level, buffers = hardware.levels[0], [alloc.buffer for alloc in find(loop.body, Alloc)]
     offsets, top = {}, 0
@@ -100,7 +103,7 @@ def _launch(
         most = hardware.cores * resident_blocks(top, gpu, hardware)
     private = {alloc.buffer for alloc in find(generics, Alloc)}
     needed = sum(size_of(b) * (gpu.block if b in private else 1) for b in spilled)
-    most = max(1, min(most, budget // needed)) if needed else most
+    most = workers_within_budget(kernel, most, needed)
     block = Index("block.gpu", minimum(tasks, most) if is_known else index(most))
     turn = Index("turn.gpu", tasks - block, index(most))
     is_single = is_known and bounds.at_most(tasks, index(most))

@@ -205,3 +205,15 @@ def test_the_busiest_core_of_a_sparse_gradient_has_less_than_by_hand(case):
 
 def test_the_boxes_of_the_gaussian_targets_are_shared_as_by_hand():
     assert gaussian_plan(500).cores == Cores(63, 8, 4)
+
+
+def test_fewer_cores_run_if_their_own_buffers_would_dwarf_the_arguments():
+    source = """
+op f(x: f32[N], at: i64[P]) -> (y: f32[P]):
+    parallel p in P:
+        t: f32[N]
+        t[i] = x[i] + p
+        y[p] = t[at[p]]
+"""
+    plan = plan_of(source, empty(1 << 25), empty(100, dtype=np.int64))
+    assert plan.workspace_bytes == 4 << 27
