@@ -76,7 +76,9 @@ def dump(
     options: JobOptions,
     stage: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="tile, linalg (the default), vector, llvm or asm."),
+        typer.Option(
+            metavar="NAME", help="source, tile, linalg (the default), vector, llvm or asm."
+        ),
     ] = None,
     to: Annotated[
         Path | None,

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from kachel.dsl import printing
 from kachel.errors import Fault
 from kachel.ir.expr import known, product
 from kachel.ir.kernel import Kernel
-from kachel.ir.program import Body, For
+from kachel.ir.program import Body, For, Print
+from kachel.lowering.emit import Emitted
 from kachel.lowering.gpu.faults import RECORD
 from kachel.lowering.gpu.formulas import formula
 from kachel.lowering.gpu.grids import Launch, global_buffers
@@ -18,7 +20,7 @@ _BLANKS = -(2**70), -(2**71), -(2**72)
 """Placeholders: numbers that occur in no message for any other reason."""
 
 
-def manifest_of(kernel: Kernel, signatures: Signatures, faults: Sequence[Fault]) -> dict[str, Any]:
+def manifest_of(kernel: Kernel, signatures: Signatures, source: Emitted) -> dict[str, Any]:
     """`docs/gpu.md` describes the keys."""
     pending = iter(signatures.items())
 
@@ -38,16 +40,28 @@ def manifest_of(kernel: Kernel, signatures: Signatures, faults: Sequence[Fault])
                 }
 
     may_fault = any(RECORD in arguments for arguments in signatures.values())
+    logs = [buffer for buffer in kernel.arguments if buffer.name == printing.LOG]
+    prints = printing.prints_of(source.variant.program)
     return {
-        "arrays": [buffer.name for buffer in kernel.arguments],
+        "arrays": [buffer.name for buffer in kernel.arguments if buffer not in logs],
         "params": [param.name for param in kernel.params],
         "workspace": {
             buffer.name: formula(product(buffer.shape) * buffer.type.bytes)
-            for buffer in global_buffers(kernel)
+            for buffer in (*logs, *global_buffers(kernel))
         },
         "steps": list(described(kernel.body)),
-        "faults": [fault_of(fault) for fault in faults if may_fault],
+        "faults": [fault_of(fault) for fault in source.faults if may_fault],
+        "log": _log_of(prints) if prints else None,
     }
+
+
+def _log_of(prints: Sequence[Print]) -> dict[str, Any]:
+    """A line is a list of texts, and of `{"type": ...}` where a value goes."""
+    lines = [
+        [part if isinstance(part, str) else {"type": part.type.dtype.name} for part in each.parts]
+        for each in prints
+    ]
+    return {"lines": lines, "capacity": printing.log_capacity(prints), "full": printing.LOG_FULL}
 
 
 def fault_of(fault: Fault) -> dict[str, str]:

@@ -18,7 +18,7 @@ from kachel.lowering.gpu.launches import cut_into_launches
 from kachel.lowering.gpu.manifest import manifest_of
 from kachel.lowering.gpu.merging import merge_launches
 from kachel.lowering.gpu.placement import place_on_gpu
-from kachel.lowering.gpu.poll_for_faults import poll_for_faults
+from kachel.lowering.gpu.poll_for_faults import poll_for_faults, print_until_fault
 from kachel.lowering.gpu.ptx import ptx_of, to_nvvm
 from kachel.lowering.gpu.report import report
 from kachel.lowering.gpu.scalar_loops import thread_scalar_loops
@@ -86,11 +86,12 @@ class GpuTarget(Target):
         passes.run("unroll", in_each_launch, unrolled)
         # A thread's own loops exist only now.
         passes.run("poll-in-threads", in_each_launch, poll)
+        passes.run("print-until-fault", in_each_launch, print_until_fault)
         passes.run("promote-registers", in_each_launch, promote_registers)
         with passes.step("vectorise") as record:
             text, signatures = write_kernels(passes.kernel, hardware.isa)
             record.output = text
-            return Generated(text, manifest=manifest_of(grid, signatures, source.faults))
+            return Generated(text, manifest=manifest_of(grid, signatures, source))
 
     def to_llvm(self, module: Any) -> None:
         to_nvvm(module)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kachel.dsl.printing import show
 from kachel.ir.program import Program, Role
 from kachel.runtime import cache, memory
 from kachel.runtime.call.caller import Caller, Request
@@ -96,7 +97,7 @@ class GpuCaller(Caller):
             addresses |= {key: array.address for key, array in found.items()}
             for key in copied.keys() & map(id, inputs):
                 device.upload(addresses[key], _bytes(copied[key]))
-            kernels.run(device, [addresses[id(array)] for array in inputs + outputs], params)
+            kernels.run(device, [addresses[id(array)] for array in inputs + outputs], params, show)
             for key in copied.keys() & written:
                 device.download(addresses[key], _bytes(copied[key]))
         if trace and copied:

@@ -72,7 +72,7 @@ class _EntryBuilder(SupportBuilder):
             for number, (case, lowering) in enumerate(zip(cases, lowerings, strict=True), 1):
                 with self.when(self.is_case(case)):
                     params = [self.param(each) for each in lowering.variant.params]
-                    self.run(f"variant{number}.{RUN}", lowering, [*data, *params])
+                    self.run(f"variant{number}.{RUN}", lowering, data, params)
                     self.ret(Status.OK)
             self.fail(Status.VALUE_ERROR, f"{self.symbol} has no code for these sizes")
 
@@ -118,7 +118,7 @@ class _EntryBuilder(SupportBuilder):
             extents += shape
         attributes = [self.given[Carries.VALUE, param] for param in self.interface.attributes]
         self.results = self.stack(1 + len(self.sizing.results))
-        self.run(f"variant0.{RUN}", self.sizing.lowering, [self.results, *extents, *attributes])
+        self.run(f"variant0.{RUN}", self.sizing.lowering, [self.results], extents + attributes)
 
     def check_shape(self, argument: Argument) -> None:
         for axis, given in enumerate(self.shape(argument)):

@@ -15,21 +15,22 @@ from kachel.lowering.gpu.formulas import formula, is_formula
 from kachel.lowering.gpu.manifest import fault_of
 from kachel.runtime.call import gpu as gpu_calls
 from kachel.runtime.export.interface import Argument, Interface, interface_of, solve_sizes
+from kachel.runtime.export.variants import Box, example_case
 from kachel.runtime.gpu import loader
 from kachel.runtime.op import Op
-from kachel.runtime.specialise import magnitude, spec_of
 from kachel.runtime.strides import copy_of, span
 
 
 def export(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> loader.Exported:
-    """For calls that differ from this one in floats, or in dynamic values of the same magnitude."""
+    """For calls that differ from this one in floats, or in dynamic values of its variant."""
     request = op._request(tuple(args), kwargs)
     inputs = [x if span(x) == x.nbytes else copy_of(x) for x in request.inputs]
     interface = interface_of(request._replace(inputs=inputs), {})
-    spec, _ = spec_of(request.call, [*inputs, *request.outputs], frozenset())
-    kernels = op._caller.compiler.compiled(gpu_calls.for_driver, request.call.program, spec)
+    case = example_case(interface)
+    kernels = op._caller.compiler.compiled(gpu_calls.for_driver, request.call.program, case.spec)
     facts = {"format": loader.FORMAT, "op": op.name, "hardware": op.hardware.name}
-    return loader.Exported(kernels.code, {**facts, **_signature(interface), **kernels.manifest})
+    signature = _signature(interface, case.box)
+    return loader.Exported(kernels.code, {**facts, **signature, **kernels.manifest})
 
 
 def save(
@@ -46,10 +47,10 @@ def save(
     return [path for path, _ in files]
 
 
-def _signature(interface: Interface) -> dict[str, Any]:
+def _signature(interface: Interface, box: Box) -> dict[str, Any]:
     """A value that the loader cannot compute with is pinned to that of the example."""
     program, example = interface.program, interface.example
-    ranges: dict[str, Any] = {p.name: magnitude(int(example[p])) for p in interface.dynamic}
+    ranges: dict[str, Any] = {param.name: limits for param, limits in box.items()}
 
     def computed(value: e.Expr) -> Any:
         if is_formula(value):

@@ -23,7 +23,8 @@ _MATHS = (
     "ceil", "cos", "erf", "exp", "floor", "fma", "fmod", "log", "pow", "round", "roundeven", "sin",
     "sincos", "sqrt", "tan", "tanh", "trunc",
 )  # fmt: skip
-_CALLED = (*LIBC, "memset", "memcpy", "memmove", *_MATHS, *(f"{name}f" for name in _MATHS))
+_ADDED_BY_LLVM = ("memset", "memcpy", "memmove", "puts", "putchar")
+_CALLED = (*LIBC, *_ADDED_BY_LLVM, *_MATHS, *(f"{name}f" for name in _MATHS))
 """What compiled code may call. A function with such a name would get those calls."""
 _TAKEN = {*_KEYWORDS.split(), *_CALLED, "kachel_context", "kachel_openmp", "kachel_status"}
 _TYPES = {Type.BOOL: "bool", Type.F32: "float", Type.F64: "double"}

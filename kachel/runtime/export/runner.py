@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import IntEnum
 
-from kachel.dialect.text import string
+from kachel.dsl.printing import LOG_WORDS, prints_of
 from kachel.lowering.codegen.frame import ALIGNMENT, Slot
 from kachel.lowering.pipeline import Lowering
-from kachel.runtime.jit.builder import I64, WORD, Operand, WordBuilder
+from kachel.runtime.export.printing import LogPrinter, escaped
+from kachel.runtime.jit.builder import I64, WORD, Operand
 from kachel.runtime.jit.threads import MAX_THREADS
 
 MESSAGE_BYTES = 1024
@@ -16,6 +17,8 @@ _MESSAGE_WORD = 3
 """In `kachel_context`, the message follows `threads`, `fork` and `thread_number`."""
 LIBC = {
     "malloc": "(i64) -> !llvm.ptr",
+    "calloc": "(i64, i64) -> !llvm.ptr",
+    "printf": "(!llvm.ptr, ...) -> i32",
     "free": "(!llvm.ptr)",
     "snprintf": "(!llvm.ptr, i64, !llvm.ptr, ...) -> i32",
 }
@@ -39,51 +42,62 @@ _STATUS_OF = {
 }
 
 
-class SupportBuilder(WordBuilder):
+class SupportBuilder(LogPrinter):
     context: I64
     """The `kachel_context` argument of the function being written. It may be null."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._formats: dict[str, str] = {}
         self._define_report()
         self._define_launch()
 
     def text(self) -> str:
         lines = [super().text(), *(f"llvm.func @{name}{type}" for name, type in LIBC.items())]
-        for text, name in self._formats.items():
-            lines.append(f"llvm.mlir.global internal constant @{name}({string(text + chr(0))})")
         return "\n".join(lines)
 
     def fail(self, status: Status, message: str, *numbers: Operand) -> None:
         """Return a status, after formatting a message with a `%lld` for each of three numbers."""
-        name = self._formats.setdefault(message, f"kachel.format{len(self._formats)}")
         padded = [*numbers, 0, 0, 0][:3]
-        self.call("kachel.report", self.context, self.address_of(name), *padded)
+        self.call("kachel.report", self.context, self.c_string(message), *padded)
         self.ret(status)
 
     def require(self, test: I64, message: str, *numbers: Operand) -> None:
         with self.when(test.equals(0)):
             self.fail(Status.VALUE_ERROR, message, *numbers)
 
-    def run(self, function: str, lowering: Lowering, arguments: Sequence[Operand]) -> None:
+    def run(
+        self, function: str, lowering: Lowering, arrays: Sequence[I64], params: Sequence[Operand]
+    ) -> None:
         """Call a lowering's code, and return from the function being written if it fails."""
+        program = lowering.variant.program
+        logs = [self._new_log()] if (prints := prints_of(program)) else []
+        arguments = [*arrays, *logs, *params]
         frame = self.stack(Slot.ARGUMENTS + len(arguments))
         for slot, argument in enumerate(arguments, Slot.ARGUMENTS):
             frame[slot] = argument
         code, sizes = self.address_of(function), lowering.memory
-        may_repeat = int(not lowering.variant.program.updated)
-        operands = self.context, code, frame, sizes.shared, sizes.per_thread, may_repeat
+        threads = 0 if logs else self.context  # On one thread, no fault makes it print twice.
+        operands = threads, code, frame, sizes.shared, sizes.per_thread, int(not program.updated)
         ran = self.call("kachel.launch", *operands)
+        for log in logs:
+            self.print_log(prints, log)
+            self.write(f"llvm.call @free({log.pointer()}) : (!llvm.ptr) -> ()")
         with self.when(ran.equals(0)):
             self.fail(Status.MEMORY_ERROR, "no memory for the workspace")
         for number, fault in enumerate(lowering.faults, 1):
-            message = str(fault.error(*_MARKS)).replace("%", "%%").replace("\0", " ")
+            message = escaped(str(fault.error(*_MARKS)))
             for mark in _MARKS if fault.kind is IndexError else ():
                 message = message.replace(str(mark), "%lld", 1)
             with self.when(frame[Slot.FAULT].equals(number)):
                 numbers = (frame[slot] for slot in (Slot.VALUE, Slot.START, Slot.STOP))
                 self.fail(_STATUS_OF[fault.kind], message, *numbers)
+
+    def _new_log(self) -> I64:
+        sizes = f"{self.value(LOG_WORDS).name}, {self.value(WORD).name}"
+        log = self.address(self.emit(f"llvm.call @calloc({sizes}) : (i64, i64) -> !llvm.ptr"))
+        with self.when(log.equals(0)):
+            self.fail(Status.MEMORY_ERROR, "no memory for what the op prints")
+        return log
 
     def _define_report(self) -> None:
         with self.function("kachel.report", 5, private=True) as (context, text, *numbers):

@@ -36,11 +36,13 @@ Array = NDArray[Any]
 Step = Mapping[str, Any]
 Word = ctypes.c_int64
 Launcher = Callable[[Any], None]
+Show = Callable[..., None]
 
 RECORD, ALARM, _LAUNCH = "kachel.record", "kachel.alarm", "kachel.launch"
 NO_FAULT = b"\xff" * 64
 _MAX_ARGUMENTS = 4096 // 8
 _ALIGNMENT = 256
+_LOG_HEADER_WORDS = 2
 _MAX_KEPT_LAUNCHES = 1024
 _MAX_SCHEDULES = 256
 _LIMITS = {
@@ -319,12 +321,17 @@ class GpuKernels:
     code: str
     manifest: Mapping[str, Any]
 
-    def run(self, device: Device, addresses: Sequence[int], params: Sequence[int]) -> None:
-        """It waits only for the kernels that can report a fault. A float is given by its bits."""
+    def run(
+        self, device: Device, addresses: Sequence[int], params: Sequence[int], show: Show = print
+    ) -> None:
+        """It waits only for the kernels that can report a fault, or print through `show`.
+
+        A float is given by its bits.
+        """
         if (schedule := _schedules().get(self)) is None:
             make = partial(_Schedule, self.code, self.manifest)
             schedule = _schedules()[self] = lru_cache(maxsize=_MAX_SCHEDULES)(make)
-        schedule(tuple(params), device.ordinal).run(device, addresses)
+        schedule(tuple(params), device.ordinal).run(device, addresses, show)
 
 
 @cache
@@ -351,10 +358,22 @@ class _Schedule:
         self.steps = {"checked": steps[:checked], "unchecked": steps[checked:]}
         self.kept: dict[str, list[Launcher]] = {}
 
-    def run(self, device: Device, addresses: Sequence[int]) -> None:
+    def run(self, device: Device, addresses: Sequence[int], show: Show) -> None:
         if len(addresses) != len(self.manifest["arrays"]):
             raise TypeError(f"it takes an address for each of {self.manifest['arrays']}")
-        given: list[Any] = [*addresses, *device.allocate_each(self.sizes)]
+        given = [*addresses, *device.allocate_each(self.sizes)]
+        if not (log := self.manifest.get("log")):
+            self.run_on(device, given)
+            return
+        address = given[len(addresses)]  # The log is the first buffer of the workspace.
+        device.upload(address, data := np.zeros(self.sizes[0], np.uint8))
+        try:
+            self.run_on(device, given)
+        finally:
+            device.download(address, data)
+            _show_log(data.view(np.int64), log, show)
+
+    def run_on(self, device: Device, given: list[Any]) -> None:
         if not self.steps["checked"]:
             with self.lock:
                 self.addresses[: len(given)] = given
@@ -407,6 +426,22 @@ def _launches(steps: Sequence[Step], values: dict[str, int]) -> Iterator[Step]:
         for position in range(0, _evaluate(step["stop"], values), step["step"]):
             values[step["for"]] = position
             yield from _launches(step["steps"], values)
+
+
+def _show_log(words: Array, log: Mapping[str, Any], show: Show) -> None:
+    """The log has the count of its words in use, and records: a line's number, then its values."""
+    at, used, records = 0, words[0], words[_LOG_HEADER_WORDS:]
+    while at < min(used, log["capacity"]):
+        parts = list(log["lines"][records[at]])
+        for position, part in enumerate(parts):
+            if not isinstance(part, str):
+                at += 1
+                word = records[at].view(np.float64) if "float" in part["type"] else records[at]
+                parts[position] = word.astype(dtype_named(part["type"]))
+        show(*parts)
+        at += 1
+    if at < used:
+        show(log["full"])
 
 
 def _error(fault: Mapping[str, str], *details: int) -> Exception:

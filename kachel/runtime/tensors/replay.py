@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from kachel import hardware as descriptions
+from kachel.dsl.printing import show
 from kachel.runtime.gpu import simulating
 from kachel.runtime.gpu.arrays import DeviceArray, Place, is_cupy, keep_if_captured, on_device
 from kachel.runtime.gpu.trace import Factory, Storage, Trace, tracing
@@ -47,8 +48,8 @@ def call_on_gpu(
     with suppress(_NoReplayError, RuntimeError):  # PyTorch raises that for a tensor with no memory.
         call = _CallKey(function, args, kwargs, hardware, updated)
     if call and (replay := replays.get(call.key)):
-        # The slow path gives a better message for a fault, but would apply an update again.
-        with suppress(_NoReplayError, *() if updated else _FAULTS):
+        # The slow path gives a better message for a fault, but would update or print again.
+        with suppress(_NoReplayError, *() if updated or replay.prints else _FAULTS):
             return replay(call, name)
     if not call or call.key in replays:
         return call_on_arrays(function, name, args, kwargs, hardware, updated)
@@ -133,6 +134,7 @@ class _Replay:
         if not trace.is_replayable or given != list(map(id, call.tensors)):
             raise _NoReplayError
         self.runs, self.kind = trace.runs, type(result) if isinstance(result, tuple) else None
+        self.prints = any(run.kernels.manifest["log"] for run in self.runs)
         outs = [number for number in range(count) if given[number] in map(id, call.written)]
         sizes = [span(on_device(tensor).proxy) for tensor in call.tensors if outs]
         self.disjoint = [(a, sizes[a], b, sizes[b]) for a in outs for b in range(count) if a != b]
@@ -171,6 +173,7 @@ class _Replay:
         with call.place.gpu(call.stream) as gpu:
             keep_if_captured(self.copies, gpu)
             for kernels, arrays, params in self.runs:
-                kernels.run(gpu, [addresses[number] + offset for number, offset in arrays], params)
+                given = [addresses[number] + offset for number, offset in arrays]
+                kernels.run(gpu, given, params, show)
         results = [None if storage is None else owners[storage] for storage in self.results]
         return tuple.__new__(self.kind, results) if self.kind else results[0]

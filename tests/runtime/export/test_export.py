@@ -3,6 +3,7 @@
 import ctypes
 import shutil
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -255,3 +256,62 @@ def test_a_header_lists_no_exact_sizes_if_the_example_is_out_of_range(monkeypatc
     op = kachel.compile("op f(x: f32[N]) -> (y: f32[N]):\n    dynamic N\n    y[i] = x[i]\n")
     header = export(op, (np.ones(5, "f4"),), {}, "f", {"N": (10, 999)}).header
     assert "The code is general" in header
+
+
+STEP = """
+op step(inout z: c64[*B, S], by: u16[S], at: i64, bias: f32 = None):
+    dynamic S in range(1, 4097)
+    z[*b, s] = z[*b, s] * by[s] * 1j + (0 if bias is None else bias)
+    z[*b, at] = 0
+"""
+
+
+def test_an_inout_of_any_rank_has_one_variant_for_a_range(tmp_path):
+    z, by, at = np.ones((2, 3, 7), "c8"), np.arange(7, dtype="u2"), np.array(0)
+    exported = export(kachel.compile(STEP), (z, by, at), {}, "step")
+    assert exported.variants == 1
+    assert (
+        "    float *z_data,\n    const int64_t z_shape[3],\n    const uint16_t" in exported.header
+    )
+    assert "bias_data" not in exported.header
+    step = loaded(exported, tmp_path, "step")
+    for size in (1, 4096):
+        z, by = np.ones((2, 3, size), "c8"), np.arange(size, dtype="u2")
+        assert call(step, z, by, at) == (0, "")
+        assert (z == by * 1j).all()
+    assert call(step, z, z.view("u2").ravel()[-4096:], at) == (1, "step: z overlaps by")
+    assert "S in range(1, 4097)" in call(step, z[..., :0], by[:0], at)[1]
+    assert (z == by * 1j).all()
+
+
+def test_a_fault_on_several_threads_applies_nothing_twice(tmp_path):
+    source = "op bump(inout y: f32[N], x: f32[N], at: i32[N]): y[i] += x[at[i]]"
+    y, x, at = np.zeros(1 << 20, "f4"), np.ones(1 << 20, "f4"), np.zeros(1 << 20, "i4")
+    op = kachel.compile(source, hardware=replace(kachel.hardware.load("host"), cores=2))
+    bump = loaded(export(op, (y, x, at), {}, "bump"), tmp_path, "bump")
+    at[-1], forks = -1, []
+
+    @ctypes.CFUNCTYPE(None, ctypes.CFUNCTYPE(None, ctypes.c_void_p), ctypes.c_void_p)
+    def fork(task, data):
+        forks.append(task(data))
+
+    number = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
+    context = Context((2, *(ctypes.cast(each, ctypes.c_void_p).value for each in (fork, number))))
+    words = [word for array in (y, x, at) for word in (array.ctypes, array.ctypes.shape)]
+    assert (bump(*words, ctypes.byref(context)), len(forks), y.max()) == (2, 1, 1)
+    assert b"index -1 is out of range" in context.message
+
+
+def test_print_goes_to_standard_output_and_ends_at_a_fault(tmp_path, capfd):
+    source = """
+op show(x: f32[N], at: i64[N]) -> (y: f32):
+    for k in N:
+        y += x[at[k]]
+        print("100% %s", -k, y, f64(y) / 3, y > 1, u64(-1))
+"""
+    x, at, y = np.float32([0.75, 3, 0]), np.array([0, 1, 9]), np.array(0, "f4")
+    show = loaded(export(kachel.compile(source), (x, at), {}, "show"), tmp_path, "show")
+    assert call(show, x, at, y)[0] == 2
+    ctypes.CDLL(None).fflush(None)
+    lines = [f"100% %s {part} {2**64 - 1}" for part in ("0 0.75 0.25 False", "-1 3.75 1.25 True")]
+    assert capfd.readouterr().out.splitlines() == lines
