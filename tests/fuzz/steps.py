@@ -12,6 +12,7 @@ from tests.fuzz.loops import loop_program
 from tests.fuzz.printing import run_printed
 from tests.fuzz.programs import large_program, random_program
 from tests.fuzz.trial import Trial
+from tests.fuzz.updating import run_updating
 from tests.gpu.support import has_gpu
 
 WRITERS = {
@@ -51,6 +52,8 @@ def steps_of(trial, *, everywhere=False):
         yield "ran", "evaluator", trial.run_reference
     yield "ran", "printed", partial(run_printed, trial)
     yield "ran", "random", trial.run
+    if trial.seed % 2:
+        yield "ran", "updating", partial(run_updating, trial)
     turn = choose([chip, *(m for m in DESCRIPTIONS if not (m.scratchpads or m.gpu))])
     for machine in DESCRIPTIONS:
         if has_gpu() if machine.gpu else everywhere or machine is turn:
