@@ -115,7 +115,7 @@ def _adam(*shape: int) -> Setup:
 
     def with_kernel() -> Contender:
         torch, (p, m, v), step = pytorch(), map(tensor, state()), np.zeros((), np.float32)
-        operands = [p], [tensor(gradient)], [m], [v], [], [tensor(step)]
+        operands: list[list[Any]] = [[p], [tensor(gradient)], [m], [v], [], [tensor(step)]]
         options = {"lr": 1e-3, "beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "eps": 1e-8}
 
         def call() -> None:
@@ -134,10 +134,10 @@ def _adam(*shape: int) -> Setup:
 
 
 def _decode(spelling: str, heads: int, depth: int, tokens: int) -> Setup:
-    """Each call has another length than the one before, from `tokens` down to 1 and round again."""
+    """Each call has another length than the one before, in turn the eight up to `tokens`."""
     k, v = random_array(0, heads, 4096, depth), random_array(1, heads, 4096, depth)
     rows = [random_array(seed, heads, depth) for seed in (2, 3, 4)]
-    positions = range(tokens - 1, -1, -1)
+    positions = range(tokens - 1, tokens - 9, -1)
 
     def in_turn(step: Callable[..., Any], calls: list[tuple[Any, ...]]) -> Contender:
         return Contender(starmap(step, cycle(calls)).__next__)

@@ -16,11 +16,12 @@ def depends_on_updates(program: Program) -> bool:
     flows += [(each.buffer, each.fill.names) for each in find(body, Declare)]
     while more := {target for target, sources in flows if sources & tainted} - tainted:
         tainted |= more
+    nodes = find(body, Node)
     deciding = [
         [(read.subscripts, read.bounds, read.buffer.shape) for read in find(body, Read)],
         [name.stop for name in names_in(body) if isinstance(name, Index)],
-        [each.test for kind in (Require, If, Cond) for each in find(body, kind)],
-        [each.condition for kind in (Assign, Reduce) for each in find(body, kind)],
+        [each.test for each in nodes if isinstance(each, Require | If | Cond)],
+        [each.condition for each in nodes if isinstance(each, Assign | Reduce)],
         [loop.running for loop in find(body, For)],
         find(body, NonZero),
     ]

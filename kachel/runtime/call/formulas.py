@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import struct
-from functools import reduce
 
 from kachel.ir import expr as e
 from kachel.ir.program import NonZero
@@ -68,8 +67,11 @@ class Formulas:
             case NonZero(divisor):
                 return self._word(divisor)  # Each division requires it to be positive.
             case e.Sum(terms, offset):
-                parts = [compute(Opcode.MUL, self._word(term), factor) for term, factor in terms]
-                return reduce(lambda total, part: compute(Opcode.ADD, total, part), parts, offset)
+                total: Word = offset
+                for term, factor in terms:
+                    part = compute(Opcode.MUL, self._word(term), factor)
+                    total = compute(Opcode.ADD, total, part)
+                return total
             case e.Cond(test, then, otherwise) if not node.type.is_float:
                 return self._select(*map(self._word, (test, then, otherwise)))
             case e.Apply("cast", (operand,), type) if not operand.type.is_float:
