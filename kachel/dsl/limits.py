@@ -5,7 +5,7 @@ IMPORTED_FILES = 64
 EXPRESSION_DEPTH = 200
 BLOCK_DEPTH = 100
 RECURSION_DEPTH = 32
-"""Of a `def` that calls itself, and of ops that call ops."""
+"""Of a `def` that calls itself, of ops that call ops, and of views of views."""
 INLINED_CALLS = 2_000
 INLINED_NODES = 60_000
 RANK = 32

@@ -70,8 +70,10 @@ def _new_name(context: Context, target: syntax.Syntax) -> syntax.Name | None:
 def _check_form(
     context: Context, target: syntax.Syntax, name: syntax.Name, clauses: syntax.Clauses
 ) -> None:
-    known = [x for x in context.scope.words() if isinstance(context.scope.local(x), Tensor)]
-    hint = suggestion(name.word, known)
+    def hint() -> str:
+        known = [x for x in context.scope.words() if isinstance(context.scope.local(x), Tensor)]
+        return suggestion(name.word, known)
+
     explicit = {clause.name.word for clause in clauses if isinstance(clause, syntax.Clause)}
     for item in tensors.split(target)[1]:
         inner = item.value if isinstance(item, syntax.Starred) else item
@@ -79,9 +81,9 @@ def _check_form(
         if word is None or not (word in explicit or spaces.is_free(context, word)):
             rule = "only a statement's own index variables, each alone, declare a buffer"
             way = f"declare it first, as in {name.word}: f32[N]"
-            raise CompileError.at(name.where, f"unknown name '{name.word}'{hint}", rule, way)
+            raise CompileError.at(name.where, f"unknown name '{name.word}'{hint()}", rule, way)
     if name.word not in syntax.used_names(context.function)[0]:
-        message = f"this declares the buffer '{name.word}', which nothing reads{hint}"
+        message = f"this declares the buffer '{name.word}', which nothing reads{hint()}"
         raise CompileError.at(name.where, message, "list it among the outputs, or remove it")
 
 

@@ -20,6 +20,7 @@ class View(Tensor, ABC):
     def __init__(self, source: Tensor, picks: Sequence[e.Expr | Range]) -> None:
         super().__init__(source.buffer, source.kind.strength, source.key)
         self.source, self.picks = source, tuple(picks)
+        self.depth: int = source.depth + 1 if isinstance(source, View) else 1
 
     @abstractmethod
     def locate(self) -> tuple[Sequence[e.Expr], Sequence[int]]:
@@ -128,7 +129,7 @@ def from_zero(tensor: Tensor) -> Tensor:
     return Slice(tensor, tensor.axes) if is_shifted else tensor
 
 
-def sliced(context: Context, tensor: Tensor, nodes: Sequence[syntax.Syntax], where: Where) -> Slice:
+def sliced(context: Context, tensor: Tensor, nodes: Sequence[syntax.Syntax], where: Where) -> View:
     """`tensor[nodes]`, where some of those are slices."""
     axes, picks = tensor.axes, list[e.Expr | Range]()
     for node in nodes:
@@ -140,7 +141,14 @@ def sliced(context: Context, tensor: Tensor, nodes: Sequence[syntax.Syntax], whe
             picks.append(e.ZERO)
     if len(picks) > len(axes):
         raise tensor.at(*[e.ZERO] * len(picks)).wrong_rank(where)
-    return Slice(tensor, [*picks, *axes[len(picks) :]])
+    return _limited(Slice(tensor, [*picks, *axes[len(picks) :]]), where)
+
+
+def _limited(view: View, where: Where) -> View:
+    if view.depth > limits.RECURSION_DEPTH:
+        message = f"this is a view of a view, more than {limits.RECURSION_DEPTH} deep"
+        raise CompileError.at(where, message, "copy one of them to a buffer")
+    return view
 
 
 def _range(context: Context, node: syntax.Slice, axis: Range) -> Range:
@@ -162,7 +170,7 @@ def _end(context: Context, node: syntax.Syntax, axis: Range) -> e.Expr:
     return end
 
 
-def reshape(context: Context, node: syntax.Call) -> Reshape:
+def reshape(context: Context, node: syntax.Call) -> View:
     """`reshape(x, H, D)`. As in NumPy, the extents can be a tuple, and one of them can be -1."""
     first, *others = node.arguments
     tensor = context.look_up(first) if isinstance(first, syntax.Name) else context.evaluate(first)
@@ -184,7 +192,8 @@ def reshape(context: Context, node: syntax.Call) -> Reshape:
     tests.append(e.apply("eq", e.product(extents), count))
     message = f"the new shape must have as many elements as '{tensor.label}'"
     context.require_shape(e.all_of(tests), message, node.where)
-    return Reshape(tensor, [Range(e.ZERO, e.maximum(x, 0), is_clamped=True) for x in extents])
+    axes = [Range(e.ZERO, e.maximum(x, 0), is_clamped=True) for x in extents]
+    return _limited(Reshape(tensor, axes), node.where)
 
 
 def _is_moderate(extents: Sequence[e.Expr]) -> e.Expr:
