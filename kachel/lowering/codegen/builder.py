@@ -90,13 +90,15 @@ class Builder:
         """Some lines, under an `scf.if` unless there is no test."""
         self.scopes[-1].lines += [region(f"scf.if {self.any(test)}", lines)] if test else lines
 
-    def emit(self, text: str, type: Type, *uses: Value, lanes: int = 0, label: str = "") -> Value:
+    def emit(
+        self, text: str, type: Type, *uses: Value, lanes: int = 0, label: str = "", results: int = 1
+    ) -> Value:
         """An op that depends on `uses` alone. With none, it goes to the top of the function."""
         key = f"{text} {type} {commas(uses)}"
         if (value := self.scopes[-1].known.get(key)) is None:
             depth = self.outermost(uses)
             value = self.scopes[depth].known[key] = Value(self.names.new(label), type, lanes, depth)
-            self.scopes[depth].lines.append(f"{value} = {text}")
+            self.scopes[depth].lines.append(f"{value}{f':{results}' * (results > 1)} = {text}")
         return value
 
     def effect(self, text: str, *uses: Value) -> None:
@@ -182,6 +184,17 @@ class Builder:
     def shuffle(self, left: Value, right: Value, picks: Sequence[int]) -> Value:
         text = f"vector.shuffle {left}, {right} [{commas(picks)}] : {left.mlir}, {right.mlir}"
         return self.emit(text, left.type, left, right, lanes=len(picks))
+
+    def assembled(self, scalars: Sequence[Value]) -> Value:
+        first, lanes = scalars[0], len(scalars)
+        text = f"vector.from_elements {commas(scalars)} : {shaped(first.mlir, lanes)}"
+        return self.emit(text, first.type, *scalars, lanes=lanes)
+
+    def bitcast(self, vector: Value, type: Type) -> Value:
+        """The same bits, in as many lanes as they fill."""
+        lanes = vector.lanes * vector.type.bytes // type.bytes
+        text = f"vector.bitcast {vector} : {vector.mlir} to {shaped(element_name(type), lanes)}"
+        return vector if vector.type is type else self.emit(text, type, vector, lanes=lanes)
 
     def fenced(self, value: Value) -> Value:
         """The same float, behind an optimisation fence."""

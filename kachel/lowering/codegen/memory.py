@@ -1,84 +1,48 @@
-"""Loads, contiguous, shuffled or gathered, and what they share with stores."""
+"""Loads: contiguous, shuffled or gathered."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
+from kachel.dialect.text import region
 from kachel.ir import bounds
 from kachel.ir.expr import (
+    ZERO,
     Apply,
-    Const,
+    Cond,
     Expr,
     Index,
-    Sum,
-    factors_of,
+    apply,
+    cond,
     index,
     known,
-    linear,
-    product,
-    span_of,
+    maximum,
+    round_up,
     terms_of,
-    value_of,
 )
-from kachel.ir.kernel import Load, Prefetch, Store
-from kachel.ir.nodes import find, names_in, substitute
+from kachel.ir.kernel import Load, Prefetch
+from kachel.ir.nodes import find, names_in, rewrite, substitute
 from kachel.ir.program import Buffer
 from kachel.ir.types import Type
 from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP
-from kachel.lowering.codegen.builder import Builder, Value, element_name, shaped
-from kachel.lowering.codegen.frame_access import Frame, memref
-from kachel.lowering.codegen.lanes import varies
-from kachel.lowering.codegen.values import Active, Values
+from kachel.lowering.codegen.addresses import has_pointer, pattern_of
+from kachel.lowering.codegen.builder import Value, element_name, shaped
+from kachel.lowering.codegen.frame_access import memref
+from kachel.lowering.codegen.gathers import Gathers
+from kachel.lowering.codegen.transpose import BLOCK_BYTES, MAX_INTERLEAVED, concatenated
+from kachel.lowering.codegen.values import Active
 
 _AVX_BYTES = 32
+_MAX_INSERTED = 3
+"""Up to this many elements of a partial vector are loaded one by one."""
+_MAX_CLAMPS = 2
 _READ_SOON = "rw = 0 : i32, hint = 3 : i32, cache = 1 : i32"
 
 
 @dataclass
-class Loads:
-    builder: Builder
-    values: Values
-    frame: Frame
-    widths: dict[Buffer, int]
-    versions: dict[Buffer, Value] = field(default_factory=dict)
-    """An ordering token for the last store to each buffer. No load is hoisted above it."""
-
-    def touch(self, buffer: Buffer) -> None:
-        self.versions[buffer] = self.builder.token()
-
-    def place(self, buffer: Buffer, at: Value) -> str:
-        return f"{self.frame.array(buffer)}[{at}]"
-
-    def split(self, access: Load | Store | Prefetch, where: Active) -> tuple[Expr, Expr | None]:
-        """An offset's uniform part, and its stride from lane to lane, or None if that varies."""
-        offset = access.indices[0] if access.indices else index(0)
-        if where.lane is None:
-            return offset, index(0)
-        terms, constant = terms_of(offset)
-        moving = [item for item in terms if varies(item[0], where.lane, self.widths)]
-        base = linear([item for item in terms if item not in moving], constant)
-        stride = index(0)
-        for term, factor in moving:
-            scale = _scale_of(term, where.lane)
-            if scale is None or varies(scale, where.lane, self.widths):
-                return base, None
-            stride += scale * factor
-        return base, stride
-
-    def offsets(self, access: Load | Store, where: Active) -> Value:
-        """Each lane's offset, in 32 bits if the buffer is short enough."""
-        if span_of(access.buffer.shape[0])[1] < 2**31:
-            return self.values.narrow(access.indices[0], where)
-        return self.builder.convert(self.values(access.indices[0], where), Type.I64)
-
-    def full_mask(self, where: Active) -> Value:
-        mask = self.values.mask(where) or self.builder.constant(True, Type.BOOL, where.lanes)
-        return self.builder.spread(mask, where.lanes)
-
-    def uses(self, buffer: Buffer, *values: Value) -> list[Value]:
-        version = [self.versions[buffer]] if buffer in self.versions else []
-        return [self.frame.array(buffer), *values, *version]
-
+class Loads(Gathers):
     def load(self, node: Load, where: Active) -> Value:
         buffer = node.buffer
         base, stride = self.split(node, where)
@@ -92,22 +56,70 @@ class Loads:
             at = self.values(base, where)
             text = f"memref.load {self.place(buffer, at)} : {memref(buffer)}"
             return self.builder.guarded(loading.mask, text, node.type, *self.uses(buffer, at))
-        if step == 1:
-            at = self.values(base, where)
-            return self.load_vector(buffer, at, where.lanes, self.values.mask(loading))
+        assert where.lane
         count = known(loading.count) if loading.count else None
-        is_masked = loading.mask and loading.mask.lanes
-        pattern = node.indices[0] - base
-        if count and not is_masked and pattern.names == {where.lane} and _is_plain(pattern):
-            wanted = [int(value_of(pattern, {where.lane: lane})) for lane in range(count)]
-            if max(wanted) - min(wanted) <= LONGEST_SHUFFLED_STEP * (count - 1):
-                return self.shuffled(buffer, base, wanted, where, loading.mask)
-        return self.gathered(node, where)
+        is_ragged = count is None or bool(loading.mask and loading.mask.lanes)
+        if step == 1:
+            at, mask = self.values(base, where), self.values.mask(loading)
+            is_slow = not self.has_masks(node.type) and (is_ragged or (count or 0) > _MAX_INSERTED)
+            if mask and mask.lanes and is_slow and has_pointer(buffer):
+                return self.load_around(buffer, at, where.lanes)
+            return self.load_vector(buffer, at, where.lanes, mask)
+        wanted = self.shuffle_pattern(node.indices[0], where.lane)
+        if wanted and (has_pointer(buffer) or not is_ragged):
+            if is_ragged:
+                return self.shuffled(node, base, wanted, where, None, is_inside=False)
+            return self.shuffled(node, base, wanted[:count], where, loading.mask)
+        if not stride and (choice := self.unclamped(node, where.lane, _MAX_CLAMPS)):
+            return self.values(choice, where)
+        return self.gathered(node, where, is_strided=stride is not None)
 
     def is_divergent(self, node: Load, where: Active) -> bool:
         """Whether a subscript depends on a divergent loop, which lanes leave at different times."""
         stops = names_in([name.stop for name in node.names if isinstance(name, Index)])
         return where.lane in stops or not stops.isdisjoint(self.widths)
+
+    def shuffle_pattern(self, offset: Expr, lane: Index) -> tuple[int, ...] | None:
+        """What each lane adds to an offset, if that is known and the lanes are close together."""
+        wanted = pattern_of(self.moving(offset, lane), lane)
+        is_close = wanted and max(wanted) - min(wanted) <= LONGEST_SHUFFLED_STEP * (len(wanted) - 1)
+        return wanted if is_close else None
+
+    def unclamped(self, node: Load, lane: Index, depth: int) -> Expr | None:
+        """A read that is clamped or mirrored at an edge, as a choice between regular reads."""
+        (offset,) = node.indices
+        if (moving := self.moving(offset, lane)) is ZERO or self.shuffle_pattern(offset, lane):
+            return node
+        for part in find(moving, Expr) if depth and not find(moving, Load) else ():
+            match part:
+                case Apply("min" | "max" as op, (left, right)) if lane in part.names:
+                    test = apply("le", *((left, right) if op == "min" else (right, left)))
+                case Cond(test, left, right) if lane in test.names:
+                    pass
+                case _:
+                    continue
+            arms = (
+                Load(node.buffer, rewrite(node.indices, {part: arm}.get)) for arm in (left, right)
+            )
+            then, otherwise = (self.unclamped(arm, lane, depth - 1) for arm in arms)
+            return then and otherwise and cond(test, then, otherwise)
+        return None
+
+    def load_around(self, buffer: Buffer, at: Value, lanes: int) -> Value:
+        """A vector that may reach over the ends of its buffer. Its lanes there hold anything."""
+        builder, vector = self.builder, shaped(element_name(buffer.type), lanes)
+        places = self.values(maximum(buffer.shape[0] - (lanes - 1), 0), Active())
+        is_inside, stack = builder.op("arith.cmpi ult,", at, places), self.scratch(lanes * 8)
+        whole = f"%.whole = vector.load {self.place(buffer, at)} : {memref(buffer)}, {vector}"
+        part = [
+            self.copy_inside(stack, buffer, at, lanes),
+            f"%.part = llvm.load {stack} {{alignment = 1 : i64}} : !llvm.ptr -> {vector}",
+            f"scf.yield %.part : {vector}",
+        ]
+        then = [whole, f"scf.yield %.whole : {vector}"]
+        text = region(f"scf.if {is_inside} -> ({vector})", then, region(" else", part))
+        uses = self.uses(buffer, is_inside, self.length(buffer), self.frame.address(buffer))
+        return builder.emit(text, buffer.type, *uses, lanes=lanes)
 
     def load_vector(self, buffer: Buffer, at: Value, lanes: int, mask: Value | None) -> Value:
         builder, place = self.builder, self.place(buffer, at)
@@ -137,32 +149,64 @@ class Loads:
         return builder.op("arith.cmpi slt,", words, builder.constant(0, Type.I32))
 
     def shuffled(
-        self, buffer: Buffer, base: Expr, wanted: list[int], where: Active, mask: Value | None
+        self,
+        node: Load,
+        base: Expr,
+        wanted: Sequence[int],
+        where: Active,
+        test: Value | None,
+        is_inside: bool = True,
     ) -> Value:
-        """Load everything from the first element wanted to the last, and pick."""
-        lanes, builder, low, high = where.lanes, self.builder, min(wanted), max(wanted)
-        if high - low < lanes - 1:
-            mask = builder.both(mask, builder.prefix(high - low + 1, lanes))
-        result = None
-        for first in range(low, high + 1, lanes):
-            start = max(low, min(first, high + 1 - lanes))
-            part = self.load_vector(buffer, self.values(base + start, where), lanes, mask)
-            picks = [
-                lanes + at - start if 0 <= at - start < lanes else n for n, at in enumerate(wanted)
-            ]
-            result = builder.shuffle(result or part, part, [*picks, *range(len(wanted), lanes)])
-        assert result
-        return result
+        """Load the stretches that hold the elements `base + wanted`, and pick from them.
 
-    def gathered(self, node: Load, where: Active) -> Value:
-        builder, buffer = self.builder, node.buffer
-        offsets, mask = self.offsets(node, where), self.full_mask(where)
-        zero = builder.constant(0, node.type, where.lanes)
-        text = (
-            f"vector.gather {self.place(buffer, builder.index(0))} [{offsets}], {mask}, {zero}"
-            f" : {memref(buffer)}, {offsets.mlir}, {mask.mlir}, {zero.mlir} into {zero.mlir}"
-        )
-        return builder.emit(text, node.type, *self.uses(buffer, offsets, mask), lanes=where.lanes)
+        Narrow elements move cheaply only within a block of a vector, so each block has stretches
+        of its own. If they are about to be widened, the same shuffle does that too.
+        """
+        builder, buffer, lanes = self.builder, node.buffer, where.lanes
+        period = _period(buffer, base, wanted)
+        slack = (terms_of(base)[1] + min(wanted)) % period
+        base, wanted = base + min(wanted) - slack, [at - min(wanted) + slack for at in wanted]
+        span = round_up(max(wanted) + 1, period)
+
+        def stretch(start: int, length: int) -> Value:
+            at = self.values(base + start, where)
+            if is_inside:
+                return self.load_vector(buffer, at, length, test)
+            return self.load_around(buffer, at, length)
+
+        is_regular = wanted == list(range(slack, period * lanes, period))
+        if is_regular and period <= MAX_INTERLEAVED and self.values.isa.arch == "aarch64":
+            whole = stretch(0, span)  # LLVM makes a de-interleaving load of this.
+            return builder.shuffle(whole, whole, wanted)
+        wide = self.lookahead.widened.get(node, node.type)
+        ratio = wide.bytes // node.type.bytes
+        block = lanes if node.type.bytes >= 4 else min(lanes, BLOCK_BYTES // wide.bytes)
+        length = block * ratio
+        if is_inside and span < length:
+            is_roomy = bounds.at_most(ZERO, base) and bounds.at_most(base, buffer.shape[0], length)
+            span, length = (length, length) if is_roomy else (span, 1 << span.bit_length() - 1)
+        starts = [
+            _cover(wanted[at : at + block] or wanted[:1], period, length, max(span, length))
+            for at in range(0, lanes, block)
+        ]
+        result = builder.constant(0, node.type, lanes * ratio)
+        for number in range(max(map(len, starts))):
+            own = [each[min(number, len(each) - 1)] for each in starts]
+            if own == list(range(own[0], own[0] + len(own) * length, length)):
+                source = stretch(own[0], len(own) * length)
+            else:
+                source = concatenated(builder, [stretch(start, length) for start in own])
+            if source.lanes < result.lanes:
+                spread = (n // (block * ratio) * length + n % length for n in range(result.lanes))
+                source = builder.shuffle(source, source, list(spread))
+            picks = list(range(result.lanes))
+            for lane, at in enumerate(wanted):
+                if 0 <= (place := at - own[lane // block]) < length:
+                    picks[lane * ratio] = result.lanes + lane // block * block * ratio + place
+            result = builder.shuffle(result, source, picks)
+        if ratio == 1:
+            return result
+        return builder.op("arith.trunci", builder.bitcast(result, wide), type=node.type)
 
     def prefetch(self, node: Prefetch, where: Active) -> None:
         """Prefetch the first lane's cache line, or every lane's for a gather."""
@@ -172,31 +216,29 @@ class Loads:
             is_gathered = find(node.indices, Load)
             first = substitute(node.indices[0], {} if is_gathered else {where.lane: index(0)})
         offset = builder.convert(self.values(first, where), Type.I64)
-        start, type = self.frame.address(node.buffer), element_name(node.buffer.type)
+        start = self.frame.address(node.buffer)
         for lane in range(offset.lanes or 1):
             at = builder.extract(offset, builder.index(lane))
-            text = f"llvm.getelementptr {start}[{at}] : (!llvm.ptr, i64) -> !llvm.ptr, {type}"
-            pointer = builder.emit(text, Type.I64, start, at)
+            pointer = self.pointer(start, at, node.buffer.type)
             text = f'"llvm.intr.prefetch"({pointer}) <{{{_READ_SOON}}}> : (!llvm.ptr) -> ()'
             builder.effect(text, pointer)
 
 
-def _scale_of(term: Expr, lane: Index) -> Expr | None:
-    """What `lane` is multiplied by in a term, if that is all that the term does with it."""
-    factors = factors_of(term)
-    if lane not in factors:
-        return None
-    factors.remove(lane)
-    return product(factors)
+def _period(buffer: Buffer, base: Expr, wanted: Sequence[int]) -> int:
+    """The size of the records, such as pixels, of which each lane reads the same field.
+
+    It divides the buffer's length, so all fields can be loaded, and their reads share the loads.
+    """
+    (terms, _), (length_terms, length) = terms_of(base), terms_of(buffer.shape[0])
+    factors = (factor for _, factor in (*terms, *length_terms))
+    spacing = math.gcd(*(at - wanted[0] for at in wanted))
+    return math.gcd(spacing, length, *factors) if spacing else 1
 
 
-def _is_plain(offset: Expr) -> bool:
-    """Whether it can be evaluated at compile time, given the lane."""
-    return all(
-        isinstance(part, Const | Index | Sum)
-        or (isinstance(part, Apply) and part.op in ("floordiv", "mod", "min", "max"))
-        for part in find(offset, Expr)
-    )
+def _cover(wanted: Sequence[int], period: int, length: int, span: int) -> list[int]:
+    """The starts of the fewest stretches within `span` that hold the wanted elements."""
+    starts = range(min(wanted) - min(wanted) % period, max(wanted) + 1, length)
+    return [min(s, span - length) for s in starts if any(0 <= at - s < length for at in wanted)]
 
 
 def _is_inside(node: Load, is_divergent: bool) -> bool:

@@ -5,19 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from kachel.dialect.text import region
-from kachel.ir.expr import Expr, known, linear, terms_of
+from kachel.ir.expr import ONE, Expr, known, linear, terms_of
 from kachel.ir.kernel import Load, Store, update_of
 from kachel.ir.nodes import Node, rewrite
 from kachel.ir.program import Buffer
 from kachel.ir.types import Type
+from kachel.lowering.codegen.addresses import has_pointer, memcpy
 from kachel.lowering.codegen.builder import Value
 from kachel.lowering.codegen.frame_access import memref
 from kachel.lowering.codegen.memory import Loads
-from kachel.lowering.codegen.transpose import interleaved, transposed
+from kachel.lowering.codegen.streaming import is_streamed, stream
+from kachel.lowering.codegen.transpose import MAX_INTERLEAVED, interleaved, transposed
 from kachel.lowering.codegen.values import Active
-
-_MAX_INTERLEAVED = 3
-"""More columns than this take fewer shuffles a row at a time."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class _Strided:
     stride: Value
     step: int | None
     """The stride, if it is known."""
-    count: int
+    where: Active
 
 
 @dataclass
@@ -51,17 +50,23 @@ class Stores(Loads):
             return
         value = values(node.value, where)
         vector = builder.spread(value, 0 if step == 0 and not value.lanes else where.lanes)
-        count = known(where.count) if where.count else None
-        if stride and step not in (0, 1) and count and where.mask is None:
+        if stride and step not in (0, 1) and where.mask is None:
             terms, constant = terms_of(base)
-            key = _Strided(buffer, values(linear(terms), where), values(stride, where), step, count)
-            if any(other.buffer is buffer and other.base != key.base for other in self.delayed):
+            key = _Strided(buffer, values(linear(terms), where), values(stride, where), step, where)
+            others = (other for other in self.delayed if other.buffer is buffer)
+            if any((other.base, other.stride) != (key.base, key.stride) for other in others):
                 self.flush()
             self.delayed.setdefault(key, {})[constant] = vector
             return
         self.flush()
-        if step == 1 and count and not (where.mask and where.mask.lanes):
+        count = known(where.count) if where.count else None
+        is_uniform = not (where.mask and where.mask.lanes)
+        if step == 1 and count == where.lanes and not where.mask and is_streamed(node, where.lanes):
+            stream(self.frame, buffer, values(base, where), vector)
+        elif step == 1 and count and is_uniform:
             self.first_lanes(buffer, values(base, where), vector, count, where.mask)
+        elif step == 1 and where.count and is_uniform and self.lacks_masks(buffer):
+            self.by_copy(buffer, values(base, where), vector, where.count, where.mask)
         elif step == 1:
             self.store_vector(buffer, values(base, where), vector, values.mask(where))
         elif not vector.lanes:
@@ -79,7 +84,7 @@ class Stores(Loads):
         builder = self.builder
         if count == value.lanes:
             self.store_vector(buffer, at, value, test)
-        elif "avx512f" in self.values.isa.features:
+        elif "avx512f" in self.values.isa.features and self.has_masks(buffer.type):
             mask = builder.both(test, builder.prefix(count, value.lanes))
             self.store_vector(buffer, at, value, mask)
         else:
@@ -88,6 +93,19 @@ class Stores(Loads):
                 piece = builder.shuffle(value, value, range(start, start + size))
                 place = self.values.total([(at, 1)], start, Type.INDEX)
                 self.store_vector(buffer, place, piece, test)
+
+    def lacks_masks(self, buffer: Buffer) -> bool:
+        return has_pointer(buffer) and not self.has_masks(buffer.type)
+
+    def by_copy(
+        self, buffer: Buffer, at: Value, value: Value, count: Expr, test: Value | None = None
+    ) -> None:
+        """Store a number of lanes that is known only at run time, by way of the stack."""
+        builder, stack = self.builder, self.scratch(value.lanes * value.type.bytes)
+        size = builder.convert(self.values(count * buffer.type.bytes, Active()), Type.I64)
+        place = self.pointer(self.frame.address(buffer), at, buffer.type)
+        spill = f"llvm.store {value}, {stack} {{alignment = 1 : i64}} : {value.mlir}, !llvm.ptr"
+        builder.when(test, spill, memcpy(place, stack, size))
 
     def store_vector(self, buffer: Buffer, at: Value, value: Value, mask: Value | None) -> None:
         place = self.place(buffer, at)
@@ -141,21 +159,27 @@ class Stores(Loads):
         self.delayed.clear()
 
     def store_columns(self, key: _Strided, first: int, columns: list[Value]) -> None:
-        builder, lanes = self.builder, columns[0].lanes
-        if len(columns) == 1:
+        builder, buffer, lanes = self.builder, key.buffer, columns[0].lanes
+        count = key.where.count or ONE
+        rows = known(count)
+
+        def at(constant: int, row: int = 0) -> Value:
+            terms = [(key.base, 1), *[(key.stride, row)] * bool(row)]
+            return self.values.total(terms, first + constant, Type.INDEX)
+
+        if key.step == len(columns) <= MAX_INTERLEAVED and (rows or has_pointer(buffer)):
+            whole = interleaved(builder, columns)
+            if rows:
+                self.first_lanes(buffer, at(0), whole, rows * len(columns))
+            else:
+                self.by_copy(buffer, at(0), whole, count * len(columns))
+        elif rows and len(columns) > 1:
+            width = 1 << (len(columns) - 1).bit_length()
+            padded = columns + columns[-1:] * (width - len(columns))
+            for row, value in enumerate(transposed(builder, padded)[:rows]):
+                self.first_lanes(buffer, at(0, row), value, len(columns))
+        else:
             steps = builder.op("arith.muli", builder.vector(range(lanes), Type.INDEX), key.stride)
-            offsets = builder.convert(steps, Type.I64)
-            at = self.values.total([(key.base, 1)], first, Type.INDEX)
-            mask = builder.prefix(key.count, lanes)
-            self.scatter(key.buffer, at, offsets, columns[0], mask)
-            return
-        if key.step == len(columns) <= _MAX_INTERLEAVED and key.count == lanes:
-            for number, value in enumerate(interleaved(builder, columns)):
-                at = self.values.total([(key.base, 1)], first + number * lanes, Type.INDEX)
-                self.store_vector(key.buffer, at, value, None)
-            return
-        width = 1 << (len(columns) - 1).bit_length()
-        padded = columns + columns[-1:] * (width - len(columns))
-        for row, value in enumerate(transposed(builder, padded)[: key.count]):
-            at = self.values.total([(key.base, 1), (key.stride, row)], first, Type.INDEX)
-            self.first_lanes(key.buffer, at, value, len(columns))
+            offsets, mask = builder.convert(steps, Type.I64), self.full_mask(key.where)
+            for number, column in enumerate(columns):
+                self.scatter(buffer, at(number), offsets, column, mask)

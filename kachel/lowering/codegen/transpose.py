@@ -1,13 +1,13 @@
-"""A transposition in registers."""
+"""Shuffles that rearrange several vectors: transposing, interleaving and joining them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from kachel.lowering.codegen.builder import Builder, Value
 
-_BLOCK_BYTES = 16
+BLOCK_BYTES = 16
 """Wide vectors are made of blocks of this size, and a shuffle within blocks is the cheapest."""
+MAX_INTERLEAVED = 4
+"""LLVM knows how to interleave up to this many vectors as it stores them, and the reverse."""
 
 _Tagged = tuple[Value, list[int]]
 """A vector, and the row that each of its lanes belongs to."""
@@ -16,7 +16,7 @@ _Tagged = tuple[Value, list[int]]
 def transposed(builder: Builder, columns: list[Value]) -> list[Value]:
     """For each lane, a vector of that lane of every column. Their number is a power of two."""
     lanes, width = columns[0].lanes, len(columns)
-    block = min(lanes, _BLOCK_BYTES // columns[0].type.bytes)
+    block = min(lanes, BLOCK_BYTES // columns[0].type.bytes)
     side = min(block, width)
     tagged = [(column, list(range(lanes))) for column in columns]
     groups = [_zipped(builder, tagged[at : at + side], 1, block) for at in range(0, width, side)]
@@ -28,16 +28,38 @@ def transposed(builder: Builder, columns: list[Value]) -> list[Value]:
     return [rows[row] for row in range(lanes)]
 
 
-def interleaved(builder: Builder, columns: list[Value]) -> Iterator[Value]:
-    """The first lane of each column, then the second and so on, as whole vectors."""
+def concatenated(builder: Builder, vectors: list[Value]) -> Value:
+    """Vectors of one length, end to end. The last is repeated up to a power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+        vectors = [builder.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+    return vectors[0]
+
+
+def interleaved(builder: Builder, columns: list[Value]) -> Value:
+    """The first lane of each column, then the second and so on."""
     lanes, width = columns[0].lanes, len(columns)
-    for start in range(0, lanes * width, lanes):
-        result = columns[0]
-        for number, column in enumerate(columns):
-            places = (divmod(start + lane, width) for lane in range(lanes))
-            picks = [lanes + row if at == number else n for n, (row, at) in enumerate(places)]
-            result = builder.shuffle(result, column, picks)
-        yield result
+    half = 1 << (width - 1).bit_length() - 1
+    padded = [*columns, *columns[-1:] * (2 * half - width)]
+    halves = concatenated(builder, padded[:half]), concatenated(builder, padded[half:])
+    return builder.shuffle(*halves, [n % width * lanes + n // width for n in range(lanes * width)])
+
+
+def unzipped(builder: Builder, vectors: list[Value], block: int) -> list[Value]:
+    """The columns of short rows, which run through the first `block` lanes of each vector in turn.
+
+    The next block of each vector holds the next rows. There are as many vectors as columns.
+    """
+    if len(vectors) == 1:
+        return vectors
+    lanes, halves = vectors[0].lanes, []
+    even = [
+        n - n % block + 2 * n % block + lanes * (2 * (n % block) >= block) for n in range(lanes)
+    ]
+    for picks in even, [pick + 1 for pick in even]:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        halves.append(unzipped(builder, [builder.shuffle(a, b, picks) for a, b in pairs], block))
+    return [column for pair in zip(*halves, strict=True) for column in pair]
 
 
 def _zipped(builder: Builder, vectors: list[_Tagged], unit: int, span: int) -> list[_Tagged]:

@@ -9,7 +9,19 @@ from itertools import count
 from typing import Any
 
 from kachel.hardware.chooser import Chooser
-from kachel.ir.expr import ONE, TRUE, Const, Expr, Index, apply, identity_of, index, known, minimum
+from kachel.ir.expr import (
+    ONE,
+    TRUE,
+    Const,
+    Expr,
+    Index,
+    apply,
+    identity_of,
+    index,
+    known,
+    maximum,
+    minimum,
+)
 from kachel.ir.kernel import (
     REGISTERS,
     Across,
@@ -36,6 +48,8 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
+from kachel.lowering.analysis.channels import MAX_CHANNELS, channel_axis, stays_interleaved
+from kachel.lowering.analysis.profile import describe
 from kachel.lowering.codegen.interior import with_interior
 from kachel.lowering.codegen.tails import cover, peel_count, when
 from kachel.lowering.transforms.long_sums import (
@@ -99,6 +113,19 @@ class _Unroller:
             if schedule.vector is not None:
                 self.vector, self.lanes = member.axes[schedule.vector], schedule.lanes
         self.lane = Index(self.fresh("lane"), index(self.lanes))
+        self.channel = self.interleaved_channel()
+
+    def interleaved_channel(self) -> Index | None:
+        """An unrolled axis whose values take turns in the lanes, as they do in memory."""
+        parallel = self.members[0].parallel
+        short = [a for a in parallel if 1 < self.steps[a] == known(a.stop) <= MAX_CHANNELS]
+        if not (self.vector and short):
+            return None
+        work = describe(self.members, frozenset(), {})
+        if (channel := channel_axis(work, self.vector)) is None or channel not in short:
+            return None
+        pays = stays_interleaved(work, self.vector, channel)
+        return self.chooser.cheapest((channel, None), lambda way: (way is None) == pays)
 
     def fresh(self, label: str) -> str:
         return f"{label}.u{next(self.numbers)}"
@@ -137,8 +164,11 @@ class _Unroller:
             yield from inside(points)
             return
         axis = axes[0]
+        if axis is self.channel:
+            yield from self.nest(axes[1:], points, inside)
+            return
         lanes = self.lanes if axis is self.vector else 1
-        head = peel_count(self.members, axis, lanes, self.chooser)
+        head = 0 if self.channel else peel_count(self.members, axis, lanes, self.chooser)
 
         def piece(start: Expr, length: Expr) -> Body:
             spread = self.spread(axis, start + head, length, points)
@@ -158,10 +188,16 @@ class _Unroller:
         def moved(point: _Point, offset: int) -> _Point:
             if axis is not self.vector:
                 return replace(point, values={**point.values, axis: start + offset})
+            if self.channel:
+                place = self.lane + offset
+                values = {**point.values, axis: start + place // each, self.channel: place % each}
+                return _Point(values, maximum(minimum(self.lanes, length * each - offset), 0))
             values = {**point.values, axis: start + offset + self.lane}
             return _Point(values, minimum(self.lanes, length - offset), offset // self.lanes)
 
-        offsets = range(0, known(length) or 1, self.lanes if axis is self.vector else 1)
+        each = self.steps[self.channel] if self.channel and axis is self.vector else 1
+        stride = self.lanes if axis is self.vector else 1
+        offsets = range(0, (known(length) or stride) * each, stride)
         is_ordered = any(axis in member.axes_of(Kind.ORDERED) for member in self.members)
         if is_ordered or (axis in self.members[0].parallel and len(offsets) <= len(points)):
             return [moved(point, offset) for point in points for offset in offsets]

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from kachel.dialect.operations import spelling
 from kachel.dialect.text import commas, operation, region
 from kachel.hardware import Isa
+from kachel.ir import bounds, intervals
 from kachel.ir.expr import (
     ZERO,
     Apply,
@@ -21,7 +22,10 @@ from kachel.ir.expr import (
     Index,
     Param,
     Sum,
+    cast,
+    cond,
     known,
+    linear,
     span_of,
     terms_of,
 )
@@ -40,6 +44,8 @@ _PIN = 'llvm.call_intrinsic "llvm.sideeffect"() : () -> ()'
 """LLVM takes a maths function for cheap, and without this would speculate it past its guard."""
 _SLOW = APPROXIMATE | _LIBRARY_CALLS
 _DIVISIONS = frozenset({"arith.divui", "arith.remui", "arith.divsi", "arith.remsi"})
+_ON_SMALL = frozenset({"min", "max", "floordiv", "mod", "arith.divsi", "arith.remsi"})
+"""These can be done in 32 bits only if their operands fit, and not just the result."""
 
 
 @dataclass(frozen=True)
@@ -170,26 +176,57 @@ class Values:
         def term(part: Expr) -> Value:
             if part is where.lane:
                 return self.builder.vector(range(where.lanes), Type.I32)
+            if self.is_vector(part, where) and (narrow := _in_32_bits(part)):
+                return self(narrow, where)
             return self.builder.convert(self(part, where), Type.I32)
 
         terms, offset = terms_of(node)
         return self.total(((term(part), factor) for part, factor in terms), offset, Type.I32)
+
+    def is_vector(self, node: Expr, where: Active) -> bool:
+        """Whether it may differ from lane to lane."""
+        given = (self.given[name] for name in node.names if name in self.given)
+        return bool(where.lane) and (where.lane in node.names or any(v.lanes for v in given))
+
+    def small_sides(self, test: Apply, where: Active) -> Sequence[Expr] | None:
+        """The sides of a comparison of indices, if they fit 32 bits once they are rearranged."""
+        if all(map(is_small, test.args)):
+            return test.args
+        if not all(map(bounds.is_exact, test.args)):
+            return None
+        left, right = test.args
+        moving = [
+            linear(t for t in terms_of(s)[0] if self.is_vector(t[0], where)) for s in test.args
+        ]
+        rest = right - moving[1] - (left - moving[0])
+        sides = (
+            (moving[0], moving[1] + rest) if moving[1] is ZERO else (moving[0] - rest, moving[1])
+        )
+        return sides if all(map(is_small, sides)) else None
 
     def apply(self, node: Apply, where: Active) -> Value:
         builder, source = self.builder, node.args[0].type
         name = expanded(node, self.isa, self.inlined_in_f64) or spelling(node)
         if isinstance(name, Expr):
             return self(name, where)
-        is_lane_index = source is Type.INDEX and where.lane in node.names
-        is_slow_when_wide = node.type is Type.BOOL or (name in _DIVISIONS and known(node.args[1]))
-        if is_lane_index and is_slow_when_wide and all(map(is_small, (node, *node.args))):
-            result = builder.op(name, *(self.narrow(arg, where) for arg in node.args))
-            return builder.convert(result, node.type)
+        if source is Type.INDEX and self.is_vector(node, where):
+            if node.op == "cast" and node.type.is_integer and node.type.bytes <= 4:
+                low = self.narrow(node.args[0], where)
+                return (
+                    low
+                    if node.type is Type.I32
+                    else builder.op("arith.trunci", low, type=node.type)
+                )
+            if node.type is Type.BOOL and (sides := self.small_sides(node, where)):
+                return builder.op(name, *(self.narrow(side, where) for side in sides))
+            is_slow_when_wide = node.op in _ON_SMALL and is_small(node)
+            if is_slow_when_wide and (narrow := _in_32_bits(node)):
+                return builder.convert(self(narrow, where), Type.INDEX)
         if where.lane not in node.names and (ends := _as_unsigned(node)):
             return builder.op("arith.cmpi ult,", *(self(end, where) for end in ends))
         operands = [self(arg, where) for arg in node.args]
         lanes = max([operand.lanes for operand in operands])
-        divides_vectors = name in _DIVISIONS and operands[0].lanes
+        divides_vectors = name in _DIVISIONS and operands[0].lanes and source.bytes >= 4
         if divides_vectors and (same := divided_as_floats(name, *node.args)):
             return self(same, where)
         if name == "arith.bitcast" and source.bytes < 4:
@@ -286,6 +323,18 @@ def _as_unsigned(test: Apply) -> tuple[Expr, Expr] | None:
     return None
 
 
+def _in_32_bits(value: Expr) -> Expr | None:
+    """The low bits of an index, from the low bits of its operands."""
+    match value:
+        case Cond(test, then, otherwise):
+            return cond(test, cast(then, Type.I32), cast(otherwise, Type.I32))
+        case Apply("cast", (operand,)) if not operand.type.is_float:
+            return cast(operand, Type.I32)
+        case Apply(op, args) if op == "mul" or (op in _ON_SMALL and all(map(is_small, args))):
+            return Apply(op, tuple(cast(arg, Type.I32) for arg in args), Type.I32)
+    return None
+
+
 def is_small(value: Expr) -> bool:
     """Whether it fits 32 bits."""
-    return max(map(abs, span_of(value))) < 2**31
+    return intervals.contains(Type.I32.limits, span_of(value))

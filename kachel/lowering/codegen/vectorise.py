@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from kachel.dialect.operations import literal
 from kachel.dialect.text import commas, region
@@ -14,6 +15,7 @@ from kachel.ir.nodes import Node, find
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Role, Statement
 from kachel.ir.types import Type
 from kachel.lowering.codegen import frame, threads
+from kachel.lowering.codegen.addresses import COPY_INSIDE, copy_inside_function
 from kachel.lowering.codegen.arena import Arena
 from kachel.lowering.codegen.builder import Builder, Value
 from kachel.lowering.codegen.float_mode import enter_default_mode
@@ -24,6 +26,7 @@ from kachel.lowering.codegen.frame_access import (
     poll_function,
     table_global,
 )
+from kachel.lowering.codegen.gathers import Lookahead
 from kachel.lowering.codegen.lanes import is_register, varying_scalars
 from kachel.lowering.codegen.polls import MAX_WORK
 from kachel.lowering.codegen.regions import Regions
@@ -50,6 +53,7 @@ def vectorise(
         FAIL: [fail_function(kernel.arguments)],
         frame.POLL: [poll_function()],
         "malloc": _HEAP_FUNCTIONS,
+        COPY_INSIDE: [copy_inside_function()],
     }
     parts = [*tables_in(kernel.body), *module.functions]
     parts += (text for name, texts in helpers.items() if name in module.callees for text in texts)
@@ -75,6 +79,10 @@ class _Module:
     widths: dict[Buffer, int]
     functions: list[str] = field(default_factory=list)
     callees: set[str] = field(default_factory=set)
+
+    @cached_property
+    def lookahead(self) -> Lookahead:
+        return Lookahead(self.kernel.body)
 
     def entry(self, name: str, body: Body) -> None:
         function = _CpuWriter(self)
@@ -141,7 +149,7 @@ class _CpuWriter(FunctionWriter):
         self.module, builder = module, Builder("frame", "closure")
         frame = Frame(builder, module.kernel, module.arena)
         values = Values(builder, module.isa, frame.param, self.load)
-        super().__init__(Stores(builder, values, frame, module.widths))
+        super().__init__(Stores(builder, values, frame, module.widths, lookahead=module.lookahead))
         self.cleanups = [enter_default_mode(builder, module.isa)]
         """The code to run before a return from this point, in reverse order."""
 
@@ -186,13 +194,15 @@ class _CpuWriter(FunctionWriter):
     def return_after_fault(self) -> None:
         """Nothing may run after interrupted work, as its buffers may hold uninitialised indices."""
         fault = self.builder.let("llvm.load volatile %frame : !llvm.ptr -> i64")
-        has_failed = self.builder.op("arith.cmpi ne,", fault, self.builder.word(0))
+        self.return_if(self.builder.op("arith.cmpi ne,", fault, self.builder.word(0)))
+
+    def return_if(self, test: Value) -> None:
         # `scf` has no early exit, but this region may end in any terminator.
         leave = region("scf.execute_region", ["llvm.return"])
-        self.builder.when(has_failed, *reversed(self.cleanups), leave)
+        self.builder.when(test, *reversed(self.cleanups), leave)
 
     def takes_over(self, statement: Statement, rest: Body, where: Active) -> bool:
-        """The rest of a block runs only if `malloc` finds memory for its buffer."""
+        """The rest of a block runs only if `malloc` finds memory. Else the function returns."""
         if not (isinstance(statement, Alloc) and statement.buffer.shape):
             return False
         builder, buffer = self.builder, statement.buffer
@@ -210,6 +220,7 @@ class _CpuWriter(FunctionWriter):
         self.cleanups.append(f"llvm.call @free({pointer}) : (!llvm.ptr) -> ()")
         self.branch(If(test, rest), where)
         builder.line(self.cleanups.pop())
+        self.return_if(builder.negate(found))
         return True
 
     def parallel(self, loop: Parallel) -> None:
@@ -239,7 +250,7 @@ class _CpuWriter(FunctionWriter):
         worker.finish(f"func.func private @{symbol}(%closure: !llvm.ptr)")
 
         threads.fork(self.frame, symbol, self.values(tasks, Active()), captured, has_polls)
-        if has_polls:
+        if has_polls or "malloc" in worker.builder.callees:
             self.return_after_fault()
         self.renew((), loop.body)
 

@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 from itertools import permutations
 
 from kachel.hardware import Hardware
 from kachel.ir.expr import Expr, Index, ceil_div
+from kachel.ir.kernel import Store
 from kachel.ir.nodes import find
+from kachel.ir.types import Type
 from kachel.lowering.analysis.caches import budget, home_level
-from kachel.lowering.analysis.operands import Extents, instructions
+from kachel.lowering.analysis.channels import channel_axis, stays_interleaved
+from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.operands import (
+    LONGEST_SHUFFLED_STEP,
+    Extents,
+    arrays_in,
+    instructions,
+)
 from kachel.lowering.analysis.profile import GroupProfile
 from kachel.lowering.cpu.cost.machine import PAGE, exceeds_caches
 from kachel.lowering.cpu.cost.parameters import COSTS, threshold
-from kachel.lowering.cpu.cost.register_tile import RegisterTile, cycles
+from kachel.lowering.cpu.cost.register_tile import SHORT_SUM, RegisterTile, cycles, live_totals
 
 _MAX_ROWS = 16
 _MAX_UNROLLED_TAPS = 9
@@ -23,6 +34,7 @@ _MAX_ARITHMETIC = 256
 _STENCIL_ROWS = 3
 _JAMMED_ROWS = 4
 _MAX_WIDTHS = 3
+_MAX_TRANSPOSED = 16
 
 
 def best_tiles(work: GroupProfile, hardware: Hardware) -> list[tuple[float, RegisterTile]]:
@@ -67,10 +79,19 @@ def _candidates(
             yield RegisterTile(None, 1, {work.parallel[-1]: _JAMMED_ROWS})  # To hide latency.
         return
     enough = 1 << (vector.stop.interval[1] - 1).bit_length()
-    lanes = max(2, min(hardware.vector.bytes // work.element_bytes, enough))
+    lanes = max(2, min(hardware.vector.bytes // _lane_bytes(work), enough))
     vectors = ceil_div(extents[vector], lanes)
     rows = [a for a in work.parallel if a is not vector and a not in fixed and extents[a] > 1]
-    if not fixed and (axis := _invariant_axis(work, vector, rows, hardware)):
+    is_local = not work.serial or (work.accumulates and trips(work.serial) <= SHORT_SUM)
+    is_local &= vector in work.parallel and work.main.repeats == 1
+    channel, packed = channel_axis(work, vector), _packed_vectors(work, vector)
+    if is_local and (channel or packed > 1 or _lane_bytes(work) < 4):
+        yield from _pixel_tiles(work, RegisterTile(vector, lanes, fixed), channel, rows, hardware)
+    elif packed > 1 and not work.parallel and not fixed:
+        yield RegisterTile(
+            vector, lanes, {vector: min(packed, vectors)}, is_jammed=vectors >= packed
+        )
+    elif not fixed and (axis := _invariant_axis(work, vector, rows, hardware)):
         yield RegisterTile(vector, lanes, {vector: 1, axis: min(_JAMMED_ROWS, extents[axis])})
     elif not fixed and (count := _jammed_vectors(work, vector, vectors)) > 1:
         yield RegisterTile(vector, lanes, {vector: count}, is_jammed=True)
@@ -78,12 +99,64 @@ def _candidates(
         for counts in _pointwise_counts(work, vector, lanes, rows, hardware):
             yield RegisterTile(vector, lanes, {**fixed, **counts})
     else:
-        most = min(hardware.vector.registers - 2, _MAX_ARITHMETIC // (work.main.arithmetic or 1))
+        free = max(1, (hardware.vector.registers - 2) // live_totals(work, work.main))
+        most = min(free, _MAX_ARITHMETIC // (work.main.arithmetic or 1))
         for count in sorted({min(count, vectors, most or 1) for count in (1, 2, 3, 4, 5, 6, 8)}):
             max_rows = min(_MAX_ROWS, max(1, (most - count + 1) // count))
             for counts in _row_counts(rows, extents, max_rows, 4 * (vector in work.serial)):
                 for taps in _tap_counts(work, vector, {**counts, vector: count}):
                     yield RegisterTile(vector, lanes, {**counts, vector: count, **taps})
+
+
+@lru_cache(maxsize=4)
+def _lane_bytes(work: GroupProfile) -> int:
+    """The width of the main part's arithmetic, which sets the number of lanes."""
+    body = work.main.generic.body
+    values: list[Expr] = [store.target for store in find(body, Store)]
+    if not all(value.type.is_narrow_integer for value in values):
+        return work.element_bytes
+    if not work.accumulates:
+        values += (e for e in find(body, Expr) if e.type is not Type.INDEX and arrays_in(e))
+    return min(max([value.type.bytes for value in values], default=8), work.element_bytes)
+
+
+def _packed_vectors(work: GroupProfile, vector: Index) -> int:
+    """How many vectors of the arithmetic make one of its narrowest array. Gathers gain nothing."""
+    accesses = [a for operand in work.operands for a in operand.accesses if a.step(vector) != 0]
+    sizes = [a.buffer.type.bytes for a in accesses if a.buffer.type.is_narrow_integer]
+    if not sizes or any(a.stride(vector) > LONGEST_SHUFFLED_STEP for a in accesses):
+        return 1
+    return max(1, _lane_bytes(work) // min(sizes))
+
+
+def _pixel_tiles(
+    work: GroupProfile,
+    one: RegisterTile,
+    channel: Index | None,
+    rows: list[Index],
+    hardware: Hardware,
+) -> Iterator[RegisterTile]:
+    """For narrow or interleaved data. Channels and taps are unrolled, and vectors are jammed.
+
+    `one` has a single vector. Packing several into one takes fewer shuffles than packing each.
+    """
+    vector, extents, counts = one.vector, work.extents, dict(one.counts)
+    assert vector
+    taps = [axis for axis in work.serial if not axis.stop.names]
+    counts |= {axis: extents[axis] for axis in taps if work.may_unroll(frozenset(taps))}
+    counts |= {channel: extents[channel]} if channel else {}
+    if channel and stays_interleaved(work, vector, channel):
+        one = replace(one, channel=channel)
+    size = sum(part.arithmetic for part in work.parts) * (extents[channel] if channel else 1)
+    count = min(_packed_vectors(work, vector), ceil_div(extents[vector], one.lanes))
+    count = min(count, 4 if size <= _MAX_ARITHMETIC // 8 else 2)
+    yield replace(one, counts={**counts, vector: count}, is_jammed=count.bit_count() == 1)
+    for axis in rows if not work.serial else ():
+        if axis is not channel and any(
+            o.is_target and o.access.step(axis) == 1 for o in work.operands
+        ):
+            side = min(one.lanes, _MAX_TRANSPOSED)
+            yield RegisterTile(vector, side, {**counts, vector: 1, axis: min(side, extents[axis])})
 
 
 def _invariant_axis(

@@ -5,17 +5,24 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
 
 from kachel.hardware import Hardware
 from kachel.ir.expr import Index, ceil_div
-from kachel.ir.kernel import Generic, Schedule
+from kachel.ir.kernel import Generic, Schedule, Store
+from kachel.ir.nodes import find
 from kachel.ir.program import Role
+from kachel.lowering.analysis.channels import is_dense
 from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP, Access, Extents, Operand, span
 from kachel.lowering.analysis.profile import GroupProfile, StatementProfile
+from kachel.lowering.codegen.transpose import MAX_INTERLEAVED
 from kachel.lowering.cpu.cost.interleaved_streams import is_streamed, stream_slowdown
 from kachel.lowering.cpu.cost.machine import defeats_prefetcher, set_pressure
 from kachel.lowering.cpu.cost.parameters import COSTS
+
+SHORT_SUM = 32
+"""A sum of up to this many terms is a stencil's window, rather than a loop worth tiling."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,14 @@ class RegisterTile:
     """The unroll factor of each axis. That of the vector axis counts vectors."""
     is_jammed: bool = False
     """Whether its vectors are emitted as one wide vector, which interleaves their instructions."""
+    channel: Index | None = None
+    """An unrolled axis that stays interleaved with the vector axis in the lanes."""
+
+    def lane_step(self, access: Access) -> int | None:
+        """How far an access moves from lane to lane."""
+        if self.channel and self.vector and is_dense(access, self.vector, self.channel):
+            return 1
+        return access.step(self.vector)
 
     def step(self, axis: Index) -> int:
         return self.counts.get(axis, 1) * (self.lanes if axis is self.vector else 1)
@@ -44,7 +59,7 @@ class RegisterTile:
     def reuses(self, operand: Operand, work: GroupProfile) -> bool:
         """Whether an operand's values are loaded repeatedly, so that packing may pay."""
         others = [axis for axis in work.main.generic.axes if axis not in operand.axes]
-        if not others and operand.access.stride(self.vector) <= 2:
+        if not others and abs(self.lane_step(operand.access) or math.inf) <= 2:
             return False  # A stencil: registers and L1 capture its reuse.
         if operand.axes.isdisjoint(work.serial):  # It stays in registers while they run.
             others = [axis for axis in others if axis in work.parallel]
@@ -55,7 +70,7 @@ class RegisterTile:
 
     def must_pack(self, operand: Operand, work: GroupProfile) -> bool:
         """Whether a reused operand takes more than a plain load to read in place."""
-        is_scattered = any(access.step(self.vector) not in (0, 1) for access in operand.accesses)
+        is_scattered = any(self.lane_step(access) not in (0, 1) for access in operand.accesses)
         is_gathered = any(operand.access.step(axis) is None for axis in work.serial)
         is_costly = operand.arithmetic > 0 or is_scattered or is_gathered
         return is_costly and self.reuses(operand, work)
@@ -77,6 +92,18 @@ def cycles(work: GroupProfile, tile: RegisterTile, extents: Extents, hardware: H
             body = _LoopBody(work, part, tile, {**counts, **taps}, hardware)
             total += others * times * (steps * body.step_cycles() + body.cycles_once())
     return total
+
+
+def live_totals(work: GroupProfile, part: StatementProfile) -> int:
+    """The accumulators at each point of a part. Around a long sum, those of others can spill."""
+    is_short = math.prod([work.extents[axis] for axis in part.generic.serial]) <= SHORT_SUM
+    parts = [other for other in work.parts if other.generic.serial] if is_short else [part]
+    return max(1, sum([_totals(other.generic) for other in parts]))
+
+
+@lru_cache(maxsize=64)
+def _totals(generic: Generic) -> int:
+    return len({store.target for store in find(generic.body, Store) if store.indices})
 
 
 def _covering(
@@ -156,11 +183,12 @@ class _LoopBody:
     def spills(self) -> int:
         if not (self.serial and self.work.accumulates):
             return 0
+        totals = self.results * live_totals(self.work, self.part)
         if self.copies > self.results:  # Each row of a window stays live until its next use.
-            needed = 2 * self.results + 2
+            needed = totals + self.results + 2
         else:  # All operands but the largest stay live, while that one is loaded value by value.
             shared = sorted(count for count in self.inside.values() if count < self.copies)
-            needed = self.results + sum(shared[:-1]) + 1 + (self.part.arithmetic > 1)
+            needed = totals + sum(shared[:-1]) + 1 + (self.part.arithmetic > 1)
         return max(0, needed - self.hardware.vector.registers)
 
     def streaming(self, operand: Operand) -> float:
@@ -207,10 +235,12 @@ class _LoopBody:
         elif operand.is_target:
             cost = self.stores_at(operand.access)
             if operand.value in self.part.read:
-                cost += self.loads_at(operand.access.step(vector), operand.access)
+                cost += self.loads_at(self.tile.lane_step(operand.access), operand.access)
         else:
             moving = [a for a in operand.accesses if not a.steps.keys().isdisjoint(self.serial)]
-            cost = sum([self.loads_at(a.step(vector), a) for a in moving or operand.accesses])
+            cost = sum(
+                [self.loads_at(self.tile.lane_step(a), a) for a in moving or operand.accesses]
+            )
         if operand.weight > 1 and vector:  # A loop in the body walks along each lane's row.
             if self.part.is_ragged and operand.access.step(vector) is None:
                 return cost * COSTS.masked_gather_factor
@@ -226,16 +256,17 @@ class _LoopBody:
 
     def stores_at(self, access: Access) -> float:
         vector, lanes = self.tile.vector, self.tile.lanes
-        step = access.step(vector)
+        step = self.tile.lane_step(access)
         if step in (0, 1) or not vector:
             if vector and step == 0 and self.part.repeats > 1:
                 return COSTS.serial_store_loads * lanes
             return COSTS.store_loads * self.loads_at(step, access)
         targets = [o.access for o in self.part.operands if o.is_target]
-        if step == sum(other.buffer is access.buffer for other in targets):  # They interleave.
-            return COSTS.store_loads * step
         columns = [min(n, lanes) for axis, n in self.counts.items() if access.step(axis) == 1]
         width = max(columns, default=1)
+        neighbours = sum(other.buffer is access.buffer for other in targets)
+        if step == neighbours or step == width * neighbours <= MAX_INTERLEAVED:  # They interleave.
+            return COSTS.store_loads * step
         if step is None or width == 1:
             return COSTS.scatter_loads * lanes
         padded = 1 << (width - 1).bit_length()  # The tile is transposed by a shuffle network.

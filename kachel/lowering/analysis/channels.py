@@ -1,0 +1,58 @@
+"""Interleaved channels: a short axis that is innermost in memory, as in RGB or complex data."""
+
+from __future__ import annotations
+
+from kachel.ir.expr import Expr, Index, known
+from kachel.ir.kernel import Load
+from kachel.ir.nodes import find
+from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP, Access, instructions
+from kachel.lowering.analysis.profile import GroupProfile
+
+MAX_CHANNELS = 8
+
+_SHUFFLE_COST = 3
+"""In instructions: what a vector costs if it is strided, rather than contiguous."""
+
+
+def channel_axis(work: GroupProfile, vector: Index) -> Index | None:
+    """The axis whose few values lie side by side in the results, between steps along `vector`."""
+    targets = [operand.access for operand in work.operands if operand.is_target]
+    for axis in work.parallel if targets and vector in work.parallel else ():
+        is_short = 1 < (known(axis.stop) or 0) <= MAX_CHANNELS
+        if is_short and all(is_dense(target, vector, axis) for target in targets):
+            return axis
+    return None
+
+
+def is_dense(access: Access, vector: Index, channel: Index) -> bool:
+    return (access.step(vector), access.step(channel)) == (known(channel.stop), 1)
+
+
+def stays_interleaved(work: GroupProfile, vector: Index, channel: Index) -> bool:
+    """Whether lanes should hold the channels as memory does, rather than a vector each.
+
+    That saves shuffles, but repeats for each channel the work that they have in common.
+    """
+    if channel in work.unrolled:
+        return False
+    gain, channels = 0, known(channel.stop) or 1
+    for operand in work.operands:
+        for access in operand.accesses:
+            step = access.step(vector)
+            if step is None and access.step(channel) is not None:
+                return False  # The channels share a gather.
+            if is_dense(access, vector, channel):
+                gain += _SHUFFLE_COST * channels
+            elif step and abs(step) > LONGEST_SHUFFLED_STEP:
+                return False
+            elif step and access.step(channel) == 0:
+                gain -= _SHUFFLE_COST * (channels - (step != 1))
+            elif step and abs(access.step(channel) or 0) > channels:
+                return False  # It has a plane for each channel.
+    subscripts = set(find([e.indices for e in find([p.generic for p in work.parts], Load)], Expr))
+    parts = [
+        e for e in find([part.generic.body for part in work.parts], Expr) if e not in subscripts
+    ]
+    shared = [e for e in parts if vector in e.names and channel not in e.names and find(e, Load)]
+    is_tested = any(e.type == "bool" and e.names == {channel} for e in parts)
+    return not is_tested and gain > sum(map(instructions, shared)) * (channels - 1)
