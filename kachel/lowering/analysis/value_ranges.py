@@ -27,7 +27,7 @@ from kachel.ir.expr import (
     interval,
 )
 from kachel.ir.intervals import Interval, union
-from kachel.ir.kernel import Alloc, Load, Store, bodies, indices_of
+from kachel.ir.kernel import DOTS, Alloc, Load, Store, bodies, indices_of
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import (
     Assign,
@@ -99,6 +99,8 @@ class ValueRanges:
             case Apply("arith.divsi" | "arith.remsi" as op, (top, bottom)):
                 if self(top)[0] >= 0 and self(bottom)[0] > 0:
                     return interval(value.but(op="floordiv" if "div" in op else "mod"), self)
+            case Apply(op) if op in DOTS.values():
+                return value.type.limits
             case Apply("add" | "sub") if ends := self._at_corners(value):
                 return ends
             case NonZero(inner) | Block(_, inner):
