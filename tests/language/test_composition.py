@@ -97,6 +97,8 @@ def y_of(body, **attributes):
         ("n: i64; count(n); count(n); y[n] = 1", [0, 0, 1, 0, 0]),
         ("y, s = tiled(x); y[0] = s", [2.5, 7, 7, -8.5, -5]),
         ("parallel i in 2:\n    y[2 * i : 2 * i + 2] = flipped(x[i : i + 2])", [-1, 3, 4, -1, 0]),
+        ("y = x; y[i] += flipped(y)[i] * scaled(x[0])", X + 6 * X[::-1]),
+        ("t[i] = twice(x)[i + 1] - x[i]; y[:4] = reshape(scaled(t), 4)", [-14, 34, 4, -43, 0]),
         ("y = early(x); y[1] = 1", [0, 1, 0, 0, 0]),
     ],
 )
@@ -118,6 +120,8 @@ def test_what_a_callee_requires_holds():
     ("body", "message"),
     [
         ("y[i] = scaled(x[i])", "make the call a statement"),
+        ("y[0] = scaled(x[0]) if k[0] else 1", "make the call a statement"),
+        ("while scaled(y[0]) < 1:\n    y[0] += 1", "make the call a statement"),
         ("y = flipped(k)", "'x' is f32, but its argument is i32"),
         ("y = flipped(reshape(x, N, 1))", "slice it, or use reshape"),
         ("y = flipped(None)", "cannot be None"),

@@ -45,6 +45,8 @@ class Splicing(Enum):
     """Whether a call may put statements before the one that makes it."""
 
     NEVER = auto()
+    IF_PURE = auto()
+    """Inside an expression: only if it has no effect but its result."""
     IF_NEEDED = auto()
     """As an argument of a call that may: only if it cannot be an expression."""
     ALWAYS = auto()
@@ -64,8 +66,6 @@ def call(
     if not isinstance(callee, Function | Operator):
         raise callee.mismatch("a function", node.function.where)
     name = callee.node.name.word
-    if isinstance(callee, Operator) and splicing is Splicing.NEVER:
-        raise CompileError.at(node.where, f"the op '{name}' cannot be called here", _WHERE_TO_CALL)
 
     def argument(parameter: syntax.Parameter, source: syntax.Syntax) -> Entity:
         if parameter.marker and not isinstance(source, syntax.Call):
@@ -77,6 +77,9 @@ def call(
 
     with context.setting(indexing=False):
         given = parameters.match(context, callee.node, node, argument)
+        is_invariant = all(context.statement_axes.isdisjoint(x.names) for x in given.values())
+        if splicing is Splicing.NEVER and context.may_hoist and is_invariant:
+            splicing = Splicing.IF_PURE
         if isinstance(callee, Function):
             return inline(
                 context,
@@ -84,6 +87,11 @@ def call(
                 parameters.with_defaults(context, callee, given, node),
                 node,
                 splicing,
+            )
+        updates = any(parameter.marker for parameter in parameters.split(callee.node.parameters)[0])
+        if splicing is Splicing.NEVER or (splicing is Splicing.IF_PURE and updates):
+            raise CompileError.at(
+                node.where, f"the op '{name}' cannot be called here", _WHERE_TO_CALL
             )
         with _noting_call(context, name, node):
             definition = callee.define(callee.node)
@@ -161,8 +169,10 @@ def inline(
     state: _State = ChainMap()
     if _execute(body, state, at.where):
         return result.map(lambda part: _resolve(part, state, at.where))
-    problem = _needs_statements(body, result)
-    if splicing is Splicing.ALWAYS or (problem and splicing is Splicing.IF_NEEDED):
+    effect = _effect_of(body)
+    problem = effect or ("returns a tensor" if _holds_tensor(result) else None)
+    may_splice = splicing is Splicing.IF_NEEDED or (splicing is Splicing.IF_PURE and not effect)
+    if splicing is Splicing.ALWAYS or (problem and may_splice):
         context.body += body
         return result
     if problem:
@@ -286,15 +296,13 @@ def _resolve(value: e.Expr, state: _State, where: Where) -> e.Expr:
     return value
 
 
-def _needs_statements(body: Body, result: Entity) -> str | None:
-    """Why a call cannot be a `Block`, if it cannot."""
+def _effect_of(body: Body) -> str | None:
+    """What a call does besides giving its result."""
     own = defined_in(body)
     for write in find(body, Assign):
         if write.target.buffer not in own:
             return f"writes '{write.target.buffer.label}'"
-    if find(body, Print):
-        return "prints"
-    return "returns a tensor" if _holds_tensor(result) else None
+    return "prints" if find(body, Print) else None
 
 
 def _holds_tensor(value: Entity) -> bool:

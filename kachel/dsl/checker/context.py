@@ -71,6 +71,8 @@ class Context(ABC):
         """Inside a `def` that calls itself, where a constant decides a test."""
         self.conditions = 0
         """How many loops and undecided branches are around this point."""
+        self.may_hoist = False
+        """In a part of an assignment that is always evaluated, so a call can go before it."""
         self.function: syntax.Block = ()
         """The body of the op or the `def` that is being checked."""
         self.ended: set[str] = set()
@@ -81,7 +83,7 @@ class Context(ABC):
 
     @abstractmethod
     def evaluate(self, node: syntax.Syntax, /) -> Entity:
-        """Dispatch on an expression, and give its value. This adds no statement."""
+        """Dispatch on an expression, and give its value. It may hoist statements to `body`."""
 
     @abstractmethod
     def check(self, node: syntax.Syntax, /) -> None:
@@ -216,7 +218,7 @@ class Context(ABC):
     @contextmanager
     def conditional(self) -> Iterator[None]:
         """Check code that may run any number of times, or not at all."""
-        with self.setting(conditions=self.conditions + 1):
+        with self.setting(conditions=self.conditions + 1, may_hoist=False):
             yield
 
     def is_static(self, value: e.Expr) -> bool:

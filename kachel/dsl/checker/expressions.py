@@ -92,7 +92,8 @@ def _binary(context: Context, node: syntax.Binary) -> Number:
         if is_decided and (first is e.TRUE) == (node.op == "or"):
             return Scalar(first)
         combine = arithmetic.both if node.op == "and" else arithmetic.either
-        return Scalar(combine(first, context.test(node.right)))
+        with context.conditional():
+            return Scalar(combine(first, context.test(node.right)))
     left, right = context.number(node.left), context.number(node.right)
     return complexes.operator(context, node.op, left, right, node.where)
 

@@ -11,6 +11,12 @@ from kachel.ir import expr as e
 
 
 def check(context: Context, node: syntax.Syntax) -> None:
+    is_assignment = isinstance(node, syntax.Assign | syntax.Update | syntax.Declare | syntax.Return)
+    with context.setting(may_hoist=is_assignment):
+        _check(context, node)
+
+
+def _check(context: Context, node: syntax.Syntax) -> None:
     match node:
         case syntax.Assign():
             assignments.assign(context, node)

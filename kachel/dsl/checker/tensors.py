@@ -158,7 +158,7 @@ def _real_element(tensor: Tensor, where: Where, default: Scalar | None) -> Scala
 def guarded(context: Context, node: syntax.Guarded) -> Entity:
     if not isinstance(node.read, syntax.Subscript):
         raise CompileError.at(node.read.where, "'??' must follow a subscript, as in x[i] ?? 0")
-    with context.setting(indexing=False):
+    with context.setting(indexing=False), context.conditional():
         default = context.number(node.default)
     return subscript(context, node.read, default)
 

@@ -13,6 +13,7 @@ from kachel.dsl.checker.values import Entity, Items, Range, Scalar, Strength, Te
 from kachel.errors import CompileError, suggestion
 from kachel.ir import bounds
 from kachel.ir import expr as e
+from kachel.ir.dependences import defined_in
 from kachel.ir.nodes import substitute
 from kachel.ir.types import Type
 
@@ -44,15 +45,20 @@ def declare(context: Context, node: syntax.Assign) -> None:
             context.scope.values[name.word] = placeholder(name)
 
     trial = spaces.of_statement(context, single, node.clauses or (), define)
-    with context.block(node.where), trial as space:
+    with context.block(node.where) as hoisted, trial as space:
         value = context.evaluate(source)
         pairs = dict(pair for x in targets for pair in tensors.match(x, value, source.where))
         subscripts = {leaf: context.indices(tensors.split(leaf)[1]) for leaf in new}
-    inferred = bounds_inference.infer(context, unknown, space, value)
+    inferred, discarded = (
+        bounds_inference.infer(context, unknown, space, value),
+        defined_in(hoisted),
+    )
     for leaf, name in new.items():
         if not spaces.is_free(context, name.word):
             continue
         axes = [_axis(at, inferred, space, name) for at in subscripts[leaf]]
+        if not all(axis.names.isdisjoint(discarded) for axis in axes):
+            raise _undetermined(name)
         number = pairs[leaf].as_number(source.where)
         is_open = number.kind.is_weak or number.declared != number.kind
         key = (context.calls, name) if is_open else None
@@ -122,6 +128,10 @@ def _axis(
     subscript, inner = substitute((subscript, tuple(space.axes)), values)
     ends = bounds.extremes(subscript, (*outer.values(), *inner), trusting=True)
     if ends is None:
-        message = f"the ranges of '{name.word}' cannot be worked out from its clauses"
-        raise CompileError.at(name.where, message, f"declare it first, as in {name.word}: f32[N]")
+        raise _undetermined(name)
     return Range(ends[0], ends[1] - ends[0] + 1)
+
+
+def _undetermined(name: syntax.Name) -> CompileError:
+    message = f"the ranges of '{name.word}' cannot be worked out from this statement"
+    return CompileError.at(name.where, message, f"declare it first, as in {name.word}: f32[N]")

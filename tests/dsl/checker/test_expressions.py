@@ -177,7 +177,7 @@ def test_an_unknown_name_gets_a_suggestion():
         ("a[0]", "expected a tensor"),
         ("a ?? 0", "'??' must follow a subscript"),
         ("x(i)", "expected a function, not a tensor"),
-        ("f(x)", "the op 'f' cannot be called here"),
+        ("f(x)", "the op 'f' calls itself"),
         ("exp(1, 2)", "exp takes 1 argument, not 2"),
         ("sum(x)", "expected a generator"),
         ("argmax(x[j] for j in N, l in N)", "runs over one variable"),
