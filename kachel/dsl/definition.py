@@ -78,10 +78,8 @@ class Definition:
     def program(self, types: Mapping[str, Type] | None = None) -> Program:
         return self.equations(self.instance(types)).program
 
-    def equations(self, instance: Instance | Mapping[str, Type]) -> Equations:
+    def equations(self, instance: Instance) -> Equations:
         """The checked op, with the way to find its sizes."""
-        if not isinstance(instance, Instance):
-            instance = self.instance(instance)
         if instance not in self.checked:
             for (word, choices), type in zip(
                 self.type_choices.items(), instance.types, strict=True
