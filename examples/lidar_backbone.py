@@ -76,7 +76,7 @@ def training_step(coords, features, shape, weights, heatmap, timed):
     for name, x, rules in reversed(tape):
         arguments = x, weights[name], grad, rules
         grad, gradients[name] = timed(name, "backward", ops.sparse_conv3d_grad, *arguments)
-        grad = relu_grad(x, grad)
+        relu_grad(x, grad)
     return loss, gradients, {name: rules for name, _, rules in tape}
 
 
