@@ -73,6 +73,8 @@ def _assign_once(
 
 def _is_whole(context: Context, target: syntax.Syntax, value: Entity) -> bool:
     """Whether an assignment fills many elements: from a tensor or a table, or through a slice."""
+    if isinstance(value, Items) and (value.is_complex or not value.is_constant):
+        return False
     if isinstance(value, Tensor | Items):
         return bool(_target(context, target).axes)
     return tensors.has_slice(tensors.split(target)[1])
@@ -82,10 +84,9 @@ def _assigns(
     space: ranges.IterationSpace, node: syntax.Syntax, value: Entity, where: Where, is_alone: bool
 ) -> list[Assign]:
     target = _target(space.context, node)
-    if is_alone:
+    if is_alone and not isinstance(value, Items):
         target, value = _spread(space, node, target, value, where)
-    pairs = variables.stores(space.context, target, value.as_number(where), where, node.where)
-    return [space.assign(element, None, stored, where) for element, stored in pairs]
+    return writes.assigns(space, target, value, where, node.where)
 
 
 def _spread(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kachel.dsl import syntax
 from kachel.dsl.checker import inplace, ranges, tensors, variables, views
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import Entity, Range, Scalar, Tensor
+from kachel.dsl.checker.values import Entity, Items, Range, Scalar, Tensor
 from kachel.errors import CompileError, Where, counted
 from kachel.ir import expr as e
 from kachel.ir.nodes import substitute
@@ -18,6 +18,8 @@ _LETTERS = "ijklmn"
 
 def together(context: Context, writes: list[Assign]) -> None:
     """The assignments of one tuple: as statements of their own, or else in one loop nest."""
+    if not writes:
+        return
     buffers = [write.target.buffer for write in writes]
     context.count_terms(len(writes) ** 2, writes[0].where)
     others = [buffers[:at] + buffers[at + 1 :] for at in range(len(writes))]
@@ -69,9 +71,20 @@ def require_equal_shapes(context: Context, target: Tensor, value: Tensor, where:
 
 
 def assigns(
-    space: ranges.IterationSpace, target: Tensor, value: Entity, where: Where
+    space: ranges.IterationSpace,
+    target: Tensor,
+    value: Entity,
+    where: Where,
+    at: Where | None = None,
 ) -> list[Assign]:
-    pairs = variables.stores(space.context, target, value.as_number(where), where)
+    """One for each part of a complex number, and for each item of a tuple that fills an axis."""
+    if isinstance(value, Items) and target.axes:
+        test = e.apply("eq", target.shape[0], e.index(count := len(value.items)))
+        message = f"{counted(count, 'value')} cannot fill this axis of '{target.label}'"
+        space.context.require_shape(test, message, where)
+        rows = ((target.at_offsets(e.index(n)), item) for n, item in enumerate(value.items))
+        return [each for row, item in rows for each in assigns(space, row, item, where, at)]
+    pairs = variables.stores(space.context, target, value.as_number(where), where, at)
     return [space.assign(element, None, stored, where) for element, stored in pairs]
 
 
