@@ -35,7 +35,7 @@ def run_updating(trial):
     if source == program.source:
         return
     source = re.sub(r"dynamic ([\w, ]+)$", with_ranges, source, flags=re.MULTILINE)
-    op = kachel.compile(source, hardware=trial.perturbed(trial.hardware))
+    op = kachel.compile(source, "fuzzed", hardware=trial.perturbed(trial.hardware))
 
     numbers = np.random.default_rng(trial.seed)
     before = {

@@ -39,7 +39,9 @@ class Caller(ABC):
         free = [each for name, each in definition.signature.parameters.items() if name not in bound]
         self.signature = inspect.Signature(free)
         self._positional = [each.name for each in free if each.kind != each.KEYWORD_ONLY]
-        self._bound_inputs = frozenset(bound).intersection(definition.input_names)
+        self._bound_inputs = frozenset(
+            x for x in definition.input_names if bound.get(x) is not None
+        )
 
     @abstractmethod
     def function(self) -> Callable[..., Any]:

@@ -68,7 +68,9 @@ class HostCaller(Caller):
         self, args: Args, kwargs: Kwargs, key: bytes | None, report: Report | None = None
     ) -> Any:
         """It records the call under `key`, if any. With a `report`, a replay has run it already."""
-        call, outs, inputs, usable, spec, params = request = self.request(args, kwargs)
+        checked, given_outs = self.checked(args, kwargs)
+        request = with_stand_ins(checked, given_outs, self._request_for)
+        call, outs, inputs, usable, spec, params = request
         triples = zip(usable, call.output_shapes, call.program.outputs, strict=True)
         outputs = [memory.empty(shape, y.type.dtype) if x is None else x for x, shape, y in triples]
         kernel = self.compiler.kernel(call.program, spec)
@@ -85,7 +87,7 @@ class HostCaller(Caller):
             for log in logs:
                 write_log(call.program, log)
         write_back(call, inputs)
-        if key and not logs:
+        if key and call is checked and not logs:
             self.records.add(key, self.named(args, kwargs), request, kernel, frame, held)
         return deliver(call.program, outputs, outs)
 

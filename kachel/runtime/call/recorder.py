@@ -69,8 +69,7 @@ def _positions(named: Mapping[str, Any], request: Request) -> dict[int, int] | N
             numbers.append(names.index(name))
         elif name == "out":
             numbers += outs
-    is_in_place = list(map(id, given)) == [id(used[number]) for number in numbers]
-    if not (is_in_place and set(outs) <= set(numbers)):
+    if list(map(id, given)) != [id(used[number]) for number in numbers]:
         return None
     return {number: position for position, number in enumerate(numbers)}
 

@@ -21,9 +21,12 @@ from kachel.runtime.strides import empty_like
 def with_stand_ins(
     call: Call, outs: list[Array | None], request_for: Callable[[Call, list[Array | None]], Request]
 ) -> Request:
-    """The request in which each axis that a range has made empty has one element."""
+    """The request in which each axis that a range has made empty has one element.
+
+    Its call is another object if any array is empty. Such a request must not be recorded.
+    """
     program = call.program
-    if not program.ranges:
+    if not (program.ranges and any(0 in shape for shape in _shapes(call))):
         return request_for(call, outs)
 
     def padded(buffer: Buffer, shape: Sequence[int]) -> tuple[int, ...]:
@@ -47,3 +50,7 @@ def with_stand_ins(
         for buffer, shape, out in zip(program.outputs, call.output_shapes, outs, strict=True)
     ]
     return request._replace(outs=results)
+
+
+def _shapes(call: Call) -> list[tuple[int, ...]]:
+    return [*(array.shape for array in call.arrays), *call.output_shapes]

@@ -60,6 +60,8 @@ op shift(x: f32[B, N], at: i64) -> (y: f32[B, max(N - 1, 0)], top: f32[B]):
             assert_array_equal(y, x[:, 1:] - x[:, :1], strict=True)
             assert_array_equal(top, x.max(1, initial=-np.inf))
     assert variants(op) == 1
+    bound = op.bind(x=whole[:, :0])
+    assert [bound(at).top.tolist() for at in range(4)] == [[-np.inf] * 3] * 4
     with pytest.raises(IndexError, match=r"index 2 is out of range\(0, 2\)"):
         op(whole[:, :2], 2)
 
