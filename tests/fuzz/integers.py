@@ -25,9 +25,10 @@ HUGE = [3_000_000_000, 2**40 + 1, 2**63 - 1]
 def integer_program(random):
     writer = _Integers(random)
     kinds = [*[writer.assignment] * 3, writer.update, writer.update, writer.scan, writer.scan]
+    kinds.append(writer.buffer)
     lines = [line for _ in range(writer.one_of(1, 2, 2, 3)) for line in random.choice(kinds)()]
     attributes = {"cap": random.choice(SMALL + EDGES + HUGE), "bits": random.randrange(10)}
-    oracle = partial(exact.run, lines, writer.sizes, list(writer.outputs), writer.scalars)
+    oracle = partial(exact.run, lines, writer.sizes, list(writer.outputs), writer.locals)
     return writer.program(lines, attributes, oracle=oracle)
 
 
@@ -97,7 +98,7 @@ class _Integers(Writer):
         self.types = self.one_of(*signed, ["u8"], ["u16"], ["u32"], TYPES[5:], TYPES)
         self.literals = self.one_of(SMALL, SMALL + EDGES, SMALL + EDGES + HUGE)
         self.style = self.one_of("one limit", "special", "any", "any")
-        self.scalars = []
+        self.locals = []
         self.finished = []
         """The integer outputs that later statements can read."""
 
@@ -268,6 +269,20 @@ class _Integers(Writer):
             self.finished.append(output)
         return [f"{target} = {value} {_clauses(variables)}".strip()]
 
+    def buffer(self):
+        """One of 64 bits, which the compiler may store in fewer."""
+        variables = self.variables(self.one_of("B", "AB"))
+        place, clauses = Place().over(*variables), _clauses(variables)
+        buffer = Array(self.name("t"), "i64", tuple(size for _, size in variables))
+        self.locals.append(buffer)
+        element = f"{buffer.name}[{', '.join(name for name, _ in variables)}]"
+        lines = [f"{element} = {self.term(place, self.one_of(0, 1, 2))} + 0 {clauses}"]
+        if self.chance(0.3):
+            lines.append(f"{element} {self.updated('i64', place)} {clauses}")
+        place = replace(place, scalars=(Term(f"({element[:-1]} + 1] ?? {self.literal()})"),))
+        value = f"{element} {self.one_of('+', '^', '>> 4 ^')} {self.term(place, 1)}"
+        return [*lines, f"{self.target(variables)[1]} = {value} {clauses}"]
+
     def updated(self, type, place):
         """An operator and a value. A value that is compared has the target's type."""
         op = self.one_of("+=", "+=", "+=", "-=", "*=", "^=", "|=", "&=", "max=", "max=", "min=")
@@ -297,7 +312,7 @@ class _Integers(Writer):
             is_declared = first.is_word or self.chance(0.3)
             scalars.append(Array(self.name("s"), self.one_of(*TYPES) if is_declared else "i64", ()))
             lines.append(f"{scalars[-1] if is_declared else scalars[-1].name} = {first}")
-        self.scalars += scalars
+        self.locals += scalars
         outer = replace(outer, scalars=tuple(_typed(s.name, s.type) for s in scalars))
         inner, body = outer.over(k), []
         for scalar in scalars:

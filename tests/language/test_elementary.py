@@ -1,18 +1,21 @@
 """The functions beyond the prelude's keep to their documented errors, and `random` is uniform."""
 
-import ctypes
+import ctypes.util
 import functools
+import platform
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import kachel
+from kachel.ir.scalars import APPROXIMATE
 from tests.fuzz.exact import python_random
 from tests.language.harness import assert_matches, compiled, expect
 
 
 def erfc(x):
-    function = ctypes.CDLL("libm.so.6").erfcl
+    function = ctypes.CDLL(ctypes.util.find_library("m")).erfcl
     function.argtypes, function.restype = [ctypes.c_longdouble], ctypes.c_longdouble
     return np.array(list(map(function, np.float64(x).tolist())), x.dtype)
 
@@ -83,7 +86,16 @@ def test_errors_in_ulps(dtype):
         errors = {name: ulps(name, y, x, z) for name, y in zip(names, run(x, z), strict=True)}
         assert {name: error for name, error in errors.items() if not error <= MOST_ULPS} == {}
     code = op.ir(x, z, stage="vector")
-    assert [name for name in names if f"math.{name} " in code] == ["tan", "trunc", "copysign"]
+    assert [name for name in APPROXIMATE if f"math.{name} " in code] == ["tan"]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86")
+def test_the_errors_hold_without_fused_multiply_adds():
+    avx2 = kachel.hardware.load("avx2")
+    old = replace(avx2, isa=replace(avx2.isa, cpu="generic", features=("avx",)))
+    names, (x, z) = ["sigmoid", "tan", "expm1"], arguments(np.float32)
+    y = kachel.compile(source_of(names), hardware=old)(x, z)
+    assert max(ulps(name, row, x, z) for name, row in zip(names, y, strict=True)) <= MOST_ULPS
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -52,6 +52,13 @@ def expanded(node: Apply, isa: Isa, inlined_in_f64: Container[str]) -> Expr | No
         return _converted(value, node.type)
     if not node.type.is_float:
         return None
+    if op in APPROXIMATE and isa.arch == "x86_64" and "fma" not in isa.features:
+        # Most expansions need fused multiply-adds, so the C library takes their place. But MLIR
+        # would make `exp(x) - 1` and `log(1 + x)` of these two, whose `f64` forms need none.
+        if op not in ("expm1", "log1p"):
+            return None
+        if node.type is Type.F32:
+            return cast(apply(op, cast(value, Type.F64)), Type.F32)
     if op in {Type.F32: APPROXIMATE, Type.F64: inlined_in_f64}.get(node.type, ()):
         file, name = (
             ("prelude", f"{op}_{node.type}") if op in _COMMON else ("elementary", f"{op}_of")

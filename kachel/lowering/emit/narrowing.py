@@ -158,6 +158,8 @@ class _Narrower:
         match node:
             case Buffer() if node in self.shrunk:
                 return map_children(node, self.whole).but(type=self.shrunk[node])
+            case Buffer() if node.role is not Role.LOCAL:
+                return node  # The kernel's signature names it too.
             case Read(buffer) if buffer in self.shrunk:
                 self.demanded.add(buffer)
                 return cast(self.element(node, self.tree(node.default)), node.type)

@@ -26,6 +26,7 @@ from kachel.ir.program import Buffer, Role
 from kachel.ir.scalars import UNSIGNED
 from kachel.ir.types import Type
 from kachel.lowering.emit import small_floats
+from kachel.lowering.emit.narrowing import narrow_integers
 
 
 def held_as(type: Type) -> Type:
@@ -39,6 +40,9 @@ def stored(buffer: Buffer) -> Buffer:
         return buffer.but(type=type, values=tuple(cast(value, type) for value in buffer.values))
     if buffer.type is Type.INDEX and buffer.shape:
         return buffer.but(type=Type.I64)
+    if buffer.role is not Role.LOCAL:
+        shape, strides = (tuple(map(translated, each)) for each in (buffer.shape, buffer.strides))
+        buffer = buffer.but(shape=shape, strides=strides)
     is_flag = buffer.role is Role.LOCAL and not buffer.shape
     if buffer.type is Type.BOOL and not is_flag:
         return buffer.but(type=Type.I8)
@@ -71,6 +75,8 @@ def translate(node: Expr, value: Callable[[Expr], Expr]) -> Expr | None:
             # Flipping the sign bits turns one order into the other. LLVM knows the idiom.
             sign = _sign_bit(args[0].type)
             return apply(op, *(apply("xor", value(arg), sign) for arg in args))
+        case Apply("random"):  # In the shape of an argument, which narrowing leaves alone.
+            return value(narrow_integers(node))
         case Apply("abs", (operand,), type) if type.is_unsigned:
             return value(operand)
         case Apply(op, args, type) if type.is_unsigned:
