@@ -52,7 +52,8 @@ class AtLargeSizes:
             strides, stride = [0] * len(shape), small.itemsize
             for axis in sorted(range(len(shape)), key=lambda axis: (small.strides[axis], -axis)):
                 strides[axis], stride = stride, stride * shape[axis]
-            arguments[each.name] = as_strided(np.zeros(1, small.dtype), shape, strides)
+            bits = np.zeros(1, f"V{small.itemsize}")  # `as_strided` cannot name every dtype.
+            arguments[each.name] = as_strided(bits, shape, strides).view(small.dtype)
         return arguments
 
     def lower_for(self, machine, *, only_plan=False):

@@ -14,7 +14,7 @@ def test_a_buffer_has_the_least_type_that_holds_what_is_used_of_it():
             centred[i] = x[i] * 3 - 400
             hashed[i] = x[i] * 0x9e3779b9
             large[i] = x[i] << 30
-            y[i] = half[i] + (centred[i + 1] ?? 1 << 40) + u32(hashed[i]) + large[i]
+            y[i] = half[i] + (centred[i + 1] ?? (1 << 40)) + u32(hashed[i]) + large[i]
     """)
     x = np.uint8([0, 1, 128, 255])
     wide = np.int64(x)
