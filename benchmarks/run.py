@@ -19,6 +19,7 @@ from benchmarks import (
     memory,
     pytorch,
     scatter,
+    sorting,
     sparse,
     targets,
 )
@@ -36,6 +37,7 @@ FAMILIES = {
     "targets": targets.FAMILY,
     **sparse.families(),
     "maths": maths.FAMILY,
+    "sorting": sorting.FAMILY,
     "gallery": gallery.FAMILY,
     "torch": pytorch.FAMILY,
     "calls": calls.FAMILY,
