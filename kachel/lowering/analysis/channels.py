@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from kachel.ir.expr import Expr, Index, known
-from kachel.ir.kernel import Load
-from kachel.ir.nodes import find
+from kachel.ir.expr import Apply, Expr, Index, ceil_div, index, known
+from kachel.ir.kernel import Load, address
+from kachel.ir.nodes import find, substitute
 from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP, Access, instructions
 from kachel.lowering.analysis.profile import GroupProfile
 
 MAX_CHANNELS = 8
 
+_SPAN = 840
+"""A multiple of every small divisor."""
 _SHUFFLE_COST = 3
 """In instructions: what a vector costs if it is strided, rather than contiguous."""
 
@@ -22,6 +24,23 @@ def channel_axis(work: GroupProfile, vector: Index) -> Index | None:
         if is_short and all(is_dense(target, vector, axis) for target in targets):
             return axis
     return None
+
+
+def spread_of(access: Access, vector: Index | None) -> int | None:
+    """How many vectors of memory hold one vector of an access, or None if it is gathered.
+
+    A subscript such as `j // 2` has no fixed step, but it only needs a shuffle.
+    """
+    step = access.step(vector)
+    if step is None and vector:
+        moving = [at for at in access.element.indices if vector in at.names]
+        parts = [part for part in find(moving, Apply) if vector in part.names]
+        if not find(moving, Load) and all(p.op == "floordiv" and known(p.args[1]) for p in parts):
+            offset = address(access.element)
+            far, near = (substitute(offset, {vector: index(at)}) for at in (_SPAN, 0))
+            distance = known(far - near)
+            step = distance and ceil_div(abs(distance), _SPAN)
+    return abs(step) if step is not None and abs(step) <= LONGEST_SHUFFLED_STEP else None
 
 
 def is_dense(access: Access, vector: Index, channel: Index) -> bool:
@@ -38,16 +57,14 @@ def stays_interleaved(work: GroupProfile, vector: Index, channel: Index) -> bool
     gain, channels = 0, known(channel.stop) or 1
     for operand in work.operands:
         for access in operand.accesses:
-            step = access.step(vector)
-            if step is None and access.step(channel) is not None:
-                return False  # The channels share a gather.
+            step, spread = access.step(vector), spread_of(access, vector)
             if is_dense(access, vector, channel):
                 gain += _SHUFFLE_COST * channels
-            elif step and abs(step) > LONGEST_SHUFFLED_STEP:
-                return False
-            elif step and access.step(channel) == 0:
+            elif spread is None and access.step(channel) is not None:
+                return False  # The channels share a gather.
+            elif spread and access.step(channel) == 0:
                 gain -= _SHUFFLE_COST * (channels - (step != 1))
-            elif step and abs(access.step(channel) or 0) > channels:
+            elif spread and abs(access.step(channel) or 0) > channels:
                 return False  # It has a plane for each channel.
     subscripts = set(find([e.indices for e in find([p.generic for p in work.parts], Load)], Expr))
     parts = [

@@ -40,8 +40,8 @@ from kachel.lowering.codegen.maths import IN_PRELUDE, divided_as_floats, expande
 FAIL = "kachel.fail"
 
 _LIBRARY_CALLS = frozenset({"math.powf", "arith.remf", *(f"math.{name}" for name in IN_PRELUDE)})
-_PIN = 'llvm.call_intrinsic "llvm.sideeffect"() : () -> ()'
-"""LLVM takes a maths function for cheap, and without this would speculate it past its guard."""
+PIN = 'llvm.call_intrinsic "llvm.sideeffect"() : () -> ()'
+"""An effect that LLVM moves no code over. It would speculate a maths function past its guard."""
 _SLOW = APPROXIMATE | _LIBRARY_CALLS
 _DIVISIONS = frozenset({"arith.divui", "arith.remui", "arith.divsi", "arith.remsi"})
 _ON_SMALL = frozenset({"min", "max", "floordiv", "mod", "arith.divsi", "arith.remsi"})
@@ -246,7 +246,7 @@ class Values:
         if name in _LIBRARY_CALLS and where.mask:
             operands = [builder.spread(operand, lanes) for operand in operands]
             text = operation(name, list(map(str, operands)), operands[0].mlir, "")
-            return builder.guarded(where.mask, text, source, *operands, lanes=lanes, pin=_PIN)
+            return builder.guarded(where.mask, text, source, *operands, lanes=lanes, pin=PIN)
         return builder.op(name, *operands, type=node.type)
 
     def dot(self, intrinsic: str, operands: list[Value]) -> Value:

@@ -31,7 +31,7 @@ from kachel.lowering.codegen.lanes import is_register, varying_scalars
 from kachel.lowering.codegen.polls import MAX_WORK
 from kachel.lowering.codegen.regions import Regions
 from kachel.lowering.codegen.stores import Stores
-from kachel.lowering.codegen.values import FAIL, Active, Values
+from kachel.lowering.codegen.values import FAIL, PIN, Active, Values
 
 _HEAP_FUNCTIONS = ["llvm.func @malloc(i64) -> !llvm.ptr", "llvm.func @free(!llvm.ptr)"]
 
@@ -142,6 +142,10 @@ class FunctionWriter(Regions):
         self.values.given[scalar] = value
 
 
+class _Pin(Statement):
+    """Keeps two versions of a loop's body apart. LLVM would merge them, and spill every load."""
+
+
 class _CpuWriter(FunctionWriter):
     """On a CPU, with its heap, its threads and its polls."""
 
@@ -166,10 +170,18 @@ class _CpuWriter(FunctionWriter):
             self.parallel(statement)
         elif isinstance(statement, Poll):
             self.poll(statement)
+        elif isinstance(statement, _Pin):
+            self.memory.flush()
+            self.builder.line(PIN)
+        elif isinstance(statement, If) and find(statement.otherwise, Lanes):
+            super().statement(statement.but(otherwise=(*statement.otherwise, _Pin())), where)
         else:
             super().statement(statement, where)
 
     def poll(self, poll: Poll) -> None:
+        if not poll.work:
+            self.return_after_fault()
+            return
         builder, top = self.builder, self.frame.top
         work = builder.index(poll.work)
         if poll.step:

@@ -14,10 +14,9 @@ from kachel.ir.kernel import Store
 from kachel.ir.nodes import find
 from kachel.ir.types import Type
 from kachel.lowering.analysis.caches import budget, home_level
-from kachel.lowering.analysis.channels import channel_axis, stays_interleaved
+from kachel.lowering.analysis.channels import channel_axis, spread_of, stays_interleaved
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.analysis.operands import (
-    LONGEST_SHUFFLED_STEP,
     Extents,
     arrays_in,
     instructions,
@@ -124,7 +123,7 @@ def _packed_vectors(work: GroupProfile, vector: Index) -> int:
     """How many vectors of the arithmetic make one of its narrowest array. Gathers gain nothing."""
     accesses = [a for operand in work.operands for a in operand.accesses if a.step(vector) != 0]
     sizes = [a.buffer.type.bytes for a in accesses if a.buffer.type.is_narrow_integer]
-    if not sizes or any(a.stride(vector) > LONGEST_SHUFFLED_STEP for a in accesses):
+    if not sizes or any(spread_of(a, vector) is None for a in accesses):
         return 1
     return max(1, _lane_bytes(work) // min(sizes))
 

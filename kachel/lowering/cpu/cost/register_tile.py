@@ -13,7 +13,7 @@ from kachel.ir.expr import Index, ceil_div
 from kachel.ir.kernel import Generic, Schedule, Store
 from kachel.ir.nodes import find
 from kachel.ir.program import Role
-from kachel.lowering.analysis.channels import is_dense
+from kachel.lowering.analysis.channels import is_dense, spread_of
 from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP, Access, Extents, Operand, span
 from kachel.lowering.analysis.profile import GroupProfile, StatementProfile
 from kachel.lowering.codegen.transpose import MAX_INTERLEAVED
@@ -59,7 +59,9 @@ class RegisterTile:
     def reuses(self, operand: Operand, work: GroupProfile) -> bool:
         """Whether an operand's values are loaded repeatedly, so that packing may pay."""
         others = [axis for axis in work.main.generic.axes if axis not in operand.axes]
-        if not others and abs(self.lane_step(operand.access) or math.inf) <= 2:
+        is_pixel = self.channel or operand.access.buffer.type.is_narrow_integer
+        longest = LONGEST_SHUFFLED_STEP if is_pixel else 2
+        if not others and abs(self.lane_step(operand.access) or math.inf) <= longest:
             return False  # A stencil: registers and L1 capture its reuse.
         if operand.axes.isdisjoint(work.serial):  # It stays in registers while they run.
             others = [axis for axis in others if axis in work.parallel]
@@ -251,7 +253,8 @@ class _LoopBody:
     def loads_at(self, step: int | None, access: Access) -> float:
         if step in (0, 1):
             return 1 if step == 0 or access.buffer.role is Role.LOCAL else COSTS.unaligned_loads
-        pieces = abs(step) if step and abs(step) <= LONGEST_SHUFFLED_STEP else self.tile.lanes
+        pieces = abs(step) if step else spread_of(access, self.tile.vector)
+        pieces = pieces if pieces and pieces <= LONGEST_SHUFFLED_STEP else self.tile.lanes
         return COSTS.shuffle_loads * pieces
 
     def stores_at(self, access: Access) -> float:
