@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import cache
 
 from kachel.ir import expr as e
 from kachel.ir.expr import span_of
@@ -10,6 +11,7 @@ from kachel.ir.intervals import contains
 from kachel.ir.types import Type
 
 _MAX_PROOF_STEPS = 64
+_Ends = tuple[e.Expr, e.Expr]
 
 
 def is_exact(value: e.Expr) -> bool:
@@ -76,22 +78,30 @@ def _is_nonnegative(value: e.Expr, steps: Iterator[int]) -> bool:
     return abs(bound * factor) < 2**61 and _is_nonnegative(rest + bound * factor, steps)
 
 
-def extremes(
-    value: e.Expr, axes: Collection[e.Index], trusting: bool = False
-) -> tuple[e.Expr, e.Expr] | None:
+def extremes(value: e.Expr, axes: Collection[e.Index], trusting: bool = False) -> _Ends | None:
     """Expressions for the least and greatest value over `axes`, none of which may be empty.
 
     They are reached if each axis occurs once. None if the value depends on the axes through data.
     They hold if neither they nor the value wrap. Unless `trusting`, an inner wrap gives None.
     """
 
-    def of_part(part: e.Expr) -> tuple[e.Expr, e.Expr] | None:
-        ends = extremes(part, axes, trusting)
+    @cache
+    def of_part(part: e.Expr) -> _Ends | None:
+        ends = _extremes(part, axes, trusting, of_part)
         is_safe = (
             trusting or part.names.isdisjoint(axes) or all(map(is_exact, (part, *(ends or ()))))
         )
         return ends if is_safe else None
 
+    return _extremes(value, axes, trusting, of_part)
+
+
+def _extremes(
+    value: e.Expr,
+    axes: Collection[e.Index],
+    trusting: bool,
+    of_part: Callable[[e.Expr], _Ends | None],
+) -> _Ends | None:
     if value.names.isdisjoint(axes):
         return value, value
     match value:

@@ -18,8 +18,6 @@ from kachel.ir.dependences import (
 from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Assign, Body, Buffer, Parallel, Read, Reduce, Require
 
-_MAX_DEPTH = 12  # `bounds.extremes` visits a shared part once for each use.
-
 
 def checked(loop: Parallel, facts: Facts) -> Body:
     """The loop, if it cannot race, after the tests of any offsets on which that depends."""
@@ -88,8 +86,9 @@ def _require_ascending(offsets: Buffer, loop: Parallel, where: Where) -> Require
     for axis, subscripts in enumerate(zip(*reads, strict=True)):
         low = offsets.starts[axis] if offsets.starts else e.ZERO
         high = low + offsets.shape[axis] - 1
-        small = (each for each in subscripts if each.depth < _MAX_DEPTH)
-        hull = [ends for each in small if (ends := bounds.extremes(each, variables, trusting=True))]
+        hull = [
+            ends for at in subscripts if (ends := bounds.extremes(at, variables, trusting=True))
+        ]
         if len(hull) == len(subscripts) and names_in(hull).isdisjoint(inner):
             low = e.maximum(low, reduce(e.minimum, (end[0] for end in hull)))
             high = e.minimum(high, reduce(e.maximum, (end[1] for end in hull)))

@@ -7,7 +7,9 @@ from functools import partial
 
 from kachel.ir.program import Body
 from kachel.lowering.cpu.cost.loops import choose_tile_sizes
+from kachel.lowering.cpu.fold_ranges import fold_ranges
 from kachel.lowering.cpu.merge_interleaved import merge_interleaved
+from kachel.lowering.cpu.narrow_lanes import narrow_lanes
 from kachel.lowering.cpu.owner_computes import owner_computes
 from kachel.lowering.cpu.pair_products import pair_products
 from kachel.lowering.cpu.report import report
@@ -40,6 +42,8 @@ class CpuTarget(Target):
     def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
         hardware, tuning = self.hardware, TuningSpace(source.variant, self.hardware)
         passes.run("simplify", simplify)
+        # Before anything is fused or costed, so that a check that cannot fail hinders nothing.
+        passes.run("fold-ranges", fold_ranges)
         # Before fills are dropped, as only the merged statement covers its target.
         passes.run("merge-interleaved", merge_interleaved)
         # Before any loop is tiled, while it is plain what each statement covers.
@@ -66,6 +70,8 @@ class CpuTarget(Target):
         passes.run("vectorise-row-sums", vectorise_row_sums, hardware)
         # Last before tiling, as it takes over the fill of its target, which must not fuse again.
         passes.run("owner-computes", owner_computes, hardware)
+        # After the passes that look for forms of arithmetic. The tiler then knows the lanes.
+        passes.run("narrow-lanes", narrow_lanes)
         tiled = passes.run("tile", tile, hardware, tuning)
         # After tiling, which adds the packing of bound operands.
         passes.run("hoist-bound-work", hoist_bound_work)
