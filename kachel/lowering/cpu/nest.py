@@ -32,6 +32,7 @@ from kachel.lowering.cpu.cost.interleaved_streams import needs_interleaving
 from kachel.lowering.cpu.cost.loop_order import has_panels
 from kachel.lowering.cpu.cost.packing_model import Packing
 from kachel.lowering.cpu.edges import has_diagonal_guard, is_idle_outside, pieces
+from kachel.lowering.cpu.elastic import elastic_axis, elastic_tasks
 from kachel.lowering.cpu.packing import pack
 from kachel.lowering.cpu.prefetch import Prefetcher
 from kachel.lowering.cpu.prefetch_gathers import for_each_step, for_each_tile, in_loops
@@ -68,10 +69,13 @@ class Nest:
     def __post_init__(self) -> None:
         tiling = self.tiling
         self.work, self.registers, self.band = tiling.work, tiling.registers, tiling.work.main.band
+        self.elastic = elastic_axis(tiling) if tiling.threaded else None
         cut = filter(self.is_tiled, tiling.parallel + tiling.serial)
         self.tiles = {a: Index(f"{a.name}.tile", a.stop, index(tiling.sizes[a])) for a in cut}
         self.ranges = {axis: Subrange.whole(axis) for axis in self.work.main.generic.axes}
         self.ranges |= {axis: Subrange(tile, tile.length) for axis, tile in self.tiles.items()}
+        if axis := self.elastic:
+            self.tiles[axis], self.ranges[axis] = elastic_tasks(tiling, axis, self.hardware)
         for axis in tiling.serial:
             if axis in self.tiles and self.is_interleaved(axis):
                 whole, name = Subrange.whole(axis), self.tiles[axis].name
@@ -89,7 +93,8 @@ class Nest:
         if size < self.work.extents[axis]:
             return True
         grows = axis.stop.interval[1] > 2 * size and size % self.registers.step(axis) == 0
-        matters = self.tiling.threaded or Packing.EACH_TILE in self.tiling.packing.values()
+        is_packed = Packing.EACH_TILE in self.tiling.packing.values()
+        matters = is_packed or (self.tiling.threaded and not self.elastic)
         return grows and matters and axis in self.work.parallel
 
     def build(
@@ -137,7 +142,8 @@ class Nest:
         """
         members = [part.generic for part in self.work.parts]
         at = self.work.parts.index(self.work.main)
-        prefetcher = Prefetcher(self.tiling, self.tiles, self.hardware)
+        starts = {axis: self.ranges[axis].start for axis in self.tiles}
+        prefetcher = Prefetcher(self.tiling, starts, self.hardware)
         elements: dict[Node, Node] = {operand.value: element for operand, element in packed.items()}
         body = in_loops(prefetcher, rewrite(members[at].body, elements.get))
         early = (*prefetcher.operands(packed), *for_each_step(prefetcher))

@@ -42,7 +42,7 @@ _MAX_PER_STEP = 64
 @dataclass(frozen=True)
 class Prefetcher:
     tiling: Tiling
-    tiles: Mapping[Index, Index]
+    tiles: Mapping[Index, Expr]
     """The start of the current tile, for each tiled axis, outermost first."""
     hardware: Hardware
 

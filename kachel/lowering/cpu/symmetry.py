@@ -5,10 +5,11 @@ from __future__ import annotations
 from functools import cache, partial
 from itertools import combinations
 
-from kachel.ir.expr import Apply, Cond, Expr, Index, apply
-from kachel.ir.kernel import DOTS, Group, Load, Store, redirect, written
+from kachel.ir.expr import Apply, Cond, Expr, Index, apply, maximum
+from kachel.ir.kernel import DOTS, Group, Load, Store, accesses, put, redirect, written
 from kachel.ir.nodes import Node, substitute
 from kachel.ir.program import Body, Buffer, If
+from kachel.lowering.analysis.contractions import fill_of
 from kachel.lowering.analysis.iteration_counts import trips
 
 _COMMUTATIVE = {"add", "mul", "fma", "min", "max", "and", "or", "xor", "eq", "ne", *DOTS.values()}
@@ -16,30 +17,45 @@ _COMMUTATIVE = {"add", "mul", "fma", "min", "max", "and", "or", "xor", "eq", "ne
 _MIN_TERMS = 4
 _MAX_DEPTH = 40
 
+Private = frozenset[Buffer]
 
-def halved(group: Group, private: frozenset[Buffer]) -> Group | None:
+
+def halved(group: Group, private: Private, name: str) -> tuple[Group, Private] | None:
     """The group with its reduction used on one triangle, and what follows it mirrored from there.
+
+    It may need another private buffer, which is then called `name`.
 
     Before:  s = sum(x[k, i] * x[k, j] for k in K);  y[i, j] = f(s, i, j)
     After:   s = the same;  if j <= i: (y[i, j] = f(s, i, j);  if j < i: y[j, i] = f(s, j, i))
     """
     count = max((at for at, member in enumerate(group, 1) if member.serial), default=0)
-    sums, rest = group[:count], group[count:]
-    results = written(sums)
-    if not (sums and rest and results <= private and results.isdisjoint(written(rest))):
+    pairs = [(i, j) for i, j in combinations(group[0].parallel, 2) if i.stop is j.stop]
+    if not (count and pairs) or trips(group[count - 1].serial) < _MIN_TERMS:
         return None
-    if trips(sums[-1].serial) < _MIN_TERMS:
+    sums, rest = group[:count], group[count:]
+    fill = fill_of(sums[0])
+    if fill and fill.buffer not in private and _elements_of(fill.buffer, sums) == [fill.target]:
+        axes = sums[0].axes
+        own = Load(Buffer(name, fill.buffer.type, tuple(maximum(a.stop, 0) for a in axes)), axes)
+        rest = (sums[0].but(body=(put(fill.target, own),), joined=True), *rest)
+        sums, private = redirect(sums, {fill.buffer: lambda _: own}), private | {own.buffer}
+    results = written(sums)
+    if not (rest and results <= private and results.isdisjoint(written(rest))):
         return None
     body = tuple(statement for member in rest for statement in member.body)
-    for i, j in combinations(group[0].parallel, 2):
+    for i, j in pairs:
         swap = partial(_swapped, i=i, j=j, private=private)
-        if i.stop is j.stop and all(_is_same(member.body, swap(member.body)) for member in sums):
+        if all(_is_same(member.body, swap(member.body)) for member in sums):
             mirrored = If(apply("lt", j, i), swap(body))
-            return (*sums, rest[0].but(body=(If(apply("le", j, i), (*body, mirrored)),)))
+            return (*sums, rest[0].but(body=(If(apply("le", j, i), (*body, mirrored)),))), private
     return None
 
 
-def _swapped(body: Body, i: Index, j: Index, private: frozenset[Buffer]) -> Body:
+def _elements_of(buffer: Buffer, members: Group) -> list[Load]:
+    return [element for element in accesses(members) if element.buffer is buffer]
+
+
+def _swapped(body: Body, i: Index, j: Index, private: Private) -> Body:
     """A private buffer stands for a scalar of the point, so it keeps its subscripts."""
     swap = {i: j, j: i}
     back = {b: (lambda at, b=b: Load(b, substitute(at, swap))) for b in private}

@@ -34,6 +34,7 @@ from kachel.lowering.cpu.cost.cache_tile import Tiling, TilingProblem
 from kachel.lowering.cpu.cost.machine import is_worth_threads, makespan
 from kachel.lowering.cpu.cost.packing_model import Packing
 from kachel.lowering.cpu.cost.parameters import threshold
+from kachel.lowering.cpu.elastic import threaded_when_large
 from kachel.lowering.cpu.nest import Nest
 from kachel.lowering.cpu.packing import pack
 from kachel.lowering.cpu.prefetch import with_next_tile
@@ -131,15 +132,19 @@ class _Tiler:
 
     def group(self, members: Group, private: frozenset[Buffer], context: _Context) -> Body:
         problem = self.problem(collapse(members, private), private, context)
-        if not problem.work.region and (half := halved(members, private)):
-            both = problem, self.problem(half, private, context)
-            problem = self.hardware.chooser.cheapest(both, lambda each: each.best.cycles)
+        if not problem.work.region and (
+            half := halved(members, private, f"half.t{len(self.result.tilings)}")
+        ):
+            both = (problem, private), (self.problem(*half, context), half[1])
+            problem, private = self.hardware.chooser.cheapest(both, lambda way: way[0].best.cycles)
         scalars = {alloc.buffer for alloc in find(members, Alloc)}
         is_constant = written(members) - scalars <= self.constant
         if context.is_added or is_constant:
             tiling = problem.best
         else:
             tiling = self.tuning.tiling(problem, trips(loop_indices(context.around)))
+        if context.cores > 1 and not is_constant:
+            tiling = threaded_when_large(tiling, self.hardware, is_repeated=bool(context.around))
         self.result.tilings += [] if context.is_added else [tiling]
         self.result.cycles += 0 if is_constant else tiling.cycles
         names, ahead = {}, {}
