@@ -60,7 +60,7 @@ def elastic_axis(tiling: Tiling) -> Index | None:
 
 
 def elastic_tasks(tiling: Tiling, axis: Index, hardware: Hardware) -> tuple[Index, Subrange]:
-    """The loop over an axis's tasks, and one's part: even shares, or all if there is little work."""
+    """The loop over an axis's tasks, and one's part: even shares, or all of a little work."""
     work, unit, stop = tiling.work, tiling.registers.step(axis), maximum(axis.stop, 1)
     needed, size = _break_even(tiling, hardware), tiling.sizes[axis]
     varying = [each for each in work.extents if each.stop.names]
