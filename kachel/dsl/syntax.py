@@ -328,4 +328,7 @@ def split_annotation(node: Syntax) -> tuple[Syntax, tuple[Syntax, ...]]:
     if len(node.items) > limits.RANK:
         axes = counted(len(node.items), "axis", "axes")
         raise CompileError.at(node.where, f"this has {axes}; the most is {limits.RANK}")
+    for extra in [item for item in node.items if isinstance(item, Starred)][1:]:
+        note = "for another group of axes, state its rank, or merge it into one with reshape(...)"
+        raise CompileError.at(extra.where, "a shape has at most one '*'", note)
     return node.base, node.items

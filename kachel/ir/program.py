@@ -22,7 +22,6 @@ from kachel.ir.expr import (
     ZERO,
     Apply,
     Cond,
-    Const,
     Expr,
     Formula,
     Index,
@@ -36,6 +35,7 @@ from kachel.ir.expr import (
     identity_of,
     index,
     product,
+    span_of,
     within,
 )
 from kachel.ir.nodes import Node, cached_property, transform
@@ -141,7 +141,8 @@ class NonZero(Expr):
 
     def remake(self, *fields: Any) -> Expr:
         value, where = fields
-        return value if isinstance(value, Const) and value.value else NonZero(value, where)
+        low, high = span_of(value)
+        return NonZero(value, where) if low <= 0 <= high else value
 
     def closure(self, compiled: Callable[[Expr], Formula]) -> Formula:
         divisor = compiled(self.value)

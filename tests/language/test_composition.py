@@ -157,6 +157,12 @@ def test_clauses_over_any_rank(shape):
     expect(source, [x, x > 0], y, np.minimum(x, 0), len(shape))
 
 
+def test_shapes_that_do_not_give_their_sizes():
+    refused("op f(x: f32[*A], w: f32[*B]) -> (y: f32[*A, *B]): pass", "at most one '*'")
+    with pytest.raises(kachel.CompileError, match="an optional input that is None gives no sizes"):
+        run("op f(x: f32[N], b: f32[K] = None) -> (y: f32[K]): y[:] = 1", X)
+
+
 def test_names_outlive_a_test_for_none():
     source = """
     op f(x: f32[N], gain: f32 = None, bias: f32[N] = None) -> (y: f32[N]):

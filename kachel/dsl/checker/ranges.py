@@ -25,8 +25,6 @@ from kachel.ir import expr as e
 from kachel.ir.nodes import Node, find
 from kachel.ir.program import Assign, Block, Buffer, NonZero, Read, Reduce, Require
 
-_SMALL_DEPTH = 12  # `bounds.extremes` visits a shared part once for each use.
-
 
 def as_range(value: Entity, where: Where) -> Range:
     if isinstance(value, Scalar):
@@ -144,8 +142,7 @@ def span(context: Context, node: syntax.Generator) -> Range:
         value = context.index(node.value)
     axes, condition = tuple(space.axes), space.condition
     is_exact = _reaches_extremes(value, axes)
-    is_small = is_exact or value.depth < _SMALL_DEPTH
-    ends = bounds.extremes(value, axes, trusting=True) if is_small else None
+    ends = bounds.extremes(value, axes, trusting=True)
     is_box = condition is e.TRUE and all(axis.stop.names.isdisjoint(axes) for axis in axes)
     if ends and is_box and is_exact:
         is_filled = e.all_of(e.apply("lt", e.ZERO, axis.stop) for axis in axes)

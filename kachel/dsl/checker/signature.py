@@ -69,10 +69,8 @@ def packs(op: syntax.Op) -> dict[str, tuple[str, int]]:
     for node in parameters.split(op.parameters)[0]:
         extents = syntax.split_annotation(node.annotation)[1] if node.annotation else ()
         for star in (extent for extent in extents if isinstance(extent, syntax.Starred)):
-            if node.name.word in found or not isinstance(star.value, syntax.Name):
-                raise CompileError.at(
-                    star.where, "an input's shape has at most one '*', before a name"
-                )
+            if not isinstance(star.value, syntax.Name):
+                raise CompileError.at(star.where, "in an input's shape, '*' comes before a name")
             found[node.name.word] = star.value.word, len(extents) - 1
     return found
 
@@ -228,7 +226,7 @@ def _buffer(context: Context, scope: Scope, node: syntax.Parameter, role: Role) 
     if kind.is_weak:
         examples = "f32 or f64" if kind.type.is_float else "i32 or i64"
         raise CompileError.at(head.where, f"an {role} needs a sized type, such as {examples}")
-    shape = tuple(extent for each in extents for extent in _extents(context, each, role))
+    shape = tuple(extent for each in extents for extent in _extents(context, scope, each, role))
     if len(shape) > limits.RANK:
         raise CompileError.at(
             node.where, f"'{word}' has {len(shape)} axes; the most is {limits.RANK}"
@@ -237,13 +235,17 @@ def _buffer(context: Context, scope: Scope, node: syntax.Parameter, role: Role) 
     return buffer
 
 
-def _extents(context: Context, node: syntax.Syntax, role: Role) -> tuple[e.Expr, ...]:
+def _extents(
+    context: Context, signature: Scope, node: syntax.Syntax, role: Role
+) -> tuple[e.Expr, ...]:
     for name in syntax.free_names(node):
         if not context.scope.find(name.word):
             message = f"unknown size '{name.word}'{suggestion(name.word, context.scope.words())}"
             note = (
                 "a size is in an input's shape, is an int attribute, or is assigned once in the op"
             )
+            if NONE in signature.values.values():
+                note = "an optional input that is None gives no sizes: take this from another"
             raise CompileError.at(name.where, message, note)
     extents = context.indices([node])
     if not all(map(context.is_static, extents)):

@@ -51,8 +51,8 @@ def emit(variant: Variant, rewrite: Callable[[Body, Callable[[str], str]], Body]
     emitter = Emitter()
     emitter.where = program.where
     emitter.elements.updated = frozenset(buffer.label for buffer in program.updated)
-    body = rotate_swapped(substitute(body, {**values, **arguments}))
-    body = narrow_integers(normalise(body, emitter.elements.fresh))
+    body = normalise(substitute(body, {**values, **arguments}), emitter.elements.fresh)
+    body = narrow_integers(rotate_swapped(body))
     body = emitter.block(rewrite(body, emitter.elements.fresh))
     kernel = Kernel(
         program.name,
