@@ -26,6 +26,15 @@ THRESHOLDS = {
     "vectors_worth_a_head": [1],
     "accesses_worth_a_head": [0, 3],
     "terms_worth_a_band": [0],
+    "min_recurrence_steps": [0],
+    "min_time_tiled_rows": [3],
+    "min_time_tiled_bytes": [0],
+    "min_wavefront": [0],
+    "max_recomputed": [0, 100],
+    "min_passed_budgets": [0],
+    "stage_cost": [-(10**6), 4, 10**6],
+    "min_points_per_bin": [0, 0, 4],
+    "factorisation_block": [1, 2, 3],
     "stretch": [3, 2**20, 2**20],
 }
 """Other values for the thresholds that keep a transformation to large problems."""
@@ -47,7 +56,7 @@ class RandomChooser(Chooser):
         return {name: choose(values) for name, values in THRESHOLDS.items()}
 
     def threshold(self, name, default):
-        return self.thresholds[name]
+        return self.thresholds.get(name, default)
 
     def cheapest(self, candidates, cost):
         is_random = self.random.random() < 0.5
