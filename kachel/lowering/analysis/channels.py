@@ -12,7 +12,7 @@ MAX_CHANNELS = 8
 
 _SPAN = 840
 """A multiple of every small divisor."""
-_SHUFFLE_COST = 3
+_SHUFFLE_COST = 4
 """In instructions: what a vector costs if it is strided, rather than contiguous."""
 
 
@@ -55,17 +55,16 @@ def stays_interleaved(work: GroupProfile, vector: Index, channel: Index) -> bool
     if channel in work.unrolled:
         return False
     gain, channels = 0, known(channel.stop) or 1
-    for operand in work.operands:
-        for access in operand.accesses:
-            step, spread = access.step(vector), spread_of(access, vector)
-            if is_dense(access, vector, channel):
-                gain += _SHUFFLE_COST * channels
-            elif spread is None and access.step(channel) is not None:
-                return False  # The channels share a gather.
-            elif spread and access.step(channel) == 0:
-                gain -= _SHUFFLE_COST * (channels - (step != 1))
-            elif spread and abs(access.step(channel) or 0) > channels:
-                return False  # It has a plane for each channel.
+    for access in {a.element: a for o in work.operands for a in o.accesses}.values():
+        step, spread = access.step(vector), spread_of(access, vector)
+        if is_dense(access, vector, channel):
+            gain += _SHUFFLE_COST * channels
+        elif spread is None and access.step(channel) is not None:
+            return False  # The channels share a gather.
+        elif spread and access.step(channel) == 0:
+            gain -= _SHUFFLE_COST * (channels - (step != 1))
+        elif spread and abs(access.step(channel) or 0) > channels:
+            return False  # It has a plane for each channel.
     subscripts = set(find([e.indices for e in find([p.generic for p in work.parts], Load)], Expr))
     parts = [
         e for e in find([part.generic.body for part in work.parts], Expr) if e not in subscripts

@@ -19,6 +19,7 @@ from kachel.ir.expr import (
     index,
     known,
     maximum,
+    minimum,
     round_up,
     terms_of,
 )
@@ -108,6 +109,15 @@ class Loads(Gathers):
     def load_around(self, buffer: Buffer, at: Value, lanes: int) -> Value:
         """A vector that may reach over the ends of its buffer. Its lanes there hold anything."""
         builder, vector = self.builder, shaped(element_name(buffer.type), lanes)
+        if self.has_masks(buffer.type):
+            first, lane = self.values.named(at), builder.vector(range(lanes), Type.I32)
+            ends = (minimum(maximum(end - first, 0), lanes) for end in (ZERO, buffer.shape[0]))
+            low, high = (builder.convert(self.values(end, Active()), Type.I32) for end in ends)
+            tests = (
+                builder.op("arith.cmpi sle,", low, lane),
+                builder.op("arith.cmpi slt,", lane, high),
+            )
+            return self.load_vector(buffer, at, lanes, builder.both(*tests))
         places = self.values(maximum(buffer.shape[0] - (lanes - 1), 0), Active())
         is_inside, stack = builder.op("arith.cmpi ult,", at, places), self.scratch(lanes * 8)
         whole = f"%.whole = vector.load {self.place(buffer, at)} : {memref(buffer)}, {vector}"
