@@ -18,6 +18,13 @@ Types = tuple[Type, ...]
 Default = Number | complex | tuple[Number, ...] | None
 
 
+def type_for_number(type: Type, choices: Types) -> Type:
+    """A number of an unlisted type takes the largest choice of its kind, or else of any."""
+    alike = [x for x in choices if (x.is_complex, x.is_float) == (type.is_complex, type.is_float)]
+    inexact = [x for x in choices if x.part.is_float]
+    return max(alike or inexact or choices, key=lambda x: (x.part.bytes, not x.is_unsigned))
+
+
 class Instance(NamedTuple):
     """What the arguments of a call choose. An op is checked once for each."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -303,15 +302,13 @@ def assigned_names(statement: Syntax) -> list[str]:
 
 
 @lru_cache(maxsize=256)
-def used_names(block: Block) -> tuple[set[str], Counter[str]]:
-    """The names that a block reads or passes on, and how often it assigns to or into each."""
-    nodes = list(walk(block))
+def read_names(block: Block) -> set[str]:
+    """The names that a block mentions, other than as what a statement assigns to or into."""
+    nodes = walk(block)
     written = [x for node in nodes if isinstance(node, Assign | Update) for x in targets(node)]
     for target in written:
         written += [target.base] if isinstance(target, Subscript) else []
-    names, are_written = [node for node in nodes if isinstance(node, Name)], set(written)
-    read = {name.word for name in names if name not in are_written}
-    return read, Counter(name.word for name in names if name in are_written)
+    return {node.word for node in set(nodes).difference(written) if isinstance(node, Name)}
 
 
 def defined_names(statement: Syntax) -> list[str]:

@@ -99,6 +99,8 @@ def y_of(body, **attributes):
         ("parallel i in 2:\n    y[2 * i : 2 * i + 2] = flipped(x[i : i + 2])", [-1, 3, 4, -1, 0]),
         ("y = x; y[i] += flipped(y)[i] * scaled(x[0])", X + 6 * X[::-1]),
         ("t[i] = twice(x)[i + 1] - x[i]; y[:4] = reshape(scaled(t), 4)", [-14, 34, 4, -43, 0]),
+        ("p = first(x, count=5); t = p[0]; t[:] = 0; y = p[0]", [3, 7, 7, 7, 7]),
+        ("t = x; add_to(t, x); y = t", X + X[::-1]),
         ("y = early(x); y[1] = 1", [0, 1, 0, 0, 0]),
     ],
 )
@@ -113,6 +115,8 @@ def test_what_a_callee_requires_holds():
         y_of("y[:2] = pairs(x)")
     with pytest.raises(ValueError, match="needs equal shapes"):
         y_of("y = pairs(x[1:])")
+    with pytest.raises(ValueError, match="this argument reaches outside 'x'"):
+        y_of("y, s = tiled(x[a : N + a])")
     assert y_of("if a > 1:\n    t, y[0] = first(x, count=a)", a=1) == [0] * 5
 
 

@@ -59,6 +59,9 @@ def test_a_view_has_its_own_bounds():
         ("y[::a] = 1", [1, 0, 1, 0, 1]),
         ("y = x; y[1:3] = y[2], y[1]", [3, 4, -1, 1.5, -5]),
         ("t = reshape(y[:4], 2, 2); t[i] = x[i], i", [3, 0, -1, 1, 0]),
+        ("y = x; y, t = x[::-1], y; y[0] = t[0]", [3, 1.5, 4, -1, 3]),
+        ("t = x; v = t[1:]; v[0] = 9; y[i] = t[i] - x[i]", [0, 10, 0, 0, 0]),
+        ("y = x; y[:] = y[1] + y[2]", [3] * 5),
         ("y[:3] = (1, 2, 3)", [1, 2, 3, 0, 0]),
         ("t = x[:2]; y[0] = sum(v for v in t) + len(t)", [4, 0, 0, 0, 0]),
         ("reshape(y[:4], 2, 2)[i, j] = x[i] * j", [0, 3, 0, -1, 0]),
@@ -90,6 +93,18 @@ def test_swaps(size, steps):
     for _ in range(steps):
         before, now = now, now + 0.25 * np.pad(now, (1, 0))[:-1] - before
     expect(source, [x], now, before - 2 if steps % 2 else 1 - 2 * before, steps=steps)
+
+
+def test_a_swap_that_never_runs_may_have_unequal_shapes():
+    source = """
+    op f(x: f32[N], flag: i32) -> (y: f32[N + 2]):
+        short: f32[N] = x
+        long: f32[N + 2] = 1
+        if flag:
+            short, long = long, short
+        y = long
+    """
+    expect(source, [X, 0], np.ones(7))
 
 
 def test_a_swap_copies_nothing():

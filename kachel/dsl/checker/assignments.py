@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from kachel.dsl import syntax
@@ -110,7 +110,7 @@ def _held(context: Context, target: syntax.Syntax, value: Entity, pairs: _Pairs)
     """One of several values, kept safe from the assignments of the others."""
     label = tensors.label_of(tensors.split(target)[0])
     value = variables.snapshot(context, label, value, target.where)
-    if not isinstance(value, Tensor) or _is_new(context, target):
+    if not isinstance(value, Tensor) or (_is_new(context, target) and not value.is_whole):
         return value
     names = (next(syntax.free_names(other), None) for other, _ in pairs if other is not target)
     others = (context.scope.find(name.word) for name in names if name)
@@ -129,10 +129,8 @@ def _is_replaceable(context: Context, name: syntax.Syntax) -> bool:
         return False
     own = context.scope.values[name.word]
     others = [value for word, value in context.scope.values.items() if word != name.word]
-    for value in others:
-        others += value.items if isinstance(value, Items) and not value.is_constant else ()
     assert isinstance(own, Tensor)
-    return not any(isinstance(x, Tensor) and writes.shares_memory(x, own) for x in others)
+    return not any(writes.shares_memory(other, own) for other in _tensors_in(others))
 
 
 def _takes_new_meaning(context: Context, name: syntax.Name, value: Entity) -> bool:
@@ -142,11 +140,11 @@ def _takes_new_meaning(context: Context, name: syntax.Name, value: Entity) -> bo
 def _name(context: Context, name: syntax.Name, value: Entity, source: syntax.Syntax) -> None:
     """Give a name its value. A tensor that already has a name is copied; a view is not."""
     if isinstance(value, Tensor):
-        is_whole = type(value) is Tensor and not value.given
+        is_whole = value.is_whole
         is_named = is_whole and value.buffer in _named_buffers(context)
-        # An input that is only ever read can stand for its own copy.
-        is_kept = not (value.is_writable or syntax.used_names(context.function)[1][name.word] > 1)
-        if (is_named and not is_kept) or not (is_whole or _is_new(context, name)):
+        if is_named and not value.is_writable and _is_new(context, name):
+            is_named = not context.may_alias_inputs()
+        if is_named or not (is_whole or _is_new(context, name)):
             value, is_whole = writes.duplicate(context, name.word, value, source.where), True
         if is_whole and value.is_writable:
             context.scope.undeclared.add(name.word)
@@ -155,7 +153,15 @@ def _name(context: Context, name: syntax.Name, value: Entity, source: syntax.Syn
 
 def _named_buffers(context: Context) -> set[Buffer]:
     values = (value for scope in context.scope.chain() for value in scope.values.values())
-    return {value.buffer for value in values if isinstance(value, Tensor)}
+    return {tensor.buffer for tensor in _tensors_in(values)}
+
+
+def _tensors_in(values: Iterable[Entity]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, Items) and not value.is_constant:
+            yield from _tensors_in(value.items)
 
 
 def _destinations(context: Context, targets: list[syntax.Syntax]) -> list[Tensor | None]:
@@ -233,6 +239,7 @@ def _target(context: Context, node: syntax.Syntax) -> Tensor:
     role = value.buffer.role if isinstance(value, Tensor) else None
     problem, notes = None, []
     if role is Role.INPUT:
+        context.stop_aliasing_inputs()
         problem, notes = "it is an input", ["mark it 'inout' to update it in place, or copy it"]
     elif role is Role.TABLE or (items and isinstance(value, Items)):
         problem = "a table is constant"

@@ -25,6 +25,7 @@ from kachel.dsl.checker.values import (
     Scope,
     Sizes,
     Strength,
+    Tensor,
     between,
     weak,
 )
@@ -134,6 +135,9 @@ def print_statement(context: Context, node: syntax.Call) -> Print:
         for value in (
             x for each in values for x in (each.items if isinstance(each, Items) else [each])
         ):
+            if isinstance(value, Tensor):
+                note = "print its elements in a loop, as in 'for v in x: print(v)'"
+                raise CompileError.at(argument.where, "print takes text and scalars", note)
             if isinstance(value, Complex):
                 parts += [value.real.expr, "+", value.imag.expr, "j"]
             else:

@@ -10,12 +10,14 @@ from typing import Any
 
 from kachel.dsl import limits, syntax
 from kachel.dsl.checker import arithmetic
-from kachel.dsl.checker.values import DType, Entity, Items, Number, Scalar, Scope, Tensor
+from kachel.dsl.checker.values import BOOL, DType, Entity, Items, Number, Scalar, Scope, Tensor
 from kachel.errors import CompileError, Where, suggestion
 from kachel.ir import expr as e
 from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.program import Buffer, Require, Statement, Tile
 from kachel.ir.types import Type
+
+_COPIES_INPUTS = "copies inputs"
 
 
 class Exit:
@@ -78,6 +80,7 @@ class Context(ABC):
         self.ended: set[str] = set()
         self.type_tests = 0
         self.depth = self.block_depth = self.inlined_calls = self.inlined_nodes = 0
+        self._has_aliases = False
         self._uses: Counter[str] = Counter()
         self._names: set[str] = set()
 
@@ -181,6 +184,15 @@ class Context(ABC):
         if self.inlined_nodes > (limit := limits.INLINED_NODES):
             message = f"the op has more than {limit:,} terms once its calls are inlined"
             raise CompileError.at(where, message)
+
+    def may_alias_inputs(self) -> bool:
+        """Whether `t = x` can name the input itself. It does until some input is found written."""
+        self._has_aliases = _COPIES_INPUTS not in self.inferred
+        return self._has_aliases
+
+    def stop_aliasing_inputs(self) -> None:
+        if self._has_aliases:
+            self.inferred[_COPIES_INPUTS], self.is_stale = BOOL, True
 
     def new_flag(self, label: str) -> Buffer:
         return Buffer(self.fresh(label), Type.BOOL, ())

@@ -67,7 +67,7 @@ class _Inliner:
         if not isinstance(statement, Swap):
             return None
         found = [self.arguments[x] for x in statement.targets if x in self.arguments]
-        return None if all(type(x) is Tensor and not x.given for x in found) else statement.body
+        return None if all(isinstance(x, Tensor) and x.is_whole for x in found) else statement.body
 
     def visit(self, tree: Any) -> Any:
         return rewrite(tree, self._once)

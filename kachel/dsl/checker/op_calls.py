@@ -25,7 +25,7 @@ from kachel.dsl.checker.values import (
     Tensor,
     weak,
 )
-from kachel.dsl.definition import Definition, Instance
+from kachel.dsl.definition import Definition, Instance, type_for_number
 from kachel.dsl.sizes import Equations
 from kachel.errors import CompileError, Where, counted
 from kachel.ir import expr as e
@@ -35,6 +35,7 @@ from kachel.ir.program import (
     Buffer,
     Parallel,
     Program,
+    Read,
     Role,
 )
 from kachel.ir.types import Type
@@ -61,6 +62,10 @@ def inline(
         program = definition.equations(instance := instance.with_constants(constants)).program
     context.count_terms(len(find(program.body, Node)), where)
     _separate(context, program, arguments, where)
+    padded = {read.buffer.name for read in find(program.body, Read) if read.default}
+    for buffer, argument in arguments.items():
+        if buffer.name in padded and isinstance(argument, Tensor):
+            _require_inside(context, argument, where)
 
     places = list(destinations()) if destinations else []
     places = places if len(places) == len(program.outputs) else [None] * len(program.outputs)
@@ -107,12 +112,10 @@ def _instance(
         if (variable := definition.input_type_variables[number]) is None or variable in types:
             continue
         choices = definition.type_choices[variable]
-        if kind.is_weak or not rank:
-            alike = [x for x in choices if x is kind.type and not kind.is_weak]
-            alike = alike or [x for x in choices if x.part.is_float == kind.type.part.is_float]
-            types[variable] = max(alike or choices, key=lambda choice: choice.bytes)
-        elif kind.type in choices:
+        if kind.type in choices and not kind.is_weak:
             types[variable] = kind.type
+        elif kind.is_weak or not rank:
+            types[variable] = type_for_number(kind.type, choices)
         else:
             message = f"'{word}' of '{definition.name}' must be {' or '.join(choices)}, not {kind}"
             raise CompileError.at(where, message, _conversion(choices[0]))
@@ -138,6 +141,7 @@ def _argument(context: Context, buffer: Buffer, value: Entity, where: Where) -> 
     if not (buffer.shape or is_updated):
         return variables.typed_number(value.as_number(where), kind, what, where)
     if is_updated and not (isinstance(value, Tensor) and value.is_writable):
+        context.stop_aliasing_inputs()
         note = "pass an output, a buffer, an inout, or a scalar declared as in 'n: i64'"
         raise CompileError.at(where, f"{what} is inout, but this argument cannot be written", note)
     tensor = tensors.as_tensor(context, value, syntax.Name(where, buffer.name), f"for {what}")
@@ -207,6 +211,16 @@ def _constant(context: Context, param: e.Param, value: e.Expr, where: Where) -> 
         message = f"a recursion ends on '{param.name}', so that must be known when compiling"
         raise CompileError.at(where, message, "it cannot be data, a loop's variable or dynamic")
     return number
+
+
+def _require_inside(context: Context, view: Tensor, where: Where) -> None:
+    """A callee's `??` is for its own subscripts. It must not hide the caller's bad row."""
+    ends = [e.ZERO] * len(view.shape), [extent - 1 for extent in view.shape]
+    corners = (views.parts(view)[0].at_offsets(*offsets).read(where) for offsets in ends)
+    is_filled = e.all_of(e.apply("lt", e.ZERO, extent) for extent in view.shape)
+    if not view.is_whole:
+        test = e.cond(is_filled, e.all_of(corner.is_inside for corner in corners), e.TRUE)
+        context.require(test, f"this argument reaches outside '{view.label}'", where)
 
 
 def _separate(

@@ -88,7 +88,7 @@ def _check_form(
             rule = "only a statement's own index variables, each alone, declare a buffer"
             way = f"declare it first, as in {name.word}: f32[N]"
             raise CompileError.at(name.where, f"unknown name '{name.word}'{hint()}", rule, way)
-    if name.word not in syntax.used_names(context.function)[0]:
+    if name.word not in syntax.read_names(context.function):
         message = f"this declares the buffer '{name.word}', which nothing reads{hint()}"
         raise CompileError.at(name.where, message, "list it among the outputs, or remove it")
 

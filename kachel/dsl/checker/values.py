@@ -194,6 +194,11 @@ class Tensor(Entity):
     def is_writable(self) -> bool:
         return self.buffer.role not in (Role.INPUT, Role.TABLE)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is a buffer itself, and not a view or a row of one."""
+        return type(self) is Tensor and not self.given
+
     def at(self, *subscripts: e.Expr) -> Self:
         """With more subscripts."""
         tensor = copy.copy(self)

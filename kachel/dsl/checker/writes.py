@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kachel.dsl import syntax
 from kachel.dsl.checker import inplace, ranges, tensors, variables, views
 from kachel.dsl.checker.context import Context
-from kachel.dsl.checker.values import Entity, Items, Range, Scalar, Tensor
+from kachel.dsl.checker.values import Entity, Items, Number, Range, Scalar, Tensor
 from kachel.errors import CompileError, Where, counted
 from kachel.ir import expr as e
 from kachel.ir.nodes import substitute
@@ -90,6 +90,8 @@ def assigns(
 
 def copy(context: Context, target: Tensor, value: Entity, where: Where) -> None:
     """Fill a tensor with a number, or with the elements that another had before the copy."""
+    if isinstance(value, Number):
+        value = variables.snapshot(context, target.label, value, where)
     space = ranges.IterationSpace(context)
     writes = assigns(space, *pointwise(space, target, value, where), where)
     if isinstance(value, Tensor) and shares_memory(target, value) and inplace.overlap(writes):
@@ -116,7 +118,7 @@ def swap(
 ) -> bool:
     """Exchange whole buffers of one type, if that is what these targets and values amount to."""
     sources = [value for value in values if isinstance(value, Tensor)]
-    is_whole = all(type(x) is Tensor and x.axes and not x.given for x in (*targets, *sources))
+    is_whole = all(x.is_whole and x.axes for x in (*targets, *sources))
     buffers = {target.buffer for target in targets}
     is_permutation = len(buffers) == len(sources) and buffers == {x.buffer for x in sources}
     if not (is_whole and is_permutation and len({target.kind for target in targets}) == 1):

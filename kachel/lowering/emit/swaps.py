@@ -36,7 +36,8 @@ def rotate_swapped(body: Body) -> Body:
         is_worthwhile = is_repeated or all(buffer.role is Role.LOCAL for buffer in group)
         # A loop that accumulates into a buffer may not otherwise touch it, nor so its other slots.
         shared = {buffer for loop in find(body, Parallel) for buffer, _ in loop.accumulated}
-        if is_worthwhile and not any(x.level or x in shared or e.ZERO in x.shape for x in group):
+        is_pinned = any(x.level or x in shared or e.ZERO in x.shape for x in group)
+        if is_worthwhile and not is_pinned and len({buffer.shape for buffer in group}) == 1:
             body = _Slots(group, body, own[0].where).rewritten(body)
         else:
             body = expand_statements(body, dict[Statement, Body]((x, x.body) for x in own).get)
