@@ -177,7 +177,7 @@ class _OperandCopies:
         if self.stager.reserve(local):
             line = next(m.line for m in self.members if box.source in m.names)
             self.transfers.append(box.transfer(local, line, goes_back=goes_back))
-            self.moves |= {e: box.at(local, replaced(e.indices, self.moves)) for e in box.elements}
+            self.moves |= {e: box.at(local, e.indices) for e in box.elements}
 
     def gather(self, member: Generic, elements: set[Load], unknown: set[Node]) -> None:
         """Copy one value for each point, where the subscripts are data-dependent."""

@@ -154,11 +154,13 @@ def copy(target: Load, value: Expr, axes: Sequence[Index], line: int) -> Body:
 
 
 def replaced(tree: T, moves: Mapping[Node, Expr]) -> T:
-    """Replace some elements, both where they are loaded and where they are stored."""
+    """Replace some elements, where they are loaded or stored, and in the subscripts of others."""
 
     def rule(node: Node) -> Node | None:
         if isinstance(node, Store) and isinstance(new := moves.get(node.target), Load):
-            return Store(new.buffer, new.indices, rewrite(node.value, rule))
-        return node if isinstance(node, Buffer) else moves.get(node)
+            return Store(new.buffer, *rewrite((new.indices, node.value), rule))
+        if node in moves and moves[node] is not node:
+            return rewrite(moves[node], rule)
+        return node if isinstance(node, Buffer) else None
 
     return rewrite(tree, rule)

@@ -141,3 +141,15 @@ def test_integers_are_multiplied_on_the_cube():
 def test_a_bad_index_is_still_named():
     with pytest.raises(IndexError, match=r"index 9 is out of range\(0, 9\) on axis 0 of x"):
         compiled(GATHER, "ascend910b")(normal(9, 4), np.int32([1, 2, 9, 10]))
+
+
+def test_a_gather_takes_its_subscript_from_the_staged_result_of_its_neighbour():
+    source = """
+op f(x: f32[N], order: i32[P]) -> (at: i64[P], y: f32[P]):
+    at[p] = order[p]
+    y[p] = x[at[p]]
+"""
+    x, order = np.arange(6, dtype="f4"), np.int32([4, 1, 5])
+    at, y = np.zeros(3, "i8"), np.zeros(3, "f4")
+    compiled(source, "ascend910b")(x, order, out=(at, y))
+    assert y.tolist() == at.tolist() == [4, 1, 5]
