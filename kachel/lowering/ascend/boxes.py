@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from kachel.hardware import Holds
 from kachel.ir.affine import affine
-from kachel.ir.expr import ZERO, Expr, Index, known, maximum, minimum
-from kachel.ir.kernel import Load, Store, pointwise
-from kachel.ir.nodes import Node
-from kachel.ir.program import Buffer
+from kachel.ir.expr import TRUE, ZERO, Expr, Index, known, maximum, minimum, within
+from kachel.ir.kernel import Alloc, Load, Store, accesses, pointwise, written
+from kachel.ir.nodes import Node, find
+from kachel.ir.program import Buffer, Parallel
 from kachel.lowering.analysis.footprints import Subrange, touched, union
 from kachel.lowering.analysis.operands import arrays_in
 from kachel.lowering.ascend.staging import Stager, Transfer
@@ -76,6 +76,26 @@ class TensorBox:
     def at(self, local: Buffer, indices: Sequence[Expr]) -> Load:
         pairs = zip(indices, self.sides, strict=True)
         return Load(local, tuple(at - maximum(side.start, 0) for at, side in pairs))
+
+
+def interleaved_in(loop: Parallel) -> frozenset[Buffer]:
+    """The buffers that it writes, except those of which each iteration has a slab to itself.
+
+    A box of one may hold elements of another iteration, as in a red-black sweep.
+    """
+
+    def is_in_slab(subscript: Expr, own: Index) -> bool:
+        step = affine(subscript, [own]).steps.get(own, 0)
+        return step > 0 and within(subscript - own * step, ZERO, own.length * step) is TRUE
+
+    def has_slabs(buffer: Buffer) -> bool:
+        axes = list(zip(*(e.indices for e in accesses(loop) if e.buffer is buffer), strict=True))
+        return all(
+            any(all(is_in_slab(at, own) for at in axis) for axis in axes) for own in loop.indices
+        )
+
+    shared = written([loop]) - {alloc.buffer for alloc in find(loop, Alloc)}
+    return frozenset(buffer for buffer in shared if not has_slabs(buffer))
 
 
 def merged(boxes: Sequence[TensorBox]) -> list[TensorBox]:

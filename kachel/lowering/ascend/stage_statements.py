@@ -9,11 +9,12 @@ from functools import partial
 from kachel.hardware import Hardware, Holds
 from kachel.ir.kernel import Alloc, Group, Kernel, groups, map_bodies
 from kachel.ir.nodes import names_in
-from kachel.ir.program import Body, Buffer, Statement
+from kachel.ir.program import Body, Buffer, Parallel, Statement
 from kachel.lowering.analysis.allocation import Allocation, Scratchpads, peak_bytes
 from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.analysis.liveness import live_ranges
+from kachel.lowering.ascend.boxes import interleaved_in
 from kachel.lowering.ascend.place_by_use import is_core_nest
 from kachel.lowering.ascend.stage_cube import contraction_in, cube_epilogue, on_cube
 from kachel.lowering.ascend.stage_vector import on_vector_core
@@ -40,6 +41,9 @@ def stage_statements(
             if not on_core:
                 own = [each for each in placed if each.live_range.buffer in names_in(item)]
                 stager.free_bytes = level.free - peak_bytes(outer + own)
+                stager.interleaved = frozenset()
+                if isinstance(item, Parallel) and not item.accumulated:
+                    stager.interleaved = interleaved_in(item)
             if isinstance(item, tuple):
                 yield from _group(item, private[item], stager, on_core=on_core)
             elif item not in shrunk:

@@ -169,7 +169,8 @@ class _OperandCopies:
             box, *others = merged(
                 [TensorBox.of(element, self.moving, unknown) for element in elements]
             )
-            if box.is_tight and not others and box.is_owned_by(self.tiles):
+            is_owned = box.is_owned_by(self.tiles) and buffer not in self.stager.interleaved
+            if box.is_tight and not others and is_owned:
                 self.add(box, goes_back=True)
 
     def add(self, box: TensorBox, *, goes_back: bool = False) -> None:

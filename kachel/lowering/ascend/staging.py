@@ -47,6 +47,8 @@ class Stager:
         self.numbers = count()
         self.free_bytes = 0
         """What is left of the vector core's scratchpad, with the smallest tiles."""
+        self.interleaved = frozenset[Buffer]()
+        """Of the enclosing parallel loop. No box of these may be copied back whole."""
         self.notes: list[str] = []
 
     @property

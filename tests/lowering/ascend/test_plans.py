@@ -217,3 +217,15 @@ op f(x: f32[N], at: i64[P]) -> (y: f32[P]):
 """
     plan = plan_of(source, empty(1 << 25), empty(100, dtype=np.int64))
     assert plan.workspace_bytes == 4 << 27
+
+
+@pytest.mark.parametrize(("row", "is_staged"), [("i", True), ("i + 1", False)])
+def test_no_core_writes_back_a_box_that_holds_elements_of_another(row, is_staged):
+    source = f"""
+op sweep(inout u: f32[H, 2 * W], x: f32[H]):
+    parallel i in H - 1:
+        while u[i, 0] < x[i]:
+            u[i, 2 * j] += u[{row}, 2 * j + 1] for j in W
+"""
+    plan = plan_of(source, empty(100, 2000), empty(100))
+    assert ("u" in plan.levels["UB"].buffers) == is_staged
