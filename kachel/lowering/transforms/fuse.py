@@ -17,13 +17,11 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.analysis.constants import constant_buffers
-from kachel.lowering.analysis.contractions import reused_factors
 from kachel.lowering.analysis.dependences import determined
-from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.pipelines import is_large_contraction
 from kachel.lowering.transforms.simplify import simplify
 
-_MAX_MEMBERS = 48
-_MIN_PACKED_REUSE = 32
+MAX_MEMBERS = 48
 
 
 def fuse(kernel: Kernel) -> Kernel:
@@ -58,7 +56,8 @@ def _block(body: Body, constant: frozenset[Buffer]) -> Body:
         elif (
             group
             and _is_profitable(statement, group[-1], constant)
-            and not (_needs_packing(statement) and any(map(_needs_packing, group)))
+            # A group can pack the operands of only one member.
+            and not (is_large_contraction(statement) and any(map(is_large_contraction, group)))
             and (member := _as_member(statement, group))
         ):
             group.append(member)
@@ -76,39 +75,36 @@ def _is_profitable(producer: Generic, consumer: Generic, constant: frozenset[Buf
     return not any(find(branch, For) for branch in find([producer, consumer], If))
 
 
-def _needs_packing(generic: Generic) -> bool:
-    """Whether it is a large contraction. A group can pack the operands of only one member."""
-    axes = generic.parallel, generic.serial
-    return reused_factors(generic.body, *axes, _MIN_PACKED_REUSE, trips) > 1
-
-
 def _as_member(producer: Generic, group: list[Generic]) -> Generic | None:
     """The producer on the group's axes, if it may run in the group's loops."""
     axes = group[0].parallel
-    if not axes or len(producer.parallel) != len(axes) or len(group) >= _MAX_MEMBERS:
+    if not axes or len(producer.parallel) != len(axes) or len(group) >= MAX_MEMBERS:
         return None
     if not (accumulates_in_place(producer) and accumulates_in_place(group[0])):
         return None
     theirs = accesses([member.body for member in group])
     changed = written([producer, *group])
+    if group[-1].joined and producer.parallel == axes:  # They were joined already, as siblings.
+        return producer if _meet_pointwise(accesses(producer.body), theirs, changed, axes) else None
     for own in accesses(producer.body):
         other = next((e for e in theirs if e.buffer is own.buffer and e.buffer in changed), None)
-        if other and (renaming := _renaming(own, other, producer.parallel, axes)):
+        if other and (renaming := matching_axes(own, other, producer.parallel, axes)):
             member = substitute(producer, renaming)
             member = member.along(axes + member.serial)
             return member if _meet_pointwise(accesses(member.body), theirs, changed, axes) else None
     return None
 
 
-def _renaming(
+def matching_axes(
     own: Load, other: Load, own_axes: tuple[Index, ...], axes: tuple[Index, ...]
 ) -> dict[Index, Expr] | None:
+    """The renaming of all `own_axes` by which one element's subscripts use the other's axes."""
     renaming: dict[Index, Expr] = {}
     for left, right in zip(own.indices, other.indices, strict=True):
         lefts = [axis for axis in own_axes if axis in left.names]
         pairs = zip(lefts, [axis for axis in axes if axis in right.names], strict=False)
         renaming |= {a: b for a, b in pairs if maximum(a.stop, 0) is maximum(b.stop, 0)}
-    return renaming if len(set(renaming.values())) == len(axes) else None
+    return renaming if len(set(renaming.values())) == len(axes) == len(own_axes) else None
 
 
 def _meet_pointwise(

@@ -1,40 +1,60 @@
-"""Overlapped tiling: run a chain of stencils a tile at a time, each recomputing its own halos."""
+"""Tile a pipeline as a whole, so that its stages pass their results on within the cache.
+
+The stages of a tile compute halos around it. Where a tile has too few rows for that to be cheap,
+it keeps the halos of the tile above instead: a sliding window.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import partial, reduce
 
 from kachel.hardware import Hardware
-from kachel.ir.expr import Expr, Index, Param, ceil_div, maximum
+from kachel.ir.expr import (
+    ONE,
+    ZERO,
+    Cond,
+    Expr,
+    Index,
+    apply,
+    ceil_div,
+    cond,
+    index,
+    maximum,
+    round_up,
+)
 from kachel.ir.kernel import (
     Alloc,
     Generic,
-    Group,
     Kernel,
+    Kind,
     Load,
+    Store,
     TileSize,
-    accesses,
-    accumulates_in_place,
     groups,
-    loaded,
+    indices_of,
     map_bodies,
-    written,
+    redirect,
 )
-from kachel.ir.nodes import Node, find, names_in
-from kachel.ir.program import Body, Buffer, For, Parallel, Statement
-from kachel.lowering.analysis.caches import budget
-from kachel.lowering.analysis.constants import constant_buffers
-from kachel.lowering.analysis.footprints import Ranges, Subrange, touched, union
+from kachel.ir.nodes import find, substitute
+from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.lowering.analysis.bounds_inference import Cut, Stage, elements_of
+from kachel.lowering.analysis.caches import budget, home_level
+from kachel.lowering.analysis.constants import constant_buffers, statements_and_groups
+from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import size_of, typical
-from kachel.lowering.analysis.liveness import movable_buffers, use_counts, without_dead_buffers
-from kachel.lowering.transforms.fuse_rows import MAX_GROUPS
-from kachel.lowering.transforms.subranges import new_tile, tile_body
+from kachel.lowering.analysis.pipelines import Pipeline, as_stage, last_pipeline
+from kachel.lowering.analysis.windows import Window, unguarded
+from kachel.lowering.transforms.subranges import new_tile, restricted
 
-_MAX_HALO = 1 / 8
-"""As a fraction of its axis. With a wider halo, tiles would recompute too much."""
+_MAX_RECOMPUTED = 1 / 16
+"""The fraction of a tile's rows that may be halo. Beyond it, a window slides."""
+_STRIP_HALOS = 32
+"""A window slides down a strip of about this many halos, as each strip computes one more."""
+_MIN_PADDED_VECTORS = 4
 
 
 def fuse_halos(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -46,123 +66,168 @@ def fuse_halos(kernel: Kernel, hardware: Hardware) -> Kernel:
     constant, tiles = constant_buffers(kernel), list(kernel.tiles)
 
     def block(body: Body) -> Body:
-        items, users = list(groups(body)), use_counts(body)
-        movable = {buffer for buffer in movable_buffers(body) if buffer.shape}
-        result: list[Statement] = []  # In reverse.
+        items = statements_and_groups(body)
+        result: list[Body] = []  # In reverse.
         while items:
-            chain = _Chain(movable, constant, users)
-            start = len(items)
-            while start and chain.take(items[start - 1]):
-                start -= 1
-            if loop := chain.tiled(tiles, hardware):
-                result += [loop, *(a for a in items[start:][::-1] if isinstance(a, Alloc))]
-                del items[start:]
-            elif isinstance(item := items.pop(), tuple):
-                result += item[::-1]
+            if pipeline := last_pipeline(items, result, constant, hardware):
+                result += [pipeline.after, (_Tiler(pipeline, tiles, hardware).loop(),)]
+                items = list(pipeline.before)
+            elif isinstance((item := items.pop())[0], Generic) or _is_tiled(item[0]):
+                result.append(item)
             else:
-                result.append(item if isinstance(item, Parallel) else map_bodies(item, block))
-        return without_dead_buffers(tuple(result[::-1]))
+                result.append((map_bodies(item[0], block),))
+        return tuple(statement for item in result[::-1] for statement in item)
 
     return replace(kernel, body=block(kernel.body), tiles=tuple(tiles))
 
 
+def _is_tiled(loop: Statement) -> bool:
+    return isinstance(loop, Parallel) and any(each.step is not ONE for each in loop.indices)
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """The current tile along the dimension of one cut."""
+
+    cut: Cut
+    start: Expr
+    length: Expr
+    slides: Expr | None = None
+    """Whether the stages go on from where they ended in the tile before."""
+
+    def box(self, window: Window) -> Subrange:
+        start, length = (_scaled(each, window.scale) for each in (self.start, self.length))
+        return Subrange(start + window.low, length + window.halo)
+
+    def range_of(self, stage: Stage) -> tuple[Index, Subrange]:
+        axis, window = self.cut.parts[stage]
+        start, length, _ = self.box(window)
+        done = cond(self.slides, index(window.halo), ZERO) if self.slides else ZERO
+        part = Subrange(start + done, length - done).clipped(axis.stop)
+        return axis, part
+
+
+def _scaled(value: Expr, scale: Fraction) -> Expr:
+    return value // scale.denominator * scale.numerator
+
+
 @dataclass
-class _Chain:
-    """A consumer, and the producers before it whose results nothing else uses."""
+class _Tiler:
+    pipeline: Pipeline
+    sizes: list[TileSize]
+    hardware: Hardware
 
-    movable: set[Buffer]
-    constant: frozenset[Buffer]
-    users: Mapping[Node, int]
-    groups: list[Group] = field(default_factory=list)
-    """Last first."""
+    def loop(self) -> Parallel:
+        pipeline, loops, tiles = self.pipeline, list[Index](), list[_Tile]()
+        steps: Index | None = None
+        for cut in pipeline.cuts:
+            align, (origin, stop) = _alignment(cut), self.extent(cut)
+            axis = next(iter(cut.parts.values())).axis.but(stop=stop)
+            loop = new_tile(axis, self.sizes, align)
+            if not loops and (strips := self.strips(cut, stop)):
+                size = maximum(ceil_div(stop, strips * align), 1) * align
+                strip = Index(f"{loop.name}.strip", stop, size)
+                loop, steps = strip, loop.but(stop=strip.length)
+                start, length, slides = strip + steps, steps.length, apply("lt", ZERO, steps)
+            else:
+                start, length, slides = loop, loop.length, None
+            loops.append(loop)
+            tiles.append(_Tile(cut, start + origin, ceil_div(length, align) * align, slides))
+        # A sliding window outlives its steps, so it has room for a whole one.
+        whole = [replace(tiles[0], length=steps.step), *tiles[1:]] if steps else tiles
+        local = {buffer: self.shrunk(buffer, whole) for buffer in pipeline.private}
+        moves = {old: partial(_in_tile, old, new, tiles) for old, new in local.items()}
+        body = redirect(tuple(self.body(pipeline.body, tiles, local)), moves)
+        allocs = [alloc for alloc in map(Alloc, local.values()) if alloc not in find(body, Alloc)]
+        accumulated = tuple(pipeline.cuts[0].accumulated.items())
+        if steps:
+            each = {new: self.carry(old, new, tiles[0].cut, steps) for old, new in local.items()}
+            carries = {Alloc(buffer): carry for buffer, carry in each.items() if carry}
+            slide = If(apply("lt", ZERO, steps), tuple(carries.values()))
+            body = slide, *(alloc for alloc in allocs if alloc not in carries), *body
+            allocs, body = list(carries), (For(steps, body, is_reduction=bool(accumulated)),)
+        line = next(iter(pipeline.cuts[0].parts))[0].line
+        return Parallel(tuple(loops), (*allocs, *body), accumulated, line)
 
-    def take(self, item: Statement | Group) -> bool:
-        """Add what comes just before the chain, if it can be computed again for each tile."""
-        if not isinstance(item, tuple):
-            return isinstance(item, Alloc) and bool(self.groups) and item.buffer in self.movable
-        stops = [axis.stop for member in item for axis in member.axes]
-        if len(self.groups) == MAX_GROUPS or find(stops, Load):
-            return False
-        if not all(map(accumulates_in_place, item)):
-            return False
-        later = [member for group in self.groups for member in group]
-        own, changed = self.intermediates(item), written(later)
-        feeds = own.keys() == written(item) and not loaded(later).isdisjoint(own)
-        if later and not (feeds and changed.isdisjoint(names_in(item))):
-            return False
-        self.groups.append(item)
-        return True
+    def extent(self, cut: Cut) -> tuple[int, Expr]:
+        """The start and the length of the tiles that cover all of each sink."""
+        parts = [cut.parts[stage] for stage in self.pipeline.sinks]
+        align = _alignment(cut)
+        origin = min(math.floor(-w.low / w.scale) for _, w in parts) // align * align
+        stops = (
+            ceil_div((a.stop - w.low) * w.scale.denominator, w.scale.numerator) for a, w in parts
+        )
+        return origin, reduce(maximum, stops) - origin
 
-    def intermediates(self, group: Group) -> dict[Buffer, tuple[Index, ...]]:
-        """The buffers that a group fills for the chain alone, with the axes that subscript each."""
-        elements, axes, result = accesses(group), group[0].parallel, {}
-        others = [each for each in self.groups if each is not group]
-        for buffer in (written(group) & self.movable) - self.constant:
-            first, *more = (element for element in elements if element.buffer is buffer)
-            along = tuple(axis for axis in first.indices if isinstance(axis, Index))
-            is_plain = not more and along == first.indices and Counter(along) == Counter(axes)
-            is_inside = self.users[buffer] == 1 + sum(buffer in names_in(g) for g in others)
-            if is_plain and is_inside and tuple(axis.stop for axis in along) == buffer.shape:
-                result[buffer] = along
-        return result
+    def strips(self, cut: Cut, stop: Expr) -> int:
+        """Into how many strips to cut the rows for a sliding window, or 0 to recompute halos."""
+        pipeline, hardware, rows = self.pipeline, self.hardware, max(1, typical(stop))
+        halo = max(window.halo / window.scale for _, window in cut.parts.values())
+        if not halo or pipeline.has_loops or hardware.scratchpads:
+            return 0
+        buffers = dict.fromkeys(buffer for stage in cut.parts for buffer in elements_of(stage))
+        recomputed = halo * sum(map(size_of, buffers)) / rows / budget(home_level(hardware))
+        if recomputed <= hardware.chooser.threshold("max_recomputed", _MAX_RECOMPUTED):
+            return 0
+        return round_up(max(1, int(rows / (_STRIP_HALOS * halo))), hardware.cores)
 
-    def tiled(self, tiles: list[TileSize], hardware: Hardware) -> Parallel | None:
-        """One loop for the chain, if it has halos and its buffers overflow the nearest cache."""
-        passed = sum(size_of(buffer) for group in self.groups[1:] for buffer in written(group))
-        if len(self.groups) < 2 or passed <= budget(hardware.levels[0]):
+    def shrunk(self, buffer: Buffer, tiles: list[_Tile]) -> Buffer:
+        """Array contraction: a buffer that holds one tile. Long rows stay aligned."""
+        shape = list(buffer.shape)
+        for tile in tiles:
+            dimension, window = tile.cut.slabs[buffer]
+            shape[dimension] = maximum(tile.box(window).length, 0)
+        lanes = max(1, self.hardware.vector.bytes // buffer.type.bytes)
+        if typical(buffer.shape[-1]) >= _MIN_PADDED_VECTORS * lanes:
+            shape[-1] = ceil_div(shape[-1], lanes) * lanes
+        return buffer.but(shape=tuple(shape))
+
+    def body(
+        self, body: Body, tiles: list[_Tile], local: dict[Buffer, Buffer]
+    ) -> Iterator[Statement]:
+        for item in groups(body):
+            if stage := as_stage(item):
+                ranges = dict(tile.range_of(stage) for tile in tiles)
+                yield from (_restricted(member, ranges) for member in stage)
+            elif isinstance(item, Alloc):
+                yield Alloc(local.get(item.buffer, item.buffer))
+            else:
+                assert isinstance(item, Statement)
+                yield map_bodies(item, partial(self.body, tiles=tiles, local=local))
+
+    def carry(self, old: Buffer, new: Buffer, cut: Cut, steps: Index) -> Generic | None:
+        """Copy the rows that are still to be read to where the next tile expects them."""
+        dimension, window = cut.slabs[old]
+        kept = window.high - min(w.low for w in cut.reads(old, dimension, fresh=True) or [window])
+        if kept <= 0:
             return None
-        last = self.groups[0][0]
-        halos = {axis: self.halo(axis) for axis in last.parallel}
-        widest = hardware.chooser.threshold("max_halo", _MAX_HALO)
-        cut = [axis for axis, halo in halos.items() if halo <= widest * typical(axis.stop)]
-        if not any(halos[axis] for axis in cut):
-            return None
-        loops = {axis: new_tile(axis, tiles) for axis in cut}
-        needs = self.needs({axis: Subrange(loop, loop.length) for axis, loop in loops.items()})
-        parts, boxes = list(zip(self.groups, needs, strict=True)), {}
-        for group, ranges in parts:
-            for buffer, axes in sorted(self.intermediates(group).items(), key=lambda b: b[0].name):
-                *outer, row = (
-                    Subrange(ranges[a].start, maximum(ranges[a].length, 0)) for a in axes
-                )
-                lanes = max(1, hardware.vector.bytes // buffer.type.bytes)  # Rows stay aligned.
-                boxes[buffer] = *outer, Subrange(row.start, ceil_div(row.length, lanes) * lanes)
-        return Parallel(tuple(loops.values()), tile_body(parts[::-1], boxes), line=last.line)
-
-    def halo(self, axis: Index) -> float:
-        """The widest halo along `axis`. Infinite unless each group follows a tile on one axis."""
-        tile, widest = new_tile(axis, []), 0
-        (size,) = find(tile.step, Param)
-        for ranges in self.needs({axis: Subrange(tile, tile.length)})[1:]:
-            moving = [part for part in ranges.values() if tile in part.start.names]
-            if len(moving) != 1:
-                return math.inf
-            one, two = (typical(moving[0].length, {size: n}) for n in (1, 2))
-            widest = max(widest, 2 * one - two)
-        return widest
-
-    def needs(self, tile: Ranges) -> list[Ranges]:
-        """Bounds inference: for each group, the part of its axes that a tile of the last needs.
-
-        Ranges are clipped to their axes only at the end. Otherwise each group's bounds would nest
-        those of all later groups, and every pass would take quadratic time over them.
-        """
-        result = [{a: tile.get(a) or Subrange.whole(a) for a in self.groups[0][0].parallel}]
-        for group in self.groups[1:]:
-            reads: dict[Index, list[Subrange]] = {axis: [] for axis in group[0].parallel}
-            own = self.intermediates(group)
-            for readers, ranges in zip(self.groups, result, strict=False):
-                if names_in(readers).isdisjoint(own):
-                    continue
-                for reader, element in ((r, e) for r in readers for e in find(r.body, Load)):
-                    for axis, at in zip(own.get(element.buffer, ()), element.indices, strict=False):
-                        reads[axis].append(_read_by(reader, ranges, at) or Subrange.whole(axis))
-            result.append({axis: union(parts) for axis, parts in reads.items()})
-        clipped = ({a: part.clipped(a.stop) for a, part in each.items()} for each in result[1:])
-        return [result[0], *clipped]
+        extents = [index(kept) if n == dimension else e for n, e in enumerate(new.shape)]
+        axes = tuple(Index(f"d{n}.{new.name}.carry", e) for n, e in enumerate(extents))
+        row = axes[dimension]
+        target = substitute(axes, {row: row + (window.halo - kept)})
+        source = substitute(target, {row: row + _scaled(steps.step, window.scale)})
+        kinds = tuple(Kind.ORDERED if axis is row else Kind.PARALLEL for axis in axes)
+        return Generic(axes, kinds, (Store(new, target, Load(new, source)),))
 
 
-def _read_by(reader: Generic, ranges: Ranges, subscript: Expr) -> Subrange | None:
-    """The values that a subscript takes, if they are known before the tile runs."""
-    unknown = {*loaded(subscript), *(loop.index for loop in find(reader, For))}
-    return touched(subscript, {a: ranges.get(a) or Subrange.whole(a) for a in reader.axes}, unknown)
+def _alignment(cut: Cut) -> int:
+    return math.lcm(*(window.scale.denominator for _, window in cut.parts.values()))
+
+
+def _restricted(member: Generic | Parallel, ranges: dict[Index, Subrange]) -> Statement:
+    if isinstance(member, Generic):
+        return restricted(member, ranges)
+    axes = indices_of(member)
+    part = restricted(Generic(axes, (Kind.PARALLEL,) * len(axes), member.body), ranges)
+    return member.but(indices=part.axes, body=part.body)
+
+
+def _in_tile(old: Buffer, new: Buffer, tiles: list[_Tile], indices: tuple[Expr, ...]) -> Load:
+    moved = list(indices)
+    for tile in tiles:
+        dimension, window = tile.cut.slabs[old]
+        subscript = moved[dimension]
+        moved[dimension] = unguarded(subscript) - tile.box(window).start
+        if isinstance(subscript, Cond) and unguarded(subscript) is not subscript:
+            moved[dimension] = cond(subscript.test, moved[dimension], ZERO)
+    return Load(new, tuple(moved))

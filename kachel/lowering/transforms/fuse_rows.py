@@ -37,7 +37,7 @@ Pays = Callable[[list[Group], list[Column], Hardware], bool]
 _MIN_ROWS_PER_CORE = 8
 _MIN_ROWS_PER_CORE_TO_REUSE = 256
 """The minimum if there is a large operand, such as weights, that each tile must fetch again."""
-MAX_GROUPS = 16
+_MAX_GROUPS = 16
 
 
 def fuse_rows(kernel: Kernel, hardware: Hardware, pays: Pays | None = None) -> Kernel:
@@ -81,7 +81,7 @@ class _Run:
     def extend(self, group: Group, pays: Pays, hardware: Hardware) -> bool:
         """Add a group, if enough rows of the whole run stay independent."""
         members = [*self.groups, group]
-        if len(members) > MAX_GROUPS or not all(map(accumulates_in_place, (*group, *members[0]))):
+        if len(members) > _MAX_GROUPS or not all(map(accumulates_in_place, (*group, *members[0]))):
             return False
         longer = [(*column, axis) for column in self.columns for axis in group[0].parallel]
         columns = list({c[-1]: c for c in longer if _are_rows(c, members)}.values())

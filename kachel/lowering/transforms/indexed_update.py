@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from kachel.ir.expr import (
     ZERO,
     Apply,
-    Cond,
     Expr,
     Index,
     all_of,
@@ -45,6 +44,7 @@ from kachel.ir.program import Body, Buffer, If, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import loop_indices, trips
+from kachel.lowering.analysis.windows import unguarded
 from kachel.lowering.transforms.simplify import simplified
 from kachel.lowering.transforms.subranges import restricted
 
@@ -102,7 +102,7 @@ class IndexedUpdate:
         """The row that a point hits, or -1. It raises nothing: that is left to the point itself."""
         row, tests = index(0), []
         for axis in self.keyed:
-            subscript = unchecked(_unclamped(self.store.indices[axis]))
+            subscript = unchecked(unguarded(self.store.indices[axis]))
             extent = self.store.buffer.shape[axis]
             row = row * extent + subscript
             tests.append(within(subscript, ZERO, extent))
@@ -126,7 +126,7 @@ class IndexedUpdate:
     def statements(self, point: Expr, row: Expr | None = None, ahead: Expr | None = None) -> Body:
         """`at`, with the parallel axes left free. A `row` must be the point's own, and not -1."""
         body = self.generic.body
-        if row and not find(list(map(_unclamped, self.store.indices)), Check):
+        if row and not find(list(map(unguarded, self.store.indices)), Check):
             body = self._with_row(row)
         early = self.prefetches(body, ahead) if ahead else ()
         return *early, *substitute(body, self._axes_at(point))
@@ -221,14 +221,6 @@ def _without_masks(row: Generic) -> Iterator[Statement]:
             piece = piece.but(body=tuple(s for s in piece.body if not isinstance(s, Prefetch)))
         yield from simplified((piece,))
         start += size
-
-
-def _unclamped(subscript: Expr) -> Expr:
-    """A data-dependent subscript without the guard that makes it 0 if it is out of range."""
-    match subscript:
-        case Cond(Check(), inner, otherwise) if otherwise is ZERO:
-            return inner
-    return subscript
 
 
 def as_index(buffer: Buffer, *indices: Expr) -> Expr:

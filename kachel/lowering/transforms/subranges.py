@@ -35,8 +35,8 @@ def tile_body(parts: Iterable[tuple[Group, Ranges]], boxes: Mapping[Buffer, Box]
     return (*map(Alloc, local.values()), *body)
 
 
-def new_tile(axis: Index, tiles: list[TileSize]) -> Index:
+def new_tile(axis: Index, tiles: list[TileSize], align: int = 1) -> Index:
     """A loop over tiles of an axis, whose size is added to those to be solved."""
     size = Param(f"{axis.label}.fused{len(tiles)}", Type.INDEX, (1, SIZE))
-    tiles.append(TileSize(size, 1, None))
+    tiles.append(TileSize(size, align, None))
     return Index(f"{size.name}.tile", axis.stop, size)
