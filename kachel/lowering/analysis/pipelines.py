@@ -231,7 +231,7 @@ class _Search:
         return pipeline.passed > times * (hardware.cores * budget(home_level(hardware)) + merged)
 
     def with_other_cuts(self, pipeline: Pipeline) -> Pipeline:
-        """Cut it along every other dimension that its stages can follow."""
+        """Cut it along every other dimension that its stages can follow, outermost first."""
         (first,) = cuts = [*pipeline.cuts]
         stages = list(first.parts)[::-1]
         for axis in () if first.accumulated else parallel_axes(stages[-1]):
@@ -239,7 +239,11 @@ class _Search:
             is_legal = cut and not cut.accumulated and _is_partition(pipeline, cut)
             if cut and is_legal and self.is_narrow(cut) and all(_cross(cut, c) for c in cuts):
                 cuts.append(cut)
-        return replace(pipeline, cuts=tuple(cuts))
+        return replace(pipeline, cuts=tuple(sorted(cuts, key=_stride, reverse=True)))
+
+
+def _stride(cut: Cut) -> int:
+    return sum(typical(strides_of(buffer)[slab.dimension]) for buffer, slab in cut.slabs.items())
 
 
 def _preceded(cut: Cut, stages: Sequence[Stage], axis: Index) -> Cut | None:

@@ -39,7 +39,7 @@ def _block(body: Body) -> Body:
     users: dict[object, list[Statement]] = {}
     for position in reversed(range(len(body))):
         statement = map_bodies(body[position], _block)
-        buffer = _filled(statement)
+        buffer = (fill := whole_fill(statement)) and fill.buffer
         if buffer and users.get(buffer):
             is_own = position > 0 and body[position - 1] is Alloc(buffer)
             if _is_dead(buffer, tuple(users[buffer][::-1]), is_own):
@@ -53,12 +53,13 @@ def _block(body: Body) -> Body:
     return tuple(result[::-1])
 
 
-def _filled(statement: Statement) -> Buffer | None:
+def whole_fill(statement: Statement) -> Store | None:
+    """The store of a statement that sets all of a buffer to a constant."""
     if not (store := fill_of(statement)):
         return None
     pairs = zip(store.indices, store.buffer.shape, strict=True)
     is_whole = [p for p in pairs if p[1] is not ONE] == [(a, a.stop) for a in indices_of(statement)]
-    return store.buffer if is_whole else None
+    return store if is_whole else None
 
 
 class _ReadsFillError(Exception):

@@ -14,7 +14,6 @@ from functools import partial, reduce
 
 from kachel.hardware import Hardware
 from kachel.ir.expr import (
-    ONE,
     ZERO,
     Cond,
     Expr,
@@ -44,6 +43,7 @@ from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.bounds_inference import Cut, Stage, elements_of
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.constants import constant_buffers, statements_and_groups
+from kachel.lowering.analysis.effort import is_tiled
 from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import size_of, typical
 from kachel.lowering.analysis.pipelines import Pipeline, as_stage, last_pipeline
@@ -54,6 +54,7 @@ _MAX_RECOMPUTED = 1 / 16
 """The fraction of a tile's rows that may be halo. Beyond it, a window slides."""
 _STRIP_HALOS = 32
 """A window slides down a strip of about this many halos, as each strip computes one more."""
+_MIN_TASKS = 4
 _MIN_PADDED_VECTORS = 4
 
 
@@ -72,17 +73,13 @@ def fuse_halos(kernel: Kernel, hardware: Hardware) -> Kernel:
             if pipeline := last_pipeline(items, result, constant, hardware):
                 result += [pipeline.after, (_Tiler(pipeline, tiles, hardware).loop(),)]
                 items = list(pipeline.before)
-            elif isinstance((item := items.pop())[0], Generic) or _is_tiled(item[0]):
+            elif isinstance((item := items.pop())[0], Generic) or is_tiled(item[0]):
                 result.append(item)
             else:
                 result.append((map_bodies(item[0], block),))
         return tuple(statement for item in result[::-1] for statement in item)
 
     return replace(kernel, body=block(kernel.body), tiles=tuple(tiles))
-
-
-def _is_tiled(loop: Statement) -> bool:
-    return isinstance(loop, Parallel) and any(each.step is not ONE for each in loop.indices)
 
 
 @dataclass(frozen=True)
@@ -92,8 +89,8 @@ class _Tile:
     cut: Cut
     start: Expr
     length: Expr
-    slides: Expr | None = None
-    """Whether the stages go on from where they ended in the tile before."""
+    steps: Index | None = None
+    """The loop of a sliding window. After its first step, each stage goes on where it ended."""
 
     def box(self, window: Window) -> Subrange:
         start, length = (_scaled(each, window.scale) for each in (self.start, self.length))
@@ -102,9 +99,8 @@ class _Tile:
     def range_of(self, stage: Stage) -> tuple[Index, Subrange]:
         axis, window = self.cut.parts[stage]
         start, length, _ = self.box(window)
-        done = cond(self.slides, index(window.halo), ZERO) if self.slides else ZERO
-        part = Subrange(start + done, length - done).clipped(axis.stop)
-        return axis, part
+        done = cond(apply("lt", ZERO, self.steps or ZERO), index(window.halo), ZERO)
+        return axis, Subrange(start + done, length - done).clipped(axis.stop)
 
 
 def _scaled(value: Expr, scale: Fraction) -> Expr:
@@ -119,29 +115,28 @@ class _Tiler:
 
     def loop(self) -> Parallel:
         pipeline, loops, tiles = self.pipeline, list[Index](), list[_Tile]()
-        steps: Index | None = None
+        sliding: tuple[Cut, Index] | None = None
         for cut in pipeline.cuts:
             align, (origin, stop) = _alignment(cut), self.extent(cut)
             axis = next(iter(cut.parts.values())).axis.but(stop=stop)
             loop = new_tile(axis, self.sizes, align)
-            if not loops and (strips := self.strips(cut, stop)):
+            tile = _Tile(cut, loop + origin, ceil_div(loop.length, align) * align)
+            if not sliding and (strips := self.strips(cut)):
                 size = maximum(ceil_div(stop, strips * align), 1) * align
                 strip = Index(f"{loop.name}.strip", stop, size)
                 loop, steps = strip, loop.but(stop=strip.length)
-                start, length, slides = strip + steps, steps.length, apply("lt", ZERO, steps)
-            else:
-                start, length, slides = loop, loop.length, None
+                length, sliding = ceil_div(steps.length, align) * align, (cut, steps)
+                tile = _Tile(cut, strip + steps + origin, length, steps)
             loops.append(loop)
-            tiles.append(_Tile(cut, start + origin, ceil_div(length, align) * align, slides))
-        # A sliding window outlives its steps, so it has room for a whole one.
-        whole = [replace(tiles[0], length=steps.step), *tiles[1:]] if steps else tiles
-        local = {buffer: self.shrunk(buffer, whole) for buffer in pipeline.private}
+            tiles.append(tile)
+        local = {buffer: self.shrunk(buffer, tiles) for buffer in pipeline.private}
         moves = {old: partial(_in_tile, old, new, tiles) for old, new in local.items()}
         body = redirect(tuple(self.body(pipeline.body, tiles, local)), moves)
         allocs = [alloc for alloc in map(Alloc, local.values()) if alloc not in find(body, Alloc)]
         accumulated = tuple(pipeline.cuts[0].accumulated.items())
-        if steps:
-            each = {new: self.carry(old, new, tiles[0].cut, steps) for old, new in local.items()}
+        if sliding:
+            cut, steps = sliding
+            each = {new: _carry(old, new, cut, steps) for old, new in local.items()}
             carries = {Alloc(buffer): carry for buffer, carry in each.items() if carry}
             slide = If(apply("lt", ZERO, steps), tuple(carries.values()))
             body = slide, *(alloc for alloc in allocs if alloc not in carries), *body
@@ -159,24 +154,29 @@ class _Tiler:
         )
         return origin, reduce(maximum, stops) - origin
 
-    def strips(self, cut: Cut, stop: Expr) -> int:
+    def strips(self, cut: Cut) -> int:
         """Into how many strips to cut the rows for a sliding window, or 0 to recompute halos."""
-        pipeline, hardware, rows = self.pipeline, self.hardware, max(1, typical(stop))
+        pipeline, hardware, rows = self.pipeline, self.hardware, _rows(cut)
         halo = max(window.halo / window.scale for _, window in cut.parts.values())
         if not halo or pipeline.has_loops or hardware.scratchpads:
             return 0
+        planes = math.prod(map(_rows, pipeline.cuts[: pipeline.cuts.index(cut)]))
         buffers = dict.fromkeys(buffer for stage in cut.parts for buffer in elements_of(stage))
-        recomputed = halo * sum(map(size_of, buffers)) / rows / budget(home_level(hardware))
+        row_bytes = sum(map(size_of, buffers)) / planes / rows
+        recomputed = halo * row_bytes / budget(home_level(hardware))
         if recomputed <= hardware.chooser.threshold("max_recomputed", _MAX_RECOMPUTED):
             return 0
-        return round_up(max(1, int(rows / (_STRIP_HALOS * halo))), hardware.cores)
+        strips = max(1, int(rows / (_STRIP_HALOS * halo)))
+        return strips if planes >= _MIN_TASKS * hardware.cores else round_up(strips, hardware.cores)
 
     def shrunk(self, buffer: Buffer, tiles: list[_Tile]) -> Buffer:
         """Array contraction: a buffer that holds one tile. Long rows stay aligned."""
         shape = list(buffer.shape)
         for tile in tiles:
             dimension, window = tile.cut.slabs[buffer]
-            shape[dimension] = maximum(tile.box(window).length, 0)
+            # A sliding window outlives its steps, so it has room for a whole one.
+            whole = replace(tile, length=tile.steps.step) if tile.steps else tile
+            shape[dimension] = maximum(whole.box(window).length, 0)
         lanes = max(1, self.hardware.vector.bytes // buffer.type.bytes)
         if typical(buffer.shape[-1]) >= _MIN_PADDED_VECTORS * lanes:
             shape[-1] = ceil_div(shape[-1], lanes) * lanes
@@ -195,19 +195,24 @@ class _Tiler:
                 assert isinstance(item, Statement)
                 yield map_bodies(item, partial(self.body, tiles=tiles, local=local))
 
-    def carry(self, old: Buffer, new: Buffer, cut: Cut, steps: Index) -> Generic | None:
-        """Copy the rows that are still to be read to where the next tile expects them."""
-        dimension, window = cut.slabs[old]
-        kept = window.high - min(w.low for w in cut.reads(old, dimension, fresh=True) or [window])
-        if kept <= 0:
-            return None
-        extents = [index(kept) if n == dimension else e for n, e in enumerate(new.shape)]
-        axes = tuple(Index(f"d{n}.{new.name}.carry", e) for n, e in enumerate(extents))
-        row = axes[dimension]
-        target = substitute(axes, {row: row + (window.halo - kept)})
-        source = substitute(target, {row: row + _scaled(steps.step, window.scale)})
-        kinds = tuple(Kind.ORDERED if axis is row else Kind.PARALLEL for axis in axes)
-        return Generic(axes, kinds, (Store(new, target, Load(new, source)),))
+
+def _carry(old: Buffer, new: Buffer, cut: Cut, steps: Index) -> Generic | None:
+    """Copy the rows that are still to be read to where the next tile expects them."""
+    dimension, window = cut.slabs[old]
+    kept = window.high - min(w.low for w in cut.reads(old, dimension, fresh=True) or [window])
+    if kept <= 0:
+        return None
+    extents = [index(kept) if n == dimension else e for n, e in enumerate(new.shape)]
+    axes = tuple(Index(f"d{n}.{new.name}.carry", e) for n, e in enumerate(extents))
+    row = axes[dimension]
+    target = substitute(axes, {row: row + (window.halo - kept)})
+    source = substitute(target, {row: row + _scaled(steps.step, window.scale)})
+    kinds = tuple(Kind.ORDERED if axis is row else Kind.PARALLEL for axis in axes)
+    return Generic(axes, kinds, (Store(new, target, Load(new, source)),))
+
+
+def _rows(cut: Cut) -> int:
+    return max(1, typical(next(iter(cut.parts.values())).axis.stop))
 
 
 def _alignment(cut: Cut) -> int:

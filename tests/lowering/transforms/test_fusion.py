@@ -90,6 +90,5 @@ def test_a_sum_down_the_columns_shares_the_rows_of_what_comes_before():
     op.check(*inputs)
     kernel = after("fuse-halos", op, *inputs)
     (loop,) = statements(kernel, Parallel)
-    assert loop.accumulated and kernel.arguments[0] not in loaded(
-        [s for s in kernel.body if s is not loop]
-    )
+    assert loop.accumulated
+    assert kernel.arguments[0] not in loaded([s for s in kernel.body if s is not loop])
