@@ -216,8 +216,8 @@ class _Histogram:
             kinds = (Kind.PARALLEL,) * len(axes) + (Kind.ORDERED,) * 2
             merges.append(Generic((*axes, *parts), kinds, (merge,), line))
             yield Alloc(own)
-        part = restricted(self.generic, {axis: Subrange(share, share.length)})
-        yield Parallel((share,), (*fills, *self.in_blocks(part, bins, share // size)), line=line)
+        points = restricted(self.generic, {axis: Subrange(share, share.length)})
+        yield Parallel((share,), (*fills, *self.in_blocks(points, bins, share // size)), line=line)
         yield from merges
 
     def in_blocks(self, generic: Generic, bins: dict[Buffer, Buffer], core: Expr) -> Body:

@@ -33,12 +33,13 @@ from kachel.ir.kernel import (
     Load,
     Store,
     TileSize,
+    bodies,
     groups,
     indices_of,
     map_bodies,
     redirect,
 )
-from kachel.ir.nodes import find, substitute
+from kachel.ir.nodes import find, names_in, substitute
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.bounds_inference import Cut, Stage, elements_of
 from kachel.lowering.analysis.caches import budget, home_level
@@ -48,6 +49,7 @@ from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import size_of, typical
 from kachel.lowering.analysis.pipelines import Pipeline, as_stage, last_pipeline
 from kachel.lowering.analysis.windows import Window, unguarded
+from kachel.lowering.transforms.dead_fills import sets_before_reading
 from kachel.lowering.transforms.subranges import new_tile, restricted
 
 _MAX_RECOMPUTED = 1 / 16
@@ -76,10 +78,30 @@ def fuse_halos(kernel: Kernel, hardware: Hardware) -> Kernel:
             elif isinstance((item := items.pop())[0], Generic) or is_tiled(item[0]):
                 result.append(item)
             else:
-                result.append((map_bodies(item[0], block),))
+                scratch = _scratch(item[0], items, result)
+                result.append(new := (map_bodies(item[0], partial(inside, scratch=scratch)),))
+                items = [i for i in items if i[0] not in scratch or i[0].names <= new[0].names]
         return tuple(statement for item in result[::-1] for statement in item)
 
+    def inside(body: Body, scratch: Body) -> Body:
+        return tuple(s for s in block((*scratch, *body)) if s not in scratch)
+
     return replace(kernel, body=block(kernel.body), tiles=tuple(tiles))
+
+
+def _scratch(statement: Statement, before: list[Body], after: list[Body]) -> Body:
+    """The declarations that could as well be in the body of a loop or a branch."""
+    if not isinstance(statement, For | If):
+        return ()
+    allocs = [item[0] for item in before if isinstance(item[0], Alloc) and item[0].buffer.shape]
+    own = [part for part in statement.children if isinstance(part, Expr)]
+    others = names_in([own, after, [item for item in before if item[0] not in allocs]])
+    return tuple(
+        alloc
+        for alloc in allocs
+        if alloc.buffer in statement.names - others
+        and all(sets_before_reading(body, alloc.buffer) for body in bodies(statement))
+    )
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from kachel.ir.kernel import (
     written,
 )
 from kachel.ir.nodes import Node, names_in
-from kachel.ir.program import Body, Buffer, Parallel, Statement
+from kachel.ir.program import Body, Buffer, Parallel, Role, Statement
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.analysis.footprints import Subrange
@@ -35,6 +35,8 @@ Pays = Callable[[list[Group], list[Column], Hardware], bool]
 """Whether fusing these groups along these rows is profitable."""
 
 _MIN_ROWS_PER_CORE = 8
+_MIN_LONG_ROWS_PER_CORE = 2
+"""The minimum if the buffers that are passed on would otherwise leave the cache."""
 _MIN_ROWS_PER_CORE_TO_REUSE = 256
 """The minimum if there is a large operand, such as weights, that each tile must fetch again."""
 _MAX_GROUPS = 16
@@ -117,8 +119,14 @@ def _pays(members: list[Group], columns: list[Column], hardware: Hardware) -> bo
         for element in accesses(each)
         if element.names.isdisjoint(column[at] for column in columns)
     ]
-    is_reused = any(size_of(buffer) > budget(home_level(hardware)) for buffer in fixed)
+    results = written(member for group in members[:-1] for member in group)
+    row_bytes = sum(size_of(buffer) for buffer in results if buffer.role is Role.LOCAL) // rows
+    cache = budget(home_level(hardware))
+    # Fetching an operand again costs little next to the rows that a tile passes on.
+    is_reused = any(size_of(b) > max(cache, _MIN_ROWS_PER_CORE * row_bytes) for b in fixed)
     least = hardware.chooser.threshold("min_rows_per_core", _MIN_ROWS_PER_CORE)
+    if not is_reused and rows * row_bytes > hardware.cores * cache:
+        least = min(least, _MIN_LONG_ROWS_PER_CORE)
     return rows >= hardware.cores * (_MIN_ROWS_PER_CORE_TO_REUSE if is_reused else least)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from itertools import pairwise
 
 from kachel.hardware import Hardware
 from kachel.ir.affine import affine
@@ -43,12 +44,13 @@ def inline_stages(kernel: Kernel, hardware: Hardware) -> Kernel:
         movable = set(movable_buffers(body)) - constant
         writers = Counter(buffer for statement in body for buffer in written([statement]))
         later: Body = ()
-        for statement in reversed(body):
+        for previous, statement in reversed(list(pairwise((Statement(), *body)))):
             if not isinstance(statement, Generic):
                 later = (statement if is_tiled(statement) else map_bodies(statement, block), *later)
                 continue
             store = _definition(statement)
             is_stage = store and store.buffer in movable and writers[store.buffer] == 1
+            is_stage = is_stage and not _is_epilogue(statement, previous)
             inlined = _inlined(statement, store, later, hardware) if store and is_stage else None
             later = (statement, *later) if inlined is None else inlined
         return without_dead_buffers(later)
@@ -64,6 +66,14 @@ def _definition(stage: Generic) -> Store | None:
     moving = [subscript for subscript in store.indices if subscript.names]
     is_fixed = not find([axis.stop for axis in stage.axes], Load)
     return store if is_fixed and Counter(moving) == Counter(stage.axes) else None
+
+
+def _is_epilogue(stage: Generic, previous: Statement) -> bool:
+    """Whether it finishes a reduction, whose results would else be stored in its place."""
+    if not (isinstance(previous, Generic) and previous.serial):
+        return False
+    is_alike = len(previous.parallel) == len(stage.axes)
+    return is_alike and not written([previous]).isdisjoint(stage.names)
 
 
 def _inlined(stage: Generic, store: Store, later: Body, hardware: Hardware) -> Body | None:

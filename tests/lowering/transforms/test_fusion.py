@@ -13,7 +13,7 @@ from tests.lowering.support import TWO_CORES, after, statements
 SMALL_CACHES = replace(
     TWO_CORES, levels=tuple(replace(level, capacity=2048) for level in TWO_CORES.levels)
 )
-FIRST = "op f(x: f32[M, N]) -> (y: f32[M, N]):\n    t: f32[M, N]\n    t[i, j] = x[i, j] * 2\n    "
+FIRST = "op f(x: f32[M, N]) -> (y: f32[M, N]):\n    t: f32[M, N]\n    t[i, j] = tanh(x[i, j])\n    "
 
 
 def fused(name, rest):
