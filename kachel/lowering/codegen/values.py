@@ -44,6 +44,7 @@ PIN = 'llvm.call_intrinsic "llvm.sideeffect"() : () -> ()'
 """An effect that LLVM moves no code over. It would speculate a maths function past its guard."""
 _SLOW = APPROXIMATE | _LIBRARY_CALLS
 _DIVISIONS = frozenset({"arith.divui", "arith.remui", "arith.divsi", "arith.remsi"})
+_MODULAR = frozenset({"mul", "and", "or", "xor"})
 _ON_SMALL = frozenset({"min", "max", "floordiv", "mod", "arith.divsi", "arith.remsi"})
 """These can be done in 32 bits only if their operands fit, and not just the result."""
 
@@ -330,7 +331,7 @@ def _in_32_bits(value: Expr) -> Expr | None:
             return cond(test, cast(then, Type.I32), cast(otherwise, Type.I32))
         case Apply("cast", (operand,)) if not operand.type.is_float:
             return cast(operand, Type.I32)
-        case Apply(op, args) if op == "mul" or (op in _ON_SMALL and all(map(is_small, args))):
+        case Apply(op, args) if op in _MODULAR or (op in _ON_SMALL and all(map(is_small, args))):
             return Apply(op, tuple(cast(arg, Type.I32) for arg in args), Type.I32)
     return None
 

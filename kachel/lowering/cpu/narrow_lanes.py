@@ -100,8 +100,9 @@ def _resized(value: Expr, span: Interval, to: Type) -> Expr:
     """Truncate or extend an integer whose bits stand for a number within `span`."""
     if value.type.bytes >= to.bytes or span[0] < 0:
         return cast(value, to)
-    is_signed = not value.type.is_narrow_integer and span[1] <= value.type.limits[1]
-    return cast(value, to) if is_signed else zero_extended(value, to)
+    if value.type.is_narrow_integer:
+        return cast(zero_extended(value, Type.I16 if to is Type.I16 else Type.I32), to)
+    return cast(value, to) if span[1] <= value.type.limits[1] else zero_extended(value, to)
 
 
 def _widens_freely(value: Expr) -> bool:
@@ -184,7 +185,7 @@ class _Narrower:
             case Apply(op, (left, right)) if op in COMPARISONS and left.type.is_integer:
                 size = self.exact_size(left, right)
                 if self.data_size(node) and size < left.type.bytes:
-                    return apply(op, *self.as_signed(size, left, right))
+                    return self.comparison(op, _TYPES[size], left, right)
             case Apply("cast", (operand,), to) if to.is_float and operand.type.is_integer:
                 if operand.type.bytes > 4 and self.ranges.fits(Type.I32, operand):
                     return cast(self.low(operand, Type.I32), to)
@@ -208,13 +209,12 @@ class _Narrower:
             value = self.low(node.value, target.type)
         return node.but(buffer=target.buffer, indices=target.indices, value=value)
 
-    def as_signed(self, size: int, *values: Expr) -> list[Expr]:
-        """Operands for a signed comparison. Unsigned ones have their top bit flipped."""
-        type = _TYPES[size]
-        results = [self.low(value, type) for value in values]
-        if self.ranges.fits(type, *values):
-            return results
-        return [apply("xor", result, const(type.limits[0], type)) for result in results]
+    def comparison(self, op: str, type: Type, *values: Expr) -> Expr:
+        """Unsigned operands are ordered as signed ones, once their top bit is flipped."""
+        operands = [self.low(value, type) for value in values]
+        if op in ("lt", "le") and not self.ranges.fits(type, *values):
+            operands = [apply("xor", each, const(type.limits[0], type)) for each in operands]
+        return apply(op, *operands)
 
     def low(self, value: Expr, to: Type) -> Expr:
         """An integer of type `to` that has the low bits of `value`."""

@@ -12,8 +12,8 @@ from kachel.hardware import Hardware
 from kachel.ir.expr import Expr, Index, ceil_div
 from kachel.ir.kernel import Store
 from kachel.ir.nodes import find
+from kachel.ir.program import For
 from kachel.ir.types import Type
-from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.channels import channel_axis, spread_of, stays_interleaved
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.analysis.operands import (
@@ -34,6 +34,8 @@ _STENCIL_ROWS = 3
 _JAMMED_ROWS = 4
 _MAX_WIDTHS = 3
 _MAX_TRANSPOSED = 16
+_WHILE_LANES = 16
+"""A `while` loop is one chain of latencies, so it runs on several vectors at once."""
 
 
 def best_tiles(work: GroupProfile, hardware: Hardware) -> list[tuple[float, RegisterTile]]:
@@ -84,7 +86,10 @@ def _candidates(
     is_local = not work.serial or (work.accumulates and trips(work.serial) <= SHORT_SUM)
     is_local &= vector in work.parallel and work.main.repeats == 1
     channel, packed = channel_axis(work, vector), _packed_vectors(work, vector)
-    if is_local and (channel or packed > 1 or _lane_bytes(work) < 4):
+    if any(loop.running for loop in find(work.main.generic.body, For)) and not fixed:
+        count = min(1 << vectors.bit_length() - 1, max(2, _WHILE_LANES // lanes))
+        yield RegisterTile(vector, lanes, {vector: count}, is_jammed=True)
+    elif is_local and (channel or packed > 1 or _lane_bytes(work) < 4):
         yield from _pixel_tiles(work, RegisterTile(vector, lanes, fixed), channel, rows, hardware)
     elif packed > 1 and not work.parallel and not fixed:
         yield RegisterTile(
@@ -197,7 +202,8 @@ def _pointwise_counts(
     if not work.serial and 2 * _STENCIL_ROWS * size <= _MAX_ARITHMETIC:
         for axis in rows:
             if _rows_share_loads(work, axis, hardware):
-                yield {vector: min(vectors, 2), axis: min(_STENCIL_ROWS, work.extents[axis])}
+                count = 2 if size < COSTS.long_chain else 1  # More would spill the shared loads.
+                yield {vector: min(vectors, count), axis: min(_STENCIL_ROWS, work.extents[axis])}
     for axis in rows if not work.serial or work.accumulates else ():
         for target in (o for o in work.operands if o.is_target and o.access.step(axis) == 1):
             # A transpose reads whole lines: the second half would be evicted before its turn.
@@ -209,7 +215,7 @@ def _pointwise_counts(
 
 def _rows_share_loads(work: GroupProfile, axis: Index, hardware: Hardware) -> bool:
     """Uncached rows must also be a page apart, as a prefetcher follows only one in a page."""
-    large = (o.access for o in work.operands if o.access.size > budget(home_level(hardware)))
+    large = (o.access for o in work.operands if exceeds_caches(o.access, hardware))
     are_apart = all(access.stride(axis) * access.buffer.type.bytes >= PAGE for access in large)
     return are_apart and work.main.repeats == 1 and work.main.fresh_share(axis, _STENCIL_ROWS) < 1
 

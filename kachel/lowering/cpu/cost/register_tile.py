@@ -9,12 +9,19 @@ from functools import lru_cache
 from itertools import product
 
 from kachel.hardware import Hardware
-from kachel.ir.expr import Index, ceil_div
+from kachel.ir.expr import Expr, Index, ceil_div
 from kachel.ir.kernel import Generic, Schedule, Store
 from kachel.ir.nodes import find
 from kachel.ir.program import Role
 from kachel.lowering.analysis.channels import is_dense, spread_of
-from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP, Access, Extents, Operand, span
+from kachel.lowering.analysis.operands import (
+    LONGEST_SHUFFLED_STEP,
+    Access,
+    Extents,
+    Operand,
+    instructions,
+    span,
+)
 from kachel.lowering.analysis.profile import GroupProfile, StatementProfile
 from kachel.lowering.codegen.transpose import MAX_INTERLEAVED
 from kachel.lowering.cpu.cost.interleaved_streams import is_streamed, stream_slowdown
@@ -108,6 +115,13 @@ def _totals(generic: Generic) -> int:
     return len({store.target for store in find(generic.body, Store) if store.indices})
 
 
+@lru_cache(maxsize=16)
+def _subscript_arithmetic(part: StatementProfile) -> int:
+    """The instructions that find the elements of a part's gathers."""
+    gathers = [a for o in part.operands for a in o.accesses if None in a.steps.values()]
+    return sum(map(instructions, find([access.element.indices for access in gathers], Expr)))
+
+
 def _covering(
     work: GroupProfile, tile: RegisterTile, extents: Extents
 ) -> Iterator[tuple[int, dict[Index, int]]]:
@@ -149,6 +163,8 @@ class _LoopBody:
         """One step along the serial axes: the bottleneck, plus contention from the others."""
         work, unit, levels = self.work, self.hardware.vector, self.hardware.levels
         arithmetic = self.part.arithmetic * self.copies * (work.density if self.serial else 1)
+        if self.tile.vector is None:  # In vectors, the cost of a gather covers this.
+            arithmetic += _subscript_arithmetic(self.part) * self.copies
         spills, repeats = self.spills(), self.copies / self.results
         loads, streamed = COSTS.spill_loads * spills * repeats, 0.0
         rows = [(axis, n) for axis, n in self.counts.items() if axis is not self.tile.vector]
