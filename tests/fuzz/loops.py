@@ -9,15 +9,15 @@ from tests.fuzz import exact
 from tests.fuzz.model import Array
 from tests.fuzz.writer import Writer, indented
 
+_KINDS = "nest", "nest", "in_place", "recurrence", "time_loop"
+
 
 def loop_program(random):
-    sizes = {"M": random.choice([0, 1, 3, 9, 17, 33]), "N": random.choice([1, 2, 8, 19, 33, 40])}
-    writer = _LoopWriter(random, sizes | {"K": random.choice([0, 1, 4, 5, 9])})
-    kinds = writer.nest, writer.nest, writer.in_place, writer.recurrence, writer.time_loop
-    lines = [
-        *writer.start(),
-        *(x for _ in range(writer.one_of(1, 1, 2)) for x in random.choice(kinds)()),
-    ]
+    kinds = random.choices(_KINDS, k=random.choice([1, 1, 2]))
+    rows = [0, 1, 17, 70, 101, 150] if "time_loop" in kinds else [0, 1, 3, 9, 17, 33]
+    choices = {"M": rows, "N": [1, 2, 8, 19, 33, 40], "K": [0, 1, 4, 5, 9]}
+    writer = _LoopWriter(random, {name: random.choice(sizes) for name, sizes in choices.items()})
+    lines = [*writer.start(), *(line for kind in kinds for line in getattr(writer, kind)())]
     oracle = partial(exact.run, lines, writer.sizes, list(writer.outputs), writer.scalars)
     return writer.program(lines, {}, oracle=oracle)
 
@@ -145,17 +145,28 @@ class _LoopWriter(Writer):
         return [head, *indented([f"{t} = i64({free})", *sweeps])]
 
     def time_loop(self):
-        lines = []
+        clock = self.scalar()
+        lines = [f"{clock} = 3 * {clock} + k"] * self.chance(0.4)
         for _ in range(self.one_of(1, 2, 2, 3)):
             y, z = self.random.sample([self.y, self.z], 2)
             rows = self.one_of((-1, 0, 1), (-1, 0, 1), (-2, 0, 1), (0, 1), (0,))
-            value = self.mix(self.near(z, rows), self.near(z, rows), self.near(self.x), "k")
+            row = self.one_of("(i + 1) % M", "(i - 1) % M", "max(i - 1, 0)", "min(i + 2, M - 1)")
+            other = self.one_of(self.near(z, rows), f"i64({z}[{row}, j])")
+            value = self.mix(self.near(z, rows), other, self.near(self.x), clock)
             span = self.one_of("M", "M", "1, M - 1", "2, M")
             every = f"for i in range({span}) for j in range(N)"
             lines.append(f"{y}[i, j] {self.one_of('=', '+=')} {value} {every}")
-            edges = (
-                f"{y}[0, j] = k + ({y}[1, j] ?? 0) for j in range(N * min(M, 1))",
-                (f"{y}[i, 0] = {z}[i, N - 1] for i in range(M)"),
-            )
-            lines += [self.one_of(*edges)] * self.chance(0.3)
-        return [f"for k in range({self.one_of('K', 'K', '2 * K + 1')}):", *indented(lines)]
+            first, last = self.random.sample(["0", "M - 1"], 2)
+            edges = [
+                f"{y}[{first}, j] = k + {z}[{self.one_of(first, last)}, j] for j in range(N)",
+                f"{y}[i, 0] = {z}[i, N - 1] for i in range(M)",
+                f"{y}[M // 2, 0] += k",
+            ]
+            lines += [self.one_of(*edges)] * self.chance(0.3 * (self.sizes["M"] > 0))
+        head = f"for k in range({self.one_of('K', 'K', '2 * K + 1')}):"
+        return [
+            f"{clock} = i64(1)",
+            head,
+            *indented(lines),
+            f"{self.v}[i] += {clock} for i in range(M)",
+        ]

@@ -12,11 +12,13 @@ from kachel.lowering.cpu.merge_interleaved import merge_interleaved
 from kachel.lowering.cpu.narrow_lanes import narrow_lanes
 from kachel.lowering.cpu.owner_computes import owner_computes
 from kachel.lowering.cpu.pair_products import pair_products
+from kachel.lowering.cpu.recurrences import vectorise_recurrences
 from kachel.lowering.cpu.report import report
 from kachel.lowering.cpu.row_sums import vectorise_row_sums
 from kachel.lowering.cpu.sparse_rounding import round_sparsely
 from kachel.lowering.cpu.split_conditionals import split_conditionals
 from kachel.lowering.cpu.tiler import tile
+from kachel.lowering.cpu.time_tiling import tile_time_loops
 from kachel.lowering.cpu.tuning_records import TuningSpace
 from kachel.lowering.emit import Emitted
 from kachel.lowering.passes import PassManager
@@ -48,11 +50,15 @@ class CpuTarget(Target):
         passes.run("merge-interleaved", merge_interleaved)
         # Before any loop is tiled, while it is plain what each statement covers.
         passes.run("drop-dead-fills", drop_dead_fills)
+        # After that, as it spreads what each iteration covers over several statements.
+        passes.run("vectorise-recurrences", vectorise_recurrences, hardware)
         passes.run("pair-products", pair_products, hardware)
         # Early, so that tiles are sized without the buffers that fusion removes.
         passes.run("fuse", fuse)
         # Before the passes whose time it saves, and after fusion, which needs no loop.
         passes.run("reroll", reroll)
+        # Before the other fusions, which would tile each step by itself.
+        passes.run("tile-time-loops", tile_time_loops, hardware)
         # Before rows are fused, which would take only a part of a chain of stencils.
         passes.run("fuse-halos", fuse_halos, hardware)
         # After those, which need whole statements. Its pieces can then be fused by rows.
