@@ -14,7 +14,7 @@ _KINDS = "nest", "nest", "in_place", "recurrence", "time_loop"
 
 def loop_program(random):
     kinds = random.choices(_KINDS, k=random.choice([1, 1, 2]))
-    rows = [0, 1, 17, 70, 101, 150] if "time_loop" in kinds else [0, 1, 3, 9, 17, 33]
+    rows = [0, 1, 40, 101, 150, 260] if "time_loop" in kinds else [0, 1, 3, 9, 17, 33]
     choices = {"M": rows, "N": [1, 2, 8, 19, 33, 40], "K": [0, 1, 4, 5, 9]}
     writer = _LoopWriter(random, {name: random.choice(sizes) for name, sizes in choices.items()})
     lines = [*writer.start(), *(line for kind in kinds for line in getattr(writer, kind)())]
@@ -121,6 +121,11 @@ class _LoopWriter(Writer):
             f"{y}[i, j] = {y}[j, i] + k {square} for j in range(i)",
             f"{y}[i, j] += {y}[i, N - 1 - j] {rows} for j in range((N + 1) // 2)",
         )
+        if self.chance(0.25):
+            through = f"i64({y}[i, k]) {self.one_of('+', '*')} {y}[k, j]"
+            step = f"{y}[i, j] = min({y}[i, j] + 1, {through})"
+            nest = [f"{rows}:", *indented([f"{self.over('j', 'N')}:", f"    {step}"])]
+            return ["for k in range(min(M, N, K)):", *indented(nest)]
         return ["for k in range(min(M, N, K)):", f"    {line}"]
 
     def recurrence(self):
@@ -144,6 +149,15 @@ class _LoopWriter(Writer):
         head = f"{self.one_of('for', 'parallel')} {free} in range({width}):"
         return [head, *indented([f"{t} = i64({free})", *sweeps])]
 
+    def copy_back(self):
+        y, z = self.y, self.z
+        every, inner = (
+            f"for i in range({edge}, M - {edge}) for j in range({edge}, N - {edge})"
+            for edge in "01"
+        )
+        step = f"{self.mix(self.near(z), self.near(z), 'k')} {self.one_of(every, inner)}"
+        return [f"{z}[i, j] = {y}[i, j] {every}", f"{y}[i, j] = {step}"]
+
     def time_loop(self):
         clock = self.scalar()
         lines = [f"{clock} = 3 * {clock} + k"] * self.chance(0.4)
@@ -163,7 +177,9 @@ class _LoopWriter(Writer):
                 f"{y}[M // 2, 0] += k",
             ]
             lines += [self.one_of(*edges)] * self.chance(0.3 * (self.sizes["M"] > 0))
-        head = f"for k in range({self.one_of('K', 'K', '2 * K + 1')}):"
+        if self.chance(0.4):
+            lines = [*lines[: self.one_of(0, 1, 9)], *self.copy_back()]
+        head = f"for k in range({self.one_of('K', '2 * K + 1')}):"
         return [
             f"{clock} = i64(1)",
             head,

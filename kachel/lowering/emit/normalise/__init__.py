@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kachel.ir.program import Body
+from kachel.lowering.emit.normalise.copies import copies_to_swaps
 from kachel.lowering.emit.normalise.loops import raise_loops
 from kachel.lowering.emit.normalise.ranges import filters_to_ranges
 from kachel.lowering.emit.normalise.updates import regroup_exact_updates
@@ -16,4 +17,5 @@ from kachel.lowering.emit.normalise.updates import regroup_exact_updates
 
 def normalise(body: Body, fresh: Callable[[str], str]) -> Body:
     """`fresh` gives a new name with a label."""
-    return filters_to_ranges(regroup_exact_updates(raise_loops(body, fresh), fresh))
+    body = regroup_exact_updates(raise_loops(body, fresh), fresh)
+    return copies_to_swaps(filters_to_ranges(body), fresh)

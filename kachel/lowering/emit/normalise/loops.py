@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from itertools import combinations, groupby
 
 from kachel.ir import expr as e
+from kachel.ir.affine import affine
 from kachel.ir.dependences import (
+    Access,
     Dependences,
     Facts,
     accesses_in,
@@ -45,6 +47,7 @@ _MAX_STATEMENTS = 16
 _MAX_EXPANDED = 1 << 22
 """In elements, unless the loop touches an array that is as large."""
 _MIN_REUSE = 4
+_MIN_SPLIT = 32
 _MANY_ITERATIONS, _LITTLE_WORK = 128, 1 << 14
 """With fewer iterations than that, each of more points than this, cores share what is inside."""
 
@@ -116,6 +119,8 @@ class _Loop:
     body: Body
     facts: Facts
     fresh: Callable[[str], str]
+    is_part: bool = False
+    """Whether it comes of splitting a loop."""
 
     def from_for(self) -> Body | None:
         """The best form of a loop that was written in sequence, or None if that is the best."""
@@ -126,22 +131,62 @@ class _Loop:
             return pieces
         if shared is not None and self.suits_threads():
             return (_parallel((self.index,), self.body, shared),)
+        if shared is None and (parts := self.split()):
+            return parts
         return interchanged(For(self.index, self.body), self.facts)
 
     def shared_updates(self) -> Body | None:
         """Exact updates by which iterations meet, or None if they meet in any other way."""
+        shared = []
+        for write, _ in self.conflicts():
+            writes = [x for x in find(self.body, Assign) if x.target.buffer is write.buffer]
+            is_exact = all(is_exact_update(x) and x.op == writes[0].op for x in writes)
+            if not (is_exact and all(x.is_write for x in accesses_in(self.body, [write.buffer]))):
+                return None
+            shared.append(writes[0])
+        return tuple(shared)
+
+    def conflicts(self) -> Iterator[tuple[Access, Access]]:
+        """For each buffer through which iterations meet, a write and an access that it meets."""
         changed = changed_in(self.body) - defined_in(self.body)
         every = accesses_in(self.body, changed, self.facts)
-        iterations, shared = Dependences([self.index], self.body), []
+        iterations = Dependences([self.index], self.body)
         for buffer in sorted(changed, key=lambda buffer: (len(buffer.shape), buffer.name)):
-            accesses = [access for access in every if access.buffer is buffer]
-            if iterations.first_conflict(accesses):
-                writes = [x for x in find(self.body, Assign) if x.target.buffer is buffer]
-                is_exact = all(is_exact_update(x) and x.op == writes[0].op for x in writes)
-                if not (is_exact and all(access.is_write for access in accesses)):
-                    return None
-                shared.append(writes[0])
-        return tuple(shared)
+            if conflict := iterations.first_conflict([x for x in every if x.buffer is buffer]):
+                yield conflict
+
+    def split(self) -> Body | None:
+        """Index set splitting, at the one iteration that writes what all the others read.
+
+        Before:  for j in N: d[i, j] = min(d[i, j], d[i, k] + d[k, j])
+        After:   for part in range(k), range(k, k + 1), range(k + 1, N): d[i, j] = ... for j in part
+        """
+        index, inner = self.index, {*defined_in(self.body), *changed_in(self.body)}
+        write, read = next(self.conflicts())
+        gaps = (
+            affine(b - a, [index]) for a, b in zip(write.subscripts, read.subscripts, strict=True)
+        )
+        pivots = (g.base * -step for g in gaps if (step := g.step(index) or 0) in (1, -1))
+        pivot = next((x for x in pivots if x.names.isdisjoint(inner) and not _can_fail([x])), None)
+        if (
+            not pivot
+            or self.is_part
+            or trips([index]) < _MIN_SPLIT
+            or abs(pivot.interval[0]) > 2**60
+        ):
+            return None
+        first, second = (e.maximum(e.minimum(pivot + n, index.stop), 0) for n in (0, 1))
+        part = e.Index(self.fresh("part"), e.index(3))
+        is_first, is_last = e.apply("eq", part, e.ZERO), e.apply("eq", part, e.index(2))
+        start = e.cond(is_first, e.ZERO, e.cond(is_last, second, first))
+        stop = e.cond(is_first, first, e.cond(is_last, index.stop, second))
+        own = e.Index(index.name, stop - start)
+        inside = _Loop(
+            own, substitute(self.body, {index: start + own}), self.facts, self.fresh, True
+        )
+        if next(inside.conflicts(), None) or not (raised := inside.from_for()):
+            return None
+        return (For(part, raised),)
 
     def suits_threads(self) -> bool:
         work = max((_work(statement) for statement in self.body), default=0)

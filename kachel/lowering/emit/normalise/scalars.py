@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 
 from kachel.dsl import limits
 from kachel.ir import bounds
 from kachel.ir import expr as e
-from kachel.ir.dependences import with_own_element
+from kachel.ir.dependences import defined_in, with_own_element
 from kachel.ir.kernel import always_evaluated, walk
-from kachel.ir.nodes import Node, find, names_in, rewrite, transform
+from kachel.ir.nodes import Node, find, names_in, rewrite, substitute, transform
 from kachel.ir.program import (
     Assign,
     Block,
     Body,
     Buffer,
     Declare,
+    For,
     If,
     Read,
     Reduce,
     Role,
     Statement,
 )
+from kachel.lowering.emit.hoisting import points
 from kachel.lowering.emit.reductions import has_loops, new_value
+
+_MAX_UNROLLED, _MAX_UNROLLED_NODES = 9, 100
 
 _Values = dict[Buffer, e.Expr | None]
 """The value of each scalar, or None once what it was computed from has been overwritten."""
@@ -60,19 +65,43 @@ def _run(body: Body, values: _Values, kept: Collection[Buffer]) -> Body:
                 values[buffer] = _resolved(fill, values)
             case Declare(buffer) if buffer.names.isdisjoint(values):
                 result.append(statement.but(fill=_resolved(statement.fill, values)))
-            case Assign((), target, _, _, e.TRUE) if target.buffer in values:
-                value = _resolved(new_value(statement), values)
-                values[target.buffer] = e.cast(value, target.type)
+            case Assign((), target, _, _, test) if target.buffer in values:
+                value = e.cond(test, e.cast(new_value(statement), target.type), target)
+                values[target.buffer] = _resolved(value, values)
             case Assign(target=target) if target.buffer not in values:
                 result.append(_assignment(statement, values))
                 values.update(
                     {x: None for x, v in values.items() if v and target.buffer in v.names}
                 )
+            case For(index, inner, None) if _is_short([index]) and _sets_only(statement, values):
+                result += _run(_unrolled([index], inner), values, kept)
+            case Assign(axes) if axes and _is_short(axes) and _sets_only(statement, values):
+                result += _run(_unrolled(axes, (statement.but(axes=()),)), values, kept)
             case If():
                 result += _branch(statement, values, kept)
             case _:
                 raise _StuckError
     return tuple(result)
+
+
+def _is_short(axes: Sequence[e.Index]) -> bool:
+    return all(e.known(axis.stop) is not None and axis.step is e.ONE for axis in axes)
+
+
+def _sets_only(loop: For | Assign, values: _Values) -> bool:
+    """Whether it is little work, on scalars that are being replaced and that round as they go."""
+    inner, writes = defined_in(loop), find(loop, Assign)
+    variables = [name for name in inner if isinstance(name, e.Index)]
+    if points(variables) > _MAX_UNROLLED or len(find(loop, Node)) > _MAX_UNROLLED_NODES:
+        return False
+    is_rounded = any(x.axes and x.value.type is not x.target.type for x in writes)
+    return not is_rounded and all(x.target.buffer in inner.union(values) for x in writes)
+
+
+def _unrolled(axes: Sequence[e.Index], body: Body) -> Body:
+    numbers = (map(e.index, range(e.known(axis.stop) or 0)) for axis in axes)
+    places = (dict(zip(axes, point, strict=True)) for point in product(*numbers))
+    return tuple(each for place in places for each in substitute(body, place))
 
 
 def _resolved(tree: e.Expr, values: _Values) -> e.Expr:
