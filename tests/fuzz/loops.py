@@ -108,22 +108,22 @@ class _LoopWriter(Writer):
     def in_place(self):
         y, rows, square = self.y, "for i in range(M)", "for i in range(min(M, N))"
         beside = self.mix(*(self.near(y, *pair) for pair in (([-1, 1], [0]), ([0], [-1, 1]))))
-        colour = self.one_of(
-            "for j in range(N) if (i + j) % 2 == k % 2", "for j in range((i + k) % 2, N, 2)"
-        )
         pivot = "for i in range(k + 1, M) for j in range(k + 1, N)"
         line = self.one_of(
             f"{y}[i, j] -= i64({y}[i, k]) * {y}[k, j] {pivot}",
-            f"{y}[i, j] += {beside} {rows} {colour}",
+            f"{y}[i, j] += {beside} {rows} for j in range((i + k) % 2, N, 2)",
             f"{y}[i, k] += sum(i64({y}[i, j]) * {y}[k, j] for j in range(k)) for i in range(k, M)",
             f"{y}[k, j], {y}[M // 2, j] = {y}[M // 2, j] + 1, {y}[k, j] for j in range(N)",
             f"{y}[i, j], {y}[j, i] = {y}[j, i] + k, {y}[i, j] {square} for j in range(i + 1)",
             f"{y}[i, j] = {y}[j, i] + k {square} for j in range(i)",
             f"{y}[i, j] += {y}[i, N - 1 - j] {rows} for j in range((N + 1) // 2)",
         )
-        if self.chance(0.25):
+        if self.chance(0.35):
             through = f"i64({y}[i, k]) {self.one_of('+', '*')} {y}[k, j]"
-            step = f"{y}[i, j] = min({y}[i, j] + 1, {through})"
+            step = self.one_of(
+                f"{y}[i, j] = min({y}[i, j] + 1, {through})",
+                f"if (i + j) % 2 == k % 2: {y}[i, j] += {beside}",
+            )
             nest = [f"{rows}:", *indented([f"{self.over('j', 'N')}:", f"    {step}"])]
             return ["for k in range(min(M, N, K)):", *indented(nest)]
         return ["for k in range(min(M, N, K)):", f"    {line}"]

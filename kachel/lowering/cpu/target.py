@@ -8,6 +8,7 @@ from functools import partial
 from kachel.ir.program import Body
 from kachel.lowering.cpu.cost.loops import choose_tile_sizes
 from kachel.lowering.cpu.fold_ranges import fold_ranges
+from kachel.lowering.cpu.histograms import privatise_histograms
 from kachel.lowering.cpu.merge_interleaved import merge_interleaved
 from kachel.lowering.cpu.narrow_lanes import narrow_lanes
 from kachel.lowering.cpu.owner_computes import owner_computes
@@ -27,13 +28,17 @@ from kachel.lowering.transforms.dead_fills import drop_dead_fills
 from kachel.lowering.transforms.fuse import fuse, simplify_and_fuse
 from kachel.lowering.transforms.fuse_halos import fuse_halos
 from kachel.lowering.transforms.fuse_rows import fuse_rows
+from kachel.lowering.transforms.fuse_siblings import fuse_siblings
 from kachel.lowering.transforms.hoist_bound_work import hoist_bound_work
+from kachel.lowering.transforms.inline_stages import inline_stages
 from kachel.lowering.transforms.long_sums import block_long_sums
 from kachel.lowering.transforms.placement import place_buffers
 from kachel.lowering.transforms.reroll import reroll
 from kachel.lowering.transforms.scalar_loops import vectorise_scalar_loops
+from kachel.lowering.transforms.separate_windows import separate_windows
 from kachel.lowering.transforms.simplify import simplify
 from kachel.lowering.transforms.split_reductions import split_reductions
+from kachel.lowering.transforms.store_repeated import store_repeated
 from kachel.lowering.transforms.tile_sizes import solve_tile_sizes
 
 
@@ -50,11 +55,18 @@ class CpuTarget(Target):
         passes.run("merge-interleaved", merge_interleaved)
         # Before any loop is tiled, while it is plain what each statement covers.
         passes.run("drop-dead-fills", drop_dead_fills)
-        # After that, as it spreads what each iteration covers over several statements.
+        # After that, when a stage is the only statement that writes its buffer.
+        passes.run("inline-stages", inline_stages, hardware)
+        # These add stages for later passes to fuse. A window's terms are stored before it is cut.
+        passes.run("store-repeated", store_repeated, hardware)
+        passes.run("separate-windows", separate_windows, hardware)
+        # After fills are dropped, as it spreads what an iteration covers over several statements.
         passes.run("vectorise-recurrences", vectorise_recurrences, hardware)
         passes.run("pair-products", pair_products, hardware)
         # Early, so that tiles are sized without the buffers that fusion removes.
         passes.run("fuse", fuse)
+        # After that, as it pairs whole groups.
+        passes.run("fuse-siblings", fuse_siblings)
         # Before the passes whose time it saves, and after fusion, which needs no loop.
         passes.run("reroll", reroll)
         # Before the other fusions, which would tile each step by itself.
@@ -66,6 +78,8 @@ class CpuTarget(Target):
         passes.run("fuse-rows", fuse_rows, hardware)
         choose = partial(choose_tile_sizes, hardware=hardware, settle=tuning.tile_sizes)
         sizes = passes.run("solve-tile-sizes", solve_tile_sizes, hardware, source.places, choose)
+        # Before reductions are split, which would leave a histogram's keys scalar.
+        passes.run("privatise-histograms", privatise_histograms, hardware)
         # A core's part is a number of whole tiles, so this needs their sizes.
         passes.run("split-reductions", split_reductions, hardware)
         # After that, so that each core's part is vectorised.
