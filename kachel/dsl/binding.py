@@ -12,7 +12,7 @@ import numpy as np
 
 from kachel.dsl import limits, sizes
 from kachel.dsl.deep_stack import on_deep_stack
-from kachel.dsl.definition import Definition, Instance
+from kachel.dsl.definition import Definition, Instance, Types, type_for_number
 from kachel.errors import counted, suggestion
 from kachel.ir.nodes import deep_recursion
 from kachel.ir.program import Attribute, Buffer, Call, Program, Role
@@ -151,17 +151,13 @@ def _require_updatable(subject: str, value: Any) -> None:
         raise ValueError(f"{subject} is inout, but the array is read-only; pass a copy")
 
 
-def _choose_type(subject: str, value: Any, choices: Sequence[Type]) -> Type:
-    """A number of another type takes the largest choice of its own kind, or else of any kind."""
+def _choose_type(subject: str, value: Any, choices: Types) -> Type:
     dtype = np.asarray(value).dtype
     if (type := type_of(dtype)) and type in choices:
         return type
     if isinstance(value, np.ndarray):
         raise TypeError(f"{subject} must be {' or '.join(choices)}, not {_describe(dtype)}")
-    kind = (type.is_complex, type.is_float) if type else (False, False)
-    alike = [x for x in choices if (x.is_complex, x.is_float) == kind]
-    inexact = [x for x in choices if x.part.is_float]
-    return max(alike or inexact or choices, key=lambda x: (x.part.bytes, not x.is_unsigned))
+    return type_for_number(type or Type.I64, choices)
 
 
 def _pack_rank(subject: str, value: Any, other_axes: int) -> int:

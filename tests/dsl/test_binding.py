@@ -82,7 +82,7 @@ def test_shapes_that_no_sizes_explain(shapes, kind, message):
         ((X, W, 1, 2), {}, TypeError, "too many arguments"),
         ((X, W), {"x": X}, TypeError, "'x' is given twice"),
         ((X, W), {"strides": 1}, TypeError, "unknown argument 'strides'; did you mean 'stride'"),
-        ((X.astype("u2"), W), {}, TypeError, "x must be f32 or bf16 or f64, not uint16"),
+        ((X.astype("u2"), W), {}, TypeError, "x must be f32 or bf16 or f64, not u16 \\(uint16\\)"),
         ((X, W.astype("f8")), {}, TypeError, r"w must be f32 \(float32\), not f64 \(float64\)"),
         ((X, [1.0]), {}, TypeError, "w must be a NumPy array, not list"),
         ((X, 1.0), {}, TypeError, "w must be a NumPy array, not float"),

@@ -44,6 +44,7 @@ def test_any_writable_view(axpy, x, view):
     assert axpy.check(y, x) == 0
     assert "axpy" in axpy.ir(y, x, stage="tile")
     assert_array_equal(y, 1 + 6 * x)
+    assert axpy.check(y[:0], x[:0]) == 0
 
 
 def test_a_view_whose_axes_interleave(axpy):
@@ -135,6 +136,20 @@ def test_a_fault_applies_nothing_twice_and_is_the_first(count, threads):
             with pytest.raises(IndexError, match="index 7 is"):
                 op(counts, calls, rows, table)
         assert (calls, counts.max()) == (11, 1)
+
+
+def test_nothing_after_a_fault_is_applied():
+    op = kachel.compile("""
+op append(inout cache: f32[L, D], inout length: i64, rows: f32[R, D]):
+    for r in R:
+        cache[length, d] = rows[r, d]
+        length += 1
+""")
+    cache, length, rows = np.zeros((5, 9), np.float32), np.array(0), np.ones((3, 9), np.float32)
+    op(cache, length, rows)
+    with pytest.raises(IndexError, match="index 5 is"):
+        op(cache, length, 2 * rows)
+    assert (length, cache.T.tolist()) == (5, [[1, 1, 1, 2, 2]] * 9)
 
 
 def test_a_fault_that_depends_on_an_update_is_not_sought_again():
