@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 from kachel import hardware as descriptions
 from kachel import runtime
 from kachel.hardware import Hardware
-from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
 
-Invocation = tuple[runtime.Op, tuple[Array, ...], dict[str, Any]]
+Invocation = tuple[runtime.Op, tuple[Any, ...], dict[str, Any]]
 """An op, with the positional and keyword arguments of one call."""
 
 

@@ -9,6 +9,7 @@ from tests.fuzz.integers import integer_program
 from tests.fuzz.large import AtLargeSizes
 from tests.fuzz.long_sums import long_sum
 from tests.fuzz.loops import loop_program
+from tests.fuzz.pixels import pixel_program
 from tests.fuzz.printing import run_printed
 from tests.fuzz.programs import large_program, random_program
 from tests.fuzz.trial import Trial
@@ -22,6 +23,7 @@ WRITERS = {
     "sums": long_sum,
     "composition": composition,
     "loops": loop_program,
+    "pixels": pixel_program,
 }
 MIX = [*WRITERS, "integers", "large", "integers", *WRITERS, "integers", "large"]
 """The kinds of program that consecutive seeds get. A general one costs as much as five others."""

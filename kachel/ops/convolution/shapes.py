@@ -49,11 +49,12 @@ class Layer:
     algorithm: str
     hardware: str | Hardware
 
-    def operands(self, weight: Array, bias: Array | None) -> tuple[Array, Array]:
+    def operands(self, weight: Array, bias: Array | None) -> tuple[Array, Array | None]:
         """Views of shape [G, O, C, KD, KH, KW] and [G, O]."""
         shape = self._weight_shape
-        bias = self._no_bias if bias is None else array("bias", bias).reshape(shape[:2])
-        return weight.reshape(shape), bias
+        return weight.reshape(shape), None if bias is None else array("bias", bias).reshape(
+            shape[:2]
+        )
 
     def pads(self, spatial: Shape) -> tuple[Shape, ...]:
         if self.padding is not None:
@@ -96,10 +97,6 @@ class Layer:
     @cached_property
     def _weight_shape(self) -> Shape:
         return (self.groups, self.outputs, self.channels, *three_axes(self.kernel))
-
-    @cached_property
-    def _no_bias(self) -> Array:
-        return np.broadcast_to(np.zeros((), self.dtype), self._weight_shape[:2])
 
 
 def describe_layer(

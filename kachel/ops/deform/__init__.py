@@ -56,10 +56,11 @@ def deform_conv2d_grad(
     """The gradients of `x`, `offset`, `weight` and `mask`. The last is None without a mask."""
     window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
     call = invocation(x, offset, weight, None, mask, hardware, "deform_conv2d_grad", **window)
-    op, (*operands, bias), attributes = call
-    grad_out = operand("grad_out", grad_out, (len(x), bias.size, *offset.shape[2:]), bias.dtype)
-    grad_y = grad_out.reshape(len(x), *bias.shape, math.prod(offset.shape[2:]))
-    of_x, of_offset, of_weight, of_mask = op(*operands, grad_y, **attributes)
+    op, (*operands, grouped, _), attributes = call
+    channels, pixels = grouped.shape[:2], offset.shape[2:]
+    grad_out = operand("grad_out", grad_out, (len(x), math.prod(channels), *pixels), grouped.dtype)
+    grad_y = grad_out.reshape(len(x), *channels, math.prod(pixels))
+    of_x, of_offset, of_weight, of_mask = op(*operands, grouped, grad_y, **attributes)
     return (
         of_x.reshape(x.shape),
         of_offset.reshape(offset.shape),
@@ -104,9 +105,9 @@ def invocation(
         "stride": layer.stride,
         "dilation": layer.dilation,
         "before": tuple(before for before, _ in layer.pads(image)),
+        "whole": preferences(layer.hardware).whole_tensors,
     }
-    file = "deform_whole" if preferences(layer.hardware).whole_tensors else "deform"
-    return library_op(f"deform/{file}.tile", name, layer.hardware), operands, attributes
+    return library_op("deform/deform.tile", name, layer.hardware), operands, attributes
 
 
 def _ungrouped(weight: Array, x: Shape) -> tuple[Array, int]:

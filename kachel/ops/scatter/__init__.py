@@ -21,7 +21,7 @@ from kachel.runtime.tensors import replayable
 MAX_COORDINATES = 16
 
 _REDUCTIONS = (None, "add", "mul", "max", "min")
-"""Indexed by the codes in `scatter.tile`, where unsigned max and min are two further on."""
+"""Indexed by the codes in `scatter.tile`."""
 
 
 @replayable
@@ -75,7 +75,6 @@ def scatter_nd_update(
     tuples, extents, picked = _tuples(indices, data.shape)
     updates = _updates(updates, picked)
     same_type("updates", updates.dtype, "data", data.dtype)
-    number = _REDUCTIONS.index(reduce) + 2 * (reduce in ("max", "min") and data.dtype.kind == "u")
     operands = (
         tuples,
         extents,
@@ -83,7 +82,7 @@ def scatter_nd_update(
         _rows(data, len(extents), is_copied=reduce is None),
     )
     op = library_op("scatter/scatter.tile", "scatter_nd_update", hardware_key(hardware))
-    y = _run((op, operands, {"reduce": number}), indices, data.shape, wraps=True)
+    y = _run((op, operands, {"reduce": _REDUCTIONS.index(reduce)}), indices, data.shape, wraps=True)
     return _restored(y, data, data.shape)
 
 
@@ -136,8 +135,8 @@ def _updates(value: object, shape: Shape) -> Array:
 
 
 def _rows(x: Array, axes: int, *, is_copied: bool) -> Array:
-    """A matrix with the first `axes` as its rows. Unsigned integers add and multiply as signed."""
-    if is_copied or x.dtype.kind == "u":
+    """A matrix with the first `axes` as its rows. What is only copied moves as its bits."""
+    if is_copied:
         x = as_bits(x)
     return x.reshape(math.prod(x.shape[:axes]), math.prod(x.shape[axes:]))
 

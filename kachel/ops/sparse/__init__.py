@@ -48,9 +48,9 @@ def forward(
         bias = np.zeros(outputs, features.dtype)
     bias = operand("bias", bias, outputs, matrices.dtype, "to match the output channels of weight")
     key = hardware_key(hardware)
-    name = "sparse_conv_by_pairs" if preferences(key).whole_tensors else "sparse_conv"
-    op = library_op("sparse/sparse.tile", name, key)
-    return op, (features, matrices, bias, *rules.groups), {"M": rules.num_outputs, "block": BLOCK}
+    attributes = {"M": rules.num_outputs, "block": BLOCK, "whole": preferences(key).whole_tensors}
+    op = library_op("sparse/sparse.tile", "sparse_conv", key)
+    return op, (features, matrices, bias, *rules.groups), attributes
 
 
 def weight_gradient(
