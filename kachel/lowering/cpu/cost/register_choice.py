@@ -10,7 +10,7 @@ from itertools import permutations
 
 from kachel.hardware import Hardware
 from kachel.ir.expr import Expr, Index, ceil_div
-from kachel.ir.kernel import Store
+from kachel.ir.kernel import Load, Store
 from kachel.ir.nodes import find
 from kachel.ir.program import For
 from kachel.ir.types import Type
@@ -170,6 +170,7 @@ def _invariant_axis(
     if work.serial or work.main.repeats > 1:
         return None
     parts = [e for e in find([p.generic.body for p in work.parts], Expr) if vector in e.names]
+    parts = [e for e in parts if e.type is not Type.INDEX or find(e, Load)]  # The others fold.
     shared = {axis: sum(instructions(e) for e in parts if axis not in e.names) for axis in rows}
     best = max(rows, key=shared.__getitem__, default=None)
     if not best or shared[best] < threshold("min_invariant_arithmetic", hardware):
