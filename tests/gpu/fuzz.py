@@ -14,18 +14,29 @@ from contextlib import nullcontext
 
 import kachel
 from kachel import hardware
+from tests.fuzz.composition import composition
 from tests.fuzz.integers import integer_program
+from tests.fuzz.loops import loop_program
 from tests.fuzz.programs import random_program
 from tests.fuzz.trial import Trial
+from tests.fuzz.updating import run_updating
 from tests.gpu.layers import Layer
 from tests.gpu.support import assemble, small_gpu
 
 MAX_SECONDS = 5
+WRITERS = [
+    integer_program,
+    random_program,
+    random_program,
+    integer_program,
+    composition,
+    loop_program,
+]
 
 
 def trial_for(seed, *, is_erratic=False):
     """A small program gets a GPU so small that it takes several blocks, tiles and sorts."""
-    trial = Trial(seed, random_program if seed % 3 else integer_program)
+    trial = Trial(seed, WRITERS[seed % len(WRITERS)])
     choose = random.Random(seed).choice
     warp = choose([2, 4, 8])
     trial.is_erratic, trial.asks_upstream = is_erratic and trial.is_erratic, False
@@ -44,6 +55,8 @@ def trial_for(seed, *, is_erratic=False):
 def run(trial, mode):
     with nullcontext() if mode == "real" else kachel.simulate_gpu():
         trial.run()
+        if isinstance(trial, Trial) and trial.seed % 4 == 1:
+            run_updating(trial)
     if mode == "ptx" and isinstance(trial, Trial):
         op = kachel.compile(trial.program.source, hardware=trial.hardware)
         assemble(op.ir(**trial.arrays, **trial.program.attributes, stage="asm"))
