@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import zip_longest
 
 from kachel.dialect.operations import native, spelling
@@ -16,6 +16,7 @@ from kachel.ir.expr import (
     Cond,
     Const,
     Expr,
+    Param,
     all_of,
     apply,
     cast,
@@ -43,13 +44,20 @@ def fold_ranges(kernel: Kernel) -> Kernel:
     """
     if not any(map(_is_integer_data, find(kernel.body, Expr))):
         return kernel
-    body = transform(kernel.body, _as_cast)
+    body = _transformed(kernel.body, _as_cast)
     ranges = ValueRanges(body)
     if (started := tuple(_with_tight_starts(body, ranges))) != body:
         body, ranges = started, ValueRanges(started)
     updated = {store.buffer for store in find(body, Store) if update_of(store)}
-    body = transform(body, lambda node: _folded(node, ranges, updated))
-    return kernel.with_body(transform(body, lambda node: _cheap_cast(node, ranges)))
+    body = _transformed(body, lambda node: _folded(node, ranges, updated))
+    return kernel.with_body(_transformed(body, lambda node: _cheap_cast(node, ranges)))
+
+
+def _transformed(body: Body, rule: Callable[[Node], Node | None]) -> Body:
+    """Functions of parameters alone stay as they are, since the arguments' shapes hold them."""
+    return transform(
+        body, lambda n: None if all(isinstance(p, Param) for p in n.names) else rule(n)
+    )
 
 
 def _is_integer_data(value: Expr) -> bool:
