@@ -29,6 +29,8 @@ _MIN_DYNAMIC_STRIDE = 64
 """A stride that is only known at run time is taken to be at least this, so never contiguous."""
 _MAX_GAP = 3
 """Elements with no more than this between them count as one contiguous run."""
+_LINE = 64
+"""The bytes of a cache line, which is the least that a gather fetches."""
 _MAX_SKIPPED = 4
 """A window may span this many times the elements that are read in it."""
 _CLAMPS = "min", "max", "mod"
@@ -123,7 +125,19 @@ class Access:
         """The number of contiguous runs that a box touches, and the bytes in each."""
         (_, length), *outer = self.blocks(extents)
         scattered = [extents.get(axis, 1) for axis, step in self.steps.items() if step is None]
-        return math.prod([count for _, count in outer] + scattered), length * self.buffer.type.bytes
+        rows, size = math.prod([count for _, count in outer]), length * self.buffer.type.bytes
+        if (picks := math.prod(scattered)) > 1 and size < _LINE:
+            if self.is_computed:  # A warp or a resampling keeps neighbours together.
+                return rows, min(picks * size, self.size)
+            if rows * picks * _LINE > self.size:  # A table is fetched only once.
+                return 1, self.size
+        return rows * picks, size
+
+    @cached_property
+    def is_computed(self) -> bool:
+        """Whether its subscripts follow from the axes, with no element that moves along one."""
+        loads = find(self.element.indices, Load)
+        return all(load.indices and load.names.isdisjoint(self.steps) for load in loads)
 
     def bytes(self, extents: Extents) -> int:
         return math.prod(self.runs(extents))
