@@ -9,6 +9,7 @@ from tests.fuzz.integers import integer_program
 from tests.fuzz.large import AtLargeSizes
 from tests.fuzz.long_sums import long_sum
 from tests.fuzz.loops import loop_program
+from tests.fuzz.pipelines import pipeline_program
 from tests.fuzz.pixels import pixel_program
 from tests.fuzz.printing import run_printed
 from tests.fuzz.programs import large_program, random_program
@@ -23,6 +24,7 @@ WRITERS = {
     "sums": long_sum,
     "composition": composition,
     "loops": loop_program,
+    "pipelines": pipeline_program,
     "pixels": pixel_program,
 }
 MIX = [*WRITERS, "integers", "large", "integers", *WRITERS, "integers", "large"]
