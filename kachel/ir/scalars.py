@@ -16,6 +16,8 @@ Number = bool | int | float
 UNLIKELY = "kachel.unlikely"
 """The identity on bools. It marks a test that seldom holds."""
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+MODULAR = frozenset({"add", "sub", "mul", "neg", "and", "or", "xor"})
+"""The low bits of their results depend only on the low bits of their operands."""
 UNSIGNED = {"min": "umin", "max": "umax", "floordiv": "udiv", "mod": "umod", "shr": "ushr"}
 """A kernel has only signed integers. These operations take their bits as unsigned."""
 SIGNED = {unsigned: signed for signed, unsigned in UNSIGNED.items()}

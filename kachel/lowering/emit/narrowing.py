@@ -43,15 +43,13 @@ from kachel.ir.program import (
     Role,
     guarded_extreme,
 )
-from kachel.ir.scalars import BIT_COUNTS, COMPARISONS
+from kachel.ir.scalars import BIT_COUNTS, COMPARISONS, MODULAR
 from kachel.ir.types import Type
 from kachel.lowering.analysis.value_ranges import ValueRanges
 from kachel.lowering.emit.random_numbers import uniform
 
 T = TypeVar("T")
 
-_MODULAR = frozenset({"add", "sub", "mul", "neg", "and", "or", "xor"})
-"""The low bits of their results depend only on the low bits of their operands."""
 _ON_DATA = frozenset({"cast", "xor", "shl", "shr"})
 _STORAGE = (Type.U8, Type.I8, Type.I16, Type.U16, Type.I32)
 _MAX_ROUNDS = 6
@@ -193,7 +191,7 @@ class _Narrower:
             return None
         if node.op is None:
             value = cast(self.low(node.value), target.type)
-        elif node.op in _MODULAR:
+        elif node.op in MODULAR:
             value = cast(self.low(node.value), target.type.wide)
         else:
             self.demanded.update(self.shrunk.keys() & {node.target.buffer})
@@ -254,7 +252,7 @@ class _Narrower:
                 return self.reduced(extreme, self.low(extreme.value)) if fits else None
             case Cond(test, then, otherwise):
                 return cond(self.whole(test), self.low(then, bits), self.low(otherwise, bits))
-            case Reduce(op, _, term) if op in _MODULAR:
+            case Reduce(op, _, term) if op in MODULAR:
                 return self.reduced(value, self.low(term, bits))
             case NonZero(divisor, where) if self.word_for(divisor):
                 return value.remake(self.low(divisor), where)
@@ -282,7 +280,7 @@ class _Narrower:
         return apply("add", count, const(32, Type.I32)) if op == "clz" else count
 
     def operation(self, op: str, args: tuple[Expr, ...], bits: int) -> Expr | None:
-        if op in _MODULAR and op != "and":
+        if op in MODULAR and op != "and":
             return apply(op, *(self.low(arg, bits) for arg in args))
         if op in BIT_COUNTS:
             return self.bit_count(op, *args)
