@@ -11,33 +11,40 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import product, zip_longest
 
 from kachel.ir import intervals, scalars
 from kachel.ir.expr import (
+    ONE,
+    TRUE,
     Apply,
     Cond,
     Const,
     Expr,
     Index,
+    all_of,
     apply,
     cast,
     identity_of,
     index,
     interval,
+    span_of,
 )
 from kachel.ir.intervals import Interval, union
-from kachel.ir.kernel import DOTS, Alloc, Load, Store, bodies, indices_of
-from kachel.ir.nodes import find, substitute
+from kachel.ir.kernel import DOTS, Alloc, Load, Store, bodies, indices_of, update_of
+from kachel.ir.nodes import find, names_in, substitute
 from kachel.ir.program import (
     Assign,
     Block,
     Body,
     Buffer,
     Declare,
+    For,
+    If,
     NonZero,
     Read,
     Reduce,
+    Statement,
     Swap,
     guarded_extreme,
 )
@@ -214,7 +221,10 @@ def _writes(body: Body, loops: tuple[Index, ...], depths: dict[Buffer, int]) -> 
             distinct = determined(tuple(at for at in target.indices if not find(at, Load)), inside)
         return _Write(target.buffer, step, tuple(axis for axis in inside if axis not in distinct))
 
-    for statement in body:
+    for statement, following in zip_longest(body, body[1:]):
+        if following and (first := _first_extreme(statement, following)):
+            yield first
+            continue
         match statement:
             case Declare(buffer, fill):
                 depths[buffer] = len(loops)
@@ -230,6 +240,37 @@ def _writes(body: Body, loops: tuple[Index, ...], depths: dict[Buffer, int]) -> 
                 yield from _writes(copies, loops, depths)
         for inner in bodies(statement):
             yield from _writes(inner, (*loops, *indices_of(statement)), depths)
+
+
+def _first_extreme(fill: Statement, update: Statement) -> _Write | None:
+    """What is in an element after its fill and the first step of a minimum or a maximum.
+
+    If that step is sure to run, only the update itself sees the identity, and it does not count.
+    """
+    (*outer, start), (*around, step) = _nest(fill), _nest(update)
+    if not (isinstance(start, Store) and isinstance(step, Store) and start.target is step.target):
+        return None
+    op, (term, *_) = update_of(step) or ("", (start.value,))
+    if op not in ("min", "max") or not (
+        start.value.type.is_integer and isinstance(start.value, Const)
+    ):
+        return None
+    shared = {axis for statement in outer for axis in indices_of(statement)}
+    axes = {axis for statement in around for axis in indices_of(statement)}
+    serial = sorted(axes - shared, key=lambda axis: axis.name)
+    test = all_of(statement.test for statement in around if isinstance(statement, If))
+    may_end = any(isinstance(statement, For) and statement.running for statement in around)
+    runs = shared <= axes and all(a.step is ONE and span_of(a.stop)[0] > 0 for a in serial)
+    if may_end or not runs or find(start.indices, Load) or start.buffer in names_in([term, test]):
+        return None
+    is_sure = any(substitute(test, at) is TRUE for at in ({}, *points_of(serial)))
+    return _Write(start.buffer, apply(op, start.value, term)) if is_sure else None
+
+
+def _nest(statement: Statement) -> list[Statement]:
+    """A statement, the only statement within that, and so on."""
+    first, *others = bodies(statement) or [()]
+    return [statement, *_nest(first[0])] if len(first) == 1 and not any(others) else [statement]
 
 
 def _increment(target: Read | Load, value: Expr) -> Expr | None:

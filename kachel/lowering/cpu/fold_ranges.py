@@ -2,35 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from itertools import zip_longest
+from collections.abc import Callable
 
 from kachel.dialect.operations import native, spelling
 from kachel.ir import intervals
 from kachel.ir.expr import (
     FALSE,
-    ONE,
     TRUE,
-    ZERO,
     Apply,
     Cond,
     Const,
     Expr,
     Param,
-    all_of,
     apply,
     cast,
     cond,
     const,
     known,
-    maximum,
-    span_of,
 )
-from kachel.ir.kernel import Kernel, Load, Store, bodies, indices_of, map_bodies, update_of, walk
-from kachel.ir.nodes import Node, find, names_in, rewrite, substitute, transform
-from kachel.ir.program import Body, Buffer, For, If, Statement
+from kachel.ir.kernel import Kernel, Load, Store, update_of
+from kachel.ir.nodes import Node, find, transform
+from kachel.ir.program import Body, Buffer
 from kachel.ir.types import Type
-from kachel.lowering.analysis.value_ranges import ValueRanges, points_of
+from kachel.lowering.analysis.value_ranges import ValueRanges
 
 _EXACT_IN_F32 = -(2**23), 2**23
 """The `f32` quotient of two such integers never rounds to the next whole number."""
@@ -46,8 +40,6 @@ def fold_ranges(kernel: Kernel) -> Kernel:
         return kernel
     body = _transformed(kernel.body, _as_cast)
     ranges = ValueRanges(body)
-    if (started := tuple(_with_tight_starts(body, ranges))) != body:
-        body, ranges = started, ValueRanges(started)
     updated = {store.buffer for store in find(body, Store) if update_of(store)}
     body = _transformed(body, lambda node: _folded(node, ranges, updated))
     return kernel.with_body(_transformed(body, lambda node: _cheap_cast(node, ranges)))
@@ -72,49 +64,6 @@ def _as_cast(node: Node) -> Expr | None:
             whole = Apply("cast", (real,), node.type)
             return whole if node is spelling(whole) else None
     return None
-
-
-def _with_tight_starts(body: Body, ranges: ValueRanges) -> Iterator[Statement]:
-    """Start a minimum from the greatest of its terms' values, not of its type's. So a maximum."""
-    for statement, following in zip_longest(body, body[1:]):
-        fill, update = _innermost(statement), following and _innermost(following)
-        if fill and update and (term := _extreme_term(fill.buffer, following, update)):
-            start, (low, high) = known(fill.value), ranges(term)
-            if start is not None and isinstance(update.value, Apply):
-                start = min(start, high) if update.value.op == "min" else max(start, low)
-                tight = fill.but(value=const(start, term.type))
-                yield rewrite(statement, {fill: tight}.get)
-                continue
-        yield map_bodies(statement, lambda inner: _with_tight_starts(inner, ranges))
-
-
-def _innermost(statement: Statement) -> Store | None:
-    """The store of a nest that holds nothing else."""
-    inner = [each for body in bodies(statement) for each in body]
-    if len(inner) == 1 and not (isinstance(statement, If) and statement.otherwise):
-        return _innermost(inner[0])
-    return statement if isinstance(statement, Store) else None
-
-
-def _extreme_term(buffer: Buffer, nest: Statement, store: Store) -> Expr | None:
-    """The term of a minimum or a maximum that is sure to update every element of `buffer`."""
-    op, (term, *_) = update_of(store) or ("", (ZERO,))
-    if store.buffer is not buffer or op not in ("min", "max") or not buffer.type.is_integer:
-        return None
-    around = [statement for statement, _ in walk([nest])]
-    axes = [axis for statement in around for axis in indices_of(statement)]
-    serial = [axis for axis in axes if axis not in store.indices]
-    stops = [maximum(at.stop, 0) if at in axes else None for at in store.indices]
-    covers = stops == [maximum(extent, 0) for extent in buffer.shape]
-    is_box = all(axis.step is ONE and axis.stop.names.isdisjoint(axes) for axis in axes)
-    runs = all(span_of(axis.stop)[0] > 0 for axis in serial) and len(axes) == len(serial) + len(
-        stops
-    )
-    test = all_of(statement.test for statement in around if isinstance(statement, If))
-    may_end = any(isinstance(statement, For) and statement.running for statement in around)
-    if not (covers and is_box and runs) or may_end or buffer in names_in([term, test]):
-        return None
-    return term if any(substitute(test, at) is TRUE for at in [{}, *points_of(serial)]) else None
 
 
 def _folded(node: Node, ranges: ValueRanges, updated: set[Buffer]) -> Expr | None:

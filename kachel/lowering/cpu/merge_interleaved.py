@@ -7,11 +7,12 @@ from itertools import product
 
 from kachel.ir import bounds
 from kachel.ir.expr import Expr, terms_of
-from kachel.ir.kernel import Check, Generic, Kernel, Store, loaded, map_bodies, written
-from kachel.ir.nodes import find, substitute
+from kachel.ir.kernel import Alloc, Generic, Kernel, Store, loaded, map_bodies, written
+from kachel.ir.nodes import find, names_in, substitute
 from kachel.ir.program import Body, Statement
 
 _MAX_STORES = 8
+_MAX_DISTANCE = 16
 
 
 def merge_interleaved(kernel: Kernel) -> Kernel:
@@ -26,11 +27,20 @@ def merge_interleaved(kernel: Kernel) -> Kernel:
 def _block(body: Body) -> list[Statement]:
     result: list[Statement] = []
     for statement in body:
-        if result and (both := _merged(result[-1], statement)):
-            result[-1] = both
+        for at in reversed(range(len(result))[-_MAX_DISTANCE:] if _is_plain(statement) else ()):
+            if (both := _merged(result[at], statement)) and _can_pass(result[at], result[at + 1 :]):
+                result[at:] = [*result[at + 1 :], both]
+                break
         else:
             result.append(statement if _is_plain(statement) else map_bodies(statement, _block))
     return result
+
+
+def _can_pass(statement: Statement, others: list[Statement]) -> bool:
+    """Whether a statement can move down past others, such as the sum for the next channel."""
+    are_simple = all(isinstance(other, Alloc | Generic) for other in others)
+    is_unused = written([statement]).isdisjoint(names_in(others))
+    return are_simple and is_unused and written(others).isdisjoint(statement.names)
 
 
 def _merged(first: Statement, second: Statement) -> Generic | None:
@@ -50,8 +60,8 @@ def _merged(first: Statement, second: Statement) -> Generic | None:
 
 
 def _is_plain(statement: Statement) -> bool:
-    """Whether it only stores, in any order and without a fault."""
-    if not isinstance(statement, Generic) or statement.serial or find(statement, Check):
+    """Whether it only stores, in any order."""
+    if not isinstance(statement, Generic) or statement.serial:
         return False
     return all(isinstance(inner, Store) for inner in statement.body)
 

@@ -205,6 +205,9 @@ class _Narrower:
                 op = SIGNED.get(op, op)
                 op = op if self.ranges.fits(target.type, node.target, operand) else UNSIGNED[op]
             value: Expr = Apply(op, (target, self.low(operand, target.type)), target.type)
+        elif (number := known(node.value)) is not None:  # The identity of a minimum may not fit.
+            least, most = self.ranges(node.target)
+            value = const(min(max(number, least), most), target.type)
         else:
             value = self.low(node.value, target.type)
         return node.but(buffer=target.buffer, indices=target.indices, value=value)

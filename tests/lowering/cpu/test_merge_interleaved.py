@@ -21,8 +21,7 @@ def test_interleaved_results_are_stored_as_whole_vectors(width):
     lines = [
         line for line in op.ir(x, stage="vector").splitlines() if "store" in line and "%y" in line
     ]
-    assert len(lines) == width
-    assert all(line.endswith("vector<8xf32>") for line in lines)
+    assert [line.rpartition(" ")[2] for line in lines] == [f"vector<{8 * width}xf32>"]
     for x in normal(64), normal(67):
         np.testing.assert_array_equal(op(x), (x[:, None] + np.arange(width, dtype="f4")).ravel())
 
