@@ -46,6 +46,8 @@ _MIN_ROWS = 8
 _MERGE_PASSES = 4
 """How often a core's own copy of a reduction's results is written or read."""
 _MIN_PACKED_REUSE = 32
+_MIN_GAIN = 1.02
+"""A longer pipeline must pass on this many times the bytes, unlike a pyramid's small levels."""
 _SMALL_SHARE = 1 / 16
 """A statement with this share of a pipeline's operations may be moved out of its way."""
 
@@ -71,10 +73,15 @@ class Pipeline:
         return not all(map(as_stage, groups(self.body)))
 
     @cached_property
+    def uses(self) -> dict[Buffer, int]:
+        """How many stages use each buffer, apart from those that can stay in registers."""
+        uses = Counter(buffer for stage in self.cuts[0].parts for buffer in elements_of(stage))
+        return {b: count for b, count in uses.items() if count > 1 or b not in self.private}
+
+    @cached_property
     def passed(self) -> int:
         """The bytes that stages find in the cache, and would otherwise fetch again."""
-        uses = Counter(buffer for stage in self.cuts[0].parts for buffer in elements_of(stage))
-        return sum(size_of(buffer) * (count - 1) for buffer, count in uses.items())
+        return sum(size_of(buffer) * (count - 1) for buffer, count in self.uses.items())
 
 
 def as_stage(item: Statement | Group | Body) -> Stage | None:
@@ -179,7 +186,8 @@ class _Search:
             if is_free and (longer := self.extended(cut, item, axis)):
                 cut, taken = longer, item + taken
                 pipeline = self.closed((*items[:at], *skipped), taken, after, cut)
-                best = pipeline if pipeline and self.pays(pipeline) else best
+                is_better = pipeline and (not best or pipeline.passed > _MIN_GAIN * best.passed)
+                best = pipeline if pipeline and is_better and self.pays(pipeline) else best
             elif taken and operations(item) <= _SMALL_SHARE * operations(taken):
                 skipped.insert(0, item)
             else:

@@ -41,7 +41,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find, names_in, substitute
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
-from kachel.lowering.analysis.bounds_inference import Cut, Stage, elements_of
+from kachel.lowering.analysis.bounds_inference import Cut, Stage
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.constants import constant_buffers, statements_and_groups
 from kachel.lowering.analysis.effort import is_tiled
@@ -56,6 +56,10 @@ _MAX_RECOMPUTED = 1 / 16
 """The fraction of a tile's rows that may be halo. Beyond it, a window slides."""
 _STRIP_HALOS = 32
 """A window slides down a strip of about this many halos, as each strip computes one more."""
+_STEP_ROWS, _TILE_HALOS = 8, 8
+"""The smallest step of a window that runs well, and the shortest tile, in halos."""
+_MAX_OVERFLOW = 1.5
+"""In caches. The inputs and outputs of a tile only stream through."""
 _MIN_TASKS = 4
 _MIN_PADDED_VECTORS = 4
 
@@ -138,12 +142,12 @@ class _Tiler:
     def loop(self) -> Parallel:
         pipeline, loops, tiles = self.pipeline, list[Index](), list[_Tile]()
         sliding: tuple[Cut, Index] | None = None
-        for cut in pipeline.cuts:
+        for cut, strips in self.cuts():
             align, (origin, stop) = _alignment(cut), self.extent(cut)
             axis = next(iter(cut.parts.values())).axis.but(stop=stop)
             loop = new_tile(axis, self.sizes, align)
             tile = _Tile(cut, loop + origin, ceil_div(loop.length, align) * align)
-            if not sliding and (strips := self.strips(cut)):
+            if strips:
                 size = maximum(ceil_div(stop, strips * align), 1) * align
                 strip = Index(f"{loop.name}.strip", stop, size)
                 loop, steps = strip, loop.but(stop=strip.length)
@@ -176,20 +180,30 @@ class _Tiler:
         )
         return origin, reduce(maximum, stops) - origin
 
-    def strips(self, cut: Cut) -> int:
-        """Into how many strips to cut the rows for a sliding window, or 0 to recompute halos."""
-        pipeline, hardware, rows = self.pipeline, self.hardware, _rows(cut)
-        halo = max(window.halo / window.scale for _, window in cut.parts.values())
-        if not halo or pipeline.has_loops or hardware.scratchpads:
-            return 0
-        planes = math.prod(map(_rows, pipeline.cuts[: pipeline.cuts.index(cut)]))
-        buffers = dict.fromkeys(buffer for stage in cut.parts for buffer in elements_of(stage))
-        row_bytes = sum(map(size_of, buffers)) / planes / rows
-        recomputed = halo * row_bytes / budget(home_level(hardware))
-        if recomputed <= hardware.chooser.threshold("max_recomputed", _MAX_RECOMPUTED):
-            return 0
-        strips = max(1, int(rows / (_STRIP_HALOS * halo)))
-        return strips if planes >= _MIN_TASKS * hardware.cores else round_up(strips, hardware.cores)
+    def cuts(self) -> Iterator[tuple[Cut, int]]:
+        """As many as make tiles that fit the cache and occupy the cores: whole rows run fastest.
+
+        Each has the number of strips that a window slides down, or 0 if halos are recomputed.
+        """
+        pipeline, hardware = self.pipeline, self.hardware
+        cache, cores = budget(home_level(hardware)), hardware.cores
+        size, tasks = float(sum(map(size_of, pipeline.uses))), 1.0
+        may_slide = not (pipeline.has_loops or hardware.scratchpads)
+        for cut in pipeline.cuts:
+            rows = max(1, typical(next(iter(cut.parts.values())).axis.stop))
+            halo = float(max(window.halo / window.scale for _, window in cut.parts.values()))
+            recomputed = halo * size / rows / cache
+            most = hardware.chooser.threshold("max_recomputed", _MAX_RECOMPUTED)
+            if may_slide and recomputed > most:
+                strips, may_slide = max(1, int(rows / (_STRIP_HALOS * halo))), False
+                yield cut, strips if tasks >= _MIN_TASKS * cores else round_up(strips, cores)
+                size, tasks = size * min(1, _STEP_ROWS / rows), tasks * rows / (_TILE_HALOS * halo)
+            else:
+                yield cut, 0
+                parts = max(1, rows / max(1, _TILE_HALOS * halo))
+                size, tasks = size / parts, tasks * parts
+            if size <= _MAX_OVERFLOW * cache and tasks >= cores and not hardware.scratchpads:
+                return
 
     def shrunk(self, buffer: Buffer, tiles: list[_Tile]) -> Buffer:
         """Array contraction: a buffer that holds one tile. Long rows stay aligned."""
@@ -231,10 +245,6 @@ def _carry(old: Buffer, new: Buffer, cut: Cut, steps: Index) -> Generic | None:
     source = substitute(target, {row: row + _scaled(steps.step, window.scale)})
     kinds = tuple(Kind.ORDERED if axis is row else Kind.PARALLEL for axis in axes)
     return Generic(axes, kinds, (Store(new, target, Load(new, source)),))
-
-
-def _rows(cut: Cut) -> int:
-    return max(1, typical(next(iter(cut.parts.values())).axis.stop))
 
 
 def _alignment(cut: Cut) -> int:

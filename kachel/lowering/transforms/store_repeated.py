@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import lru_cache, reduce
+from collections.abc import Callable
+from functools import cache, lru_cache, reduce
 from itertools import count
 from typing import NamedTuple
 
@@ -30,13 +30,15 @@ from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Buffer, If
 from kachel.ir.types import Type
 from kachel.lowering.analysis.effort import effort, is_tiled, stage_cost
-from kachel.lowering.analysis.iteration_counts import size_of, trips, typical
+from kachel.lowering.analysis.iteration_counts import operations, size_of, trips, typical
 from kachel.lowering.analysis.liveness import movable_buffers
 from kachel.lowering.analysis.operands import arrays_in, is_array
 from kachel.lowering.transforms.dead_fills import drop_dead_fills
 
 _MAX_NEW_STAGES = 12
-_MIN_POINTS = 256
+_MIN_EFFORT = 3
+_MIN_SHARE = 1 / 32
+"""Of the operations of a block. A smaller gain is not worth a statement to compile."""
 _STAGES_SAVED = 2
 """The gain must be this many times the cost of a stage."""
 _MAX_GROWTH = 8
@@ -80,11 +82,12 @@ def store_repeated(kernel: Kernel, hardware: Hardware) -> Kernel:
             s if isinstance(s, Generic) or is_tiled(s) else map_bodies(s, block) for s in body
         )
         body = _share_reductions(body)
+        least = _MIN_SHARE * operations(body)
         for _ in range(_MAX_NEW_STAGES):
-            calls = _calls(body)
+            calls = _calls(body, least)
             gains = {each: _gain(each, own, body, hardware) for each, own in calls.items()}
             best = max(gains, key=gains.__getitem__, default=None)
-            if not best or gains[best] <= 0:
+            if not best or gains[best] <= least:
                 break
             body = _staged(body, best, calls[best], f"shared.s{next(numbers)}")
         return body
@@ -126,53 +129,60 @@ def _share_reductions(body: Body) -> Body:
     return body
 
 
-@lru_cache(maxsize=4096)
-def _skeleton(value: Expr) -> int:
-    """Equal for values that differ only in their variables and subscripts."""
-    if isinstance(value, Load):
-        return hash(value.buffer)
-    if not find(value, Load):
-        return 0
-    operands = (_skeleton(child) for child in value.children if isinstance(child, Expr))
-    return hash((getattr(value, "op", None), *operands))
-
-
-def _calls(body: Body) -> dict[_Function, list[_Call]]:
-    """The values that may be computed several times at one point of their arrays."""
+def _calls(body: Body, least: float) -> dict[_Function, list[_Call]]:
+    """The values that may be computed again at one point of their arrays, and cost `least` in all."""
     alike: dict[int, list[tuple[int, Generic, Expr]]] = {}
+    totals = Counter[int]()
     for position, generic in enumerate(body):
-        if isinstance(generic, Generic) and trips(generic.axes) >= _MIN_POINTS:
-            for part in _candidates(generic):
-                alike.setdefault(_skeleton(part), []).append((position, generic, part))
+        if isinstance(generic, Generic):
+            for part, skeleton, work in _candidates(generic):
+                alike.setdefault(skeleton, []).append((position, generic, part))
+                totals[skeleton] += work
     calls: dict[_Function, list[_Call]] = {}
-    for found in alike.values():
+    for found in (found for skeleton, found in alike.items() if totals[skeleton] >= least):
         for position, generic, part in found:
             may_repeat = len(found) > 1 or not part.names.isdisjoint(generic.serial)
-            if may_repeat and effort(part) > 2:
-                axes, value, arguments = _abstracted(part, generic)
+            if may_repeat and (abstract := _abstracted(part, generic)):
+                axes, value, arguments = abstract
                 function = _Function(axes, value, _version(part, body, position))
                 calls.setdefault(function, []).append(_Call(position, part, arguments))
     return calls
 
 
-def _candidates(generic: Generic) -> Iterator[Expr]:
-    """Numbers that come of arrays and of the axes, and cannot fail."""
-    changed, roots = written([generic]), list[Expr]()
+@lru_cache(maxsize=256)
+def _candidates(generic: Generic) -> list[tuple[Expr, int, int]]:
+    """The numbers that come of arrays and cannot fail, each with its skeleton and its instructions.
+
+    A skeleton is a hash that ignores variables and subscripts.
+    """
+
+    @cache
+    def skeleton(value: Expr) -> int:
+        if isinstance(value, Load) or value.is_name:
+            return hash(value.buffer) if isinstance(value, Load) and is_array(value) else 0
+        operands = [skeleton(child) for child in value.children if isinstance(child, Expr)]
+        return hash((getattr(value, "op", None), *operands)) if any(operands) else 0
+
+    changed, roots, points = written([generic]), list[Expr](), trips(generic.axes)
     for statement in generic.body:
         is_filter = isinstance(statement, If) and not arrays_in(statement.test)
         stores = statement.then if isinstance(statement, If) and is_filter else (statement,)
         roots += [store.value for store in stores if isinstance(store, Store)]
-    for part in dict.fromkeys(part for root in roots for part in always_evaluated(root, Load)):
-        is_number = part.type not in (Type.BOOL, Type.INDEX) and not isinstance(part, Load)
-        is_pure = is_number and part.names.isdisjoint(changed) and not find(part, Check)
-        if is_pure and arrays_in(part):
-            yield part
+    parts = dict.fromkeys(part for root in roots for part in always_evaluated(root, Load))
+    numbers = (p for p in parts if p.type not in (Type.BOOL, Type.INDEX) and skeleton(p))
+    pure = (p for p in numbers if p.names.isdisjoint(changed) and not find(p, Check))
+    found = ((part, effort(part)) for part in pure)
+    return [(part, skeleton(part), points * cost) for part, cost in found if cost >= _MIN_EFFORT]
 
 
-def _abstracted(value: Expr, generic: Generic) -> tuple[tuple[Index, ...], Expr, tuple[Expr, ...]]:
+@lru_cache(maxsize=1024)
+def _abstracted(
+    value: Expr, generic: Generic
+) -> tuple[tuple[Index, ...], Expr, tuple[Expr, ...]] | None:
     """A value as a function of its subscripts: the function's axes, its value and the arguments.
 
     Subscripts that differ by a constant are one argument. The axes keep every load in range.
+    None if it holds a weight of a sum: a stage for each term would save next to nothing.
     """
     uses: dict[Expr, list[_Use]] = {}
 
@@ -181,6 +191,8 @@ def _abstracted(value: Expr, generic: Generic) -> tuple[tuple[Index, ...], Expr,
         return use.subscript
 
     _map_uses(value, generic, record)
+    if any(use.stride == math.inf for axis in generic.serial for use in uses.get(axis, ())):
+        return None
     axes, arguments = dict[Expr, Index](), dict[Expr, Expr]()
     for base in sorted(uses, key=lambda base: -min(use.stride for use in uses[base])):
         least = min(use.offset for use in uses[base])
