@@ -29,12 +29,12 @@ THRESHOLDS = {
     "min_recurrence_steps": [0],
     "min_time_tiled_rows": [3],
     "min_time_tiled_bytes": [0],
-    "min_wavefront": [0],
     "max_recomputed": [0, 100],
     "min_passed_budgets": [0],
-    "stage_cost": [-(10**6), 4, 10**6],
+    "stage_cost": [-(10**6), 4, 4, 10**6],
     "min_points_per_bin": [0, 0, 4],
     "factorisation_block": [1, 2, 3],
+    "min_factorisation_blocks": [0, 0, 8],
     "stretch": [3, 2**20, 2**20],
 }
 """Other values for the thresholds that keep a transformation to large problems."""

@@ -23,7 +23,7 @@ from kachel.ir.expr import (
 )
 from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.cpu.cost.cache_tile import Tiling
-from kachel.lowering.cpu.cost.parameters import COSTS, threshold
+from kachel.lowering.cpu.cost.parameters import COSTS
 
 
 def _growth(axis: Index, tiling: Tiling) -> float:
@@ -32,7 +32,7 @@ def _growth(axis: Index, tiling: Tiling) -> float:
 
 def _break_even(tiling: Tiling, hardware: Hardware) -> float:
     """The multiple of the planned work from which threads pay."""
-    fork = threshold("fork_cycles", hardware)
+    fork = tiling.startup
     is_shared = tiling.threaded and tiling.cycles > fork * COSTS.min_threaded_forks
     alone = (tiling.cycles - fork) * hardware.cores if is_shared else tiling.cycles
     return COSTS.min_threaded_forks * fork / max(1, alone)

@@ -20,15 +20,22 @@ from kachel.ir.kernel import (
     map_bodies,
     written,
 )
-from kachel.ir.nodes import find
+from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.lowering.analysis.caches import home_level
 from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.footprints import Subrange, hull
-from kachel.lowering.analysis.iteration_counts import loop_indices, trips, typical, whole_trips
+from kachel.lowering.analysis.iteration_counts import (
+    loop_indices,
+    size_of,
+    trips,
+    typical,
+    whole_trips,
+)
 from kachel.lowering.analysis.likelihood import is_unlikely
 from kachel.lowering.analysis.operands import Operand
-from kachel.lowering.analysis.profile import describe
+from kachel.lowering.analysis.profile import GroupProfile, describe
 from kachel.lowering.cpu.collapse import collapse
 from kachel.lowering.cpu.cost.cache_tile import Tiling, TilingProblem
 from kachel.lowering.cpu.cost.machine import is_worth_threads, makespan
@@ -169,7 +176,17 @@ class _Tiler:
         }
         if context.is_unlikely:  # Every call would pay for prepacking, so it must be free.
             charges = {operand: charge for operand, charge in charges.items() if charge == 0}
-        return TilingProblem(work, context.cores, charges, self.hardware)
+        return TilingProblem(
+            work, context.cores, charges, self.hardware, self.moving(work, context)
+        )
+
+    def moving(self, work: GroupProfile, context: _Context) -> float:
+        """In bytes. Where a loop shifts a group's range, no core keeps its part of what changes."""
+        loops = [loop for loop in context.around if isinstance(loop, For)]
+        if names_in(work.parallel).isdisjoint(loop.index for loop in loops):
+            return 0
+        changed = {a.buffer for o in work.operands for a in o.accesses} & written(loops)
+        return min(sum(map(size_of, changed)), home_level(self.hardware).capacity)
 
     def charge(self, operand: Operand, context: _Context) -> float:
         """The fraction of the time to prepack an operand that one run of its group pays."""

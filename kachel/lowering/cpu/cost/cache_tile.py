@@ -14,7 +14,7 @@ from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.analysis.profile import GroupProfile
 from kachel.lowering.cpu.cost.machine import is_worth_threads, makespan, overlapped
 from kachel.lowering.cpu.cost.packing_model import OperandCost, Packing, PackingModel, Task
-from kachel.lowering.cpu.cost.parameters import COSTS
+from kachel.lowering.cpu.cost.parameters import COSTS, threshold
 from kachel.lowering.cpu.cost.register_choice import best_tiles
 from kachel.lowering.cpu.cost.register_tile import RegisterTile, cycles
 from kachel.lowering.transforms.search import descend
@@ -31,6 +31,8 @@ class Tiling:
     packing: dict[Operand, Packing]
     threaded: bool
     cycles: float
+    startup: float
+    """The cycles that using threads adds, or would add."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,13 @@ class TilingProblem:
     cores: int
     ahead: Mapping[Operand, float]
     hardware: Hardware
+    migrating: float = 0
+    """The bytes that threads would have to take from the cache of the core that is running."""
+
+    @property
+    def startup(self) -> float:
+        moved = self.migrating * (1 - 1 / self.cores)
+        return threshold("fork_cycles", self.hardware) + moved / COSTS.migration_rate
 
     @cached_property
     def best(self) -> Tiling:
@@ -52,7 +61,7 @@ class TilingProblem:
             model = PackingModel(self.work, registers, self.ahead, self.hardware)
             is_large = is_worth_threads(needed + model.traffic, self.hardware)
             for cores in sorted({1, self.cores if is_large else 1}):
-                tiling = TilingSearch(model, compute, cores).best()
+                tiling = TilingSearch(model, compute, cores, self.startup).best()
                 best = tiling if not best or tiling.cycles < best.cycles else best
         assert best
         return best
@@ -60,14 +69,14 @@ class TilingProblem:
     def search(self, registers: RegisterTile, threaded: bool) -> TilingSearch:
         compute = cycles(self.work, registers, self.work.extents, self.hardware)
         model = PackingModel(self.work, registers, self.ahead, self.hardware)
-        return TilingSearch(model, compute, self.cores if threaded else 1)
+        return TilingSearch(model, compute, self.cores if threaded else 1, self.startup)
 
 
 class TilingSearch:
     """Among the tilings with one register tile and one number of cores."""
 
-    def __init__(self, model: PackingModel, compute: float, cores: int) -> None:
-        self.model, self.compute, self.cores = model, compute, cores
+    def __init__(self, model: PackingModel, compute: float, cores: int, startup: float) -> None:
+        self.model, self.compute, self.cores, self.startup = model, compute, cores, startup
         work, registers = model.work, model.registers
         self.share = _share(work, registers)
         # Only the outermost serial axis is blocked, which keeps the order of a sum.
@@ -130,10 +139,10 @@ class TilingSearch:
         are_unequal = any(box[axis] < extents[axis] for axis in work.uneven_axes)
         longest = each / max(density, 0.5) if are_unequal else each * running
         loops = makespan(tasks, longest, (each * whole_tasks + overhead) * running, cores)
-        total = sum([cost.ahead for cost in chosen]) + loops + model.fork_cycles * (cores > 1)
+        total = sum([cost.ahead for cost in chosen]) + loops + self.startup * (cores > 1)
         packed = {operand: cost.packing for operand, cost in costs.items() if cost.packing}
         threaded, order = cores > 1 and tasks > 1, (model.parallel, model.serial)
-        return Tiling(work, model.registers, *order, sizes, packed, threaded, total)
+        return Tiling(work, model.registers, *order, sizes, packed, threaded, total, self.startup)
 
 
 def _share(work: GroupProfile, registers: RegisterTile) -> float:
