@@ -14,6 +14,7 @@ from tests.fuzz.pixels import pixel_program
 from tests.fuzz.printing import run_printed
 from tests.fuzz.programs import large_program, random_program
 from tests.fuzz.trial import Trial
+from tests.fuzz.triangles import triangle_program
 from tests.fuzz.updating import run_updating
 from tests.gpu.support import has_gpu
 
@@ -26,6 +27,7 @@ WRITERS = {
     "loops": loop_program,
     "pipelines": pipeline_program,
     "pixels": pixel_program,
+    "triangles": triangle_program,
 }
 MIX = [*WRITERS, "integers", "large", "integers", *WRITERS, "integers", "large"]
 """The kinds of program that consecutive seeds get. A general one costs as much as five others."""

@@ -6,8 +6,19 @@ from functools import cache, partial
 from itertools import combinations
 
 from kachel.ir.expr import Apply, Cond, Expr, Index, apply, maximum
-from kachel.ir.kernel import DOTS, Group, Load, Store, accesses, put, redirect, written
-from kachel.ir.nodes import Node, substitute
+from kachel.ir.kernel import (
+    DOTS,
+    Generic,
+    Group,
+    Load,
+    Store,
+    accesses,
+    join,
+    put,
+    redirect,
+    written,
+)
+from kachel.ir.nodes import Node, names_in, substitute
 from kachel.ir.program import Body, Buffer, If
 from kachel.lowering.analysis.contractions import fill_of
 from kachel.lowering.analysis.iteration_counts import trips
@@ -32,12 +43,13 @@ def halved(group: Group, private: Private, name: str) -> tuple[Group, Private] |
     pairs = [(i, j) for i, j in combinations(group[0].parallel, 2) if i.stop is j.stop]
     if not (count and pairs) or trips(group[count - 1].serial) < _MIN_TERMS:
         return None
-    sums, rest = group[:count], group[count:]
+    start = next(at for at in range(count) if not _may_wait(group[at], group[at + 1 : count]))
+    sums, rest = join(group[start:count]), (*group[:start], *group[count:])
     fill = fill_of(sums[0])
     if fill and fill.buffer not in private and _elements_of(fill.buffer, sums) == [fill.target]:
         axes = sums[0].axes
         own = Load(Buffer(name, fill.buffer.type, tuple(maximum(a.stop, 0) for a in axes)), axes)
-        rest = (sums[0].but(body=(put(fill.target, own),), joined=True), *rest)
+        rest = (sums[0].but(body=(put(fill.target, own),)), *rest)
         sums, private = redirect(sums, {fill.buffer: lambda _: own}), private | {own.buffer}
     results = written(sums)
     if not (rest and results <= private and results.isdisjoint(written(rest))):
@@ -47,8 +59,17 @@ def halved(group: Group, private: Private, name: str) -> tuple[Group, Private] |
         swap = partial(_swapped, i=i, j=j, private=private)
         if all(_is_same(member.body, swap(member.body)) for member in sums):
             mirrored = If(apply("lt", j, i), swap(body))
-            return (*sums, rest[0].but(body=(If(apply("le", j, i), (*body, mirrored)),))), private
+            both = If(apply("le", j, i), (*body, mirrored))
+            return join((*sums, rest[0].but(body=(both,)))), private
     return None
+
+
+def _may_wait(member: Generic, later: Group) -> bool:
+    """Whether a pointwise member has nothing to do with some later ones."""
+    is_apart = written([member]).isdisjoint(names_in(later)) and written(later).isdisjoint(
+        member.names
+    )
+    return is_apart and not member.serial
 
 
 def _elements_of(buffer: Buffer, members: Group) -> list[Load]:

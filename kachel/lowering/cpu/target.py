@@ -25,6 +25,7 @@ from kachel.lowering.emit import Emitted
 from kachel.lowering.passes import PassManager
 from kachel.lowering.target import Scheduled, Target
 from kachel.lowering.transforms.dead_fills import drop_dead_fills
+from kachel.lowering.transforms.factorisations import block_factorisations
 from kachel.lowering.transforms.fuse import fuse, simplify_and_fuse
 from kachel.lowering.transforms.fuse_halos import fuse_halos
 from kachel.lowering.transforms.fuse_rows import fuse_rows
@@ -51,6 +52,8 @@ class CpuTarget(Target):
         passes.run("simplify", simplify)
         # Before anything is fused or costed, so that a check that cannot fail hinders nothing.
         passes.run("fold-ranges", fold_ranges)
+        # First, as the statements that it makes need all the passes below.
+        passes.run("block-factorisations", block_factorisations, hardware)
         # Before fills are dropped, as only the merged statement covers its target.
         passes.run("merge-interleaved", merge_interleaved)
         # Before any loop is tiled, while it is plain what each statement covers.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -176,7 +176,8 @@ def _factored(
     type = whole.target.type
     if type.is_float or whole.op != "add":
         return whole, ()
-    factors = factors_of(whole.factors[0])
+    weight, term = _weighted(whole.factors[0], generic.parallel)
+    factors = [*(f for f in factors_of(weight) if f is not const(1, type)), term]
     weights = [f for f in factors if tap in f.names and f.names.isdisjoint(generic.parallel)]
     rest, test = tuple(f for f in factors if f not in weights), whole.test
     if not rest or find(weights, Check):
@@ -190,6 +191,22 @@ def _factored(
             return None
         rest, outer = (tables[0], *rest), [*outer, tables[1]]
     return whole._replace(factors=rest, test=test), tuple(outer)
+
+
+@lru_cache(maxsize=256)
+def _weighted(value: Expr, axes: tuple[Index, ...]) -> tuple[Expr, Expr]:
+    """An integer as a weight that no axis changes times the rest, even if it was multiplied out."""
+    match value:
+        case Apply("mul", (left, right)):
+            for factor, other in (left, right), (right, left):
+                if factor.names.isdisjoint(axes):
+                    weight, term = _weighted(other, axes)
+                    return apply("mul", factor, weight), term
+        case Apply("add" | "sub" as op, (left, right)):
+            (first, term), (second, same) = _weighted(left, axes), _weighted(right, axes)
+            if term is same:
+                return apply(op, first, second), term
+    return const(1, value.type), value
 
 
 def _rank_one(weight: Expr, others: list[Index], tap: Index, name: str) -> tuple[Expr, Expr] | None:

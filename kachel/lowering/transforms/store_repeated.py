@@ -130,7 +130,7 @@ def _share_reductions(body: Body) -> Body:
 
 
 def _calls(body: Body, least: float) -> dict[_Function, list[_Call]]:
-    """The values that may be computed again at one point of their arrays, and cost `least` in all."""
+    """The values that may be recomputed at one point of their arrays, and cost `least` in all."""
     alike: dict[int, list[tuple[int, Generic, Expr]]] = {}
     totals = Counter[int]()
     for position, generic in enumerate(body):

@@ -1,0 +1,73 @@
+"""Solves and factorisations are blocked where dependences allow, however they are spelt."""
+
+import textwrap
+
+import numpy as np
+import pytest
+
+from kachel.ir.kernel import Generic
+from tests.language.harness import compiled, normal
+from tests.lowering.support import TWO_CORES, after, statements
+
+SIDE = 70
+RIGHT_LOOKING = """
+    for k in N:
+        a[i, k] /= a[k, k] for i in range(k + 1, N)
+        {}
+        a[i, j] -= a[i, k] * a[k, j] for i in range(k + 1, N), j in range(k + 1, N)"""
+BY_ROWS = """
+    for i in N:
+        for j in i:
+            for k in j:
+                a[i, j] -= a[i, k] * a[j, k]
+            a[i, j] /= a[j, j]
+            {}
+        a[i, i] = sqrt(a[i, i] - sum(a[i, k] ** 2 for k in i))"""
+BACKWARDS = """
+    for i in reversed(range(N)):
+        a[i, c] = (a[i, c] - sum(x[i, k] * a[k, c] for k in range(i + 1, N))) / x[i, i]
+        {}"""
+
+
+def in_place(loop, stray=""):
+    body = textwrap.indent(textwrap.dedent(loop.format(stray)), "    ")
+    head = "op f(x: f64[N, N]) -> (a: f64[N, N]):\n    a[i, j] = x[i, j]"
+    return compiled(head + body, TWO_CORES)
+
+
+def definite():
+    x = normal(SIDE, SIDE).astype(np.float64)
+    return x @ x.T + SIDE * np.eye(SIDE)
+
+
+def has_product(op, x):
+    generics = statements(after("block-factorisations", op, x), Generic)
+    return any(len(each.axes) == 3 for each in generics)
+
+
+@pytest.mark.parametrize(
+    ("loop", "undo"),
+    [
+        (RIGHT_LOOKING, lambda a, _: (np.tril(a, -1) + np.eye(SIDE)) @ np.triu(a)),
+        (BY_ROWS, lambda a, _: np.tril(a) @ np.tril(a).T),
+        (BACKWARDS, lambda a, x: np.triu(x) @ a),
+    ],
+    ids=["lu", "cholesky", "substitution"],
+)
+def test_most_of_the_work_becomes_a_product(loop, undo):
+    op, x = in_place(loop), definite()
+    assert has_product(op, x)
+    np.testing.assert_allclose(undo(op(x), x), x, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("loop", "stray"),
+    [
+        (RIGHT_LOOKING, "a[k, k] += a[N - 1, N - 1]"),
+        (BY_ROWS, "a[i, j] += a[i - 1, i - 1]"),
+        (BACKWARDS, "a[N - 1, 0] += 1"),
+    ],
+    ids=["lu", "cholesky", "substitution"],
+)
+def test_nothing_moves_past_an_access_that_would_notice(loop, stray):
+    assert not has_product(in_place(loop, stray), definite())
