@@ -73,9 +73,9 @@ def test_an_unknown_target_is_named(tmp_path):
 
 def test_every_pass_has_a_name_a_time_and_a_dump(toy):
     op, x = kachel.compile(SOURCE, hardware=toy()), normal(5, 7)
-    names = ["emit", "solve", "to-loops", "place", "reread", "flatten", "unroll", "insert-polls"]
+    names = ["emit", "solve", "to-loops", "place", "reread", "flatten", "stream-stores", "unroll"]
     dumps, times = dict(op.passes(x)), dict(op.pass_times(x))
-    assert list(dumps) == list(times) == [*names, "vectorise", "to-llvm"]
+    assert list(dumps) == list(times) == [*names, "insert-polls", "vectorise", "to-llvm"]
     assert all(dumps.values())
     assert all(0 < seconds < 60 for seconds in times.values())
 

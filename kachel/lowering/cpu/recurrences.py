@@ -10,7 +10,7 @@ from itertools import count, groupby
 
 from kachel.hardware import Hardware
 from kachel.ir.dependences import defined_in
-from kachel.ir.expr import ONE, Expr, Index, cast, ceil_div, index, maximum, round_up
+from kachel.ir.expr import ONE, Index, ceil_div, index, maximum, round_up
 from kachel.ir.kernel import (
     Alloc,
     Generic,
@@ -21,22 +21,20 @@ from kachel.ir.kernel import (
     accesses,
     as_loops,
     map_bodies,
-    put,
 )
-from kachel.ir.nodes import Node, find, rewrite, substitute
-from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
-from kachel.ir.types import Type
+from kachel.ir.nodes import find, substitute
+from kachel.ir.program import Body, For, If, Parallel, Statement
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.iteration_counts import size_of, trips
 from kachel.lowering.analysis.operands import Access, is_array
 from kachel.lowering.cpu.transposed_rows import MAX_INTERLEAVED, rows_to_transpose, with_transposed
+from kachel.lowering.emit.expansion import enlarged, with_axes
 
 _MIN_STEPS = 16
 _VECTORS_IN_FLIGHT = 4
 """So many hide the latency of one step."""
 _MIN_STREAMED_BYTES, _MAX_STREAMED_BYTES = 1 << 10, 1 << 13
 """Of a tile's part of each row: enough for the prefetcher, and few enough to stay in L1."""
-_IN_MEMORY = {Type.BOOL: Type.I32, Type.INDEX: Type.I64}
 
 
 def vectorise_recurrences(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -175,8 +173,7 @@ class _Nest:
         result: list[Statement] = []
         larger = {}
         for buffer in (alloc.buffer for alloc in allocs):
-            shape = (*buffer.shape, *(maximum(axis.stop, 0) for axis in axes))
-            larger[buffer] = buffer.but(type=_IN_MEMORY.get(buffer.type, buffer.type), shape=shape)
+            larger[buffer] = enlarged(buffer, (maximum(axis.stop, 0) for axis in axes))
         for piece in pieces:
             if isinstance(piece, For):
                 steps = For(piece.index, (at_each_point(piece.body),), None, piece.is_reduction)
@@ -190,20 +187,6 @@ class _Nest:
                 local = [buffer for buffer in local if buffer not in carried]
                 larger = {old: new for old, new in larger.items() if old not in local}
                 result.append(piece.but(body=(*map(Alloc, local), *vars(piece)["body"])))
-        expanded = (*map(Alloc, larger.values()), *_with_axes(tuple(result), larger, axes))
+        expanded = (*map(Alloc, larger.values()), *with_axes(tuple(result), larger, axes))
         indices = (*(axis for axis in self.loop.indices if axis not in self.axes), tile)
         return Parallel(indices, expanded, line=line)
-
-
-def _with_axes(body: Body, larger: dict[Buffer, Buffer], axes: tuple[Expr, ...]) -> Body:
-    """Scalar and array expansion: each point uses its own elements of the `larger` buffers."""
-
-    def expand(node: Node) -> Node | None:
-        if not (isinstance(node, Load | Store) and node.buffer in larger):
-            return node if node.is_name and node.names.isdisjoint(larger) else None
-        element = Load(larger[node.buffer], (*rewrite(node.indices, expand), *axes))
-        if isinstance(node, Load):
-            return cast(element, node.type)
-        return put(element, rewrite(node.value, expand))
-
-    return rewrite(body, expand)

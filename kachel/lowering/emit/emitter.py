@@ -52,6 +52,7 @@ from kachel.ir.program import (
 from kachel.lowering.analysis.dependences import parallel_axes
 from kachel.lowering.emit import storage
 from kachel.lowering.emit.elements import Elements
+from kachel.lowering.emit.expansion import sharing_scalars
 from kachel.lowering.emit.hoisting import hoisted
 from kachel.lowering.emit.nested_reductions import Hoisted, in_blocks, inner_reductions, normalised
 from kachel.lowering.emit.reductions import (
@@ -149,7 +150,8 @@ class Emitter:
         )
         outer, self.in_parallel = self.in_parallel, True
         indices = tuple(map(self.index, loop.indices))
-        self.out.append(Parallel(indices, self.block(loop.body), shared, line))
+        result = Parallel(indices, self.block(loop.body), shared, line)
+        self.out += sharing_scalars(result)
         self.in_parallel = outer
 
     def declare(self, buffer: Buffer, fill: Expr) -> None:

@@ -47,6 +47,7 @@ def test_a_subscript_may_use_a_variable_whose_range_is_data():
         op f(x: f32[V, C], ids: i32[A, P], counts: i32[A], at: i32) -> (y: f32[A, C]):
             for a in counts[at]:
                 y[a, c] = sum(x[ids[a, p], c] for p in P)
+                require y[a, 0] > 0
     """
     x, ids = np.ones((100_000, 32), np.float32), np.zeros((3, 50), np.int32)
     op, counts = kachel.compile(source, hardware="avx2"), np.full(3, 2, np.int32)

@@ -65,7 +65,7 @@ def test_rows_that_are_read_again_stay_in_the_nearest_cache():
 
 def test_a_chain_of_stencils_keeps_its_rows_whole():
     op, x = gallery("edges"), normal(96, 128)
-    assert op.plan(x).tiles["j"] == 124
+    assert "j" not in op.plan(x).tiles
     assert op.check(x) < 1e-5
 
 

@@ -132,6 +132,7 @@ LOOPS = {
     "on the host": """
         for t in 3:
             y[i, j] += x[(i + t) % M, j]
+            y[i, 0] = y[M - 1 - i, 1]
     """,
     "under a branch on data": """
         total = sum(x[i, j] for i in M, j in N)

@@ -52,11 +52,11 @@ def test_statements_on_the_same_rows_are_fused(rest, is_fused):
         ("y[i, j] = sum(t[max(i - r, 0), min(j + r, N - 1)] for r in 3)", True),
         ("y[i, j] = t[abs(i - 2), j] + t[i + 1 if i + 1 < M else M - 2, j]", True),
         ("y[i, j] = t[(i + 1) // 2, j // 4] - t[i // 2, (j + 3) // 4]", True),
-        ("y[i, j] = t[i + min(max(i64(x[i, j]), -1), 1), j] ?? 0", True),
+        ("y[i, j] = t[i, j] + (t[i + min(max(i64(x[i, j]), -1), 1), j] ?? 0)", True),
         ("y[i, j] = t[i - 1, j] + t[i + 1, j] for i in range(1, M - 1)", True),
         (
             (
-                "for d in 3:\n    u: f32[M, N]\n    u[i, j] = t[i + d, j] ?? 0\n"
+                "for d in 3:\n    u: f32[M, N]\n    u[i, j] = exp(t[i + d, j] ?? 0)\n"
                 "    y[i, j] += u[i, j] * (u[i - 1, j + 1] ?? 0)"
             ),
             True,

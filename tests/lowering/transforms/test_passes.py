@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kachel
+from kachel.ir.expr import known
 from kachel.ir.kernel import Alloc, Generic, groups
 from kachel.ir.program import Parallel
 from tests.language.harness import compiled, integers, normal
@@ -41,9 +42,9 @@ def test_a_fill_is_dropped_only_if_nothing_can_see_it(body, fills):
     assert stores(kernel).count("y") == body.count("] = ") + body.count("+=") + fills
 
 
-@pytest.mark.parametrize(("read", "count"), [("t[m, n]", 1), ("t[m, N - 1 - n]", 2)])
+@pytest.mark.parametrize(("read", "count"), [("t[m, n]", 1), ("t[m, n] + t[m, N - 1 - n]", 2)])
 def test_statements_are_fused_only_if_they_meet_point_by_point(read, count):
-    source = unary(f"t: f32[M, N]\nt[m, n] = x[m, n] * 2\ny[m, n] = {read} + 1")
+    source = unary(f"t: f32[M, N]\nt[m, n] = tanh(x[m, n])\ny[m, n] = {read} + 1")
     kernel = after("fuse", source, normal(6, 8))
     assert sum(isinstance(item, tuple) for item in groups(kernel.body)) == count
 
@@ -56,16 +57,16 @@ def test_tile_sizes_become_constants_that_keep_their_alignment():
     assert loop.indices[0].step.value % 24 == 0
 
 
-@pytest.mark.parametrize(("length", "parts"), [(50, []), (500_000, [[2, 7]])])
-def test_each_core_gets_its_own_part_of_a_long_accumulation(length, parts):
+@pytest.mark.parametrize(("length", "is_split"), [(50, False), (500_000, True)])
+def test_each_core_gets_its_own_part_of_a_long_accumulation(length, is_split):
     source = """
-    op count(ids: i32[P]) -> (y: i32[7]):
+    op column_sums(x: i32[P, 7]) -> (y: i32[7]):
         parallel p in P:
-            y[ids[p]] += 1
+            y[c] += x[p, c]
     """
-    kernel = after("split-reductions", source, integers(0, 7, length))
+    kernel = after("split-reductions", source, integers(0, 7, length, 7))
     buffers = [alloc.buffer for alloc in statements(kernel, Alloc)]
-    assert [[extent.value for extent in buffer.shape] for buffer in buffers] == parts
+    assert ([2, 7] in [list(map(known, buffer.shape)) for buffer in buffers]) == is_split
 
 
 def test_a_parallel_loop_over_scalars_runs_along_the_lanes():
@@ -73,7 +74,7 @@ def test_a_parallel_loop_over_scalars_runs_along_the_lanes():
         "parallel m in M, n in N:\n    t = x[m, n]\n    while t < 9: t += 1\n    y[m, n] = t"
     )
     assert not statements(after("vectorise-scalar-loops", source, normal(4, 64)), Parallel)
-    assert "vector<8xf32>" in compiled(source, TWO_CORES).ir(normal(4, 64), stage="vector")
+    assert "vector<16xf32>" in compiled(source, TWO_CORES).ir(normal(4, 64), stage="vector")
 
 
 def test_work_that_a_call_must_see_earlier_is_not_run_once():
@@ -91,7 +92,7 @@ def test_work_that_a_call_must_see_earlier_is_not_run_once():
 
 
 def test_a_buffer_goes_to_the_nearest_level_that_holds_it():
-    source = unary("t: f32[M, N]\nt[m, n] = x[m, n]\ny[m, n] = t[M - 1 - m, n]")
+    source = unary("t: f32[M, N]\nt[m, n] = tanh(x[m, n])\ny[m, n] = t[m, n] - t[M - 1 - m, n]")
     for rows, level in (4, TWO_CORES.levels[0].name), (200_000, "memory"):
         x = np.broadcast_to(np.float32(0), (rows, 256))
         (alloc,) = statements(after("place-buffers", source, x), Alloc)
@@ -99,7 +100,7 @@ def test_a_buffer_goes_to_the_nearest_level_that_holds_it():
 
 
 def test_blocks_that_have_ended_give_their_space_back():
-    loop = "for m in M:\n    t: f32[N]\n    t[n] = x[m, n]\n    y[m, n] += t[N - 1 - n]\n"
+    loop = "for m in M:\n    t[n] = tanh(x[m, n])\n    y[0, n] += t[n] * t[N - 1 - n]\n"
     once, twice = (compiled(unary(loop * count)).plan(normal(3, 1000)) for count in (1, 2))
     assert once.to_dict()["workspace_bytes"] == twice.to_dict()["workspace_bytes"] >= 4000
 

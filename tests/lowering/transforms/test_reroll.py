@@ -11,7 +11,7 @@ from tests.language.harness import compiled, dirty_workspace, integers
 from tests.lowering.support import TWO_CORES, after, statements
 
 STENCILS = {
-    "N": "{new}[i] = ({old}[i - 1] ?? 0) - ({old}[i + 1] ?? 0)",
+    "N": "{new}[i] = ({old}[i - 1] ?? 0) // 3 - ({old}[i + 1] ?? 0) // 5",
     "N, N": "{new}[i, j] = {old}[i, j] + ({old}[i - 1, j] ?? 0) - ({old}[i, j + 1] ?? 0)",
     "N, N, N": "{new}[i, j, k] = {old}[i - 1, j, k] + {old}[i, j, k] for i in range(1, N)",
 }
@@ -39,7 +39,7 @@ def test_a_hundred_steps_make_the_code_of_a_few(shape, buffers):
     [
         (STENCILS["N"], 3, "y[i] += t0[i] + t1[i] - t2[i]"),
         (STENCILS["N"], None, "y[i] += t0[i] - t26[i]"),
-        ("{new}[i] = ({old}[i + 1] ?? 1) - {older}[i] + x[i]", None, None),
+        ("{new}[i] = ({old}[i + 1] ?? 1) // 3 - {older}[i] // 5 + x[i]", None, None),
         ("{new}[i] = i32(f32({old}[i - 1] ?? 0) * 0.5 + {n}.25) + x[{n}]", 2, None),
     ],
 )

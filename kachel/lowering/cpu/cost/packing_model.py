@@ -164,4 +164,4 @@ class PackingModel:
         if min(map(access.stride, innermost)) > 2:
             width, each = min(width, span(innermost, box)), each + COSTS.transpose_cycles
         arithmetic = operand.arithmetic * COSTS.copy_arithmetic_cycles
-        return operand.count(box) / width * (each + arithmetic)
+        return operand.count(box) / max(1, width) * (each + arithmetic)

@@ -205,6 +205,9 @@ class _Loop:
             return None
         if not any(map(self.has_reuse, writes)) and not (is_eager and all(x.axes for x in writes)):
             return None
+        is_tile = any(isinstance(x, e.Index) and x.step is not e.ONE for x in self.index.names)
+        if is_tile and any(each.buffer.shape for each in flat if isinstance(each, Declare)):
+            return None  # Its buffers are part of a schedule.
         if not (body := expanded(flat, self.index)):
             return None
         arrays = (name for name in names_in(self.body) - defined_in(self.body))
@@ -223,9 +226,10 @@ class _Loop:
         serial = tuple(axis for axis in statement.axes if axis not in parallel_axes(statement))
         sums = [(serial, statement.value), *((r.axes, r.value) for r in find(statement, Reduce))]
         for depth, term in sums:
-            subscripts = (at for read in find(term, Read) for at in read.subscripts)
+            reads = [read for read in find(term, Read) if not read.buffer.values]
+            subscripts = (at for read in reads for at in read.subscripts)
             slides = any(self.index in at.names and at.names & set(depth) for at in subscripts)
-            if slides or (depth and reused_factors(term, [self.index], depth, _MIN_REUSE, trips)):
+            if slides or (depth and reused_factors(reads, [self.index], depth, _MIN_REUSE, trips)):
                 return True
         return False
 
