@@ -18,7 +18,6 @@ from kachel.lowering.codegen import llvm
 from kachel.lowering.codegen.arena import Arena, lay_out
 from kachel.lowering.codegen.flatten import flatten
 from kachel.lowering.codegen.polls import insert_polls
-from kachel.lowering.codegen.stop_after_faults import stop_after_faults
 from kachel.lowering.codegen.streaming import stream_stores
 from kachel.lowering.codegen.to_llvm import to_llvm
 from kachel.lowering.codegen.unroll import unroll
@@ -76,8 +75,6 @@ class Target(ABC):
         arena = lay_out(passes.kernel, scheduled.tile_sizes.allocations(), self.hardware.chooser)
         passes.run("flatten", flatten)
         passes.run("stream-stores", stream_stores, self.hardware)
-        if updated := source.variant.program.updated:
-            passes.run("stop-after-faults", stop_after_faults, updated)
         passes.run("unroll", unroll, self.hardware.chooser)
         passes.run("insert-polls", insert_polls)
         with passes.step("vectorise") as record:

@@ -97,6 +97,11 @@ class Addresses:
         text = f"llvm.getelementptr {start}[{offset}] : {types}"
         return self.builder.emit(text, Type.I64, start, offset)
 
+    def tagged(self, buffer: Buffer, at: Value) -> str:
+        """The operand of a scalar access, which LLVM can tell from those to other buffers."""
+        pointer = self.pointer(self.frame.address(buffer), at, buffer.type)
+        return f"{pointer} {self.frame.alias_tag(buffer)}"
+
     def scratch(self, size: int) -> Value:
         """Bytes on the stack, for one use at a time."""
         count = self.builder.word(size)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from kachel.hardware import Level
@@ -28,6 +28,8 @@ class Arena:
     addresses: dict[str, tuple[Space, int]]
     """By name. A buffer that is not here is on the heap."""
     memory: MemorySizes
+    regions: dict[str, int] = field(default_factory=dict)
+    """By name, a number from 1. Buffers with different numbers never share a byte."""
 
 
 def lay_out(
@@ -49,6 +51,7 @@ def lay_out(
         start += round_up(level.capacity, ALIGNMENT)
     bases = {Space.SHARED: start * bool(fixed), Space.THREAD: start * has_threads, Space.HELD: 0}
     peaks, addresses, sizes = dict(bases), {}, dict[tuple[Space, Declaration], int]()
+    spans = []
     for *older, new in live_declarations(kernel.body):
         buffer, space = new.buffer, Space.THREAD if new.is_in(Parallel) else Space.SHARED
         if buffer.name in fixed:
@@ -59,4 +62,15 @@ def lay_out(
             addresses[buffer.name] = space, offset
             sizes[space, new] = round_up(max_bytes(buffer), ALIGNMENT)
             peaks[space] = max(peaks[space], offset + sizes[space, new])
-    return Arena(addresses, MemorySizes(**{space.value: peak for space, peak in peaks.items()}))
+            spans.append((space.value, offset, sizes[space, new], buffer.name))
+    memory = MemorySizes(**{space.value: peak for space, peak in peaks.items()})
+    return Arena(addresses, memory, _regions(spans))
+
+
+def _regions(spans: list[tuple[str, int, int, str]]) -> dict[str, int]:
+    """Number the runs of overlapping buffers. Each is a space, an offset, a size and a name."""
+    numbers, number, end = {}, 0, ("", 0)
+    for space, offset, size, name in sorted(spans):
+        number += (space, offset) >= end
+        numbers[name], end = number, max(end, (space, offset + size))
+    return numbers if len(numbers) == len(spans) else {}

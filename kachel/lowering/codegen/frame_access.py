@@ -29,6 +29,16 @@ def table_global(table: Buffer) -> tuple[str, str]:
     return f"@{string(table.name + '.table')}", type
 
 
+def alias_tags(numbers: set[int]) -> str:
+    """Define `Frame.alias_tag`'s names, as unrelated types for LLVM's type-based alias analysis."""
+    lines = ['#storage = #llvm.tbaa_root<id = "storage">'] * bool(numbers)
+    for n in sorted(numbers):
+        type = f'<id = "{n}", members = {{<#storage, 0>}}>'
+        fields = f"base_type = {type}, access_type = {type}, offset = 0"
+        lines.append(f"#storage{n} = #llvm.tbaa_tag<{fields}>")
+    return "".join(f"{line}\n" for line in lines)
+
+
 def slot_address(array: str, position: int) -> str:
     return f"llvm.getelementptr {array}[{position}] : (!llvm.ptr) -> !llvm.ptr, i64"
 
@@ -106,6 +116,14 @@ class Frame:
         self.arrays: dict[Buffer, Value] = {}
         self.heap: dict[str, Value] = {}
         """The addresses of the buffers that `malloc` gave."""
+        self.tags: set[int] = set()
+
+    def alias_tag(self, buffer: Buffer) -> str:
+        """The attribute of an access. LLVM takes it that those with different ones never meet."""
+        is_local = buffer.role is Role.LOCAL
+        number = -self.arena.regions.get(buffer.name, 0) if is_local else self.slots[buffer.name]
+        self.tags.add(number := number + len(self.arena.regions))
+        return f"{{tbaa = [#storage{number}]}}"
 
     def top(self, text: str, type: Type = Type.I64, label: str = "") -> Value:
         return self.builder.emit(text, type, label=label)

@@ -74,7 +74,7 @@ class Gathers(Addresses):
             width = max(4 // size, 1 << (span - 1).bit_length())
             if span > 1 and width <= shortest:
                 return self.from_rows(node, place, width, where)
-            if size < 4 and shortest > 0:
+            if shortest > 0 and self.is_gathered_by_hand(buffer):
                 return self.one_by_one(node, where)
         builder = self.builder
         offsets, mask = (
@@ -92,8 +92,26 @@ class Gathers(Addresses):
         )
         return builder.emit(text, node.type, *self.uses(buffer, offsets, mask), lanes=where.lanes)
 
+    def is_gathered_by_hand(self, buffer: Buffer) -> bool:
+        """Only AVX-512 gathers well, and no narrow elements. LLVM would use vectors of pointers."""
+        is_native = buffer.type.bytes >= 4 and "avx512f" in self.values.isa.features
+        return has_pointer(buffer) and not is_native
+
+    def strided(self, buffer: Buffer, first: Value, stride: Value, lanes: int) -> Value:
+        """Evenly spaced elements, whose addresses need no vector."""
+        builder, scalars = self.builder, []
+        for lane in range(lanes):
+            at = self.values.total([(first, 1), *[(stride, lane)] * bool(lane)], 0, Type.INDEX)
+            scalars.append(self.load_scalar(buffer, at, None))
+        return builder.assembled(scalars)
+
+    def load_scalar(self, buffer: Buffer, at: Value, test: Value | None) -> Value:
+        text = f"memref.load {self.place(buffer, at)} : {memref(buffer)}"
+        if has_pointer(buffer):
+            text = f"llvm.load {self.tagged(buffer, at)} : !llvm.ptr -> {element_name(buffer.type)}"
+        return self.builder.guarded(test, text, buffer.type, *self.uses(buffer, at))
+
     def one_by_one(self, node: Load, where: Active) -> Value:
-        """No CPU gathers narrow elements."""
         builder, buffer = self.builder, node.buffer
         offsets = builder.spread(self.offsets(node, where), where.lanes)
         if mask := self.values.mask(where):

@@ -31,6 +31,8 @@ from kachel.lowering.emit.small_floats import rounded, rounded_to_odd
 from kachel.lowering.emit.storage import translated
 
 IN_PRELUDE = APPROXIMATE - {"pow"}
+FENCE = "kachel.fence"
+"""The identity, which LLVM does not look through."""
 _COMMON = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"})
 """They have a `def` for each type in `prelude.tile`. The others have one in `elementary.tile`."""
 _BIAS = const(1.5 * 2**52, Type.F64)
@@ -46,7 +48,8 @@ def expanded(node: Apply, isa: Isa, inlined_in_f64: Container[str]) -> Expr | No
             return _call("prelude", "widen_f16", cast(_bits(value, Type.I16), Type.I32))
         if (value.type, node.type) == (Type.F32, Type.F16):
             return _bits(rounded(value, Type.F16), Type.F16)
-    if op == "cast" and _lacks_conversion(value, node.type, isa):
+    is_to_float = op == "cast" and node.type.is_float
+    if is_to_float and lacks_wide_conversions(value.type, isa) and _fits_mantissa(value):
         return cast(_as_f64(value), node.type)
     if op == "cast":
         return _converted(value, node.type)
@@ -100,9 +103,7 @@ def _extreme(op: str, left: Expr, right: Expr) -> Expr:
     if isinstance(left, Const) and not math.isnan(left.value):
         return best
     # LLVM would merge a second choice with the first, and then not use the CPU's own max or min.
-    word = Type.I32 if left.type is Type.F32 else Type.I64
-    mask = native("arith.extsi", apply("ne", left, left), type=word)
-    return apply("sub", best, _bits(apply("and", _bits(left, word), mask), left.type))
+    return cond(apply("ne", left, left), left, native(FENCE, best))
 
 
 def _converted(value: Expr, to: Type) -> Expr | None:
@@ -122,11 +123,9 @@ def _converted(value: Expr, to: Type) -> Expr | None:
     return None
 
 
-def _lacks_conversion(value: Expr, to: Type, isa: Isa) -> bool:
-    """x86 before AVX-512 converts 64-bit integers to floats one lane at a time."""
-    if not (value.type is Type.I64 and to.is_float and isa.arch == "x86_64"):
-        return False
-    return _fits_mantissa(value) and "avx512dq" not in isa.features
+def lacks_wide_conversions(type: Type, isa: Isa) -> bool:
+    """x86 before AVX-512 converts between 64-bit integers and floats one lane at a time."""
+    return type is Type.I64 and isa.arch == "x86_64" and "avx512dq" not in isa.features
 
 
 def _fits_mantissa(value: Expr) -> bool:

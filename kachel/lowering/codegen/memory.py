@@ -54,9 +54,7 @@ class Loads(Gathers):
         )
         loading = everywhere if is_safe else where
         if step == 0:
-            at = self.values(base, where)
-            text = f"memref.load {self.place(buffer, at)} : {memref(buffer)}"
-            return self.builder.guarded(loading.mask, text, node.type, *self.uses(buffer, at))
+            return self.load_scalar(buffer, self.values(base, where), loading.mask)
         assert where.lane
         count = known(loading.count) if loading.count else None
         is_ragged = count is None or bool(loading.mask and loading.mask.lanes)
@@ -73,6 +71,9 @@ class Loads(Gathers):
             return self.shuffled(node, base, wanted[:count], where, loading.mask)
         if not stride and (choice := self.unclamped(node, where.lane, _MAX_CLAMPS)):
             return self.values(choice, where)
+        if stride and loading is everywhere and self.is_gathered_by_hand(buffer):
+            first = self.values(base, where)
+            return self.strided(buffer, first, self.values(stride, where), where.lanes)
         return self.gathered(node, where, is_strided=stride is not None)
 
     def is_divergent(self, node: Load, where: Active) -> bool:
@@ -99,9 +100,7 @@ class Loads(Gathers):
                     pass
                 case _:
                     continue
-            arms = (
-                Load(node.buffer, rewrite(node.indices, {part: arm}.get)) for arm in (left, right)
-            )
+            arms = (_with_part(node, part, arm) for arm in (left, right))
             then, otherwise = (self.unclamped(arm, lane, depth - 1) for arm in arms)
             return then and otherwise and cond(test, then, otherwise)
         return None
@@ -232,6 +231,11 @@ class Loads(Gathers):
             pointer = self.pointer(start, at, node.buffer.type)
             text = f'"llvm.intr.prefetch"({pointer}) <{{{_READ_SOON}}}> : (!llvm.ptr) -> ()'
             builder.effect(text, pointer)
+
+
+def _with_part(element: Load, old: Expr, new: Expr) -> Load:
+    """The range of a variable stays as it is, or it would be another variable."""
+    return rewrite(element, lambda part: new if part is old else part if part.is_name else None)
 
 
 def _period(buffer: Buffer, base: Expr, wanted: Sequence[int]) -> int:

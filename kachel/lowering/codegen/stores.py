@@ -50,6 +50,9 @@ class Stores(Loads):
             return
         value = values(node.value, where)
         vector = builder.spread(value, 0 if step == 0 and not value.lanes else where.lanes)
+        if step == -1 and where.lane and where.count is where.lane.stop and not where.mask:
+            vector = builder.shuffle(vector, vector, range(where.lanes)[::-1])
+            base, step = base - (where.lanes - 1), 1
         if stride and step not in (0, 1) and where.mask is None:
             terms, constant = terms_of(base)
             key = _Strided(buffer, values(linear(terms), where), values(stride, where), step, where)
@@ -69,6 +72,9 @@ class Stores(Loads):
             self.by_copy(buffer, values(base, where), vector, where.count, where.mask)
         elif step == 1:
             self.store_vector(buffer, values(base, where), vector, values.mask(where))
+        elif not vector.lanes and has_pointer(buffer):
+            place = self.tagged(buffer, values(base, where))
+            builder.when(where.mask, f"llvm.store {value}, {place} : {value.mlir}, !llvm.ptr")
         elif not vector.lanes:
             place = self.place(buffer, values(base, where))
             builder.when(where.mask, f"memref.store {value}, {place} : {memref(buffer)}")

@@ -12,23 +12,14 @@ from contextlib import contextmanager
 from functools import partial
 
 from kachel.dialect.text import commas, region
-from kachel.ir import bounds
-from kachel.ir import expr as e
-from kachel.ir.dependences import defined_in
-from kachel.ir.kernel import Check, Load, indices_of
-from kachel.ir.nodes import find
-from kachel.ir.program import Body, For, Parallel
 from kachel.ir.types import Type
 from kachel.lowering.codegen.builder import Builder, Value, element_name
 from kachel.lowering.codegen.frame import Slot
 from kachel.lowering.codegen.frame_access import AS_WRITTEN, Frame, slot_address
-from kachel.lowering.codegen.lanes import inner_bodies
 
 ALIASES = "#as_written = #llvm.loop_annotation<disableNonforced = true>"
 
 _CHUNKS_PER_THREAD = 32
-_MIN_FORKED = 1 << 14
-"""In operations, scalar or vector. They take about as long as a fork and a join."""
 _WORKER = "(!llvm.ptr) -> ()"
 _BUSY_OFFSET = 8
 """In a thread's part of the workspace, its flag for `Slot.JOIN` follows its task counter."""
@@ -58,35 +49,6 @@ def fork(frame: Frame, worker: str, tasks: Value, captured: list[Value], has_pol
     )
     alone = region(" else", [f"func.call @{worker}({closure}) : {_WORKER}"])
     builder.line(region(f"scf.if {_is_several(builder, team)}", [call], alone))
-
-
-def useful_threads(loop: Parallel, tasks: e.Expr) -> e.Expr:
-    """One for each task, or only one if the sizes of this call leave too little work for a fork."""
-    inner = defined_in(loop)
-    variables = [name for name in inner if isinstance(name, e.Index)]
-
-    def at_most(index: e.Index) -> e.Expr:
-        ends = bounds.extremes(index.count, variables)
-        reads = [element for element in find(ends, Load) if element.indices]
-        is_known = ends and ends[1].names.isdisjoint(inner) and not (reads or find(ends, Check))
-        return (
-            e.minimum(e.maximum(ends[1], 0), _MIN_FORKED)
-            if ends and is_known
-            else e.index(_MIN_FORKED)
-        )
-
-    def work(body: Body) -> e.Expr:
-        total = e.index(len(find([each for each in body if not find(each, For)], e.Expr)))
-        for statement in (each for each in body if find(each, For)):
-            each = e.linear((work(part), 1) for part in inner_bodies(statement))
-            for index in indices_of(statement):
-                each = e.minimum(each * at_most(index), _MIN_FORKED)
-            total += each
-        return total
-
-    total = work((loop,))
-    is_small = e.apply("lt", total, e.index(_MIN_FORKED))
-    return e.cond(is_small, e.ONE, tasks) if total.names else tasks
 
 
 def open_closure(frame: Frame, captured: Sequence[Value]) -> tuple[Value, list[Value]]:

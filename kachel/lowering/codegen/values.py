@@ -35,7 +35,13 @@ from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dots import dot_instruction, without_dot
 from kachel.lowering.codegen.builder import Builder, Value, shaped
-from kachel.lowering.codegen.maths import IN_PRELUDE, divided_as_floats, expanded
+from kachel.lowering.codegen.maths import (
+    FENCE,
+    IN_PRELUDE,
+    divided_as_floats,
+    expanded,
+    lacks_wide_conversions,
+)
 
 FAIL = "kachel.fail"
 
@@ -73,6 +79,8 @@ class Values:
     isa: Isa
     param: Callable[[Param], Value]
     load: Callable[[Load, Active], Value]
+    leave: Callable[[], list[str]] | None = None
+    """The code that returns from the function. With none, it carries on after a fault."""
     given: dict[Node, Value] = field(default_factory=dict)
     """The loop variables and the scalars."""
     done: dict[tuple[Expr, Active], Value] = field(default_factory=dict)
@@ -230,6 +238,10 @@ class Values:
         divides_vectors = name in _DIVISIONS and operands[0].lanes and source.bytes >= 4
         if divides_vectors and (same := divided_as_floats(name, *node.args)):
             return self(same, where)
+        if name == "arith.fptosi" and lanes and lacks_wide_conversions(node.type, self.isa):
+            return self.truncated(operands[0])
+        if name == FENCE:
+            return builder.fenced(operands[0])
         if name == "arith.bitcast" and source.bytes < 4:
             return replace(operands[0], type=node.type)
         if name in DOTS.values():
@@ -249,6 +261,20 @@ class Values:
             text = operation(name, list(map(str, operands)), operands[0].mlir, "")
             return builder.guarded(where.mask, text, source, *operands, lanes=lanes, pin=PIN)
         return builder.op(name, *operands, type=node.type)
+
+    def truncated(self, floats: Value) -> Value:
+        """Convert to 64-bit integers by way of 32 bits, unless some lane is too large for that."""
+        builder, (words, wide) = self.builder, (shaped(t, floats.lanes) for t in ("i32", "i64"))
+        size, limit = builder.op("math.absf", floats), builder.constant(2**31, floats.type)
+        is_large = builder.any(builder.op("arith.cmpf oge,", size, limit))
+        convert, result = f"arith.fptosi {floats} : {floats.mlir} to", f"scf.yield %.wide : {wide}"
+        quick = [
+            f"%.low = {convert} {words}",
+            f"%.wide = arith.extsi %.low : {words} to {wide}",
+        ]
+        slow = [PIN, f"%.wide = {convert} {wide}", result]
+        text = region(f"scf.if {is_large} -> ({wide})", slow, region(" else", [*quick, result]))
+        return builder.emit(text, Type.I64, floats, is_large, lanes=floats.lanes)
 
     def dot(self, intrinsic: str, operands: list[Value]) -> Value:
         """The instruction for floats adds to the total itself."""
@@ -305,8 +331,13 @@ class Values:
                     lines.append(f"{arguments[at]} = {extract}")
         failed = builder.any(bad)
         lines.append(self.fault_call([builder.index(node.fault), *arguments]))
+        lines += self.leave() if self.leave else []
         builder.effect(region(f"scf.if {failed}", lines), failed, *details)
-        return test
+        if not self.leave:
+            return test
+        # What follows has passed the test. This true is defined here, so nothing is hoisted above.
+        true = builder.constant(True, Type.BOOL)
+        return builder.emit(f"arith.ori {true}, {true} : i1", Type.BOOL, failed, *details)
 
     def fault_call(self, operands: Sequence[object]) -> str:
         """The op that records a fault, given its number and its three details."""

@@ -22,6 +22,7 @@ from kachel.lowering.codegen.float_mode import enter_default_mode
 from kachel.lowering.codegen.frame_access import (
     AS_WRITTEN,
     Frame,
+    alias_tags,
     fail_function,
     poll_function,
     table_global,
@@ -57,7 +58,7 @@ def vectorise(
     }
     parts = [*tables_in(kernel.body), *module.functions]
     parts += (text for name, texts in helpers.items() if name in module.callees for text in texts)
-    return f"{threads.ALIASES}\n{region('module', parts)}\n"
+    return f"{threads.ALIASES}\n{alias_tags(module.tags)}{region('module', parts)}\n"
 
 
 def tables_in(body: Body) -> list[str]:
@@ -79,6 +80,7 @@ class _Module:
     widths: dict[Buffer, int]
     functions: list[str] = field(default_factory=list)
     callees: set[str] = field(default_factory=set)
+    tags: set[int] = field(default_factory=set)
 
     @cached_property
     def lookahead(self) -> Lookahead:
@@ -152,7 +154,7 @@ class _CpuWriter(FunctionWriter):
     def __init__(self, module: _Module) -> None:
         self.module, builder = module, Builder("frame", "closure")
         frame = Frame(builder, module.kernel, module.arena)
-        values = Values(builder, module.isa, frame.param, self.load)
+        values = Values(builder, module.isa, frame.param, self.load, self.leave)
         super().__init__(Stores(builder, values, frame, module.widths, lookahead=module.lookahead))
         self.cleanups = [enter_default_mode(builder, module.isa)]
         """The code to run before a return from this point, in reverse order."""
@@ -161,6 +163,7 @@ class _CpuWriter(FunctionWriter):
         lines = [*self.builder.scopes[0].lines, *reversed(self.cleanups), "return"]
         self.module.functions.append(region(head, lines))
         self.module.callees |= self.builder.callees
+        self.module.tags |= self.frame.tags
 
     def loop_hint(self, loop: For) -> str:
         return AS_WRITTEN
@@ -179,9 +182,6 @@ class _CpuWriter(FunctionWriter):
             super().statement(statement, where)
 
     def poll(self, poll: Poll) -> None:
-        if not poll.work:
-            self.return_after_fault()
-            return
         builder, top = self.builder, self.frame.top
         work = builder.index(poll.work)
         if poll.step:
@@ -206,12 +206,13 @@ class _CpuWriter(FunctionWriter):
     def return_after_fault(self) -> None:
         """Nothing may run after interrupted work, as its buffers may hold uninitialised indices."""
         fault = self.builder.let("llvm.load volatile %frame : !llvm.ptr -> i64")
-        self.return_if(self.builder.op("arith.cmpi ne,", fault, self.builder.word(0)))
+        self.builder.when(
+            self.builder.op("arith.cmpi ne,", fault, self.builder.word(0)), *self.leave()
+        )
 
-    def return_if(self, test: Value) -> None:
+    def leave(self) -> list[str]:
         # `scf` has no early exit, but this region may end in any terminator.
-        leave = region("scf.execute_region", ["llvm.return"])
-        self.builder.when(test, *reversed(self.cleanups), leave)
+        return [*reversed(self.cleanups), region("scf.execute_region", ["llvm.return"])]
 
     def takes_over(self, statement: Statement, rest: Body, where: Active) -> bool:
         """The rest of a block runs only if `malloc` finds memory. Else the function returns."""
@@ -232,7 +233,6 @@ class _CpuWriter(FunctionWriter):
         self.cleanups.append(f"llvm.call @free({pointer}) : (!llvm.ptr) -> ()")
         self.branch(If(test, rest), where)
         builder.line(self.cleanups.pop())
-        self.return_if(builder.negate(found))
         return True
 
     def parallel(self, loop: Parallel) -> None:
@@ -262,7 +262,7 @@ class _CpuWriter(FunctionWriter):
         worker.finish(f"func.func private @{symbol}(%closure: !llvm.ptr)")
 
         threads.fork(self.frame, symbol, self.values(tasks, Active()), captured, has_polls)
-        if has_polls or "malloc" in worker.builder.callees:
+        if has_polls or FAIL in worker.builder.callees:
             self.return_after_fault()
         self.renew((), loop.body)
 

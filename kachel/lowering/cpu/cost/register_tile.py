@@ -276,7 +276,7 @@ class _LoopBody:
     def stores_at(self, access: Access) -> float:
         vector, lanes = self.tile.vector, self.tile.lanes
         step = self.tile.lane_step(access)
-        if step in (0, 1) or not vector:
+        if step in (-1, 0, 1) or not vector:
             if vector and step == 0 and self.part.repeats > 1:
                 return COSTS.serial_store_loads * lanes
             return COSTS.store_loads * self.loads_at(step, access)
