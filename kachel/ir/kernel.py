@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from kachel.ir.expr import (
     TRUE,
+    ZERO,
     Apply,
     Cond,
     Const,
@@ -26,6 +27,7 @@ from kachel.ir.expr import (
     known,
     linear,
     terms_of,
+    within,
 )
 from kachel.ir.nodes import Node, cached_property, find, rewrite, transform
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
@@ -255,6 +257,12 @@ def load(buffer: Buffer, indices: tuple[Expr, ...]) -> Expr:
             result = cond(apply("eq", offset, index(position)), value, result)
         return result
     return element
+
+
+def is_in_range(element: Load) -> bool:
+    """Whether that is proved for all values of its variables, so that it needs no guard."""
+    pairs = zip(element.indices, element.buffer.shape, strict=True)
+    return all(within(at, ZERO, extent) is TRUE for at, extent in pairs)
 
 
 def pointwise(axes: Iterable[Index], store: Store, line: int = 0) -> Statement:

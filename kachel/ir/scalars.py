@@ -58,6 +58,7 @@ ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "shl": lambda a, b: a << b if 0 <= b < 64 else 0,
     "shr": lambda a, b: a >> (b if 0 <= b < 64 else 64),
 }
+ON_INTEGERS |= {"arith.shli": ON_INTEGERS["shl"], "arith.shrsi": ON_INTEGERS["shr"]}
 
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
     **_ON_NUMBERS,

@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable
 from functools import lru_cache
 
 from kachel.ir.dependences import Access, Dependences
-from kachel.ir.expr import Apply, Expr, Index, span_of, terms_of
-from kachel.ir.kernel import Alloc, Group, Load, Store, accesses, groups
+from kachel.ir.expr import ONE, Apply, Expr, Index, span_of, terms_of
+from kachel.ir.kernel import Alloc, Group, Load, Store, accesses, groups, written
 from kachel.ir.nodes import find, names_in
-from kachel.ir.program import Assign, Body, Buffer, Read
+from kachel.ir.program import Assign, Body, Buffer, For, If, Read, Statement
 from kachel.lowering.analysis.liveness import use_counts
 
 
@@ -60,6 +60,15 @@ def _are_digits(weights: dict[Expr, int]) -> bool:
             return False
         reach += weight * (high - low)
     return reach < 2**64
+
+
+def has_plain_body(loop: For) -> bool:
+    """Whether it only branches and stores, and its iterations pass nothing on in scalars."""
+    inner = find(loop.body, Statement)
+    own = {each.buffer for each in inner if isinstance(each, Alloc)}
+    is_flat = all(isinstance(each, Alloc | Store | If) for each in inner)
+    are_private = all(bool(b.shape) != (b in own) for b in own | written(loop.body))
+    return bool(inner) and is_flat and are_private and not loop.running and loop.index.step is ONE
 
 
 def private_buffers(body: Body) -> dict[Group, frozenset[Buffer]]:

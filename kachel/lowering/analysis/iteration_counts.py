@@ -60,12 +60,19 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
                 return 0
             return max(0, ceil_div(length, size) - 1) // 2 * size
         case Sum(terms, offset):
-            known = [part * factor for term, factor in terms if (part := guess(term)) is not None]
-            return offset + sum(known) if len(known) == len(terms) else None
+            parts = [(guess(term), factor) for term, factor in terms]
+            total = offset + sum(part * factor for part, factor in parts if part is not None)
+            unknown = [factor for part, factor in parts if part is None]
+            if not unknown:
+                return total
+            # A long range that data shorten keeps half its length.
+            return total // 2 if max(unknown) < 0 and total > 2 * _UNKNOWN_LENGTH else None
         case Apply(op, args, Type.INDEX) if args[0].type is Type.INDEX:
             operands = [part for arg in args if (part := guess(arg)) is not None]
             if op == "min" and operands:  # A tile of a data-dependent range counts as full.
                 return min(operands)
+            if op == "max" and max(operands, default=0) > _UNKNOWN_LENGTH:
+                return max(operands)
             if len(operands) == len(args) and (operands[-1] or op not in ("floordiv", "mod")):
                 result = compute(op, list(operands), Type.INDEX)
                 return None if result is None else int(result)

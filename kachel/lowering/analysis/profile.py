@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 from kachel.hardware.chooser import Chooser
 from kachel.ir.expr import Apply, Cond, Expr, Index, const
@@ -31,6 +32,7 @@ from kachel.lowering.analysis.regions import Region
 Buffers = frozenset[Buffer]
 
 _MAX_UNROLLED = 400
+_LOAD_LATENCY = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,11 @@ class StatementProfile:
     def read(self) -> frozenset[Load]:
         """What a statement with no serial axis reads, which may include its own target."""
         return frozenset(() if self.generic.serial else find(self.generic.body, Load))
+
+    @cached_property
+    def latency(self) -> float:
+        """Of the longest recurrence in one trip of a loop in the body, in multiply-adds."""
+        return max([1, *map(_recurrence, find(self.generic.body, For))])
 
     def fresh_share(self, axis: Index, rows: int) -> float:
         """The fraction of loads that CSE leaves, if `axis` is unrolled `rows` times."""
@@ -171,6 +178,25 @@ def describe(
     extents = {axis: max(1, typical(axis.stop, sizes)) for member in group for axis in member.axes}
     main = max(parts, key=effort)
     return GroupProfile(parts, main, extents, demand_for(main.generic, group, private))
+
+
+def _recurrence(loop: For) -> float:
+    """The critical path from what the last iteration left to what the next one needs."""
+    carried = written(loop.body) - {alloc.buffer for alloc in find(loop.body, Alloc)}
+    ready: dict[Buffer, float] = dict.fromkeys(carried, 0)
+    for store in (each for each, _ in walk(loop.body) if isinstance(each, Store)):
+
+        @cache
+        def done(value: Expr) -> float:
+            if isinstance(value, Load) and value.buffer in ready:
+                return ready[value.buffer] + _LOAD_LATENCY * bool(value.indices)
+            operands = [c for c in value.children if isinstance(c, Expr) and not c.is_name]
+            own = _LOAD_LATENCY if isinstance(value, Load) else instructions(value) ** 0.5
+            is_quick = not (value.type.is_float or isinstance(value, Load))
+            return max(map(done, operands), default=-math.inf) + own / (1 + 2 * is_quick)
+
+        ready[store.buffer] = done(store.value)
+    return max([0, *(ready[buffer] for buffer in carried)])
 
 
 def _part(

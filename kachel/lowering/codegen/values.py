@@ -26,11 +26,13 @@ from kachel.ir.expr import (
     cond,
     known,
     linear,
+    maximum,
+    minimum,
     span_of,
     terms_of,
 )
 from kachel.ir.kernel import DOTS, Across, Check, Load
-from kachel.ir.nodes import Node
+from kachel.ir.nodes import Node, substitute
 from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dots import dot_instruction, without_dot
@@ -311,6 +313,8 @@ class Values:
 
     def check(self, node: Check, where: Active) -> Value:
         builder = self.builder
+        if self.leave and (ends := self.at_ends(node, where)):
+            return builder.both(*(self(end, Active(mask=where.mask)) for end in ends))
         test = self(node.test, where)
         details = [self(detail, where) for detail in (*node.details, ZERO, ZERO, ZERO)[:3]]
         varies = any(value and value.lanes for value in (test, where.mask, *details))
@@ -338,6 +342,23 @@ class Values:
         # What follows has passed the test. This true is defined here, so nothing is hoisted above.
         true = builder.constant(True, Type.BOOL)
         return builder.emit(f"arith.ori {true}, {true} : i1", Type.BOOL, failed, *details)
+
+    def at_ends(self, node: Check, where: Active) -> tuple[Expr, Expr] | None:
+        """A check of evenly spaced subscripts, as those of its first and its last active lane."""
+        lane, count = where.lane, where.count
+        if not (lane and count and len(node.details) == 3) or (where.mask and where.mask.lanes):
+            return None
+        subscript, start, stop = node.details
+        moving = [item for item in terms_of(subscript)[0] if self.is_vector(item[0], where)]
+        if len(moving) != 1 or moving[0][0] is not lane or abs(moving[0][1]) >= 2**31:
+            return None
+        if self.is_vector(start, where) or self.is_vector(stop, where) or span_of(count)[0] < 1:
+            return None
+        first, last = (substitute(node, {lane: at}) for at in (ZERO, count - 1))
+        if isinstance(last, Check) and abs(moving[0][1]) == 1:  # Name the first that is bad.
+            nearest = minimum(maximum(last.details[0], start - 1), stop)
+            last = last.but(details=(nearest, start, stop))
+        return first, last
 
     def fault_call(self, operands: Sequence[object]) -> str:
         """The op that records a fault, given its number and its three details."""

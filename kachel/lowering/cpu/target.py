@@ -6,9 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from kachel.ir.program import Body
+from kachel.lowering.cpu.border_fills import shrink_fills
 from kachel.lowering.cpu.cost.loops import choose_tile_sizes
 from kachel.lowering.cpu.fold_ranges import fold_ranges
 from kachel.lowering.cpu.histograms import privatise_histograms
+from kachel.lowering.cpu.lagged_loops import vectorise_lagged_loops
 from kachel.lowering.cpu.merge_interleaved import merge_interleaved
 from kachel.lowering.cpu.narrow_lanes import narrow_lanes
 from kachel.lowering.cpu.owner_computes import owner_computes
@@ -16,11 +18,13 @@ from kachel.lowering.cpu.pair_products import pair_products
 from kachel.lowering.cpu.recurrences import vectorise_recurrences
 from kachel.lowering.cpu.report import report
 from kachel.lowering.cpu.row_sums import vectorise_row_sums
+from kachel.lowering.cpu.short_runs import version_short_runs
 from kachel.lowering.cpu.sparse_rounding import round_sparsely
 from kachel.lowering.cpu.split_conditionals import split_conditionals
 from kachel.lowering.cpu.tiler import tile
 from kachel.lowering.cpu.time_tiling import tile_time_loops
 from kachel.lowering.cpu.tuning_records import TuningSpace
+from kachel.lowering.cpu.wavefronts import skew_recurrences
 from kachel.lowering.emit import Emitted
 from kachel.lowering.passes import PassManager
 from kachel.lowering.target import Scheduled, Target
@@ -76,7 +80,12 @@ class CpuTarget(Target):
         passes.run("tile-time-loops", tile_time_loops, hardware)
         # Before rows are fused, which would take only a part of a chain of stencils.
         passes.run("fuse-halos", fuse_halos, hardware)
-        # After those, which need whole statements. Its pieces can then be fused by rows.
+        # After the passes that look for a whole fill, and before one is fused by rows.
+        passes.run("shrink-fills", shrink_fills, hardware)
+        # These take the recurrences that have no independent axis. They hide what a nest writes.
+        passes.run("skew-recurrences", skew_recurrences, hardware)
+        passes.run("vectorise-lagged-loops", vectorise_lagged_loops, hardware)
+        # After fusion through halos, which needs whole statements. Its pieces then fuse by rows.
         passes.run("split-conditionals", split_conditionals, hardware)
         passes.run("fuse-rows", fuse_rows, hardware)
         choose = partial(choose_tile_sizes, hardware=hardware, settle=tuning.tile_sizes)
@@ -89,6 +98,8 @@ class CpuTarget(Target):
         passes.run("vectorise-scalar-loops", vectorise_scalar_loops)
         # Loops of one tile are gone after this, and their statements may now be neighbours.
         passes.run("simplify-and-fuse", simplify_and_fuse)
+        # Once every loop that can be a generic is one.
+        passes.run("version-short-runs", version_short_runs)
         # After `vectorise-scalar-loops`, so that a `parallel` loop and a statement fare alike.
         passes.run("vectorise-row-sums", vectorise_row_sums, hardware)
         # Last before tiling, as it takes over the fill of its target, which must not fuse again.

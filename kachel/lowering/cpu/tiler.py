@@ -183,7 +183,8 @@ class _Tiler:
     def moving(self, work: GroupProfile, context: _Context) -> float:
         """In bytes. Where a loop shifts a group's range, no core keeps its part of what changes."""
         loops = [loop for loop in context.around if isinstance(loop, For)]
-        if names_in(work.parallel).isdisjoint(loop.index for loop in loops):
+        longest = max(work.parallel, key=work.extents.__getitem__, default=None)
+        if names_in(longest).isdisjoint(loop.index for loop in loops):
             return 0
         changed = {a.buffer for o in work.operands for a in o.accesses} & written(loops)
         return min(sum(map(size_of, changed)), home_level(self.hardware).capacity)

@@ -198,8 +198,11 @@ def _pointwise_counts(
     yield {vector: 1}
     vectors = ceil_div(work.extents[vector], lanes)
     size = sum(part.arithmetic // part.repeats + 1 for part in work.parts)
-    if work.main.repeats > 1 and size < COSTS.long_chain:
-        yield from ({vector: count} for count in sorted({min(4, vectors), min(8, vectors)}))
+    if work.main.repeats > 1:
+        for count in (n for n in (2, 4, 8) if n * size <= _MAX_ARITHMETIC):
+            yield {vector: min(count, vectors)}
+            if (more := count // vectors) > 1:
+                yield from ({vector: vectors, axis: min(more, work.extents[axis])} for axis in rows)
     if not work.serial and 2 * _STENCIL_ROWS * size <= _MAX_ARITHMETIC:
         for axis in rows:
             if _rows_share_loads(work, axis, hardware):

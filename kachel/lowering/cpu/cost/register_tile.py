@@ -180,7 +180,8 @@ class _LoopBody:
                 streamed += count * unit.bytes * self.streaming(operand)
         loading, streaming = loads / unit.loads, COSTS.l2_slowdown * streamed / levels[:2][-1].rate
         waits = (self.serial or self.part.repeats > 1) and not work.unrolled
-        wait = unit.fma_latency + COSTS.spill_latency * (spills > 0 and repeats == 1)
+        wait = unit.fma_latency * self.part.latency
+        wait += COSTS.spill_latency * (spills > 0 and repeats == 1)
         latency = wait * self.part.repeats * repeats if waits else 0
         computing = arithmetic / unit.fma_units
         excess = min(loading, COSTS.contention_end * computing) - COSTS.contention_start * computing
