@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -13,6 +13,9 @@ from kachel.dialect.text import Names, commas, operation, region
 from kachel.ir.expr import const
 from kachel.ir.scalars import Number
 from kachel.ir.types import Type
+
+PIN = 'llvm.call_intrinsic "llvm.sideeffect"() : () -> ()'
+"""An effect that LLVM moves no code over. It would speculate a slow operation past its guard."""
 
 
 def element_name(type: Type) -> str:
@@ -201,6 +204,22 @@ class Builder:
         signature = f"({value.mlir}) -> {value.mlir}"
         text = f'llvm.call_intrinsic "llvm.arithmetic.fence"({value}) : {signature}'
         return self.emit(text, value.type, value, lanes=value.lanes)
+
+    def either(
+        self, key: str, test: Value, rare: Callable[[], Value], usual: Callable[[], Value]
+    ) -> Value:
+        """A branch between two ways to compute what `key` names, from the operands of `test`."""
+        if not (value := self.scopes[-1].known.get(key)):
+            arms = []
+            for arm in rare, usual:
+                with self.scope() as lines:
+                    lines += [PIN] * (arm is rare)
+                    value = arm()
+                arms.append([*lines, f"scf.yield {value} : {value.mlir}"])
+            text = region(f"scf.if {test} -> ({value.mlir})", arms[0], region(" else", arms[1]))
+            value = self.emit(text, value.type, test, lanes=value.lanes)
+            self.scopes[value.depth].known[key] = value
+        return value
 
     def guarded(
         self, test: Value | None, text: str, type: Type, *uses: Value, lanes: int = 0, pin: str = ""

@@ -36,22 +36,19 @@ from kachel.ir.nodes import Node, substitute
 from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dots import dot_instruction, without_dot
-from kachel.lowering.codegen.builder import Builder, Value, shaped
+from kachel.lowering.codegen.builder import PIN, Builder, Value, shaped
 from kachel.lowering.codegen.maths import (
     FENCE,
     IN_PRELUDE,
     divided_as_floats,
     expanded,
-    lacks_wide_conversions,
 )
+from kachel.lowering.codegen.speculation import DIVISIONS, in_32_bits_if_small, is_slow_in_64_bits
 
 FAIL = "kachel.fail"
 
 _LIBRARY_CALLS = frozenset({"math.powf", "arith.remf", *(f"math.{name}" for name in IN_PRELUDE)})
-PIN = 'llvm.call_intrinsic "llvm.sideeffect"() : () -> ()'
-"""An effect that LLVM moves no code over. It would speculate a maths function past its guard."""
 _SLOW = APPROXIMATE | _LIBRARY_CALLS
-_DIVISIONS = frozenset({"arith.divui", "arith.remui", "arith.divsi", "arith.remsi"})
 _MODULAR = frozenset({"mul", "and", "or", "xor"})
 _ON_SMALL = frozenset({"min", "max", "floordiv", "mod", "arith.divsi", "arith.remsi"})
 """These can be done in 32 bits only if their operands fit, and not just the result."""
@@ -237,11 +234,9 @@ class Values:
             return builder.op("arith.cmpi ult,", *(self(end, where) for end in ends))
         operands = [self(arg, where) for arg in node.args]
         lanes = max([operand.lanes for operand in operands])
-        divides_vectors = name in _DIVISIONS and operands[0].lanes and source.bytes >= 4
+        divides_vectors = name in DIVISIONS and operands[0].lanes and source.bytes >= 4
         if divides_vectors and (same := divided_as_floats(name, *node.args)):
             return self(same, where)
-        if name == "arith.fptosi" and lanes and lacks_wide_conversions(node.type, self.isa):
-            return self.truncated(operands[0])
         if name == FENCE:
             return builder.fenced(operands[0])
         if name == "arith.bitcast" and source.bytes < 4:
@@ -254,7 +249,7 @@ class Values:
         if (name, self.isa.arch) == ("arith.truncf", "x86_64"):
             # LLVM could round an `f64` straight on to `f16`, by a function that is not linked.
             return builder.fenced(builder.op(name, *operands, type=node.type))
-        if name in _DIVISIONS and not known(node.args[1]):  # A lane out of use must not trap.
+        if name in DIVISIONS and not known(node.args[1]):  # A lane out of use must not trap.
             zero, one = builder.constant(0, source), builder.constant(1, source)
             is_zero = builder.op("arith.cmpi eq,", operands[1], zero)
             operands[1] = builder.select(is_zero, one, operands[1])
@@ -262,21 +257,9 @@ class Values:
             operands = [builder.spread(operand, lanes) for operand in operands]
             text = operation(name, list(map(str, operands)), operands[0].mlir, "")
             return builder.guarded(where.mask, text, source, *operands, lanes=lanes, pin=PIN)
+        if lanes and is_slow_in_64_bits(name, node, self.isa):
+            return in_32_bits_if_small(builder, name, node, operands)
         return builder.op(name, *operands, type=node.type)
-
-    def truncated(self, floats: Value) -> Value:
-        """Convert to 64-bit integers by way of 32 bits, unless some lane is too large for that."""
-        builder, (words, wide) = self.builder, (shaped(t, floats.lanes) for t in ("i32", "i64"))
-        size, limit = builder.op("math.absf", floats), builder.constant(2**31, floats.type)
-        is_large = builder.any(builder.op("arith.cmpf oge,", size, limit))
-        convert, result = f"arith.fptosi {floats} : {floats.mlir} to", f"scf.yield %.wide : {wide}"
-        quick = [
-            f"%.low = {convert} {words}",
-            f"%.wide = arith.extsi %.low : {words} to {wide}",
-        ]
-        slow = [PIN, f"%.wide = {convert} {wide}", result]
-        text = region(f"scf.if {is_large} -> ({wide})", slow, region(" else", [*quick, result]))
-        return builder.emit(text, Type.I64, floats, is_large, lanes=floats.lanes)
 
     def dot(self, intrinsic: str, operands: list[Value]) -> Value:
         """The instruction for floats adds to the total itself."""

@@ -17,7 +17,7 @@ from kachel.ir.types import Type
 from kachel.lowering.codegen import frame, threads
 from kachel.lowering.codegen.addresses import COPY_INSIDE, copy_inside_function
 from kachel.lowering.codegen.arena import Arena
-from kachel.lowering.codegen.builder import Builder, Value
+from kachel.lowering.codegen.builder import PIN, Builder, Value
 from kachel.lowering.codegen.float_mode import enter_default_mode
 from kachel.lowering.codegen.frame_access import (
     AS_WRITTEN,
@@ -32,7 +32,7 @@ from kachel.lowering.codegen.lanes import is_register, varying_scalars
 from kachel.lowering.codegen.polls import MAX_WORK
 from kachel.lowering.codegen.regions import Regions
 from kachel.lowering.codegen.stores import Stores
-from kachel.lowering.codegen.values import FAIL, PIN, Active, Values
+from kachel.lowering.codegen.values import FAIL, Active, Values
 
 _HEAP_FUNCTIONS = ["llvm.func @malloc(i64) -> !llvm.ptr", "llvm.func @free(!llvm.ptr)"]
 

@@ -18,8 +18,11 @@ from kachel.lowering.cpu.pair_products import pair_products
 from kachel.lowering.cpu.recurrences import vectorise_recurrences
 from kachel.lowering.cpu.report import report
 from kachel.lowering.cpu.row_sums import vectorise_row_sums
+from kachel.lowering.cpu.selections import list_selections
 from kachel.lowering.cpu.short_runs import version_short_runs
+from kachel.lowering.cpu.sink_stores import sink_stores
 from kachel.lowering.cpu.sparse_rounding import round_sparsely
+from kachel.lowering.cpu.split_axes import split_axes
 from kachel.lowering.cpu.split_conditionals import split_conditionals
 from kachel.lowering.cpu.tiler import tile
 from kachel.lowering.cpu.time_tiling import tile_time_loops
@@ -102,8 +105,12 @@ class CpuTarget(Target):
         passes.run("version-short-runs", version_short_runs)
         # After `vectorise-scalar-loops`, so that a `parallel` loop and a statement fare alike.
         passes.run("vectorise-row-sums", vectorise_row_sums, hardware)
-        # Last before tiling, as it takes over the fill of its target, which must not fuse again.
+        # After all fusion, as it takes over the fill of its target, which must not fuse again.
         passes.run("owner-computes", owner_computes, hardware)
+        # After that, which takes the indexed updates. These change the bodies of whole groups.
+        passes.run("list-selections", list_selections, hardware)
+        passes.run("split-axes", split_axes)
+        passes.run("sink-stores", sink_stores)
         # After the passes that look for forms of arithmetic. The tiler then knows the lanes.
         passes.run("narrow-lanes", narrow_lanes)
         tiled = passes.run("tile", tile, hardware, tuning)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kachel.hardware import Hardware
-from kachel.ir.expr import ONE, Apply, Expr, Index, ceil_div, identity_of, maximum
+from kachel.ir.dependences import defined_in
+from kachel.ir.expr import ONE, Apply, Expr, Index, ceil_div, identity_of, maximum, minimum
 from kachel.ir.kernel import (
     Alloc,
     Generic,
@@ -19,7 +20,7 @@ from kachel.ir.kernel import (
     update_of,
 )
 from kachel.ir.nodes import Node, find, rewrite, substitute
-from kachel.ir.program import Body, Buffer, Parallel, Statement
+from kachel.ir.program import Body, Buffer, For, Parallel, Statement
 from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import operations, size_of, trips, typical
 from kachel.lowering.transforms.subranges import restricted
@@ -39,6 +40,7 @@ def split_reductions(kernel: Kernel, hardware: Hardware) -> Kernel:
         was_split = False
         for statement in body:
             loop = _as_loop(statement, hardware) if isinstance(statement, Generic) else statement
+            loop = _dealt(loop, hardware.cores) if isinstance(loop, For) else loop
             follows_split = was_split
             was_split = isinstance(loop, Parallel) and _is_worth_splitting(loop, hardware)
             if isinstance(loop, Parallel) and was_split:
@@ -46,7 +48,7 @@ def split_reductions(kernel: Kernel, hardware: Hardware) -> Kernel:
             elif isinstance(statement, Generic):
                 yield statement.but(joined=False) if follows_split else statement
             else:
-                yield statement if isinstance(loop, Parallel) else map_bodies(statement, block)
+                yield statement if isinstance(statement, Parallel) else map_bodies(statement, block)
 
     return kernel.with_body(block(kernel.body))
 
@@ -67,6 +69,20 @@ def _as_loop(generic: Generic, hardware: Hardware) -> Statement:
     tile = Index(f"{axis.name}.part", axis.stop, _chunk_size(axis, hardware.cores))
     part = restricted(generic, {axis: Subrange(tile, tile.length)}).but(joined=False)
     return Parallel((tile,), (part,), accumulated)
+
+
+def _dealt(loop: For, cores: int) -> Statement:
+    """A sum over a triangle as a loop over the cores, which take its rows in turn."""
+    index, inner = loop.index, defined_in(loop.body)
+    stores = [store for store in find(loop.body, Store) if store.buffer not in inner]
+    updates = {(s.buffer, update[0] if (update := update_of(s)) else ""): None for s in stores}
+    is_sum = all(op for _, op in updates) and len(updates) == len(dict(list(updates)))
+    if not (loop.is_reduction and is_sum and index.step is ONE) or loop.running:
+        return loop
+    core = Index(f"{index.name}.core", minimum(index.stop, cores))
+    own = Index(index.name, ceil_div(index.stop - core, cores))
+    rows = loop.but(index=own, body=substitute(loop.body, {index: core + own * cores}))
+    return Parallel((core,), (rows,), tuple(updates))
 
 
 def _chunk_size(index: Index, cores: int) -> Expr:

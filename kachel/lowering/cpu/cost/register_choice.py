@@ -125,12 +125,11 @@ def _lane_bytes(work: GroupProfile) -> int:
 
 
 def _packed_vectors(work: GroupProfile, vector: Index) -> int:
-    """How many vectors of the arithmetic make one of its narrowest array. Gathers gain nothing."""
+    """How many vectors of the arithmetic make one of its narrowest array. With gathers, two."""
     accesses = [a for operand in work.operands for a in operand.accesses if a.step(vector) != 0]
     sizes = [a.buffer.type.bytes for a in accesses if a.buffer.type.is_narrow_integer]
-    if not sizes or any(spread_of(a, vector) is None for a in accesses):
-        return 1
-    return max(1, _lane_bytes(work) // min(sizes))
+    most = 2 if any(spread_of(a, vector) is None for a in accesses) else _lane_bytes(work)
+    return min(most, max(1, _lane_bytes(work) // min(sizes))) if sizes else 1
 
 
 def _pixel_tiles(
