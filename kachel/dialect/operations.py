@@ -8,7 +8,19 @@ from __future__ import annotations
 import math
 import struct
 
-from kachel.ir.expr import Apply, Const, Expr, all_of, apply, cast, cond, const, known, span_of
+from kachel.ir.expr import (
+    Apply,
+    Cond,
+    Const,
+    Expr,
+    all_of,
+    apply,
+    cast,
+    cond,
+    const,
+    known,
+    span_of,
+)
 from kachel.ir.scalars import FUNCTIONS
 from kachel.ir.types import Type
 
@@ -164,3 +176,12 @@ def _saturate(value: Expr, to: Type) -> Expr:
     below = cond(apply("eq", value, value), const(least, to), const(0, to))
     inside = cond(apply("le", low, value), cast(whole, to), below)
     return cond(apply("le", high, value), const(greatest, to), inside)
+
+
+def as_cast(node: object) -> Apply | None:
+    """Recover a cast from a float, which the `tile` stage spells out with its saturation."""
+    match node:
+        case Cond(Apply("le", (Const(), real))) if real.type.is_float and node.type.is_integer:
+            whole = Apply("cast", (real,), node.type)
+            return whole if node is spelling(whole) else None
+    return None

@@ -379,7 +379,8 @@ def interval(value: Expr, span: Callable[[Expr], Interval] = span_of) -> Interva
             naturals = [intervals.as_unsigned(span(arg), type) for arg in args]
             return intervals.apply(scalars.SIGNED[op], *naturals) or type.limits
         case Apply() if not value.args[0].type.is_float and value.type is not Type.BOOL:
-            return intervals.apply(value.op, *map(span, value.args)) or value.type.limits
+            op = scalars.NATIVE_SHIFTS.get(value.op, value.op)
+            return intervals.apply(op, *map(span, value.args)) or value.type.limits
     return value.type.limits
 
 

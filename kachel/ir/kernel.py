@@ -29,7 +29,7 @@ from kachel.ir.expr import (
     terms_of,
     within,
 )
-from kachel.ir.nodes import Node, cached_property, find, rewrite, transform
+from kachel.ir.nodes import Node, cached_property, find, rewrite
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.ir.types import Type
 
@@ -339,8 +339,14 @@ def redirect(tree: T, moves: Mapping[Buffer, Callable[[tuple[Expr, ...]], Load]]
 
 
 def unchecked(tree: T) -> T:
-    """With each check's test in its place, so that it raises nothing."""
-    return transform(tree, lambda node: node.test if isinstance(node, Check) else None)
+    """With each check's test in its place, so that it raises nothing. Ranges stay as they are."""
+
+    def rule(node: Node) -> Node | None:
+        if isinstance(node, Check):
+            return rewrite(node.test, rule)
+        return node if node.is_name else None
+
+    return rewrite(tree, rule)
 
 
 def bodies(statement: Statement) -> tuple[Body, ...]:

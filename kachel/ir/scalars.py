@@ -58,7 +58,9 @@ ON_INTEGERS: dict[str, Callable[..., Any]] = {
     "shl": lambda a, b: a << b if 0 <= b < 64 else 0,
     "shr": lambda a, b: a >> (b if 0 <= b < 64 else 64),
 }
-ON_INTEGERS |= {"arith.shli": ON_INTEGERS["shl"], "arith.shrsi": ON_INTEGERS["shr"]}
+NATIVE_SHIFTS = {"arith.shli": "shl", "arith.shrsi": "shr"}
+"""MLIR's shifts. A kernel has them only where the count is in range."""
+ON_INTEGERS |= {native: ON_INTEGERS[op] for native, op in NATIVE_SHIFTS.items()}
 
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
     **_ON_NUMBERS,

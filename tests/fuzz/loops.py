@@ -16,13 +16,13 @@ def loop_program(random):
     kinds = random.choices(_KINDS, k=random.choice([1, 1, 2]))
     rows = [0, 1, 40, 101, 150, 260] if "time_loop" in kinds else [0, 1, 3, 9, 17, 33]
     choices = {"M": rows, "N": [1, 2, 8, 19, 33, 40], "K": [0, 1, 4, 5, 9]}
-    writer = _LoopWriter(random, {name: random.choice(sizes) for name, sizes in choices.items()})
+    writer = LoopWriter(random, {name: random.choice(sizes) for name, sizes in choices.items()})
     lines = [*writer.start(), *(line for kind in kinds for line in getattr(writer, kind)())]
     oracle = partial(exact.run, lines, writer.sizes, list(writer.outputs), writer.scalars)
     return writer.program(lines, {}, oracle=oracle)
 
 
-class _LoopWriter(Writer):
+class LoopWriter(Writer):
     def __init__(self, random, sizes):
         super().__init__(random, sizes)
         self.type, self.scalars = self.one_of("i32", "i32", "i64", "i16"), []

@@ -35,6 +35,11 @@ THRESHOLDS = {
     "min_points_per_bin": [0, 0, 4],
     "factorisation_block": [1, 2, 3],
     "min_factorisation_blocks": [0, 0, 8],
+    "min_shrunk_fill": [0],
+    "lagged_bytes": [8, 32, 64],
+    "wavefront_vectors": [1, 1, 2],
+    "min_wavefront_corners": [0],
+    "min_selected_trips": [0],
     "stretch": [3, 2**20, 2**20],
 }
 """Other values for the thresholds that keep a transformation to large problems."""

@@ -13,6 +13,7 @@ from tests.fuzz.pipelines import pipeline_program
 from tests.fuzz.pixels import pixel_program
 from tests.fuzz.printing import run_printed
 from tests.fuzz.programs import large_program, random_program
+from tests.fuzz.sequences import sequence_program
 from tests.fuzz.trial import Trial
 from tests.fuzz.triangles import triangle_program
 from tests.fuzz.updating import run_updating
@@ -28,6 +29,7 @@ WRITERS = {
     "pipelines": pipeline_program,
     "pixels": pixel_program,
     "triangles": triangle_program,
+    "sequences": sequence_program,
 }
 MIX = [*WRITERS, "integers", "large", "integers", *WRITERS, "integers", "large"]
 """The kinds of program that consecutive seeds get. A general one costs as much as five others."""

@@ -213,7 +213,7 @@ class Builder:
             arms = []
             for arm in rare, usual:
                 with self.scope() as lines:
-                    lines += [PIN] * (arm is rare)
+                    lines.extend([PIN] * (arm is rare))
                     value = arm()
                 arms.append([*lines, f"scf.yield {value} : {value.mlir}"])
             text = region(f"scf.if {test} -> ({value.mlir})", arms[0], region(" else", arms[1]))

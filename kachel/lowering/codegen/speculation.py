@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial, reduce
 
 from kachel.dialect.text import commas
@@ -24,11 +25,13 @@ def is_slow_in_64_bits(name: str, node: Apply, isa: Isa) -> bool:
     return integer is not None and lacks_wide_conversions(integer, isa)
 
 
-def in_32_bits_if_small(builder: Builder, name: str, node: Apply, operands: list[Value]) -> Value:
+def in_32_bits_if_small(
+    builder: Builder, name: str, node: Apply, operands: list[Value], exact: Callable[[], Value]
+) -> Value:
     def is_large(value: Value) -> Value:
         limit = builder.constant(_SMALL, value.type)
         if value.type.is_float:
-            return builder.op("arith.cmpf oge,", builder.op("math.absf", value), limit)
+            return builder.op("arith.cmpf uge,", builder.op("math.absf", value), limit)
         shifted = value if name.endswith("ui") else builder.op("arith.addi", value, limit)
         return builder.op("arith.cmpi uge,", shifted, builder.constant(2 * _SMALL - 1, value.type))
 
@@ -49,8 +52,7 @@ def in_32_bits_if_small(builder: Builder, name: str, node: Apply, operands: list
     large = reduce(partial(builder.op, "arith.ori"), map(is_large, operands))
     # An idle lane may hold the poison of a conversion.
     test = builder.emit(f"llvm.freeze {builder.any(large)} : i1", Type.BOOL, builder.any(large))
-    slow = partial(builder.op, name, *operands, type=node.type)
-    return builder.either(f"{name} {commas(operands)} {node.type}", test, slow, quick)
+    return builder.either(f"{name} {commas(operands)} {node.type} {node.op}", test, exact, quick)
 
 
 def _divided(builder: Builder, name: str, top: Value, bottom: Value) -> Value:

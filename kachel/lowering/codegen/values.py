@@ -8,8 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from kachel.dialect.operations import spelling
+from kachel.dialect.operations import as_cast, spelling
 from kachel.dialect.text import commas, operation, region
 from kachel.hardware import Isa
 from kachel.ir import bounds, intervals
@@ -133,10 +134,10 @@ class Values:
                 return self.total(((self(term, where), f) for term, f in terms), offset, Type.INDEX)
             case Apply():
                 return self.apply(node, where)
-            case Cond(test, then, otherwise):
-                holds = self(test, where)
-                taken = self.arm(then, where, holds, negated=False)
-                return builder.select(holds, taken, self.arm(otherwise, where, holds, negated=True))
+            case Cond() if where.lane and (whole := as_cast(node)):
+                return self.truncated(whole, node, where)
+            case Cond():
+                return self.choice(node, where)
             case Load():
                 return self.load(node, where)
             case Check():
@@ -144,6 +145,20 @@ class Values:
             case Across(op, value, lanes):
                 return self.across(op, builder.spread(self(value, where), lanes))
         raise AssertionError(node)
+
+    def choice(self, node: Cond, where: Active) -> Value:
+        holds = self(node.test, where)
+        taken = self.arm(node.then, where, holds, negated=False)
+        return self.builder.select(holds, taken, self.arm(node.otherwise, where, holds, True))
+
+    def truncated(self, whole: Apply, saturating: Cond, where: Active) -> Value:
+        """A float as a 64-bit integer. If all lanes are small, it needs no saturation either."""
+        floats = self(whole.args[0], where)
+        if not floats.lanes or whole.type.bytes < 8:
+            return self.choice(saturating, where)
+        inside = replace(self, done=dict(self.done))  # Its values do not outlive their branch.
+        exact = partial(inside.choice, saturating, where)
+        return in_32_bits_if_small(self.builder, "arith.fptosi", whole, [floats], exact)
 
     def arm(self, node: Expr, where: Active, test: Value, negated: bool) -> Value:
         if self.can_speculate(node, where):
@@ -216,20 +231,12 @@ class Values:
         builder, source = self.builder, node.args[0].type
         name = expanded(node, self.isa, self.inlined_in_f64) or spelling(node)
         if isinstance(name, Expr):
+            for arg in node.args if node.op in ("min", "max") else ():
+                self(arg, where)  # Both are evaluated, though the expansion is a conditional.
             return self(name, where)
-        if source is Type.INDEX and self.is_vector(node, where):
-            if node.op == "cast" and node.type.is_integer and node.type.bytes <= 4:
-                low = self.narrow(node.args[0], where)
-                return (
-                    low
-                    if node.type is Type.I32
-                    else builder.op("arith.trunci", low, type=node.type)
-                )
-            if node.type is Type.BOOL and (sides := self.small_sides(node, where)):
-                return builder.op(name, *(self.narrow(side, where) for side in sides))
-            is_slow_when_wide = node.op in _ON_SMALL and is_small(node)
-            if is_slow_when_wide and (narrow := _in_32_bits(node)):
-                return builder.convert(self(narrow, where), Type.INDEX)
+        is_index = source is Type.INDEX and self.is_vector(node, where)
+        if is_index and (narrow := self.on_small_indices(node, name, where)):
+            return narrow
         if where.lane not in node.names and (ends := _as_unsigned(node)):
             return builder.op("arith.cmpi ult,", *(self(end, where) for end in ends))
         operands = [self(arg, where) for arg in node.args]
@@ -258,8 +265,21 @@ class Values:
             text = operation(name, list(map(str, operands)), operands[0].mlir, "")
             return builder.guarded(where.mask, text, source, *operands, lanes=lanes, pin=PIN)
         if lanes and is_slow_in_64_bits(name, node, self.isa):
-            return in_32_bits_if_small(builder, name, node, operands)
+            exact = partial(builder.op, name, *operands, type=node.type)
+            return in_32_bits_if_small(builder, name, node, operands, exact)
         return builder.op(name, *operands, type=node.type)
+
+    def on_small_indices(self, node: Apply, name: str, where: Active) -> Value | None:
+        """An operation on vectors of indices, if it can be done in 32 bits."""
+        builder = self.builder
+        if node.op == "cast" and node.type.is_integer and node.type.bytes <= 4:
+            low = self.narrow(node.args[0], where)
+            return low if node.type is Type.I32 else builder.op("arith.trunci", low, type=node.type)
+        if node.type is Type.BOOL and (sides := self.small_sides(node, where)):
+            return builder.op(name, *(self.narrow(side, where) for side in sides))
+        if node.op in _ON_SMALL and is_small(node) and (narrow := _in_32_bits(node)):
+            return builder.convert(self(narrow, where), Type.INDEX)
+        return None
 
     def dot(self, intrinsic: str, operands: list[Value]) -> Value:
         """The instruction for floats adds to the total itself."""

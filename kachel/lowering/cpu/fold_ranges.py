@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kachel.dialect.operations import native, spelling
+from kachel.dialect.operations import as_cast, native
 from kachel.ir import intervals
 from kachel.ir.expr import (
     FALSE,
     TRUE,
     Apply,
-    Cond,
     Const,
     Expr,
     Param,
@@ -38,7 +37,7 @@ def fold_ranges(kernel: Kernel) -> Kernel:
     """
     if not any(map(_is_integer_data, find(kernel.body, Expr))):
         return kernel
-    body = _transformed(kernel.body, _as_cast)
+    body = _transformed(kernel.body, as_cast)
     ranges = ValueRanges(body)
     updated = {store.buffer for store in find(body, Store) if update_of(store)}
     body = _transformed(body, lambda node: _folded(node, ranges, updated))
@@ -55,15 +54,6 @@ def _transformed(body: Body, rule: Callable[[Node], Node | None]) -> Body:
 def _is_integer_data(value: Expr) -> bool:
     is_cast = isinstance(value, Apply) and value.op == "arith.fptosi"
     return is_cast or (isinstance(value, Load) and value.type.is_integer)
-
-
-def _as_cast(node: Node) -> Expr | None:
-    """Recover a cast from a float, which the `tile` stage spells out with its saturation."""
-    match node:
-        case Cond(Apply("le", (Const(), real))) if real.type.is_float and node.type.is_integer:
-            whole = Apply("cast", (real,), node.type)
-            return whole if node is spelling(whole) else None
-    return None
 
 
 def _folded(node: Node, ranges: ValueRanges, updated: set[Buffer]) -> Expr | None:

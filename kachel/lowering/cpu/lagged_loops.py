@@ -3,50 +3,51 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial, reduce
-from itertools import count
+from functools import partial
 
 from kachel.hardware import Hardware
 from kachel.ir import expr as e
 from kachel.ir.affine import affine
 from kachel.ir.dependences import defined_in
 from kachel.ir.kernel import (
+    REGISTERS,
     Alloc,
     Check,
     Generic,
     Kernel,
     Kind,
     Load,
+    Schedule,
     Store,
     address,
     is_in_range,
+    join,
     map_bodies,
+    put,
     walk,
 )
 from kachel.ir.nodes import find, rewrite, substitute
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.dependences import has_plain_body
 from kachel.lowering.analysis.iteration_counts import trips
-from kachel.lowering.codegen.tails import when
 
-_MIN_LAG, _MAX_BLOCK = 8, 512
+_VECTORS = 2
+"""In a block. They are jammed into one, so that all its loads come before its store."""
 
 
 def vectorise_lagged_loops(kernel: Kernel, hardware: Hardware) -> Kernel:
-    """A block no longer than the dependence distance computes all its values, then stores them.
+    """No iteration may read what an earlier one of its block wrote. A lag that is data is tested.
 
     Before:  for n in N: y[n] = f(y[n - lag], y[n + 1])
-    After:   for ns in tiles(N, size=lag): (t[n] = f(...) for n in ns;  y[n] = t[n] for n in ns)
-
-    A distance that is data is tested at run time.
+    After:   if lag >= 16: (for each whole block ns of 16: y[ns] = f(y[ns - lag], y[ns + 1]))
+             for n in the rest: as before
     """
-    least, numbers = hardware.chooser.threshold("min_lag", _MIN_LAG), count()
+    size = hardware.chooser.threshold("lagged_bytes", _VECTORS * hardware.vector.bytes)
 
     def block(body: Body, is_shared: bool) -> Iterator[Statement]:
         for statement in body:
-            is_long = isinstance(statement, For) and trips([statement.index]) >= 2 * least
-            if isinstance(statement, For) and is_long and has_plain_body(statement):
-                yield from _in_blocks(statement, least, is_shared, f"l{next(numbers)}")
+            if isinstance(statement, For) and has_plain_body(statement):
+                yield from _in_blocks(statement, size, is_shared)
             elif isinstance(statement, Generic):
                 yield statement
             else:
@@ -56,50 +57,43 @@ def vectorise_lagged_loops(kernel: Kernel, hardware: Hardware) -> Kernel:
     return kernel.with_body(block(kernel.body, False))
 
 
-def _in_blocks(loop: For, least: int, is_shared: bool, suffix: str) -> Body:
+def _in_blocks(loop: For, size: int, is_shared: bool) -> Body:
     """`is_shared`: an element that the loop skips may belong to another thread."""
     (*others, (store, around)), index = walk(loop.body), loop.index
     if not isinstance(store, Store) or any(isinstance(s, Store) and s.indices for s, _ in others):
         return (loop,)
+    lanes = max(2, size // max(4, store.buffer.type.bytes))
     direction = affine(address(store), [index]).step(index)
-    if direction not in (1, -1) or not (longest := _longest_block(loop, store, direction)):
+    if direction not in (1, -1) or trips([index]) < 2 * lanes:
         return (loop,)
-    tests = [e.conjuncts(outer.test) if isinstance(outer, If) else [e.TRUE] for outer in around]
+    tests = [e.conjuncts(outer.test) for outer in around if isinstance(outer, If)]
     may_skip = not all(isinstance(test, Check) for each in tests for test in each)
-    if longest.interval[1] < least or (may_skip and (is_shared or not is_in_range(store.target))):
+    is_apart = _is_apart(loop, store, direction, lanes)
+    if is_apart is e.FALSE or (may_skip and (is_shared or not is_in_range(store.target))):
         return (loop,)
 
-    is_known = isinstance(longest, e.Const)
-    scalar = Load(Buffer(f"lag.{suffix}", longest.type, ()))
-    size = longest if is_known else e.minimum(e.maximum(scalar, 1), _MAX_BLOCK)
-    number = e.Index(f"{index.name}.block", e.ceil_div(index.stop, size))
-    own = e.Index(index.name, e.minimum(size, index.stop - number * size))
-    position = number * size + (own if direction > 0 else own.stop - 1 - own)
-    name = f"{store.buffer.label}_block.{suffix}"
-    values = Buffer(name, store.buffer.type, (e.maximum(own.stop, 0),))
-    compute = rewrite(loop.body, {store: Store(values, (own,), store.value)}.get)
-    compute = (*[Store(values, (own,), store.target)] * may_skip, *compute)
-    commit = (store.but(value=Load(values, (own,))),)
-    steps = (
-        Generic((own,), (Kind.PARALLEL,), substitute(body, {index: position}))
-        for body in (compute, commit)
-    )
-    blocks = (For(number, (Alloc(values), *steps)),)
-    if is_known:
-        return blocks
-    choice = If(e.apply("le", e.index(least), scalar), blocks, (loop,))
-    start = Alloc(scalar.buffer), Store(scalar.buffer, (), longest)
-    return when(e.apply("lt", e.ZERO, index.stop), (*start, choice))
+    blocks = e.cond(is_apart, e.maximum(index.stop, 0) // lanes, e.ZERO)
+    block, own = e.Index(f"{index.name}.block", blocks), e.Index(index.name, e.index(lanes))
+    name = f"{store.buffer.label}_block.{index.name}"
+    new = Load(Buffer(name, store.buffer.type, (own.stop,), level=REGISTERS), (own,))
+    compute = rewrite(loop.body, {store: put(new, store.value)}.get)
+    steps = (*[put(new, store.target)] * may_skip, *compute), (store.but(value=new),)
+    position = block * lanes + (own if direction > 0 else -own + (lanes - 1))
+    vector = Generic((own,), (Kind.PARALLEL,), (), schedule=Schedule((lanes,), 0, lanes))
+    group = join(vector.but(body=body) for body in substitute(steps, {index: position}))
+    rest = e.Index(index.name, index.stop - blocks * lanes)
+    left = For(rest, substitute(loop.body, {index: blocks * lanes + rest}))
+    return For(block, (Alloc(new.buffer), *group)), left
 
 
-def _longest_block(loop: For, store: Store, direction: int) -> e.Expr | None:
-    """The fewest iterations between a write and a later read of it, as an invariant expression."""
-    varying, limits = {*defined_in(loop), store.buffer}, [e.index(_MAX_BLOCK)]
-    fixed = address(store) - loop.index * direction
+def _is_apart(loop: For, store: Store, direction: int, lanes: int) -> e.Expr:
+    """Whether each read is of an old value, or of one written at least `lanes` iterations ago."""
+    varying, tests = {*defined_in(loop), store.buffer}, []
     for read in (each for each in find(loop, Load) if each.buffer is store.buffer):
         distance = (address(store) - address(read)) * direction
         is_safe = not find(distance, Check) and all(map(is_in_range, find(distance, Load)))
         if not (is_safe and distance.names.isdisjoint(varying)):
-            return None
-        limits.append(e.cond(e.apply("lt", e.ZERO, distance), distance, limits[0]))
-    return reduce(e.minimum, limits) if fixed.names.isdisjoint(varying) else None
+            return e.FALSE
+        tests.append(e.negate(e.within(distance, e.ONE, e.index(lanes))))
+    fixed = address(store) - loop.index * direction
+    return e.all_of(tests) if tests and fixed.names.isdisjoint(varying) else e.FALSE

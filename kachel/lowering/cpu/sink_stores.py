@@ -19,12 +19,14 @@ from kachel.ir.kernel import (
     accesses,
     address,
     groups,
+    indices_of,
     is_in_range,
     map_bodies,
+    walk,
     written,
 )
 from kachel.ir.nodes import Node, find, names_in, rewrite
-from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.ir.program import Body, Buffer, If, Parallel, Statement
 
 
 def sink_stores(kernel: Kernel) -> Kernel:
@@ -37,27 +39,31 @@ def sink_stores(kernel: Kernel) -> Kernel:
 
     def block(body: Body, around: tuple[Parallel, ...]) -> Iterator[Statement]:
         for item in groups(body):
-            if not isinstance(item, tuple):
-                inside = (*around, item) if isinstance(item, Parallel) else around
-                yield map_bodies(item, partial(block, around=inside))
+            if isinstance(item, Parallel):
+                inner = tuple(block(item.body, (*around, item)))
+                yield sunk(item.but(body=inner), around) if not item.accumulated else item
+            elif not isinstance(item, tuple):
+                yield map_bodies(item, partial(block, around=around))
             elif any(member.serial for member in item):
                 yield from item  # The guards of a sum's tiles are found by their form.
             else:
-                for member in item:
-                    sinker = _Sinker(member, around, numbers)
-                    yield member.but(body=tuple(x for s in member.body for x in sinker.sunk(s)))
+                yield from (sunk(member, around) for member in item)
+
+    def sunk(loop: Generic | Parallel, around: tuple[Parallel, ...]) -> Statement:
+        sinker = _Sinker(loop, around, numbers)
+        return loop.but(body=tuple(new for old in loop.body for new in sinker.sunk(old)))
 
     return kernel.with_body(block(kernel.body, ()))
 
 
 @dataclass
 class _Sinker:
-    generic: Generic
+    loop: Generic | Parallel
     around: tuple[Parallel, ...]
     numbers: Iterator[int]
 
     def sunk(self, branch: Statement) -> Body:
-        if not isinstance(branch, If) or find(branch, For):
+        if not isinstance(branch, If) or any(map(indices_of, find(branch, Statement))):
             return (branch,)
         targets = dict.fromkeys(store.target for store in find(branch, Store) if store.indices)
         scalars = {
@@ -80,11 +86,14 @@ class _Sinker:
         )
 
     def may_sink(self, target: Load, branch: If) -> bool:
-        varying = defined_in(self.generic.body) | written([self.generic])
+        varying = defined_in(self.loop.body) | written([self.loop])
         if find(target.indices, Check) or not names_in(target.indices).isdisjoint(varying):
             return False
         others = (each for each in accesses(branch) if each.buffer is target.buffer)
-        if any(x is not target and not known(address(x) - address(target)) for x in others):
+        *earlier, _ = (each for each, _ in walk((branch,)))
+        is_last = not any(isinstance(s, Store) and s.buffer is target.buffer for s in earlier)
+        gaps = (address(other) - address(target) for other in others if other is not target)
+        if not (is_last or all(map(known, gaps))):
             return False
         if _always_sets((branch,), target):
             return True
@@ -94,8 +103,8 @@ class _Sinker:
     def owns(self, target: Load) -> bool:
         """Whether no other point or thread can write the element, whatever the tests say."""
         shared = [loop for loop in self.around if target.buffer not in defined_in(loop)]
-        axes = [*(index for loop in shared for index in loop.indices), *self.generic.axes]
-        body = shared[0].body if shared else self.generic.body
+        axes = [*(index for loop in shared for index in loop.indices), *indices_of(self.loop)]
+        body = shared[0].body if shared else self.loop.body
         points, write = Dependences(axes, body), Access(target, True, ())
         others = (each for each in accesses_in(body, [target.buffer]) if each.is_write)
         return not any(points.crossed_by(write, other) for other in (write, *others))

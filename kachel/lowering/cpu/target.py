@@ -72,6 +72,8 @@ class CpuTarget(Target):
         passes.run("separate-windows", separate_windows, hardware)
         # After fills are dropped, as it spreads what an iteration covers over several statements.
         passes.run("vectorise-recurrences", vectorise_recurrences, hardware)
+        # Before any tiling, while it is plain which point owns an element.
+        passes.run("sink-stores", sink_stores)
         passes.run("pair-products", pair_products, hardware)
         # Early, so that tiles are sized without the buffers that fusion removes.
         passes.run("fuse", fuse)
@@ -85,9 +87,8 @@ class CpuTarget(Target):
         passes.run("fuse-halos", fuse_halos, hardware)
         # After the passes that look for a whole fill, and before one is fused by rows.
         passes.run("shrink-fills", shrink_fills, hardware)
-        # These take the recurrences that have no independent axis. They hide what a nest writes.
+        # It takes the recurrences that have no independent axis, and hides what a nest writes.
         passes.run("skew-recurrences", skew_recurrences, hardware)
-        passes.run("vectorise-lagged-loops", vectorise_lagged_loops, hardware)
         # After fusion through halos, which needs whole statements. Its pieces then fuse by rows.
         passes.run("split-conditionals", split_conditionals, hardware)
         passes.run("fuse-rows", fuse_rows, hardware)
@@ -107,10 +108,11 @@ class CpuTarget(Target):
         passes.run("vectorise-row-sums", vectorise_row_sums, hardware)
         # After all fusion, as it takes over the fill of its target, which must not fuse again.
         passes.run("owner-computes", owner_computes, hardware)
-        # After that, which takes the indexed updates. These change the bodies of whole groups.
+        # After that, which takes the indexed updates.
         passes.run("list-selections", list_selections, hardware)
         passes.run("split-axes", split_axes)
-        passes.run("sink-stores", sink_stores)
+        # After every pass that moves statements: its groups are legal only as one vector.
+        passes.run("vectorise-lagged-loops", vectorise_lagged_loops, hardware)
         # After the passes that look for forms of arithmetic. The tiler then knows the lanes.
         passes.run("narrow-lanes", narrow_lanes)
         tiled = passes.run("tile", tile, hardware, tuning)

@@ -32,6 +32,8 @@ _MAX_ARITHMETIC = 256
 """In one unrolled step, to keep code small."""
 _STENCIL_ROWS = 3
 _JAMMED_ROWS = 4
+_MIN_JAMMED_STEPS = 16
+"""Along an axis of unknown length, whose last step is masked and so slow."""
 _MAX_WIDTHS = 3
 _MAX_TRANSPOSED = 16
 _WHILE_LANES = 16
@@ -65,6 +67,8 @@ def every_tile(work: GroupProfile, hardware: Hardware) -> Iterator[RegisterTile]
 
 
 def _vector_axes(work: GroupProfile) -> list[Index | None]:
+    if work.main.generic.schedule:
+        return [*work.parallel]
     axes = () if work.obstacle else work.parallel + work.serial * work.regroups
     return [*(axis for axis in reversed(axes) if axis not in work.unrolled), None]
 
@@ -78,6 +82,10 @@ def _candidates(
         yield RegisterTile(None, 1, fixed)
         if work.main.repeats > 1 and not work.obstacle and not work.serial and not fixed:
             yield RegisterTile(None, 1, {work.parallel[-1]: _JAMMED_ROWS})  # To hide latency.
+        return
+    if pinned := work.main.generic.schedule:
+        lanes = min(pinned.lanes, max(1, hardware.vector.bytes // _lane_bytes(work)))
+        yield RegisterTile(vector, lanes, {vector: pinned.lanes // lanes}, is_jammed=True)
         return
     enough = 1 << (vector.stop.interval[1] - 1).bit_length()
     lanes = max(2, min(hardware.vector.bytes // _lane_bytes(work), enough))
@@ -186,7 +194,8 @@ def _jammed_vectors(work: GroupProfile, vector: Index, vectors: int) -> int:
         return 1
     operands = (operand for part in parts for operand in part.operands)
     is_dense = all(a.step(vector) in (0, 1) for operand in operands for a in operand.accesses)
-    counts = (count for count in (4, 2) if count <= vectors and count * size <= _MAX_ARITHMETIC)
+    most = vectors // _MIN_JAMMED_STEPS if vector.stop.names else vectors
+    counts = (count for count in (4, 2) if count <= most and count * size <= _MAX_ARITHMETIC)
     return next(counts, 1) if is_dense and size >= COSTS.long_chain else 1
 
 

@@ -1,0 +1,106 @@
+"""Random loops that look sequential or irregular: tables, lags, filters, butterflies and branches.
+
+Like those of `loops.py`, they work on integers, and `exact.py` runs them in order.
+"""
+
+from functools import partial
+
+from tests.fuzz import exact
+from tests.fuzz.loops import LoopWriter
+from tests.fuzz.writer import indented
+
+_KINDS = "table", "table", "lagged", "selection", "butterfly", "divided", "branches", "pairs"
+
+
+def sequence_program(random):
+    choices = {"M": [1, 2, 9, 21, 40, 45], "N": [1, 8, 24, 48, 60, 150, 192], "K": [1, 3, 4, 9]}
+    writer = _Writer(random, {name: random.choice(sizes) for name, sizes in choices.items()})
+    kinds = random.choices(_KINDS, k=random.choice([1, 2, 2]))
+    lines = writer.start() * random.randrange(2)
+    lines += [line for kind in kinds for line in getattr(writer, kind)()]
+    oracle = partial(exact.run, lines, writer.sizes, list(writer.outputs), writer.scalars)
+    return writer.program(lines, {}, oracle=oracle)
+
+
+class _Writer(LoopWriter):
+    def table(self):
+        """A recurrence along both axes, in any direction, which may also push values ahead."""
+        y, z = self.random.sample([self.y, self.z], 2)
+        edge = self.one_of(0, 1, 2)
+
+        def at(array, reach=2):
+            down, across = (self.random.randint(-reach, reach) for _ in "ij")
+            read = f"{array}[i + {down}, j + {across}]"
+            return f"i64({read} ?? 0)" if max(abs(down), abs(across)) > edge else f"i64({read})"
+
+        def over(name, size):
+            forward, backward = f"{edge}, {size} - {edge}", f"{size} - {edge + 1}, {edge - 1}, -1"
+            return f"for {name} in range({self.one_of(forward, forward, backward)}):"
+
+        own = [f"i64({y}[i - 1, j] ?? 0)", f"i64({y}[i, j - 1] ?? 0)", *[at(y)] * self.chance(0.6)]
+        other = self.one_of(at(self.x), at(z), f"i64({self.left}[i, 0]) * {self.right}[0, j]")
+        body = [f"{y}[i, j] = {self.mix(*own, other)}"]
+        body += [f"{z}[i, j] = max({at(z, 1)}, {y}[i, j])"] * self.chance(0.3)
+        body += [f"{y}[i + 1, j - 1] += {y}[i, j] // 2"] * (edge > 0 and self.chance(0.3))
+        body += [f"if {self.test()}: {y}[i, j] -= 3"] * self.chance(0.2)
+        first = [f"{y}[i, {self.one_of(0, 'N - 1')}] = i"] * self.chance(0.3)
+        return [over("i", "M"), *indented([*first, over("j", "N"), *indented(body)])]
+
+    def lagged(self):
+        lag = self.one_of(*map(str, (-20, -1, 1, 3, 16, 17, 40)), f"{self.left}[i, 0] * 7", "K")
+        value = self.mix(
+            f"i64({self.y}[i, j - ({lag})] ?? 5)", self.near(self.x), f"{self.y}[i, j]"
+        )
+        step = f"if {self.test()}: " * self.chance(0.3) + f"{self.y}[i, j] = {value}"
+        head = f"{self.one_of('for', 'parallel')} i in range(M):"
+        return [head, *indented([f"{self.over('j', 'N')}:", f"    {step}"])]
+
+    def selection(self):
+        count, value = self.scalar(), self.scalar()
+        test = self.one_of(f"{value} > 0", f"{value} % 5 == 0", f"{self.z}[i, j] > {value}")
+        taken = [f"{self.y}[i, {count}] = {value} + j", f"{count} += 1"]
+        inner = [f"{value} = {self.near(self.x)}", f"if {test}:", *indented(taken)]
+        row = [
+            f"{count} = 0",
+            f"{self.over('j', 'N')}:",
+            *indented(inner),
+            f"{self.v}[i] = {count}",
+        ]
+        rows = self.one_of("M", "M - 1, M", "M - 1, M")
+        return [f"for i in range({rows}):", *indented(row)]
+
+    def butterfly(self):
+        y, z = self.y, self.z
+        run = self.one_of("(1 << k)", "(8 >> k % 4)", f"(1 + {self.left}[0, k] % 4)")
+        low, high = f"2 * {run} * g + r", f"2 * {run} * g + {run} + r"
+        every = f"for i in range(M) for g in range(N // (2 * {run})) for r in range({run})"
+        return [
+            "for k in range(K):",
+            f"    {z}[i, {run} * g + r] = {y}[i, {low}] - 2 * {y}[i, {high}] + k {every}",
+            f"    {y}[i, j] += {z}[i, j] + {self.x}[i, j] for i in range(M) for j in range(N)",
+        ]
+
+    def divided(self):
+        by, times = self.one_of(2, 3, 6, 8, 12), self.one_of(1, 1, 5)
+        reads = f"i64({self.x}[i, j // {by}])", f"i64({self.x}[i // 3, j * {times} % {by}] ?? 0)"
+        total = f"sum({self.left}[i, k] * {self.right}[k, j // {by}] for k in range(K))"
+        value = self.mix(*reads, *[total] * self.chance(0.3), f"({self.x}[i, j] << 28) % {by + 1}")
+        return [f"{self.y}[i, j] += {value} for i in range(M) for j in range(N)"]
+
+    def branches(self):
+        def arm(depth):
+            if not depth or self.chance(0.3):
+                target = self.one_of(self.y, self.y, self.z)
+                value = self.mix(self.near(self.x), f"{target}[i, j]", "j")
+                return [f"{target}[i, j] = {value}"]
+            otherwise = ["else:", *indented(arm(depth - 1))] * self.chance(0.6)
+            return [f"if {self.test()}:", *indented(arm(depth - 1)), *otherwise]
+
+        head = f"{self.one_of('for', 'parallel')} i in range(M):"
+        return [head, *indented(["for j in range(N):", *indented([*arm(2), *arm(1)])])]
+
+    def pairs(self):
+        term = f"i64({self.x}[0, a]) * {self.x}[M - 1, b] + a"
+        span = self.one_of("a", "a + 1, N")
+        op = self.one_of("sum", "sum", "prod")
+        return [f"{self.v}[0] += {op}({term} for a in range(N) for b in range({span}))"]
