@@ -49,7 +49,7 @@ class _Writer(LoopWriter):
     def lagged(self):
         lag = self.one_of(*map(str, (-20, -1, 1, 3, 16, 17, 40)), f"{self.left}[i, 0] * 7", "K")
         value = self.mix(
-            f"i64({self.y}[i, j - ({lag})] ?? 5)", self.near(self.x), f"{self.y}[i, j]"
+            f"i64({self.y}[i, j - ({lag})] ?? 0)", self.near(self.x), f"{self.y}[i, j]"
         )
         step = f"if {self.test()}: " * self.chance(0.3) + f"{self.y}[i, j] = {value}"
         head = f"{self.one_of('for', 'parallel')} i in range(M):"
