@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import struct
+from collections.abc import Sequence
 
 from kachel.ir.expr import (
     Apply,
@@ -119,6 +120,11 @@ def _divide_integers(op: str, top: Expr, bottom: Expr) -> Expr:
         if op == "mod":
             return apply("and", top, const(divisor - 1, top.type))
         return native("arith.shrsi", top, const(divisor.bit_length() - 1, top.type))
+    if span_of(bottom)[0] > 0:  # For a negative `top`, the quotient is `~(~top // bottom)`.
+        sign = _sign(top)
+        whole = apply("xor", native("arith.divui", apply("xor", top, sign), bottom), sign)
+        rest = native("arith.subi", top, native("arith.muli", whole, bottom))
+        return rest if op == "mod" else whole
     negates = apply("eq", bottom, minus_one)
     safe = cond(negates, one, bottom)
     rest = native("arith.remsi", top, safe)
@@ -127,6 +133,25 @@ def _divide_integers(op: str, top: Expr, bottom: Expr) -> Expr:
         return apply("add", rest, cond(too_high, safe, zero))
     floored = apply("sub", native("arith.divsi", top, safe), cond(too_high, one, zero))
     return cond(negates, apply("neg", top), floored)
+
+
+def _sign(value: Expr) -> Expr:
+    return native("arith.shrsi", value, const(8 * value.type.bytes - 1, value.type))
+
+
+def as_division(op: str, operands: Sequence[Expr]) -> Expr | None:
+    """Recover a `//` or a `%` by a positive divisor, from the last operation of its recipe."""
+    match op, operands:
+        case "xor", (Apply("udiv" | "floordiv", (Apply("xor", (top, sign)), bottom)), last):
+            if last is sign is _sign(top) and span_of(bottom)[0] > 0:
+                return apply("floordiv", top, bottom)
+        case "sub", (top, multiple) if not top.type.is_float:
+            near = (inner for part in multiple.children for inner in (part, *part.children))
+            for bottom in (x.args[1] for x in near if isinstance(x, Apply) and x.op == "floordiv"):
+                is_positive = bottom.type is top.type and span_of(bottom)[0] > 0
+                if is_positive and multiple is apply("mul", apply("floordiv", top, bottom), bottom):
+                    return apply("mod", top, bottom)
+    return None
 
 
 def _divide_floats(op: str, top: Expr, bottom: Expr) -> Expr:

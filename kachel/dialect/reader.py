@@ -8,7 +8,7 @@ from typing import Any
 from mlir import ir
 
 from kachel.dialect.context import plain_operations
-from kachel.dialect.operations import MEANINGS, native
+from kachel.dialect.operations import MEANINGS, as_division, native
 from kachel.dsl.limits import SIZE
 from kachel.ir.expr import ZERO, Expr, Index, Param, apply, cast, cond, const, index, known
 from kachel.ir.kernel import (
@@ -184,7 +184,7 @@ class _Reader:
             case "cast":
                 return cast(operands[0], type)
             case meaning:
-                return apply(meaning, *operands, type=type)
+                return as_division(meaning, operands) or apply(meaning, *operands, type=type)
 
     def memory(self, op: Any, operands: list[Any]) -> Statement | _View:
         facts, type = op.attributes, op.results[0].type

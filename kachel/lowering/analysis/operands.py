@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kachel.ir.affine import affine
-from kachel.ir.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, linear, span_of
+from kachel.ir.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, known, linear, span_of
 from kachel.ir.kernel import DOTS, Check, Load, address
 from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.program import Buffer
@@ -60,6 +60,8 @@ def _away_from_edges(offset: Expr, axes: tuple[Index, ...], sizes: Sizes) -> Exp
     """An offset without the clamps and wraps that only apply at the ends of a long axis."""
 
     def inside(node: Node) -> Node | None:
+        if isinstance(node, Sum) and any(term in axes for term, _ in node.terms):
+            return linear(((_as_window(term), f) for term, f in node.terms), node.offset)
         if not isinstance(node, Apply) or node.op not in _CLAMPS or node.type is not Type.INDEX:
             return None
         moving = [arg for arg in node.args if not arg.names.isdisjoint(axes)]
@@ -70,6 +72,15 @@ def _away_from_edges(offset: Expr, axes: tuple[Index, ...], sizes: Sizes) -> Exp
         return None if wraps_often or reach < _LONG_AXIS else moving[0]
 
     return transform(offset, inside) if affine(offset, axes).irregular else offset
+
+
+def _as_window(term: Expr) -> Expr:
+    """A small offset from a table, as in `x[i + SHIFT[r]]`, reaches about as far as `r` would."""
+    match term:
+        case Apply("cast", (Load(table, (at,)),)) | Load(table, (at,)) if table.values:
+            if all(abs(known(value) or 0) < len(table.values) for value in table.values):
+                return at
+    return term
 
 
 @dataclass(frozen=True, eq=False)

@@ -101,8 +101,6 @@ class ValueRanges:
                 return self._elements(buffer)
             case Apply("cast" | "arith.fptosi", (real,)) if real.type.is_float:
                 return self.floats(real).truncated(value.type)
-            case Apply("arith.shli" | "arith.shrsi" as op, (left, right)):
-                return intervals.apply(op[6:9], self(left), self(right)) or value.type.limits
             case Apply("arith.divsi" | "arith.remsi" as op, (top, bottom)):
                 if self(top)[0] >= 0 and self(bottom)[0] > 0:
                     return interval(value.but(op="floordiv" if "div" in op else "mod"), self)

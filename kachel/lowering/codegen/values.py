@@ -34,7 +34,7 @@ from kachel.ir.expr import (
 )
 from kachel.ir.kernel import DOTS, Across, Check, Load
 from kachel.ir.nodes import Node, substitute
-from kachel.ir.scalars import APPROXIMATE
+from kachel.ir.scalars import APPROXIMATE, COMPARISONS
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dots import dot_instruction, without_dot
 from kachel.lowering.codegen.builder import PIN, Builder, Value, shaped
@@ -230,13 +230,13 @@ class Values:
     def apply(self, node: Apply, where: Active) -> Value:
         builder, source = self.builder, node.args[0].type
         name = expanded(node, self.isa, self.inlined_in_f64) or spelling(node)
+        is_index = source is Type.INDEX and self.is_vector(node, where)
+        if is_index and (narrow := self.on_small_indices(node, where)):
+            return narrow
         if isinstance(name, Expr):
             for arg in node.args if node.op in ("min", "max") else ():
                 self(arg, where)  # Both are evaluated, though the expansion is a conditional.
             return self(name, where)
-        is_index = source is Type.INDEX and self.is_vector(node, where)
-        if is_index and (narrow := self.on_small_indices(node, name, where)):
-            return narrow
         if where.lane not in node.names and (ends := _as_unsigned(node)):
             return builder.op("arith.cmpi ult,", *(self(end, where) for end in ends))
         operands = [self(arg, where) for arg in node.args]
@@ -269,14 +269,14 @@ class Values:
             return in_32_bits_if_small(builder, name, node, operands, exact)
         return builder.op(name, *operands, type=node.type)
 
-    def on_small_indices(self, node: Apply, name: str, where: Active) -> Value | None:
+    def on_small_indices(self, node: Apply, where: Active) -> Value | None:
         """An operation on vectors of indices, if it can be done in 32 bits."""
         builder = self.builder
         if node.op == "cast" and node.type.is_integer and node.type.bytes <= 4:
             low = self.narrow(node.args[0], where)
             return low if node.type is Type.I32 else builder.op("arith.trunci", low, type=node.type)
-        if node.type is Type.BOOL and (sides := self.small_sides(node, where)):
-            return builder.op(name, *(self.narrow(side, where) for side in sides))
+        if node.op in COMPARISONS and (sides := self.small_sides(node, where)):
+            return builder.op(str(spelling(node)), *(self.narrow(side, where) for side in sides))
         if node.op in _ON_SMALL and is_small(node) and (narrow := _in_32_bits(node)):
             return builder.convert(self(narrow, where), Type.INDEX)
         return None

@@ -80,7 +80,7 @@ def _folded(node: Node, ranges: ValueRanges, updated: set[Buffer]) -> Expr | Non
             exact = intervals.apply(op, ranges(value), ranges(step))
             if exact and intervals.contains(value.type.limits, exact):
                 return apply(op, cast(value, Type.INDEX), cast(step, Type.INDEX))
-        case Apply("floordiv" | "arith.divsi" | "arith.remsi" as op, (top, bottom), type):
+        case Apply("floordiv" | "mod" | "arith.divsi" | "arith.remsi" as op, (top, bottom), type):
             if type is Type.INDEX or spans[0][0] < 0 or spans[1][0] <= 0:
                 return None
             are_small = all(intervals.contains(_EXACT_IN_F32, span) for span in spans)

@@ -193,6 +193,10 @@ class _Narrower:
             value = cast(self.low(node.value), target.type)
         elif node.op in MODULAR:
             value = cast(self.low(node.value), target.type.wide)
+        elif self.is_narrow_extreme(node, target.type):
+            assert isinstance(node.value, Reduce)
+            self.demanded.update(self.shrunk.keys() & {node.target.buffer})
+            value = self.reduced(node.value, self.low(node.value.value))
         else:
             self.demanded.update(self.shrunk.keys() & {node.target.buffer})
             is_narrow = self.ranges.fits(target.type.wide, node.value)
@@ -203,6 +207,12 @@ class _Narrower:
             )
         axes, condition = self.tree((node.axes, node.condition))
         return node.but(axes=axes, target=target, value=value, condition=condition)
+
+    def is_narrow_extreme(self, node: Assign, type: Type) -> bool:
+        """`t max= max(...)` on an `i32`: over nothing, either identity leaves it as it is."""
+        total = node.value
+        is_same = isinstance(total, Reduce) and total.op == node.op and self.fit(total.value)
+        return is_same and type is Type.I32
 
     def element(self, read: Read, default: Expr | None) -> Read:
         buffer, subscripts, bounds = self.tree((read.buffer, read.subscripts, read.bounds))
