@@ -29,6 +29,8 @@ THRESHOLDS = {
     "min_recurrence_steps": [0],
     "min_time_tiled_rows": [3],
     "min_time_tiled_bytes": [0],
+    "min_time_tiled_run": [0],
+    "min_reordered_axis": [2, 8],
     "max_recomputed": [0, 100],
     "min_passed_budgets": [0],
     "stage_cost": [-(10**6), 4, 4, 10**6],

@@ -24,6 +24,8 @@ from kachel.lowering.analysis.iteration_counts import trips, typical
 from kachel.lowering.analysis.operands import Access, arrays_in
 from kachel.lowering.cpu.cost.parameters import threshold
 
+_MAX_INNER = 16
+
 
 def vectorise_row_sums(kernel: Kernel, hardware: Hardware) -> Kernel:
     """A sum under a test, or over a moving range, is a loop in the body of its statement.
@@ -70,10 +72,13 @@ def _prefers_rows(group: Group, shortest: int) -> bool:
 
 
 def _is_plain_sum(loop: For) -> bool:
-    """Whether it is an innermost loop that only updates scalars."""
+    """Whether it only updates scalars, with no loop inside but short ones."""
+    own = {alloc.buffer for alloc in find(loop.body, Alloc)}
+    inner = [each.index for each in find(loop.body, For)]
+    is_short = not names_in([index.stop for index in inner]) and trips(inner) <= _MAX_INNER
+    is_flat = is_short and not any(each.running for each in find(loop, For))
     stores = find(loop.body, Store)
-    is_flat = not (loop.running or find(loop.body, For) or find(loop.body, Alloc))
-    is_update = all(update_of(store) and not store.indices for store in stores)
+    is_update = all(not s.indices and (s.buffer in own or update_of(s)) for s in stores)
     return loop.is_reduction and loop.index.step is ONE and is_flat and is_update
 
 

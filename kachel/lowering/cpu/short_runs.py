@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from kachel.ir import expr as e
 from kachel.ir.dependences import defined_in
-from kachel.ir.kernel import Group, Kernel, accesses, address, groups, map_bodies
+from kachel.ir.kernel import Group, Kernel, accesses, groups, map_bodies
 from kachel.ir.nodes import Node, rewrite, substitute
 from kachel.ir.program import Body, If, Statement
 from kachel.lowering.transforms.simplify import simplified
@@ -61,7 +61,7 @@ def _with_value(group: Group, value: e.Expr, constant: e.Expr) -> Body:
 
 def _run_length(group: Group) -> e.Expr | None:
     """The extent of one axis, if it is known only inside a loop and scales another's stride."""
-    axes, offsets = group[0].parallel, map(address, accesses(group))
+    axes, offsets = group[0].parallel, [at for each in accesses(group) for at in each.indices]
     products = [e.factors_of(term) for at in offsets for term, _ in e.terms_of(at)[0]]
     scales = {factor for each in products if set(each) & set(axes) for factor in each}
     runs = (axis.stop for axis in axes if axis.stop in scales)

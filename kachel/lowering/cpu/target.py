@@ -24,6 +24,7 @@ from kachel.lowering.cpu.sink_stores import sink_stores
 from kachel.lowering.cpu.sparse_rounding import round_sparsely
 from kachel.lowering.cpu.split_axes import split_axes
 from kachel.lowering.cpu.split_conditionals import split_conditionals
+from kachel.lowering.cpu.storage_order import reorder_storage
 from kachel.lowering.cpu.tiler import tile
 from kachel.lowering.cpu.time_tiling import tile_time_loops
 from kachel.lowering.cpu.tuning_records import TuningSpace
@@ -59,7 +60,9 @@ class CpuTarget(Target):
         passes.run("simplify", simplify)
         # Before anything is fused or costed, so that a check that cannot fail hinders nothing.
         passes.run("fold-ranges", fold_ranges)
-        # First, as the statements that it makes need all the passes below.
+        # Before any pass asks for a stride.
+        passes.run("reorder-storage", reorder_storage, hardware)
+        # Early, as the statements that it makes need all the passes below.
         passes.run("block-factorisations", block_factorisations, hardware)
         # Before fills are dropped, as only the merged statement covers its target.
         passes.run("merge-interleaved", merge_interleaved)

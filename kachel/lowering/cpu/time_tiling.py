@@ -42,6 +42,8 @@ from kachel.lowering.transforms.subranges import restricted
 
 _MIN_ROWS = 16
 _MIN_BYTES = 1 << 16
+_MIN_RUN = 4096
+"""The bytes of one array in a chunk. With fewer, the ends of loops take most of the time."""
 _MAX_REACH = 8
 _ENOUGH_STEPS, _MAX_STEPS = 6, 64
 """In a block. A larger cache is used only if a smaller one holds fewer than enough."""
@@ -128,6 +130,12 @@ def _nest_of(loop: For, hardware: Hardware) -> _Nest | None:
     return _Nest(loop, items, temporaries, rows)
 
 
+def _touched(element: Load, time: e.Index) -> int:
+    """The bytes of an array that one step uses."""
+    pairs = zip(element.indices, element.buffer.shape, strict=True)
+    return size_of(element.buffer) // max([1, *(typical(n) for at, n in pairs if at is time)])
+
+
 def _row_dimension(buffer: Buffer, least: int) -> int | None:
     """The axis with the longest stride, of those that are long enough to cut."""
     long = [n for n, extent in enumerate(buffer.shape) if typical(extent) >= least]
@@ -212,19 +220,22 @@ class _Nest:
         """The number of chunks, and the steps in a block. None if tiling would not pay."""
         rows, fewest = typical(self.rows), e.span_of(self.rows)[0]
         moving = {
-            element.buffer
+            element.buffer: element
             for stage in self.stages
             for element in filter(is_array, accesses(stage.body))
             if stage.axis in element.names and Alloc(element.buffer) not in self.items
         }
-        total = sum(map(size_of, moving))
+        total = sum(_touched(each, self.loop.index) for each in moving.values())
         if total <= hardware.chooser.threshold("min_time_tiled_bytes", _MIN_BYTES):
             return None
+        row_bytes = max(map(size_of, written(self.loop.body))) / rows
         best, enough = (0, 1), min(_ENOUGH_STEPS, trips([self.loop.index]))
         for level in hardware.levels:
             room = budget(level) / (hardware.cores if level.shared else 1)
             chunks = e.round_up(e.ceil_div(total, max(1, int(room))), hardware.cores)
             chunk = min(rows // chunks, fewest)
+            if chunk * row_bytes < hardware.chooser.threshold("min_time_tiled_run", _MIN_RUN):
+                continue
             if best[1] < enough and self.steps_within(chunk) > best[1]:
                 best = chunk, self.steps_within(chunk)
                 number = e.index(chunks) if rows == fewest else self.rows // chunk

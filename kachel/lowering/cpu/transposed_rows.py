@@ -2,7 +2,7 @@
 
 Before:  for t in T: generic i in rows: y[i, t] = f(y[i, t - 1], x[i, t])
 After:   for ts in tiles(T): (xt[t, i] = x[i, t];  yt[-1, i] = y[i, ts.start - 1]
-                              for t in ts: generic i: yt[t, i] = f(yt[t - 1, i], xt[t, i])
+                              generic i: for t in ts: yt[t, i] = f(yt[t - 1, i], xt[t, i])
                               y[i, t] = yt[t, i])
 """
 
@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from kachel.ir import expr as e
 from kachel.ir.affine import affine
+from kachel.ir.dependences import defined_in
 from kachel.ir.kernel import (
     Alloc,
     Check,
@@ -156,9 +157,23 @@ def with_transposed(sweep: For, inner: Collection[Node], room: float, suffix: st
             return Store(new.buffer, new.indices, rewrite(node.value, move))
         return moves.get(node)
 
-    body = substitute(rewrite(sweep.body, move), {step: strip + own})
-    steps = For(own, body, None, sweep.is_reduction)
+    body = substitute(rewrite(generic.body, move), {step: strip + own})
+    loop = For(own, body, None, sweep.is_reduction)
+    steps = generic.but(body=_with_own_state(loop))
     return (For(strip, (*before, steps, *after), None, sweep.is_reduction),)
+
+
+def _with_own_state(loop: For) -> Body:
+    """The scalars that steps pass on will be in memory, so a strip works on copies in registers."""
+    outer = sorted(written([loop]) - defined_in(loop), key=lambda buffer: buffer.name)
+    state = [buffer for buffer in outer if not buffer.shape]
+    copies = {scalar: scalar.but(name=f"{scalar.name}.{loop.index.name}") for scalar in state}
+    return (
+        *map(Alloc, copies.values()),
+        *(Store(copy, (), Load(scalar)) for scalar, copy in copies.items()),
+        substitute(loop, copies),
+        *(Store(scalar, (), Load(copy)) for scalar, copy in copies.items()),
+    )
 
 
 @dataclass
