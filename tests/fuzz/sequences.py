@@ -10,6 +10,7 @@ from tests.fuzz.loops import LoopWriter
 from tests.fuzz.writer import indented
 
 _KINDS = "table", "table", "lagged", "selection", "butterfly", "divided", "branches", "pairs"
+_KINDS += "scatter", "counter"
 
 
 def sequence_program(random):
@@ -104,3 +105,20 @@ class _Writer(LoopWriter):
         span = self.one_of("a", "a + 1, N")
         op = self.one_of("sum", "sum", "prod")
         return [f"{self.v}[0] += {op}({term} for a in range(N) for b in range({span}))"]
+
+    def scatter(self):
+        hop, value = self.one_of(1, 1, 3), f"{self.x}[i, j] * {self.x}[0, j] // 7 % 11 + k"
+        clauses = self.random.sample(["for k in range(K)", f"for j in range(N - {hop} * K)"], 2)
+        place = self.one_of(f"{hop} * k + j", f"{hop} * k + j", f"{self.x}[i, j] % N")
+        update = self.one_of("+=", "=", "max=")
+        return [f"{self.y}[i, {place}] {update} {value} for i in range(M) {' '.join(clauses)}"]
+
+    def counter(self):
+        """A recurrence on a scalar, with work that it does not depend on, and a count."""
+        t, value = self.scalar(), self.scalar()
+        heavy = f"({self.near(self.x)} * j + 5) // 3 % 17 - {self.x}[i, j] // 5"
+        step = [f"{value} = {heavy}", f"{t} = ({t} * 3 + {value}) % 101"]
+        step += [f"if {t} > 50: {self.v}[i] += {value}"]
+        step += [f"{self.z}[i, j] = {t}"] * self.chance(0.5)
+        head = f"{self.one_of('for', 'parallel')} i in range({self.one_of('M', 'M - 1, M')}):"
+        return [head, *indented([f"{t} = 0", f"{self.over('j', 'N')}:", *indented(step)])]

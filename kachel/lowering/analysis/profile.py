@@ -33,6 +33,7 @@ Buffers = frozenset[Buffer]
 
 _MAX_UNROLLED = 400
 _LOAD_LATENCY = 2
+_MAX_SEARCH_ARITHMETIC = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +131,8 @@ class GroupProfile:
         """Why the group cannot be vectorised."""
         if any(alloc.buffer.shape for alloc in find([p.generic for p in self.parts], Alloc)):
             return "it declares a buffer for each element"
+        if any(map(_is_search, find([part.generic for part in self.parts], For))):
+            return "each element searches an array, and lanes would wait for the longest search"
         if not self.parallel and not self.regroups:
             return "its updates must run in input order"
         return None
@@ -178,6 +181,13 @@ def describe(
     extents = {axis: max(1, typical(axis.stop, sizes)) for member in group for axis in member.axes}
     main = max(parts, key=effort)
     return GroupProfile(parts, main, extents, demand_for(main.generic, group, private))
+
+
+def _is_search(loop: For) -> bool:
+    """Whether it walks along an array until it breaks, and does little else."""
+    walks = any(loop.index in element.names for element in find(loop.body, Load))
+    effort = sum(map(instructions, find(loop.body, Apply)))
+    return bool(loop.running) and walks and effort <= _MAX_SEARCH_ARITHMETIC
 
 
 def _recurrence(loop: For) -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 
 from kachel.hardware import Hardware
 from kachel.ir import expr as e
@@ -27,7 +26,7 @@ from kachel.ir.kernel import (
     walk,
 )
 from kachel.ir.nodes import find, rewrite, substitute
-from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.analysis.dependences import has_plain_body
 from kachel.lowering.analysis.iteration_counts import trips
 
@@ -44,21 +43,17 @@ def vectorise_lagged_loops(kernel: Kernel, hardware: Hardware) -> Kernel:
     """
     size = hardware.chooser.threshold("lagged_bytes", _VECTORS * hardware.vector.bytes)
 
-    def block(body: Body, is_shared: bool) -> Iterator[Statement]:
+    def block(body: Body) -> Iterator[Statement]:
         for statement in body:
             if isinstance(statement, For) and has_plain_body(statement):
-                yield from _in_blocks(statement, size, is_shared)
-            elif isinstance(statement, Generic):
-                yield statement
+                yield from _in_blocks(statement, size)
             else:
-                is_inside = is_shared or isinstance(statement, Parallel)
-                yield map_bodies(statement, partial(block, is_shared=is_inside))
+                yield statement if isinstance(statement, Generic) else map_bodies(statement, block)
 
-    return kernel.with_body(block(kernel.body, False))
+    return kernel.with_body(block(kernel.body))
 
 
-def _in_blocks(loop: For, size: int, is_shared: bool) -> Body:
-    """`is_shared`: an element that the loop skips may belong to another thread."""
+def _in_blocks(loop: For, size: int) -> Body:
     (*others, (store, around)), index = walk(loop.body), loop.index
     if not isinstance(store, Store) or any(isinstance(s, Store) and s.indices for s, _ in others):
         return (loop,)
@@ -69,7 +64,7 @@ def _in_blocks(loop: For, size: int, is_shared: bool) -> Body:
     tests = [e.conjuncts(outer.test) for outer in around if isinstance(outer, If)]
     may_skip = not all(isinstance(test, Check) for each in tests for test in each)
     is_apart = _is_apart(loop, store, direction, lanes)
-    if is_apart is e.FALSE or (may_skip and (is_shared or not is_in_range(store.target))):
+    if is_apart is e.FALSE or may_skip:
         return (loop,)
 
     blocks = e.cond(is_apart, e.maximum(index.stop, 0) // lanes, e.ZERO)
@@ -77,7 +72,7 @@ def _in_blocks(loop: For, size: int, is_shared: bool) -> Body:
     name = f"{store.buffer.label}_block.{index.name}"
     new = Load(Buffer(name, store.buffer.type, (own.stop,), level=REGISTERS), (own,))
     compute = rewrite(loop.body, {store: put(new, store.value)}.get)
-    steps = (*[put(new, store.target)] * may_skip, *compute), (store.but(value=new),)
+    steps = compute, (store.but(value=new),)
     position = block * lanes + (own if direction > 0 else -own + (lanes - 1))
     vector = Generic((own,), (Kind.PARALLEL,), (), schedule=Schedule((lanes,), 0, lanes))
     group = join(vector.but(body=body) for body in substitute(steps, {index: position}))

@@ -27,6 +27,7 @@ from kachel.ir.program import Body, For, If, Parallel, Statement
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.iteration_counts import size_of, trips
 from kachel.lowering.analysis.operands import Access, is_array
+from kachel.lowering.cpu.sink_stores import sink_stores
 from kachel.lowering.cpu.transposed_rows import MAX_INTERLEAVED, rows_to_transpose, with_transposed
 from kachel.lowering.emit.expansion import enlarged, with_axes
 
@@ -50,7 +51,9 @@ def vectorise_recurrences(kernel: Kernel, hardware: Hardware) -> Kernel:
             nest = isinstance(statement, Parallel) and _nest_of(statement, hardware)
             yield nest.build(numbers) if nest else map_bodies(statement, block)
 
-    return kernel.with_body(block(kernel.body))
+    result = kernel.with_body(block(kernel.body))
+    # A scalar that was set under a test is now an element.
+    return kernel if result == kernel else sink_stores(result)
 
 
 def _step(element: Load, axis: Index) -> int | None:

@@ -8,11 +8,13 @@ from functools import partial
 from kachel.ir.program import Body
 from kachel.lowering.cpu.border_fills import shrink_fills
 from kachel.lowering.cpu.cost.loops import choose_tile_sizes
+from kachel.lowering.cpu.fission import compute_ahead
 from kachel.lowering.cpu.fold_ranges import fold_ranges
 from kachel.lowering.cpu.histograms import privatise_histograms
 from kachel.lowering.cpu.lagged_loops import vectorise_lagged_loops
 from kachel.lowering.cpu.merge_interleaved import merge_interleaved
 from kachel.lowering.cpu.narrow_lanes import narrow_lanes
+from kachel.lowering.cpu.outer_axes import peel_outer_axes
 from kachel.lowering.cpu.owner_computes import owner_computes
 from kachel.lowering.cpu.pair_products import pair_products
 from kachel.lowering.cpu.recurrences import vectorise_recurrences
@@ -73,10 +75,10 @@ class CpuTarget(Target):
         # These add stages for later passes to fuse. A window's terms are stored before it is cut.
         passes.run("store-repeated", store_repeated, hardware)
         passes.run("separate-windows", separate_windows, hardware)
-        # After fills are dropped, as it spreads what an iteration covers over several statements.
-        passes.run("vectorise-recurrences", vectorise_recurrences, hardware)
         # Before any tiling, while it is plain which point owns an element.
         passes.run("sink-stores", sink_stores)
+        # After fills are dropped, as it spreads what an iteration covers over several statements.
+        passes.run("vectorise-recurrences", vectorise_recurrences, hardware)
         passes.run("pair-products", pair_products, hardware)
         # Early, so that tiles are sized without the buffers that fusion removes.
         passes.run("fuse", fuse)
@@ -109,6 +111,8 @@ class CpuTarget(Target):
         passes.run("version-short-runs", version_short_runs)
         # After `vectorise-scalar-loops`, so that a `parallel` loop and a statement fare alike.
         passes.run("vectorise-row-sums", vectorise_row_sums, hardware)
+        # Before `owner-computes`, which is for the scatters that are left.
+        passes.run("peel-outer-axes", peel_outer_axes)
         # After all fusion, as it takes over the fill of its target, which must not fuse again.
         passes.run("owner-computes", owner_computes, hardware)
         # After that, which takes the indexed updates.
@@ -116,6 +120,8 @@ class CpuTarget(Target):
         passes.run("split-axes", split_axes)
         # After every pass that moves statements: its groups are legal only as one vector.
         passes.run("vectorise-lagged-loops", vectorise_lagged_loops, hardware)
+        # For the loops that are still sequential.
+        passes.run("compute-ahead", compute_ahead, hardware)
         # After the passes that look for forms of arithmetic. The tiler then knows the lanes.
         passes.run("narrow-lanes", narrow_lanes)
         tiled = passes.run("tile", tile, hardware, tuning)

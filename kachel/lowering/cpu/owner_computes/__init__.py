@@ -11,10 +11,9 @@ from itertools import count
 from kachel.hardware import Hardware
 from kachel.ir.expr import FALSE, TRUE, Expr, all_of, apply, index, negate
 from kachel.ir.kernel import Generic, Kernel, map_bodies
-from kachel.ir.nodes import names_in
 from kachel.ir.program import Body, If, Parallel, Statement
 from kachel.lowering.analysis.caches import budget
-from kachel.lowering.analysis.iteration_counts import trips, typical
+from kachel.lowering.analysis.iteration_counts import typical
 from kachel.lowering.cpu.cost.parameters import COSTS, threshold
 from kachel.lowering.cpu.owner_computes.inspector import Inspector
 from kachel.lowering.cpu.owner_computes.scanning import by_scanning
@@ -64,12 +63,9 @@ def _parallelised(update: IndexedUpdate, before: list[Statement], hardware: Hard
 
 
 def _is_worth_threads(update: IndexedUpdate, hardware: Hardware) -> bool:
-    """Cores can divide a batch of separate targets as it is."""
-    points, outer = typical(update.points), names_in(update.store.indices[: min(update.keyed)])
-    batch = trips(axis for axis in update.generic.parallel if axis in outer)
+    points = typical(update.points)
     return (
         hardware.cores > 1
-        and batch < 2 * hardware.cores
         and points >= threshold("min_owned_points", hardware)
         and points * update.row_bytes >= threshold("min_owned_bytes", hardware)
         and update.row_bytes < hardware.cores * COSTS.max_owned_row
