@@ -189,7 +189,7 @@ def _sizes_and_ranks(
     asked: Mapping[str, Size], packs: Collection[str]
 ) -> tuple[dict[str, int], dict[str, int]]:
     """The value of each size, where those of a `*B` are `B.0`, `B.1`..., and the rank of that."""
-    sizes, ranks = {}, {}
+    sizes, ranks = dict[str, int](), dict[str, int]()
     for name, size in asked.items():
         if name in packs:
             extents = size if isinstance(size, tuple) else (size,)

@@ -196,7 +196,7 @@ class Dependences:
         varying = set(self.varying)
         for axis in self.axes:
             is_pinned = _is_plainly_pinned(one, other, axis, varying)
-            if not is_pinned and self._meet(one, other, [axis], varying, ["ab"]):
+            if not is_pinned and self._meet(one, other, [axis], varying, [("a", "b")]):
                 return True
             varying.remove(axis)
         return False
@@ -207,9 +207,9 @@ class Dependences:
         other: Access,
         axes: Sequence[e.Index],
         varying: set[Node],
-        orders: Sequence[str] = ("ab", "ba"),
+        orders: Sequence[tuple[str, str]] = (("a", "b"), ("b", "a")),
     ) -> bool:
-        """At two points that differ along some of `axes`. "ab" puts the point of `one` first."""
+        """At two points that differ along some of `axes`. `one` is at a, and `other` at b."""
         self.solved += 1
         if self.solved > _MAX_SYSTEMS:
             return True
@@ -288,7 +288,7 @@ def _writes(access: Access) -> bool:
 
 def _relevant(access: Access, axes: Iterable[e.Index]) -> list[e.Expr]:
     """The facts that share a name with an access, or with another fact that does."""
-    names, found = {*names_in([*access.subscripts, *axes])}, {}
+    names, found = {*names_in([*access.subscripts, *axes])}, dict[e.Expr, None]()
     for fact in access.facts[::-1] * 2:
         if not fact.names.isdisjoint(names):
             names |= fact.names

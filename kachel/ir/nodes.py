@@ -170,6 +170,11 @@ def find(tree: Any, kind: type[N]) -> list[N]:
     return [node for node in nodes if isinstance(node, kind)]
 
 
+def contains(tree: Any, *kinds: type[Node]) -> bool:
+    """Whether `find` gives a node of any of these kinds."""
+    return any(isinstance(node, kinds) for node in find(tree, Node))
+
+
 def _preorder(roots: Sequence[Node]) -> dict[Node, None]:
     seen: dict[Node, None] = {}
     stack = list(roots[::-1])
@@ -211,6 +216,11 @@ def transform(tree: T, rule: Callable[[Node], Node | None]) -> T:
         return done[node]
 
     return cast(T, _map(tree, visit))
+
+
+def replaced(tree: T, old: Node, new: Node) -> T:
+    """With one node in the place of another, wherever that stands outside a name."""
+    return rewrite(tree, lambda node: new if node is old else node if node.is_name else None)
 
 
 def substitute(tree: T, values: Mapping[Any, Node]) -> T:

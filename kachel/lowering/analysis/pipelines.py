@@ -262,7 +262,8 @@ def _preceded(cut: Cut, stages: Sequence[Stage], axis: Index) -> Cut | None:
             return None
         return cut.preceded_by(stage) if cut.parts else cut.along(stage, axis)
 
-    return reduce(step, stages[::-1], cut)
+    start: Cut | None = cut
+    return reduce(step, stages[::-1], start)
 
 
 def _control_reads(body: Body) -> frozenset[Buffer]:

@@ -184,10 +184,12 @@ def describe(
 
 
 def _is_search(loop: For) -> bool:
-    """Whether it walks along an array until it breaks, and does little else."""
+    """Whether it walks along an array or stores to one until it breaks, and computes little."""
     walks = any(loop.index in element.names for element in find(loop.body, Load))
-    effort = sum(map(instructions, find(loop.body, Apply)))
-    return bool(loop.running) and walks and effort <= _MAX_SEARCH_ARITHMETIC
+    stores = any(store.indices for store in find(loop.body, Store))
+    arithmetic = (x for x in find(loop.body, Apply) if x.type is not Type.BOOL and x.op != "cast")
+    is_light = sum(map(instructions, arithmetic)) <= _MAX_SEARCH_ARITHMETIC
+    return bool(loop.running) and (walks or stores) and is_light
 
 
 def _recurrence(loop: For) -> float:

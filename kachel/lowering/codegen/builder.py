@@ -209,17 +209,18 @@ class Builder:
         self, key: str, test: Value, rare: Callable[[], Value], usual: Callable[[], Value]
     ) -> Value:
         """A branch between two ways to compute what `key` names, from the operands of `test`."""
-        if not (value := self.scopes[-1].known.get(key)):
-            arms = []
-            for arm in rare, usual:
-                with self.scope() as lines:
-                    lines.extend([PIN] * (arm is rare))
-                    value = arm()
-                arms.append([*lines, f"scf.yield {value} : {value.mlir}"])
-            text = region(f"scf.if {test} -> ({value.mlir})", arms[0], region(" else", arms[1]))
-            value = self.emit(text, value.type, test, lanes=value.lanes)
-            self.scopes[value.depth].known[key] = value
-        return value
+        if known := self.scopes[-1].known.get(key):
+            return known
+        arms = []
+        for arm in rare, usual:
+            with self.scope() as lines:
+                value = arm()
+            arms.append([*lines, f"scf.yield {value} : {value.mlir}"])
+        head, otherwise = f"scf.if {test} -> ({value.mlir})", region(" else", arms[1])
+        text = region(head, [PIN, *arms[0]], otherwise)
+        result = self.emit(text, value.type, test, lanes=value.lanes)
+        self.scopes[result.depth].known[key] = result
+        return result
 
     def guarded(
         self, test: Value | None, text: str, type: Type, *uses: Value, lanes: int = 0, pin: str = ""

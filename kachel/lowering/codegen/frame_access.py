@@ -53,9 +53,9 @@ def fail_function(arrays: tuple[Buffer, ...]) -> str:
             f"%{name}.slot = {slot_address('%frame', slot)}",
             f"llvm.store %{name}.word, %{name}.slot : i64, !llvm.ptr",
         ]
-    for slot, array in enumerate(arrays, Slot.ARGUMENTS):
+    for position, array in enumerate(arrays, Slot.ARGUMENTS):
         if array.name == LOG:
-            record += _close_log(slot)
+            record += _close_log(position)
     claim = [
         "%number = arith.index_cast %fault : index to i64",
         "%swap = llvm.cmpxchg %frame, %none, %number monotonic monotonic : !llvm.ptr, i64",

@@ -68,7 +68,7 @@ def expanded(node: Apply, isa: Isa, inlined_in_f64: Container[str]) -> Expr | No
         )
         return _call(file, name, *node.args)
     if op in ("min", "max"):
-        return _extreme(op, *node.args)
+        return _extreme(op, value, node.args[1], is_fenced=isa.arch == "x86_64")
     return None
 
 
@@ -93,7 +93,7 @@ def _call(file: str, name: str, *values: Expr) -> Expr:
     return substitute(_function(file, name, *arguments), arguments)
 
 
-def _extreme(op: str, left: Expr, right: Expr) -> Expr:
+def _extreme(op: str, left: Expr, right: Expr, is_fenced: bool) -> Expr:
     """A tie or a NaN makes a comparison false and picks `right`, so only `left` needs a test."""
     if isinstance(right, Const) and right.value == 0:  # The sign of a zero shows who won a tie.
         return cond(apply("le", *((right, left) if op == "min" else (left, right))), right, left)
@@ -103,7 +103,7 @@ def _extreme(op: str, left: Expr, right: Expr) -> Expr:
     if isinstance(left, Const) and not math.isnan(left.value):
         return best
     # LLVM would merge a second choice with the first, and then not use the CPU's own max or min.
-    return cond(apply("ne", left, left), left, native(FENCE, best))
+    return cond(apply("ne", left, left), left, native(FENCE, best) if is_fenced else best)
 
 
 def _converted(value: Expr, to: Type) -> Expr | None:

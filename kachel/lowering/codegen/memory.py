@@ -24,7 +24,7 @@ from kachel.ir.expr import (
     terms_of,
 )
 from kachel.ir.kernel import Load, Prefetch
-from kachel.ir.nodes import find, names_in, rewrite, substitute
+from kachel.ir.nodes import find, names_in, replaced, substitute
 from kachel.ir.program import Buffer
 from kachel.ir.types import Type
 from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP
@@ -100,7 +100,7 @@ class Loads(Gathers):
                     pass
                 case _:
                     continue
-            arms = (_with_part(node, part, arm) for arm in (left, right))
+            arms = (replaced(node, part, arm) for arm in (left, right))
             then, otherwise = (self.unclamped(arm, lane, depth - 1) for arm in arms)
             return then and otherwise and cond(test, then, otherwise)
         return None
@@ -231,11 +231,6 @@ class Loads(Gathers):
             pointer = self.pointer(start, at, node.buffer.type)
             text = f'"llvm.intr.prefetch"({pointer}) <{{{_READ_SOON}}}> : (!llvm.ptr) -> ()'
             builder.effect(text, pointer)
-
-
-def _with_part(element: Load, old: Expr, new: Expr) -> Load:
-    """The range of a variable stays as it is, or it would be another variable."""
-    return rewrite(element, lambda part: new if part is old else part if part.is_name else None)
 
 
 def _period(buffer: Buffer, base: Expr, wanted: Sequence[int]) -> int:

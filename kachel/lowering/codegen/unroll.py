@@ -118,7 +118,7 @@ class _Unroller:
     def interleaved_channel(self) -> Index | None:
         """An unrolled axis whose values take turns in the lanes, as they do in memory."""
         parallel = self.members[0].parallel
-        short = [a for a in parallel if 1 < self.steps[a] == known(a.stop) <= MAX_CHANNELS]
+        short = [a for a in parallel if MAX_CHANNELS >= self.steps[a] == (known(a.stop) or 0) > 1]
         if not (self.vector and short):
             return None
         work = describe(self.members, frozenset(), {})

@@ -25,7 +25,7 @@ from kachel.ir.kernel import (
     put,
     walk,
 )
-from kachel.ir.nodes import find, rewrite, substitute
+from kachel.ir.nodes import find, replaced, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.analysis.dependences import has_plain_body
 from kachel.lowering.analysis.iteration_counts import trips
@@ -71,7 +71,7 @@ def _in_blocks(loop: For, size: int) -> Body:
     block, own = e.Index(f"{index.name}.block", blocks), e.Index(index.name, e.index(lanes))
     name = f"{store.buffer.label}_block.{index.name}"
     new = Load(Buffer(name, store.buffer.type, (own.stop,), level=REGISTERS), (own,))
-    compute = rewrite(loop.body, {store: put(new, store.value)}.get)
+    compute = replaced(loop.body, store, put(new, store.value))
     steps = compute, (store.but(value=new),)
     position = block * lanes + (own if direction > 0 else -own + (lanes - 1))
     vector = Generic((own,), (Kind.PARALLEL,), (), schedule=Schedule((lanes,), 0, lanes))

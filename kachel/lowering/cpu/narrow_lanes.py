@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import reduce
+from typing import Any
 
 from kachel.dialect.operations import native
 from kachel.ir import intervals
@@ -172,7 +173,7 @@ class _Narrower:
         """For an operation that looks at all the bits of its operands."""
         return max(_bytes_for(*map(self.ranges, values)), *map(self.data_size, values))
 
-    def whole(self, node: Node) -> Node:
+    def whole(self, node: Node) -> Any:
         """A node of the same type and meaning, with its parts narrowed."""
         if node not in self.wholes:
             self.wholes[node] = node if node.is_name else self._whole(node)
@@ -254,7 +255,9 @@ class _Narrower:
                 return self.polynomial(value, type)
             case Cond(test, then, otherwise):
                 return cond(self.whole(test), self.low(then, type), self.low(otherwise, type))
-        return map_children(value, self.whole)
+        parts = map_children(value, self.whole)
+        assert isinstance(parts, Expr)
+        return parts
 
     def exact(self, op: str, left: Expr, right: Expr, size: int) -> Expr | None:
         """An operation whose low bits depend on high ones, unless it cannot be made narrower."""

@@ -20,7 +20,7 @@ from kachel.ir.kernel import (
     put,
     written,
 )
-from kachel.ir.nodes import find, substitute
+from kachel.ir.nodes import contains, find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.iteration_counts import trips
@@ -59,7 +59,7 @@ def _filters(loop: For, least: int) -> bool:
     is_pure = all(isinstance(x, Alloc | Store) and x.buffer in own for x in first)
     head = first, branch.test
     is_fixed = loaded(head).isdisjoint(written(loop.body) - own) and not find(head, Check)
-    is_light = not (find(branch, For) or find(branch, Generic) or loop.is_reduction)
+    is_light = not (contains(branch, For, Generic) or loop.is_reduction)
     return is_pure and is_fixed and is_light and any(loop.index in x.names for x in arrays_in(head))
 
 
@@ -71,7 +71,7 @@ def _listed(loop: For, suffix: str) -> For:
     passes = Buffer(f"passes.{suffix}", Type.I32, (e.index(_BLOCK),))
     listed = passes.but(name=f"listed.{suffix}")
     found, flag = Load(Buffer(f"found.{suffix}", Type.INDEX, ())), Load(passes, (own,))
-    *start, holds = substitute((*first, branch.test), {index: tile + own})
+    start, holds = substitute((tuple(first), branch.test), {index: tile + own})
     test = (*start, put(flag, holds))
     step = put(Load(listed, (found,)), own), put(found, found + e.cast(flag, Type.INDEX))
     number = e.Index(index.name, found)

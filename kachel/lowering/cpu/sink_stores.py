@@ -25,7 +25,7 @@ from kachel.ir.kernel import (
     walk,
     written,
 )
-from kachel.ir.nodes import Node, find, names_in, rewrite
+from kachel.ir.nodes import Node, contains, find, names_in, rewrite
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.dependences import has_plain_body
 from kachel.lowering.analysis.iteration_counts import loop_indices
@@ -68,7 +68,7 @@ class _Sinker:
     suffixes: Iterator[str]
 
     def sunk(self, inner: Statement) -> Body:
-        if not isinstance(inner, If | For) or find(inner, Generic) or find(inner, Parallel):
+        if not isinstance(inner, If | For) or contains(inner, Generic, Parallel):
             return (inner,)
         targets = dict.fromkeys(store.target for store in find(inner, Store) if store.indices)
         scalars = {

@@ -102,7 +102,7 @@ class CpuTarget(Target):
         # Before reductions are split, which would leave a histogram's keys scalar.
         passes.run("privatise-histograms", privatise_histograms, hardware)
         # A core's part is a number of whole tiles, so this needs their sizes.
-        passes.run("split-reductions", split_reductions, hardware)
+        passes.run("split-reductions", split_reductions, hardware, deals_rows=True)
         # After that, so that each core's part is vectorised.
         passes.run("vectorise-scalar-loops", vectorise_scalar_loops)
         # Loops of one tile are gone after this, and their statements may now be neighbours.

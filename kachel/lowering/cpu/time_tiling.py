@@ -30,7 +30,7 @@ from kachel.ir.kernel import (
     strides_of,
     written,
 )
-from kachel.ir.nodes import find, names_in, substitute
+from kachel.ir.nodes import contains, find, names_in, substitute
 from kachel.ir.presburger import can_hold
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.caches import budget
@@ -120,7 +120,7 @@ def _nest_of(loop: For, hardware: Hardware) -> _Nest | None:
         if isinstance(item, Alloc):
             items += [item] * (item.buffer not in temporaries)
         elif names_in(body).isdisjoint(arrays) and not any(x.shape for x in written(body)):
-            if find(body, Generic) or find(body, For) or find(body, Parallel):
+            if contains(body, Generic, For, Parallel):
                 return None
             items += body
         elif stage := _stage_of(body, dimensions, rows, written(loop.body) - private):

@@ -27,7 +27,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import Node, find, names_in, rewrite, substitute
 from kachel.ir.presburger import can_hold
-from kachel.ir.program import Body, Buffer, For
+from kachel.ir.program import Body, Buffer, For, Statement
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.analysis.operands import Access, is_array
 
@@ -144,7 +144,7 @@ def with_transposed(sweep: For, inner: Collection[Node], room: float, suffix: st
     size = e.round_up(e.ceil_div(trips([step]), strips), _STRIP_MULTIPLE)
     strip = e.Index(f"{step.name}.strip", step.stop, e.index(size))
     own = e.Index(step.name, strip.length)
-    before, after, moves = [], [], dict[Node, Node]()
+    before, after, moves = list[Statement](), list[Statement](), dict[Node, Node]()
     for number, row in enumerate(rows):
         name = f"{row.elements[0].buffer.label}_transposed.{suffix}.{number}"
         copy = _Copy(row, name, strip, axes, generic.line)

@@ -27,9 +27,10 @@ from kachel.ir.kernel import (
     loaded,
     map_bodies,
     pointwise,
+    put,
     written,
 )
-from kachel.ir.nodes import Node, find, names_in, rewrite, substitute
+from kachel.ir.nodes import Node, T, find, names_in, rewrite, substitute
 from kachel.ir.program import Body, Buffer, For, Statement
 from kachel.lowering.analysis.dependences import has_plain_body
 from kachel.lowering.analysis.iteration_counts import typical
@@ -42,6 +43,7 @@ _STEPS = 128
 _MIN_CORNERS = 4
 """A row must be this many times as long as the part of it that stays scalar."""
 
+_Ends = tuple[int, e.Expr | int]
 Offset = tuple[int, int]
 """In iterations of the outer and of the inner loop."""
 
@@ -183,7 +185,7 @@ class _Nest:
         step, moves = e.Index(j.name, steps), dict[Node, Load]()
         before, after = list[Statement](), list[Statement]()
 
-        def at(tree: Body, r: e.Expr, t: e.Expr) -> Body:
+        def at(tree: T, r: e.Expr, t: e.Expr) -> T:
             return substitute(tree, {i: top + r, j: first + t - r * skew})
 
         for number, table in enumerate(self.tables):
@@ -194,6 +196,7 @@ class _Nest:
             copy = Buffer(name, table.anchor.type, tuple(map(e.index, shape)))
             for element, (a, b) in table.offsets.items():
                 moves[element] = Load(copy, (step + b + skew * a - back, row + a + margin))
+            boxes: list[tuple[_Ends, _Ends, bool]]
             boxes = [((up, row.stop + down), (back, steps + ahead), True)]
             if table.stored == {(0, 0)} and all(offset < (0, 0) for offset in table.read):
                 boxes = [((0, row.stop), (back, 0), True), ((up, 0), (back, steps + ahead), True)]
@@ -209,7 +212,7 @@ class _Nest:
                 r, t = axes[0] + rows[0], axes[1] + span[0]
                 inside = Load(copy, (t - back, r + margin))
                 target, value = (inside, table.anchor) if is_in else (table.anchor, inside)
-                (store,) = at((Store(target.buffer, target.indices, value),), r, t)
+                store = at(put(target, value), r, t)
                 if all(axis.stop is not e.ZERO for axis in axes):
                     (before if is_in else after).append(pointwise(axes, store))
 

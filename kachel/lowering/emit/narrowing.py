@@ -281,7 +281,7 @@ class _Narrower:
     def in_words(self, op: str, args: tuple[Expr, ...]) -> Expr | None:
         """An operation in 32 bits, if its operands fit there."""
         word = self.word_for(*args)
-        return word and apply(op, *(cast(self.low(arg), word) for arg in args))
+        return apply(op, *(cast(self.low(arg), word) for arg in args)) if word else None
 
     def bit_count(self, op: str, value: Expr) -> Expr | None:
         if not self.ranges.fits(Type.U32, value):

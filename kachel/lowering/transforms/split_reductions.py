@@ -28,19 +28,21 @@ from kachel.lowering.transforms.subranges import restricted
 _MIN_OPERATIONS_TO_SPLIT = 1 << 18
 
 
-def split_reductions(kernel: Kernel, hardware: Hardware) -> Kernel:
+def split_reductions(kernel: Kernel, hardware: Hardware, *, deals_rows: bool = False) -> Kernel:
     """Give each core its own part of a long reduction, and merge the parts in a fixed order.
 
     Before:  parallel p in P: y[ids[p]] += v[p]
     After:   parallel ps in tiles(P, size=P / cores): part[ps, :] = 0; part[ps, ids[p]] += v[p]
              y[i] += part[ps, i] for ps in order
+
+    With `deals_rows`, it also splits a sum whose inner range depends on the outer variable.
     """
 
     def block(body: Body) -> Iterator[Statement]:
         was_split = False
         for statement in body:
             loop = _as_loop(statement, hardware) if isinstance(statement, Generic) else statement
-            loop = _dealt(loop, hardware.cores) if isinstance(loop, For) else loop
+            loop = _dealt(loop, hardware.cores) if deals_rows and isinstance(loop, For) else loop
             follows_split = was_split
             was_split = isinstance(loop, Parallel) and _is_worth_splitting(loop, hardware)
             if isinstance(loop, Parallel) and was_split:

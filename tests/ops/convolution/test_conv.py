@@ -126,7 +126,7 @@ def plan_of(x, weight, algorithm):
     return op.plan(*args, **kwargs)
 
 
-@pytest.mark.parametrize(("channels", "size", "op"), [(64, 56, "winograd_conv"), (512, 2, "conv")])
+@pytest.mark.parametrize(("channels", "size", "op"), [(128, 64, "winograd_conv"), (512, 2, "conv")])
 def test_the_plan_shows_the_algorithm_that_the_cost_model_chose(channels, size, op):
     shapes = (1, channels, size, size), (channels, channels, 3, 3)
     assert plan_of(*(np.zeros(shape, np.float32) for shape in shapes), "auto").op == op

@@ -19,7 +19,7 @@ from kachel.ir.dependences import (
     variables_of,
     with_facts,
 )
-from kachel.ir.nodes import Node, find, names_in, substitute
+from kachel.ir.nodes import Node, contains, find, names_in, substitute
 from kachel.ir.program import (
     Assign,
     Body,
@@ -82,7 +82,7 @@ def raise_loops(body: Body, fresh: Callable[[str], str]) -> Body:
             result = raised
         return result
 
-    return block(body, ()) if find(body, For) or find(body, Parallel) else body
+    return block(body, ()) if contains(body, For, Parallel) else body
 
 
 def _may_reorder(loop: For) -> bool:

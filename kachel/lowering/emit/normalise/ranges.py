@@ -8,7 +8,7 @@ from kachel.ir import bounds
 from kachel.ir import expr as e
 from kachel.ir.affine import affine
 from kachel.ir.kernel import map_bodies
-from kachel.ir.nodes import find, substitute
+from kachel.ir.nodes import contains, find, substitute
 from kachel.ir.program import Assign, Body, NonZero, Read, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dependences import parallel_axes
@@ -51,7 +51,7 @@ def _narrowed(statement: Assign) -> Assign | None:
         return None
     tests = list(_tests(statement.condition))
     for test in tests:
-        if find(test, Read) or find(test, NonZero) or has_loops(test):
+        if contains(test, Read, NonZero) or has_loops(test):
             break  # It can fail, even at the points that later tests would leave out.
         used = [axis for axis in statement.axes if axis in test.names]
         if not used or not (part := _solutions(test, used[-1])):
@@ -93,7 +93,7 @@ def _solutions(test: e.Expr, axis: e.Index) -> tuple[e.Expr, int, e.Expr] | None
             if step:
                 return e.ZERO, 1, e.minimum(slack.base // -step + 1, axis.stop)
         case e.Apply("ne", (left, e.Const(0 | 1 as rest))) if _divisor(left) == 2:
-            return _solutions(e.Apply("eq", (left, e.index(1 - rest)), Type.BOOL), axis)
+            return _solutions(e.Apply("eq", (left, e.index(1 - int(rest))), Type.BOOL), axis)
         case e.Apply("eq", (left, right)):
             return _congruent(left, right, axis) or _congruent(right, left, axis)
     return None

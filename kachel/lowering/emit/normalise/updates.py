@@ -83,8 +83,8 @@ def _recognised(statement: Assign) -> Assign | None:
             return statement.but(op=op, value=other)
         case e.Apply(op, (other, own)), _ if op in (*_MODULAR, *_EXTREMES) and is_own(own):
             return None if value.type.is_float else statement.but(op=op, value=other)
-        case e.Sum(terms), _ if own := next((t for t, f in terms if f == 1 and is_own(t)), None):
-            return statement.but(op="add", value=value - own)
+        case e.Sum(terms), _ if old := next((t for t, f in terms if f == 1 and is_own(t)), None):
+            return statement.but(op="add", value=value - old)
         case _, e.Apply("lt" | "le", (low, high)) if value.type.is_integer:
             for op, own, other in ("max", low, high), ("min", high, low):
                 if is_own(own) and _same(other, value):

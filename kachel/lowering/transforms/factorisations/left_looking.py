@@ -19,7 +19,7 @@ from kachel.ir.kernel import (
     update_of,
     written,
 )
-from kachel.ir.nodes import Node, find, names_in, rewrite, substitute
+from kachel.ir.nodes import Node, find, names_in, replaced, substitute
 from kachel.ir.program import Body, Buffer, Statement
 from kachel.lowering.analysis.contractions import only_store
 from kachel.lowering.analysis.footprints import Subrange
@@ -120,7 +120,7 @@ class _Prefix:
         done = self.steps.step - self.steps.first
         shifted = zip(generic.parallel, self.shifts, strict=True)
         own = Load(buffer, (done, *(axis + done * shift for axis, shift in shifted)))
-        update = put(own, rewrite(self.store.value, {target: own}.get))
+        update = put(own, replaced(self.store.value, target, own))
         total, (old_term,) = Load(buffer, tuple(axes)), generic.serial
         kinds = (*[Kind.PARALLEL] * len(axes), generic.kinds[generic.axes.index(old_term)])
         before = (

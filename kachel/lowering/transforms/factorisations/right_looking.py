@@ -148,7 +148,8 @@ def _update_in(generic: Generic, body: Body, steps: Steps, suffix: str) -> _Upda
     for starts in product(*((step, ZERO) if slope else (ZERO,) for slope in slopes)):
         moves = {axis: own[axis] - start for axis, start in zip(axes, starts, strict=True)}
         target, test = substitute((store.target, guard), moves)
-        if step not in target.names and (test := _without(step, test)):
+        if step not in target.names and (fixed := _without(step, test)):
+            test = fixed
             break
     else:
         return None

@@ -272,6 +272,6 @@ _ACTIONS: dict[str, Action] = {
     "memref.load": _load,
     "memref.store": _store,
 }
-_ATOMICS = {"addi": np.add, "andi": np.bitwise_and, "ori": np.bitwise_or}
+_ATOMICS: dict[str, np.ufunc] = {"addi": np.add, "andi": np.bitwise_and, "ori": np.bitwise_or}
 _ATOMICS |= dict.fromkeys(("maxs", "maxu"), np.maximum)
 _ATOMICS |= dict.fromkeys(("mins", "minu"), np.minimum)
