@@ -20,7 +20,7 @@ ALIGNMENT = 128
 
 class Slot(IntEnum):
     FAULT = 0
-    """0 on entry. Code that meets a fault stores its number, from 1, and carries on harmlessly.
+    """0 on entry. Code that meets a fault stores its number, from 1, and returns.
 
     On one thread the first fault is kept. On several it is the first in time.
     Once it is not 0, each thread returns at its next poll.

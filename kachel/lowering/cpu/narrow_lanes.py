@@ -147,7 +147,8 @@ class _Narrower:
     def body(self, body: Body, generics: set[Generic]) -> Body:
         def rule(node: Node) -> Node | None:
             if node in generics or isinstance(node, Alloc):
-                return self.whole(node)
+                narrowed: Node = self.whole(node)
+                return narrowed
             return node if isinstance(node, Expr) else None
 
         return rewrite(body, rule)

@@ -25,7 +25,7 @@ from kachel.ir.expr import (
 from kachel.ir.kernel import Check, Load, load, strides_of
 from kachel.ir.program import Bound, Buffer, NonZero, Read, Role
 from kachel.lowering.emit import storage
-from kachel.lowering.emit.storage import stored as stored  # noqa: PLC0414
+from kachel.lowering.emit.storage import stored
 
 
 def subscript_bounds(read: Read) -> Iterator[tuple[Expr, Expr, Expr]]:
@@ -68,6 +68,7 @@ class Elements:
     def locate(self, read: Read, is_load: bool = False) -> tuple[Load, Expr]:
         """The element, and a test that must hold before it is touched.
 
+        This form is harmless where a thread carries on after a failed check, as a GPU's does.
         A data-dependent subscript is replaced by 0 if it fails its check, so that inner loops need
         no test. An affine one is kept, so that it stays contiguous, and the access is predicated.
         So is a store to an `inout`, whose element 0 the caller still has after the fault.

@@ -10,7 +10,7 @@ from kachel.ir.kernel import Alloc, Generic, Kernel, Load, Store, groups
 from kachel.ir.nodes import Node, find, names_in, transform
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.ir.types import Type
-from kachel.lowering.emit.elements import stored
+from kachel.lowering.emit.storage import stored
 from kachel.lowering.gpu.cost import GpuCostModel
 
 
