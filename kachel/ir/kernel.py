@@ -154,7 +154,7 @@ class Once(Statement):
 
 
 class Lanes(Statement):
-    """`body` for the first `count` values of `lane` at once. `count` is at least 1.
+    """`body` for the first `count` values of `lane` at once. `count` is constant or at least 1.
 
     The other lanes touch no memory and raise nothing, but their scalars may hold anything.
     """

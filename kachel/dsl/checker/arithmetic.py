@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import reduce
 
+from kachel.dsl.checker.hypot import square
 from kachel.dsl.checker.values import BOOL, DATA, FLOAT, INT, POSITION, DType, Entity, Scalar, weak
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
@@ -177,9 +178,8 @@ def _power(base: Scalar, exponent: Scalar, counter: str, where: Where) -> Scalar
 def _repeat(value: e.Expr, times: int) -> e.Expr:
     if times == 1:
         return value
-    half = _repeat(value, times // 2)
-    square = e.apply("mul", half, half)
-    return e.apply("mul", square, value) if times % 2 else square
+    even = square(_repeat(value, times // 2))
+    return e.apply("mul", even, value) if times % 2 else even
 
 
 def compare(sign: str, left: Scalar, right: Scalar, where: Where) -> e.Expr:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from kachel.dsl import limits
 from kachel.dsl.checker import arithmetic
 from kachel.dsl.checker.context import Context
+from kachel.dsl.checker.hypot import hypot
 from kachel.dsl.checker.values import DATA, Entity, Items, Scalar, weak
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
@@ -93,29 +94,11 @@ def _softplus(x: e.Expr) -> e.Expr:
     return e.apply("add", e.apply("max", x, e.const(0, x.type)), e.apply("log1p", _decay(x)))
 
 
-def _hypot(x: e.Expr, y: e.Expr) -> e.Expr:
-    """Very large and very small sides are scaled by a power of two, so that their squares fit."""
-    edge, shift = (2.0**50, 2.0**90) if x.type is Type.F32 else (2.0**450, 2.0**700)
-    sides = [e.apply("abs", side) for side in (x, y)]
-    size, infinity = e.apply("add", *sides), e.const(math.inf, x.type)
-    is_small = e.apply("lt", size, e.const(1 / edge, x.type))
-    is_large = e.apply("lt", e.const(edge, x.type), size)
-
-    def scaled(value: e.Expr, if_small: float) -> e.Expr:
-        small, large, other = (e.const(factor, x.type) for factor in (if_small, 1 / if_small, 1))
-        return e.apply("mul", value, e.cond(is_small, small, e.cond(is_large, large, other)))
-
-    squares = [e.apply("mul", scaled(side, shift), scaled(side, shift)) for side in sides]
-    length = scaled(e.apply("sqrt", e.apply("add", *squares)), 1 / shift)
-    is_infinite = e.apply("or", *(e.apply("eq", side, infinity) for side in sides))
-    return e.cond(is_infinite, infinity, length)  # Even beside a NaN.
-
-
 _COMPOSITE: dict[str, Callable[..., e.Expr]] = {
     "rsqrt": _rsqrt,
     "sigmoid": _sigmoid,
     "softplus": _softplus,
-    "hypot": _hypot,
+    "hypot": hypot,
 }
 """The functions of floats that are made of others."""
 

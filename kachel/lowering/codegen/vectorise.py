@@ -127,6 +127,8 @@ class FunctionWriter(Regions):
                 self.builder.line(f"// line {line}")
             case Prefetch():
                 self.memory.prefetch(statement, where)
+            case Lanes(_, Const(count)) if count <= 0:
+                pass
             case Lanes(lane, count, body):
                 for inner in body:
                     self.statement(inner, Active(lane, count))

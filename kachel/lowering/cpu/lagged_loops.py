@@ -41,31 +41,37 @@ def vectorise_lagged_loops(kernel: Kernel, hardware: Hardware) -> Kernel:
     After:   if lag >= 16: (for each whole block ns of 16: y[ns] = f(y[ns - lag], y[ns + 1]))
              for n in the rest: as before
     """
-    size = hardware.chooser.threshold("lagged_bytes", _VECTORS * hardware.vector.bytes)
 
     def block(body: Body) -> Iterator[Statement]:
         for statement in body:
-            if isinstance(statement, For) and has_plain_body(statement):
-                yield from _in_blocks(statement, size)
+            if isinstance(statement, For) and (blocks := _in_blocks(statement, hardware)):
+                yield from blocks
             else:
                 yield statement if isinstance(statement, Generic) else map_bodies(statement, block)
 
     return kernel.with_body(block(kernel.body))
 
 
-def _in_blocks(loop: For, size: int) -> Body:
+def is_lagged(loop: For, hardware: Hardware) -> bool:
+    return bool(_in_blocks(loop, hardware))
+
+
+def _in_blocks(loop: For, hardware: Hardware) -> Body | None:
+    if not has_plain_body(loop):
+        return None
+    size = hardware.chooser.threshold("lagged_bytes", _VECTORS * hardware.vector.bytes)
     (*others, (store, around)), index = walk(loop.body), loop.index
     if not isinstance(store, Store) or any(isinstance(s, Store) and s.indices for s, _ in others):
-        return (loop,)
+        return None
     lanes = max(2, size // max(4, store.buffer.type.bytes))
     direction = affine(address(store), [index]).step(index)
     if direction not in (1, -1) or trips([index]) < 2 * lanes:
-        return (loop,)
+        return None
     tests = [e.conjuncts(outer.test) for outer in around if isinstance(outer, If)]
     may_skip = not all(isinstance(test, Check) for each in tests for test in each)
     is_apart = _is_apart(loop, store, direction, lanes)
     if is_apart is e.FALSE or may_skip:
-        return (loop,)
+        return None
 
     blocks = e.cond(is_apart, e.maximum(index.stop, 0) // lanes, e.ZERO)
     block, own = e.Index(f"{index.name}.block", blocks), e.Index(index.name, e.index(lanes))

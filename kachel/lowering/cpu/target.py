@@ -11,7 +11,7 @@ from kachel.lowering.cpu.cost.loops import choose_tile_sizes
 from kachel.lowering.cpu.fission import compute_ahead
 from kachel.lowering.cpu.fold_ranges import fold_ranges
 from kachel.lowering.cpu.histograms import privatise_histograms
-from kachel.lowering.cpu.lagged_loops import vectorise_lagged_loops
+from kachel.lowering.cpu.lagged_loops import is_lagged, vectorise_lagged_loops
 from kachel.lowering.cpu.merge_interleaved import merge_interleaved
 from kachel.lowering.cpu.narrow_lanes import narrow_lanes
 from kachel.lowering.cpu.outer_axes import peel_outer_axes
@@ -21,6 +21,7 @@ from kachel.lowering.cpu.recurrences import vectorise_recurrences
 from kachel.lowering.cpu.report import report
 from kachel.lowering.cpu.row_sums import vectorise_row_sums
 from kachel.lowering.cpu.selections import list_selections
+from kachel.lowering.cpu.short_loops import unroll_short_loops
 from kachel.lowering.cpu.short_runs import version_short_runs
 from kachel.lowering.cpu.sink_stores import sink_stores
 from kachel.lowering.cpu.sparse_rounding import round_sparsely
@@ -60,6 +61,8 @@ class CpuTarget(Target):
     def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
         hardware, tuning = self.hardware, TuningSpace(source.variant, self.hardware)
         passes.run("simplify", simplify)
+        # Before any pass asks whether a loop has others in it.
+        passes.run("unroll-short-loops", unroll_short_loops, hardware)
         # Before anything is fused or costed, so that a check that cannot fail hinders nothing.
         passes.run("fold-ranges", fold_ranges)
         # Before any pass asks for a stride.
@@ -104,7 +107,8 @@ class CpuTarget(Target):
         # A core's part is a number of whole tiles, so this needs their sizes.
         passes.run("split-reductions", split_reductions, hardware, deals_rows=True)
         # After that, so that each core's part is vectorised.
-        passes.run("vectorise-scalar-loops", vectorise_scalar_loops)
+        takes_lanes = partial(is_lagged, hardware=hardware)
+        passes.run("vectorise-scalar-loops", vectorise_scalar_loops, takes_lanes)
         # Loops of one tile are gone after this, and their statements may now be neighbours.
         passes.run("simplify-and-fuse", simplify_and_fuse)
         # Once every loop that can be a generic is one.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 
 from kachel.ir.affine import affine
@@ -28,16 +28,20 @@ _LONG_REDUCTION = 16
 _MAX_UNROLLED = 4
 
 
-def vectorise_scalar_loops(kernel: Kernel) -> Kernel:
+def vectorise_scalar_loops(
+    kernel: Kernel, takes_lanes: Callable[[For], bool] = lambda _: False
+) -> Kernel:
     """Turn such a loop into one generic, which later runs along the lanes.
 
     Before:  parallel m in M: (t = x[m];  while t < 9: t += 1;  y[m] = t)
     After:   generic m in M: (the same)
+
+    It stays as it is if it holds a plain loop that `takes_lanes` for itself.
     """
 
     def block(body: Body) -> Iterator[Statement]:
         for statement in body:
-            if isinstance(statement, Parallel) and _is_scalar(statement):
+            if isinstance(statement, Parallel) and _is_scalar(statement, takes_lanes):
                 kind = Kind.REDUCTION if statement.accumulated else Kind.PARALLEL
                 kinds = (kind,) * len(statement.indices)
                 inner = tuple(_as_scalars(statement.body))
@@ -48,7 +52,7 @@ def vectorise_scalar_loops(kernel: Kernel) -> Kernel:
     return kernel.with_body(block(kernel.body))
 
 
-def _is_scalar(loop: Parallel) -> bool:
+def _is_scalar(loop: Parallel, takes_lanes: Callable[[For], bool]) -> bool:
     def is_scalar(statement: Statement) -> bool:
         match statement:
             case Alloc(buffer):
@@ -57,6 +61,8 @@ def _is_scalar(loop: Parallel) -> bool:
                 return all(i.step is ONE for i in indices) and not _suits_lanes(statement, loop)
             case Generic():
                 return not _suits_lanes(statement, loop)
+            case For():
+                return not takes_lanes(statement)
         return True
 
     is_tiled = any(axis.step is not ONE for axis in loop.indices)

@@ -23,6 +23,7 @@ from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
 from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import operations, size_of, trips, typical
+from kachel.lowering.analysis.workspace import workers_within_budget
 from kachel.lowering.transforms.subranges import restricted
 
 _MIN_OPERATIONS_TO_SPLIT = 1 << 18
@@ -44,7 +45,7 @@ def split_reductions(kernel: Kernel, hardware: Hardware, *, deals_rows: bool = F
             loop = _as_loop(statement, hardware) if isinstance(statement, Generic) else statement
             loop = _dealt(loop, hardware.cores) if deals_rows and isinstance(loop, For) else loop
             follows_split = was_split
-            was_split = isinstance(loop, Parallel) and _is_worth_splitting(loop, hardware)
+            was_split = isinstance(loop, Parallel) and _is_worth_splitting(loop, kernel, hardware)
             if isinstance(loop, Parallel) and was_split:
                 yield from _split(loop, hardware.cores)
             elif isinstance(statement, Generic):
@@ -91,11 +92,11 @@ def _chunk_size(index: Index, cores: int) -> Expr:
     return maximum(ceil_div(index.count, cores), 1) * index.step
 
 
-def _is_worth_splitting(loop: Parallel, hardware: Hardware) -> bool:
-    merging = hardware.cores * sum(size_of(buffer) for buffer, _ in loop.accumulated)
-    has_parts = bool(loop.accumulated) and hardware.cores > 1
+def _is_worth_splitting(loop: Parallel, kernel: Kernel, hardware: Hardware) -> bool:
+    cores, each = hardware.cores, sum(size_of(buffer) for buffer, _ in loop.accumulated)
+    has_parts = bool(loop.accumulated) and workers_within_budget(kernel, cores, each) == cores > 1
     least = hardware.chooser.threshold("min_operations_to_split", _MIN_OPERATIONS_TO_SPLIT)
-    return has_parts and operations([loop]) > least + merging
+    return has_parts and operations([loop]) > least + cores * each
 
 
 def _split(loop: Parallel, cores: int) -> Iterator[Statement]:
