@@ -9,12 +9,14 @@ from kachel.ir.expr import Apply, Cond, Const, Expr, Index, Param, Sum, ceil_div
 from kachel.ir.kernel import Load, Store, indices_of, walk
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer, Statement
-from kachel.ir.scalars import compute
+from kachel.ir.scalars import APPROXIMATE, compute
 from kachel.ir.types import Type
 
 Sizes = Mapping[Param, int]
 
 _UNKNOWN_LENGTH = 32
+_FUNCTION = 16
+"""The operations of a maths function."""
 _ENDLESS = 2**56
 """A bound this large says nothing, like that of a `while` loop."""
 _WIDEST_RANGE = 4
@@ -112,8 +114,13 @@ def size_of(buffer: Buffer, sizes: Sizes | None = None) -> int:
 
 def operations(body: Iterable[Statement]) -> int:
     """Roughly how many scalar operations a block does."""
+
+    def cost(store: Store) -> int:
+        steps = (_FUNCTION if x.op in APPROXIMATE else 1 for x in find(store.value, Apply))
+        return 1 + sum(steps) + len(find(store, Load))
+
     return sum(
-        trips(loop_indices(around)) * (1 + len(find(store.value, Apply)) + len(find(store, Load)))
+        trips(loop_indices(around)) * cost(store)
         for store, around in walk(body)
         if isinstance(store, Store)
     )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 from kachel.hardware.chooser import Chooser
+from kachel.ir.dependences import defined_in
 from kachel.ir.expr import Apply, Cond, Expr, Index, const
 from kachel.ir.kernel import (
     Alloc,
@@ -32,6 +33,7 @@ from kachel.lowering.analysis.regions import Region
 Buffers = frozenset[Buffer]
 
 _MAX_UNROLLED = 400
+_MAX_FILTERED = 64
 _LOAD_LATENCY = 2
 _MAX_SEARCH_ARITHMETIC = 12
 
@@ -63,6 +65,12 @@ class StatementProfile:
     def latency(self) -> float:
         """Of the longest recurrence in one trip of a loop in the body, in multiply-adds."""
         return max([1, *map(_recurrence, find(self.generic.body, For))])
+
+    @cached_property
+    def carried(self) -> int:
+        """The most scalars that a loop in the body passes from one trip to the next."""
+        outer = (written(x.body) - defined_in(x) for x in find(self.generic.body, For))
+        return max([0, *(sum(not buffer.shape for buffer in each) for each in outer)])
 
     def fresh_share(self, axis: Index, rows: int) -> float:
         """The fraction of loads that CSE leaves, if `axis` is unrolled `rows` times."""
@@ -143,11 +151,18 @@ class GroupProfile:
 
     @cached_property
     def unrolled(self) -> frozenset[Index]:
-        """The axes that subscript a constant table, and are unrolled so that its entries fold."""
-        subscripts = find([element.indices for element in self.tables], Index)
+        """The axes that are unrolled so that a table's entries fold, or a short sum's filter."""
+        tests = (branch.test for branch in find([p.generic for p in self.parts], If))
+        filters = [t for t in tests if t.names <= self.extents.keys() and self._is_short(t)]
+        subscripts = find([[element.indices for element in self.tables], filters], Index)
         axes = frozenset(a for a in self.extents if a in subscripts and not a.stop.names)
         sizes = (trips(axes.intersection(part.generic.axes)) for part in self.parts)
         return axes if max(sizes) <= _MAX_UNROLLED and self.may_unroll(axes) else frozenset()
+
+    def _is_short(self, test: Expr) -> bool:
+        """Whether a test has few cases, and leaves a long axis for the lanes."""
+        others = trips(axis for axis in self.parallel if axis not in test.names)
+        return trips(find(test, Index)) <= _MAX_FILTERED < others
 
     @cached_property
     def density(self) -> float:

@@ -3,7 +3,21 @@
 from __future__ import annotations
 
 from kachel.ir import bounds
-from kachel.ir.expr import FALSE, TRUE, ZERO, Apply, Expr, Index, all_of, apply, linear, terms_of
+from kachel.ir.expr import (
+    FALSE,
+    TRUE,
+    ZERO,
+    Apply,
+    Cond,
+    Expr,
+    Index,
+    all_of,
+    apply,
+    conjuncts,
+    linear,
+    terms_of,
+)
+from kachel.ir.kernel import Load
 from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.program import Buffer, For, If
 from kachel.ir.types import Type
@@ -11,6 +25,7 @@ from kachel.lowering.analysis.iteration_counts import typical
 
 _MIN_TRIPS = 4
 _MAX_TESTS = 6
+_MIN_MARGIN = 12
 
 
 def with_interior(loop: For, lane: Index) -> For:
@@ -23,7 +38,7 @@ def with_interior(loop: For, lane: Index) -> For:
         return loop
     facts = _Assumptions(loop, lane)
     inside = transform(loop.body, facts.simplified)
-    if not 0 < len(facts.offsets) <= _MAX_TESTS:
+    if not 0 < sum(loop.index in base.names for base in facts.offsets) <= _MAX_TESTS:
         return loop
     tests = (apply("le", ZERO, base + offset) for base, offset in facts.offsets.items())
     return loop.but(body=(If(all_of(tests), inside, loop.body),))
@@ -34,22 +49,29 @@ class _Assumptions:
         self.index, self.lane = loop.index, lane
         # By name, since a variable whose range is simplified becomes another node.
         self.inner = {lane.name, *(inner.index.name for inner in find(loop.body, For))}
+        self.is_innermost = len(self.inner) == 1
+        guarded = (part for part in find(loop.body, Cond) if find(part.then, Load))
+        self.guards = {test for part in guarded for test in conjuncts(part.test)}
         stop = loop.index.stop
         self.middle = [{loop.index: stop // 3}, {loop.index: (stop * 2 - 1) // 3}]
         self.offsets: dict[Expr, int] = {}
         """The assumptions: each key plus its value is at least 0."""
 
     def simplified(self, node: Node) -> Node | None:
-        if not isinstance(node, Apply) or not {self.index, self.lane} <= node.names:
+        if not isinstance(node, Apply) or node.args[0].type is not Type.INDEX:
             return None
-        if node.args[0].type is not Type.INDEX or len(node.args) != 2:
+        if len(node.args) != 2 or any(isinstance(name, Buffer) for name in node.names):
             return None
         (left, right), op = node.args, node.op
-        if any(isinstance(name, Buffer) for name in node.names):
+        if not {self.index, self.lane} <= node.names and not self.is_row_test(node):
             return None
         if op in ("lt", "le"):
             holds = self.assume((left, right, op == "lt"))
             return TRUE if holds else FALSE if self.assume((right, left, op == "le")) else None
+        if op in ("eq", "ne") and (
+            self.assume((left, right, True)) or self.assume((right, left, True))
+        ):
+            return TRUE if op == "ne" else FALSE
         if op in ("min", "max"):
             for low, high in (left, right), (right, left):
                 if self.assume((low, high, False)):
@@ -60,6 +82,12 @@ class _Assumptions:
             if self.assume((start, left, False), (left, start + right, True)):
                 return left - start
         return None
+
+    def is_row_test(self, node: Apply) -> bool:
+        """Whether it compares outer variables, and changes only far from their middle."""
+        is_outer = self.is_innermost and node.names.isdisjoint({self.index, self.lane})
+        is_test = is_outer and node.op in ("lt", "le") and node in self.guards
+        return is_test and abs(typical(node.args[1] - node.args[0])) >= _MIN_MARGIN
 
     def assume(self, *claims: tuple[Expr, Expr, bool]) -> bool:
         """Assume each `low <= high`, or `<` if it is strict, provided all hold in the middle."""

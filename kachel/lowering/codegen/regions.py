@@ -7,15 +7,19 @@ from collections.abc import Sequence
 
 from kachel.dialect.text import commas, region
 from kachel.ir import bounds
-from kachel.ir.expr import ONE, known
-from kachel.ir.kernel import Alloc, Load, Prefetch, Store
+from kachel.ir.expr import ONE, Expr, known
+from kachel.ir.kernel import Alloc, Load, Prefetch, Store, walk
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, If
 from kachel.ir.types import Type
+from kachel.lowering.analysis.effort import cost_of, operations_in
 from kachel.lowering.codegen.builder import Value
 from kachel.lowering.codegen.lanes import is_register, stored_in
 from kachel.lowering.codegen.stores import Stores
 from kachel.lowering.codegen.values import Active
+
+_MAX_FLATTENED = 8
+"""The instructions of an arm with branches in it."""
 
 
 class Regions(ABC):
@@ -88,7 +92,7 @@ class Regions(ABC):
         fails = self.builder.negate(test)
         for body, holds in (statement.then, test), (statement.otherwise, fails):
             inside = self.values.under(where, holds)
-            if all(isinstance(inner, Store | Alloc | Prefetch) for inner in body):
+            if _is_flat(body):
                 self.block(body, inside)
             else:
                 self.choose(self.any_active(inside), [(body, inside)])
@@ -156,6 +160,15 @@ class Regions(ABC):
 
 class _Entered(For):
     """A loop that is known to run at least once, so that work may be hoisted out of it."""
+
+
+def _is_flat(body: Body) -> bool:
+    """Whether to run an arm under its mask, with no test that some lane takes it."""
+    inner = [statement for statement, _ in walk(body)]
+    is_straight = all(isinstance(each, Store | Alloc | Prefetch | If) for each in inner)
+    if not any(isinstance(each, If) for each in inner):
+        return is_straight
+    return is_straight and sum(map(cost_of, operations_in(find(body, Expr)))) <= _MAX_FLATTENED
 
 
 def _types(values: Sequence[Value]) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from itertools import permutations
+from itertools import count, permutations
 
 from kachel.dialect.operations import native
 from kachel.ir.affine import affine
-from kachel.ir.expr import ZERO, Apply, Expr, Index, apply, known
+from kachel.ir.expr import Apply, Expr, Index, apply, index, known
 from kachel.ir.kernel import Generic, Group, Kind, Load, Store, accesses, address
 from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Buffer
@@ -40,9 +40,11 @@ def collapse(group: Group, private: frozenset[Buffer]) -> Group:
 def _divisions(group: Group) -> list[Apply]:
     """The divisions that must be computed. In the subscripts of an array they cancel."""
 
+    numbers = count()  # Equal arms would fold a conditional away, with its test.
+
     def blank(node: Node) -> Node | None:
         if isinstance(node, Load) and not node.buffer.values:
-            return Load(node.buffer, (ZERO,) * len(node.indices))
+            return Load(node.buffer, (index(next(numbers)),) * len(node.indices))
         if isinstance(node, Store):
             return Store(node.buffer, (), rewrite(node.value, blank))
         return None

@@ -131,7 +131,8 @@ def _with_scalars(body: Body, unroller: _Unroller, is_repeated: bool) -> Body | 
         body = tuple(unroller.only(body, frozenset().union(*(subscripts[a] for a in arrays))))
     except _TooLongError:
         return None
-    moving = {element.buffer for element in accesses(body) if names_in(element.indices)}
+    moving: set[Node] = {element.buffer for element in accesses(body) if names_in(element.indices)}
+    moving.update(x for name in names_in(body) for x in name.names if x is not name)  # In ranges.
     chosen = {alloc.buffer for alloc in find(body, Alloc) if _is_small(alloc.buffer)} - moving
     outer = [
         around

@@ -12,8 +12,10 @@ from kachel.ir.nodes import Node, find, transform
 from kachel.ir.program import Body, Buffer, Parallel
 from kachel.lowering.analysis.effort import is_tiled
 from kachel.lowering.analysis.iteration_counts import loop_indices, trips, typical
+from kachel.lowering.analysis.operands import arrays_in
 
 _LONG_AXIS = 8
+_SHORT_SUM = 16
 _MIN_GAIN = 4
 
 
@@ -47,6 +49,12 @@ def _walks(body: Body, least: int) -> Iterator[tuple[Buffer, int, int]]:
         boxes = [outer for outer in around if isinstance(outer, Generic)]
         flat = [s for s in around if isinstance(s, Parallel) and not find(s, Generic)]
         axes = [a for a in loop_indices([*boxes, *flat, around[-1]]) if typical(a.stop) >= least]
+        if len(arrays_in(statement)) <= 2 and any(
+            trips(box.parallel) > _SHORT_SUM for box in boxes
+        ):
+            # The lanes cross the short sums of one array.
+            sums = [axis for box in boxes for axis in box.serial if trips([axis]) <= _SHORT_SUM]
+            axes = [axis for axis in axes if axis not in sums]
         for element in accesses(statement):
             for dimension, subscript in enumerate(element.indices):
                 if not subscript.names.isdisjoint(axes):

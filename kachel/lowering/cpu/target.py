@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from kachel.ir.nodes import transform
 from kachel.ir.program import Body
 from kachel.lowering.cpu.border_fills import shrink_fills
 from kachel.lowering.cpu.cost.loops import choose_tile_sizes
 from kachel.lowering.cpu.fission import compute_ahead
 from kachel.lowering.cpu.fold_ranges import fold_ranges
+from kachel.lowering.cpu.guarded_reads import drop_guarded_checks
 from kachel.lowering.cpu.histograms import privatise_histograms
 from kachel.lowering.cpu.lagged_loops import is_lagged, vectorise_lagged_loops
 from kachel.lowering.cpu.merge_interleaved import merge_interleaved
@@ -33,6 +35,7 @@ from kachel.lowering.cpu.time_tiling import tile_time_loops
 from kachel.lowering.cpu.tuning_records import TuningSpace
 from kachel.lowering.cpu.wavefronts import skew_recurrences
 from kachel.lowering.emit import Emitted
+from kachel.lowering.emit.reductions import unrolled_window
 from kachel.lowering.passes import PassManager
 from kachel.lowering.target import Scheduled, Target
 from kachel.lowering.transforms.dead_fills import drop_dead_fills
@@ -56,7 +59,7 @@ from kachel.lowering.transforms.tile_sizes import solve_tile_sizes
 
 class CpuTarget(Target):
     def before_emitting(self, body: Body, fresh: Callable[[str], str]) -> Body:
-        return round_sparsely(body, fresh)
+        return round_sparsely(transform(body, unrolled_window), fresh)
 
     def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
         hardware, tuning = self.hardware, TuningSpace(source.variant, self.hardware)
@@ -64,6 +67,7 @@ class CpuTarget(Target):
         # Before any pass asks whether a loop has others in it.
         passes.run("unroll-short-loops", unroll_short_loops, hardware)
         # Before anything is fused or costed, so that a check that cannot fail hinders nothing.
+        passes.run("drop-guarded-checks", drop_guarded_checks)
         passes.run("fold-ranges", fold_ranges)
         # Before any pass asks for a stride.
         passes.run("reorder-storage", reorder_storage, hardware)

@@ -34,7 +34,7 @@ MAX_CHAIN = 1280
 The promised 1e-4 is 1,677 roundings of `f32`. The rest are for merging lanes and cores.
 """
 _LABELS = {"add": "sum", "mul": "prod", "and": "all", "or": "any"}
-_MAX_UNROLLED = 4
+_MAX_UNROLLED, _MAX_WINDOW = 4, 16
 
 
 def new_value(statement: Assign) -> Expr:
@@ -60,16 +60,37 @@ def unrolled(node: Node) -> Expr | None:
     """Fully unroll a reduction of a few floats, such as a sum over x, y and z."""
     if not (isinstance(node, Reduce) and node.type.is_float and node.condition is TRUE):
         return None
-    counts = [known(axis.stop) or 0 for axis in node.axes]
-    is_short = all(count > 0 for count in counts) and math.prod(counts) <= _MAX_UNROLLED
     # Skipping a table's zeros is defined on the source's products, and unrolling makes others.
-    has_table = any(read.buffer.role is Role.TABLE for read in find(node.value, Read))
-    if has_loops(node.value) or has_table or not is_short:
+    return None if _has_table(node.value) else _written_out(node, _MAX_UNROLLED)
+
+
+def unrolled_window(node: Node) -> Expr | None:
+    """Fully unroll a reduction over offsets from a table, such as `x[i + d] for d in (-1, 1)`."""
+    if not isinstance(node, Reduce) or node.op.startswith("arg") or nonzero_entries(node.value):
+        return None
+    reads = (read for read in find(node.value, Read) if read.buffer.role is not Role.TABLE)
+    is_window = _has_table([read.subscripts for read in reads])
+    return _written_out(node, _MAX_WINDOW) if is_window else None
+
+
+def _has_table(tree: object) -> bool:
+    return any(read.buffer.role is Role.TABLE for read in find(tree, Read))
+
+
+def _written_out(node: Reduce, most: int) -> Expr | None:
+    counts = [known(axis.stop) or 0 for axis in node.axes]
+    if (
+        has_loops(node.value)
+        or has_loops(node.condition)
+        or min(counts) <= 0
+        or math.prod(counts) > most
+    ):
         return None
     result: Expr = identity_of(node.op, node.type)
     for point in itertools.product(*map(range, counts)):
-        value = substitute(node.value, dict(zip(node.axes, map(index, point), strict=True)))
-        result = _updated(node.op, result, cast(value, node.type))
+        place = dict(zip(node.axes, map(index, point), strict=True))
+        value, test = substitute((node.value, node.condition), place)
+        result = cond(test, _updated(node.op, result, cast(value, node.type)), result)
     return result
 
 

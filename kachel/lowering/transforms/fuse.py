@@ -15,7 +15,7 @@ from kachel.ir.kernel import (
     written,
 )
 from kachel.ir.nodes import find, substitute
-from kachel.ir.program import Body, Buffer, For, If, Statement
+from kachel.ir.program import Body, Buffer, For, If, Role, Statement
 from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.analysis.pipelines import is_large_contraction
@@ -86,8 +86,16 @@ def _as_member(producer: Generic, group: list[Generic]) -> Generic | None:
     changed = written([producer, *group])
     if group[-1].joined and producer.parallel == axes:  # They were joined already, as siblings.
         return producer if _meet_pointwise(accesses(producer.body), theirs, changed, axes) else None
-    for own in accesses(producer.body):
-        other = next((e for e in theirs if e.buffer is own.buffer and e.buffer in changed), None)
+    # Two readers of a temporary join too, so that its producer can join them both.
+    is_pointwise = not any(member.serial for member in (producer, *group))
+    read = {
+        e.buffer
+        for e in theirs
+        if is_pointwise and e.buffer.role is Role.LOCAL and e.indices == axes
+    }
+    for own in sorted(accesses(producer.body), key=lambda e: e.buffer not in changed):
+        is_link = own.buffer in changed or (own.buffer in read and own.indices == producer.axes)
+        other = next((e for e in theirs if e.buffer is own.buffer and is_link), None)
         if other and (renaming := matching_axes(own, other, producer.parallel, axes)):
             member = substitute(producer, renaming)
             member = member.along(axes + member.serial)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from kachel.ir.expr import index, known
+from kachel.ir.expr import Expr, index, known
 from kachel.ir.kernel import (
     Generic,
     Kernel,
@@ -111,8 +111,8 @@ def _as_one_reduction(first: Body, second: Body) -> Body | None:
     if [axis.stop for axis in one.axes] != [axis.stop for axis in other.axes]:
         return None
     body = substitute(one.body, dict(zip(one.axes, other.axes, strict=True)))
-    shared = set(arrays_in(body)).intersection(arrays_in(other.body))
-    if not any(element.names.issuperset(other.axes) for element in shared):
+    shared = set(find(body, Expr)).intersection(find(other.body, Expr))
+    if not any(part.names.issuperset(other.axes) and arrays_in(part) for part in shared):
         return None
     return (other.but(body=body + other.body, line=one.line),)
 

@@ -207,7 +207,10 @@ def _pointwise_counts(
     vectors = ceil_div(work.extents[vector], lanes)
     size = sum(part.arithmetic // part.repeats + 1 for part in work.parts)
     if work.main.repeats > 1:
-        for count in (n for n in (2, 4, 8) if n * size <= _MAX_ARITHMETIC):
+        fitting = max(2, (hardware.vector.registers - 2) // max(1, work.main.carried))
+        for count in (
+            n for n in (2, 4, min(8, fitting - 1)) if n <= fitting and n * size <= _MAX_ARITHMETIC
+        ):
             yield {vector: min(count, vectors)}
             if (more := count // vectors) > 1:
                 yield from ({vector: vectors, axis: min(more, work.extents[axis])} for axis in rows)
