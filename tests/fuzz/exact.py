@@ -99,6 +99,7 @@ def _as_python(line, scalars):
     """`y[i] max= v for i in r` becomes `for i in r:` and `y[i] = max(y[i], v)` inside it."""
     indent, line = re.fullmatch(r"( *)(.*)", line).groups()
     line = re.sub(r"^parallel ", "for ", line).replace("??", "@")
+    line = re.sub(r"^(\w+): (\w+)\[.*\]$", r"\1 = declared('\2')", line)
     line = re.sub(r"\w+", lambda word: word[0] + "[()]" * (word[0] in scalars), line)
     depths = list(accumulate((c in "([") - (c in ")]") for c in line))
     cuts = [found.start() for found in re.finditer(" for ", line) if not depths[found.start()]]
@@ -114,7 +115,7 @@ def _keys(shape):
 
 def run(lines, sizes, outputs, scalars, arguments):
     """`outputs` and `scalars` are all that the lines write."""
-    names = {**CASTS, **FUNCTIONS, **sizes, **arguments}
+    names = {**CASTS, **FUNCTIONS, **sizes, **arguments, "declared": _Stored}
     for name, x in arguments.items():
         if isinstance(x, np.ndarray):
             elements = x.ravel().tolist()

@@ -43,6 +43,7 @@ THRESHOLDS = {
     "wavefront_vectors": [1, 1, 2],
     "min_wavefront_corners": [0],
     "min_selected_trips": [0],
+    "min_sunk_fill": [0],
     "max_unrolled_stores": [0, 700, 700],
     "stretch": [3, 2**20, 2**20],
 }

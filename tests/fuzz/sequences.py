@@ -10,7 +10,7 @@ from tests.fuzz.loops import LoopWriter
 from tests.fuzz.writer import indented
 
 _KINDS = "table", "table", "lagged", "selection", "butterfly", "divided", "branches", "pairs"
-_KINDS += "scatter", "counter"
+_KINDS += "scatter", "counter", "small", "guarded"
 
 
 def sequence_program(random):
@@ -122,3 +122,24 @@ class _Writer(LoopWriter):
         step += [f"{self.z}[i, j] = {t}"] * self.chance(0.5)
         head = f"{self.one_of('for', 'parallel')} i in range({self.one_of('M', 'M - 1, M')}):"
         return [head, *indented([f"{t} = 0", f"{self.over('j', 'N')}:", *indented(step)])]
+
+    def small(self):
+        """A recurrence whose state is a small array, walked by short loops."""
+        t, size = self.scalar(), self.one_of(2, 3, 5)
+        state, last = f"state_{t}", size - 1
+        step = [f"{t} = {self.near(self.x)}", f"{self.over('s', size)}:"]
+        step += indented([f"{state}[s] = ({state}[s] * 3 + {t}) % 101", f"{t} = {state}[s] - s"])
+        step += [f"if {t} > 30: {state}[{last}], {state}[0] = {state}[0], j"] * self.chance(0.5)
+        place = self.one_of("0", last, f"{t} % {size}")
+        step += [f"{self.z}[i, j] = {state}[{place}] + sum({state}[s] for s in range({size}))"]
+        row = [f"{state}: i64[{size}]", f"{t} = 0", "for j in range(N):", *indented(step)]
+        return [f"{self.one_of('for', 'parallel')} i in range(M):", *indented(row)]
+
+    def guarded(self):
+        """Reads that the program's own tests keep in range, and a window over a table."""
+        y, z = self.y, self.z
+        left = f"({z}[i, j - 1] if {self.one_of('j > 0', 'j != 0', 'not j < 1')} else 5)"
+        below = f"(7 if {self.one_of('i == M - 1', 'i + 1 >= M')} else {self.x}[i + 1, j])"
+        inside = "0 <= j + d < N and d != i"
+        window = f"sum({z}[i, j + d] for d in (-2, 0, 1) if {inside})"
+        return [f"{y}[i, j] += {self.mix(left, below, window)} for i in range(M) for j in range(N)"]

@@ -106,9 +106,12 @@ def swept(box: Box, index: Index) -> Box | None:
     form = affine(box[axis].start, [index])
     step = form.step(index)
     full = index.length if index.step is not ONE else ONE
-    if len(moving) > 1 or not step or step < 0 or box[axis].length is not full * step:
+    is_reversed = step == -1 and index.step is ONE
+    size = 1 if is_reversed else step
+    if len(moving) > 1 or not size or size < 0 or box[axis].length is not full * size:
         return None
-    return (*box[:axis], Subrange(form.base, maximum(index.stop, 0) * step), *box[axis + 1 :])
+    start = form.base - (index.stop - 1) if is_reversed else form.base
+    return (*box[:axis], Subrange(start, maximum(index.stop, 0) * size), *box[axis + 1 :])
 
 
 def reach_in_tile(subscript: Expr, extents: Mapping[Index, int]) -> int | None:

@@ -12,3 +12,8 @@ def workers_within_budget(kernel: Kernel, workers: int, bytes_each: int) -> int:
     """Fewer run if their buffers would take more than the arguments do, and more than a minimum."""
     budget = max(_MIN_BUDGET, sum(map(size_of, kernel.arguments)))
     return max(1, min(workers, budget // bytes_each)) if bytes_each else workers
+
+
+def may_privatise(kernel: Kernel, workers: int, bytes_each: int) -> bool:
+    """Whether all may have a copy. The only other way is one worker, so the budget is doubled."""
+    return workers_within_budget(kernel, workers, bytes_each // 2) == workers

@@ -15,6 +15,7 @@ from kachel.ir.expr import (
     Expr,
     Index,
     apply,
+    cast,
     cond,
     index,
     known,
@@ -32,6 +33,7 @@ from kachel.lowering.codegen.addresses import has_pointer, pattern_of
 from kachel.lowering.codegen.builder import Value, element_name, shaped
 from kachel.lowering.codegen.frame_access import memref
 from kachel.lowering.codegen.gathers import Gathers
+from kachel.lowering.codegen.lookups import MAX_VECTORS, as_words, looked_up, permutation_width
 from kachel.lowering.codegen.transpose import BLOCK_BYTES, MAX_INTERLEAVED, concatenated
 from kachel.lowering.codegen.values import Active
 
@@ -71,10 +73,32 @@ class Loads(Gathers):
             return self.shuffled(node, base, wanted[:count], where, loading.mask)
         if not stride and (choice := self.unclamped(node, where.lane, _MAX_CLAMPS)):
             return self.values(choice, where)
+        if not stride and (words := self.from_registers(node, where)):
+            return words
         if stride and loading is everywhere and self.is_gathered_by_hand(buffer):
             first = self.values(base, where)
             return self.strided(buffer, first, self.values(stride, where), where.lanes)
         return self.gathered(node, where, is_strided=stride is not None)
+
+    def from_registers(self, node: Load, where: Active) -> Value | None:
+        """A gather from an array that fits a few vectors."""
+        builder, buffer = self.builder, node.buffer
+        width, length = permutation_width(where.lanes, self.values.isa), known(buffer.shape[0]) or 0
+        if not 0 < length <= MAX_VECTORS * width:
+            return None
+        starts = range(0, length, width)
+        if buffer.values and (words := as_words(buffer)):
+            numbers = [word.value for word in words] + [0] * width
+            vectors = [builder.vector(numbers[at : at + width], words[0].type) for at in starts]
+        elif buffer.type.bytes == 4 and not buffer.values:
+            masks = (builder.prefix(length - at, width) for at in starts)
+            places = zip(map(builder.index, starts), masks, strict=True)
+            vectors = [self.load_vector(buffer, at, width, mask) for at, mask in places]
+        else:
+            return None
+        offsets = builder.spread(self.values.narrow(node.indices[0], where), where.lanes)
+        found = self.values.named(looked_up(builder, vectors, offsets))
+        return self.values(cast(found, node.type), where)
 
     def is_divergent(self, node: Load, where: Active) -> bool:
         """Whether a subscript depends on a divergent loop, which lanes leave at different times."""

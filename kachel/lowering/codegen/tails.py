@@ -71,7 +71,9 @@ def cover(
 def peel_count(members: Group, axis: Index, lanes: int, chooser: Chooser) -> int:
     """The iterations to peel, so that most vector accesses of a stencil are aligned."""
     shortest = chooser.threshold("vectors_worth_a_head", _VECTORS_WORTH_A_HEAD) * lanes
-    if (known(axis.stop) or 0) < shortest or any(member.serial for member in members):
+    if (known(axis.stop) or 0) < max(shortest, lanes + 1) or any(
+        member.serial for member in members
+    ):
         return 0
     heads: Counter[int] = Counter()
     for element in accesses(members):

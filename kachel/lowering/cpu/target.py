@@ -25,6 +25,7 @@ from kachel.lowering.cpu.row_sums import vectorise_row_sums
 from kachel.lowering.cpu.selections import list_selections
 from kachel.lowering.cpu.short_loops import unroll_short_loops
 from kachel.lowering.cpu.short_runs import version_short_runs
+from kachel.lowering.cpu.sink_fills import sink_fills
 from kachel.lowering.cpu.sink_stores import sink_stores
 from kachel.lowering.cpu.sparse_rounding import round_sparsely
 from kachel.lowering.cpu.split_axes import split_axes
@@ -123,7 +124,9 @@ class CpuTarget(Target):
         passes.run("peel-outer-axes", peel_outer_axes)
         # After all fusion, as it takes over the fill of its target, which must not fuse again.
         passes.run("owner-computes", owner_computes, hardware)
-        # After that, which takes the indexed updates.
+        # For the fills that are left, once it is settled which loops are `parallel` ones.
+        passes.run("sink-fills", sink_fills, hardware)
+        # After `owner-computes`, which takes the indexed updates.
         passes.run("list-selections", list_selections, hardware)
         passes.run("split-axes", split_axes)
         # After every pass that moves statements: its groups are legal only as one vector.

@@ -38,6 +38,7 @@ from kachel.lowering.analysis.dependences import private_buffers
 from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import size_of, trips, typical
 from kachel.lowering.analysis.operands import is_array
+from kachel.lowering.analysis.pipelines import is_large_contraction
 from kachel.lowering.transforms.subranges import restricted
 
 _MIN_ROWS = 16
@@ -103,6 +104,8 @@ def _nest_of(loop: For, hardware: Hardware) -> _Nest | None:
     kinds = Alloc | Store | If | For | Parallel | Generic
     is_plain = all(isinstance(each, kinds) for each in find(loop, Statement))
     if not is_plain or loop.running or loop.index.step is not e.ONE or find(loop, Check):
+        return None
+    if any(map(is_large_contraction, find(loop, Generic))):  # It has tiles of its own.
         return None
     private = {buffer for buffers in private_buffers(loop.body).values() for buffer in buffers}
     own = {each.buffer for each in loop.body if isinstance(each, Alloc) and each.buffer.shape}

@@ -23,7 +23,7 @@ from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
 from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import operations, size_of, trips, typical
-from kachel.lowering.analysis.workspace import workers_within_budget
+from kachel.lowering.analysis.workspace import may_privatise
 from kachel.lowering.transforms.subranges import restricted
 
 _MIN_OPERATIONS_TO_SPLIT = 1 << 18
@@ -94,7 +94,7 @@ def _chunk_size(index: Index, cores: int) -> Expr:
 
 def _is_worth_splitting(loop: Parallel, kernel: Kernel, hardware: Hardware) -> bool:
     cores, each = hardware.cores, sum(size_of(buffer) for buffer, _ in loop.accumulated)
-    has_parts = bool(loop.accumulated) and workers_within_budget(kernel, cores, each) == cores > 1
+    has_parts = bool(loop.accumulated) and cores > 1 and may_privatise(kernel, cores, each)
     least = hardware.chooser.threshold("min_operations_to_split", _MIN_OPERATIONS_TO_SPLIT)
     return has_parts and operations([loop]) > least + cores * each
 

@@ -18,4 +18,4 @@ from kachel.lowering.emit.normalise.updates import regroup_exact_updates
 def normalise(body: Body, fresh: Callable[[str], str]) -> Body:
     """`fresh` gives a new name with a label."""
     body = regroup_exact_updates(raise_loops(body, fresh), fresh)
-    return copies_to_swaps(filters_to_ranges(body), fresh)
+    return copies_to_swaps(filters_to_ranges(body, fresh), fresh)

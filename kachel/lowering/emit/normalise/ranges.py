@@ -2,39 +2,90 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeVar
 
 from kachel.ir import bounds
 from kachel.ir import expr as e
 from kachel.ir.affine import affine
 from kachel.ir.kernel import map_bodies
-from kachel.ir.nodes import contains, find, substitute
-from kachel.ir.program import Assign, Body, NonZero, Read, Statement
+from kachel.ir.nodes import Node, contains, find, names_in, rewrite, substitute
+from kachel.ir.program import Assign, Body, For, NonZero, Read, Reduce, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dependences import parallel_axes
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.emit.reductions import has_loops
+
+Filtered = TypeVar("Filtered", Assign, Reduce)
 
 _MAX_DEPTH = 16
 _LONG_AXIS = 32
 """The range of a shorter axis is kept the same for all values of the others."""
 
 
-def filters_to_ranges(body: Body) -> Body:
-    """The points keep their order.
+def filters_to_ranges(body: Body, fresh: Callable[[str], str]) -> Body:
+    """The points keep their order, wherever it matters.
 
     Before:  y[i, j] = f(i, j) for i in M, j in N if i > 0 and (i + j) % 2 == 0
     After:   y[i, j] = f(i, j) for i in range(1, M), j in range(i % 2, N, 2)
     """
-    return tuple(map(_statement, body))
+
+    def statement(node: Statement) -> Statement:
+        if not isinstance(node, Assign):
+            return map_bodies(node, partial(filters_to_ranges, fresh=fresh))
+        if loop := _by_phases(node, fresh):
+            return statement(loop)
+        while node.axes and (narrower := _narrowed(node)):
+            node = narrower
+        return node.but(value=rewrite(node.value, partial(_with_ranges, outer=node.axes)))
+
+    return tuple(map(statement, body))
 
 
-def _statement(statement: Statement) -> Statement:
-    if not isinstance(statement, Assign):
-        return map_bodies(statement, filters_to_ranges)
-    while statement.axes and (narrower := _narrowed(statement)):
-        statement = narrower
-    return statement
+def _with_ranges(node: Node, outer: tuple[e.Index, ...]) -> Node | None:
+    """A reduction whose filters become ranges, if those are the same at all `outer` points."""
+    if not isinstance(node, Reduce):
+        return node if node.is_name or not contains(node, Reduce) else None
+    while not node.op.startswith("arg") and (narrower := _narrowed(node, outer)):
+        node = narrower
+    return node
+
+
+def _by_phases(statement: Assign, fresh: Callable[[str], str]) -> For | None:
+    """Polyphase decomposition: in each phase of the result, a filter picks the same taps.
+
+    Before:  y[m] = sum(x[(m - s) // 2] * w[s] for s in S if (m - s) % 2 == 0)
+    After:   for p in 2: y[p + 2 * m] = sum(x[m - q] * w[p + 2 * q] for q in (S - p + 1) // 2)
+    """
+    filtered = [x for x in (statement, *find(statement.value, Reduce)) if x.condition is not e.TRUE]
+    ranges = names_in([axis.stop for axis in statement.axes])
+    if not filtered or not ranges.isdisjoint(statement.axes) or _can_fail(statement.axes):
+        return None
+    free = parallel_axes(statement)
+    for node in (each for each in filtered if each.condition.depth <= _MAX_DEPTH):
+        for test in _tests(node.condition):
+            axes = [axis for axis in statement.axes if axis in free and axis in test.names]
+            taps = [axis for axis in node.axes if axis not in free and axis in test.names]
+            if len(axes) != 1 or len(taps) != 1 or not (part := _solutions(test, taps[0])):
+                continue
+            (axis,), step = axes, part[1]
+            phase = e.Index(fresh("phase"), e.index(step))
+            own = e.Index(axis.name, e.ceil_div(axis.stop - phase, step))
+            is_steady = own not in substitute(test, {axis: phase + own * step}).names
+            if 1 < step < trips([axis]) and is_steady:
+                return For(phase, (_along(statement, axis, own, phase + own * step),))
+    return None
+
+
+def _can_fail(axes: tuple[e.Index, ...]) -> bool:
+    return contains([axis.stop for axis in axes], Read, NonZero)
+
+
+def _along(node: Filtered, axis: e.Index, own: e.Index, value: e.Expr) -> Filtered:
+    """With a new variable, `own`, in place of an axis, which gets a value in terms of it."""
+    moved = substitute(node, {axis: value})
+    return moved.but(axes=tuple(own if each is value else each for each in moved.axes))
 
 
 def _tests(condition: e.Expr) -> Iterator[e.Expr]:
@@ -46,7 +97,7 @@ def _tests(condition: e.Expr) -> Iterator[e.Expr]:
             yield condition
 
 
-def _narrowed(statement: Assign) -> Assign | None:
+def _narrowed(statement: Filtered, outer: tuple[e.Index, ...] = ()) -> Filtered | None:
     if statement.condition is e.TRUE or statement.condition.depth > _MAX_DEPTH:
         return None
     tests = list(_tests(statement.condition))
@@ -57,16 +108,16 @@ def _narrowed(statement: Assign) -> Assign | None:
         if not used or not (part := _solutions(test, used[-1])):
             continue
         axis, (start, step, count) = used[-1], part
-        is_ragged = not count.names.isdisjoint(statement.axes)
-        if is_ragged and not _may_be_ragged(statement, axis):
+        is_ragged = not (
+            count.names.isdisjoint(statement.axes) and names_in([start, count]).isdisjoint(outer)
+        )
+        if is_ragged and not (isinstance(statement, Assign) and _may_be_ragged(statement, axis)):
             continue
         condition: e.Expr = e.TRUE
         for other in (other for other in reversed(tests) if other is not test):
             condition = e.cond(other, condition, e.FALSE)
         own = e.Index(axis.name, count)
-        value = start + own * step
-        moved = substitute(statement.but(condition=condition), {axis: value})
-        return moved.but(axes=tuple(own if each is value else each for each in moved.axes))
+        return _along(statement.but(condition=condition), axis, own, start + own * step)
     return None
 
 
