@@ -43,6 +43,7 @@ _MAX_HALO = 1 / 8
 """As a fraction of its axis. With a wider halo, tiles would recompute too much."""
 _MAX_ALIGNMENT = 16
 _MIN_ROWS = 8
+_MIN_WIDTH = 64
 _MERGE_PASSES = 4
 """How often a core's own copy of a reduction's results is written or read."""
 _MIN_PACKED_REUSE = 32
@@ -230,6 +231,8 @@ class _Search:
         """Stages that merely share their rows are left to `fuse_rows`."""
         (cut,), hardware = pipeline.cuts, self.hardware
         parts, times = cut.parts.values(), hardware.chooser.threshold("min_passed_budgets", 1)
+        if times and self.is_too_tall(pipeline):
+            return False
         if any(window.halo for _, window in parts):
             return pipeline.passed > times * budget(hardware.levels[0])
         are_rows = len({(axis.stop, window) for axis, window in parts}) == 1
@@ -237,6 +240,13 @@ class _Search:
             return False
         merged = _MERGE_PASSES * hardware.cores * sum(map(size_of, cut.accumulated))
         return pipeline.passed > times * (hardware.cores * budget(home_level(hardware)) + merged)
+
+    def is_too_tall(self, pipeline: Pipeline) -> bool:
+        """Whether it cuts only across rows, into strips that must be narrow to fit the cache."""
+        (cut,), hardware = pipeline.cuts, self.hardware
+        is_across = not hardware.scratchpads and 0 < _stride(cut) <= len(cut.slabs)
+        column = sum(map(size_of, pipeline.uses)) / self.rows
+        return is_across and column * _MIN_WIDTH > budget(home_level(hardware))
 
     def with_other_cuts(self, pipeline: Pipeline) -> Pipeline:
         """Cut it along every other dimension that its stages can follow, outermost first."""

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 
 from kachel.errors import Where
+from kachel.ir.affine import affine
 from kachel.ir.expr import (
     FALSE,
     TRUE,
@@ -24,7 +25,7 @@ from kachel.ir.expr import (
     known,
     maximum,
 )
-from kachel.ir.nodes import Node, find, substitute
+from kachel.ir.nodes import Node, find, names_in, substitute
 from kachel.ir.program import Assign, Block, Buffer, Declare, Read, Reduce, Role, nonzero_entries
 from kachel.ir.types import Type
 
@@ -61,31 +62,34 @@ def unrolled(node: Node) -> Expr | None:
     if not (isinstance(node, Reduce) and node.type.is_float and node.condition is TRUE):
         return None
     # Skipping a table's zeros is defined on the source's products, and unrolling makes others.
-    return None if _has_table(node.value) else _written_out(node, _MAX_UNROLLED)
+    has_table = any(read.buffer.role is Role.TABLE for read in find(node.value, Read))
+    return _written_out(node) if _is_short(node, _MAX_UNROLLED) and not has_table else None
 
 
 def unrolled_window(node: Node) -> Expr | None:
-    """Fully unroll a reduction over offsets from a table, such as `x[i + d] for d in (-1, 1)`."""
-    if not isinstance(node, Reduce) or node.op.startswith("arg") or nonzero_entries(node.value):
+    """Fully unroll a reduction over irregular offsets, such as `x[i + d] for d in (-1, 1)`."""
+    if not isinstance(node, Reduce) or nonzero_entries(node.value):
         return None
     reads = (read for read in find(node.value, Read) if read.buffer.role is not Role.TABLE)
-    is_window = _has_table([read.subscripts for read in reads])
-    return _written_out(node, _MAX_WINDOW) if is_window else None
-
-
-def _has_table(tree: object) -> bool:
-    return any(read.buffer.role is Role.TABLE for read in find(tree, Read))
-
-
-def _written_out(node: Reduce, most: int) -> Expr | None:
-    counts = [known(axis.stop) or 0 for axis in node.axes]
-    if (
-        has_loops(node.value)
-        or has_loops(node.condition)
-        or min(counts) <= 0
-        or math.prod(counts) > most
-    ):
+    forms = (affine(at, node.axes) for read in reads for at in read.subscripts)
+    offsets = [term for form in forms for term, _ in form.irregular]
+    are_fixed = all(
+        name in node.axes or (isinstance(name, Buffer) and name.role is Role.TABLE)
+        for name in names_in(offsets)
+    )
+    if not (offsets and are_fixed and _is_short(node, _MAX_WINDOW)):
         return None
+    return find_position(node, _written_out) if node.op.startswith("arg") else _written_out(node)
+
+
+def _is_short(node: Reduce, most: int) -> bool:
+    counts = [known(axis.stop) or 0 for axis in node.axes]
+    is_flat = not (has_loops(node.value) or has_loops(node.condition))
+    return is_flat and min(counts) > 0 and math.prod(counts) <= most
+
+
+def _written_out(node: Reduce) -> Expr:
+    counts = (known(axis.stop) or 0 for axis in node.axes)
     result: Expr = identity_of(node.op, node.type)
     for point in itertools.product(*map(range, counts)):
         place = dict(zip(node.axes, map(index, point), strict=True))

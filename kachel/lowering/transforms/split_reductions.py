@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kachel.hardware import Hardware
+from kachel.ir.affine import affine
 from kachel.ir.dependences import defined_in
 from kachel.ir.expr import ONE, Apply, Expr, Index, ceil_div, identity_of, maximum, minimum
 from kachel.ir.kernel import (
@@ -43,7 +44,11 @@ def split_reductions(kernel: Kernel, hardware: Hardware, *, deals_rows: bool = F
         was_split = False
         for statement in body:
             loop = _as_loop(statement, hardware) if isinstance(statement, Generic) else statement
-            loop = _dealt(loop, hardware.cores) if deals_rows and isinstance(loop, For) else loop
+            if deals_rows and isinstance(loop, For):
+                loop = _dealt(loop, hardware.cores)
+            elif deals_rows and isinstance(statement, Parallel) and _is_triangle(statement):
+                rows = For(statement.indices[0], statement.body, is_reduction=True)
+                loop = _in_turns(rows, hardware.cores, statement.accumulated)
             follows_split = was_split
             was_split = isinstance(loop, Parallel) and _is_worth_splitting(loop, kernel, hardware)
             if isinstance(loop, Parallel) and was_split:
@@ -82,10 +87,23 @@ def _dealt(loop: For, cores: int) -> Statement:
     is_sum = all(op for _, op in updates) and len(updates) == len(dict(list(updates)))
     if not (loop.is_reduction and is_sum and index.step is ONE) or loop.running:
         return loop
+    return _in_turns(loop, cores, tuple(updates))
+
+
+def _is_triangle(loop: Parallel) -> bool:
+    """Whether it accumulates, and its iterations grow or shrink steadily."""
+    first, *others = loop.indices
+    ranges = [name.stop for name in defined_in(loop.body) if isinstance(name, Index)]
+    is_uneven = any(affine(stop, [first]).step(first) for stop in ranges)
+    return bool(loop.accumulated) and not others and first.step is ONE and is_uneven
+
+
+def _in_turns(loop: For, cores: int, accumulated: tuple[tuple[Buffer, str], ...]) -> Parallel:
+    index = loop.index
     core = Index(f"{index.name}.core", minimum(index.stop, cores))
     own = Index(index.name, ceil_div(index.stop - core, cores))
     rows = loop.but(index=own, body=substitute(loop.body, {index: core + own * cores}))
-    return Parallel((core,), (rows,), tuple(updates))
+    return Parallel((core,), (rows,), accumulated)
 
 
 def _chunk_size(index: Index, cores: int) -> Expr:

@@ -30,6 +30,7 @@ _MAX_ROWS = 16
 _MAX_UNROLLED_TAPS = 9
 _MAX_ARITHMETIC = 256
 """In one unrolled step, to keep code small."""
+_ARITHMETIC_PER_SPILL = 6
 _STENCIL_ROWS = 3
 _JAMMED_ROWS = 4
 _MIN_JAMMED_STEPS = 16
@@ -207,10 +208,10 @@ def _pointwise_counts(
     vectors = ceil_div(work.extents[vector], lanes)
     size = sum(part.arithmetic // part.repeats + 1 for part in work.parts)
     if work.main.repeats > 1:
-        fitting = max(2, (hardware.vector.registers - 2) // max(1, work.main.carried))
-        for count in (
-            n for n in (2, 4, min(8, fitting - 1)) if n <= fitting and n * size <= _MAX_ARITHMETIC
-        ):
+        # Scalars that spill cost little beside much arithmetic.
+        fitting = (hardware.vector.registers - 4) // max(1, work.main.carried)
+        most = 8 if size >= _ARITHMETIC_PER_SPILL * work.main.carried else min(8, max(2, fitting))
+        for count in (n for n in (2, 4, most) if n <= most and n * size <= 2 * _MAX_ARITHMETIC):
             yield {vector: min(count, vectors)}
             if (more := count // vectors) > 1:
                 yield from ({vector: vectors, axis: min(more, work.extents[axis])} for axis in rows)
