@@ -86,8 +86,8 @@ def reused_factors(
     if count(depth) < least:
         return 0
     reads = [part for part in find(term, Expr) if isinstance(part, Load | Read)]
-    factors = [read for read in reads if not read.names.isdisjoint(depth)]
-    return sum(count(tuple(a for a in parallel if a not in f.names)) >= least for f in factors)
+    factors = [find(read, Index) for read in reads if not read.names.isdisjoint(depth)]
+    return sum(count(tuple(a for a in parallel if a not in used)) >= least for used in factors)
 
 
 def unwidened(value: Expr) -> Expr:

@@ -108,7 +108,7 @@ def last_pipeline(
     search, last = _Search(names_in(later), constant, hardware), stages[-1]
     found = [search.longest(items, axis, ()) for axis in parallel_axes(last)]
     reductions = [member for member in last if reduction_indices(member)]
-    if last == items[-1] and len(reductions) == 1 and (axis := _major_axis(reductions[0])):
+    if last == items[-1] and len(reductions) == 1 and (axis := major_axis(reductions[0])):
         at = last.index(reductions[0])
         start, main, end = (_regrouped(s) for s in (last[:at], last[at : at + 1], last[at + 1 :]))
         found.append(search.longest([*items[:-1], *[start] * bool(start), main], axis, end))
@@ -121,7 +121,7 @@ def _regrouped(members: Body) -> Body:
     return join(generics) if generics else members
 
 
-def _major_axis(reduction: Statement) -> Index | None:
+def major_axis(reduction: Statement) -> Index | None:
     """The reduction axis along which its largest array has its longest stride, if there is one."""
     arrays = (element for element in find(reduction, Load) if element.indices)
     largest = max(arrays, key=lambda element: size_of(element.buffer), default=None)

@@ -232,6 +232,7 @@ def _part(
     operands: list[Operand] = []
     arithmetic, repeats = 0, 1
     seen: set[Expr] = set()
+    inner = changed | defined_in(generic.body)
     # A filter that leads to loops is taken to pick out rare cases.
     is_rare = len(generic.body) == 1 and isinstance(generic.body[0], If) and find(generic, For)
     for statement, around in walk(band.guard.then if band else generic.body):
@@ -250,7 +251,10 @@ def _part(
             if not is_operand:
                 arithmetic += weight * instructions(value)
             elif value.names.isdisjoint(private):
-                operand = Operand.of(value, generic.axes, weight, sizes)
+                is_hoisted = all(
+                    isinstance(each, For) for each in around
+                ) and value.names.isdisjoint(inner)
+                operand = Operand.of(value, generic.axes, 1 if is_hoisted else weight, sizes)
                 is_number = value.type not in (Type.BOOL, Type.INDEX)
                 if is_number and value in unconditional and value.names.isdisjoint(changed):
                     operand = replace(operand, coordinates=coordinates_of(value, generic.axes))

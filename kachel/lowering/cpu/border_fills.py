@@ -9,10 +9,20 @@ from kachel.hardware import Hardware
 from kachel.ir import expr as e
 from kachel.ir.affine import affine
 from kachel.ir.dependences import defined_in
-from kachel.ir.kernel import Generic, Kernel, Load, Store, groups, map_bodies, pointwise, walk
+from kachel.ir.kernel import (
+    Generic,
+    Kernel,
+    Load,
+    Store,
+    groups,
+    indices_of,
+    map_bodies,
+    pointwise,
+    walk,
+)
 from kachel.ir.nodes import find, names_in
 from kachel.ir.presburger import can_hold
-from kachel.ir.program import Body, Buffer, For, If, Statement
+from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
 from kachel.lowering.analysis.footprints import Box, Subrange
 from kachel.lowering.analysis.iteration_counts import loop_indices, size_of, typical
 from kachel.lowering.transforms.dead_fills import whole_fill
@@ -24,9 +34,11 @@ _MIN_ROW_BYTES = 256
 _MIN_SHARE = 0.75
 
 
-def shrink_fills(kernel: Kernel, hardware: Hardware) -> Kernel:
+def shrink_fills(kernel: Kernel, hardware: Hardware, *, only_sweeps: bool = False) -> Kernel:
     """Before:  y[i] = 0 for i in N;  y[i] = f(y[i - 1]) for i in range(1, N - 1)
     After:   y[0] = 0;  y[N - 1] = 0;  y[i] = f(y[i - 1]) for i in range(1, N - 1)
+
+    With `only_sweeps`, it takes only the arrays that a sequential loop uses.
     """
     least = hardware.chooser.threshold("min_shrunk_fill", _MIN_BYTES)
 
@@ -35,6 +47,8 @@ def shrink_fills(kernel: Kernel, hardware: Hardware) -> Kernel:
         for position, (first, *joined) in enumerate(items, 1):
             fill = None if joined else whole_fill(first)
             is_large = fill and size_of(fill.buffer) >= least
+            if fill and is_large and only_sweeps:
+                is_large = fill.buffer in names_in(find(items[position:], For))
             if fill and is_large and (box := _overwritten(fill.buffer, items[position:], least)):
                 yield from _border(fill, box, getattr(first, "line", 0))
             else:
@@ -91,13 +105,15 @@ def _is_behind(read: Load, store: Store, around: Body) -> e.Expr:
     earlier: e.Expr = e.FALSE
     same: e.Expr = e.TRUE
     for loop in around:
-        if not isinstance(loop, For) or loop.index not in read.names:
+        if not isinstance(loop, For | Parallel) or not read.names.issuperset(indices_of(loop)):
             break
-        at = next(n for n, subscript in enumerate(store.indices) if loop.index in subscript.names)
-        step = affine(store.indices[at], [loop.index]).steps[loop.index]
-        lag = (store.indices[at] - read.indices[at]) * step
-        earlier = e.apply("or", earlier, e.all_of([same, e.apply("lt", e.ZERO, lag)]))
-        same = e.all_of([same, e.apply("eq", lag, e.ZERO)])
+        for index in indices_of(loop):
+            at = next(n for n, subscript in enumerate(store.indices) if index in subscript.names)
+            step = affine(store.indices[at], [index]).steps[index]
+            lag = (store.indices[at] - read.indices[at]) * step
+            if isinstance(loop, For):
+                earlier = e.apply("or", earlier, e.all_of([same, e.apply("lt", e.ZERO, lag)]))
+            same = e.all_of([same, e.apply("eq", lag, e.ZERO)])
     return earlier
 
 

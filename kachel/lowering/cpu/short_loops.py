@@ -23,9 +23,12 @@ from kachel.ir.kernel import (
     indices_of,
     map_bodies,
     walk,
+    written,
 )
 from kachel.ir.nodes import Node, find, names_in, substitute, transform
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.operands import arrays_in
 
 _MAX_EXTENT = 7
 """A longer axis can fill the lanes by itself."""
@@ -34,6 +37,8 @@ _MAX_STORES = 700
 """In the unrolled code of one block."""
 _MAX_SHORT, _MAX_FOLDED = 4, 16
 """The stores of a loop that is unrolled to save its overhead; or to fold the entries of a table."""
+_MAX_HOISTED = 32
+"""Those of one whose loads can then leave the loop around it."""
 
 
 def unroll_short_loops(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -44,26 +49,35 @@ def unroll_short_loops(kernel: Kernel, hardware: Hardware) -> Kernel:
     """
     most, numbers = hardware.chooser.threshold("max_unrolled_stores", _MAX_STORES), count()
 
-    def block(body: Body, is_repeated: bool) -> Iterator[Statement]:
-        for statement in _with_scalars(body, _Unroller(most, numbers), is_repeated) or body:
-            if is_repeated and (allowed := min(most, _allowance(statement))):
-                copies = _Unroller(allowed, numbers).completely(statement)
-            else:
-                copies = None
-            inside = partial(block, is_repeated=is_repeated or bool(indices_of(statement)))
+    def block(body: Body, around: Body) -> Iterator[Statement]:
+        for statement in _with_scalars(body, _Unroller(most, numbers), bool(around)) or body:
+            allowed = min(most, _allowance(statement, around))
+            copies = _Unroller(allowed, numbers).completely(statement) if allowed else None
+            inside = partial(block, around=(*around, *[statement] * bool(indices_of(statement))))
             yield from (map_bodies(statement, inside),) if copies is None else copies
 
-    return kernel.with_body(block(kernel.body, False))
+    return kernel.with_body(block(kernel.body, ()))
 
 
-def _allowance(statement: Statement) -> int:
+def _allowance(statement: Statement, around: Body) -> int:
     """How many stores it may be unrolled into. One with a parallel axis is left to the tiler."""
-    if not (
-        isinstance(statement, For) or (isinstance(statement, Generic) and not statement.parallel)
-    ):
+    is_serial = isinstance(statement, Generic) and not statement.parallel
+    if not (around and (is_serial or isinstance(statement, For))):
         return 0
     tables = [each.indices for each in find(statement, Load) if each.buffer.values]
-    return _MAX_SHORT if names_in(tables).isdisjoint(indices_of(statement)) else _MAX_FOLDED
+    if not names_in(tables).isdisjoint(indices_of(statement)):
+        return _MAX_FOLDED
+    return _MAX_HOISTED if is_serial and _rereads_own_row(statement, around) else _MAX_SHORT
+
+
+def _rereads_own_row(statement: Statement, around: Body) -> bool:
+    """Whether many parallel iterations each compare a row of their own with the same others."""
+    match around[-2:]:
+        case Parallel(indices, _, ()), For(step) if trips(indices) > _MAX_HOISTED <= trips([step]):
+            own = [each for each in arrays_in(statement) if not each.names.isdisjoint(indices)]
+            changed = written(around[-1:])
+            return bool(own) and all(each.names.isdisjoint({step, *changed}) for each in own)
+    return False
 
 
 class _TooLongError(Exception):

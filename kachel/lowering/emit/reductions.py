@@ -67,10 +67,13 @@ def unrolled(node: Node) -> Expr | None:
 
 
 def unrolled_window(node: Node) -> Expr | None:
-    """Fully unroll a reduction over irregular offsets, such as `x[i + d] for d in (-1, 1)`."""
+    """Fully unroll a reduction over a record's fields, or over offsets such as `d in (-1, 1)`."""
     if not isinstance(node, Reduce) or nonzero_entries(node.value):
         return None
-    reads = (read for read in find(node.value, Read) if read.buffer.role is not Role.TABLE)
+    reads = [read for read in find(node.value, Read) if read.buffer.role is not Role.TABLE]
+    fields = (read.subscripts[-1:] for read in reads if len(read.subscripts) > 1)
+    if node.axes in fields and (expression := unrolled(node)):
+        return expression
     forms = (affine(at, node.axes) for read in reads for at in read.subscripts)
     offsets = [term for form in forms for term, _ in form.irregular]
     are_fixed = all(

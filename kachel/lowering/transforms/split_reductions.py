@@ -24,10 +24,13 @@ from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
 from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import operations, size_of, trips, typical
+from kachel.lowering.analysis.pipelines import is_large_contraction, major_axis
 from kachel.lowering.analysis.workspace import may_privatise
 from kachel.lowering.transforms.subranges import restricted
 
 _MIN_OPERATIONS_TO_SPLIT = 1 << 18
+_ENOUGH_ROWS = 32
+"""For each core."""
 
 
 def split_reductions(kernel: Kernel, hardware: Hardware, *, deals_rows: bool = False) -> Kernel:
@@ -66,6 +69,9 @@ def _as_loop(generic: Generic, hardware: Hardware) -> Statement:
     axes = generic.axes_of(Kind.REDUCTION)
     if not axes or trips(axes) < 2 * trips(generic.parallel):
         return generic
+    has_rows = trips(generic.parallel) >= _ENOUGH_ROWS * hardware.cores
+    if has_rows and not (major_axis(generic) or is_large_contraction(generic)):
+        return generic  # The cores had better take whole rows.
     declared = {alloc.buffer for alloc in find(generic.body, Alloc)}
     accumulated = tuple(
         (store.buffer, update[0])
