@@ -44,6 +44,7 @@ THRESHOLDS = {
     "min_wavefront_corners": [0],
     "min_selected_trips": [0],
     "min_sunk_fill": [0],
+    "transposed_byte_cost": [0, 0, 16],
     "max_unrolled_stores": [0, 700, 700],
     "stretch": [3, 2**20, 2**20],
 }

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from kachel.hardware import Hardware
 from kachel.ir import expr as e
 from kachel.ir.affine import affine
-from kachel.ir.dependences import defined_in
 from kachel.ir.kernel import (
+    Alloc,
     Generic,
     Kernel,
     Load,
@@ -22,7 +23,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find, names_in
 from kachel.ir.presburger import can_hold
-from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
+from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.analysis.footprints import Box, Subrange
 from kachel.lowering.analysis.iteration_counts import loop_indices, size_of, typical
 from kachel.lowering.transforms.dead_fills import whole_fill
@@ -62,17 +63,37 @@ def _overwritten(buffer: Buffer, later: Sequence[Body], least: int) -> Box | Non
     """Most of a buffer, if one statement writes all that before anything reads it."""
     reads: list[Load] = []
     for item in (item for item in later if buffer in names_in(item)):
-        ranges = [name.stop for name in defined_in(item) if isinstance(name, e.Index)]
-        own = [each for each in find([item, ranges], Load) if each.buffer is buffer]
-        for store, around in walk(item):
+        steps = list(walk(item))
+        own = [
+            (read, position, around)
+            for position, (statement, around) in enumerate(steps)
+            for read in find(_evaluated(statement), Load)
+            if read.buffer is buffer
+        ]
+        for position, (store, around) in enumerate(steps):
             if not (isinstance(store, Store) and store.buffer is buffer):
                 continue
             if (box := _swept(store, around)) and (not least or _is_most(box, buffer)):
-                tests = [(read, _is_behind(read, store, around)) for read in own]
+                tests = [
+                    (read, _is_behind(read, store, _common(around, outer), at > position))
+                    for read, at, outer in own
+                ]
                 tests += [(read, e.FALSE) for read in reads]
                 return None if any(_may_see_fill(*pair, box) for pair in tests) else box
-        reads += own
+        reads += (read for read, _, _ in own)
     return None
+
+
+def _evaluated(statement: Statement) -> list[e.Expr]:
+    """What a statement computes itself, apart from its bodies."""
+    values = [part for part in statement.children if isinstance(part, e.Expr)]
+    sizes = statement.buffer.shape if isinstance(statement, Alloc) else ()
+    return [*values, *sizes, *(index.stop for index in indices_of(statement))]
+
+
+def _common(one: Body, other: Body) -> Body:
+    pairs = zip(one, other, strict=False)
+    return tuple(loop for loop, _ in takewhile(lambda pair: pair[0] is pair[1], pairs))
 
 
 def _swept(store: Store, around: Body) -> Box | None:
@@ -100,13 +121,11 @@ def _is_most(box: Box, buffer: Buffer) -> bool:
     return is_long and inside >= _MIN_SHARE * size_of(buffer)
 
 
-def _is_behind(read: Load, store: Store, around: Body) -> e.Expr:
-    """Whether an earlier iteration of the sequential loops that hold both wrote an element."""
+def _is_behind(read: Load, store: Store, loops: Body, is_later: bool) -> e.Expr:
+    """Whether an element is written before it is read. `loops` enclose both statements."""
     earlier: e.Expr = e.FALSE
     same: e.Expr = e.TRUE
-    for loop in around:
-        if not isinstance(loop, For | Parallel) or not read.names.issuperset(indices_of(loop)):
-            break
+    for loop in loops:
         for index in indices_of(loop):
             at = next(n for n, subscript in enumerate(store.indices) if index in subscript.names)
             step = affine(store.indices[at], [index]).steps[index]
@@ -114,7 +133,7 @@ def _is_behind(read: Load, store: Store, around: Body) -> e.Expr:
             if isinstance(loop, For):
                 earlier = e.apply("or", earlier, e.all_of([same, e.apply("lt", e.ZERO, lag)]))
             same = e.all_of([same, e.apply("eq", lag, e.ZERO)])
-    return earlier
+    return e.apply("or", earlier, same) if is_later else earlier
 
 
 def _may_see_fill(read: Load, is_behind: e.Expr, box: Box) -> bool:

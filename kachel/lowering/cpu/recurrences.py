@@ -10,7 +10,7 @@ from itertools import count, groupby
 
 from kachel.hardware import Hardware
 from kachel.ir.dependences import defined_in
-from kachel.ir.expr import ONE, Index, ceil_div, index, maximum, round_up
+from kachel.ir.expr import ONE, Expr, Index, ceil_div, index, maximum, round_up
 from kachel.ir.kernel import (
     Alloc,
     Generic,
@@ -25,13 +25,22 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Body, For, If, Parallel, Statement
 from kachel.lowering.analysis.caches import budget, home_level
+from kachel.lowering.analysis.effort import operations_in
 from kachel.lowering.analysis.iteration_counts import size_of, trips
-from kachel.lowering.analysis.operands import Access, is_array
+from kachel.lowering.analysis.operands import Access, instructions, is_array
+from kachel.lowering.cpu.private_rows import with_private_rows
 from kachel.lowering.cpu.sink_stores import sink_stores
-from kachel.lowering.cpu.transposed_rows import MAX_INTERLEAVED, rows_to_transpose, with_transposed
+from kachel.lowering.cpu.transposed_rows import (
+    MAX_INTERLEAVED,
+    Row,
+    rows_to_transpose,
+    with_transposed,
+)
 from kachel.lowering.emit.expansion import enlarged, with_axes
 
 _MIN_STEPS = 16
+_TRANSPOSED_BYTE_COST = 16
+"""In scalar instructions, times the bytes of a vector."""
 _VECTORS_IN_FLIGHT = 4
 """So many hide the latency of one step."""
 _MIN_STREAMED_BYTES, _MAX_STREAMED_BYTES = 1 << 10, 1 << 13
@@ -98,13 +107,27 @@ def _nest_of(loop: Parallel, hardware: Hardware) -> _Nest | None:
         if each.index.step is ONE and each.index.stop.names.isdisjoint(varying)
         if trips([each.index]) >= steps and not find(each.body, For)
     ]
-    transposed = [each for each in sweeps if rows_to_transpose(each, axes, inner)]
-    streamed = [each for each in sweeps if each not in transposed and _walks_down(each, lane)]
+    rows = {each: rows_to_transpose(each, axes, inner) for each in sweeps}
+    transposed = [each for each in sweeps if rows[each] and _repays(each, rows[each], hardware)]
+    streamed = [each for each in sweeps if not rows[each] and _walks_down(each, lane)]
     if not (transposed or streamed or own):
         return None
-    nest = _Nest(loop.but(body=body), axes, transposed, streamed, hardware)
+    loop = loop.but(body=body)
+    if not (transposed or streamed):
+        loop = with_private_rows(loop, lane, MAX_INTERLEAVED)
+    nest = _Nest(loop, axes, transposed, streamed, hardware)
     private = sum(map(size_of, arrays)) * nest.width * trips(axes[:-1])
     return nest if private <= budget(hardware.levels[-1]) / hardware.cores else None
+
+
+def _repays(sweep: For, rows: list[Row], hardware: Hardware) -> bool:
+    """Whether a step has the arithmetic to repay transposing. Else a few rows run as scalars."""
+    copied = (
+        row.elements[0].type.bytes * (bool(row.loaded) + (row.stored is not None)) for row in rows
+    )
+    each = hardware.chooser.threshold("transposed_byte_cost", _TRANSPOSED_BYTE_COST)
+    parts = (part for part in operations_in(find(sweep.body, Expr)) if find(part, Load))
+    return sum(map(instructions, parts)) * hardware.vector.bytes >= each * sum(copied)
 
 
 def _is_ordered(statement: Statement) -> bool:

@@ -11,7 +11,7 @@ from itertools import permutations
 from kachel.hardware import Hardware
 from kachel.ir.expr import Expr, Index, ceil_div
 from kachel.ir.kernel import Load, Store
-from kachel.ir.nodes import find
+from kachel.ir.nodes import find, names_in
 from kachel.ir.program import For
 from kachel.ir.types import Type
 from kachel.lowering.analysis.channels import channel_axis, spread_of, stays_interleaved
@@ -208,13 +208,15 @@ def _pointwise_counts(
     vectors = ceil_div(work.extents[vector], lanes)
     size = sum(part.arithmetic // part.repeats + 1 for part in work.parts)
     if work.main.repeats > 1:
+        ranges = names_in([loop.index for loop in find(work.main.generic.body, For)])
+        even = [axis for axis in rows if axis not in ranges]  # Others could not share their loops.
         # Scalars that spill cost little beside much arithmetic.
         fitting = (hardware.vector.registers - 4) // max(1, work.main.carried)
         most = 8 if size >= _ARITHMETIC_PER_SPILL * work.main.carried else min(8, max(2, fitting))
         for count in (n for n in (2, 4, most) if n <= most and n * size <= 2 * _MAX_ARITHMETIC):
             yield {vector: min(count, vectors)}
             if (more := count // vectors) > 1:
-                yield from ({vector: vectors, axis: min(more, work.extents[axis])} for axis in rows)
+                yield from ({vector: vectors, axis: min(more, work.extents[axis])} for axis in even)
     if not work.serial and 2 * _STENCIL_ROWS * size <= _MAX_ARITHMETIC:
         for axis in rows:
             if _rows_share_loads(work, axis, hardware):
