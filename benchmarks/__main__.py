@@ -14,7 +14,7 @@ FAMILIES = (
     *("conv-relu", "conv-bev"),
     *("deform", "deform-grad", "scatter", "targets"),
     *("sparse", "sparse-sdk", "sparse-large"),
-    *("maths", "sorting", "gallery", "torch", "calls"),
+    *("maths", "sorting", "gallery", "untuned", "torch", "calls"),
 )
 
 

@@ -22,6 +22,7 @@ from benchmarks import (
     sorting,
     sparse,
     targets,
+    untuned,
 )
 from benchmarks.case import KACHEL, Case, Contender, Setup
 from benchmarks.limits import Limits
@@ -39,6 +40,7 @@ FAMILIES = {
     "maths": maths.FAMILY,
     "sorting": sorting.FAMILY,
     "gallery": gallery.FAMILY,
+    "untuned": untuned.FAMILY,
     "torch": pytorch.FAMILY,
     "calls": calls.FAMILY,
 }

@@ -10,7 +10,7 @@ from tests.fuzz.loops import LoopWriter
 from tests.fuzz.writer import indented
 
 _KINDS = "table", "table", "lagged", "selection", "butterfly", "divided", "branches", "pairs"
-_KINDS += "scatter", "counter", "small", "guarded"
+_KINDS += "scatter", "counter", "small", "guarded", "phases", "lookup", "reread"
 
 
 def sequence_program(random):
@@ -143,3 +143,29 @@ class _Writer(LoopWriter):
         inside = "0 <= j + d < N and d != i"
         window = f"sum({z}[i, j + d] for d in (-2, 0, 1) if {inside})"
         return [f"{y}[i, j] += {self.mix(left, below, window)} for i in range(M) for j in range(N)"]
+
+    def phases(self):
+        """A transposed convolution as a gather."""
+        step, pad = self.one_of(2, 2, 3, 4), self.one_of(0, 1, 3)
+        place = f"(j + {pad} - k)"
+        term = f"i64({self.x}[i, {place} // {step}] ?? 0) * {self.left}[i, k]"
+        taps = f"for k in range(K) if {place} % {step} == {self.one_of(0, 0, 1)}"
+        every = "for i in range(M) for j in range(N)"
+        return [f"{self.y}[i, j] += {self.one_of('sum', 'sum', 'prod')}({term} {taps}) {every}"]
+
+    def lookup(self):
+        """Gathers from a short row and from a table."""
+        table = self.one_of("(3, -1, 4)", "(5, 9, 2, 6, 5, 3, 5, 8, 9, 7, 9)", "(2, 7, 2 ** 40)")
+        key = f"{self.x}[i, j]"
+        value = self.mix(f"{table}[{key} % 3]", f"i64({self.left}[{key} % M, {key} // 3 % K])")
+        return [f"{self.y}[i, j] += {value} for i in range(M) for j in range(N)"]
+
+    def reread(self):
+        """Each row is compared with a shared one many times, through a private table."""
+        t = self.scalar()
+        own = f"table_{t}"
+        value = f"({own}[j] + {t} + {self.x}[i, j] * {self.right}[k % K, j]) % 97"
+        step = [f"{t} = {value}", f"{own}[j] = {t}"]
+        loops = ["for k in range(5):", *indented([f"{self.over('j', 'N')}:", *indented(step)])]
+        row = [f"{own}: i64[N]", f"{t} = 0", *loops, f"{self.v}[i] = {own}[0] + {t}"]
+        return ["parallel i in range(M):", *indented(row)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 from kachel.ir.expr import Cond, Expr, conjuncts, negate
 from kachel.ir.kernel import Check, Kernel, Load, unchecked, written
@@ -26,7 +27,7 @@ def drop_guarded_checks(kernel: Kernel) -> Kernel:
         fixed = (each for each in conjuncts(unchecked(test)) if each.names.isdisjoint(changed))
         return (*facts, *fixed)[-_MAX_FACTS:]
 
-    def under(node: Node, facts: tuple[Expr, ...]) -> Node:
+    def under(node: Node, facts: tuple[Expr, ...]) -> Any:
         if node.is_name or not contains(node, Check):
             return node
         return visit(node, tuple(fact for fact in facts if not fact.names.isdisjoint(node.names)))

@@ -85,7 +85,8 @@ class CpuTarget(Target):
         passes.run("separate-windows", separate_windows, hardware)
         # Before any tiling, while it is plain which point owns an element.
         passes.run("sink-stores", sink_stores)
-        passes.run("shrink-fills", shrink_fills, hardware, only_sweeps=True)
+        # Before the next pass tiles the loops that overwrite them.
+        passes.run("shrink-swept-fills", shrink_fills, hardware, only_sweeps=True)
         # After fills are dropped, as it spreads what an iteration covers over several statements.
         passes.run("vectorise-recurrences", vectorise_recurrences, hardware)
         passes.run("pair-products", pair_products, hardware)

@@ -58,7 +58,8 @@ def _by_phases(statement: Assign, fresh: Callable[[str], str]) -> For | None:
     Before:  y[m] = sum(x[(m - s) // 2] * w[s] for s in S if (m - s) % 2 == 0)
     After:   for p in 2: y[p + 2 * m] = sum(x[m - q] * w[p + 2 * q] for q in (S - p + 1) // 2)
     """
-    filtered = [x for x in (statement, *find(statement.value, Reduce)) if x.condition is not e.TRUE]
+    nodes: list[Assign | Reduce] = [statement, *find(statement.value, Reduce)]
+    filtered = [x for x in nodes if x.condition is not e.TRUE]
     ranges = names_in([axis.stop for axis in statement.axes])
     if not filtered or not ranges.isdisjoint(statement.axes) or _can_fail(statement.axes):
         return None
