@@ -1,7 +1,7 @@
 """Kernels that the compiler was not tuned to.
 
 A model that had read only the language's manual wrote them, the first way that came to mind, and
-their peers. Once a change to the compiler is made for one of them, replace it with a new one.
+their peers. The figure that counts is that of a set's first timing, so replace the set often.
 """
 
 from __future__ import annotations

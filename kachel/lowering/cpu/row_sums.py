@@ -25,6 +25,8 @@ from kachel.lowering.analysis.operands import Access, arrays_in
 from kachel.lowering.cpu.cost.parameters import threshold
 
 _MAX_INNER = 16
+_MAX_GATHERED = 4
+"""At least one in so many reads of a sum must be contiguous."""
 
 
 def vectorise_row_sums(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -67,7 +69,7 @@ def _prefers_rows(group: Group, shortest: int) -> bool:
     def takes_lanes(axis: Index) -> bool:
         return typical(axis.stop) > 2 and all(access.step(axis) in (0, 1) for access in moving)
 
-    is_contiguous = any(access.step(term) == 1 for access in moving)
+    is_contiguous = 0 < len(moving) <= _MAX_GATHERED * sum(a.step(term) == 1 for a in moving)
     return is_contiguous and length >= shortest and not any(map(takes_lanes, axes))
 
 

@@ -81,6 +81,16 @@ def _is_too_large(buffer: Buffer) -> bool:
     return math.prod(max(1, span_of(extent)[1]) for extent in fixed) >= 2**62
 
 
+def _as_statement(loop: Parallel) -> Assign | None:
+    """A loop around one statement, unless only the loop shows that its iterations are apart."""
+    match loop:
+        case Parallel(indices, (Assign() as only,), ()) if all(i.step is ONE for i in indices):
+            merged = only.but(axes=indices + only.axes)
+            is_segmented = any(find(axis.stop, Read) for axis in only.axes)
+            return None if is_segmented and not parallel_axes(merged) >= set(indices) else merged
+    return None
+
+
 class Emitter:
     def __init__(self) -> None:
         self.elements = Elements(self.value)
@@ -138,8 +148,8 @@ class Emitter:
             case For(index, body, running, is_reduction) if not _is_empty((index,)):
                 flag = running and self.elements.buffer(running)
                 self.out.append(For(self.index(index), self.block(body), flag, is_reduction))
-            case Parallel(indices, (Assign() as only,), ()) if all(i.step is ONE for i in indices):
-                self.statements((only.but(axes=indices + only.axes),))
+            case Parallel() if merged := _as_statement(statement):
+                self.statements((merged,))
             case Parallel(indices) if not _is_empty(indices):
                 self.parallel(statement)
 
