@@ -51,6 +51,12 @@ class Loader:
     side: int
     width: int
     """A tile spans several rows of the output only if their width is a multiple of this."""
+    one_image: bool = True
+    """A tile holds one image of the batch."""
+    whole_windows: bool = True
+    """`FACTORS` holds every tap of a window at once."""
+    even_steps: bool = True
+    """The part of the sum in `LEFT` and `RIGHT` divides that in `FACTORS`: channels times taps."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,10 @@ class Cube:
     finishes: tuple[str, ...]
     """The epilogue operations that the cube applies to its sums, with no vector core."""
     loader: Loader | None = None
+    blocked: bool = True
+    """`FACTORS` holds whole blocks: of `k_bytes` along the sum, and of `n` columns."""
+    stages_bias: bool = True
+    """A bias passes through `FACTORS` on its way to `BIAS`."""
 
 
 @dataclass(frozen=True)

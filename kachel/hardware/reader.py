@@ -127,11 +127,7 @@ def _isa(top: Table) -> Isa:
 
 
 def _cube(cores: Table) -> Cube:
-    table, limits = cores.table("cube", "count m n k_bytes types finishes loader"), None
-    if "loader" in table:
-        keys = "padding stride dilation side width"
-        loader = table.table("loader", keys)
-        limits = Loader(*(loader.integer(key, key != "padding", 1 << 31) for key in keys.split()))
+    table = cores.table("cube", "count m n k_bytes types finishes loader blocked stages_bias")
     return Cube(
         count=table.integer("count", 1, MAX_CORES),
         m=table.power_of_two("m", 1, 256),
@@ -139,8 +135,18 @@ def _cube(cores: Table) -> Cube:
         k_bytes=table.power_of_two("k_bytes", 1, 1024),
         types=table.choices("types", _CUBE_TYPES),
         finishes=table.choices("finishes", _FINISHES) if "finishes" in table else (),
-        loader=limits,
+        loader=_loader(table) if "loader" in table else None,
+        blocked=table.get("blocked", bool, default=True),
+        stages_bias=table.get("stages_bias", bool, default=True),
     )
+
+
+def _loader(cube: Table) -> Loader:
+    limits, rules = "padding stride dilation side width", "one_image whole_windows even_steps"
+    table = cube.table("loader", f"{limits} {rules}")
+    values: dict[str, Any] = {key: table.get(key, bool, default=True) for key in rules.split()}
+    values |= {key: table.integer(key, key != "padding", 1 << 31) for key in limits.split()}
+    return Loader(**values)
 
 
 def _tuned(table: Table) -> Tuned:

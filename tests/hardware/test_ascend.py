@@ -45,6 +45,8 @@ l1_to_l0_b_rate=64
 [AICoreintrinsicDtypeMap]
 0=Intrinsic_one|float16,float32
 0=Intrinsic_two|100%,""
+2=Intrinsic_mmad|s32s8s8,f32f16f16
+3=Intrinsic_mmad_sp|f322f32
 
 [VectorCoreSpec]
 ub_size=1
@@ -104,9 +106,40 @@ def test_an_older_chip_has_one_kind_of_core_and_no_bias_table(load):
     assert (chip.cores, chip.cube.count, chip.holder(Holds.BIAS)) == (5, 5, None)
 
 
+def test_what_a_platform_file_leaves_empty_or_out_has_a_default(load):
+    text = re.sub(r"(memory_size|l2_size|\w+_rate)=\d+", r"\1=", PLATFORM)
+    chip, usual = load(text.replace("cube_freq=1200\n", "")), hardware.load("ascend910b")
+    assert (chip.memory_capacity, "L2" in capacities(chip)) == (None, False)
+    assert (chip.ghz, chip.memory_rate) == (usual.ghz, usual.memory_rate)
+    assert [chip.holder(side).rate for side in (Holds.LEFT, Holds.RIGHT)] == [512, 256]
+
+
+@pytest.mark.parametrize(
+    ("entries", "flag", "types"),
+    [
+        ("s32s8s8,f32f16f16,u8s8,f16u2,h322f32", "", {"f16", "i8"}),
+        ("f162f32,f32f32f32", "support_bf16=1", {"f16", "f32", "bf16"}),
+        ("s8, bf162f32, f322f32", "support_bf16=0", {"i8", "bf16", "f32"}),
+        ("s16s16,f16s8,f162s32", "", {"i16"}),
+        ("", "", {"f16", "i8"}),
+    ],
+)
+def test_the_types_of_the_cube_are_those_of_its_instruction(load, entries, flag, types):
+    text = PLATFORM.replace("s32s8s8,f32f16f16", entries).replace("memory_type=", flag)
+    assert set(load(text).cube.types) == types
+
+
+def test_a_description_that_was_saved_without_the_rules_keeps_them(load):
+    chip = hardware.load("ascend910b")
+    rules = "blocked|stages_bias|one_image|whole_windows|even_steps"
+    text, count = re.subn(rf"({rules}) = true\n", "", str(chip))
+    assert (count, load(text, "old.toml")) == (5, chip)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
+        ("l0_a_size=32768", "l0_a_size=0", "[AICoreSpec] l0_a_size must be from 256"),
         ("ub_size=131072", "ub_size=", "[AICoreSpec] ub_size is missing"),
         ("ub_size=131072", "ub_size=big", "[AICoreSpec] ub_size must be an integer, not 'big'"),
         ("l1_size=262144", "l1_size=-1", "[AICoreSpec] l1_size must be from 256"),
