@@ -64,6 +64,10 @@ class CompileError(Exception):
         return cls(where.show(message, *notes))
 
 
+class NoTilingFunctionError(ValueError):
+    """An op has no tiling function for a description, though it may have a plan."""
+
+
 class InternalError(RuntimeError):
     """An exception inside the compiler. Its `__cause__` has the traceback."""
 

@@ -3,6 +3,8 @@
 import json
 import math
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Annotated
 
@@ -12,8 +14,10 @@ import kachel
 from kachel.cli.application import JobOptions, app, examples, job_command
 from kachel.cli.jobs import Job
 from kachel.cli.options import Check, Outputs, Threads, as_saved, require_known, split_pairs
+from kachel.errors import NoTilingFunctionError
 from kachel.files import npy_bytes, write_files
 from kachel.hardware import builtin_names, load
+from kachel.plan.header import comment
 from kachel.plan.words import duration
 from kachel.runtime.timing import show_rate, time_calls
 
@@ -34,6 +38,10 @@ def run(
     simulate: Annotated[
         bool, typer.Option("--simulate", help="Run a GPU's kernels on the CPU, and time nothing.")
     ] = False,
+    tiling: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Use the bytes of a struct from its tiling function."),
+    ] = None,
 ) -> None:
     """Run an op, check it against NumPy and time it.
 
@@ -42,6 +50,8 @@ def run(
     if threads is not None:
         kachel.set_num_threads(threads)
     job = options.job(runs=True)
+    if tiling:
+        job = replace(job.with_tiling(tiling.read_bytes()), files=(*job.files, tiling))
     paths = split_pairs("--output", outputs)
     require_known("--output", paths, job.output_names)
     if simulate and not job.is_for_gpu:
@@ -115,7 +125,7 @@ def plan(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
     as_header: Annotated[
-        bool, typer.Option("--header", help="Print the tiling data as a C struct.")
+        bool, typer.Option("--header", help="Print the tiling data, and its function, in C.")
     ] = False,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also draw it on a self-contained page.")
@@ -127,15 +137,21 @@ def plan(
     if file and not (as_json or as_header):
         raise ValueError(f"unexpected argument {file}: a FILE goes with --json or --header")
     job = options.job(runs=False)
-    chosen = job.op.plan(*job.args, **job.kwargs)
+    chosen = cache(lambda: job.op.plan(*job.args, **job.kwargs))
     files = []
     if html:
         stages = {name: job.op.ir(*job.args, stage=name, **job.kwargs) for name in _IR_STAGES}
-        page = chosen.to_html(job.op.definition.where.source.text, stages)
+        page = chosen().to_html(job.op.definition.where.source.text, stages)
         files.append((html, page.encode()))
-    text = f"{job.title}\n\n{chosen}\n"
-    if as_json or as_header:
-        text = chosen.to_header() if as_header else json.dumps(chosen.to_dict(), indent=2) + "\n"
+    if as_header:
+        try:
+            text = job.tiling_function().header
+        except NoTilingFunctionError as reason:
+            text = chosen().to_header() + comment(f"There is no function: {reason}.") + "\n"
+    elif as_json:
+        text = json.dumps(chosen().to_dict(), indent=2) + "\n"
+    else:
+        text = f"{job.title}\n\n{chosen()}\n"
     if file:
         files.append((file, text.encode()))
     write_files(files, job.files)

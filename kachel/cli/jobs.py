@@ -37,10 +37,11 @@ from kachel.ops.entry import CatalogEntry
 from kachel.runtime import Op, load
 from kachel.runtime.call.results import as_tuple
 from kachel.runtime.memory import Array
+from kachel.runtime.tiling import Data, TilingFunction
 from kachel.runtime.timing import Timing, measure
 
-_METHOD_OPTIONS = ("stage", "seconds", "progress")
-"""`Op.ir` and `Op.tune` would take an attribute with one of these names for their own."""
+_METHOD_OPTIONS = ("stage", "seconds", "progress", "dynamic")
+"""Methods such as `Op.ir` would take an attribute with one of these names for their own."""
 _LIBRARY_ROUNDINGS = 256
 """A library operator may be off by this many ulps of its largest output, before it is narrowed."""
 
@@ -89,6 +90,25 @@ class Job:
     """The arithmetic of `call`, if it differs from the plan's count."""
     files: tuple[Path, ...] = ()
     """What the command read: the source, its imports, the description and the inputs."""
+    dynamic: Sequence[str] | None = None
+    """What its tiling function takes, if not the op's own dynamic values."""
+
+    def tiling_function(self) -> TilingFunction:
+        return self.op.tiling_function(*self.args, dynamic=self.dynamic, **self.kwargs)
+
+    def with_tiling(self, data: Data) -> Job:
+        """The kernel call alone, with the numbers of a struct. It is checked by the evaluator."""
+        op = self.tiling_function().op(data)
+        trial = op._trial(self.args, self.kwargs)
+        return replace(
+            self,
+            op=op,
+            output_names=[*op.definition.output_names, *op.definition.updated_names],
+            call=lambda: trial.results(op),
+            measure=partial(trial.measure, op),
+            check=partial(check_outputs, trial.call),
+            flops=None,
+        )
 
     @property
     def title(self) -> str:
@@ -305,6 +325,7 @@ def _library_job(
         args=args,
         kwargs=kwargs,
         flops=entry.flops(inputs, settings) if entry.flops else None,
+        dynamic=entry.dynamic,
     )
 
 

@@ -364,7 +364,8 @@ class Program:
     """What each output, or both parts of a complex one, starts as."""
     sizes: tuple[Param, ...]
     attributes: tuple[Attribute, ...]
-    dynamic: frozenset[Param]
+    dynamic: tuple[Param, ...]
+    """In the order of their declaration."""
     requires: tuple[Require, ...]
     """Those on sizes and attributes alone. They are tested before the op runs."""
     tiles: tuple[Tile, ...]

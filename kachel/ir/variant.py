@@ -31,3 +31,13 @@ class Variant:
     """Of the inputs, then the outputs."""
     bound: frozenset[str] = frozenset()
     """The inputs that are the same in every call."""
+
+    @property
+    def attributes(self) -> dict[str, Expr]:
+        """The value of each. The elements of an `int[n]` are `name_0`, `name_1` and so on."""
+        values = dict(self.values)
+        return {
+            each.name + f"_{position}" * each.is_list: values[param]
+            for each in self.program.attributes
+            for position, param in enumerate(each.params)
+        }

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from struct import pack, unpack
 from typing import Any
 
 from kachel.dialect.context import parse
@@ -11,14 +13,16 @@ from kachel.dialect.writer import write
 from kachel.errors import Fault, internal_errors
 from kachel.hardware import Hardware
 from kachel.hardware.tuned import Tuned
+from kachel.ir.expr import Const, Param
 from kachel.ir.kernel import Once
 from kachel.ir.nodes import cached_property, deep_recursion
+from kachel.ir.scalars import Number
 from kachel.ir.variant import Variant
 from kachel.lowering.codegen.frame import MemorySizes
 from kachel.lowering.emit import Emitted, emit
 from kachel.lowering.passes import PassManager, PassRecord
 from kachel.lowering.report import build_plan
-from kachel.lowering.target import Generated, Scheduled, target_for
+from kachel.lowering.target import Generated, Scheduled, Tilings, target_for
 from kachel.lowering.transforms.refusals import check_levels, require_memory
 from kachel.plan import Plan
 from kachel.plan.origins import with_origins
@@ -52,7 +56,8 @@ class Lowering:
     @deep_recursion()
     def _linalg(self) -> tuple[PassManager, str]:
         passes = self.scheduled[0].fork()
-        self.target.legalise(passes)
+        if legalise := self.scheduled[1].legalise:
+            legalise(passes)
         with passes.step("reread") as record:
             record.output = read(parse(text := write(passes.kernel)))
         return passes, text
@@ -101,9 +106,31 @@ class Lowering:
         written, scheduled = self._tile[0].kernel, self.scheduled[1]
         with internal_errors(self.name, "report"):
             plan = build_plan(written, scheduled.tile_sizes, scheduled.report(values), values)
+        plan = replace(plan, attributes=dict(self._attributes(values)))
         if len(values) == len(self.variant.params):
             require_memory(plan, self.hardware, self.variant.program.where)
         return plan
+
+    def _attributes(self, values: Mapping[Param, int]) -> Iterator[tuple[str, Number]]:
+        """Those that are known. A call passes a float as its bits."""
+        for name, value in self.variant.attributes.items():
+            if isinstance(value, Const):
+                yield name, value.value
+            elif isinstance(value, Param) and value in values:
+                bits = values[value]
+                yield name, unpack("d", pack("q", bits))[0] if value.type.is_float else bits
+
+    @deep_recursion()
+    def tilings(self, example: Mapping[Param, Number]) -> Tilings:
+        """`example` has the value of each size and attribute in one call."""
+        earlier, _, source = self._tile
+        return self.target.tilings(earlier.fork(), source, example)
+
+    def with_schedule(self, scheduled: tuple[PassManager, Scheduled]) -> Lowering:
+        """The same variant, carried on from one of the schedules of its `tilings`."""
+        other = Lowering(self.variant, self.hardware)
+        other._tile, other.scheduled = self._tile, scheduled
+        return other
 
     @deep_recursion()
     def alternatives(self) -> list[Tuned]:

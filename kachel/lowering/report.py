@@ -62,7 +62,7 @@ class Report:
 
 def build_plan(written: Kernel, solution: Solution, report: Report, values: Sizes) -> Plan:
     """`values` has the dynamic sizes of a call."""
-    hardware, moved = solution.hardware, _argument_bytes(written, values)
+    hardware, moved = solution.hardware, argument_bytes(written, values)
     tiles = solved_tiles(solution) if report.tiles is None else report.tiles
     streaming = moved / hardware.memory_rate / report.streams if report.streams else 0
     cycles, hertz = max(report.cycles, streaming), hardware.ghz * 1e9
@@ -112,7 +112,7 @@ def _flops(kernel: Kernel, sizes: Sizes) -> int:
     return round(total)
 
 
-def _argument_bytes(kernel: Kernel, values: Sizes) -> int:
+def argument_bytes(kernel: Kernel, values: Sizes) -> int:
     def own(buffer: Buffer) -> int:
         """A broadcast axis takes no room."""
         pairs = zip(buffer.shape, buffer.strides, strict=True)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Protocol
 
-from kachel.errors import CompileError
+from kachel.errors import CompileError, NoTilingFunctionError
 from kachel.hardware import Hardware
 from kachel.hardware.tuned import Tuned
+from kachel.ir.expr import Param
 from kachel.ir.program import Body
+from kachel.ir.scalars import Number
 from kachel.lowering.analysis.iteration_counts import Sizes
 from kachel.lowering.codegen import llvm
 from kachel.lowering.codegen.arena import Arena, lay_out
@@ -26,6 +28,7 @@ from kachel.lowering.emit import Emitted
 from kachel.lowering.passes import PassManager
 from kachel.lowering.report import Report
 from kachel.lowering.transforms.tile_sizes import Solution
+from kachel.plan.header import Field
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,22 @@ class Scheduled:
     """The target's part of the plan, given the dynamic sizes of a call."""
     alternatives: Callable[[], list[Tuned]] | None = None
     """The tuning records of other plans, the most promising first. None if it cannot be tuned."""
+    legalise: Callable[[PassManager], None] | None = None
+    """Runs the passes that are left before the `linalg` stage. A plan does not wait for them."""
+
+
+class Tilings(Protocol):
+    """The kernels that a tiling function plans. `data` has its struct's numbers, by name."""
+
+    @property
+    def fields(self) -> Mapping[str, Field]: ...
+
+    def header(self) -> str: ...
+
+    def solution(self, data: Mapping[str, Number]) -> object:
+        """Raises a `ValueError` if the numbers are no valid plan."""
+
+    def schedule(self, data: Mapping[str, Number]) -> tuple[PassManager, Scheduled]: ...
 
 
 @dataclass(frozen=True)
@@ -68,8 +87,11 @@ class Target(ABC):
     def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
         """Run the passes that make every choice in the plan, starting from the `tile` stage."""
 
-    def legalise(self, passes: PassManager) -> None:  # noqa: B027
-        """Run the passes that are left before the `linalg` stage. A plan does not wait for them."""
+    def tilings(
+        self, passes: PassManager, source: Emitted, example: Mapping[Param, Number]
+    ) -> Tilings:
+        """Like `schedule`, with the choices that depend on the variant's `params` left open."""
+        raise NoTilingFunctionError(f"plans for {self.hardware.name} have no tiling function")
 
     def generate(self, passes: PassManager, source: Emitted, scheduled: Scheduled) -> Generated:
         arena = lay_out(passes.kernel, scheduled.tile_sizes.allocations(), self.hardware.chooser)

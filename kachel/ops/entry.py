@@ -39,3 +39,5 @@ class CatalogEntry:
     types: tuple[Type, ...] = (Type.F32, Type.F16, Type.BF16, Type.F64)
     flops: Callable[[Mapping[str, Array], Settings], int] | None = None
     """Counts the arithmetic of `function`, where the plan's count is not the conventional one."""
+    dynamic: tuple[str, ...] = ()
+    """The sizes and attributes of its op that its tiling function takes."""

@@ -2,69 +2,121 @@
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kachel.plan import words
-from kachel.plan.records import PlanRecord, unique
+from kachel.plan.records import LoopPlan, Placement, PlanRecord, unique
 
-Field = tuple[str, int, str]
-"""A name, a value and a remark."""
+
+@dataclass(frozen=True)
+class Figures:
+    """The parts of a plan that the struct holds."""
+
+    loops: list[LoopPlan]
+    tiles: dict[str, int]
+    layout: list[Placement]
+    workspace_bytes: int
+    shapes: dict[str, list[int]]
+    attributes: Mapping[str, float] = field(default_factory=dict)
+    limits: dict[str, str] | None = None
+    """None if the struct serves other shapes too, so that no remark may depend on these."""
+
+
+class Field(NamedTuple):
+    value: float
+    remark: str = ""
+    type: str = "uint64_t"
+    subject: object = None
+    """What the number is of: a tile's name, a loop's and an axis's, or a buffer's position."""
 
 
 def header(plan: PlanRecord) -> str:
     """A struct with one constant of it. It compiles as C99 and as C++."""
-    fields: dict[str, tuple[int, str]] = {}
-    for name, value, remark in _fields(plan):
-        fields[unique(_identifier(name), fields)] = value, remark
-    op = _identifier(plan.op)
-    guard, struct = f"KACHEL_{op.upper()}_TILING_H", f"{op}_tiling_data"
-    width = max(map(len, fields)) + 1
+    shapes = {name: tensor.shape for name, tensor in plan.tensors.items()}
+    facts = plan.loops, plan.tiles, plan.layout, plan.workspace_bytes, shapes, plan.attributes
+    remarks = [
+        "It holds for these shapes only:",
+        *(f"  {name}: {t.type}{t.shape}" for name, t in plan.tensors.items()),
+    ]
+    return header_of(plan.op, plan.hardware, remarks, fields(Figures(*facts, plan.limits)))
+
+
+def header_of(
+    op: str, chip: str, remarks: Sequence[str], own: Mapping[str, Field], code: Sequence[str] = ()
+) -> str:
+    """The struct, a constant with the values of its `own` fields, and then any `code`."""
+    name = identifier(op)
+    guard, struct = f"KACHEL_{name.upper()}_TILING_H", f"{name}_tiling_data"
+    members = {f"    {each.type} {key};": each.remark for key, each in own.items()}
+    width = max(map(len, members))
     lines = [
-        comment(f"Tiling data for {plan.op} on {plan.hardware}, planned by Kachel."),
-        comment("It holds for these shapes only:"),
-        *(comment(f"  {name}: {t.type}{t.shape}") for name, t in plan.tensors.items()),
+        *map(comment, (f"Tiling data for {op} on {chip}, planned by Kachel.", *remarks)),
         *(f"#ifndef {guard}", f"#define {guard}", "", "#include <stdint.h>", ""),
         f"typedef struct {struct} {{",
-        *(
-            f"    uint64_t {name + ';':<{width}} {remark and comment(remark)}".rstrip()
-            for name, (_, remark) in fields.items()
-        ),
+        *(f"{text:<{width}} {note and comment(note)}".rstrip() for text, note in members.items()),
         *(f"}} {struct};", ""),
-        f"static const {struct} {op}_tiling = {{",
-        *(f"    {value}u, /* {name} */" for name, (value, _) in fields.items()),
-        *("};", "", "#endif", ""),
+        f"static const {struct} {name}_tiling = {{",
+        *(f"    {literal(each.value)}, /* {key} */" for key, each in own.items()),
+        *("};", "", *code, "#endif", ""),
     ]
     return "\n".join(lines)
 
 
-def _fields(plan: PlanRecord) -> Iterator[Field]:
-    for number, loop in enumerate(plan.loops):
+def fields(figures: Figures) -> dict[str, Field]:
+    """By their names in C."""
+    found: dict[str, Field] = {}
+    for name, each in _fields(figures):
+        found[unique(identifier(name), found)] = each
+    return found
+
+
+def _fields(figures: Figures) -> Iterator[tuple[str, Field]]:
+    for number, loop in enumerate(figures.loops):
         prefix = f"loop{number + 1}_" * bool(number)
-        where = f", on line {loop.line}" * bool(loop.line)
-        yield (
-            f"{prefix}used_cores",
-            loop.cores.used,
-            f"of {loop.available} {loop.unit} cores{where}",
+        cores = f"of {loop.available} {loop.unit} cores" + f", on line {loop.line}" * bool(
+            loop.line
         )
-        yield f"{prefix}main_share", loop.cores.main, "iterations on the busiest core"
-        yield f"{prefix}tail_share", loop.cores.tail, "iterations on the last core"
-        for name, axis in loop.axes.items():
-            yield f"{prefix}extent_{name}", axis.extent, ""
-            yield f"{prefix}share_{name}", axis.share, ""
-            yield f"{prefix}cores_{name}", axis.count, ""
-    for name, size in plan.tiles.items():
-        yield f"tile_{name}", size, f"limited by {plan.limits[name]}"
-    for place in plan.layout:
+        yield f"{prefix}used_cores", Field(loop.cores.used, cores)
+        yield f"{prefix}main_share", Field(loop.cores.main, "iterations on the busiest core")
+        yield f"{prefix}tail_share", Field(loop.cores.tail, "iterations on the last core")
+        for position, (name, axis) in enumerate(loop.axes.items()):
+            yield f"{prefix}extent_{name}", Field(axis.extent)
+            yield f"{prefix}share_{name}", Field(axis.share)
+            yield f"{prefix}cores_{name}", Field(axis.count, subject=("cores", number, position))
+    limits = figures.limits
+    for name, size in figures.tiles.items():
+        remark = f"limited by {limits[name]}" if limits else ""
+        yield f"tile_{name}", Field(size, remark, subject=("tile", name))
+    for position, place in enumerate(figures.layout):
         name = f"{place.level.lower()}_{place.buffer}"
-        yield f"{name}_offset", place.offset, ""
+        shape = "" if limits is None else f"{words.shape(place.shape)} x "
+        yield f"{name}_offset", Field(place.offset, subject=("offset", position))
         each = place.bytes // place.copies
-        yield f"{name}_bytes", each, f"of each copy: {words.shape(place.shape)} x {place.type}"
-        yield f"{name}_copies", place.copies, ""
-    yield "workspace_bytes", plan.workspace_bytes, ""
+        yield f"{name}_bytes", Field(each, f"of each copy: {shape}{place.type}")
+        yield f"{name}_copies", Field(place.copies)
+    yield "workspace_bytes", Field(figures.workspace_bytes)
+    for name, extents in figures.shapes.items():
+        yield from ((f"shape_{name}_{axis}", Field(size)) for axis, size in enumerate(extents))
+    for name, value in figures.attributes.items():
+        yield f"attr_{name}", Field(value, type="double" if isinstance(value, float) else "int64_t")
 
 
-def _identifier(name: str) -> str:
+def literal(value: float) -> str:
+    """A number in C, with no header's help."""
+    if not isinstance(value, float):
+        return (
+            "(-9223372036854775807 - 1)" if value == -(2**63) else str(int(min(value, 2**63 - 1)))
+        )
+    if math.isfinite(value):
+        return repr(value)
+    return f"({0.0 if math.isnan(value) else math.copysign(1, value)} / 0.0)"
+
+
+def identifier(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", lambda match: f"u{ord(match[0]):04x}", name)
 
 

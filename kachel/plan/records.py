@@ -152,6 +152,8 @@ class PlanRecord:
     notes: list[str] = field(default_factory=list)
     launches: list[LaunchPlan] = field(default_factory=list)
     """On a GPU, in order."""
+    attributes: dict[str, float] = field(default_factory=dict)
+    """The elements of an `int[n]` are `name_0`, `name_1` and so on."""
 
 
 def unique(label: str, taken: Container[str]) -> str:

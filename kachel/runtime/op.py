@@ -35,6 +35,7 @@ from kachel.runtime.variants import Compiler
 if TYPE_CHECKING:
     from kachel.lowering.pipeline import Lowering
     from kachel.plan import Plan
+    from kachel.runtime.tiling import TilingFunction
     from kachel.runtime.tuning import Tuning
 
 Target = str | os.PathLike[str] | Hardware
@@ -115,10 +116,9 @@ class Op:
             name: copy_of(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
             for name, value in arguments.items()
         }
-        op = object.__new__(type(self))
-        vars(op).update((name, x) for name, x in vars(self).items() if name != "_function")
-        op._caller = type(caller)(self.definition, caller.compiler, {**caller.bound, **copies})
-        return op
+        return self._with(
+            type(caller)(self.definition, caller.compiler, {**caller.bound, **copies})
+        )
 
     @untraced
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -145,6 +145,18 @@ class Op:
     def plan(self, /, *args: Any, **kwargs: Any) -> Plan:
         """The tile sizes, buffers and partition across cores for these arguments."""
         return compiles(self._lower(args, kwargs).plan)(self._request(args, kwargs).params)
+
+    @untraced
+    def tiling_function(
+        self, /, *args: Any, dynamic: Sequence[str] | None = None, **kwargs: Any
+    ) -> TilingFunction:
+        """The planner as a C function, for calls that differ from this one in what is dynamic.
+
+        `dynamic` names the sizes and attributes that it takes, in place of those that the op does.
+        """
+        from kachel.runtime.tiling import TilingFunction
+
+        return TilingFunction(self._caller, self._request(args, kwargs), dynamic, self._with)
 
     @untraced
     def tune(
@@ -204,6 +216,12 @@ class Op:
 
     def __repr__(self) -> str:
         return f"<kachel op {self.name}{self.__signature__} for {self.hardware.name}>"
+
+    def _with(self, caller: Caller) -> Op:
+        op = object.__new__(type(self))
+        vars(op).update((name, x) for name, x in vars(self).items() if name != "_function")
+        op._caller = caller
+        return op
 
     def _lower(self, args: Args, kwargs: Kwargs) -> Lowering:
         request = self._request(args, kwargs)

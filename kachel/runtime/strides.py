@@ -21,11 +21,15 @@ def is_usable(array: Array) -> bool:
     )
 
 
+def axis_order(array: Array) -> list[int]:
+    """From the slowest in memory to the fastest. A broadcast array counts as row-major."""
+    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    return sorted(order) if 0 in array.strides else order
+
+
 def empty_like(array: Array, shape: Sequence[int]) -> Array:
     """A usable, dense array, with its axes in the same order in memory."""
-    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-    if 0 in array.strides:
-        order.sort()
+    order = axis_order(array)
     dense = empty([shape[axis] for axis in order], array.dtype.newbyteorder("="))
     return dense.transpose([order.index(axis) for axis in range(array.ndim)])
 

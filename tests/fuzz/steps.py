@@ -14,6 +14,7 @@ from tests.fuzz.pixels import pixel_program
 from tests.fuzz.printing import run_printed
 from tests.fuzz.programs import large_program, random_program
 from tests.fuzz.sequences import sequence_program
+from tests.fuzz.tilings import run_tiled
 from tests.fuzz.trial import Trial
 from tests.fuzz.triangles import triangle_program
 from tests.fuzz.updating import run_updating
@@ -66,6 +67,8 @@ def steps_of(trial, *, everywhere=False):
     for machine in DESCRIPTIONS:
         if has_gpu() if machine.gpu else everywhere or machine is turn:
             yield "ran", machine.name, partial(_run_on, trial, machine)
+    if everywhere or turn is chip:
+        yield "ran", "tiled", partial(run_tiled, trial, chip)
 
 
 def steps_on_arm(trial):

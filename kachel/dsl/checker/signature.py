@@ -134,7 +134,7 @@ def check_op(
         ),
         sizes=sizes,
         attributes=given,
-        dynamic=frozenset(dynamic),
+        dynamic=tuple(dynamic),
         requires=tuple(dict.fromkeys(context.requires)),
         tiles=tuple(tile for tile in context.tiles if tile.size in used),
         body=body,

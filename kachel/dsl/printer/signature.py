@@ -77,13 +77,12 @@ class _Op:
 
     def _dynamic(self) -> None:
         program, found = self.program, dict[str, Syntax | None]()
-        for param in (*program.sizes, *(x for each in program.attributes for x in each.params)):
-            if param in program.dynamic:
-                word = next(syntax.free_names(self.scope.known[param].node)).word
-                found[word] = None
-                if param in program.ranges:
-                    least, greatest = program.ranges[param]
-                    found[word] = make.call("range", make.number(least), make.number(greatest + 1))
+        for param in program.dynamic:
+            word = next(syntax.free_names(self.scope.known[param].node)).word
+            found[word] = None
+            if param in program.ranges:
+                least, greatest = program.ranges[param]
+                found[word] = make.call("range", make.number(least), make.number(greatest + 1))
         if found:
             names = tuple((make.name(word), over) for word, over in found.items())
             self.scope.body.append(syntax.Dynamic(_HERE, names))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from kachel.hardware import Hardware, Level
@@ -14,6 +15,7 @@ from kachel.ir.program import Buffer
 from kachel.lowering.analysis.extents import Memoised, upper_bound
 from kachel.lowering.analysis.iteration_counts import Sizes
 from kachel.lowering.analysis.liveness import LiveRange
+from kachel.lowering.analysis.symbolic import most
 
 _MAX_RESERVATION = 1 << 26
 """A buffer of run-time size that may be larger than this is allocated when its size is known."""
@@ -30,6 +32,10 @@ class Allocation(NamedTuple):
         return self.offset + self.bytes
 
 
+Allocator = Callable[[Sequence[LiveRange], Sequence[int]], list[Allocation]]
+"""Places the buffers of one scratchpad, given the bytes of each."""
+
+
 def smallest_sizes(kernel: Kernel) -> dict[Param, int]:
     return {tile.param: tile.pinned or tile.align for tile in kernel.tiles}
 
@@ -42,7 +48,7 @@ def allocated_bytes(buffer: Buffer, level: Level, size: int) -> int:
 def bytes_at(
     buffer: Buffer, sizes: Sizes, bound: Callable[[Expr, Sizes], int] = upper_bound
 ) -> int:
-    return math.prod([bound(extent, sizes) or 1 for extent in buffer.shape]) * buffer.type.bytes
+    return math.prod([most(1, bound(extent, sizes)) for extent in buffer.shape]) * buffer.type.bytes
 
 
 def first_fit(ranges: Sequence[LiveRange], needs: Sequence[int]) -> list[Allocation]:
@@ -58,8 +64,22 @@ def first_fit(ranges: Sequence[LiveRange], needs: Sequence[int]) -> list[Allocat
     return [placed[live] for live in ranges]
 
 
+def stacked(
+    order: Sequence[LiveRange], ranges: Sequence[LiveRange], needs: Sequence[int]
+) -> list[Allocation]:
+    """Each buffer goes above those before it in `order` that are live with it.
+
+    It never branches on a size. In the order of `first_fit`'s offsets, it gives the same ones.
+    """
+    placed, need_of = dict[LiveRange, Allocation](), dict(zip(ranges, needs, strict=True))
+    for live in filter(need_of.__contains__, order):
+        below = (each for other, each in placed.items() if live.overlaps(other))
+        placed[live] = Allocation(live, peak_bytes(below), need_of[live])
+    return [placed[live] for live in ranges]
+
+
 def peak_bytes(allocations: Iterable[Allocation]) -> int:
-    return max((each.end for each in allocations), default=0)
+    return reduce(most, (each.end for each in allocations), 0)
 
 
 class Scratchpads:
@@ -72,6 +92,7 @@ class Scratchpads:
             if (own := [live for live in ranges if live.buffer.level == name])
         ]
         self.bound = Memoised(upper_bound)
+        self.place: Allocator = first_fit
 
     def needs(self, level: Level, ranges: Sequence[LiveRange], sizes: Sizes) -> list[int]:
         buffers = (live.buffer for live in ranges)
@@ -79,13 +100,13 @@ class Scratchpads:
 
     def allocations(self, sizes: Sizes) -> Iterator[tuple[Level, list[Allocation]]]:
         for level, ranges in self.levels:
-            yield level, first_fit(ranges, self.needs(level, ranges, sizes))
+            yield level, self.place(ranges, self.needs(level, ranges, sizes))
 
     def overfull(self, sizes: Sizes) -> Level | None:
         for level, ranges in self.levels:
             needs, free = self.needs(level, ranges, sizes), level.free
             if sum(needs) > free and (
-                max(needs) > free or peak_bytes(first_fit(ranges, needs)) > free
+                max(needs) > free or peak_bytes(self.place(ranges, needs)) > free
             ):
                 return level
         return None

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import islice
 
 from kachel.ir import bounds
-from kachel.ir.expr import Apply, Expr, Param, Sum, interval, span_of, terms_of
-from kachel.ir.intervals import Interval, wrapped
+from kachel.ir.expr import Apply, Const, Expr, Index, Param, Sum, interval, known, span_of, terms_of
+from kachel.ir.intervals import Interval, contains
 from kachel.ir.types import Type
 from kachel.lowering.analysis.iteration_counts import Sizes
+from kachel.lowering.analysis.symbolic import evaluate, is_decided, least, limits, most
 
 WHOLE = 2**40
 """A size that leaves any axis in one piece."""
@@ -23,21 +24,42 @@ def upper_bound(value: Expr, sizes: Sizes) -> int:
     spans: dict[Expr, Interval] = {}
 
     def unwrapped(part: Expr) -> Interval:
-        if isinstance(part, Param) and part in sizes:
-            return sizes[part], sizes[part]
-        return interval(part, span)
+        """`interval`, spelled out for the operations whose ends may be `Symbolic`."""
+        match part:
+            case Param() if part in sizes:
+                return sizes[part], sizes[part]
+            case Sum():
+                return interval(part, span)
+            case Index():
+                step = known(part.step) or 1
+                return 0, most(0, span(part.stop)[1] - 1) // step * step
+            case Apply("min" | "max" as op, (left, right)):
+                low, high = map(least if op == "min" else most, span(left), span(right))
+                return low, high
+            case Apply("floordiv", (top, Const(int(by)))) if by > 0:
+                return span(top)[0] // by, span(top)[1] // by
+            case Apply("mul", (left, right)) if min(hull(left)[0], hull(right)[0]) >= 0:
+                return span(left)[0] * span(right)[0], span(left)[1] * span(right)[1]
+        if is_decided(part, sizes):
+            return (exact := evaluate(part, sizes)), exact
+        return interval(part, hull)
 
     def span(part: Expr) -> Interval:
         if not part.names or part.type is not Type.INDEX:
             return span_of(part)
         if part not in spans:
             low, high = unwrapped(part)
-            if isinstance(part, Sum) and max(-low, high) < 2**62:
-                high = min([high, *[unwrapped(each)[1] for each in _ceilings(part)]])
-            spans[part] = wrapped((low, high), Type.INDEX)
+            if isinstance(part, Sum) and max(-limits(low)[0], limits(high)[1]) < 2**62:
+                high = reduce(least, [unwrapped(each)[1] for each in _ceilings(part)], high)
+            is_exact = contains(Type.INDEX.limits, (limits(low)[0], limits(high)[1]))
+            spans[part] = (low, high) if is_exact else Type.INDEX.limits
         return spans[part]
 
-    return max(0, span(value)[1])
+    def hull(part: Expr) -> Interval:
+        low, high = span(part)
+        return limits(low)[0], limits(high)[1]
+
+    return most(0, span(value)[1])
 
 
 class Memoised:

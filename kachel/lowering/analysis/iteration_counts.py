@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 
-from kachel.ir.expr import Apply, Cond, Const, Expr, Index, Param, Sum, ceil_div, span_of
+from kachel.ir.expr import Apply, Cond, Const, Expr, Index, Param, Sum, ceil_div, span_of, terms_of
 from kachel.ir.kernel import Load, Store, indices_of, walk
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer, Statement
-from kachel.ir.scalars import APPROXIMATE, compute
+from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.types import Type
+from kachel.lowering.analysis.symbolic import computed, evaluate, is_decided, least, limits, most
 
 Sizes = Mapping[Param, int]
+"""A value may also be a `Symbolic`, and then so is what follows from it."""
 
 _UNKNOWN_LENGTH = 32
 _FUNCTION = 16
 """The operations of a maths function."""
 _ENDLESS = 2**56
 """A bound this large says nothing, like that of a `while` loop."""
+_DIVISIONS = ("floordiv", "mod")
 _WIDEST_RANGE = 4
 """A dynamic size is taken to be at least its upper limit over this."""
 
@@ -55,12 +59,17 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
         case Const():
             return int(value.value)
         case Param(limits=(low, high)):
-            return sizes.get(value) or _within(low, high)
+            return sizes[value] if value in sizes else _within(low, high)
         case Index(_, stop, step):
             length, size = guess(stop), guess(step)
-            if length is None or length >= _ENDLESS or not size:
+            if (
+                length is None
+                or size is None
+                or limits(length)[0] >= _ENDLESS
+                or not limits(size)[0]
+            ):
                 return 0
-            return max(0, ceil_div(length, size) - 1) // 2 * size
+            return most(0, ceil_div(length, size) - 1) // 2 * size
         case Sum(terms, offset):
             parts = [(guess(term), factor) for term, factor in terms]
             total = offset + sum(part * factor for part, factor in parts if part is not None)
@@ -68,19 +77,35 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
             if not unknown:
                 return total
             # A long range that data shorten keeps half its length.
-            return total // 2 if max(unknown) < 0 and total > 2 * _UNKNOWN_LENGTH else None
+            return (
+                total // 2 if max(unknown) < 0 and limits(total)[1] > 2 * _UNKNOWN_LENGTH else None
+            )
         case Apply(op, args, Type.INDEX) if args[0].type is Type.INDEX:
+            if op == "min" and (loop := _tiled_by(value)) and guess(loop.stop) is not None:
+                args = loop.step, loop.stop  # The middle tile is whole, or the only one.
             operands = [part for arg in args if (part := guess(arg)) is not None]
             if op == "min" and operands:  # A tile of a data-dependent range counts as full.
-                return min(operands)
-            if op == "max" and max(operands, default=0) > _UNKNOWN_LENGTH:
-                return max(operands)
-            if len(operands) == len(args) and (operands[-1] or op not in ("floordiv", "mod")):
-                result = compute(op, list(operands), Type.INDEX)
-                return None if result is None else int(result)
+                return reduce(least, operands)
+            if (
+                op == "max"
+                and operands
+                and limits(top := reduce(most, operands))[1] > _UNKNOWN_LENGTH
+            ):
+                return top
+            if len(operands) == len(args) and (op not in _DIVISIONS or any(limits(operands[-1]))):
+                result: int | None = computed(op, operands)
+                return result
+        case _ if is_decided(value, sizes):
+            return evaluate(value, sizes)
         case Cond():
             return guess(value.then)
     return None
+
+
+def _tiled_by(length: Apply) -> Index | None:
+    """The loop whose tile has this length."""
+    terms = (term for term, _ in terms_of(length.args[1])[0])
+    return next((term for term in terms if isinstance(term, Index) and term.length is length), None)
 
 
 def _within(low: int, high: int) -> int:
@@ -91,8 +116,8 @@ def _within(low: int, high: int) -> int:
 
 def trips(indices: Iterable[Index], sizes: Sizes | None = None) -> int:
     """How often a body runs. A `while` loop, which has no bound, counts as a short one."""
-    counts = (ceil_div(typical(i.stop, sizes), max(1, typical(i.step, sizes))) for i in indices)
-    return math.prod(max(1, count) if count < _ENDLESS else _UNKNOWN_LENGTH for count in counts)
+    counts = (ceil_div(typical(i.stop, sizes), most(1, typical(i.step, sizes))) for i in indices)
+    return math.prod(most(1, n) if limits(n)[0] < _ENDLESS else _UNKNOWN_LENGTH for n in counts)
 
 
 def whole_trips(indices: Iterable[Index], sizes: Sizes | None = None) -> float:
@@ -109,7 +134,7 @@ def loop_indices(statements: Iterable[Statement]) -> list[Index]:
 
 def size_of(buffer: Buffer, sizes: Sizes | None = None) -> int:
     """In bytes."""
-    return math.prod(max(0, typical(e, sizes)) for e in buffer.shape) * buffer.type.bytes
+    return math.prod(most(0, typical(e, sizes)) for e in buffer.shape) * buffer.type.bytes
 
 
 def operations(body: Iterable[Statement]) -> int:

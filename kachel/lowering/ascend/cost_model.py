@@ -7,18 +7,22 @@ the transfers that are not double-buffered.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial, reduce
 
 from kachel.hardware import Hardware, Holds
-from kachel.ir.expr import Expr, Index
-from kachel.ir.kernel import Generic, Store, accesses, indices_of, walk
+from kachel.ir.affine import affine
+from kachel.ir.expr import Expr, Index, Param, ceil_div, index, linear, round_up
+from kachel.ir.kernel import Generic, Store, accesses, indices_of, strides_of, walk
 from kachel.ir.nodes import find
 from kachel.ir.program import Buffer, Parallel, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.extents import Memoised
-from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, trips, typical
-from kachel.lowering.analysis.operands import Access, instructions, is_array
+from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, size_of, trips, typical
+from kachel.lowering.analysis.operands import Access, Extents, instructions, is_array
+from kachel.lowering.analysis.symbolic import least, limits, most, select
 from kachel.lowering.ascend.patterns import CubeProduct, copy_source, holds, least_padded
 
 Padding = dict[Index, int]
@@ -33,6 +37,8 @@ class AscendCosts:
     """To start a vector instruction or a transfer."""
     run_bytes: int = 64
     """Starting a contiguous run in memory costs as much as moving this many bytes."""
+    run_gap: int = 3
+    """Elements with no more than this between them count as one run."""
     unhidden_fraction: float = 0.1
     """The part of the other pipes' time that the busiest does not hide."""
     side_overhead: int = 64
@@ -44,7 +50,9 @@ class AscendCosts:
     max_untiled_points: int = 256
     """A vector statement's axes stay whole as long as its smallest tile has no more points."""
     weight_tiles: int = 8
-    """A window's taps stay whole if `FACTORS` holds this many smallest tiles of its weights."""
+    """With im2col in `FACTORS`, taps stay whole if it holds this many smallest tiles of weights."""
+    open_size: int = 256
+    """What a size that is left open is taken to be, to order loops, axes and buffers."""
 
 
 COSTS = AscendCosts()
@@ -80,6 +88,45 @@ class Pipe(StrEnum):
 
 
 @dataclass(frozen=True)
+class _Transfer:
+    """An access to main memory, which a DMA engine does as contiguous runs."""
+
+    access: Access
+    strides: dict[Index, Expr]
+    """In elements, the shortest first. An axis that picks elements by data has none."""
+    tensor_bytes: int
+    rate: float
+
+    @classmethod
+    def of(cls, access: Access, sizes: Sizes, rate: float) -> _Transfer:
+        element, strides = access.element, {}
+        for axis, step in access.steps.items():
+            steps = [affine(subscript, [axis]).step(axis) for subscript in element.indices]
+            pairs = zip(strides_of(element.buffer), steps, strict=True)
+            if step and None in steps:  # Clamped or wrapped at its ends.
+                strides[axis] = index(abs(step))
+            elif step:
+                strides[axis] = linear((stride, abs(n or 0)) for stride, n in pairs)
+        return cls(access, strides, size_of(element.buffer, sizes), rate)
+
+    def cycles(self, extents: Extents, measure: Callable[[Expr], int]) -> float:
+        length = runs = 1
+        for axis, stride in self.strides.items():
+            step, extent = measure(stride), extents[axis]
+            continues = step <= length + COSTS.run_gap
+            length = select(continues, length + (extent - 1) * step, length)
+            runs = select(continues, runs, runs * extent)
+        size, whole = length * self.access.buffer.type.bytes, self.tensor_bytes
+        picks = math.prod(extents[a] for a, step in self.access.steps.items() if step is None)
+        moved = runs * picks * (size + COSTS.run_bytes)
+        # Short runs that are picked by data cost no more than fetching all that they lie in.
+        if self.access.is_computed:
+            whole = runs * (least(picks * size, whole) + COSTS.run_bytes)
+        is_scattered = (picks > 1) & (size < COSTS.run_bytes)
+        return select(is_scattered, least(moved, whole), moved) / self.rate
+
+
+@dataclass(frozen=True)
 class _Step:
     """The cost of one statement, apart from the tile sizes."""
 
@@ -89,21 +136,26 @@ class _Step:
     pipe: Pipe
     cycles_per_point: float
     padded: Padding
-    transfers: list[tuple[Access, float]]
-    """Its accesses to main memory, with their rates."""
+    transfers: list[_Transfer]
     waits: bool
 
 
-class PipeModel:
-    """`guess` has the smallest sizes of the tiles, and any dynamic sizes that are known."""
+def guessed(sizes: Sizes) -> dict[Param, int]:
+    """With a number in the place of each `Symbolic`, for choices that cannot wait for its value."""
+    ends = {param: limits(size) for param, size in sizes.items()}
+    return {param: max(low, min(COSTS.open_size, high)) for param, (low, high) in ends.items()}
 
-    def __init__(self, nest: Statement, guess: Sizes, cores: CoreMapping) -> None:
+
+class PipeModel:
+    """`sizes` has the smallest sizes of the tiles, and any dynamic sizes that are known."""
+
+    def __init__(self, nest: Statement, sizes: Sizes, cores: CoreMapping) -> None:
         hardware = self.hardware = cores.hardware
-        self.guess, self.on_cube = guess, cores.on_cube(nest)
+        self.sizes, self.guess, self.on_cube = sizes, guessed(sizes), cores.on_cube(nest)
         cache = next((level for level in hardware.levels if not level.holds), None)
         self.read_rate = cache.rate if cache else hardware.memory_rate
         self.write_rate = (cache and cache.write_rate) or self.read_rate
-        self.typical = Memoised(lambda value, sizes: max(1, typical(value, sizes)))
+        self.typical = Memoised(lambda value, sizes: most(1, typical(value, sizes)))
         self.steps = [
             self._step(statement, around)
             for statement, around in walk([nest])
@@ -120,8 +172,9 @@ class PipeModel:
         loops = tuple((loop, loop in lengths) for loop in outer)
         stores = find(statement, Store)
         targets = {store.target for store in stores}
+        rates = self.read_rate, self.write_rate
         transfers = [
-            (Access.of(e, axes, self.guess), self.write_rate if e in targets else self.read_rate)
+            _Transfer.of(Access.of(e, axes, self.guess), self.sizes, rates[e in targets])
             for e in accesses(statement)
             if is_array(e) and not holds(e.buffer, hardware)
         ]
@@ -131,10 +184,10 @@ class PipeModel:
         is_hidden = any(b.copies > 1 or holds(b, hardware) is Holds.SUMS for b in local)
         return _Step(axes, loops, pipe, cycles, padded, transfers, not is_hidden)
 
-    def _work(self, statement: Statement, local: list[Buffer]) -> tuple[Pipe, float, Padding]:
+    def _work(self, statement: Generic | Store, local: list[Buffer]) -> tuple[Pipe, float, Padding]:
         hardware, cube = self.hardware, self.hardware.cube
         if not isinstance(statement, Generic):
-            return Pipe.VECTOR, 0, {}
+            return Pipe.VECTOR, sum(map(instructions, _computed(statement))), {}
         stores = find(statement, Store)
         target = stores[-1].buffer if stores else None
         product = CubeProduct.of(statement, hardware)
@@ -148,7 +201,7 @@ class PipeModel:
             pipe = Pipe.FEED if level and level.rate < math.inf else Pipe.MEMORY
             return pipe, target.type.bytes / level.rate if level else 0, {}
         operations = sum(
-            trips(loop_indices(around), self.guess) * (1 + sum(map(instructions, _computed(inner))))
+            trips(loop_indices(around), self.sizes) * (1 + sum(map(instructions, _computed(inner))))
             for inner, around in walk(statement.body)
             if isinstance(inner, Store)
         )
@@ -157,32 +210,32 @@ class PipeModel:
         return Pipe.VECTOR, operations * width / unit.bytes / unit.fma_units, {}
 
     def pipes(self, sizes: Sizes) -> dict[Pipe, float]:
-        measure, counts = self.typical, {}
+        measure, counts = partial(self.typical, sizes=sizes), dict[Index, tuple[int, float]]()
         for loop in self.loops:
-            stop, size = measure(loop.stop, sizes), measure(loop.step, sizes)
-            whole = max(1, stop / size) if stop < 2**60 else trips([loop])
-            counts[loop] = math.ceil(whole), whole
-        stops = {stop: measure(stop, sizes) for stop in self.stops}
+            stop, size = measure(loop.stop), measure(loop.step)
+            if limits(stop)[0] >= 2**60:
+                stop, size = trips([loop]), 1
+            counts[loop] = ceil_div(stop, size), most(1.0, stop / size)
+        stops = {stop: measure(stop) for stop in self.stops}
         totals = dict.fromkeys(Pipe, 0.0)
         for step in self.steps:
-            runs, full = 1, 1.0
+            runs = full = 1.0
             for loop, shortens in step.loops:
                 runs, full = runs * counts[loop][0], full * counts[loop][shortens]
-            extents, points = {}, 1
+            extents, points = {}, 1.0
             for axis in step.axes:
-                extent = extents[axis] = stops[axis.stop]
-                points *= extent + -extent % step.padded.get(axis, 1)
-            start = COSTS.start_cycles if step.axes else 1
+                extents[axis] = stops[axis.stop]
+                points *= round_up(extents[axis], step.padded.get(axis, 1))
+            start = COSTS.start_cycles if step.axes or step.transfers else 1
             totals[step.pipe] += runs * start + full * points * step.cycles_per_point
-            for access, rate in step.transfers:
-                count, length = access.runs(extents)
-                moving = full * count * (length + COSTS.run_bytes) / rate
+            for transfer in step.transfers:
+                moving = full * transfer.cycles(extents, measure)
                 totals[Pipe.WAIT if step.waits else Pipe.MEMORY] += moving
         return totals
 
     def cycles(self, sizes: Sizes) -> float:
         totals = self.pipes(sizes)
-        waiting, busiest = totals.pop(Pipe.WAIT), max(totals.values())
+        waiting, busiest = totals.pop(Pipe.WAIT), reduce(most, totals.values())
         return waiting + busiest + COSTS.unhidden_fraction * (sum(totals.values()) - busiest)
 
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from kachel.hardware import Hardware
 from kachel.ir.affine import affine
-from kachel.ir.expr import ZERO, Expr, index, span_of
+from kachel.ir.expr import ZERO, Expr, ceil_div, index, span_of
 from kachel.ir.kernel import (
     Alloc,
     Generic,
@@ -21,32 +21,44 @@ from kachel.ir.kernel import (
     redirect,
 )
 from kachel.ir.nodes import find
-from kachel.ir.program import Body, For, Statement
+from kachel.ir.program import Body, Buffer, For, Statement
 from kachel.lowering.ascend.patterns import holds
 from kachel.lowering.transforms.simplify import simplified
 
 _HOST_LANES = 16
 
 
-def emulate_on_host(kernel: Kernel, hardware: Hardware) -> Kernel:
-    """Make multi-buffering explicit as a rotating subscript, and vectorise for the host.
+def emulate_on_host(
+    kernel: Kernel, hardware: Hardware, blocks: Mapping[str, tuple[int, int]]
+) -> Kernel:
+    """Lay buffers out as the chip does, and vectorise for the host.
 
-    Before:  for ps: (picked: f32[176, C] * 2;  picked[p, c] = ...)
+    Multi-buffering becomes a rotating subscript, and each axis in `blocks` is stored in blocks. The
+    blocks are counted here, so a plan that left no room for their padding would be overrun.
+
+    Before:  for ps: (picked: f32[176, C] * 2;  picked[p, c] = ...);  x: f16[32, W];  x[c, j] = ...
     After:   for ps: (picked: f32[2, 176, C];  picked[ps // 176 % 2, p, c] = ...)
+             x: f16[2, W, 16];  x[c // 16, j, c % 16] = ...
     """
+
+    def element(old: Buffer, iteration: Expr, at: tuple[Expr, ...]) -> Load:
+        shape = old.shape
+        if old.name in blocks:
+            n, size = blocks[old.name]
+            shape = ceil_div(shape[n], size), *shape[:n], *shape[n + 1 :], index(size)
+            at = at[n] // size, *at[:n], *at[n + 1 :], at[n] % size
+        if old.copies > 1:
+            shape, at = (index(old.copies), *shape), (iteration % old.copies, *at)
+        return Load(old.but(shape=shape, copies=1), at)
 
     def block(body: Body, iteration: Expr) -> Iterator[Statement]:
         declared = (s.buffer for s in body if isinstance(s, Alloc) and holds(s.buffer, hardware))
-        doubled = {
-            b: b.but(shape=(index(b.copies), *b.shape), copies=1) for b in declared if b.copies > 1
-        }
         moves = {
-            old: lambda at, new=new: Load(new, (iteration % new.shape[0], *at))
-            for old, new in doubled.items()
+            b: partial(element, b, iteration) for b in declared if b.copies > 1 or b.name in blocks
         }
         for statement in body:
-            if isinstance(statement, Alloc) and statement.buffer in doubled:
-                yield Alloc(doubled[statement.buffer])
+            if isinstance(statement, Alloc) and (old := statement.buffer) in moves:
+                yield Alloc(moves[old]((ZERO,) * len(old.shape)).buffer)
                 continue
             inner = iteration + _trip_number(statement)
             new = map_bodies(redirect(statement, moves), partial(block, iteration=inner))

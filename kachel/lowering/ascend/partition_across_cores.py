@@ -2,31 +2,94 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 from kachel.hardware import Hardware
+from kachel.hardware.reader import MAX_CORES
 from kachel.ir.expr import ONE, Expr, Index, Param, ceil_div, digits, index, maximum, product
-from kachel.ir.kernel import Alloc, Kernel, TileSize, in_sequence, loops, map_bodies, written
+from kachel.ir.kernel import (
+    Alloc,
+    Generic,
+    Kernel,
+    TileSize,
+    in_sequence,
+    loops,
+    map_bodies,
+    written,
+)
 from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Parallel, Statement
+from kachel.ir.types import Type
 from kachel.lowering.analysis.allocation import smallest_sizes
 from kachel.lowering.analysis.extents import WHOLE
-from kachel.lowering.analysis.iteration_counts import size_of, typical
+from kachel.lowering.analysis.iteration_counts import Sizes, size_of, typical
+from kachel.lowering.analysis.symbolic import least, limits, most, select
 from kachel.lowering.analysis.workspace import workers_within_budget
+from kachel.lowering.ascend.convolutions import WindowAxes, convolution_of
 from kachel.lowering.ascend.cost_model import COSTS, CoreMapping
-from kachel.lowering.ascend.patterns import holds
+from kachel.lowering.ascend.patterns import CubeProduct, holds
 from kachel.lowering.transforms.fuse import fuse
 from kachel.lowering.transforms.scalar_loops import vectorise_scalar_loops
 from kachel.lowering.transforms.simplify import simplify
 from kachel.lowering.transforms.split_reductions import split_reductions
 
 Tiles = Mapping[Expr, TileSize]
-Choice = tuple[float, tuple[int, ...]]
-"""The cost of a grid, and its count of parts along each axis."""
 
 
-def split_sums(kernel: Kernel, hardware: Hardware) -> tuple[Kernel, frozenset[str]]:
-    """`split_reductions`, with parts that need not be whole tiles. Also names the loops it adds."""
+@dataclass(frozen=True)
+class Grid:
+    """Into how many parts to cut each axis of a loop, so that the busiest core has least to do."""
+
+    kernel: Kernel
+    loop: Parallel
+    hardware: Hardware
+    on_cube: bool
+    params: tuple[Param, ...]
+    """The counts of parts, where they are left open."""
+
+    def counts(self, values: Sizes) -> list[int]:
+        """Dynamic programming over the axes. `values` has the dynamic sizes that are known."""
+        tiles: Tiles = {tile.param: tile for tile in self.kernel.tiles}
+        cores, indices = self._cores(values), self.loop.indices
+        # By the number of cores left for the other axes: the least cost, and its counts.
+        best: dict[int, tuple[float, list[int]]] = {limits(cores)[1]: (1.0, [])}
+        for each in indices:
+            tile, units = tiles.get(each.step), _units(each, tiles, values)
+            is_side = tile and (tile.align > 1 if self.on_cube else each is indices[-1])
+            overhead = COSTS.side_overhead if is_side else 0
+            extent, unit = (_extent(x, tiles, values) for x in (each.stop, _unit(each, tiles)))
+            before, best = best, {}
+            for left, (cost, counts) in sorted(before.items()):  # Ties go to cutting outer axes.
+                options = [1] if each is indices[-1] else range(1, left + 1)
+                for count in {left // n for n in options}:
+                    part = least(extent, ceil_div(units, count) * unit) + overhead
+                    new = cost * part, [*counts, count]
+                    old = best.get(left // count, new)
+                    pick = partial(select, new[0] < old[0])
+                    best[left // count] = least(new[0], old[0]), list(map(pick, new[1], old[1]))
+        counts = []
+        for count in best[1][1]:  # This only matters if the number of cores is `Symbolic`.
+            counts.append(least(count, cores))
+            cores = most(1, cores // counts[-1])
+        return counts
+
+    def _cores(self, values: Sizes) -> int:
+        hardware, sizes = self.hardware, {**smallest_sizes(self.kernel), **values}
+        own = (a.buffer for a in find(self.loop, Alloc) if not holds(a.buffer, hardware))
+        count = hardware.cube.count if hardware.cube and self.on_cube else hardware.cores
+        each = sum(size_of(buffer, sizes) for buffer in own)
+        return workers_within_budget(self.kernel, count, each, values)
+
+
+def split_sums(
+    kernel: Kernel, hardware: Hardware, windows: WindowAxes
+) -> tuple[Kernel, frozenset[str]]:
+    """`split_reductions`, with parts that need not be whole tiles. Also names the loops it adds.
+
+    A convolution is not split: the loader sums whole blocks of channels and whole windows.
+    """
     tiles: Tiles = {tile.param: tile for tile in kernel.tiles}
     ones: dict[Node, Node] = {}
 
@@ -35,8 +98,8 @@ def split_sums(kernel: Kernel, hardware: Hardware) -> tuple[Kernel, frozenset[st
             if not isinstance(statement, Parallel):
                 yield map_bodies(statement, block)
             elif statement.accumulated and any(each.step is not ONE for each in statement.indices):
-                longest = max(statement.indices, key=lambda each: _units(each, tiles))
-                loop = _split(statement, {longest: hardware.cores}, tiles)
+                longest = max(statement.indices, key=lambda each: _units(each, tiles, {}))
+                loop = _split(statement, {longest: index(hardware.cores)}, tiles)
                 # No core gets two parts, though that cannot be proved of a dynamic size.
                 ones[maximum(ceil_div(loop.indices[0].count, hardware.cores), 1)] = ONE
                 yield loop
@@ -44,7 +107,9 @@ def split_sums(kernel: Kernel, hardware: Hardware) -> tuple[Kernel, frozenset[st
                 yield statement
 
     before = kernel.with_body(block(kernel.body))
-    kernel = split_reductions(before, hardware)
+    products = (CubeProduct.of(generic, hardware) for generic in find(before.body, Generic))
+    convolutions = {each.generic for each in products if each and convolution_of(each, windows)}
+    kernel = split_reductions(before, hardware, kept=convolutions)
     split = _parallel_names(kernel) - _parallel_names(before)
     kernel = kernel.with_body(rewrite(kernel.body, ones.get)) if ones else kernel
     return fuse(simplify(vectorise_scalar_loops(kernel))), split
@@ -54,8 +119,12 @@ def _parallel_names(kernel: Kernel) -> frozenset[str]:
     return frozenset(s.indices[0].name for s in find(kernel.body, Parallel) if not s.accumulated)
 
 
-def partition_across_cores(kernel: Kernel, cores: CoreMapping) -> Kernel:
+def partition_across_cores(
+    kernel: Kernel, cores: CoreMapping, *, is_open: bool = False
+) -> tuple[Kernel, dict[Statement, Grid]]:
     """Afterwards each iteration of a `Parallel` is one core's.
+
+    If it `is_open`, the counts of parts stay params, and it also gives the `Grid` of each new loop.
 
     Before:  parallel ps in tiles(100_000): ...
     After:   parallel part in tiles(100_000, size=2084): for ps in tiles(part): ...
@@ -63,9 +132,7 @@ def partition_across_cores(kernel: Kernel, cores: CoreMapping) -> Kernel:
     hardware = cores.hardware
     tiles: Tiles = {tile.param: tile for tile in kernel.tiles}
 
-    def bytes_in_memory(loop: Parallel) -> int:
-        own = (alloc.buffer for alloc in find(loop, Alloc) if not holds(alloc.buffer, hardware))
-        return sum(size_of(buffer, smallest_sizes(kernel)) for buffer in own)
+    grids: dict[Statement, Grid] = {}
 
     def block(body: Body) -> Iterator[Statement]:
         for statement in body:
@@ -76,13 +143,17 @@ def partition_across_cores(kernel: Kernel, cores: CoreMapping) -> Kernel:
             elif cores.is_split(statement):
                 yield statement.but(body=tuple(_serialised(statement.body)))
             else:
-                on_cube = cores.on_cube(statement)
-                count = hardware.cube.count if hardware.cube and on_cube else hardware.cores
-                count = workers_within_budget(kernel, count, bytes_in_memory(statement))
                 loop = _coalesced(statement.but(body=tuple(_serialised(statement.body))))
-                yield _split(loop, _grid(loop.indices, tiles, count, on_cube=on_cube), tiles)
+                names = (f"{each.name}.cores{len(grids)}" for each in loop.indices)
+                params = tuple(Param(name, Type.INDEX, (1, MAX_CORES)) for name in names)
+                grid = Grid(kernel, loop, hardware, cores.on_cube(statement), params)
+                parts = params if is_open else map(index, grid.counts({}))
+                yield (new := _split(loop, dict(zip(loop.indices, parts, strict=True)), tiles))
+                grids[new] = grid
 
-    return kernel.with_body(block(kernel.body))
+    body = tuple(block(kernel.body))
+    counts = (TileSize(param, 1, None) for g in grids.values() for param in g.params if is_open)
+    return replace(kernel, body=body, tiles=(*kernel.tiles, *counts)), grids
 
 
 def _writes_outer_scratchpad(loop: Parallel, hardware: Hardware) -> bool:
@@ -117,46 +188,26 @@ def _unit(loop: Index, tiles: Tiles) -> Expr:
     return index(tile.pinned or tile.align) if tile else loop.step
 
 
-def _extent(value: Expr, tiles: Tiles) -> int:
-    return max(1, typical(value, {tile.param: WHOLE for tile in tiles.values()}))
+def _extent(value: Expr, tiles: Tiles, values: Sizes) -> int:
+    return most(1, typical(value, {**{tile.param: WHOLE for tile in tiles.values()}, **values}))
 
 
-def _units(loop: Index, tiles: Tiles) -> int:
-    return ceil_div(_extent(loop.stop, tiles), _extent(_unit(loop, tiles), tiles))
+def _units(loop: Index, tiles: Tiles, values: Sizes) -> int:
+    return ceil_div(_extent(loop.stop, tiles, values), _extent(_unit(loop, tiles), tiles, values))
 
 
-def _grid(indices: Sequence[Index], tiles: Tiles, cores: int, *, on_cube: bool) -> dict[Index, int]:
-    """Into how many parts to cut each axis, so that the busiest core has least to do."""
-    best: dict[int, Choice] = {cores: (1, ())}  # By the number of cores left for the other axes.
-    for each in indices:
-        tile, units, extent = tiles.get(each.step), _units(each, tiles), _extent(each.stop, tiles)
-        is_side = tile and (tile.align > 1 if on_cube else each is indices[-1])
-        overhead = COSTS.side_overhead if is_side else 0
-        unit, after = _extent(_unit(each, tiles), tiles), dict[int, Choice]()
-        for left, (cost, counts) in best.items():
-            for count in sorted({left // n for n in range(1, left + 1)}, reverse=True):
-                part = min(extent, ceil_div(units, count) * unit) + overhead
-                choice = cost * part, (*counts, count)
-                after[left // count] = min(after.get(left // count, choice), choice, key=_rank)
-        best = after
-    return dict(zip(indices, min(best.values(), key=_rank)[1], strict=True))
-
-
-def _rank(choice: Choice) -> Choice:
-    """Ties go to the grid that cuts the outer axes."""
-    return choice[0], tuple(-count for count in choice[1])
-
-
-def _split(loop: Parallel, counts: Mapping[Index, int], tiles: Tiles) -> Parallel:
+def _split(loop: Parallel, counts: Mapping[Index, Expr], tiles: Tiles) -> Parallel:
     parts, inner, moves = [], [], dict[Node, Node]()
     for each in loop.indices:
         unit = _unit(each, tiles) if _allows_partial_tiles(each, loop.body) else each.step
-        count = counts.get(each, 1)
+        count = counts.get(each, ONE)
         size = maximum(ceil_div(ceil_div(each.stop, unit), count), 1) * unit
-        part = Index(f"{each.name}.core", each.stop, size if count > 1 else maximum(each.stop, 1))
+        part = Index(
+            f"{each.name}.core", each.stop, maximum(each.stop, 1) if count is ONE else size
+        )
         parts += [part] * (each in counts)
-        inner.append(Index(each.name, part.length, each.step) if count > 1 else each)
-        if count > 1:
+        inner.append(each if count is ONE else Index(each.name, part.length, each.step))
+        if count is not ONE:
             moves |= {each.length: inner[-1].length} if each in each.length.names else {}
             moves[each] = part + inner[-1]
     body = rewrite(loop.body, lambda n: n if n.names.isdisjoint(moves) else moves.get(n))

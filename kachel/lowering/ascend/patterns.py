@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from kachel.hardware import Cube, Hardware, Holds, Loader
@@ -85,8 +85,12 @@ class Window:
         return None
 
 
-def windows(element: Load, rows: Collection[Index]) -> Iterator[Window]:
-    for subscript, extent in zip(element.indices, element.buffer.shape, strict=True):
+def windows(element: Load, rows: Collection[Index]) -> dict[int, Window]:
+    """By the position of their subscripts."""
+    found = {}
+    for n, (subscript, extent) in enumerate(
+        zip(element.indices, element.buffer.shape, strict=True)
+    ):
         form = affine(subscript, rows)
         taps = [
             (term, abs(factor))
@@ -100,7 +104,8 @@ def windows(element: Load, rows: Collection[Index]) -> Iterator[Window]:
             ends_soon = is_local or bounds.at_most(subscript, extent + side - 2)
             padding = max(-initial(subscript), 0 if ends_soon else side)
             stride = max(map(abs, form.steps.values()))
-            yield Window(stride, max(factor for _, factor in taps), side, padding)
+            found[n] = Window(stride, max(factor for _, factor in taps), side, padding)
+    return found
 
 
 class CubeProduct(Contraction):
@@ -126,7 +131,7 @@ class CubeProduct(Contraction):
     @property
     def windows(self) -> list[Window]:
         element = element_of(self.left)
-        return list(windows(element, self.rows)) if element else []
+        return list(windows(element, self.rows).values()) if element else []
 
     def sides(self, cube: Cube) -> list[tuple[Sequence[Index], int]]:
         """The axes of its rows, columns and depth, each with the multiple that the cube takes."""

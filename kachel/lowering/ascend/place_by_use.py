@@ -37,13 +37,15 @@ from kachel.lowering.ascend.patterns import CubeProduct, copy_source, holds
 from kachel.lowering.transforms.simplify import simplified
 
 
-def place_by_use(kernel: Kernel, hardware: Hardware) -> Kernel:
+def place_by_use(kernel: Kernel, hardware: Hardware, assumed: Sizes) -> Kernel:
     """A buffer stays in memory if the cores share it, or if it is too large for any tile.
+
+    A dynamic size counts as its `assumed` value, or else as its largest.
 
     Before:  parallel ps: (picked: f32[ps, C];  picked = x[rows[ps]];  y[ps] = picked @ w)
     After:   parallel ps: (picked: f32[ps, C] @ L1;  ...)
     """
-    sizes, placed = smallest_sizes(kernel), dict[Buffer, Buffer]()
+    sizes, placed = {**smallest_sizes(kernel), **assumed}, dict[Buffer, Buffer]()
     for nest in _core_nests(kernel.body):
         levels = _on_cube(nest, sizes, hardware) or _on_vector_core(nest, sizes, hardware)
         placed |= {buffer: buffer.but(level=level.name) for buffer, level in levels.items()}

@@ -12,26 +12,32 @@ from kachel.ir.nodes import names_in
 from kachel.ir.program import Body, Buffer, Parallel, Statement
 from kachel.lowering.analysis.allocation import Allocation, Scratchpads, peak_bytes
 from kachel.lowering.analysis.dependences import private_buffers
-from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.iteration_counts import Sizes, trips
 from kachel.lowering.analysis.liveness import live_ranges
 from kachel.lowering.ascend.boxes import interleaved_in
+from kachel.lowering.ascend.convolutions import WindowAxes
 from kachel.lowering.ascend.place_by_use import is_core_nest
-from kachel.lowering.ascend.stage_cube import contraction_in, cube_epilogue, on_cube
+from kachel.lowering.ascend.stage_cube import bias_copy, contraction_in, cube_epilogue, on_cube
 from kachel.lowering.ascend.stage_vector import on_vector_core
 from kachel.lowering.ascend.staging import Stager
 
 
 def stage_statements(
-    kernel: Kernel, hardware: Hardware, pinned: frozenset[str]
+    kernel: Kernel, hardware: Hardware, pinned: frozenset[str], windows: WindowAxes, assumed: Sizes
 ) -> tuple[Kernel, list[str]]:
     """The new tiles are solved like the program's own. Also gives notes for the plan.
 
-    `pinned` has the names of the buffers that the author placed.
+    `pinned` has the names of the buffers that the author placed. `assumed` is as for
+    `place_by_use`. `windows` gets the axes of the copies that are made of its tensors.
     """
-    stager = Stager(kernel, hardware, pinned)
+    stager = Stager(kernel, hardware, pinned, windows)
     level = stager.level(Holds.VECTORS)
-    layout = dict(Scratchpads(live_ranges(kernel.body), hardware).allocations(stager.smallest))
-    placed = layout.get(level, [])
+    scratchpads = Scratchpads(live_ranges(kernel.body), hardware)
+    layout = {
+        own.holds: all_ for own, all_ in scratchpads.allocations({**stager.smallest, **assumed})
+    }
+    placed = layout.get(Holds.VECTORS, [])
+    stager.declared_factors = peak_bytes(layout.get(Holds.FACTORS, []))
 
     def block(body: Body, outer: list[Allocation], *, on_core: bool) -> Iterator[Statement]:
         private = private_buffers(body)
@@ -62,6 +68,8 @@ def _group(group: Group, private: frozenset[Buffer], stager: Stager, *, on_core:
     if products := [product for member in group if (product := contraction_in(member, stager))]:
         main = max(products, key=lambda product: trips(product.generic.serial))
         return on_cube(group, main, private, stager, across_cores)
-    if len(group) == 1 and (epilogue := cube_epilogue(group[0], (), stager)):
+    if len(group) == 1 and (
+        epilogue := cube_epilogue(group[0], stager) or bias_copy(group[0], stager)
+    ):
         return epilogue
     return on_vector_core(group, private, stager, across_cores)

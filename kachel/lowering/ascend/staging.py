@@ -29,6 +29,7 @@ from kachel.ir.types import Type
 from kachel.lowering.analysis.allocation import allocated_bytes, bytes_at, smallest_sizes
 from kachel.lowering.analysis.extents import WHOLE, upper_bound
 from kachel.lowering.analysis.footprints import Subrange
+from kachel.lowering.ascend.convolutions import WindowAxes
 from kachel.lowering.ascend.cost_model import COSTS
 from kachel.lowering.ascend.patterns import holds
 
@@ -41,12 +42,18 @@ COPIES = 2
 class Stager:
     """Makes tiles and buffers. `pinned` has the names of the buffers that the author placed."""
 
-    def __init__(self, kernel: Kernel, hardware: Hardware, pinned: frozenset[str]) -> None:
-        self.hardware, self.pinned = hardware, pinned
+    def __init__(
+        self, kernel: Kernel, hardware: Hardware, pinned: frozenset[str], windows: WindowAxes
+    ) -> None:
+        self.hardware, self.pinned, self.windows = hardware, pinned, windows
         self.tiles, self.smallest = list(kernel.tiles), smallest_sizes(kernel)
         self.numbers = count()
         self.free_bytes = 0
         """What is left of the vector core's scratchpad, with the smallest tiles."""
+        self.declared_factors = 0
+        """The bytes that the program's own buffers take of `FACTORS`."""
+        self.columns: dict[Buffer, list[int]] = {}
+        """The positions of the cube's columns among the axes of each buffer of sums."""
         self.interleaved = frozenset[Buffer]()
         """Of the enclosing parallel loop. No box of these may be copied back whole."""
         self.notes: list[str] = []

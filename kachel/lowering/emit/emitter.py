@@ -76,9 +76,8 @@ def _is_bounded(extent: Expr) -> bool:
 
 
 def _is_too_large(buffer: Buffer) -> bool:
-    """Whether no MLIR type can describe it. Unbounded extents are tested at allocation."""
-    fixed = filter(_is_bounded, buffer.shape)
-    return math.prod(max(1, span_of(extent)[1]) for extent in fixed) >= 2**62
+    """Whether no MLIR type can describe it. Extents that vary are tested at allocation."""
+    return math.prod(max(1, span_of(extent)[0]) for extent in buffer.shape) >= 2**62
 
 
 def _as_statement(loop: Parallel) -> Assign | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from kachel.hardware import Hardware
 from kachel.ir.affine import affine
@@ -33,7 +33,9 @@ _ENOUGH_ROWS = 32
 """For each core."""
 
 
-def split_reductions(kernel: Kernel, hardware: Hardware, *, deals_rows: bool = False) -> Kernel:
+def split_reductions(
+    kernel: Kernel, hardware: Hardware, *, deals_rows: bool = False, kept: Container[Statement] = ()
+) -> Kernel:
     """Give each core its own part of a long reduction, and merge the parts in a fixed order.
 
     Before:  parallel p in P: y[ids[p]] += v[p]
@@ -41,12 +43,15 @@ def split_reductions(kernel: Kernel, hardware: Hardware, *, deals_rows: bool = F
              y[i] += part[ps, i] for ps in order
 
     With `deals_rows`, it also splits a sum whose inner range depends on the outer variable.
+    The statements in `kept` stay whole.
     """
 
     def block(body: Body) -> Iterator[Statement]:
         was_split = False
         for statement in body:
-            loop = _as_loop(statement, hardware) if isinstance(statement, Generic) else statement
+            loop = statement
+            if isinstance(statement, Generic) and statement not in kept:
+                loop = _as_loop(statement, hardware)
             if deals_rows and isinstance(loop, For):
                 loop = _dealt(loop, hardware.cores)
             elif deals_rows and isinstance(statement, Parallel) and _is_triangle(statement):

@@ -33,7 +33,7 @@ class Solution:
     sizes: dict[Param, int]
     """Of the tiles that some loop steps by."""
     reasons: Mapping[Param, str]
-    """For the sizes that a pass pinned."""
+    """For the sizes that a pass pinned or limited."""
 
     @cached_property
     def all_sizes(self) -> Sizes:
@@ -50,7 +50,8 @@ class Solution:
             for buffer in (live.buffer for live in ranges):
                 shape = tuple(index(upper_bound(extent, sizes) or 1) for extent in buffer.shape)
                 values[buffer] = buffer.but(shape=shape)
-        return replace(self.kernel, tiles=(), body=substitute(self.kernel.body, values))
+        arguments, body = substitute((self.kernel.arguments, self.kernel.body), values)
+        return replace(self.kernel, arguments=arguments, tiles=(), body=body)
 
     def limits(self, *, per_core: bool = False) -> dict[Param, str]:
         """What keeps each tile from being larger. `per_core`: each core has one iteration."""
@@ -79,9 +80,9 @@ class Solution:
                     else outer[stop][1]
                 )
             level = self.capacity.overfull({**sizes, param: sizes[param] + tile.align})
-            return f"the capacity of {level.name}" if level else PREDICTED
+            return f"the capacity of {level.name}" if level else self.reasons.get(param, PREDICTED)
 
-        return {tile.param: limit(tile) for tile in self.kernel.tiles if tile.param in self.sizes}
+        return {tile.param: limit(tile) for tile in self.kernel.tiles if tile.param in stops}
 
 
 def solve_tile_sizes(

@@ -44,6 +44,7 @@ def _conv(summary: str, channels: int, **spatial: int) -> CatalogEntry:
         reference.conv,
         convolution.invocation,
         flops=_flops,
+        dynamic=("N", "C", "O", *spatial),
     )
 
 

@@ -36,5 +36,6 @@ ENTRIES = {
         deform.deform_conv2d,
         reference.deform_conv2d,
         deform.invocation,
+        dynamic=("N", "C", "H", "W", "O", "CG", "P", "OW"),
     ),
 }

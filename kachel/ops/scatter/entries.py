@@ -34,5 +34,6 @@ ENTRIES = {
         reference.scatter_nd,
         scatter.invocation,
         makers={"indices": _tuples},
+        dynamic=("P", "ROWS", "C"),
     ),
 }

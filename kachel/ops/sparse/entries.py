@@ -21,6 +21,7 @@ from kachel.runtime.memory import Array
 _Function = Callable[..., Any]
 
 _SIZES = {"N": 20000, "C": 32, "O": 32, "KD": 3, "KH": 3, "KW": 3}
+_DYNAMIC = ("N", "M", "P", "C", "O")
 _SETTINGS = {
     "spatial_shape": (10, 128, 128),
     "stride": 1,
@@ -84,6 +85,7 @@ ENTRIES = {
         _on_points(sparse_rulebook, sparse.forward),
         makers={"coords": _coords},
         flops=_flops,
+        dynamic=_DYNAMIC,
     ),
     "sparse_conv3d_grad": CatalogEntry(
         "both gradients of a sparse 3-D convolution, with its rulebook",
@@ -96,5 +98,6 @@ ENTRIES = {
         makers={"coords": _coords, "grad_out": _grad_out},
         outputs=("grad_features", "grad_weight"),
         flops=_flops,
+        dynamic=_DYNAMIC,
     ),
 }

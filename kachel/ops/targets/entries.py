@@ -87,6 +87,7 @@ ENTRIES = {
         _targets_invocation,
         makers={"boxes": _boxes},
         outputs=targets.Targets._fields,
+        dynamic=("N", "max_objs"),
         types=(Type.F32,),
     ),
     "draw_heatmap": CatalogEntry(
@@ -105,6 +106,7 @@ ENTRIES = {
         },
         outputs=("heatmap",),
         flops=_heatmap_flops,
+        dynamic=("T", "L", "M", "num_classes", "map_size"),
         types=(Type.F32,),
     ),
 }

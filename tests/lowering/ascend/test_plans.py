@@ -99,7 +99,8 @@ def test_tensors_must_fit_the_memory():
 def test_a_bare_contraction_goes_through_every_scratchpad_of_a_cube(dtype, depth):
     plan = linear(1000, 1003, 1001, dtype)
     both = {"x", "w"}
-    assert buffers(plan) == {"L1": both, "L0A": {"x"}, "L0B": {"w"}, "L0C": {"sum"}, "BT": {"bias"}}
+    on_cube = {"L0A": {"x"}, "L0B": {"w"}, "L0C": {"sum"}, "BT": {"bias"}}
+    assert buffers(plan) == {"L1": {*both, "bias"}, **on_cube}
     assert plan.tiles["m"] % 16 == plan.tiles["n"] % 16 == plan.tiles["k_L0A"] % depth == 0
     assert {place.copies for place in plan.layout if place.buffer in both} == {2}
     assert (plan.loops[0].unit, plan.cores.used, plan.workspace_bytes) == ("cube", 24, 0)
