@@ -199,4 +199,5 @@ def _dense(buffer: Buffer, shape: Sequence[int], order: Sequence[int]) -> Array:
     """Even an empty array has one element along each axis, where a bad subscript is sent."""
     block = empty([max(1, shape[axis]) for axis in order], buffer.type.dtype)
     part: Any = (*map(slice, shape), ...)
-    return block.transpose(np.argsort(order))[part]
+    view: Array = block.transpose(np.argsort(order))[part]
+    return view

@@ -62,12 +62,7 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
             return sizes[value] if value in sizes else _within(low, high)
         case Index(_, stop, step):
             length, size = guess(stop), guess(step)
-            if (
-                length is None
-                or size is None
-                or limits(length)[0] >= _ENDLESS
-                or not limits(size)[0]
-            ):
+            if length is None or limits(length)[0] >= _ENDLESS or size is None or 0 in limits(size):
                 return 0
             return most(0, ceil_div(length, size) - 1) // 2 * size
         case Sum(terms, offset):
@@ -77,21 +72,16 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
             if not unknown:
                 return total
             # A long range that data shorten keeps half its length.
-            return (
-                total // 2 if max(unknown) < 0 and limits(total)[1] > 2 * _UNKNOWN_LENGTH else None
-            )
+            is_long = limits(total)[1] > 2 * _UNKNOWN_LENGTH
+            return total // 2 if max(unknown) < 0 and is_long else None
         case Apply(op, args, Type.INDEX) if args[0].type is Type.INDEX:
             if op == "min" and (loop := _tiled_by(value)) and guess(loop.stop) is not None:
                 args = loop.step, loop.stop  # The middle tile is whole, or the only one.
             operands = [part for arg in args if (part := guess(arg)) is not None]
             if op == "min" and operands:  # A tile of a data-dependent range counts as full.
                 return reduce(least, operands)
-            if (
-                op == "max"
-                and operands
-                and limits(top := reduce(most, operands))[1] > _UNKNOWN_LENGTH
-            ):
-                return top
+            if op == "max" and any(limits(each)[1] > _UNKNOWN_LENGTH for each in operands):
+                return reduce(most, operands)
             if len(operands) == len(args) and (op not in _DIVISIONS or any(limits(operands[-1]))):
                 result: int | None = computed(op, operands)
                 return result

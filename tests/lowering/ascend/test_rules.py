@@ -51,7 +51,8 @@ def test_the_rules_are_those_of_the_description():
     plan = layer_plan((480, 3, 4, 16), (16, 3, 3, 3), replace(CHIP, cube=cube), padding=1)
     images = plan.tiles["n"]
     assert images > 1
-    assert plan.levels["L1"].used == 2 * 2 * 3 * (images * 4 * 16 + 16 * 9)
+    rows = min(plan.tiles["i"] + 2, 4)
+    assert plan.levels["L1"].used == 2 * 2 * 3 * (images * rows * 16 + 16 * 9)
 
 
 @pytest.mark.parametrize(("side", "copies", "notes"), [(25, 1, 0), (33, 2, 1)])
