@@ -1,6 +1,9 @@
 """Random convolutions for Ascend chips. Each plan is checked against the rules, worked out here.
 
-python -m tests.fuzz.convolutions FIRST COUNT [run]
+python -m tests.fuzz.convolutions FIRST COUNT [run | function]
+
+With `run`, small layers also run on the host. With `function`, each layer's tiling function is
+compiled, and its answers for other sizes are checked.
 """
 
 import math
@@ -11,10 +14,12 @@ from random import Random
 import numpy as np
 
 import kachel
+from benchmarks.tiling import CompiledFunction
 from kachel import hardware
 from kachel.ir.types import Type
 from kachel.ops import convolution
-from tests.language.harness import compiled
+from tests.fuzz.tilings import EXTREMES, TRAPS, assert_answers_are_valid
+from tests.language import harness
 from tests.lowering.ascend.support import assert_sound
 
 CHIPS = ("ascend910b", "ascend910_93", "ascend950")
@@ -41,27 +46,31 @@ def up(value, multiple):
 class Layer:
     """Seeds take the chips and the types in turn."""
 
-    def __init__(self, seed, most_channels=600, most_side=130):
+    def __init__(self, seed, *limits):
         choose, between = (random := Random(seed)).choice, random.randint
         self.chip, self.type = hardware.load(CHIPS[seed % 3]), Type(TYPES[seed % 5])
         rank = 2 if self.type is Type.I8 else choose([1, 2, 2, 2, 3])
         self.groups = 1 if self.type is Type.I8 else choose([1, 1, 1, 2])
-        self.channels, self.outputs = (
-            choose([between(1, 4), between(1, 40), between(1, most_channels)]) for _ in range(2)
-        )
-        self.batch, self.has_bias = choose([1, 2, 8]), choose([True, True, False])
+        self.has_bias = choose([True, True, False])
+        self.is_last = self.type is not Type.I8 and choose([False, False, True])
         sides = [1, 3, 3] if rank == 3 else [1, 2, 3, 3, 5, 7, 16]
         self.kernel = [choose(sides) for _ in range(rank)]
         self.stride = [choose([1, 1, 2, side]) for side in self.kernel]
         self.dilation = [choose([1, 1, 1, 2]) for _ in range(rank)]
         self.pad = [between(0, side - 1) for side in self.kernel]
         self.reach = [(k - 1) * d + 1 for k, d in zip(self.kernel, self.dilation, strict=True)]
-        self.image, self.output = [], []
+        self.resize(random, *limits)
+
+    def resize(self, random, most_channels=600, most_side=130):
+        choose, between, longest = random.choice, random.randint, most_side // len(self.kernel)
+        self.channels, self.outputs = (
+            choose([between(1, 4), between(1, 40), between(1, most_channels)]) for _ in range(2)
+        )
+        self.batch, self.image, self.output = choose([1, 2, 8]), [], []
         for reach, stride, pad in zip(self.reach, self.stride, self.pad, strict=True):
-            wanted = choose([1, 16, between(1, most_side // rank), between(1, most_side // rank)])
+            wanted = choose([1, 16, between(1, longest), between(1, longest)])
             self.image.append(max(1, (wanted - 1) * stride + reach - 2 * pad))
             self.output.append((self.image[-1] + 2 * pad - reach) // stride + 1)
-        self.is_last = self.type is not Type.I8 and choose([False, False, True])
 
     def call(self, make):
         """The op and its arguments. `make` gives an array of a shape and a dtype."""
@@ -72,7 +81,11 @@ class Layer:
         window = {"stride": tuple(self.stride), "dilation": tuple(self.dilation)}
         if self.type is Type.I8:
             bias = make((outputs,), np.int32) if self.has_bias else None
-            return compiled(BYTES, self.chip.name), (x, w, bias), {**window, "pad": tuple(self.pad)}
+            return (
+                harness.compiled(BYTES, self.chip.name),
+                (x, w, bias),
+                {**window, "pad": tuple(self.pad)},
+            )
         bias = make((outputs,), dtype) if self.has_bias else None
         window |= {"padding": tuple(self.pad), "groups": self.groups, "algorithm": "direct"}
         return convolution.invocation(
@@ -113,14 +126,35 @@ class Layer:
 
 
 def trial(seed, *, runs=False):
-    """Where the sum ran: `loader`, `im2col` or `vector`."""
     layer = Layer(seed, 40, 40) if runs else Layer(seed)
     op, args, kwargs = layer.call(np.empty)
-    assert_sound(plan := op.plan(*args, **kwargs))
     if runs:
         random = np.random.default_rng(seed)
         op, args, kwargs = layer.call(lambda shape, to: random.normal(0, 3, shape).astype(to))
         op.check(*args, **{**kwargs, "out": None})
+    return verdict(layer, op.plan(*args, **kwargs))
+
+
+def answers(seed, count=50):
+    """The verdicts on what a layer's tiling function gives for other sizes."""
+    layer, random = Layer(seed), Random(f"sizes {seed}")
+    names = ["N", "C", "O", *"DHW"[-len(layer.kernel) :]]
+    op, args, kwargs = layer.call(np.empty)
+    function = op.tiling_function(*args, dynamic=names, **kwargs)
+    compiled = CompiledFunction(function, op.name, *TRAPS)
+    extremes = [{name: random.choice(EXTREMES) for name in names} for _ in range(1000)]
+    assert_answers_are_valid(function, compiled, extremes)
+    for _ in range(count):
+        layer.resize(random)
+        sizes = layer.batch, layer.channels, layer.outputs, *layer.image
+        status, data = compiled(dict(zip(names, sizes, strict=True)))
+        assert status == 0
+        yield verdict(layer, function.plan(data))
+
+
+def verdict(layer, plan):
+    """Where the sum runs: `loader`, `im2col` or `vector`. Raises if the plan breaks a rule."""
+    assert_sound(plan)
     if not plan.levels["L0C"].used:
         is_thin = layer.outputs == 1 or layer.batch * math.prod(layer.output) == 1
         assert layer.type is Type.F64 or is_thin or layer.channels * math.prod(layer.kernel) == 1
@@ -139,7 +173,10 @@ if __name__ == "__main__":
     first, count, verdicts = int(sys.argv[1]), int(sys.argv[2]), Counter()
     for seed in range(first, first + count):
         try:
-            verdicts[trial(seed, runs="run" in sys.argv)] += 1
+            if "function" in sys.argv:
+                verdicts.update(answers(seed))
+            else:
+                verdicts[trial(seed, runs="run" in sys.argv)] += 1
         except Exception as error:
             verdicts["FAILED"] += 1
             print(f"seed {seed}: {error!r}")

@@ -82,7 +82,7 @@ class OpenPlan:
                 yield nest, free
 
     def _needs(self, sizes: Sizes) -> Iterator[tuple[int, int]]:
-        """What is needed of each memory, and what it has. No extent may have saturated, either."""
+        """What is needed of each memory, and what it has. No field may have saturated, either."""
         for level, placed in self.capacity.scratchpads.allocations(sizes):
             yield peak_bytes(placed), level.free
         for level, buffers in self.capacity.stacks:
@@ -92,7 +92,9 @@ class OpenPlan:
         capacity = min(self.hardware.memory_capacity or SATURATED, SATURATED - 1)
         yield argument_bytes(self.kernel, sizes) + workspace, capacity
         extents = (extent for argument in self.kernel.arguments for extent in argument.shape)
-        yield from ((typical(extent, sizes), SATURATED - 1) for extent in extents)
+        shares = (loop.cores.main for loop in loop_plans(self.loops, self.cores, sizes))
+        for number in (*(typical(extent, sizes) for extent in extents), *shares):
+            yield number, SATURATED - 1
 
     def fits(self, sizes: Sizes) -> bool:
         return reduce(operator.and_, (needed <= free for needed, free in self._needs(sizes)))
