@@ -88,10 +88,11 @@ def split_sums(
 ) -> tuple[Kernel, frozenset[str]]:
     """`split_reductions`, with parts that need not be whole tiles. Also names the loops it adds.
 
-    A convolution is not split: the loader sums whole blocks of channels and whole windows.
+    A convolution is not split: the loader sums whole blocks of channels and whole windows. A loop
+    that its author tiled is split even if the partial results are large, as one core is far slower.
     """
     tiles: Tiles = {tile.param: tile for tile in kernel.tiles}
-    ones: dict[Node, Node] = {}
+    ones, tiled = dict[Node, Node](), set[Statement]()
 
     def block(body: Body) -> Iterator[Statement]:
         for statement in body:
@@ -102,6 +103,7 @@ def split_sums(
                 loop = _split(statement, {longest: index(hardware.cores)}, tiles)
                 # No core gets two parts, though that cannot be proved of a dynamic size.
                 ones[maximum(ceil_div(loop.indices[0].count, hardware.cores), 1)] = ONE
+                tiled.add(loop)
                 yield loop
             else:
                 yield statement
@@ -109,7 +111,7 @@ def split_sums(
     before = kernel.with_body(block(kernel.body))
     products = (CubeProduct.of(generic, hardware) for generic in find(before.body, Generic))
     convolutions = {each.generic for each in products if each and convolution_of(each, windows)}
-    kernel = split_reductions(before, hardware, kept=convolutions)
+    kernel = split_reductions(before, hardware, kept=convolutions, unbudgeted=tiled)
     split = _parallel_names(kernel) - _parallel_names(before)
     kernel = kernel.with_body(rewrite(kernel.body, ones.get)) if ones else kernel
     return fuse(simplify(vectorise_scalar_loops(kernel))), split

@@ -34,7 +34,12 @@ _ENOUGH_ROWS = 32
 
 
 def split_reductions(
-    kernel: Kernel, hardware: Hardware, *, deals_rows: bool = False, kept: Container[Statement] = ()
+    kernel: Kernel,
+    hardware: Hardware,
+    *,
+    deals_rows: bool = False,
+    kept: Container[Statement] = (),
+    unbudgeted: Container[Statement] = (),
 ) -> Kernel:
     """Give each core its own part of a long reduction, and merge the parts in a fixed order.
 
@@ -43,7 +48,7 @@ def split_reductions(
              y[i] += part[ps, i] for ps in order
 
     With `deals_rows`, it also splits a sum whose inner range depends on the outer variable.
-    The statements in `kept` stay whole.
+    The statements in `kept` stay whole. The copies for those in `unbudgeted` may have any size.
     """
 
     def block(body: Body) -> Iterator[Statement]:
@@ -58,7 +63,9 @@ def split_reductions(
                 rows = For(statement.indices[0], statement.body, is_reduction=True)
                 loop = _in_turns(rows, hardware.cores, statement.accumulated)
             follows_split = was_split
-            was_split = isinstance(loop, Parallel) and _is_worth_splitting(loop, kernel, hardware)
+            was_split = isinstance(loop, Parallel) and _is_worth_splitting(
+                loop, kernel, hardware, is_budgeted=loop not in unbudgeted
+            )
             if isinstance(loop, Parallel) and was_split:
                 yield from _split(loop, hardware.cores)
             elif isinstance(statement, Generic):
@@ -121,9 +128,12 @@ def _chunk_size(index: Index, cores: int) -> Expr:
     return maximum(ceil_div(index.count, cores), 1) * index.step
 
 
-def _is_worth_splitting(loop: Parallel, kernel: Kernel, hardware: Hardware) -> bool:
+def _is_worth_splitting(
+    loop: Parallel, kernel: Kernel, hardware: Hardware, *, is_budgeted: bool
+) -> bool:
     cores, each = hardware.cores, sum(size_of(buffer) for buffer, _ in loop.accumulated)
-    has_parts = bool(loop.accumulated) and cores > 1 and may_privatise(kernel, cores, each)
+    has_room = not is_budgeted or may_privatise(kernel, cores, each)
+    has_parts = bool(loop.accumulated) and cores > 1 and has_room
     least = hardware.chooser.threshold("min_operations_to_split", _MIN_OPERATIONS_TO_SPLIT)
     return has_parts and operations([loop]) > least + cores * each
 
