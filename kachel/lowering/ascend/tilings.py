@@ -43,12 +43,13 @@ class Tilings:
         self.values = {p: int(x) for p, x in own if isinstance(p, Param) and p.limits}
 
     @cached_property
+    def _own_fields(self) -> list[dict[str, Field]]:
+        return [self.code.fields(key, p.start(self.values)) for key, p in enumerate(self.plans)]
+
+    @cached_property
     def fields(self) -> dict[str, Field]:
         """Those of all kernels, as zeros."""
-        each = (
-            self.code.fields(key, plan.start(self.values)) for key, plan in enumerate(self.plans)
-        )
-        return {name: field._replace(value=0) for own in each for name, field in own.items()}
+        return {name: x._replace(value=0) for own in self._own_fields for name, x in own.items()}
 
     def header(self) -> str:
         plans, values = self.plans, self.values
@@ -82,7 +83,7 @@ class Tilings:
         plan = self.plans[key := read("tiling_key", 0, len(self.plans) - 1)]
         arguments = ((identifier(f"dynamic_{n}"), x) for n, x in self.code.arguments.items())
         sizes = plan.start({x: read(n, *x.interval) for n, x in arguments if isinstance(x, Param)})
-        names = {field.subject: name for name, field in self.code.fields(key, sizes).items()}
+        names = {field.subject: name for name, field in self._own_fields[key].items()}
         for label, tile in plan.tiles.items():
             ends = (tile.pinned, tile.pinned) if tile.pinned else (tile.align, WHOLE, tile.align)
             sizes[tile.param] = read(names["tile", label], *ends)
