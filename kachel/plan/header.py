@@ -31,7 +31,7 @@ class Field(NamedTuple):
     remark: str = ""
     type: str = "uint64_t"
     subject: object = None
-    """What the number is of: a tile's name, a loop's and an axis's, or a buffer's position."""
+    """Set where the number is a choice and not a consequence, to find it when a struct is read."""
 
 
 def header(plan: PlanRecord) -> str:
@@ -91,10 +91,10 @@ def _fields(figures: Figures) -> Iterator[tuple[str, Field]]:
     for name, size in figures.tiles.items():
         remark = f"limited by {limits[name]}" if limits else ""
         yield f"tile_{name}", Field(size, remark, subject=("tile", name))
-    for position, place in enumerate(figures.layout):
+    for place in figures.layout:
         name = f"{place.level.lower()}_{place.buffer}"
         shape = "" if limits is None else f"{words.shape(place.shape)} x "
-        yield f"{name}_offset", Field(place.offset, subject=("offset", position))
+        yield f"{name}_offset", Field(place.offset, subject="offset")
         each = place.bytes // place.copies
         yield f"{name}_bytes", Field(each, f"of each copy: {shape}{place.type}")
         yield f"{name}_copies", Field(place.copies)

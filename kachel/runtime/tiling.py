@@ -14,7 +14,7 @@ from kachel.dsl.definition import Definition
 from kachel.errors import NoTilingFunctionError
 from kachel.hardware import Hardware
 from kachel.ir.expr import Index, Param
-from kachel.ir.nodes import find, names_in
+from kachel.ir.nodes import cached_property, find, names_in
 from kachel.ir.program import Buffer, Call, Program
 from kachel.ir.scalars import Number
 from kachel.ir.types import Type
@@ -69,7 +69,7 @@ class TilingFunction:
         """C99 text: the struct, its constant for the example, and the function."""
         return self._tilings.header()
 
-    @property
+    @cached_property
     @compiles
     def struct(self) -> type[ctypes.Structure]:
         """The header's struct, for `ctypes`."""

@@ -16,6 +16,7 @@ from kachel.lowering.analysis.allocation import Allocation
 from kachel.lowering.analysis.extents import WHOLE
 from kachel.lowering.analysis.liveness import LiveRange
 from kachel.lowering.ascend.open_plan import OpenPlan
+from kachel.lowering.ascend.report import loop_plans
 from kachel.lowering.ascend.tiling_function import TilingCode
 from kachel.lowering.passes import PassManager
 from kachel.lowering.target import Scheduled
@@ -82,7 +83,7 @@ class Tilings:
 
         plan = self.plans[key := read("tiling_key", 0, len(self.plans) - 1)]
         arguments = ((identifier(f"dynamic_{n}"), x) for n, x in self.code.arguments.items())
-        sizes = plan.start({x: read(n, *x.interval) for n, x in arguments if isinstance(x, Param)})
+        sizes = {x: read(n, *x.interval) for n, x in arguments if isinstance(x, Param)}
         names = {field.subject: name for name, field in self._own_fields[key].items()}
         for label, tile in plan.tiles.items():
             ends = (tile.pinned, tile.pinned) if tile.pinned else (tile.align, WHOLE, tile.align)
@@ -91,16 +92,17 @@ class Tilings:
             for position, param in enumerate(plan.grids[loop].params if loop in plan.grids else ()):
                 sizes[param] = read(names["cores", number, position], *param.interval)
         sizes = dict(plan.rules.obeyed(list(plan.tiles.values()), sizes))
+        offsets = []
         for name, field in self.code.fields(key, sizes).items():
-            is_offset = name.endswith("_offset") and field.subject
             is_room = name.endswith("_bytes") and data[name] > field.value
-            if not (is_offset or is_room or repr(data[name] * 1) == repr(field.value * 1)):
+            if field.subject == "offset":
+                offsets.append((name, int(data[name])))
+            elif not is_room and repr(data[name] * 1) != repr(field.value * 1):
                 _refuse(name, data[name], f"{field.value:,} to agree with the other fields")
-        for shares in (figures := plan.figures(sizes)).loops:
+        for shares in loop_plans(plan.loops, plan.cores, sizes):
             if shares.cores.used > shares.available:
                 _refuse("used_cores", shares.cores.used, f"at most {shares.available}")
-        offsets = [names["offset", position] for position in range(len(figures.layout))]
-        return key, _placed(plan.solution(sizes), [(name, int(data[name])) for name in offsets])
+        return key, _placed(plan.solution(sizes), offsets)
 
 
 def _placed(solution: Solution, offsets: list[tuple[str, int]]) -> Solution:
