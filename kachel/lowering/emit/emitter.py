@@ -15,7 +15,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kachel.dsl import limits
 from kachel.errors import CompileError, Fault, Where
 from kachel.ir.expr import (
     FALSE,
@@ -67,12 +66,6 @@ from kachel.lowering.emit.triangles import over_box
 
 def _is_empty(axes: tuple[Index, ...]) -> bool:
     return any(axis.stop.interval[1] <= 0 for axis in axes)
-
-
-def _is_bounded(extent: Expr) -> bool:
-    """False if it is data-dependent, or comes of arithmetic that range analysis cannot follow."""
-    is_data = any(isinstance(name, Buffer) for name in extent.names)
-    return not (is_data or (extent.names and span_of(extent)[1] > limits.SIZE))
 
 
 def _is_too_large(buffer: Buffer) -> bool:

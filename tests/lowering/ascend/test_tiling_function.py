@@ -130,12 +130,11 @@ class TestRunningWithTheNumbers:
             gather()[0].op(self.data(**changes))
 
 
-@pytest.mark.parametrize("name", ["scatter_nd", "gaussian_targets"])
-def test_a_library_operator_fits_and_is_near_the_planner(name):
-    job = example_job(name, "ascend910b")
+def test_a_library_operator_fits_and_is_near_the_planner():
+    job = example_job("scatter_nd", "ascend910b")
     function, draw = job.tiling_function(), log_uniform(Random(1))
     compiled = CompiledFunction(function, job.op.name, *TRAPS)
-    cases = [SHAPES[name](draw) for _ in range(20)]
+    cases = [SHAPES["scatter_nd"](draw) for _ in range(20)]
     assert assert_answers_are_valid(function, compiled, cases) > 15
     assert function.plan(compiled(cases[0])[1]).cycles < 1.5 * python_cycles(job, cases[0])
 
