@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import count, dropwhile
 
 from kachel.hardware import Hardware
 from kachel.ir.dependences import defined_in
@@ -27,7 +27,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import Node, find, names_in, substitute, transform
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Statement
-from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.iteration_counts import loop_indices, trips
 from kachel.lowering.analysis.operands import arrays_in
 
 _MAX_EXTENT = 7
@@ -141,8 +141,13 @@ def _with_scalars(body: Body, unroller: _Unroller, is_repeated: bool) -> Body | 
     elements = accesses(body)
     subscripts = {a: names_in([e.indices for e in elements if e.buffer is a]) for a in arrays}
     arrays = [array for array in arrays if subscripts[array] <= inner]
+    variables = frozenset[Node]().union(*(subscripts[array] for array in arrays))
+    # A quick estimate, as the blocks that are too long would take longest to write out.
+    nests = (loop_indices(around) for each, around in walk(body) if isinstance(each, Store))
+    if sum(trips(dropwhile(lambda x: x not in variables, n)) for n in nests) > unroller.budget:
+        return None
     try:
-        body = tuple(unroller.only(body, frozenset().union(*(subscripts[a] for a in arrays))))
+        body = tuple(unroller.only(body, variables))
     except _TooLongError:
         return None
     moving: set[Node] = {element.buffer for element in accesses(body) if names_in(element.indices)}

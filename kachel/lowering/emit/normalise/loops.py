@@ -36,6 +36,7 @@ from kachel.ir.program import (
 from kachel.lowering.analysis.contractions import reused_factors
 from kachel.lowering.analysis.dependences import parallel_axes
 from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.likelihood import is_unlikely
 from kachel.lowering.emit.hoisting import points
 from kachel.lowering.emit.normalise.interchange import fused, interchanged
 from kachel.lowering.emit.normalise.scalars import expanded, forwarded
@@ -65,7 +66,8 @@ def raise_loops(body: Body, fresh: Callable[[str], str]) -> Body:
 
     def statement(node: Statement, facts: Facts) -> Body:
         if isinstance(node, If):
-            then = block(node.then, (*facts, node.test))
+            # A rare branch is not worth the time that the dependence tests take.
+            then = node.then if is_unlikely(node) else block(node.then, (*facts, node.test))
             return (If(node.test, then, block(node.otherwise, (*facts, e.negate(node.test)))),)
         if not isinstance(node, For | Parallel):
             return (node,)
@@ -152,7 +154,11 @@ class _Loop:
         every = accesses_in(self.body, changed, self.facts)
         iterations = Dependences([self.index], self.body)
         for buffer in sorted(changed, key=lambda buffer: (len(buffer.shape), buffer.name)):
-            if conflict := iterations.first_conflict([x for x in every if x.buffer is buffer]):
+            own = [access for access in every if access.buffer is buffer]
+            fixed = (x for x in own if self.index not in names_in([x.subscripts, x.facts]))
+            if write := next((x for x in fixed if x.is_write), None):  # It needs no exact test.
+                yield write, write
+            elif conflict := iterations.first_conflict(own):
                 yield conflict
 
     def split(self) -> Body | None:
