@@ -231,10 +231,9 @@ class _Search:
         """Stages that merely share their rows are left to `fuse_rows`."""
         (cut,), hardware = pipeline.cuts, self.hardware
         parts, times = cut.parts.values(), hardware.chooser.threshold("min_passed_budgets", 1)
-        if times and self.is_too_tall(pipeline):
-            return False
         if any(window.halo for _, window in parts):
-            return pipeline.passed > times * budget(hardware.levels[0])
+            is_large = pipeline.passed > times * budget(hardware.levels[0])
+            return is_large and not (times and self.is_too_tall(pipeline))
         are_rows = len({(axis.stop, window) for axis, window in parts}) == 1
         if not cut.accumulated and (are_rows or any(map(_has_contraction, cut.parts))):
             return False
