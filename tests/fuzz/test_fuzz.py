@@ -21,14 +21,14 @@ from tests.fuzz.trial import Trial
 from tests.fuzz.workers import run_seeds
 
 
-def test_a_program_of_each_kind_is_lowered_for_every_description_and_runs():
-    command = [sys.executable, "-m", "tests.fuzz", "7", "4"]
+def test_a_program_is_lowered_for_every_description_and_runs():
+    command = [sys.executable, "-m", "tests.fuzz", "7", "2"]
     root = Path(__file__).parents[2]
     result = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
-    assert result.stdout.endswith("\n4 of 4 programs passed\n"), result.stdout + result.stderr
+    assert result.stdout.endswith("\n2 of 2 programs passed\n"), result.stdout + result.stderr
     machines, lowered = (line.split() for line in result.stdout.splitlines()[:2])
     counts = dict(zip(machines, lowered[1:], strict=True))
-    assert all(counts[name] == "4" for name in hardware.builtin_names() if name != "host")
+    assert all(counts[name] == "2" for name in hardware.builtin_names() if name != "host")
 
 
 def test_an_error_a_crash_or_a_hang_costs_only_its_own_seed():

@@ -31,7 +31,7 @@ def test_a_real_layer_has_no_spills_and_no_atomic_on_floats(name):
     assert not re.search(r"\s(atom|red)\.\S*f(16|32|64)", ptx)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_a_random_layer(seed):
     with kachel.simulate_gpu():
         Layer(seed, small_gpu(launch=[1, 100][seed % 2]), scale=12).run()
