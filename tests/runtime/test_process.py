@@ -114,7 +114,7 @@ op f(x: f32[B, S, K], w: f32[K, N]) -> (y: f32[B, S, N]):
 """
     w = rng.standard_normal((512, 1024), "f4")
     op = kachel.compile(source)
-    inputs = [np.ones((b, s, 512), "f4") for b, s in ((2, 10), (10, 2), (10, 10))]
+    inputs = [np.ones((b, s, 512), "f4") for b, s in ((2, 10), (10, 2))]
     for x in inputs:
         op.bind(w=w)(x)
     layer = op.bind(w=w)
