@@ -116,8 +116,9 @@ class Stores(Loads):
     def store_vector(self, buffer: Buffer, at: Value, value: Value, mask: Value | None) -> None:
         place = self.place(buffer, at)
         if mask and mask.lanes:
-            if buffer.type.bytes < 4:
-                # LLVM 22 stores too many bytes if it sees that just one lane is set, so hide that.
+            if buffer.type.bytes < 8 and buffer.type is not Type.F32:
+                # If LLVM 22 sees that just one lane is set, it skips the truncation of the value
+                # and stores too many bytes, so hide that.
                 mask = self.builder.both(self.frame.opaque_true(), mask)
             types = f"{memref(buffer)}, {mask.mlir}, {value.mlir}"
             self.builder.line(f"vector.maskedstore {place}, {mask}, {value} : {types}")
