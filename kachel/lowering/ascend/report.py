@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache, reduce
 
 from kachel.hardware import Hardware, Holds
-from kachel.ir.expr import ceil_div, round_up
+from kachel.ir.expr import ONE, ceil_div, round_up
 from kachel.ir.kernel import Generic, Kernel, Load, Store, accesses, walk, written
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, Parallel, Statement
@@ -17,6 +17,7 @@ from kachel.lowering.analysis.iteration_counts import (
     Sizes,
     loop_indices,
     size_of,
+    trips,
     typical,
     whole_trips,
 )
@@ -102,7 +103,7 @@ def _loop(loop: Statement, hardware: Hardware, sizes: Sizes, *, on_cube: bool) -
         math.prod(axis.extent - (axis.count - 1) * axis.share for axis in shares),
     )
     if not axes:
-        whole = math.prod(most(1, typical(i.stop, sizes)) for i in loop_indices([loop]))
+        whole = trips([i.but(step=ONE) for i in loop_indices([loop])], sizes)
         cores = Cores(1, whole, whole)
     line = next((generic.line for generic in find(loop, Generic) if generic.line), 0)
     line = loop.line or line if isinstance(loop, Parallel) else line

@@ -63,6 +63,19 @@ def test_no_input_overflows():
     assert 100 < assert_answers_are_valid(function, compiled, cases) < len(cases) / 2
 
 
+def test_a_while_loop_is_no_reason_to_refuse():
+    source = """
+op f(x: f32[N], start: i32) -> (y: f32[N]):
+    dynamic N
+    n = start
+    while n < 3:
+        n += 1
+    y[i] = x[i] * f32(n)
+"""
+    function, compiled = built(source, empty(1000), np.int32(0))
+    assert assert_answers_are_valid(function, compiled, [{"N": 5}, {"N": 70_000}]) == 2
+
+
 def test_it_tests_what_the_op_requires():
     source = """
     op f(x: f32[N], *, parts: int, seed: int, ratio: float) -> (y: f32[N - 3]):
