@@ -84,8 +84,17 @@ class _TriangleWriter(Writer):
         body = self.one_of(
             [f"{y}[k, c] = {self.b}[k, c] - sum({x}[k, p] * {y}[p, c] for p in {done})"],
             [f"{y}[k, c] += {self.b}[k, c]", f"{y}[i, c] -= {x}[i, k] * {y}[k, c] for i in {rest}"],
+            self.projection(self.one_of(rest, rest, "range(k, N)")),
         )
         return [head, *self.with_strays(body, "k", y)]
+
+    def projection(self, rows):
+        """As in Gram-Schmidt. The row that all read may be among those that change."""
+        y, pivot = self.y, self.one_of("k", "k", "N - 1", "k // 2")
+        return [
+            f"r[i] = sum({y}[{pivot}, c] * {y}[i, c] for c in C) for i in {rows}",
+            f"{y}[i, c] -= r[i] * {self.one_of(f'{y}[k, c]', 'c')} for i in {rows}, c in C",
+        ]
 
     def pairs(self):
         a, x, b = self.a, self.x, self.b

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 from kachel.hardware import Hardware
-from kachel.ir.expr import ONE, Expr
+from kachel.ir.expr import ONE, Apply, Expr, zero_extended
 from kachel.ir.kernel import Generic, Load, Store, indices_of, walk
 from kachel.ir.nodes import find
 from kachel.ir.program import If, Statement
@@ -37,8 +37,18 @@ def operations_in(values: Iterable[Expr]) -> list[Expr]:
 def cost_of(part: Expr) -> int:
     """Of the outermost operation."""
     if not isinstance(part, Load):
-        return instructions(part)
+        return 0 if _is_widening(part) else instructions(part)
     return is_array(part) * (_GATHER_COST if any(map(is_array, find(part.indices, Load))) else 1)
+
+
+def _is_widening(part: Expr) -> bool:
+    """Whether it only extends an integer element, as a CPU does while it loads."""
+    match part:
+        case Apply("cast", (Load() as element,)):
+            return element.type.is_integer and part.type.is_integer
+        case Apply("and", (Apply("cast", (Load() as element,)), _)):
+            return element.type.is_integer and part is zero_extended(element, part.type)
+    return False
 
 
 def effort(value: Expr) -> int:

@@ -123,8 +123,12 @@ def _regrouped(members: Body) -> Body:
 
 def major_axis(reduction: Statement) -> Index | None:
     """The reduction axis along which its largest array has its longest stride, if there is one."""
-    arrays = (element for element in find(reduction, Load) if element.indices)
-    largest = max(arrays, key=lambda element: size_of(element.buffer), default=None)
+
+    def weight(element: Load) -> tuple[int, int]:
+        """Of two reads of one array, the one that moves along more axes reads more of it."""
+        return size_of(element.buffer), len(element.names.intersection(indices_of(reduction)))
+
+    largest = max((e for e in find(reduction, Load) if e.indices), key=weight, default=None)
     if not largest or (isinstance(reduction, Generic) and is_large_contraction(reduction)):
         return None
     pairs = zip(strides_of(largest.buffer), largest.indices, strict=True)

@@ -65,7 +65,7 @@ class Stores(Loads):
         count = known(where.count) if where.count else None
         is_uniform = not (where.mask and where.mask.lanes)
         if step == 1 and count == where.lanes and not where.mask and is_streamed(node, where.lanes):
-            stream(self.frame, buffer, values(base, where), vector)
+            stream(self.frame, buffer, values(base, where), vector, values.isa)
         elif step == 1 and count and is_uniform:
             self.first_lanes(buffer, values(base, where), vector, count, where.mask)
         elif step == 1 and where.count and is_uniform and self.lacks_masks(buffer):

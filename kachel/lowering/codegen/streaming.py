@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from kachel.dialect.text import region
-from kachel.hardware import Hardware
+from kachel.hardware import Hardware, Isa
 from kachel.ir.affine import affine
 from kachel.ir.expr import ZERO, Apply, Expr, maximum, minimum
 from kachel.ir.kernel import (
@@ -36,14 +36,15 @@ from kachel.lowering.codegen.builder import Value
 from kachel.lowering.codegen.frame_access import Frame, memref
 from kachel.lowering.transforms.subranges import restricted
 
-_PIECE = 16
-"""The bytes of one such store, and the alignment that it needs."""
+_MIN_BYTES = 16
+"""Of one such store. It must be aligned to its size."""
+_LINE = 64
 _MIN_RUN = 1024
 """In bytes. A line that is only partly written this way is very slow, and each run ends in one."""
 _MAX_STREAMS = 4
 """A core has few buffers in which to gather lines."""
-_MAX_INSTRUCTIONS = 16
-"""A longer body is not bound by memory, and the tests of alignment would only slow it."""
+_MAX_INSTRUCTIONS = 32
+"""For each cache line. A longer body is not bound by memory, and the tests of alignment slow it."""
 _FULL_CACHE = 0.9
 
 
@@ -57,7 +58,6 @@ def stream_stores(kernel: Kernel, hardware: Hardware) -> Kernel:
     A worker's last step is an atomic update, which orders these stores like any others.
     """
     capacity = hardware.chooser.threshold("streamed_caches", _FULL_CACHE) * hardware.levels[-1].free
-    shortest = hardware.chooser.threshold("min_streamed_run", _MIN_RUN)
     read = loaded(kernel.body)
 
     def targets_of(loop: Parallel) -> set[Buffer]:
@@ -70,7 +70,7 @@ def stream_stores(kernel: Kernel, hardware: Hardware) -> Kernel:
     def block(body: Body, targets: set[Buffer]) -> Iterator[Statement]:
         for item in groups(body):
             if isinstance(item, tuple):
-                yield from _streamed(item, targets, shortest)
+                yield from _streamed(item, targets, hardware)
             else:
                 inside = targets_of(item) if isinstance(item, Parallel) else targets
                 yield map_bodies(item, partial(block, targets=inside))
@@ -79,15 +79,17 @@ def stream_stores(kernel: Kernel, hardware: Hardware) -> Kernel:
     return kernel.with_body(block(kernel.body, set())) if is_x86 else kernel
 
 
-def _streamed(group: Group, targets: set[Buffer], shortest: int) -> Body:
+def _streamed(group: Group, targets: set[Buffer], hardware: Hardware) -> Body:
     """A light pointwise group that writes one long run at a time, with its stores marked."""
     plan = group[0].schedule
     if not (targets and plan) or any(member.serial for member in group):
         return group
     *rows, axis = group[0].axes
-    is_light = sum(map(instructions, find(group, Apply))) <= _MAX_INSTRUCTIONS
-    if plan.vector != len(rows) or max(plan.steps[:-1], default=1) > 1 or not is_light:
+    per_line = max(1, hardware.levels[0].alignment // hardware.vector.bytes)
+    is_light = per_line * sum(map(instructions, find(group, Apply))) <= _MAX_INSTRUCTIONS
+    if plan.vector != len(rows) or not is_light:
         return group
+    shortest = hardware.chooser.threshold("min_streamed_run", _MIN_RUN)
     runs: dict[Statement, Store] = {
         store: StreamingStore(*store.fields())
         for member in group
@@ -100,12 +102,15 @@ def _streamed(group: Group, targets: set[Buffer], shortest: int) -> Body:
         return group
     marked = tuple(m.but(body=tuple(runs.get(s, s) for s in m.body)) for m in group)
     first = next(iter(runs.values()))
-    head = (axis - first.indices[0]) % (_PIECE // first.buffer.type.bytes)
-    if head is ZERO or find(head, Load):
+    head = (axis - first.indices[0]) % _piece(first.buffer, plan.lanes, hardware.isa)
+    is_jammed = max(plan.steps[:-1], default=1) > 1
+    if find(head, Load):
+        return group if is_jammed else marked
+    if head is ZERO and not is_jammed:
         return marked
 
     def part(members: Group, start: Expr, stop: Expr) -> Iterator[Generic]:
-        """Loop peeling, so that each row's vectors are aligned."""
+        """Loop peeling, so that rows are written one by one, and their vectors are aligned."""
         alone = Schedule(plan.steps[-1:], 0, plan.lanes)
         for member in members:
             row = member.along((axis,)).but(schedule=alone)
@@ -115,19 +120,26 @@ def _streamed(group: Group, targets: set[Buffer], shortest: int) -> Body:
     return loops(rows, (*part(group, ZERO, head), *part(marked, head, axis.stop)))
 
 
+def _piece(buffer: Buffer, lanes: int, isa: Isa) -> int:
+    """The elements of one store: a whole cache line if the CPU can, and otherwise the fewest."""
+    is_wide = "avx512f" in isa.features and lanes * buffer.type.bytes >= _LINE
+    return (_LINE if is_wide else _MIN_BYTES) // buffer.type.bytes
+
+
 def is_streamed(store: Store, lanes: int) -> bool:
-    return isinstance(store, StreamingStore) and lanes * store.buffer.type.bytes >= _PIECE
+    return isinstance(store, StreamingStore) and lanes * store.buffer.type.bytes >= _MIN_BYTES
 
 
-def stream(frame: Frame, buffer: Buffer, at: Value, vector: Value) -> None:
+def stream(frame: Frame, buffer: Buffer, at: Value, vector: Value, isa: Isa) -> None:
     """Store a whole vector, past the caches if its address turns out to be aligned."""
-    builder, count = frame.builder, _PIECE // buffer.type.bytes
+    builder, count = frame.builder, _piece(buffer, vector.lanes, isa)
+    size = count * buffer.type.bytes
     offset = builder.op(
         "arith.muli", builder.convert(at, Type.I64), builder.word(buffer.type.bytes)
     )
     start = frame.address(buffer)
     base = builder.emit(f"llvm.ptrtoint {start} : !llvm.ptr to i64", Type.I64, start)
-    low = builder.op("arith.andi", builder.op("arith.addi", base, offset), builder.word(_PIECE - 1))
+    low = builder.op("arith.andi", builder.op("arith.addi", base, offset), builder.word(size - 1))
     is_aligned = builder.op("arith.cmpi eq,", low, builder.word(0))
 
     def store(value: Value, place: Value, attributes: str = "") -> str:
@@ -138,7 +150,7 @@ def stream(frame: Frame, buffer: Buffer, at: Value, vector: Value) -> None:
         store(
             builder.shuffle(vector, vector, range(first, first + count)),
             builder.op("arith.addi", at, builder.index(first)),
-            f"{{nontemporal = true, alignment = {_PIECE}}}",
+            f"{{nontemporal = true, alignment = {size}}}",
         )
         for first in range(0, vector.lanes, count)
     ]

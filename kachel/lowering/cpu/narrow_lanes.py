@@ -25,13 +25,14 @@ from kachel.ir.expr import (
     cond,
     const,
     factors_of,
+    identity_of,
     known,
     linear,
     product,
     zero_extended,
 )
 from kachel.ir.intervals import Interval
-from kachel.ir.kernel import DOTS, Alloc, Generic, Kernel, Load, Store, update_of, walk
+from kachel.ir.kernel import DOTS, Alloc, Generic, Kernel, Load, Store, loaded, update_of, walk
 from kachel.ir.nodes import Node, find, map_children, names_in, rewrite
 from kachel.ir.program import Body, Buffer, Role, Statement
 from kachel.ir.scalars import COMPARISONS, SIGNED, UNSIGNED
@@ -50,9 +51,10 @@ def narrow_lanes(kernel: Kernel) -> Kernel:
     Before:  t: i32 = i32(a[i]) + i32(b[i]);  y[i] = i8(t >> 1)
     After:   t: i16 = i16(a[i]) + i16(b[i]);  y[i] = i8(t >> 1)
     """
-    generics = {generic for generic in find(kernel.body, Generic) if not _has_dots(generic)}
-    if not any(map(_is_source, find(tuple(generics), Expr))):
+    if not any(map(_is_source, find(tuple(_without_dots(kernel.body)), Expr))):
         return kernel
+    kernel = kernel.with_body(reduce(_start_at_limit, find(kernel.body, Store), kernel.body))
+    generics = _without_dots(kernel.body)
     ranges, fixed = ValueRanges(kernel.body), names_in(list(_outside(kernel.body, generics)))
     stores = [
         store
@@ -72,8 +74,34 @@ def narrow_lanes(kernel: Kernel) -> Kernel:
     return kernel.with_body(narrower.body(kernel.body, generics))
 
 
-def _has_dots(generic: Generic) -> bool:
-    return any(part.op in DOTS.values() for part in find(generic, Apply))
+def _without_dots(body: Body) -> set[Generic]:
+    generics = find(body, Generic)
+    return {g for g in generics if not any(part.op in DOTS.values() for part in find(g, Apply))}
+
+
+def _start_at_limit(body: Body, start: Store) -> Body:
+    """A `min` or `max` that is only read through a clamp can start there, and needs fewer bits.
+
+    Before:  top = INT_MIN;  top = max(top, x[k]) for k in K;  y = max(top, 0)
+    After:   top = 0;  top = max(top, x[k]) for k in K;  y = max(top, 0)
+    """
+    buffer, limits = start.buffer, set[Expr]()
+    ops = [op for op in ("min", "max") if start.value is identity_of(op, buffer.type)]
+    if not (ops and buffer.role is Role.LOCAL and buffer.type.is_integer):
+        return body
+
+    def without_uses(node: Node) -> Node | None:
+        match node:
+            case Store() if node.buffer is buffer and (update := update_of(node)):
+                return node.but(value=update[1][0]) if update[0] in ops else node
+            case Apply(op, (Load() as own, Const() as limit)) if op in ops and own.buffer is buffer:
+                limits.add(limit)
+                return None if buffer in loaded(own.indices) else limit
+        return None
+
+    if buffer in loaded(rewrite(body, without_uses)) or len(limits) != 1:
+        return body
+    return rewrite(body, {start: start.but(value=limits.pop())}.get)
 
 
 def _is_source(value: Expr) -> bool:

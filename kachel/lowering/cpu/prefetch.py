@@ -26,7 +26,7 @@ from kachel.ir.kernel import (
     written,
 )
 from kachel.ir.nodes import Node, find, substitute
-from kachel.ir.program import Body, For, Parallel
+from kachel.ir.program import Body, Buffer, For, Parallel
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.iteration_counts import size_of
 from kachel.lowering.analysis.operands import Access, Operand
@@ -186,31 +186,33 @@ class Prefetcher:
 def with_next_tile(loop: Parallel, hardware: Hardware) -> Parallel:
     """Software pipelining for the steps of a tile, of which only the first waits for memory.
 
-    The last step that reads an array again fetches the next tile's part of it meanwhile.
+    The last step that reads an array again fetches the next tile's part of it meanwhile. That
+    replaces the steps' own prefetches of the array.
     """
     tile, body = loop.indices[-1], list(loop.body)
-    steps = [at for at, each in enumerate(body) if isinstance(each, Generic)]
-    pending = {
+    steps = {at: each for at, each in enumerate(body) if isinstance(each, Generic)}
+    large = {
         buffer
         for buffer in loaded(loop.body) - written(loop.body)
         if size_of(buffer) > COSTS.min_pipelined_budgets * budget(hardware.levels[-1])
     }
-    for at in reversed(steps):
-        step = body[at]
-        assert isinstance(step, Generic)
-        if len(step.body) != 1 or not isinstance(store := step.body[0], Store):
+    ahead: dict[Buffer, tuple[int, Prefetch]] = {}
+    for at, step in steps.items():
+        work = [each for each in step.body if not isinstance(each, Prefetch)]
+        if len(work) != 1 or not isinstance(store := work[0], Store):
             continue
-        earlier = loaded([body[other] for other in steps if other < at])
-        for element in always_evaluated(store.value):
-            if not (isinstance(element, Load) and element.buffer in pending & earlier):
+        again = large & loaded([steps[other] for other in steps if other < at])
+        for element in reversed(list(always_evaluated(store.value))):
+            if not (isinstance(element, Load) and element.buffer in again):
                 continue
             moves = [affine(subscript, [tile]).steps.get(tile, 0) for subscript in element.indices]
             is_streamed = element.names.issuperset(step.axes) and not find(element.indices, Load)
             if any(moves) and is_streamed and not find(element, Check):
                 later = (i + tile.step * n for i, n in zip(element.indices, moves, strict=True))
-                step = step.but(body=(Prefetch(element.buffer, tuple(later)), *step.body))
-                pending.remove(element.buffer)
-        body[at] = step
+                ahead[element.buffer] = at, Prefetch(element.buffer, tuple(later))
+    for at, step in steps.items():
+        kept = (s for s in step.body if not (isinstance(s, Prefetch) and s.buffer in ahead))
+        body[at] = step.but(body=(*(fetch for own, fetch in ahead.values() if own == at), *kept))
     return loop.but(body=tuple(body))
 
 

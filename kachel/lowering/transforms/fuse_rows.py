@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from kachel.hardware import Hardware
-from kachel.ir.expr import ZERO, Index
+from kachel.ir.expr import ZERO, Index, span_of
 from kachel.ir.kernel import (
     Alloc,
     Group,
     Kernel,
+    Load,
+    Store,
     TileSize,
     accesses,
     accumulates_in_place,
@@ -20,12 +22,12 @@ from kachel.ir.kernel import (
     map_bodies,
     written,
 )
-from kachel.ir.nodes import Node, names_in
+from kachel.ir.nodes import Node, find, names_in
 from kachel.ir.program import Body, Buffer, Parallel, Role, Statement
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.analysis.footprints import Subrange
-from kachel.lowering.analysis.iteration_counts import size_of, trips
+from kachel.lowering.analysis.iteration_counts import loop_indices, size_of, trips
 from kachel.lowering.analysis.liveness import use_counts
 from kachel.lowering.transforms.subranges import new_tile, tile_body
 
@@ -114,7 +116,7 @@ class _Run:
 def _pays(members: list[Group], columns: list[Column], hardware: Hardware) -> bool:
     rows = trips(column[-1] for column in columns)
     fixed = [
-        element.buffer
+        min(size_of(element.buffer), _moves(element, each) * element.type.bytes)
         for at, each in enumerate(members)
         for element in accesses(each)
         if element.names.isdisjoint(column[at] for column in columns)
@@ -123,11 +125,17 @@ def _pays(members: list[Group], columns: list[Column], hardware: Hardware) -> bo
     row_bytes = sum(size_of(buffer) for buffer in results if buffer.role is Role.LOCAL) // rows
     cache = budget(home_level(hardware))
     # Fetching an operand again costs little next to the rows that a tile passes on.
-    is_reused = any(size_of(b) > max(cache, _MIN_ROWS_PER_CORE * row_bytes) for b in fixed)
+    is_reused = max(fixed, default=0) > max(cache, _MIN_ROWS_PER_CORE * row_bytes)
     least = hardware.chooser.threshold("min_rows_per_core", _MIN_ROWS_PER_CORE)
     if not is_reused and rows * row_bytes > hardware.cores * cache:
         least = min(least, _MIN_LONG_ROWS_PER_CORE)
     return rows >= hardware.cores * (_MIN_ROWS_PER_CORE_TO_REUSE if is_reused else least)
+
+
+def _moves(element: Load, group: Group) -> int:
+    """How many elements a group may reach through one access."""
+    loops = loop_indices(find(group, Statement))
+    return trips({axis for axis in loops if axis in element.names})
 
 
 def _are_rows(column: Column, members: list[Group]) -> bool:
@@ -135,17 +143,41 @@ def _are_rows(column: Column, members: list[Group]) -> bool:
     *earlier, last = members
     changed = written(member for group in members for member in group)
     shared = {e.buffer for e in accesses(last)} & {e.buffer for e in accesses(earlier)}
-    tied = {buffer for buffer in shared if _dimension(buffer, column, members) is not None}
+    tied = {buffer for buffer in shared if _is_tied(buffer, column, members)}
     return column[0].stop is column[-1].stop and bool(tied) and shared & changed <= tied
+
+
+def _is_tied(buffer: Buffer, column: Column, members: list[Group]) -> bool:
+    """Whether each row keeps to its own slice of a buffer, but for reading slices of no row."""
+    uses = _uses(buffer, column, members)
+    changed = {s.target for group in members for s in find(group, Store) if s.buffer is buffer}
+    counters = set(loop_indices(find(members, Statement)))
+
+    def is_tied_along(dimension: int) -> bool:
+        own = {e.indices[dimension] - row for e, row in uses if row in e.indices[dimension].names}
+        if len(own) != 1 or find(first := own.pop(), Load) or first.names & counters:
+            return False
+        others = [e for e, row in uses if row not in e.indices[dimension].names]
+        spans = (span_of(e.indices[dimension] - first) for e in others)
+        ends = (span_of(e.indices[dimension] - first - column[0].stop) for e in others)
+        are_outside = (
+            high < 0 or low >= 0 for (_, high), (low, _) in zip(spans, ends, strict=True)
+        )
+        return changed.isdisjoint(others) and all(are_outside)
+
+    return any(map(is_tied_along, range(len(buffer.shape))))
 
 
 def _dimension(buffer: Buffer, column: Column, members: list[Group]) -> int | None:
     """The axis of a buffer that every access subscripts with its own group's row."""
-    uses = [
+    uses, dimensions = _uses(buffer, column, members), range(len(buffer.shape))
+    return next((n for n in dimensions if all(e.indices[n] is axis for e, axis in uses)), None)
+
+
+def _uses(buffer: Buffer, column: Column, members: list[Group]) -> list[tuple[Load, Index]]:
+    return [
         (element, axis)
         for group, axis in zip(members, column, strict=True)
         for element in accesses(group)
         if element.buffer is buffer
     ]
-    dimensions = range(len(buffer.shape))
-    return next((n for n in dimensions if all(e.indices[n] is axis for e, axis in uses)), None)

@@ -20,6 +20,6 @@ def test_only_a_large_result_is_streamed_and_any_address_will_do():
     op, x, b = compiled(SHIFT, SMALL_CACHES), normal(300, 1001), normal(1001, seed=1)
     assert "nontemporal" not in op.ir(x[:20], b, stage="vector")
     assert "nontemporal" in op.ir(x, b, stage="vector")
-    for start in range(4):
-        out = np.empty(x.size + 4, np.float32)[start : start + x.size].reshape(x.shape)
+    for start in range(16):
+        out = np.empty(x.size + 16, np.float32)[start : start + x.size].reshape(x.shape)
         np.testing.assert_array_equal(op(x, b, out=out), x + b)

@@ -1,5 +1,7 @@
 """Spellings that passes single out keep their values and their errors."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -85,3 +87,17 @@ op f(x: i32[N]) -> (y: i64):
 """
     x = integers(-99, 99, 1501)
     expect(compiled(source), (x,), np.triu(np.outer(x, x) % 7).sum(), exact=True)
+
+
+@pytest.mark.parametrize(("kind", "type", "dtype"), [("max", "u8", "u1"), ("min", "i8", "i1")])
+def test_an_extreme_over_a_mask_stays_in_byte_lanes(kind, type, dtype):
+    source = f"""
+op f(x: {type}[N], mask: bool[R]) -> (y: i32[N - R + 1]):
+    y[i] = {kind}(x[i + r] for r in R if mask[r])
+"""
+    op, x = compiled(source, "avx2"), integers(-128, 128, 300).astype(dtype)
+    windows = np.lib.stride_tricks.sliding_window_view(x, 5)
+    for mask in np.arange(5) % 2 == 0, np.zeros(5, bool):
+        wanted = getattr(np, kind)(windows, 1, where=mask, initial=0 if kind == "max" else 127)
+        expect(op, (x, mask), wanted.astype("i4"), exact=True)
+    assert re.search(rf"arith.{kind}[su]i .* : i8", op.ir(x, mask, stage="linalg"))

@@ -7,7 +7,7 @@ import pytest
 from kachel.ir.expr import index
 from kachel.ir.kernel import Alloc, loaded
 from kachel.ir.program import If, Parallel
-from tests.language.harness import compiled, normal
+from tests.language.harness import compiled, integers, normal
 from tests.lowering.support import TWO_CORES, after, statements
 
 SMALL_CACHES = replace(
@@ -35,6 +35,20 @@ def fused(name, rest):
 )
 def test_statements_on_the_same_rows_are_fused(rest, is_fused):
     assert fused("fuse-rows", rest) == is_fused
+
+
+@pytest.mark.parametrize(("first", "is_fused"), [("k + 1", True), ("k", False)])
+def test_rows_that_change_are_fused_unless_all_read_one_of_them(first, is_fused):
+    source = f"""
+    op f(x: i32[M, N]) -> (y: i32[M, N]):
+        y = x
+        for k in M:
+            r[i] = sum(y[k, n] ^ y[i, n] for n in N) for i in range({first}, M)
+            y[i, n] -= r[i] & n for i in range({first}, M), n in N
+    """
+    op, x = compiled(source, SMALL_CACHES), integers(0, 99, 67, 45)
+    op.check(x)
+    assert bool(statements(after("fuse-rows", op, x), Parallel)) == is_fused
 
 
 @pytest.mark.parametrize(
