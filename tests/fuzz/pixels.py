@@ -44,6 +44,7 @@ class Pixels(Writer):
 
     def element(self, c):
         column = self.one_of(*"jjj", "j - 1", "j + 2", "2 * j", "2 * j + 1", "j // 2", "W - 1 - j")
+        column = self.one_of(*[column] * 6, "j * 5 // 7", "j * j // 99")
         return self.read(
             self.one_of(*"ii", "i - 1"), column, self.one_of(c, c, f"C - 1 - {c}", "0")
         )

@@ -15,6 +15,7 @@ from kachel.lowering.analysis.operands import instructions, is_array
 
 _STAGE_COST = 4
 _GATHER_COST = 8
+_SATURATION_COST = 5
 
 
 def stage_cost(hardware: Hardware) -> int:
@@ -36,6 +37,8 @@ def operations_in(values: Iterable[Expr]) -> list[Expr]:
 
 def cost_of(part: Expr) -> int:
     """Of the outermost operation."""
+    if isinstance(part, Apply) and part.op == "cast" and part.args[0].type.is_float:
+        return 1 if part.type.is_float else _SATURATION_COST
     if not isinstance(part, Load):
         return 0 if _is_widening(part) else instructions(part)
     return is_array(part) * (_GATHER_COST if any(map(is_array, find(part.indices, Load))) else 1)

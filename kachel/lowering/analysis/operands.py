@@ -104,8 +104,10 @@ class Access:
                 scale = math.prod(typical(part, sizes) for part in factors if part is not axis)
                 if (step := steps.get(axis, 0)) is not None:
                     steps[axis] = step + factor * max(scale, _MIN_DYNAMIC_STRIDE)
-            else:
-                steps.update({axis: None for axis in axes if axis in term.names})
+            else:  # A term within half a step, like a chequerboard's shift, leaves the step be.
+                jitter = 2 * abs(factor) * (span_of(term)[1] - span_of(term)[0])
+                moved = (a for a in axes if a in term.names and abs(form.steps.get(a, 0)) <= jitter)
+                steps.update(dict.fromkeys(moved))
         ordered = sorted(steps.items(), key=lambda item: abs(item[1] or math.inf))
         return cls(element, size_of(element.buffer, sizes), dict(ordered))
 

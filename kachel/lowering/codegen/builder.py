@@ -205,10 +205,21 @@ class Builder:
         text = f'llvm.call_intrinsic "llvm.arithmetic.fence"({value}) : {signature}'
         return self.emit(text, value.type, value, lanes=value.lanes)
 
+    def frozen(self, value: Value) -> Value:
+        """With some number in place of poison, which an idle lane may get from a conversion."""
+        return self.emit(
+            f"llvm.freeze {value} : {value.mlir}", value.type, value, lanes=value.lanes
+        )
+
     def either(
-        self, key: str, test: Value, rare: Callable[[], Value], usual: Callable[[], Value]
+        self,
+        key: str,
+        test: Value,
+        rare: Callable[[], Value],
+        usual: Callable[[], Value],
+        *uses: Value,
     ) -> Value:
-        """A branch between two ways to compute what `key` names, from the operands of `test`."""
+        """A branch between two ways to compute what `key` names, from `uses` and what is tested."""
         if known := self.scopes[-1].known.get(key):
             return known
         arms = []
@@ -218,7 +229,7 @@ class Builder:
             arms.append([*lines, f"scf.yield {value} : {value.mlir}"])
         head, otherwise = f"scf.if {test} -> ({value.mlir})", region(" else", arms[1])
         text = region(head, [PIN, *arms[0]], otherwise)
-        result = self.emit(text, value.type, test, lanes=value.lanes)
+        result = self.emit(text, value.type, test, *uses, lanes=value.lanes)
         self.scopes[result.depth].known[key] = result
         return result
 

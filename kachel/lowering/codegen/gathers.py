@@ -166,10 +166,7 @@ class Gathers(Addresses):
         def plus(value: Value, number: int) -> Value:
             return builder.op("arith.addi", value, builder.constant(number, Type.I32))
 
-        # An idle lane may hold the poison of a conversion.
-        firsts = builder.emit(
-            f"llvm.freeze {firsts} : {firsts.mlir}", Type.I32, firsts, lanes=lanes
-        )
+        firsts = builder.frozen(firsts)
         length = builder.convert(self.length(buffer), Type.I32)
         safe = builder.op("arith.minui", firsts, plus(length, -width))
         overlaps = builder.op("arith.cmpi ult,", plus(firsts, width - 1), plus(length, width - 1))

@@ -14,6 +14,7 @@ from kachel.ir.expr import (
     all_of,
     apply,
     conjuncts,
+    known,
     linear,
     terms_of,
 )
@@ -76,6 +77,8 @@ class _Assumptions:
             for low, high in (left, right), (right, left):
                 if self.assume((low, high, False)):
                     return low if op == "min" else high
+        if op == "and" and (mask := known(right) or 0) > 0 and mask & (mask + 1) == 0:
+            op, right = "mod", right + 1
         if op == "mod":
             periods = typical(substitute(left, self.middle[0])) // max(1, typical(right))
             start = right * periods

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from kachel.dialect.text import region
+from kachel.dialect.text import commas, region
 from kachel.ir import bounds
 from kachel.ir.expr import (
     ZERO,
@@ -22,17 +23,20 @@ from kachel.ir.expr import (
     maximum,
     minimum,
     round_up,
+    span_of,
     terms_of,
 )
-from kachel.ir.kernel import Load, Prefetch
+from kachel.ir.kernel import Load, Prefetch, unchecked
 from kachel.ir.nodes import find, names_in, replaced, substitute
-from kachel.ir.program import Buffer
+from kachel.ir.program import Buffer, Role
 from kachel.ir.types import Type
+from kachel.lowering.analysis.iteration_counts import typical
 from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP
 from kachel.lowering.codegen.addresses import has_pointer, pattern_of
 from kachel.lowering.codegen.builder import Value, element_name, shaped
 from kachel.lowering.codegen.frame_access import memref
 from kachel.lowering.codegen.gathers import Gathers
+from kachel.lowering.codegen.lanes import varies
 from kachel.lowering.codegen.lookups import MAX_VECTORS, as_words, looked_up, permutation_width
 from kachel.lowering.codegen.transpose import BLOCK_BYTES, MAX_INTERLEAVED, concatenated
 from kachel.lowering.codegen.values import Active
@@ -78,6 +82,8 @@ class Loads(Gathers):
         if stride and loading is everywhere and self.is_gathered_by_hand(buffer):
             first = self.values(base, where)
             return self.strided(buffer, first, self.values(stride, where), where.lanes)
+        if not stride and (words := self.from_window(node, where)):
+            return words
         return self.gathered(node, where, is_strided=stride is not None)
 
     def from_registers(self, node: Load, where: Active) -> Value | None:
@@ -99,6 +105,52 @@ class Loads(Gathers):
         offsets = builder.spread(self.values.narrow(node.indices[0], where), where.lanes)
         found = self.values.named(looked_up(builder, vectors, offsets))
         return self.values(cast(found, node.type), where)
+
+    def from_window(self, node: Load, where: Active) -> Value | None:
+        """A gather whose lanes are often close together, as in resampling.
+
+        Where they turn out to be within two vectors, it loads those and permutes them.
+        """
+        builder, buffer, lanes = self.builder, node.buffer, where.lanes
+        shortest, longest = span_of(buffer.shape[0])
+        is_native = node.type.bytes == 4 and permutation_width(lanes, self.values.isa) == lanes
+        if not (is_native and has_pointer(buffer) and 2 * lanes <= shortest and longest < 2**31):
+            return None
+        if not (where.lane and self.is_smooth(node.indices[0], where.lane)):
+            return None
+
+        def number(value: int) -> Value:
+            return builder.constant(value, Type.I32)
+
+        offsets = builder.frozen(builder.spread(self.offsets(node, where), lanes))
+        ends = (builder.extract(offsets, builder.index(lane)) for lane in (0, lanes - 1))
+        last = builder.op(
+            "arith.subi", builder.convert(self.length(buffer), Type.I32), number(2 * lanes)
+        )
+        first = builder.op("arith.minui", builder.op("arith.minui", *ends), last)
+        places = builder.op("arith.subi", offsets, first)
+        are_outside = builder.op("arith.cmpi uge,", places, number(2 * lanes))
+        is_spread = builder.any(builder.both(self.values.mask(where), are_outside))
+
+        def permuted() -> Value:
+            at = builder.convert(first, Type.INDEX)
+            starts = at, builder.op("arith.addi", at, builder.index(lanes))
+            vectors = [self.load_vector(buffer, start, lanes, None) for start in starts]
+            return looked_up(builder, vectors, places)
+
+        key = f"window {commas(self.uses(buffer, offsets, is_spread))}"
+        gathered = partial(self.gathered, node, where, is_strided=False)
+        return builder.either(key, is_spread, gathered, permuted, *self.uses(buffer))
+
+    def is_smooth(self, offset: Expr, lane: Index) -> bool:
+        """Whether the lanes seem to move slowly along one row, and not as an input says."""
+        moving = self.moving(unchecked(offset), lane)
+        sources = (each for each in find(moving, Load) if varies(each, lane, self.widths))
+        if any(each.type.is_integer or each.buffer.role is Role.INPUT for each in sources):
+            return False
+        first, last = (typical(substitute(moving, {lane: at})) for at in (ZERO, lane.stop - 1))
+        is_slow = abs(last - first) < 2 * typical(lane.stop)
+        return is_slow and all(abs(factor) == 1 for _, factor in terms_of(moving)[0])
 
     def is_divergent(self, node: Load, where: Active) -> bool:
         """Whether a subscript depends on a divergent loop, which lanes leave at different times."""

@@ -51,7 +51,7 @@ def in_32_bits_if_small(
 
     large = reduce(partial(builder.op, "arith.ori"), map(is_large, operands))
     # An idle lane may hold the poison of a conversion.
-    test = builder.emit(f"llvm.freeze {builder.any(large)} : i1", Type.BOOL, builder.any(large))
+    test = builder.frozen(builder.any(large))
     return builder.either(f"{name} {commas(operands)} {node.type} {node.op}", test, exact, quick)
 
 

@@ -15,7 +15,7 @@ from kachel.lowering.codegen.builder import Value
 from kachel.lowering.codegen.frame_access import memref
 from kachel.lowering.codegen.memory import Loads
 from kachel.lowering.codegen.streaming import is_streamed, stream
-from kachel.lowering.codegen.transpose import MAX_INTERLEAVED, interleaved, transposed
+from kachel.lowering.codegen.transpose import MAX_INTERLEAVED, interleaved, masks_gaps, transposed
 from kachel.lowering.codegen.values import Active
 
 
@@ -78,6 +78,8 @@ class Stores(Loads):
         elif not vector.lanes:
             place = self.place(buffer, values(base, where))
             builder.when(where.mask, f"memref.store {value}, {place} : {memref(buffer)}")
+        elif step and self.may_leave_gaps(buffer, step):
+            self.with_gaps(buffer, values(base, where), [vector], step, self.full_mask(where))
         else:
             offsets = builder.spread(self.offsets(node, where), where.lanes)
             self.scatter(buffer, builder.index(0), offsets, vector, self.full_mask(where))
@@ -125,6 +127,21 @@ class Stores(Loads):
         else:
             text = f"vector.store {value}, {place} : {memref(buffer)}, {value.mlir}"
             self.builder.when(mask, text)
+
+    def may_leave_gaps(self, buffer: Buffer, step: int) -> bool:
+        return has_pointer(buffer) and masks_gaps(step, self.values.isa)
+
+    def with_gaps(
+        self, buffer: Buffer, at: Value, columns: list[Value], step: int, mask: Value
+    ) -> None:
+        """Store the first fields of records of `step` elements, and mask out the others."""
+        builder, gaps = self.builder, step - len(columns)
+        never = builder.constant(False, Type.BOOL, mask.lanes)
+        picks = (
+            n // step if n % step < len(columns) else mask.lanes for n in range(step * mask.lanes)
+        )
+        whole = interleaved(builder, columns + columns[-1:] * gaps)
+        self.store_vector(buffer, at, whole, builder.shuffle(mask, never, list(picks)))
 
     def scatter(self, buffer: Buffer, at: Value, offsets: Value, value: Value, mask: Value) -> None:
         self.builder.line(
@@ -180,6 +197,8 @@ class Stores(Loads):
                 self.first_lanes(buffer, at(0), whole, rows * len(columns))
             else:
                 self.by_copy(buffer, at(0), whole, count * len(columns))
+        elif key.step and len(columns) < key.step and self.may_leave_gaps(buffer, key.step):
+            self.with_gaps(buffer, at(0), columns, key.step, self.full_mask(key.where))
         elif rows and len(columns) > 1:
             width = 1 << (len(columns) - 1).bit_length()
             padded = columns + columns[-1:] * (width - len(columns))

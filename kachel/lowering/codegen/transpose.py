@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kachel.hardware import Isa
 from kachel.lowering.codegen.builder import Builder, Value
 
 BLOCK_BYTES = 16
@@ -34,6 +35,11 @@ def concatenated(builder: Builder, vectors: list[Value]) -> Value:
         pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
         vectors = [builder.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
     return vectors[0]
+
+
+def masks_gaps(step: int, isa: Isa) -> bool:
+    """Whether a store with this stride is best done as a contiguous one, under a mask."""
+    return 1 < step <= MAX_INTERLEAVED and "avx512bw" in isa.features
 
 
 def interleaved(builder: Builder, columns: list[Value]) -> Value:

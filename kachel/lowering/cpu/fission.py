@@ -106,7 +106,7 @@ def _independent(body: Body, changed: frozenset[Buffer]) -> Iterator[e.Expr]:
         seen.add(node)
         if isinstance(node, e.Expr) and node.names.isdisjoint(changed) and not find(node, Check):
             yield node
-        elif isinstance(node, If | e.Cond):
+        elif isinstance(node, If | e.Cond) and node.test is not e.TRUE:
             pending.append(node.test)
         elif not (node.is_name or isinstance(node, Check | Prefetch)):
             pending += node.children[::-1]

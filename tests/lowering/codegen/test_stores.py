@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.language.harness import compiled
+from tests.language.harness import compiled, fenced, integers
 
 
 @pytest.mark.parametrize("hardware", ["host", "neon"])
@@ -13,3 +13,16 @@ def test_a_tail_of_one_truncated_lane_stays_inside_the_array(type, dtype, hardwa
     memory = np.full(25, 77, dtype)
     op(memory[:17], np.arange(17))
     assert memory.tolist() == [*range(17), *[77] * 8]
+
+
+@pytest.mark.parametrize(("type", "dtype"), [("u8", "u1"), ("i32", "i4"), ("f64", "f8")])
+@pytest.mark.parametrize(("step", "test"), [(2, ""), (3, " if x[i] > 4"), (4, "")])
+def test_a_strided_store_leaves_the_gaps_alone(type, dtype, step, test):
+    source = f"op f(inout y: {type}[M], x: {type}[N]): y[{step} * i] = x[i] for i in N{test}"
+    x = integers(0, 10, 131, dtype=dtype)
+    y = fenced(np.full(130 * step + 1, 77, dtype))
+    wanted = y.copy()
+    wanted[::step] = np.where(x > (4 if test else -1), x, 77)
+    compiled(source)(y, x)
+    np.testing.assert_array_equal(y, wanted)
+    assert "vector.scatter" not in compiled(source, "avx512").ir(y, x, stage="vector")

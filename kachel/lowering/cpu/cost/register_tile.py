@@ -23,7 +23,7 @@ from kachel.lowering.analysis.operands import (
     span,
 )
 from kachel.lowering.analysis.profile import GroupProfile, StatementProfile
-from kachel.lowering.codegen.transpose import MAX_INTERLEAVED
+from kachel.lowering.codegen.transpose import MAX_INTERLEAVED, masks_gaps
 from kachel.lowering.cpu.cost.interleaved_streams import is_streamed, stream_slowdown
 from kachel.lowering.cpu.cost.machine import defeats_prefetcher, set_pressure
 from kachel.lowering.cpu.cost.parameters import COSTS
@@ -287,6 +287,8 @@ class _LoopBody:
         neighbours = sum(other.buffer is access.buffer for other in targets)
         if step == neighbours or step == width * neighbours <= MAX_INTERLEAVED:  # They interleave.
             return COSTS.store_loads * step
+        if step and masks_gaps(step, self.hardware.isa):
+            return (COSTS.store_loads + COSTS.shuffle_loads) * step
         if step is None or width == 1:
             return COSTS.scatter_loads * lanes
         padded = 1 << (width - 1).bit_length()  # The tile is transposed by a shuffle network.
