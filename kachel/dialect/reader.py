@@ -156,7 +156,7 @@ class _Reader:
                 return Prefetch(operands[0].buffer, tuple(operands[1:]))
             case "memref.store":
                 return Store(operands[1].buffer, tuple(operands[2:]), operands[0])
-            case "func.call" if facts["callee"].value in (UNLIKELY, *DOTS.values()):
+            case "func.call" if facts["callee"].value in (UNLIKELY, *DOTS):
                 return native(facts["callee"].value, *operands, type=operands[-1].type)
             case "func.call":
                 return Check(operands[0], known(operands[1]) or 0, tuple(operands[2:]))

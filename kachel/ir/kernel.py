@@ -38,8 +38,9 @@ T = TypeVar("T")
 _QUOTIENTS = {"mod": "floordiv", "arith.remsi": "arith.divsi"}
 
 _UPDATES = frozenset({"add", "mul", "min", "max", "umin", "umax", "and", "or", "xor"})
-DOTS = {Type.F32: "kachel.dot.bf16", Type.I32: "kachel.dot.i16"}
-"""`dot(a, b, c)` is `c` plus the products of the two halves of the words `a` and `b`."""
+BF16_DOT, I16_DOT, BYTE_DOT = "kachel.dot.bf16", "kachel.dot.i16", "kachel.dot.u8.i8"
+DOTS = {BF16_DOT: Type.F32, I16_DOT: Type.I32, BYTE_DOT: Type.I32}
+"""By the type of `c`: `dot(a, b, c)` is `c` plus the products of the parts of two 32-bit words."""
 
 REGISTERS = "registers"
 """The level of a buffer that joined statements pass values through. It takes no memory."""
@@ -417,7 +418,7 @@ def always_evaluated(value: Expr, opaque: type | tuple[type, ...] = ()) -> list[
 def update_of(store: Store) -> tuple[str, tuple[Expr, ...]] | None:
     """The operation and its other operands, if a store combines the element with a value."""
     match store.value:
-        case Apply(op, (*factors, own)) if op in ("fma", *DOTS.values()) and own is store.target:
+        case Apply(op, (*factors, own)) if op in ("fma", *DOTS) and own is store.target:
             return "add", tuple(factors)
         case Apply(op, (own, operand)) if op in _UPDATES:
             return (op, (operand,)) if own is store.target else None

@@ -19,7 +19,9 @@ def triangle_program(random):
 class _TriangleWriter(Writer):
     def __init__(self, random, sizes):
         super().__init__(random, sizes)
-        self.x, self.b = self.new_input("i32", "NN"), self.new_input("i32", "NC")
+        self.x, self.b = (
+            self.new_input(self.one_of("i32", "i32", "i8", "u8"), s) for s in ("NN", "NC")
+        )
         self.a, self.y = (self.output(shape) for shape in ("NN", "NC"))
 
     def output(self, shape):

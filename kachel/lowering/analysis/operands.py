@@ -9,7 +9,7 @@ from functools import cached_property
 
 from kachel.ir.affine import affine
 from kachel.ir.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, known, linear, span_of
-from kachel.ir.kernel import DOTS, Check, Load, address
+from kachel.ir.kernel import I16_DOT, Check, Load, address
 from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.program import Buffer
 from kachel.ir.scalars import APPROXIMATE
@@ -35,7 +35,7 @@ _MAX_SKIPPED = 4
 """A window may span this many times the elements that are read in it."""
 _CLAMPS = "min", "max", "mod"
 _COSTS = {"div": 6, "sqrt": 6, "floordiv": 8, "mod": 8, "min": 2, "max": 2, "pow": 200}
-_COSTS[DOTS[Type.I32]] = 2
+_COSTS[I16_DOT] = 2
 _COSTS |= {"udiv": 8, "umod": 8, "popcount": 8, "clz": 16}
 _COSTS |= dict.fromkeys(APPROXIMATE - {"pow"}, 16)
 

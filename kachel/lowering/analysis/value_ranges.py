@@ -104,7 +104,7 @@ class ValueRanges:
             case Apply("arith.divsi" | "arith.remsi" as op, (top, bottom)):
                 if self(top)[0] >= 0 and self(bottom)[0] > 0:
                     return interval(value.but(op="floordiv" if "div" in op else "mod"), self)
-            case Apply(op) if op in DOTS.values():
+            case Apply(op) if op in DOTS:
                 return value.type.limits
             case Apply("add" | "sub") if ends := self._at_corners(value):
                 return ends

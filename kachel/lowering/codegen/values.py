@@ -32,11 +32,11 @@ from kachel.ir.expr import (
     span_of,
     terms_of,
 )
-from kachel.ir.kernel import DOTS, Across, Check, Load
+from kachel.ir.kernel import DOTS, I16_DOT, Across, Check, Load
 from kachel.ir.nodes import Node, substitute
 from kachel.ir.scalars import APPROXIMATE, COMPARISONS
 from kachel.ir.types import Type
-from kachel.lowering.analysis.dots import dot_instruction, without_dot
+from kachel.lowering.analysis.dots import PARTS, dot_instruction, without_dot
 from kachel.lowering.codegen.builder import PIN, Builder, Value, shaped
 from kachel.lowering.codegen.maths import (
     FENCE,
@@ -45,6 +45,7 @@ from kachel.lowering.codegen.maths import (
     expanded,
 )
 from kachel.lowering.codegen.speculation import DIVISIONS, in_32_bits_if_small, is_slow_in_64_bits
+from kachel.lowering.codegen.transpose import concatenated
 
 FAIL = "kachel.fail"
 
@@ -248,9 +249,8 @@ class Values:
             return builder.fenced(operands[0])
         if name == "arith.bitcast" and source.bytes < 4:
             return replace(operands[0], type=node.type)
-        if name in DOTS.values():
-            intrinsic = dot_instruction(node.type, lanes, self.isa)
-            return self.dot(intrinsic, operands) if intrinsic else self(without_dot(node), where)
+        if name in DOTS:
+            return self.dots(name, operands, lanes) or self(without_dot(node), where)
         if Type.F16 in (source, node.type):
             return self.half(operands[0], node.type)
         if (name, self.isa.arch) == ("arith.truncf", "x86_64"):
@@ -281,19 +281,29 @@ class Values:
             return builder.convert(self(narrow, where), Type.INDEX)
         return None
 
-    def dot(self, intrinsic: str, operands: list[Value]) -> Value:
-        """The instruction for floats adds to the total itself."""
-        builder, lanes = self.builder, max(operand.lanes for operand in operands)
-        *words, total = (builder.spread(operand, lanes) for operand in operands)
-        halves = shaped("bf16" if total.type.is_float else "i16", 2 * lanes)
-        pairs = [
-            builder.emit(f"vector.bitcast {word} : {word.mlir} to {halves}", word.type, word)
+    def dots(self, op: str, operands: list[Value], lanes: int) -> Value | None:
+        """In pieces of the widest instruction that the lanes fill, if there is one."""
+        builder, vectors = self.builder, [self.builder.spread(each, lanes) for each in operands]
+        for width in (lanes >> shift for shift in range(lanes.bit_length())):
+            if lanes % width == 0 and (intrinsic := dot_instruction(op, width, self.isa)):
+                cuts = (range(start, start + width) for start in range(0, lanes, width))
+                pieces = ([builder.shuffle(v, v, cut) for v in vectors] for cut in cuts)
+                return concatenated(builder, [self.dot(op, intrinsic, each) for each in pieces])
+        return None
+
+    def dot(self, op: str, intrinsic: str, operands: list[Value]) -> Value:
+        """All but the instruction for `i16`s add to the total themselves."""
+        builder, (*words, total) = self.builder, operands
+        lanes = total.lanes
+        vector = shaped(str(PARTS[op]), 4 // PARTS[op].bytes * lanes)
+        parts = [
+            builder.emit(f"vector.bitcast {word} : {word.mlir} to {vector}", word.type, word)
             for word in words
         ]
-        first = [total] * total.type.is_float
-        signature = f"({commas([*(v.mlir for v in first), halves, halves])}) -> {total.mlir}"
-        text = f'llvm.call_intrinsic "{intrinsic}"({commas(first + pairs)}) : {signature}'
-        result = builder.emit(text, total.type, *first, *pairs, lanes=lanes)
+        first = [total] * (op != I16_DOT)
+        signature = f"({commas([*(v.mlir for v in first), vector, vector])}) -> {total.mlir}"
+        text = f'llvm.call_intrinsic "{intrinsic}"({commas(first + parts)}) : {signature}'
+        result = builder.emit(text, total.type, *first, *parts, lanes=lanes)
         return result if first else builder.op("arith.addi", total, result)
 
     def half(self, value: Value, to: Type) -> Value:

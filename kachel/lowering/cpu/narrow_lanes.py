@@ -76,7 +76,7 @@ def narrow_lanes(kernel: Kernel) -> Kernel:
 
 def _without_dots(body: Body) -> set[Generic]:
     generics = find(body, Generic)
-    return {g for g in generics if not any(part.op in DOTS.values() for part in find(g, Apply))}
+    return {g for g in generics if not any(part.op in DOTS for part in find(g, Apply))}
 
 
 def _start_at_limit(body: Body, start: Store) -> Body:
@@ -101,7 +101,8 @@ def _start_at_limit(body: Body, start: Store) -> Body:
 
     if buffer in loaded(rewrite(body, without_uses)) or len(limits) != 1:
         return body
-    return rewrite(body, {start: start.but(value=limits.pop())}.get)
+    moves: dict[Node, Node] = {start: start.but(value=limits.pop())}
+    return rewrite(body, moves.get)
 
 
 def _is_source(value: Expr) -> bool:

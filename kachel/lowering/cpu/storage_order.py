@@ -15,7 +15,7 @@ from kachel.lowering.analysis.iteration_counts import loop_indices, trips, typic
 from kachel.lowering.analysis.operands import arrays_in
 
 _LONG_AXIS = 8
-_SHORT_SUM = 16
+_SHORT_SUM = 64
 _MIN_GAIN = 4
 
 

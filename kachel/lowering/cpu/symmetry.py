@@ -7,7 +7,8 @@ from itertools import combinations
 
 from kachel.ir.expr import Apply, Cond, Expr, Index, apply, maximum
 from kachel.ir.kernel import (
-    DOTS,
+    BF16_DOT,
+    I16_DOT,
     Generic,
     Group,
     Load,
@@ -23,7 +24,20 @@ from kachel.ir.program import Body, Buffer, If
 from kachel.lowering.analysis.contractions import fill_of
 from kachel.lowering.analysis.iteration_counts import trips
 
-_COMMUTATIVE = {"add", "mul", "fma", "min", "max", "and", "or", "xor", "eq", "ne", *DOTS.values()}
+_COMMUTATIVE = {
+    "add",
+    "mul",
+    "fma",
+    "min",
+    "max",
+    "and",
+    "or",
+    "xor",
+    "eq",
+    "ne",
+    BF16_DOT,
+    I16_DOT,
+}
 """In their first two operands."""
 _MIN_TERMS = 4
 _MAX_DEPTH = 40

@@ -101,3 +101,21 @@ op f(x: {type}[N], mask: bool[R]) -> (y: i32[N - R + 1]):
         wanted = getattr(np, kind)(windows, 1, where=mask, initial=0 if kind == "max" else 127)
         expect(op, (x, mask), wanted.astype("i4"), exact=True)
     assert re.search(rf"arith.{kind}[su]i .* : i8", op.ir(x, mask, stage="linalg"))
+
+
+@pytest.mark.parametrize("test", ["x[i, 0] > 0", "y[i, 0] == 0"])
+def test_arms_that_set_the_same_elements(test):
+    source = f"""
+op f(x: f32[N, 2]) -> (y: f32[N, 2]):
+    for i in N:
+        if {test}:
+            y[i] = x[i, 1], x[i, 0] + y[i, 0]
+            y[i, 1] += y[i, 0]
+        else:
+            y[i] = 1, 2
+            y[i, 1] = 3
+"""
+    x = normal(99, 2)
+    holds = x[:, :1] > 0 if test.startswith("x") else True
+    wanted = np.where(holds, np.stack([x[:, 1], x.sum(1)], 1), [1, 3]).astype("f4")
+    expect(compiled(source), (x,), wanted)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from itertools import product
 
 from kachel.dsl import limits
@@ -163,8 +164,11 @@ def _branch(statement: If, values: _Values, kept: Collection[Buffer]) -> Body:
         raise _StuckError
     targets = [write.target.buffer for write in writes]
     values.update({x: None for x, v in values.items() if v and not v.names.isdisjoint(targets)})
-    if len(then) == len(otherwise) == 1 and (choice := _either(test, *writes)):
-        return (choice,)
+    count = len(then)
+    if count == len(otherwise) and test.names.isdisjoint(targets[: count - 1]):
+        choices = tuple(filter(None, map(partial(_either, test), writes, writes[count:])))
+        if len(choices) == count and (count < 2 or not has_loops(test)):
+            return choices
     # A filter is tested at every point, and after the ranges are computed.
     axes = [axis for write in writes for axis in write.axes]
     is_costly = axes and any(isinstance(name, Buffer) for name in names_in([test, axes]))
