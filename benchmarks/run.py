@@ -121,7 +121,8 @@ def check(name: str, contender: Contender, setup: Setup) -> None:
     got, expected = contender.to_numpy(contender.call()), setup.expected
     if got.shape != expected.shape:
         raise AssertionError(f"{name} gave shape {got.shape}, not {expected.shape}")
-    error = np.abs(np.subtract(got, expected, dtype=np.float32)).max()
+    wide = np.float64 if expected.itemsize >= 4 else np.float32
+    error = np.abs(np.subtract(got, expected, dtype=wide)).max()
     error /= float(np.abs(expected).max())
     if not error <= setup.tolerance * (1 if name == KACHEL else _PEER_SLACK):
         raise AssertionError(f"{name} is wrong by {error:.2g} of the largest output")

@@ -93,9 +93,10 @@ class _TriangleWriter(Writer):
     def projection(self, rows):
         """As in Gram-Schmidt. The row that all read may be among those that change."""
         y, pivot = self.y, self.one_of("k", "k", "N - 1", "k // 2")
+        along = self.one_of("c", "c" if rows == "range(k, N)" else f"{y}[k, c]")
         return [
             f"r[i] = sum({y}[{pivot}, c] * {y}[i, c] for c in C) for i in {rows}",
-            f"{y}[i, c] -= r[i] * {self.one_of(f'{y}[k, c]', 'c')} for i in {rows}, c in C",
+            f"{y}[i, c] -= r[i] * {along} for i in {rows}, c in C",
         ]
 
     def pairs(self):

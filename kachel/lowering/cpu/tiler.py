@@ -17,6 +17,7 @@ from kachel.ir.kernel import (
     groups,
     in_sequence,
     indices_of,
+    is_in_range,
     map_bodies,
     written,
 )
@@ -204,6 +205,10 @@ def _may_prepack(operand: Operand, context: _Context) -> bool:
     varying = written(outermost) | {alloc.buffer for alloc in find(outermost, Alloc)}
     ends_early = any(isinstance(s, For) and s.running and s.index in used for s in context.around)
     if ends_early or find(operand.value, Check) or not operand.value.names.isdisjoint(varying):
+        return False
+    # A test around the group may be all that keeps its reads in range.
+    tested = names_in([outer.test for outer in context.around if isinstance(outer, If)])
+    if any(names_in(x.indices) & tested and not is_in_range(x) for x in find(operand.value, Load)):
         return False
     is_box = all(loop.stop.names.isdisjoint(used) for loop in used)
     is_sized = not find([axis.stop for axis in (*used, *operand.axes)], Load)

@@ -5,7 +5,10 @@ import textwrap
 import numpy as np
 import pytest
 
-from kachel.ir.kernel import Generic
+from kachel.ir.kernel import Generic, Load, is_in_range
+from kachel.ir.nodes import find
+from kachel.ir.program import If, Parallel
+from tests.fuzz.plans import with_random_plans
 from tests.language.harness import compiled, normal
 from tests.lowering.support import TWO_CORES, after, statements
 
@@ -71,3 +74,17 @@ def test_most_of_the_work_becomes_a_product(loop, undo):
 )
 def test_nothing_moves_past_an_access_that_would_notice(loop, stray):
     assert not has_product(in_place(loop, stray), definite())
+
+
+@pytest.mark.parametrize("seed", [3, 7, 13])
+def test_no_row_beyond_the_last_is_packed(seed):
+    source = """
+    op f(x: u8[N, N], b: i32[N, C]) -> (y: i32[N, C] = 1):
+        for k in N:
+            y[k, c] += b[k, c]
+            y[i, c] -= x[i, k] * y[k, c] for i in range(k + 1, N)
+    """
+    op = compiled(source, with_random_plans(TWO_CORES, seed))
+    kernel = after("tile", op, np.ones((12, 12), "u1"), np.ones((12, 21), "i4"))
+    ahead = [s for s in kernel.body if isinstance(s, Generic | Parallel) and not find(s, If)]
+    assert all(is_in_range(x) for x in find(ahead, Load) if x.buffer.name == "x")
