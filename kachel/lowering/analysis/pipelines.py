@@ -185,15 +185,17 @@ class _Search:
         best, cut, self.rows = None, Cut(), typical(axis.stop)
         taken: Body = ()
         skipped: list[Body] = []
+        work = 0  # Of what is taken.
         for at in reversed(range(len(items))) if _is_long(axis) else ():
             item = items[at]
-            is_free = written(item).isdisjoint(self.constant) and commute(item, sum(skipped, ()))
+            is_free = bool(_stages(item)) and written(item).isdisjoint(self.constant)
+            is_free = is_free and commute(item, sum(skipped, ()))
             if is_free and (longer := self.extended(cut, item, axis)):
-                cut, taken = longer, item + taken
+                cut, taken, work = longer, item + taken, work + operations(item)
                 pipeline = self.closed((*items[:at], *skipped), taken, after, cut)
                 is_better = pipeline and (not best or pipeline.passed > _MIN_GAIN * best.passed)
                 best = pipeline if pipeline and is_better and self.pays(pipeline) else best
-            elif taken and operations(item) <= _SMALL_SHARE * operations(taken):
+            elif taken and operations(item) <= _SMALL_SHARE * work:
                 skipped.insert(0, item)
             else:
                 break

@@ -103,7 +103,8 @@ class _Run:
             return (*allocs, *(member for group in members for member in group))
         loops = {column: new_tile(column[0], tiles) for column in columns}
         rows, boxes = {column: Subrange(loop, loop.length) for column, loop in loops.items()}, {}
-        for buffer in (alloc.buffer for alloc in allocs if not alloc.buffer.level):
+        used = names_in(members)
+        for buffer in (a.buffer for a in allocs if a.buffer in used and not a.buffer.level):
             cut = {_dimension(buffer, column, members): rows[column] for column in columns}
             if None not in cut and users[buffer] == sum(buffer in names_in(g) for g in members):
                 sides = enumerate(buffer.shape)
@@ -178,6 +179,6 @@ def _uses(buffer: Buffer, column: Column, members: list[Group]) -> list[tuple[Lo
     return [
         (element, axis)
         for group, axis in zip(members, column, strict=True)
-        for element in accesses(group)
+        for element in accesses([member for member in group if buffer in member.names])
         if element.buffer is buffer
     ]
