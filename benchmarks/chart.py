@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import geometric_mean
 
 _LEFT, _ROW, _TOP, _OCTAVE = 120, 34, 46, 80
-_TICKS = (0.5, 1, 2, 4, 8, 16, 32, 64)
+_TICKS = (0.5, 1, 2, 4, 8, 16, 32, 64, 128)
 
 
 def ratios(lines: Iterable[str]) -> dict[str, list[float]]:
