@@ -156,6 +156,8 @@ class TilingCode:
             )
             block.add(f"kachel_search({name}, {v}, {t}, {len(rows)}, {trials});")
             block.names |= {param: f"{t}[{at}].size" for at, param in enumerate(own.values())}
+        # Bounds in terms of open tile sizes can be looser than those of the smallest tiles above.
+        block.add(f"if (!{block.name(expression(plan.fits(sizes)))}) return 0;")
         results = {
             name: block.name(expression(f.value)) for name, f in self.fields(key, sizes).items()
         }

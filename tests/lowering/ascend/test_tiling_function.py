@@ -76,6 +76,17 @@ op f(x: f32[N], start: i32) -> (y: f32[N]):
     assert assert_answers_are_valid(function, compiled, [{"N": 5}, {"N": 70_000}]) == 2
 
 
+def test_a_buffer_with_a_loose_bound_is_not_placed_outside_its_memory():
+    source = """
+op f(x: f32[D, C, B], w: f32[B + C]) -> (y: f32[D]):
+    dynamic D, C, B
+    y[d] = sum(x[d, c // 3, b] * w[b + c] for c in C, b in B)
+"""
+    function, compiled = built(source, empty(524288, 2, 7), empty(9))
+    cases = [{"D": 2, "C": 1000, "B": size} for size in (7, 2**20)]
+    assert assert_answers_are_valid(function, compiled, cases)
+
+
 def test_it_tests_what_the_op_requires():
     source = """
     op f(x: f32[N], *, parts: int, seed: int, ratio: float) -> (y: f32[N - 3]):
