@@ -8,6 +8,7 @@ from functools import reduce
 from kachel.dialect.operations import native
 from kachel.hardware import Isa
 from kachel.ir.expr import Apply, Cond, Const, Expr, apply, cast, cond, const, span_of, terms_of
+from kachel.ir.intervals import contains
 from kachel.ir.kernel import BF16_DOT, BYTE_DOT, I16_DOT, Load, address
 from kachel.ir.nodes import find
 from kachel.ir.types import Type
@@ -75,16 +76,15 @@ def _bits(element: Expr) -> Expr:
 
 
 def low_bytes(value: Expr, count: int) -> Expr:
-    is_plain = span_of(value)[0] >= 0 and span_of(value)[1] < 256**count
-    return value if is_plain else apply("and", value, const(256**count - 1, Type.I32))
+    mask = 256**count - 1
+    is_plain = contains((0, mask), span_of(value))
+    return value if is_plain else apply("and", value, const(mask, Type.I32))
 
 
 def half_word(factor: Expr) -> Expr | None:
     """A factor that is a widened `bf16` or fits an `i16`, as its bits in the low half of a word."""
     if factor.type is Type.I32:
-        low, high = span_of(factor)
-        fits = low >= -(2**15) and high < 2**15
-        return low_bytes(factor, 2) if fits else None
+        return low_bytes(factor, 2) if contains(Type.I16.limits, span_of(factor)) else None
     match factor:
         case Apply("cast", (narrow,)) if narrow.type is Type.BF16:
             return _bits(narrow)

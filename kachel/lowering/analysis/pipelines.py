@@ -188,9 +188,8 @@ class _Search:
         work = 0  # Of what is taken.
         for at in reversed(range(len(items))) if _is_long(axis) else ():
             item = items[at]
-            is_free = bool(_stages(item)) and written(item).isdisjoint(self.constant)
-            is_free = is_free and commute(item, sum(skipped, ()))
-            if is_free and (longer := self.extended(cut, item, axis)):
+            longer = written(item).isdisjoint(self.constant) and self.extended(cut, item, axis)
+            if longer and commute(item, sum(skipped, ())):
                 cut, taken, work = longer, item + taken, work + operations(item)
                 pipeline = self.closed((*items[:at], *skipped), taken, after, cut)
                 is_better = pipeline and (not best or pipeline.passed > _MIN_GAIN * best.passed)

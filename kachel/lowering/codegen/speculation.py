@@ -50,7 +50,6 @@ def in_32_bits_if_small(
         return resized(builder.op(name, *words, type=narrow), node.type)
 
     large = reduce(partial(builder.op, "arith.ori"), map(is_large, operands))
-    # An idle lane may hold the poison of a conversion.
     test = builder.frozen(builder.any(large))
     return builder.either(f"{name} {commas(operands)} {node.type} {node.op}", test, exact, quick)
 

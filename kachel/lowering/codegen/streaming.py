@@ -36,9 +36,8 @@ from kachel.lowering.codegen.builder import Value
 from kachel.lowering.codegen.frame_access import Frame, memref
 from kachel.lowering.transforms.subranges import restricted
 
-_MIN_BYTES = 16
+_MIN_BYTES, _MAX_BYTES = 16, 64
 """Of one such store. It must be aligned to its size."""
-_LINE = 64
 _MIN_RUN = 1024
 """In bytes. A line that is only partly written this way is very slow, and each run ends in one."""
 _MAX_STREAMS = 4
@@ -122,8 +121,8 @@ def _streamed(group: Group, targets: set[Buffer], hardware: Hardware) -> Body:
 
 def _piece(buffer: Buffer, lanes: int, isa: Isa) -> int:
     """The elements of one store: a whole cache line if the CPU can, and otherwise the fewest."""
-    is_wide = "avx512f" in isa.features and lanes * buffer.type.bytes >= _LINE
-    return (_LINE if is_wide else _MIN_BYTES) // buffer.type.bytes
+    is_wide = "avx512f" in isa.features and lanes * buffer.type.bytes >= _MAX_BYTES
+    return (_MAX_BYTES if is_wide else _MIN_BYTES) // buffer.type.bytes
 
 
 def is_streamed(store: Store, lanes: int) -> bool:

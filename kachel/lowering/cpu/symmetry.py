@@ -24,20 +24,9 @@ from kachel.ir.program import Body, Buffer, If
 from kachel.lowering.analysis.contractions import fill_of
 from kachel.lowering.analysis.iteration_counts import trips
 
-_COMMUTATIVE = {
-    "add",
-    "mul",
-    "fma",
-    "min",
-    "max",
-    "and",
-    "or",
-    "xor",
-    "eq",
-    "ne",
-    BF16_DOT,
-    I16_DOT,
-}
+_SAME_SIGNS = BF16_DOT, I16_DOT
+"""The dot product of bytes is left out: only its first operand is unsigned."""
+_COMMUTATIVE = {"add", "mul", "fma", "min", "max", "and", "or", "xor", "eq", "ne", *_SAME_SIGNS}
 """In their first two operands."""
 _MIN_TERMS = 4
 _MAX_DEPTH = 40
