@@ -15,6 +15,7 @@ from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
 from kachel.ops.arguments import Padding, PerAxis, array, three_axes
 from kachel.ops.convolution.algorithms import candidate_cells, min_cycles
+from kachel.ops.convolution.dynamic import dynamic_kernel, splits_batch, typical_spatial
 from kachel.ops.convolution.shapes import Layer, describe_layer
 from kachel.ops.sources import Invocation, library_op
 from kachel.runtime import Op
@@ -69,19 +70,30 @@ def prepare_conv(
     channels_last: bool = False,
     algorithm: str = "auto",
     hardware: Target = "host",
+    dynamic: bool = False,
 ) -> Callable[[Array], Array]:
-    """`conv` as a function of `x` alone. It copies the weights now, and packs them only once."""
+    """`conv` as a function of `x` alone. It copies the weights now, and packs them only once.
+
+    With `dynamic`, one compilation serves every batch and spatial size, a little more slowly.
+    """
     options = stride, padding, dilation, groups, activation, channels_last, algorithm, hardware
-    return _Prepared(weight, bias, options)
+    return _Prepared(weight, bias, options, dynamic)
 
 
 class _Prepared(Constant):
-    def __init__(self, weight: Array, bias: Array | None, options: tuple[Any, ...]) -> None:
+    def __init__(
+        self, weight: Array, bias: Array | None, options: tuple[Any, ...], dynamic: bool = False
+    ) -> None:
         weight = array("weight", weight).copy()
         bias = None if bias is None else array("bias", bias).copy()
-        self._layer = describe_layer(weight, bias, *options)
+        self._layer = describe_layer(weight, bias, *options, dynamic=dynamic)
         self.hardware = self._layer.hardware
-        self._arguments = weight, bias, (*deepcopy(options[:-1]), self.hardware)
+        self._arguments = (
+            weight,
+            bias,
+            (*deepcopy(options[:-1]), self.hardware),
+            self._layer.dynamic,
+        )
         self._bound: dict[Op, Op] = {}
 
     @replayable
@@ -92,7 +104,12 @@ class _Prepared(Constant):
             weight, bias = self._layer.operands(*self._arguments[:2])
             self._bound[call.op] = call.op.bind(w=weight, bias=bias)
         y, source, target = call.views(x)
-        self._bound[call.op](source, out=target, **call.attributes)
+        op = self._bound[call.op]
+        if call.splits_batch:
+            for n in range(len(x)):
+                op(source[n : n + 1], out=target[n : n + 1], **call.attributes)
+        else:
+            op(source, out=target, **call.attributes)
         return y
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -120,6 +137,7 @@ class _ConvCall:
     source: Shape
     target: Shape
     """Like `source`, the kernel's six axes in the order of the caller's layout."""
+    splits_batch: bool
 
     def views(self, x: Array) -> tuple[Array, Array, Array]:
         """A new result, then `x` and that result as [N, G, C, D, H, W]."""
@@ -133,11 +151,13 @@ class _ConvCall:
 @lru_cache(maxsize=4096)
 def _call_for(layer: Layer, shape: Shape, dtype: np.dtype[Any], *, prepared: bool) -> _ConvCall:
     """Batches of one order of magnitude share their code, so they share the algorithm too."""
-    layer.input_spatial(shape, dtype)
-    cell = _best_cell(
-        layer, (math.isqrt(math.prod(magnitude(shape[0]))), *shape[1:]), prepared=prepared
-    )
-    return _call_with(layer, shape, cell)
+    spatial = layer.input_spatial(shape, dtype)
+    if layer.dynamic:
+        candidate_cells(layer, layer.output_spatial(spatial))  # Refuse what any layer refuses.
+        typical = layer.arranged(1, (layer.groups * layer.channels,), typical_spatial(layer))
+    else:
+        typical = (math.isqrt(math.prod(magnitude(shape[0]))), *shape[1:])
+    return _call_with(layer, shape, _best_cell(layer, typical, prepared=prepared))
 
 
 @lru_cache(maxsize=4096)
@@ -172,26 +192,30 @@ def _best_cell(layer: Layer, shape: Shape, *, prepared: bool) -> Shape | None:
 
 def _call_with(layer: Layer, shape: Shape, cell: Shape | None) -> _ConvCall:
     """With Winograd's method on cells of this size, or else directly."""
-
-    def arranged(channels: Shape, spatial: Shape) -> Shape:
-        return shape[:1] + (spatial + channels if layer.channels_last else channels + spatial)
-
+    batch = shape[0]
     inner = layer.input_spatial(shape, layer.dtype)
     outer = layer.output_spatial(inner)
-    before, after = zip(*layer.pads(inner), strict=True)
-    attributes = {
+    before, after = layer.kernel_pads(inner)
+    attributes: dict[str, Any] = {
         "stride": three_axes(layer.stride),
         "dilation": three_axes(layer.dilation),
-        "before": three_axes(before, 0),
-        "after": three_axes(after, 0),
+        "before": before,
+        "after": after,
         "relu": layer.relu,
     }
     file, name = ("winograd", "winograd_conv") if cell else ("conv", "conv")
+    if cell:
+        attributes["cell"] = cell
+    if layer.dynamic:
+        op, attributes = dynamic_kernel(layer, batch, inner, name, attributes)
+    else:
+        op = library_op(f"convolution/{file}.tile", name, layer.hardware)
     return _ConvCall(
-        library_op(f"convolution/{file}.tile", name, layer.hardware),
-        {**attributes, "cell": cell} if cell else attributes,
+        op,
+        attributes,
         layer,
-        result=arranged((layer.groups * layer.outputs,), outer),
-        source=arranged((layer.groups, layer.channels), three_axes(inner)),
-        target=arranged((layer.groups, layer.outputs), three_axes(outer)),
+        result=layer.arranged(batch, (layer.groups * layer.outputs,), outer),
+        source=layer.arranged(batch, (layer.groups, layer.channels), three_axes(inner)),
+        target=layer.arranged(batch, (layer.groups, layer.outputs), three_axes(outer)),
+        splits_batch=splits_batch(layer),
     )

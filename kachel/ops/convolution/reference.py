@@ -57,7 +57,7 @@ def conv(
 
 
 def prepare_conv(
-    weight: Array, bias: Array | None = None, **options: Any
+    weight: Array, bias: Array | None = None, *, dynamic: bool = False, **options: Any
 ) -> Callable[[Array], Array]:
     return partial(conv, weight=weight.copy(), bias=copy(bias), **options)
 

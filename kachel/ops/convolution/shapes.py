@@ -48,6 +48,8 @@ class Layer:
     channels_last: bool
     algorithm: str
     hardware: str | Hardware
+    dynamic: bool
+    """Whether all sizes of input share their code."""
 
     def operands(self, weight: Array, bias: Array | None) -> tuple[Array, Array | None]:
         """Views of shape [G, O, C, KD, KH, KW] and [G, O]."""
@@ -56,12 +58,21 @@ class Layer:
             shape[:2]
         )
 
+    def arranged(self, batch: int, channels: Shape, spatial: Shape) -> Shape:
+        """A shape in this layer's layout."""
+        return (batch, *spatial, *channels) if self.channels_last else (batch, *channels, *spatial)
+
     def pads(self, spatial: Shape) -> tuple[Shape, ...]:
         if self.padding is not None:
             return self.padding
         axes = zip(spatial, self.windows, self.stride, strict=True)
         totals = (max(0, window - 1 - (size - 1) % step) for size, window, step in axes)
         return tuple((total // 2, total - total // 2) for total in totals)
+
+    def kernel_pads(self, spatial: Shape) -> tuple[Shape, Shape]:
+        """The pads before the kernels' three axes, and those after them."""
+        before, after = zip(*self.pads(spatial), strict=True)
+        return three_axes(before, 0), three_axes(after, 0)
 
     def output_spatial(self, spatial: Shape) -> Shape:
         sizes = []
@@ -110,11 +121,14 @@ def describe_layer(
     channels_last: bool = False,
     algorithm: str = "direct",
     hardware: Target = "host",
+    *,
+    dynamic: bool = False,
 ) -> Layer:
     """Interned: equal shapes and options give the same object, which hashes by identity."""
     choice("activation", activation, (None, "relu"))
     choice("channels_last", channels_last, (False, True))
     choice("algorithm", algorithm, ALGORITHMS)
+    choice("dynamic", dynamic, (False, True))
     return _layer(
         (weight.shape, weight.dtype),
         None if bias is None else (array("bias", bias).shape, bias.dtype),
@@ -126,6 +140,7 @@ def describe_layer(
         bool(channels_last),
         algorithm,
         hardware_key(hardware),
+        bool(dynamic),
     )
 
 
@@ -141,6 +156,7 @@ def _layer(
     channels_last: bool,
     algorithm: str,
     hardware: str | Hardware,
+    dynamic: bool,
 ) -> Layer:
     shape, dtype = weight
     float_type("weight", dtype)
@@ -168,6 +184,7 @@ def _layer(
         channels_last=channels_last,
         algorithm=algorithm,
         hardware=hardware,
+        dynamic=dynamic,
     )
 
 

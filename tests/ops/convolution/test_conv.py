@@ -191,6 +191,41 @@ def test_a_prepared_conv_pads_each_size_of_input_afresh(rng):
         assert_right(prepared(x), x, weight, stride=2, padding="same")
 
 
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        ((3,), {"padding": 1, "algorithm": "winograd"}),
+        ((5, 3), {"padding": "same", "stride": (3, 2), "activation": "relu"}),
+        ((2, 1, 3), {"padding": (1, 0, 1), "channels_last": True}),
+    ],
+)
+def test_a_dynamic_layer_has_one_variant_for_all_sizes(kernel, options, rng, monkeypatch):
+    specs, compiled = set(), variants.Compiler.kernel
+    monkeypatch.setattr(
+        variants.Compiler, "kernel", lambda *args: specs.add(args[2]) or compiled(*args)
+    )
+    weight, bias = normal(rng, (3, 2, *kernel), 3)
+    prepared = pickle.loads(pickle.dumps(ops.prepare_conv(weight, bias, **options, dynamic=True)))
+    sizes = (1, 1, 1), (2, 1, 7), (3, 13, 1), (1, 2, 2), (4, 9, 131)
+    for batch, size in zip((1, 3, 1, 12, 2), sizes, strict=True):
+        spatial = size[-len(kernel) :]
+        image = (*spatial, 2) if options.get("channels_last") else (2, *spatial)
+        [x] = normal(rng, (batch, *image))
+        assert_right(prepared(x), x, weight, bias, **options)
+    assert prepared(x[:0]).shape == (0, *prepared(x).shape[1:])
+    assert len(specs) == 1
+
+
+def test_a_dynamic_layer_takes_and_refuses_the_sizes_that_any_layer_does(rng):
+    weight, *inputs = normal(rng, (2, 2, 2), (1, 2, 0), (1, 2, 20_001))
+    prepared = ops.prepare_conv(weight, padding=1, dynamic=True)
+    reference = ops.reference.prepare_conv(weight, padding=1, dynamic=True)
+    for x in inputs:
+        np.testing.assert_allclose(prepared(x), reference(x), atol=1e-5)
+    with pytest.raises(ValueError, match="x must be at least 2 long on spatial axis 0"):
+        ops.prepare_conv(weight, dynamic=True)(zeros(1, 2, 1))
+
+
 @pytest.mark.parametrize("dtype", [np.float16, bfloat16])
 def test_half_types_accumulate_in_f32(dtype):
     ones = np.ones((1, 1024, 4), dtype)
