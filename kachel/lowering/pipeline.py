@@ -40,7 +40,7 @@ class Lowering:
     def _tile(self) -> tuple[PassManager, str, Emitted]:
         passes = PassManager(self.name)
         with passes.step("emit") as record:
-            source = emit(self.variant, self.target.before_emitting)
+            source = emit(self.variant, self.target)
             record.output = read(parse(text := write(source.kernel)))
             check_levels(record.output, self.hardware, source.places)
         return passes, text, source

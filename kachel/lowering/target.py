@@ -13,6 +13,7 @@ from kachel.errors import CompileError, NoTilingFunctionError
 from kachel.hardware import Hardware
 from kachel.hardware.tuned import Tuned
 from kachel.ir.expr import Param
+from kachel.ir.kernel import TileSize
 from kachel.ir.program import Body
 from kachel.ir.scalars import Number
 from kachel.lowering.analysis.iteration_counts import Sizes
@@ -78,6 +79,12 @@ class Target(ABC):
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
+
+    def before_narrowing(
+        self, body: Body, fresh: Callable[[str], str], tiles: list[TileSize]
+    ) -> Body:
+        """Like `before_emitting`, while integers are 64-bit. It may add sizes to be solved."""
+        return body
 
     def before_emitting(self, body: Body, fresh: Callable[[str], str]) -> Body:
         """Rewrite the statements of the checked op. `fresh` makes a new name from a label."""

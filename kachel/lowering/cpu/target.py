@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from kachel.ir.kernel import TileSize
 from kachel.ir.nodes import transform
 from kachel.ir.program import Body
 from kachel.lowering.cpu.border_fills import shrink_fills
@@ -48,6 +49,7 @@ from kachel.lowering.transforms.fuse_siblings import fuse_siblings
 from kachel.lowering.transforms.hoist_bound_work import hoist_bound_work
 from kachel.lowering.transforms.inline_stages import inline_stages
 from kachel.lowering.transforms.long_sums import block_long_sums
+from kachel.lowering.transforms.online import fuse_online
 from kachel.lowering.transforms.placement import place_buffers
 from kachel.lowering.transforms.reroll import reroll
 from kachel.lowering.transforms.scalar_loops import vectorise_scalar_loops
@@ -59,6 +61,11 @@ from kachel.lowering.transforms.tile_sizes import solve_tile_sizes
 
 
 class CpuTarget(Target):
+    def before_narrowing(
+        self, body: Body, fresh: Callable[[str], str], tiles: list[TileSize]
+    ) -> Body:
+        return fuse_online(body, fresh, tiles, self.hardware)
+
     def before_emitting(self, body: Body, fresh: Callable[[str], str]) -> Body:
         return round_sparsely(transform(body, unrolled_window), fresh)
 

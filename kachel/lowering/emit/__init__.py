@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from kachel.errors import CompileError, Fault, Where
 from kachel.ir.expr import Apply, Expr, known
@@ -36,8 +37,17 @@ class Emitted:
         return len(self.faults)
 
 
-def emit(variant: Variant, rewrite: Callable[[Body, Callable[[str], str]], Body]) -> Emitted:
-    """`rewrite` is `Target.before_emitting`."""
+class Rewrites(Protocol):
+    """The hooks of a `Target`."""
+
+    def before_narrowing(
+        self, body: Body, fresh: Callable[[str], str], tiles: list[TileSize]
+    ) -> Body: ...
+
+    def before_emitting(self, body: Body, fresh: Callable[[str], str]) -> Body: ...
+
+
+def emit(variant: Variant, target: Rewrites) -> Emitted:
     program, values = variant.program, dict(variant.values)
     arguments = {
         buffer.parts: _argument(buffer, layout)
@@ -52,14 +62,15 @@ def emit(variant: Variant, rewrite: Callable[[Body, Callable[[str], str]], Body]
     emitter.where = program.where
     emitter.elements.updated = frozenset(buffer.label for buffer in program.updated)
     body = normalise(substitute(body, {**values, **arguments}), emitter.elements.fresh)
-    body = narrow_integers(rotate_swapped(body))
-    body = emitter.block(rewrite(body, emitter.elements.fresh))
+    tiles = [_tile_size(tile, variant) for tile in program.tiles]
+    body = target.before_narrowing(rotate_swapped(body), emitter.elements.fresh, tiles)
+    body = emitter.block(target.before_emitting(narrow_integers(body), emitter.elements.fresh))
     kernel = Kernel(
         program.name,
         (*map(stored, arguments.values()), *logs),
         variant.params,
         frozenset(stored(buffer) for buffer in arguments.values() if buffer.name in variant.bound),
-        tuple(_tile_size(tile, variant) for tile in program.tiles),
+        tuple(tiles),
         order_checks(body) if logs else body,
     )
     places = {**emitter.places, **{tile.size.name: tile.where for tile in program.tiles}}
