@@ -38,9 +38,19 @@ T = TypeVar("T")
 _QUOTIENTS = {"mod": "floordiv", "arith.remsi": "arith.divsi"}
 
 _UPDATES = frozenset({"add", "mul", "min", "max", "umin", "umax", "and", "or", "xor"})
-BF16_DOT, I16_DOT, BYTE_DOT = "kachel.dot.bf16", "kachel.dot.i16", "kachel.dot.u8.i8"
-DOTS = {BF16_DOT: Type.F32, I16_DOT: Type.I32, BYTE_DOT: Type.I32}
-"""By the type of `c`: `dot(a, b, c)` is `c` plus the products of the parts of two 32-bit words."""
+BF16_DOT, I16_DOT = "kachel.dot.bf16", "kachel.dot.i16"
+U8_I8_DOT, I8_DOT, U8_DOT = "kachel.dot.u8.i8", "kachel.dot.i8", "kachel.dot.u8"
+NIBBLE_DOT = "kachel.dot.u4.i8"
+"""Like `U8_I8_DOT`, where no byte of the first word is over 15."""
+DOTS = {
+    BF16_DOT: (Type.BF16, Type.BF16),
+    I16_DOT: (Type.I16, Type.I16),
+    U8_I8_DOT: (Type.U8, Type.I8),
+    I8_DOT: (Type.I8, Type.I8),
+    U8_DOT: (Type.U8, Type.U8),
+    NIBBLE_DOT: (Type.U8, Type.I8),
+}
+"""`dot(a, b, c)` is `c` plus the products of the parts of two 32-bit words, of these types."""
 
 REGISTERS = "registers"
 """The level of a buffer that joined statements pass values through. It takes no memory."""

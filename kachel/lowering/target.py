@@ -13,7 +13,6 @@ from kachel.errors import CompileError, NoTilingFunctionError
 from kachel.hardware import Hardware
 from kachel.hardware.tuned import Tuned
 from kachel.ir.expr import Param
-from kachel.ir.kernel import TileSize
 from kachel.ir.program import Body
 from kachel.ir.scalars import Number
 from kachel.lowering.analysis.iteration_counts import Sizes
@@ -25,7 +24,7 @@ from kachel.lowering.codegen.streaming import stream_stores
 from kachel.lowering.codegen.to_llvm import to_llvm
 from kachel.lowering.codegen.unroll import unroll
 from kachel.lowering.codegen.vectorise import vectorise
-from kachel.lowering.emit import Emitted
+from kachel.lowering.emit import Emitted, Scope
 from kachel.lowering.passes import PassManager
 from kachel.lowering.report import Report
 from kachel.lowering.transforms.tile_sizes import Solution
@@ -80,14 +79,12 @@ class Target(ABC):
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
 
-    def before_narrowing(
-        self, body: Body, fresh: Callable[[str], str], tiles: list[TileSize]
-    ) -> Body:
-        """Like `before_emitting`, while integers are 64-bit. It may add sizes to be solved."""
+    def before_narrowing(self, body: Body, scope: Scope) -> Body:
+        """Rewrite the statements of the checked op, while its integers are 64-bit."""
         return body
 
-    def before_emitting(self, body: Body, fresh: Callable[[str], str]) -> Body:
-        """Rewrite the statements of the checked op. `fresh` makes a new name from a label."""
+    def before_emitting(self, body: Body, scope: Scope) -> Body:
+        """The same, once they are narrowed."""
         return body
 
     @abstractmethod

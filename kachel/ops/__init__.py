@@ -5,9 +5,11 @@ In a folder, `__init__.py` checks the arguments and calls the ops of the `.tile`
 """
 
 from kachel.ops import reference
+from kachel.ops.attention import attention
 from kachel.ops.convolution import conv, prepare_conv
 from kachel.ops.deform import deform_conv2d, deform_conv2d_grad
 from kachel.ops.layouts import from_nc1hwc0, to_fractal_z, to_nc1hwc0
+from kachel.ops.quantised import prepare_quantised_linear, quantise, quantised_linear
 from kachel.ops.rulebook import Rulebook, sparse_rulebook
 from kachel.ops.scatter import gather_nd, scatter_nd, scatter_nd_update
 from kachel.ops.sparse import sparse_conv3d, sparse_conv3d_grad
@@ -15,6 +17,7 @@ from kachel.ops.targets import draw_heatmap, gaussian_targets
 
 __all__ = [
     "Rulebook",
+    "attention",
     "conv",
     "deform_conv2d",
     "deform_conv2d_grad",
@@ -23,6 +26,9 @@ __all__ = [
     "gather_nd",
     "gaussian_targets",
     "prepare_conv",
+    "prepare_quantised_linear",
+    "quantise",
+    "quantised_linear",
     "reference",
     "scatter_nd",
     "scatter_nd_update",

@@ -1,8 +1,10 @@
 """The operators in plain NumPy, to check against. They share no logic with the compiled ones."""
 
+from kachel.ops.attention.reference import attention
 from kachel.ops.convolution.reference import conv, prepare_conv
 from kachel.ops.deform.reference import deform_conv2d, deform_conv2d_grad
 from kachel.ops.layouts.reference import from_nc1hwc0, to_fractal_z, to_nc1hwc0
+from kachel.ops.quantised.reference import prepare_quantised_linear, quantise, quantised_linear
 from kachel.ops.rulebook.reference import Rulebook, sparse_rulebook
 from kachel.ops.scatter.reference import gather_nd, scatter_nd, scatter_nd_update
 from kachel.ops.sparse.reference import sparse_conv3d, sparse_conv3d_grad
@@ -10,6 +12,7 @@ from kachel.ops.targets.reference import draw_heatmap, gaussian_targets
 
 __all__ = [
     "Rulebook",
+    "attention",
     "conv",
     "deform_conv2d",
     "deform_conv2d_grad",
@@ -18,6 +21,9 @@ __all__ = [
     "gather_nd",
     "gaussian_targets",
     "prepare_conv",
+    "prepare_quantised_linear",
+    "quantise",
+    "quantised_linear",
     "scatter_nd",
     "scatter_nd_update",
     "sparse_conv3d",

@@ -18,7 +18,7 @@ CHECK = "kachel.check"
 FUNCTIONS = {
     CHECK: "(i1, index, index, index, index) -> i1",
     UNLIKELY: "(i1) -> i1",
-    **{name: f"(i32, i32, {type}) -> {type}" for name, type in DOTS.items()},
+    **{name: f"(i32, i32, {part.wide}) -> {part.wide}" for name, (part, _) in DOTS.items()},
 }
 
 _DIVISIONS = ("floordiv", "mod", "arith.divsi", "arith.remsi")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kachel.ir.affine import affine
 from kachel.ir.expr import ZERO, Apply, Cond, Expr, Index, Sum, factors_of, known, linear, span_of
-from kachel.ir.kernel import I16_DOT, Check, Load, address
+from kachel.ir.kernel import I16_DOT, NIBBLE_DOT, Check, Load, address
 from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.program import Buffer
 from kachel.ir.scalars import APPROXIMATE
@@ -21,6 +21,8 @@ Extents = Mapping[Index, int]
 Coordinate = dict[Index, int]
 """An axis by itself, or a window: a sum of multiples of axes, such as `2 * i + r`."""
 
+PANEL = ".panel."
+"""The mark in the name of such a buffer. No name in a source has a dot."""
 LONGEST_SHUFFLED_STEP = 8
 """Up to this stride, a vector is loaded whole and shuffled rather than gathered."""
 _LONG_AXIS = 32
@@ -29,13 +31,13 @@ _MIN_DYNAMIC_STRIDE = 64
 """A stride that is only known at run time is taken to be at least this, so never contiguous."""
 _MAX_GAP = 3
 """Elements with no more than this between them count as one contiguous run."""
-_LINE = 64
+LINE = 64
 """The bytes of a cache line, which is the least that a gather fetches."""
 _MAX_SKIPPED = 4
 """A window may span this many times the elements that are read in it."""
 _CLAMPS = "min", "max", "mod"
 _COSTS = {"div": 6, "sqrt": 6, "floordiv": 8, "mod": 8, "min": 2, "max": 2, "pow": 200}
-_COSTS[I16_DOT] = 2
+_COSTS |= {I16_DOT: 2, NIBBLE_DOT: 2}
 _COSTS |= {"udiv": 8, "umod": 8, "popcount": 8, "clz": 16}
 _COSTS |= dict.fromkeys(APPROXIMATE - {"pow"}, 16)
 
@@ -43,6 +45,11 @@ _COSTS |= dict.fromkeys(APPROXIMATE - {"pow"}, 16)
 def is_array(element: Load) -> bool:
     """Whether it is in memory, unlike a scalar or an entry of a constant table."""
     return bool(element.indices) and not element.buffer.values
+
+
+def is_panel(buffer: Buffer) -> bool:
+    """Whether an earlier pass has laid it out as one stream for the statement that reads it."""
+    return PANEL in buffer.name
 
 
 def arrays_in(tree: object) -> list[Load]:
@@ -92,6 +99,8 @@ class Access:
     """Of its buffer, in bytes."""
     steps: dict[Index, int | None]
     """In elements, for each axis that moves it, shortest first. None if data-dependent."""
+    is_word: bool = False
+    """Whether it reads 32 bits from each element on."""
 
     @classmethod
     def of(cls, element: Load, axes: tuple[Index, ...], sizes: Sizes) -> Access:
@@ -139,10 +148,10 @@ class Access:
         (_, length), *outer = self.blocks(extents)
         scattered = [extents.get(axis, 1) for axis, step in self.steps.items() if step is None]
         rows, size = math.prod([count for _, count in outer]), length * self.buffer.type.bytes
-        if (picks := math.prod(scattered)) > 1 and size < _LINE:
+        if (picks := math.prod(scattered)) > 1 and size < LINE:
             if self.is_computed:  # A warp or a resampling keeps neighbours together.
                 return rows, min(picks * size, self.size)
-            if rows * picks * _LINE > self.size:  # A table is fetched only once.
+            if rows * picks * LINE > self.size:  # A table is fetched only once.
                 return 1, self.size
         return rows * picks, size
 
@@ -178,9 +187,14 @@ class Operand:
         # Tests on axes alone are shared by many elements, and mostly leave the inner loops.
         parts = (part for part in find(value, Expr) if part not in subscripts and find(part, Load))
         arithmetic = sum(map(instructions, parts))
-        if first := as_word(value):  # LLVM makes one load of it.
-            elements, arithmetic = [first], 0
+        words = [(x, first) for x in find(value, Apply) if (first := as_word(x))]
+        for word, first in words:  # Each is one load.
+            elements = [e for e in elements if e is first or e not in word.descendants]
+            arithmetic -= sum(
+                instructions(x) for x in find(word, Expr) if x not in subscripts and find(x, Load)
+            )
         accesses = [Access.of(element, axes, sizes) for element in elements]
+        accesses = [replace(a, is_word=any(a.element is x for _, x in words)) for a in accesses]
         accesses.sort(key=lambda access: (access.element in subscripts, -access.size))
         used = frozenset(axis for axis in axes if axis in value.names)
         return cls(value, used, tuple(accesses), arithmetic, weight)

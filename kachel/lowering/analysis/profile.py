@@ -11,6 +11,7 @@ from kachel.hardware.chooser import Chooser
 from kachel.ir.dependences import defined_in
 from kachel.ir.expr import Apply, Cond, Expr, Index, const
 from kachel.ir.kernel import (
+    DOTS,
     Alloc,
     Generic,
     Group,
@@ -26,6 +27,7 @@ from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Buffer, For, If
 from kachel.ir.types import Type
 from kachel.lowering.analysis.band import Band, band_of, demand_for
+from kachel.lowering.analysis.dots import as_word
 from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, trips, typical
 from kachel.lowering.analysis.operands import Operand, coordinates_of, instructions, is_array
 from kachel.lowering.analysis.regions import Region
@@ -34,6 +36,8 @@ Buffers = frozenset[Buffer]
 
 _MAX_UNROLLED = 400
 _MAX_FILTERED = 64
+_MAX_PACKED = 6
+"""More computed operands than this stay in place: their copies would be too many streams."""
 _LOAD_LATENCY = 2
 _MAX_SEARCH_ARITHMETIC = 12
 
@@ -55,6 +59,10 @@ class StatementProfile:
     def is_ragged(self) -> bool:
         """Whether a loop within the body has a data-dependent trip count."""
         return bool(find([loop.index.stop for loop in find(self.generic.body, For)], Load))
+
+    @cached_property
+    def has_dots(self) -> bool:
+        return any(part.op in DOTS for part in find(self.generic.body, Apply))
 
     @cached_property
     def read(self) -> frozenset[Load]:
@@ -259,6 +267,8 @@ def _part(
                 if is_number and value in unconditional and value.names.isdisjoint(changed):
                     operand = replace(operand, coordinates=coordinates_of(value, generic.axes))
                 operands.append(operand)
+    if sum(o.arithmetic > 0 and bool(o.coordinates) for o in operands) > _MAX_PACKED:
+        operands = [replace(operand, coordinates=()) for operand in operands]
     traced = tuple(_through_scalars(operands, generic))
     return StatementProfile(generic, traced, arithmetic, repeats, band)
 
@@ -312,4 +322,4 @@ def _is_element(value: Expr) -> bool:
             return _is_element(inner)
         case Cond(test, then, otherwise):
             return _is_element(then) and not otherwise.names and not find(test, Load)
-    return isinstance(value, Load)
+    return isinstance(value, Load) or as_word(value) is not None

@@ -19,8 +19,9 @@ from kachel.ir.expr import (
     span_of,
     terms_of,
 )
-from kachel.ir.kernel import Check, Load
+from kachel.ir.kernel import Check, Load, is_in_range
 from kachel.ir.nodes import find
+from kachel.ir.program import Role
 from kachel.ir.types import Type
 from kachel.lowering.analysis.footprints import Ranges, covered
 from kachel.lowering.analysis.iteration_counts import typical
@@ -110,7 +111,9 @@ def _slacks(low: Expr, high: Expr, *, is_strict: bool) -> list[Expr | None]:
     """`abs(d) <= w` is two inequalities, and so are `max(a, b) <= k` and `k < min(a, b)`."""
     parts = find((low, high), Expr)
     ends = (end for part in parts if part.type is Type.INDEX for end in span_of(part))
-    if any(isinstance(part, Load | Check) for part in parts) or max(map(abs, ends)) >= 2**60:
+    # An input's element, such as the length of a sequence, can be read ahead of the loops.
+    varying = (x for x in parts if isinstance(x, Load) and not _is_fixed(x))
+    if any(varying) or any(isinstance(x, Check) for x in parts) or max(map(abs, ends)) >= 2**60:
         return [None]
     slacks = [high - low - is_strict]
     while len(slacks) <= _MAX_SLACKS and (slack := next(filter(_cases, slacks), None)):
@@ -126,3 +129,7 @@ def _cases(slack: Expr) -> list[Expr]:
             cases = (term.args[0], -term.args[0]) if term.op == "abs" else term.args
             return [slack + (case - term) * factor for case in cases]
     return []
+
+
+def _is_fixed(element: Load) -> bool:
+    return element.buffer.role is Role.INPUT and is_in_range(element)

@@ -10,6 +10,7 @@ from functools import partial
 from kachel.dialect.text import commas, region
 from kachel.ir import bounds
 from kachel.ir.expr import (
+    ONE,
     ZERO,
     Apply,
     Cond,
@@ -31,7 +32,7 @@ from kachel.ir.nodes import find, names_in, replaced, substitute
 from kachel.ir.program import Buffer, Role
 from kachel.ir.types import Type
 from kachel.lowering.analysis.iteration_counts import typical
-from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP
+from kachel.lowering.analysis.operands import LINE, LONGEST_SHUFFLED_STEP
 from kachel.lowering.codegen.addresses import has_pointer, pattern_of
 from kachel.lowering.codegen.builder import Value, element_name, shaped
 from kachel.lowering.codegen.frame_access import memref
@@ -85,6 +86,22 @@ class Loads(Gathers):
         if not stride and (words := self.from_window(node, where)):
             return words
         return self.gathered(node, where, is_strided=stride is not None)
+
+    def load_word(self, first: Load, where: Active) -> Value | None:
+        """If every lane reads the same word, or the one after its neighbour's."""
+        buffer, parts = first.buffer, 4 // first.type.bytes
+        base, stride = self.split(first, where)
+        if stride not in (ZERO, index(parts)) or where.mask or not has_pointer(buffer):
+            return None
+        if stride is ZERO:
+            words = self.load_vector(buffer, self.values(base, where), parts, None)
+            return self.builder.extract(
+                self.builder.bitcast(words, Type.I32), self.builder.index(0)
+            )
+        if self.values.mask(where):
+            return None
+        words = self.load_vector(buffer, self.values(base, where), where.lanes * parts, None)
+        return self.builder.bitcast(words, Type.I32)
 
     def from_registers(self, node: Load, where: Active) -> Value | None:
         """A gather from an array that fits a few vectors."""
@@ -294,15 +311,16 @@ class Loads(Gathers):
         return builder.op("arith.trunci", builder.bitcast(result, wide), type=node.type)
 
     def prefetch(self, node: Prefetch, where: Active) -> None:
-        """Prefetch the first lane's cache line, or every lane's for a gather."""
+        """Prefetch a vector's cache lines, the first lane's if strided, or all for a gather."""
         builder = self.builder
         first, stride = self.split(node, where)
         if stride is None:
             is_gathered = find(node.indices, Load)
             first = substitute(node.indices[0], {} if is_gathered else {where.lane: index(0)})
-        offset = builder.convert(self.values(first, where), Type.I64)
+        lines = range(0, where.lanes if stride is ONE else 1, LINE // node.buffer.type.bytes)
+        offsets = [builder.convert(self.values(first + n, where), Type.I64) for n in lines]
         start = self.frame.address(node.buffer)
-        for lane in range(offset.lanes or 1):
+        for offset, lane in ((each, n) for each in offsets for n in range(each.lanes or 1)):
             at = builder.extract(offset, builder.index(lane))
             pointer = self.pointer(start, at, node.buffer.type)
             text = f'"llvm.intr.prefetch"({pointer}) <{{{_READ_SOON}}}> : (!llvm.ptr) -> ()'

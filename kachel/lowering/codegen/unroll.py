@@ -21,6 +21,7 @@ from kachel.ir.expr import (
     known,
     maximum,
     minimum,
+    terms_of,
 )
 from kachel.ir.kernel import (
     REGISTERS,
@@ -49,6 +50,7 @@ from kachel.ir.kernel import (
 from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.lowering.analysis.channels import MAX_CHANNELS, channel_axis, stays_interleaved
+from kachel.lowering.analysis.operands import LINE
 from kachel.lowering.analysis.profile import describe
 from kachel.lowering.codegen.interior import with_interior
 from kachel.lowering.codegen.tails import cover, peel_count, when
@@ -302,8 +304,8 @@ class _Unroller:
                     yield from self.jam(then if shared.value else otherwise, points)
                 else:
                     yield If(shared, *(tuple(self.jam(arm, points)) for arm in (then, otherwise)))
-            case Prefetch() if len(points) > 2 and at(points[0]) is at(points[-1]):
-                yield from self.jam_one(statement, points[:1])
+            case Prefetch() if len(fewer := _one_for_each_line(statement, points)) < len(points):
+                yield from self.jam_one(statement, fewer)
             case If() | For() if len(points) > 1:
                 for point in points:
                     yield from self.jam_one(statement, [point])
@@ -349,3 +351,16 @@ def _promotable(body: Body, serial: Sequence[Index]) -> list[Load]:
         and target.buffer not in checked
         and sum(element.buffer is target.buffer for element in elements) == 1
     ]
+
+
+def _one_for_each_line(prefetch: Prefetch, points: Points) -> Points:
+    """Without the points whose address is less than a cache line after that of an earlier one."""
+    starts: dict[object, list[int]] = {}
+    kept = []
+    for point in points:
+        terms, offset = terms_of(substitute(prefetch.indices[0], point.values))
+        earlier = starts.setdefault(terms, [])
+        if not any(0 <= (offset - start) * prefetch.buffer.type.bytes < LINE for start in earlier):
+            earlier.append(offset)
+            kept.append(point)
+    return kept

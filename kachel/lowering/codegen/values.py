@@ -32,12 +32,13 @@ from kachel.ir.expr import (
     span_of,
     terms_of,
 )
-from kachel.ir.kernel import DOTS, I16_DOT, Across, Check, Load
+from kachel.ir.kernel import DOTS, Across, Check, Load
 from kachel.ir.nodes import Node, substitute
 from kachel.ir.scalars import APPROXIMATE, COMPARISONS
 from kachel.ir.types import Type
-from kachel.lowering.analysis.dots import PARTS, dot_instruction, without_dot
+from kachel.lowering.analysis.dots import as_word, without_dot
 from kachel.lowering.codegen.builder import PIN, Builder, Value, shaped
+from kachel.lowering.codegen.dots import chain_of, dots
 from kachel.lowering.codegen.maths import (
     FENCE,
     IN_PRELUDE,
@@ -45,7 +46,6 @@ from kachel.lowering.codegen.maths import (
     expanded,
 )
 from kachel.lowering.codegen.speculation import DIVISIONS, in_32_bits_if_small, is_slow_in_64_bits
-from kachel.lowering.codegen.transpose import concatenated
 
 FAIL = "kachel.fail"
 
@@ -82,6 +82,8 @@ class Values:
     load: Callable[[Load, Active], Value]
     leave: Callable[[], list[str]] | None = None
     """The code that returns from the function. With none, it carries on after a fault."""
+    load_word: Callable[[Load, Active], Value | None] | None = None
+    """Reads 32 bits from an element on, where that is a plain access."""
     given: dict[Node, Value] = field(default_factory=dict)
     """The loop variables and the scalars."""
     done: dict[tuple[Expr, Active], Value] = field(default_factory=dict)
@@ -134,7 +136,9 @@ class Values:
             case Sum(terms, offset):
                 return self.total(((self(term, where), f) for term, f in terms), offset, Type.INDEX)
             case Apply():
-                return self.apply(node, where)
+                first = as_word(node) if self.load_word else None
+                word = self.load_word(first, where) if first and self.load_word else None
+                return word or self.apply(node, where)
             case Cond() if where.lane and (whole := as_cast(node)):
                 return self.truncated(whole, node, where)
             case Cond():
@@ -240,6 +244,9 @@ class Values:
             return self(name, where)
         if where.lane not in node.names and (ends := _as_unsigned(node)):
             return builder.op("arith.cmpi ult,", *(self(end, where) for end in ends))
+        if name in DOTS:
+            chain = [self(operand, where) for operand in chain_of(node)]
+            return dots(builder, self.isa, name, chain) or self(without_dot(node), where)
         operands = [self(arg, where) for arg in node.args]
         lanes = max([operand.lanes for operand in operands])
         divides_vectors = name in DIVISIONS and operands[0].lanes and source.bytes >= 4
@@ -249,8 +256,6 @@ class Values:
             return builder.fenced(operands[0])
         if name == "arith.bitcast" and source.bytes < 4:
             return replace(operands[0], type=node.type)
-        if name in DOTS:
-            return self.dots(name, operands, lanes) or self(without_dot(node), where)
         if Type.F16 in (source, node.type):
             return self.half(operands[0], node.type)
         if (name, self.isa.arch) == ("arith.truncf", "x86_64"):
@@ -280,31 +285,6 @@ class Values:
         if node.op in _ON_SMALL and is_small(node) and (narrow := _in_32_bits(node)):
             return builder.convert(self(narrow, where), Type.INDEX)
         return None
-
-    def dots(self, op: str, operands: list[Value], lanes: int) -> Value | None:
-        """In pieces of the widest instruction that the lanes fill, if there is one."""
-        builder, vectors = self.builder, [self.builder.spread(each, lanes) for each in operands]
-        for width in (lanes >> shift for shift in range(lanes.bit_length())):
-            if lanes % width == 0 and (intrinsic := dot_instruction(op, width, self.isa)):
-                cuts = (range(start, start + width) for start in range(0, lanes, width))
-                pieces = ([builder.shuffle(v, v, cut) for v in vectors] for cut in cuts)
-                return concatenated(builder, [self.dot(op, intrinsic, each) for each in pieces])
-        return None
-
-    def dot(self, op: str, intrinsic: str, operands: list[Value]) -> Value:
-        """All but the instruction for `i16`s add to the total themselves."""
-        builder, (*words, total) = self.builder, operands
-        lanes = total.lanes
-        vector = shaped(str(PARTS[op]), 4 // PARTS[op].bytes * lanes)
-        parts = [
-            builder.emit(f"vector.bitcast {word} : {word.mlir} to {vector}", word.type, word)
-            for word in words
-        ]
-        first = [total] * (op != I16_DOT)
-        signature = f"({commas([*(v.mlir for v in first), vector, vector])}) -> {total.mlir}"
-        text = f'llvm.call_intrinsic "{intrinsic}"({commas(first + parts)}) : {signature}'
-        result = builder.emit(text, total.type, *first, *parts, lanes=lanes)
-        return result if first else builder.op("arith.addi", total, result)
 
     def half(self, value: Value, to: Type) -> Value:
         """Convert between `f32` and the bits of an `f16`."""

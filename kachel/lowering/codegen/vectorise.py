@@ -158,6 +158,7 @@ class _CpuWriter(FunctionWriter):
         frame = Frame(builder, module.kernel, module.arena)
         values = Values(builder, module.isa, frame.param, self.load, self.leave)
         super().__init__(Stores(builder, values, frame, module.widths, lookahead=module.lookahead))
+        values.load_word = self.memory.load_word
         self.cleanups = [enter_default_mode(builder, module.isa)]
         """The code to run before a return from this point, in reverse order."""
 

@@ -37,6 +37,7 @@ from kachel.ir.nodes import Node, find, map_children, names_in, rewrite
 from kachel.ir.program import Body, Buffer, Role, Statement
 from kachel.ir.scalars import COMPARISONS, SIGNED, UNSIGNED
 from kachel.ir.types import Type
+from kachel.lowering.analysis.dots import as_word
 from kachel.lowering.analysis.value_ranges import ValueRanges
 
 _TYPES = {1: Type.I8, 2: Type.I16, 4: Type.I32, 8: Type.I64}
@@ -269,6 +270,8 @@ class _Narrower:
         match value:
             case Load(buffer) if buffer in self.buffers and size > self.sizes[buffer]:
                 self.unmet[buffer] = max(size, self.unmet.get(buffer, 0))
+            case Apply() if as_word(value) and value.names.isdisjoint(self.buffers):
+                return value  # It is one load.
             case Apply("cast", (operand,)) if operand.type.is_integer:
                 return self.low(operand, type)
             case Apply("cast", (operand,)) if operand.type is Type.BOOL:

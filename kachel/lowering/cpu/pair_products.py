@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, product
 
 from kachel.dialect.operations import native
 from kachel.hardware import Hardware
@@ -12,7 +12,6 @@ from kachel.ir.expr import Expr, Index, apply, ceil_div, cond, const, maximum, s
 from kachel.ir.intervals import contains
 from kachel.ir.kernel import (
     BF16_DOT,
-    BYTE_DOT,
     DOTS,
     I16_DOT,
     Alloc,
@@ -30,7 +29,7 @@ from kachel.ir.nodes import find, names_in, substitute
 from kachel.ir.program import Body, Buffer, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.contractions import Contraction, contraction_of, fill_of
-from kachel.lowering.analysis.dots import PARTS, dot_instruction, half_word, low_bytes, word_of
+from kachel.lowering.analysis.dots import BYTE_DOTS, available_dots, half_word, low_bytes, word_of
 from kachel.lowering.analysis.iteration_counts import trips, typical
 
 _MIN_REUSE = 8
@@ -46,7 +45,7 @@ def pair_products(kernel: Kernel, hardware: Hardware) -> Kernel:
     Before:  sum[m, n] = fma(f32(x[m, k]), f32(w[k, n]), sum[m, n]) for k in K
     After:   sum[m, n] = dot(pair(x[m, 2k], x[m, 2k + 1]), pair(w[2k, n], w[2k + 1, n]), sum[m, n])
     """
-    ops = [op for op in DOTS if dot_instruction(op, hardware.vector.bytes // 4, hardware.isa)]
+    ops = available_dots(hardware)
     names = (f"excess.d{number}" for number in count())
 
     def block(body: Body) -> Body:
@@ -55,7 +54,7 @@ def pair_products(kernel: Kernel, hardware: Hardware) -> Kernel:
             found = contraction_of(statement) if isinstance(statement, Generic) else None
             if not (found and (axis := _axis_of(found))):
                 result.append(map_bodies(statement, block))
-            elif BYTE_DOT in ops and (parts := _in_fours(found, axis, names)):
+            elif parts := _in_fours(found, axis, ops, names):
                 # The fill stays next to its sum, to fuse with it.
                 has_fill = (
                     result and fill_of(result[-1]) and found.target.buffer in written(result[-1:])
@@ -72,7 +71,7 @@ def pair_products(kernel: Kernel, hardware: Hardware) -> Kernel:
 def _axis_of(found: Contraction) -> Index | None:
     """The axis along which the factors go into words, if that pays."""
     generic = found.generic
-    if found.target.type not in DOTS.values():
+    if found.target.type not in (Type.F32, Type.I32):
         return None
     if min(trips(found.rows), trips(found.columns)) < _MIN_REUSE:
         return None
@@ -95,48 +94,56 @@ def _in_pairs(found: Contraction, axis: Index, ops: list[str]) -> Generic:
     )
 
 
-def _in_fours(found: Contraction, axis: Index, names: Iterator[str]) -> tuple[Body, Body] | None:
+def _in_fours(
+    found: Contraction, axis: Index, ops: list[str], names: Iterator[str]
+) -> tuple[Body, Body] | None:
     """What goes before the sum's fill, and after it.
 
-    The instruction takes one unsigned factor and one signed one. Of two that are alike, the left
-    is moved by 128, and what that adds to the sum is then taken off again.
+    If no instruction takes the signs of both factors, one factor is moved by 128, and what that
+    adds to the sum is then taken off again.
     """
-    generic, target, left, right = found.generic, found.target, found.left, found.right
+    generic, target = found.generic, found.target
     if target.type is not Type.I32 or typical(axis.stop) < _MIN_BYTES or generic.joined:
         return None
+    sides = found.left, found.right
+    ways = [(op, order) for op in BYTE_DOTS if op in ops for order in (sides, sides[::-1])]
 
     def fits(factor: Expr, type: Type) -> bool:
         return contains(type.limits, span_of(factor))
 
-    for unsigned, signed in (left, right), (right, left):
-        if fits(unsigned, Type.U8) and fits(signed, Type.I8):
-            return (), (_with_dot(BYTE_DOT, found, axis, unsigned, low_bytes(signed, 1)),)
-    are_signed = fits(left, Type.I8) and fits(right, Type.I8)
-    if not (are_signed or (fits(left, Type.U8) and fits(right, Type.U8))):
-        return None
-    # The right factor is summed even if there are no rows, so it must be safe to read then.
-    subscripts = names_in([element.indices for element in find(right, Load)])
-    if find(right, Check) or not subscripts.isdisjoint(names_in([a.stop for a in found.rows])):
-        return None
-    moved = apply("xor", low_bytes(left, 1), const(_BIAS, Type.I32))
-    factors = (moved, low_bytes(right, 1)) if are_signed else (right, moved)
-    axes = tuple(each for each in generic.parallel if each in right.names)
-    total = Load(Buffer(next(names), Type.I32, tuple(maximum(a.stop, 0) for a in axes)), axes)
-    before = (
-        Alloc(total.buffer),
-        pointwise(axes, put(total, const(0, Type.I32)), generic.line),
-        generic.along((*axes, *generic.serial)).but(body=(put(total, apply("add", total, right)),)),
-    )
-    excess = apply("mul", total, const(_BIAS if are_signed else -_BIAS, Type.I32))
-    correction = pointwise(
-        generic.parallel, put(target, apply("sub", target, excess)), generic.line
-    )
-    return before, (_with_dot(BYTE_DOT, found, axis, *factors), correction)
+    for op, order in ways:
+        if all(map(fits, order, DOTS[op])):
+            return (), (_with_dot(op, found, axis, *(low_bytes(each, 1) for each in order)),)
+    for (moved, kept), (op, order) in product((sides, sides[::-1]), ways):
+        types = dict(zip(order, DOTS[op], strict=True))
+        bias = _BIAS if types[moved].is_unsigned else -_BIAS
+        if not (fits(kept, types[kept]) and fits(moved, Type.I8 if bias > 0 else Type.U8)):
+            continue
+        # The other factor is summed even if there are no rows, so it must be safe to read then.
+        others = names_in([each.stop for each in generic.parallel if each not in kept.names])
+        if find(kept, Check) or not names_in([x.indices for x in find(kept, Load)]).isdisjoint(
+            others
+        ):
+            continue
+        flipped = apply("xor", low_bytes(moved, 1), const(_BIAS, Type.I32))
+        factors = (flipped if each is moved else low_bytes(each, 1) for each in order)
+        axes = tuple(each for each in generic.parallel if each in kept.names)
+        total = Load(Buffer(next(names), Type.I32, tuple(maximum(a.stop, 0) for a in axes)), axes)
+        summing = generic.along((*axes, *generic.serial))
+        before = (
+            Alloc(total.buffer),
+            pointwise(axes, put(total, const(0, Type.I32)), generic.line),
+            summing.but(body=(put(total, apply("add", total, kept)),)),
+        )
+        corrected = apply("sub", target, apply("mul", total, const(bias, Type.I32)))
+        correction = pointwise(generic.parallel, put(target, corrected), generic.line)
+        return before, (_with_dot(op, found, axis, *factors), correction)
+    return None
 
 
 def _with_dot(op: str, found: Contraction, axis: Index, left: Expr, right: Expr) -> Generic:
     """`left` and `right` are the bits of the factors."""
-    generic, size = found.generic, 4 // PARTS[op].bytes
+    generic, size = found.generic, 4 // DOTS[op][0].bytes
     step = Index(axis.name, ceil_div(axis.stop, size))
 
     def word(bits: Expr) -> Expr:

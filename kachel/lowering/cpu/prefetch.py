@@ -25,11 +25,11 @@ from kachel.ir.kernel import (
     strides_of,
     written,
 )
-from kachel.ir.nodes import Node, find, substitute
+from kachel.ir.nodes import Node, contains, find, substitute
 from kachel.ir.program import Body, Buffer, For, Parallel
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.iteration_counts import size_of
-from kachel.lowering.analysis.operands import Access, Operand
+from kachel.lowering.analysis.operands import Access, Operand, is_panel
 from kachel.lowering.cpu.cost.cache_tile import Tiling
 from kachel.lowering.cpu.cost.loop_order import has_panels
 from kachel.lowering.cpu.cost.machine import exceeds_caches, set_pressure
@@ -65,6 +65,19 @@ class Prefetcher:
                 if moves := self.iteration_ahead(access):
                     yield Prefetch(access.buffer, substitute(access.element.indices, moves))
 
+    def streams(self, accesses: Iterable[Access], loop: Index) -> Iterator[Prefetch]:
+        """For a loop in the body of a sum, which walks through vectors in the order of memory."""
+        work, vector = self.tiling.work, self.tiling.registers.vector
+        for access in filter(self.pays, accesses) if work.accumulates else ():
+            is_dense = vector and 0 < (access.step(loop) or 0) <= 2 * work.extents[vector]
+            is_safe = not contains(access.element.indices, Load, Check) and ONE in strides_of(
+                access.buffer
+            )
+            if is_dense and is_safe and access.step(vector) == 1:
+                yield _beyond(
+                    access.element, index(COSTS.prefetch_bytes // access.buffer.type.bytes)
+                )
+
     def results(self) -> Iterator[Prefetch]:
         """For the start of a register tile: where its results will go once its sum is done."""
         work, vector = self.tiling.work, self.tiling.registers.vector
@@ -86,6 +99,11 @@ class Prefetcher:
         if self.are_cheap:
             return self.misses(access)
         work, hardware = self.tiling.work, self.hardware
+        rows = (
+            n for axis, n in work.extents.items() if axis in work.parallel and not access.step(axis)
+        )
+        if is_panel(access.buffer) and math.prod(rows) == 1:  # One stream does not fill the bus.
+            return self.misses(access)
         points = math.prod(work.extents[axis] for axis in work.main.generic.axes)
         compute = points / self.tiling.registers.lanes / hardware.vector.fma_units
         fetch = access.bytes(work.extents) / hardware.memory_rate

@@ -7,8 +7,7 @@ from itertools import combinations
 
 from kachel.ir.expr import Apply, Cond, Expr, Index, apply, maximum
 from kachel.ir.kernel import (
-    BF16_DOT,
-    I16_DOT,
+    DOTS,
     Generic,
     Group,
     Load,
@@ -24,7 +23,7 @@ from kachel.ir.program import Body, Buffer, If
 from kachel.lowering.analysis.contractions import fill_of
 from kachel.lowering.analysis.iteration_counts import trips
 
-_SAME_SIGNS = BF16_DOT, I16_DOT
+_SAME_SIGNS = tuple(op for op, (left, right) in DOTS.items() if left is right)
 """The dot product of bytes is left out: only its first operand is unsigned."""
 _COMMUTATIVE = {"add", "mul", "fma", "min", "max", "and", "or", "xor", "eq", "ne", *_SAME_SIGNS}
 """In their first two operands."""

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
-from kachel.ir.kernel import TileSize
 from kachel.ir.nodes import transform
 from kachel.ir.program import Body
 from kachel.lowering.cpu.border_fills import shrink_fills
@@ -17,6 +15,7 @@ from kachel.lowering.cpu.histograms import privatise_histograms
 from kachel.lowering.cpu.lagged_loops import is_lagged, vectorise_lagged_loops
 from kachel.lowering.cpu.merge_interleaved import merge_interleaved
 from kachel.lowering.cpu.narrow_lanes import narrow_lanes
+from kachel.lowering.cpu.narrow_weights import stream_narrow_weights
 from kachel.lowering.cpu.outer_axes import peel_outer_axes
 from kachel.lowering.cpu.owner_computes import owner_computes
 from kachel.lowering.cpu.pair_products import pair_products
@@ -36,7 +35,7 @@ from kachel.lowering.cpu.tiler import tile
 from kachel.lowering.cpu.time_tiling import tile_time_loops
 from kachel.lowering.cpu.tuning_records import TuningSpace
 from kachel.lowering.cpu.wavefronts import skew_recurrences
-from kachel.lowering.emit import Emitted
+from kachel.lowering.emit import Emitted, Scope
 from kachel.lowering.emit.reductions import unrolled_window
 from kachel.lowering.passes import PassManager
 from kachel.lowering.target import Scheduled, Target
@@ -61,13 +60,13 @@ from kachel.lowering.transforms.tile_sizes import solve_tile_sizes
 
 
 class CpuTarget(Target):
-    def before_narrowing(
-        self, body: Body, fresh: Callable[[str], str], tiles: list[TileSize]
-    ) -> Body:
-        return fuse_online(body, fresh, tiles, self.hardware)
+    def before_narrowing(self, body: Body, scope: Scope) -> Body:
+        return fuse_online(body, scope.fresh, scope.tiles, self.hardware)
 
-    def before_emitting(self, body: Body, fresh: Callable[[str], str]) -> Body:
-        return round_sparsely(transform(body, unrolled_window), fresh)
+    def before_emitting(self, body: Body, scope: Scope) -> Body:
+        # First, as the others unroll the short sums that it would take whole.
+        body = stream_narrow_weights(body, scope.fresh, scope.bound, self.hardware)
+        return round_sparsely(transform(body, unrolled_window), scope.fresh)
 
     def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
         hardware, tuning = self.hardware, TuningSpace(source.variant, self.hardware)

@@ -35,7 +35,7 @@ from kachel.lowering.analysis.iteration_counts import (
     whole_trips,
 )
 from kachel.lowering.analysis.likelihood import is_unlikely
-from kachel.lowering.analysis.operands import Operand
+from kachel.lowering.analysis.operands import Operand, is_panel
 from kachel.lowering.analysis.profile import GroupProfile, describe
 from kachel.lowering.cpu.collapse import collapse
 from kachel.lowering.cpu.cost.cache_tile import Tiling, TilingProblem
@@ -172,14 +172,18 @@ class _Tiler:
         self, members: Group, private: frozenset[Buffer], context: _Context
     ) -> TilingProblem:
         work = describe(members, private, {}, self.hardware.chooser)
-        charges = {
-            o: self.charge(o, context) for o in work.main.operands if _may_prepack(o, context)
-        }
+        operands = (o for o in work.main.operands if not self.stays_narrow(o))
+        charges = {o: self.charge(o, context) for o in operands if _may_prepack(o, context)}
         if context.is_unlikely:  # Every call would pay for prepacking, so it must be free.
             charges = {operand: charge for operand, charge in charges.items() if charge == 0}
         return TilingProblem(
             work, context.cores, charges, self.hardware, self.moving(work, context)
         )
+
+    def stays_narrow(self, operand: Operand) -> bool:
+        """Whether it unpacks a copy of bound data, which was made in order to be kept narrow."""
+        buffer = operand.access.buffer
+        return buffer in self.constant and is_panel(buffer)
 
     def moving(self, work: GroupProfile, context: _Context) -> float:
         """In bytes. Where a loop shifts a group's range, no core keeps its part of what changes."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kachel.errors import CompileError, Fault, Where
 from kachel.ir.expr import Apply, Expr, known
@@ -37,14 +37,22 @@ class Emitted:
         return len(self.faults)
 
 
+class Scope(NamedTuple):
+    """What a rewrite of a checked op's statements may need."""
+
+    fresh: Callable[[str], str]
+    """It makes a new name from a label."""
+    tiles: list[TileSize]
+    """The sizes to be solved, to which it may add."""
+    bound: frozenset[str]
+
+
 class Rewrites(Protocol):
     """The hooks of a `Target`."""
 
-    def before_narrowing(
-        self, body: Body, fresh: Callable[[str], str], tiles: list[TileSize]
-    ) -> Body: ...
+    def before_narrowing(self, body: Body, scope: Scope) -> Body: ...
 
-    def before_emitting(self, body: Body, fresh: Callable[[str], str]) -> Body: ...
+    def before_emitting(self, body: Body, scope: Scope) -> Body: ...
 
 
 def emit(variant: Variant, target: Rewrites) -> Emitted:
@@ -63,8 +71,9 @@ def emit(variant: Variant, target: Rewrites) -> Emitted:
     emitter.elements.updated = frozenset(buffer.label for buffer in program.updated)
     body = normalise(substitute(body, {**values, **arguments}), emitter.elements.fresh)
     tiles = [_tile_size(tile, variant) for tile in program.tiles]
-    body = target.before_narrowing(rotate_swapped(body), emitter.elements.fresh, tiles)
-    body = emitter.block(target.before_emitting(narrow_integers(body), emitter.elements.fresh))
+    scope = Scope(emitter.elements.fresh, tiles, variant.bound)
+    body = narrow_integers(target.before_narrowing(rotate_swapped(body), scope))
+    body = emitter.block(target.before_emitting(body, scope))
     kernel = Kernel(
         program.name,
         (*map(stored, arguments.values()), *logs),

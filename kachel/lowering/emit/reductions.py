@@ -13,6 +13,7 @@ from kachel.ir.expr import (
     TRUE,
     ZERO,
     Apply,
+    Const,
     Expr,
     Index,
     all_of,
@@ -25,6 +26,7 @@ from kachel.ir.expr import (
     known,
     maximum,
 )
+from kachel.ir.kernel import DOTS
 from kachel.ir.nodes import Node, find, names_in, substitute
 from kachel.ir.program import Assign, Block, Buffer, Declare, Read, Reduce, Role, nonzero_entries
 from kachel.ir.types import Type
@@ -45,6 +47,9 @@ def new_value(statement: Assign) -> Expr:
 
 
 def _updated(op: str, own: Expr, value: Expr) -> Expr:
+    match value if op == "add" else None:
+        case Apply(dot, (left, right, Const(0))) if dot in DOTS:
+            return Apply(dot, (left, right, own), value.type)
     match value if op == "add" and value.type.is_float else None:
         case Apply("mul", (left, right)):
             return apply("fma", left, right, own)

@@ -119,13 +119,17 @@ def _as_one_reduction(first: Body, second: Body) -> Body | None:
 
 def _unrolled(generic: Generic) -> Generic:
     """Several sums over one small window, as a stencil: their chains hide each other's latency."""
-    counts, results = [known(axis.stop) or 0 for axis in generic.serial], len(written([generic]))
+    counts, results = [known(axis.stop) or 0 for axis in generic.serial], len(_results(generic))
     is_short = results > 1 and 0 < results * math.prod(counts) <= _MAX_UNROLLED_UPDATES
     if not (generic.parallel and counts and is_short and _is_plain(generic)):
         return generic
     points = itertools.product(*(map(index, range(count)) for count in counts))
     steps = (substitute(generic.body, dict(zip(generic.serial, p, strict=True))) for p in points)
     return generic.along(generic.parallel).but(body=simplified(sum(steps, ())))
+
+
+def _results(generic: Generic) -> set[Buffer]:
+    return {buffer for buffer in written([generic]) if buffer.shape}
 
 
 def _is_plain(generic: Generic) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kachel.hardware import Hardware
 from kachel.lowering.analysis.caches import budget, home_level
-from kachel.lowering.analysis.operands import Access, Extents, Operand, span
+from kachel.lowering.analysis.operands import Access, Extents, Operand, is_panel, span
 from kachel.lowering.analysis.profile import GroupProfile
 from kachel.lowering.cpu.cost import interleaved_streams as streams
 from kachel.lowering.cpu.cost.loop_order import layout, parallel_order, serial_order
@@ -68,13 +68,14 @@ class PackingModel:
             for operand in work.main.operands
             if streams.is_streamed(operand, work, hardware)
         }
+        self.panels = {a for o in work.main.operands for a in o.accesses if is_panel(a.buffer)}
         order = self.parallel + self.serial
         self.innermost = {o: layout(o, order, registers)[-1] for o in (*self.reused, *self.ahead)}
 
     def options(self, operand: Operand, task: Task) -> Iterator[OperandCost]:
         times = 1 if operand.axes.isdisjoint(self.serial) else task.blocks
         kept, width = self.reused_part(operand, task.box), operand.value.type.bytes
-        fetch = times * sum([fetch_cycles(a.runs(task.box), self.rate) for a in operand.accesses])
+        fetch = times * sum([self.fetch(access, task.box) for access in operand.accesses])
         packed = operand.count(task.box) * width
         if operand not in self.always_packed:
             resident = sum([access.bytes(kept) for access in operand.accesses]) if kept else 0
@@ -90,6 +91,8 @@ class PackingModel:
             else:
                 factor, stall = self.in_place(operand.access, task.box, is_reused=bool(kept))
                 yield OperandCost(None, factor * fetch, stall * task.compute, resident)
+        if operand not in self.always_packed and operand.access in self.panels:
+            return
         if operand in self.reused:
             resident = packed * (COSTS.window_residency if operand.has_window else 1)
             stall = self.copy_cycles(operand, task.box) * times + COSTS.exposed_copy_fetch * fetch
@@ -100,6 +103,12 @@ class PackingModel:
             ahead = self.ahead[operand] * (copy / task.cores + self.fork_cycles * (task.cores > 1))
             resident = operand.count(kept) * width if kept else 0
             yield OperandCost(Packing.AHEAD, packed * times / self.rate, 0, resident, ahead)
+
+    def fetch(self, access: Access, box: Extents) -> float:
+        runs = access.runs(box)
+        return (
+            math.prod(runs) / self.rate if access in self.panels else fetch_cycles(runs, self.rate)
+        )
 
     def stream_cycles(self, access: Access, task: Task) -> float:
         """To fetch interleaved streams: each row of a block is one, which the next continues."""
@@ -133,9 +142,12 @@ class PackingModel:
         # Gathered rows are prefetched, however many a sum runs over.
         if not self.work.accumulates or (step := access.step(self.serial[-1])) is None:
             return 1, 0
+        if access in self.panels:
+            return 1, 0
         registers, l1, home = self.registers, self.hardware.levels[0], home_level(self.hardware)
         walked = {**box, **{axis: min(box[axis], registers.step(axis)) for axis in self.parallel}}
         rows, length = access.runs(walked)
+        jump = access.stride(self.serial[-1]) * access.buffer.type.bytes
         are_followed = rows <= COSTS.prefetcher_streams
         if set_pressure(access, walked if are_followed else registers.counts) > 1:
             return COSTS.conflict_fetches, COSTS.conflict_stall * is_reused
@@ -149,7 +161,6 @@ class PackingModel:
         spacing = math.gcd((step or 1) * access.buffer.type.bytes, PAGE)
         if rows * max(length + l1.alignment, spacing) > l1.capacity:
             return factor, COSTS.l2_stall if rows * spacing < budget(home) else COSTS.l3_stall
-        jump = access.stride(self.serial[-1]) * access.buffer.type.bytes
         if access.bytes(box) <= budget(l1) or jump < l1.alignment or access.step(registers.vector):
             return factor, COSTS.l1_stall
         # Each step broadcasts its scalars from a line that is not in L1.

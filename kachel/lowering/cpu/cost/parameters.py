@@ -103,6 +103,9 @@ class CpuCosts:
     # Passes.
     min_split_points: int = 32  # Along an axis, for index set splitting to pay.
     min_row_sum: int = 12  # The terms from which a sum in a body takes the lanes for itself.
+    min_weighted_terms: int = 32  # A shorter sum with narrow weights is left as it was written.
+    min_rows_to_unpack: int = 8  # So many share a tile of unpacked weights. Fewer use registers.
+    min_narrow_bytes: int = 1 << 15  # Smaller bound weights may be widened.
     min_owned_points: int = 64  # With fewer points or fewer bytes, an indexed update is over
     min_owned_bytes: int = 1 << 18  # before the cores have divided it.
     max_owned_row: int = 1 << 13  # With this many bytes of a row for each core, split the rows.

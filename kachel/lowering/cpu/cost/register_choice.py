@@ -113,7 +113,7 @@ def _candidates(
             yield RegisterTile(vector, lanes, {**fixed, **counts})
     else:
         free = max(1, (hardware.vector.registers - 2) // live_totals(work, work.main))
-        most = min(free, _MAX_ARITHMETIC // (work.main.arithmetic or 1))
+        most = min(free, _MAX_ARITHMETIC * work.main.repeats // (work.main.arithmetic or 1))
         for count in sorted({min(count, vectors, most or 1) for count in (1, 2, 3, 4, 5, 6, 8)}):
             max_rows = min(_MAX_ROWS, max(1, (most - count + 1) // count))
             for counts in _row_counts(rows, extents, max_rows, 4 * (vector in work.serial)):

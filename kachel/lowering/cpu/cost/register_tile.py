@@ -47,7 +47,8 @@ class RegisterTile:
         """How far an access moves from lane to lane."""
         if self.channel and self.vector and is_dense(access, self.vector, self.channel):
             return 1
-        return access.step(self.vector)
+        step = access.step(self.vector)
+        return 1 if access.is_word and step == 4 // access.buffer.type.bytes else step
 
     def step(self, axis: Index) -> int:
         return self.counts.get(axis, 1) * (self.lanes if axis is self.vector else 1)
@@ -206,7 +207,10 @@ class _LoopBody:
         if self.copies > self.results:  # Each row of a window stays live until its next use.
             needed = totals + self.results + 2
         else:  # All operands but the largest stay live, while that one is loaded value by value.
-            shared = sorted(count for count in self.inside.values() if count < self.copies)
+            counts = (count // operand.weight for operand, count in self.inside.items())
+            shared = sorted(count for count in counts if count < self.copies)
+            if len(shared) > 2 and self.part.has_dots:  # A chain takes them a pair at a time.
+                shared = [max(shared[0], 2) * 2, shared[-1]]
             needed = totals + sum(shared[:-1]) + 1 + (self.part.arithmetic > 1)
         return max(0, needed - self.hardware.vector.registers)
 

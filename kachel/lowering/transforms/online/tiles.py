@@ -101,6 +101,7 @@ class Nest:
             4 * trips([self.column]) > budget(home_level(self.hardware)) * least // _MIN_COLUMNS
         )
         can_skip = bool(self.shared and self.skipping[0]) and longest >= 2 * least
+        can_skip |= bool(self.shared and find(self.skipping[1], Read))  # Or no sum is tiled.
         return is_long or can_skip or (self.has_reuse and longest >= least)
 
     @cached_property
@@ -133,7 +134,8 @@ class Nest:
         outer |= {row: new_tile(row, tiles) for row in self.tiled}
         self.own = {row: Index(self.fresh(row.label), outer[row].length) for row in self.tiled}
         self.places = {row: outer[row] + self.own.get(row, 0) for row in state.rows}
-        is_few = trips(state.rows) < self.hardware.cores * (_MIN_ROWS if self.has_reuse else 2)
+        per_task = min(trips(self.tiled), 2 * _MIN_ROWS) if self.shared else 1
+        is_few = trips(state.rows) < self.hardware.cores * per_task
         self.part = self.parts(_TASKS_PER_CORE * self.hardware.cores if is_few else 1)
         running = {
             result: self.declare(
