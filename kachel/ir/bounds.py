@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
-from functools import cache
+from functools import cache, lru_cache
 
 from kachel.ir import expr as e
 from kachel.ir.expr import span_of
@@ -29,7 +29,13 @@ def at_most(low: e.Expr, high: e.Expr, gap: int = 0) -> bool:
         return False  # Intervals lose nothing unless names depend on each other, as a tile's do.
     if max(map(abs, (*low.interval, *high.interval))) >= 2**62 and not _has_small_parts(low, high):
         return False
-    return _is_nonnegative(high - low - gap, iter(range(_MAX_PROOF_STEPS)))
+    return _is_proved_nonnegative(high - low - gap)
+
+
+@lru_cache(maxsize=4096)
+def _is_proved_nonnegative(value: e.Expr) -> bool:
+    """The copies of an unrolled body ask the same questions many times."""
+    return _is_nonnegative(value, iter(range(_MAX_PROOF_STEPS)))
 
 
 def _has_small_parts(*values: e.Expr) -> bool:

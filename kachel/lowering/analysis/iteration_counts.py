@@ -64,7 +64,7 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
             length, size = guess(stop), guess(step)
             if length is None or limits(length)[0] >= _ENDLESS or size is None or 0 in limits(size):
                 return 0
-            return most(0, ceil_div(length, size) - 1) // 2 * size
+            return most(0, ceil_div(length, size) - 1) * size // 2
         case Sum(terms, offset):
             parts = [(guess(term), factor) for term, factor in terms]
             total = offset + sum(part * factor for part, factor in parts if part is not None)

@@ -21,7 +21,7 @@ Extents = Mapping[Index, int]
 Coordinate = dict[Index, int]
 """An axis by itself, or a window: a sum of multiples of axes, such as `2 * i + r`."""
 
-PANEL = ".panel."
+PANEL = ".panel"
 """The mark in the name of such a buffer. No name in a source has a dot."""
 LONGEST_SHUFFLED_STEP = 8
 """Up to this stride, a vector is loaded whole and shuffled rather than gathered."""
@@ -49,7 +49,7 @@ def is_array(element: Load) -> bool:
 
 def is_panel(buffer: Buffer) -> bool:
     """Whether an earlier pass has laid it out as one stream for the statement that reads it."""
-    return PANEL in buffer.name
+    return f"{PANEL}." in buffer.name
 
 
 def arrays_in(tree: object) -> list[Load]:

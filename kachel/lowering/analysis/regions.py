@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from kachel.ir.affine import Affine, affine
@@ -110,10 +110,9 @@ def slacks_of(test: Expr) -> Iterator[Expr | None]:
 def _slacks(low: Expr, high: Expr, *, is_strict: bool) -> list[Expr | None]:
     """`abs(d) <= w` is two inequalities, and so are `max(a, b) <= k` and `k < min(a, b)`."""
     parts = find((low, high), Expr)
-    ends = (end for part in parts if part.type is Type.INDEX for end in span_of(part))
     # An input's element, such as the length of a sequence, can be read ahead of the loops.
     varying = (x for x in parts if isinstance(x, Load) and not _is_fixed(x))
-    if any(varying) or any(isinstance(x, Check) for x in parts) or max(map(abs, ends)) >= 2**60:
+    if any(varying) or any(isinstance(x, Check) for x in parts) or not _are_small((low, high)):
         return [None]
     slacks = [high - low - is_strict]
     while len(slacks) <= _MAX_SLACKS and (slack := next(filter(_cases, slacks), None)):
@@ -127,9 +126,16 @@ def _cases(slack: Expr) -> list[Expr]:
     for term, factor in terms_of(slack)[0]:
         if isinstance(term, Apply) and term.op in (("min",) if factor > 0 else ("max", "abs")):
             cases = (term.args[0], -term.args[0]) if term.op == "abs" else term.args
-            return [slack + (case - term) * factor for case in cases]
+            if _are_small(cases):
+                return [slack + (case - term) * factor for case in cases]
     return []
 
 
 def _is_fixed(element: Load) -> bool:
     return element.buffer.role is Role.INPUT and is_in_range(element)
+
+
+def _are_small(values: Iterable[Expr]) -> bool:
+    """Whether they and their terms are far from wrapping."""
+    parts = (part for value in values for part in (value, *dict(terms_of(value)[0])))
+    return all(abs(end) < 2**60 for part in parts for end in span_of(part))

@@ -10,7 +10,6 @@ from functools import partial
 from kachel.dialect.text import commas, region
 from kachel.ir import bounds
 from kachel.ir.expr import (
-    ONE,
     ZERO,
     Apply,
     Cond,
@@ -317,7 +316,8 @@ class Loads(Gathers):
         if stride is None:
             is_gathered = find(node.indices, Load)
             first = substitute(node.indices[0], {} if is_gathered else {where.lane: index(0)})
-        lines = range(0, where.lanes if stride is ONE else 1, LINE // node.buffer.type.bytes)
+        step = known(stride) or 0 if stride else 0
+        lines = range(0, where.lanes * step if 0 < step <= 4 else 1, LINE // node.buffer.type.bytes)
         offsets = [builder.convert(self.values(first + n, where), Type.I64) for n in lines]
         start = self.frame.address(node.buffer)
         for offset, lane in ((each, n) for each in offsets for n in range(each.lanes or 1)):

@@ -12,7 +12,7 @@ from functools import cached_property
 
 from kachel.hardware import Hardware
 from kachel.ir.affine import affine
-from kachel.ir.expr import ONE, ZERO, Expr, Index, ceil_div, index
+from kachel.ir.expr import ONE, ZERO, Expr, Index, ceil_div, index, terms_of
 from kachel.ir.kernel import (
     Alloc,
     Check,
@@ -20,6 +20,7 @@ from kachel.ir.kernel import (
     Load,
     Prefetch,
     Store,
+    address,
     always_evaluated,
     loaded,
     strides_of,
@@ -29,8 +30,9 @@ from kachel.ir.nodes import Node, contains, find, substitute
 from kachel.ir.program import Body, Buffer, For, Parallel
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.iteration_counts import size_of
-from kachel.lowering.analysis.operands import Access, Operand, is_panel
+from kachel.lowering.analysis.operands import Access, Operand
 from kachel.lowering.cpu.cost.cache_tile import Tiling
+from kachel.lowering.cpu.cost.interleaved_streams import is_read_in_order
 from kachel.lowering.cpu.cost.loop_order import has_panels
 from kachel.lowering.cpu.cost.machine import exceeds_caches, set_pressure
 from kachel.lowering.cpu.cost.packing_model import Packing
@@ -62,21 +64,29 @@ class Prefetcher:
                     continue
                 accesses = [Access.of(element, work.main.generic.axes, {})]
             for access in accesses:
-                if moves := self.iteration_ahead(access):
+                if is_read_in_order(access, work) and ONE in strides_of(access.buffer):
+                    yield _further(access.element)
+                elif moves := self.iteration_ahead(access):
                     yield Prefetch(access.buffer, substitute(access.element.indices, moves))
 
-    def streams(self, accesses: Iterable[Access], loop: Index) -> Iterator[Prefetch]:
-        """For a loop in the body of a sum, which walks through vectors in the order of memory."""
-        work, vector = self.tiling.work, self.tiling.registers.vector
-        for access in filter(self.pays, accesses) if work.accumulates else ():
-            is_dense = vector and 0 < (access.step(loop) or 0) <= 2 * work.extents[vector]
-            is_safe = not contains(access.element.indices, Load, Check) and ONE in strides_of(
-                access.buffer
+    def streams(self, elements: Iterable[Load], loop: Index) -> Iterator[Prefetch]:
+        """For a loop in the body of a sum, which walks through a panel."""
+        work, seen = self.tiling.work, set()
+        for element in (each for each in elements if loop in each.names):
+            access = Access.of(element, work.main.generic.axes, {})
+            terms, offset = terms_of(address(element))
+            line = element.buffer, terms, offset // self.per_line(access)
+            is_safe = not contains(element.indices, Load, Check) and ONE in strides_of(
+                element.buffer
             )
-            if is_dense and is_safe and access.step(vector) == 1:
-                yield _beyond(
-                    access.element, index(COSTS.prefetch_bytes // access.buffer.type.bytes)
-                )
+            if (
+                is_safe
+                and line not in seen
+                and is_read_in_order(access, work)
+                and self.misses(access)
+            ):
+                seen.add(line)
+                yield _further(element)
 
     def results(self) -> Iterator[Prefetch]:
         """For the start of a register tile: where its results will go once its sum is done."""
@@ -99,10 +109,7 @@ class Prefetcher:
         if self.are_cheap:
             return self.misses(access)
         work, hardware = self.tiling.work, self.hardware
-        rows = (
-            n for axis, n in work.extents.items() if axis in work.parallel and not access.step(axis)
-        )
-        if is_panel(access.buffer) and math.prod(rows) == 1:  # One stream does not fill the bus.
+        if is_read_in_order(access, work):  # One stream does not fill the bus by itself.
             return self.misses(access)
         points = math.prod(work.extents[axis] for axis in work.main.generic.axes)
         compute = points / self.tiling.registers.lanes / hardware.vector.fma_units
@@ -244,3 +251,7 @@ def _beyond(element: Load, distance: Expr) -> Prefetch:
     last = max(axis for axis, stride in enumerate(strides_of(element.buffer)) if stride is ONE)
     indices = (at + distance if axis == last else at for axis, at in enumerate(element.indices))
     return Prefetch(element.buffer, tuple(indices))
+
+
+def _further(element: Load) -> Prefetch:
+    return _beyond(element, index(COSTS.prefetch_bytes // element.type.bytes))

@@ -74,7 +74,7 @@ def in_loops(plan: Prefetcher, body: Body) -> Body:
             if element.indices and element.names.isdisjoint(inner)
         ]
         early = (_spread(plan, r, COSTS.prefetch_rows, (vector,)) for r in _rows_of(plan, accesses))
-        streams = plan.streams(accesses, node.index)
+        streams = plan.streams((access.element for access in accesses), node.index)
         return node.but(body=(*chain.from_iterable(early), *streams, *node.body))
 
     return transform(body, with_prefetches)

@@ -7,9 +7,10 @@ an axis is cut into equal segments, and the rows that are read together come one
 from __future__ import annotations
 
 from kachel.hardware import Hardware
-from kachel.ir.expr import Index
+from kachel.ir.expr import Index, index
+from kachel.ir.kernel import strides_of
 from kachel.lowering.analysis.caches import budget
-from kachel.lowering.analysis.operands import Operand
+from kachel.lowering.analysis.operands import Access, Operand, is_panel
 from kachel.lowering.analysis.profile import GroupProfile
 from kachel.lowering.cpu.cost.parameters import COSTS, threshold
 
@@ -18,7 +19,24 @@ def is_streamed(operand: Operand, work: GroupProfile, hardware: Hardware) -> boo
     """Whether a reduction reads, once, each element of an array that exceeds the caches."""
     is_once = operand.axes.issuperset(work.main.generic.axes) and not operand.has_window
     cached = threshold("min_streamed_budgets", hardware) * budget(hardware.levels[-1])
-    return work.accumulates and work.regroups and is_once and operand.access.size > cached
+    is_large = operand.access.size > cached and not is_read_in_order(operand.access, work)
+    return work.accumulates and work.regroups and is_once and is_large
+
+
+def is_read_in_order(access: Access, work: GroupProfile) -> bool:
+    """Whether a sum reads it once, as panels: a short row of results at each step, with no gap."""
+    moving = [axis for axis in work.parallel if work.extents[axis] > 1]
+    if not (work.accumulates and moving and all(map(access.step, moving))):
+        return False
+    lanes, *others = sorted(moving, key=access.stride)
+    row = access.stride(lanes) * work.extents[lanes]
+    depth = [access.stride(axis) for axis in work.serial if work.extents[axis] > 1]
+    is_dense = access.stride(lanes) <= 4 and index(int(min(row, 2**62))) in strides_of(
+        access.buffer
+    )
+    is_nested = row <= min(depth, default=0) and all(access.stride(a) > max(depth) for a in others)
+    is_short = work.extents[lanes] <= COSTS.max_panel_lanes and (others or is_panel(access.buffer))
+    return is_dense and is_nested and bool(is_short)
 
 
 def needs_interleaving(axis: Index, work: GroupProfile, hardware: Hardware) -> bool:

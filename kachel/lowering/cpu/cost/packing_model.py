@@ -68,7 +68,8 @@ class PackingModel:
             for operand in work.main.operands
             if streams.is_streamed(operand, work, hardware)
         }
-        self.panels = {a for o in work.main.operands for a in o.accesses if is_panel(a.buffer)}
+        read = (access for operand in work.main.operands for access in operand.accesses)
+        self.panels = {a for a in read if is_panel(a.buffer) or streams.is_read_in_order(a, work)}
         order = self.parallel + self.serial
         self.innermost = {o: layout(o, order, registers)[-1] for o in (*self.reused, *self.ahead)}
 

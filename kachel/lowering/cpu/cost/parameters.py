@@ -40,6 +40,7 @@ class CpuCosts:
     min_streams: int = 4  # Fewer streams than this do not saturate memory.
     stream_slowdown: float = 0.1  # For each stream that is missing, or beyond the ways of L1.
     min_streamed_budgets: int = 1  # An array is read as streams if it is this many last caches.
+    max_panel_lanes: int = 128  # Up to so many results may have their operands side by side.
     min_streamed_row: int = 128  # In bytes. Shorter rows are read as one stream.
     max_streamed_row: int = 16384  # In bytes. Longer rows are streams already.
 

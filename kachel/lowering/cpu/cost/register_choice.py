@@ -22,6 +22,7 @@ from kachel.lowering.analysis.operands import (
     instructions,
 )
 from kachel.lowering.analysis.profile import GroupProfile
+from kachel.lowering.cpu.cost.interleaved_streams import is_read_in_order
 from kachel.lowering.cpu.cost.machine import PAGE, exceeds_caches
 from kachel.lowering.cpu.cost.parameters import COSTS, threshold
 from kachel.lowering.cpu.cost.register_tile import SHORT_SUM, RegisterTile, cycles, live_totals
@@ -92,8 +93,12 @@ def _candidates(
     lanes = max(2, min(hardware.vector.bytes // _lane_bytes(work), enough))
     vectors = ceil_div(extents[vector], lanes)
     rows = [a for a in work.parallel if a is not vector and a not in fixed and extents[a] > 1]
+    if vectors >= _JAMMED_ROWS and any(
+        is_read_in_order(o.access, work) for o in work.main.operands
+    ):
+        rows = []  # A panel has enough results to hide their latency, and is best read alone.
     is_local = not work.serial or (work.accumulates and trips(work.serial) <= SHORT_SUM)
-    is_local &= vector in work.parallel and work.main.repeats == 1
+    is_local &= vector in work.parallel and work.main.repeats == 1 and not work.main.has_dots
     channel, packed = channel_axis(work, vector), _packed_vectors(work, vector)
     if any(loop.running for loop in find(work.main.generic.body, For)) and not fixed:
         count = min(1 << vectors.bit_length() - 1, max(2, _WHILE_LANES // lanes))

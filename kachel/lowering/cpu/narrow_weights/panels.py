@@ -93,7 +93,7 @@ class Panels:
         if block is self.before and row and row[0] and trips(axes[row[0] :]) % _ALIASED == 0:
             lengths[row[0]] += e.ceil_div(_ALIASED // 8, trips(axes[row[0] + 1 :]))
         buffer = Buffer(
-            self.fresh(label + PANEL.rstrip(".")),
+            self.fresh(label + PANEL),
             value.type,
             tuple(e.maximum(n, 0) for n in lengths),
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Iterator
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 
 from kachel.ir import expr as e
 from kachel.ir.affine import affine
@@ -39,15 +39,25 @@ def mask_of(test: Expr, *, is_negated: bool = False) -> Mask:
             True,
         ):
             return mask_of(left, is_negated=is_negated) | mask_of(right, is_negated=is_negated)
-        case Apply("lt" | "le" as op, sides), _ if sides[0].type is Type.INDEX:
-            if any(map(is_small, sides)):  # Then clamping the other side changes nothing.
-                near = (e.minimum(e.maximum(side, -_FAR), _FAR) for side in sides)
+        case Apply("lt" | "le" as op, sides), _ if sides[0].type in (Type.INDEX, Type.I64):
+            indices = list(map(_as_index, sides))
+            if any(map(is_small, indices)):  # Then clamping the other side changes nothing.
+                near = (e.minimum(e.maximum(side, -2 * _FAR), 2 * _FAR) for side in indices)
                 test = e.apply(op, *near)
     test = e.negate(test) if is_negated else test
     slacks = list(slacks_of(test))
     tests = [e.apply("le", e.ZERO, slack) for slack in slacks if slack]
     kept = tests if len(tests) == len(slacks) else [test]
     return {strip_locations(each): each for each in kept if each is not e.TRUE}
+
+
+@lru_cache(maxsize=256)
+def _as_index(value: Expr) -> Expr:
+    """The same arithmetic on indices, whose terms can be told apart."""
+    match value:
+        case Apply("add" | "sub" | "mul" | "neg" | "min" | "max" as op, operands, Type.I64):
+            return e.apply(op, *map(_as_index, operands))
+    return e.cast(value, Type.INDEX)
 
 
 def holds(tests: Iterable[Expr]) -> Expr:
@@ -117,7 +127,7 @@ def column_range(
     stop, used = column.stop, []
     for test in tests:
         match test:
-            case Apply("le", (e.ZERO, slack)) if slack.type is Type.INDEX and is_small(slack):
+            case Apply("le", (e.ZERO, slack)) if slack.type is Type.INDEX and is_small(slack // 8):
                 form = affine(slack, [column])
                 if (step := form.step(column)) and (ends := extremes(form.base, rows)):
                     if step > 0:

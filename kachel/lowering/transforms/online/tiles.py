@@ -15,14 +15,16 @@ from kachel.hardware import Hardware
 from kachel.ir import expr as e
 from kachel.ir.expr import Apply, Cond, Expr, Index
 from kachel.ir.kernel import TileSize, loops
-from kachel.ir.nodes import Node, find, names_in, rewrite, substitute
+from kachel.ir.nodes import Node, contains, find, names_in, rewrite, substitute
 from kachel.ir.program import (
     Assign,
+    Block,
     Body,
     Buffer,
     Declare,
     For,
     If,
+    NonZero,
     Parallel,
     Read,
     Reduce,
@@ -31,6 +33,7 @@ from kachel.ir.program import (
 from kachel.ir.types import Type
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.operands import PANEL
 from kachel.lowering.transforms.online import masks
 from kachel.lowering.transforms.online.masks import Mask, holds
 from kachel.lowering.transforms.online.rows import Fold, Rows, canonical
@@ -45,6 +48,7 @@ from kachel.lowering.transforms.subranges import new_tile
 
 _MIN_ROWS = 8
 """With fewer rows to share a column's operands, their scores are a small part of the traffic."""
+_MIN_TILE_ROWS, _TILE_ROWS = 32, 64
 _MIN_COLUMNS = 96
 _MIN_SKIPPED_COLUMNS = 256
 _TASKS_PER_CORE = 4
@@ -79,6 +83,11 @@ class Nest:
         """The operands with a vector for each column, such as keys and values."""
         tiled = (row for row in state.rows if row not in names_in(self.shared))
         self.tiled = sorted(tiled, key=lambda row: trips([row]))
+        if self.shared and trips(self.tiled[-1:]) >= _MIN_TILE_ROWS:
+            self.tiled = self.tiled[-1:]
+        self.depth = depth
+        self.staged: dict[Node, Node] = {}
+        """While a tile is padded, what stands for each read that depends on its row."""
         self.out: list[Statement] = []
         self.own: dict[Index, Index] = {}
         """For the rows and the column, a variable over the current tile."""
@@ -131,12 +140,19 @@ class Nest:
         may_skip = self.all_finite(tests[2])
         head, self.out = self.out, []
         outer = {row: row.but(name=self.fresh(row.label)) for row in state.rows}
-        outer |= {row: new_tile(row, tiles) for row in self.tiled}
-        self.own = {row: Index(self.fresh(row.label), outer[row].length) for row in self.tiled}
+        solved = self.tiled[: len(self.tiled) - self.is_padded]
+        outer |= {row: new_tile(row, tiles) for row in solved}
+        self.own = {row: Index(self.fresh(row.label), outer[row].length) for row in solved}
+        for row in self.tiled[len(solved) :]:
+            outer[row] = outer[row].but(step=e.index(self.tile_rows(row)))
+            self.own[row] = Index(self.fresh(row.label), outer[row].step)
+        self.lengths = {self.own[row]: outer[row].length for row in self.tiled}
         self.places = {row: outer[row] + self.own.get(row, 0) for row in state.rows}
         per_task = min(trips(self.tiled), 2 * _MIN_ROWS) if self.shared else 1
         is_few = trips(state.rows) < self.hardware.cores * per_task
         self.part = self.parts(_TASKS_PER_CORE * self.hardware.cores if is_few else 1)
+        staged = self.stage_rows() if self.is_padded else {}
+        lengths, self.lengths, self.staged = self.lengths, {}, staged
         running = {
             result: self.declare(
                 result, (*self.part, *fold.extra), e.identity_of(fold.op, result.type)
@@ -147,10 +163,57 @@ class Nest:
         loop = self.pass_over_columns(running, may_skip, tiles)
         self.out = task
         self.out += [Parallel(self.part, loop)] if self.part and is_few else loops(self.part, loop)
+        self.lengths, self.staged = lengths, {}
         self.finish(running)
         indices, body = tuple(outer.values()), tuple(self.out)
         is_serial = not indices or (self.part and is_few)
         return *head, *(loops(indices, body) if is_serial else [Parallel(indices, body)])
+
+    @cached_property
+    def row_reads(self) -> list[Read]:
+        parts = [(fold.term, *fold.mask.values()) for fold in self.state.folds.values()]
+        return [
+            read
+            for read in find(parts, Read)
+            if self.tiled[-1] in read.names and not self.state.is_late(read)
+        ]
+
+    @cached_property
+    def is_padded(self) -> bool:
+        """Whether the last tile of rows is computed whole, so that no loop has a partial vector."""
+        if not (self.shared and self.are_rows_last):
+            return False
+        terms = [(fold.term, *fold.mask.values()) for fold in self.state.folds.values()]
+        is_box = names_in([axis.stop for axis in self.depth]).isdisjoint(
+            (*self.state.rows, self.column, *self.depth)
+        )
+        return (
+            is_box
+            and all(map(masks.is_total, self.row_reads))
+            and not contains(terms, Block, NonZero)
+        )
+
+    def tile_rows(self, row: Index) -> int:
+        """More rows fetch the columns less often, but compute more of what a triangle hides."""
+        unit, count = 2 * self.hardware.vector.bytes // 4, trips([row])
+        is_ragged = any(row in test.names for test in self.skipping[0])
+        most = _TILE_ROWS if is_ragged else 2 * _TILE_ROWS
+        most = min(most, trips(self.state.rows) // (_TASKS_PER_CORE * self.hardware.cores))
+        if row.stop.names:  # The padding of a short length is a large part of it.
+            most = min(most, count // 4)
+        return e.round_up(e.ceil_div(count, e.ceil_div(count, max(1, most // unit) * unit)), unit)
+
+    def stage_rows(self) -> dict[Node, Node]:
+        """Copy the operands of the rows, such as queries, with the rows along the lanes."""
+        staged: dict[Node, Node] = {}
+        for read in self.row_reads:
+            row = self.tiled[-1]
+            if self.column in read.names:
+                staged[read] = substitute(read, {row: e.minimum(self.places[row], row.stop - 1)})
+            else:
+                axes = tuple(axis for axis in dict.fromkeys(self.depth) if axis in read.names)
+                staged[read] = self.store(read.buffer.label + PANEL, read, axes)
+        return staged
 
     def parts(self, least: int) -> tuple[Index, ...]:
         length = self.column.stop
@@ -255,7 +318,7 @@ class Nest:
             new = self.store("peak", e.apply("max", old, Reduce("max", (column,), score)))
             for each in (each for each in exponentials if each.peak is peak):
                 reference = self.store("reference", _finite(new))
-                weight = self.store("weight", each.of(score, reference), (column,))
+                weight = self.store("weight" + PANEL, each.of(score, reference), (column,))
                 weights[each] = weight, self.store("rescale", each.of(_finite(old), reference))
             self.assign(old, new)
         for result, fold in folds.items():
@@ -339,7 +402,7 @@ class Nest:
 
     @cached_property
     def are_rows_last(self) -> bool:
-        """With the lanes along the rows, no operand of a column is packed and no sum is across lanes."""
+        """With the lanes along the rows, no key is packed and no sum is across lanes."""
         lanes = self.hardware.vector.bytes // 4
         if self.shared:
             return trips(self.tiled[-1:]) >= lanes
@@ -349,9 +412,12 @@ class Nest:
         """A buffer over `axes` and the tile's rows. Its subscripts are variables of the tile."""
         parts = [axis for axis in axes if axis in self.part]
         others = [axis for axis in axes if axis not in self.part]
-        order = (
-            (*parts, *others, *self.tiled) if self.are_rows_last else (*parts, *self.tiled, *others)
+        # With the lanes along the rows, the edge of a band would need masks.
+        is_banded = not names_in(self.skipping[1]).isdisjoint(self.tiled)
+        is_last = self.are_rows_last and not (
+            is_banded and isinstance(like, Read) and like in self.sums
         )
+        order = (*parts, *others, *self.tiled) if is_last else (*parts, *self.tiled, *others)
         own = tuple(self.own.get(axis, axis) for axis in order)
         name = self.fresh(label or vars(like)["buffer"].label)
         buffer = Buffer(name, like.type, tuple(e.maximum(self.placed(a.stop), 0) for a in own))
@@ -386,11 +452,13 @@ class Nest:
         statement = self.placed(rewrite(statement.but(axes=tuple(own)), in_tile))
         renaming: dict[Index, Index] = {}
         for axis in statement.axes:
-            renaming[axis] = Index(self.fresh(axis.label), substitute(axis.stop, renaming))
+            renaming[axis] = Index(
+                self.fresh(axis.label), substitute(self.lengths.get(axis, axis.stop), renaming)
+            )
         self.out.append(substitute(statement, renaming))
 
     def placed(self, tree: Any) -> Any:
-        return substitute(tree, self.places)
+        return substitute(rewrite(tree, self.staged.get) if self.staged else tree, self.places)
 
 
 def _inner_axes(fold: Fold) -> Iterator[Index]:
