@@ -76,7 +76,8 @@ def _session(
         [helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)],
         [numpy_helper.from_array(value, name) for name, value in constants.items()],
     )
-    model = helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)])
+    versions = [helper.make_opsetid("", 19), helper.make_opsetid("com.microsoft", 1)]
+    model = helper.make_model(graph, ir_version=9, opset_imports=versions)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = kachel.get_num_threads()
     session = onnxruntime.InferenceSession(

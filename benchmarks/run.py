@@ -22,6 +22,7 @@ from benchmarks import (
     sorting,
     sparse,
     targets,
+    transformers,
     untuned,
 )
 from benchmarks.case import KACHEL, Case, Contender, Setup
@@ -37,6 +38,7 @@ FAMILIES = {
     "scatter": scatter.FAMILY,
     "targets": targets.FAMILY,
     **sparse.families(),
+    **transformers.FAMILIES,
     "maths": maths.FAMILY,
     "sorting": sorting.FAMILY,
     "gallery": gallery.FAMILY,

@@ -124,7 +124,7 @@ class Model:
         return self.head(x, self.gain, self.arrays["embedding"], self.arrays["embedding_scales"])
 
     def read(self, tokens):
-        """The last layer's result for each chunk. The last chunk is padded, as no token sees ahead."""
+        """The last layer's result for each chunk. Padding is harmless, as no token sees ahead."""
         for at in range(0, len(tokens), CHUNK):
             chunk = np.resize(np.int64(tokens[at : at + CHUNK]), CHUNK)
             yield self.decoder(chunk, at, **self.arrays)
@@ -133,7 +133,7 @@ class Model:
         return self.logits(self.decoder(np.int64([token]), at, **self.arrays))[0]
 
     def generate(self, prompt, count):
-        """The likeliest token, again and again. The first has run all the code that the rest need."""
+        """The likeliest token, again and again. The first runs all the code that the rest need."""
         for _ in self.read(prompt[:-1]):
             pass
         token = prompt[-1]

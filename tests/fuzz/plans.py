@@ -46,6 +46,10 @@ THRESHOLDS = {
     "min_sunk_fill": [0],
     "transposed_byte_cost": [0, 0, 16],
     "max_unrolled_stores": [0, 700, 700],
+    "min_online_columns": [0],
+    "min_weighted_terms": [0],
+    "min_rows_to_unpack": [2, 8],
+    "min_narrow_bytes": [0],
     "stretch": [3, 2**20, 2**20],
 }
 """Other values for the thresholds that keep a transformation to large problems."""
@@ -82,6 +86,16 @@ def with_random_plans(machine, seed):
     return replace(machine, name=f"{machine.name}, seed {seed}", chooser=RandomChooser(seed))
 
 
+_DOT_FEATURES = {
+    "avx2": [(), ("avxvnni",)],
+    "neon": [(), ("dotprod",), ("dotprod", "i8mm", "bf16")],
+}
+
+
+def with_features(machine, *features):
+    return replace(machine, isa=replace(machine.isa, features=(*machine.isa.features, *features)))
+
+
 def random_hardware(choose):
     """Slow, tiny caches make small problems worth threads, packing and blocking."""
     base = hardware.load(choose(["host", "host", "avx2", "neon"]))
@@ -91,4 +105,5 @@ def random_hardware(choose):
         for level in base.levels
     )
     cores = choose([1, 2, 2, 3, 4, 7])
+    base = with_features(base, *choose(_DOT_FEATURES.get(base.name, [()])))
     return replace(base, cores=cores, levels=levels, memory_rate=base.memory_rate / slower)

@@ -15,6 +15,7 @@ from tests.fuzz.printing import run_printed
 from tests.fuzz.programs import large_program, random_program
 from tests.fuzz.sequences import sequence_program
 from tests.fuzz.tilings import run_tiled
+from tests.fuzz.transformers import quantised_program, softmax_program
 from tests.fuzz.trial import Trial
 from tests.fuzz.triangles import triangle_program
 from tests.fuzz.updating import run_updating
@@ -31,6 +32,8 @@ WRITERS = {
     "pixels": pixel_program,
     "triangles": triangle_program,
     "sequences": sequence_program,
+    "softmax": softmax_program,
+    "quantised": quantised_program,
 }
 MIX = [*WRITERS, "integers", "large", "integers", *WRITERS, "integers", "large"]
 """The kinds of program that consecutive seeds get. A general one costs as much as five others."""

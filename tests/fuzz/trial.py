@@ -13,7 +13,7 @@ from kachel import hardware
 from kachel.ir.types import Type
 from tests.fuzz.model import Expected
 from tests.fuzz.other_ways import by_upstream_loops, on_emulated_arm, suits_upstream
-from tests.fuzz.plans import random_hardware, with_random_plans
+from tests.fuzz.plans import random_hardware, with_features, with_random_plans
 from tests.fuzz.programs import random_program
 from tests.language.harness import dirty_workspace, fenced
 
@@ -113,7 +113,7 @@ class Trial:
     def run_on_arm(self):
         """With fixed sizes. A program that raises is passed over."""
         source = re.sub(r"dynamic .*", "pass", self.program.source)
-        neon = hardware.load("neon")
+        neon = with_features(hardware.load("neon"), *("dotprod", "i8mm", "bf16")[: self.seed % 4])
         machine = self.perturbed(replace(self.hardware, isa=neon.isa, vector=neon.vector))
         if self.expected:
             self.expect_from(on_emulated_arm, compiled(source, machine))
@@ -170,7 +170,8 @@ def _reference_with_stand_in(source, arguments, value):
 def _compare(op, outs, expected):
     pairs = zip(map(_plain, outs), map(_plain, expected.outputs), strict=True)
     for name, (got, wanted) in zip(op.definition.output_names, pairs, strict=True):
-        is_near = expected.margin is not None and abs(got - wanted) <= expected.margin
+        with np.errstate(invalid="ignore"):
+            is_near = expected.margin is not None and abs(got - wanted) <= expected.margin
         np.testing.assert_array_equal(np.where(is_near, wanted, got), wanted, err_msg=name)
 
 

@@ -12,6 +12,7 @@ from kachel.hardware.chooser import Chooser
 from kachel.ir.expr import (
     ONE,
     TRUE,
+    ZERO,
     Const,
     Expr,
     Index,
@@ -311,7 +312,15 @@ class _Unroller:
                     yield from self.jam_one(statement, [point])
             case _:
                 for point in points:
-                    yield Lanes(self.lane, point.count, (at(point),)) if point.count else at(point)
+                    yield from self.in_lanes(at(point), point)
+
+    def in_lanes(self, statement: Statement, point: _Point) -> Body:
+        """The last vectors of interleaved channels can be empty, and must then read nothing."""
+        if not point.count:
+            return (statement,)
+        may_be_empty = self.channel and point.count.names and find(statement, Load)
+        test = apply("lt", ZERO, point.count) if may_be_empty else TRUE
+        return when(test, (Lanes(self.lane, point.count, (statement,)),))
 
     def common(self, value: Expr, points: Points) -> Expr | None:
         """An expression's value, if all lanes of all points agree on it."""

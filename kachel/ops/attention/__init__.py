@@ -46,9 +46,7 @@ def invocation(q: Array, k: Array, v: Array, *, hardware: Target, **options: Any
     same_type("v", v.dtype, "k", k.dtype)
     shapes = f"{q.shape}, {k.shape} and {v.shape}"
     if not (q.ndim == k.ndim == v.ndim and q.ndim in (3, 4)):
-        raise ValueError(
-            f"q, k and v must all be [batch, heads, length, width] or all lack the batch, not {shapes}"
-        )
+        raise ValueError(f"q, k and v must all have 4 axes, or 3 with no batch, not {shapes}")
     if q.ndim == 3:
         q, k, v = q[None], k[None], v[None]
     if (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]) or k.shape[:3] != v.shape[:3]:

@@ -14,7 +14,7 @@ def _shapes(sizes: Sizes, _: Settings) -> dict[str, Shape]:
 
 ENTRIES = {
     "attention": CatalogEntry(
-        "causal attention of S queries over L keys, with the grouped heads of a small language model",
+        "causal attention of S queries over L keys, with the grouped heads of a small model",
         {"B": 1, "H": 9, "G": 3, "S": 512, "L": 512, "D": 64},
         {"causal": True, "window": None},
         _shapes,

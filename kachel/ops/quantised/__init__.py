@@ -54,7 +54,7 @@ def quantised_linear(
     quantise_input: bool = False,
     hardware: Target = "host",
 ) -> Array:
-    """`x @ w.T + bias` for `x` [..., K], where `w` is what `quantise` gave `weight` and `scales` for.
+    """`x @ w.T + bias` for `x` [..., K], where `quantise(w)` gave `weight` and `scales`.
 
     `quantise_input` rounds `x` to 8 bits in the same groups, and then multiplies integers.
     """

@@ -1,19 +1,17 @@
 """Products of bytes are summed four at a time, and stay exact."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from kachel import hardware
+from tests.fuzz.plans import with_features
 from tests.language.harness import compiled, expect, fenced, integers
 
 DTYPES = {"i8": np.int8, "u8": np.uint8}
 
 
 def with_feature(name, feature):
-    machine = hardware.load(name)
-    return replace(machine, isa=replace(machine.isa, features=(*machine.isa.features, feature)))
+    return with_features(hardware.load(name), feature)
 
 
 def bytes_of(type, *shape, seed=0):

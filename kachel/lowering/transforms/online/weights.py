@@ -83,7 +83,9 @@ def weighted(fold: Fold, state: Rows) -> Weighted:
         has_terms = (
             Reduce("or", (column,), e.TRUE, test) if mask else e.apply("lt", e.ZERO, column.stop)
         )
-        is_live = e.cond(e.apply("lt", e.const(-math.inf, peak.type), peak), e.TRUE, has_terms)
+        is_live = e.cond(
+            e.apply("lt", e.apply("abs", peak), e.const(math.inf, peak.type)), e.TRUE, has_terms
+        )
         return e.cond(is_live, found.outside, uncorrected(type))
 
     def factored(term: Expr, mask: Mask) -> Weighted:
