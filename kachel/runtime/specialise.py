@@ -69,9 +69,13 @@ def limits_of(program: Program, param: Param, value: int) -> Limits:
 
 
 def ranged_axes(program: Program, buffer: Buffer) -> list[int]:
-    """The axes whose extents depend on a `dynamic` value that states its range."""
+    """The axes whose extents depend on a `dynamic` value that states its range.
+
+    None if two are neighbours, as those of an image are: their code gains much if they are dense.
+    """
     extents = enumerate(buffer.shape if program.ranges else ())
-    return [axis for axis, extent in extents if not extent.names.isdisjoint(program.ranges)]
+    axes = [axis for axis, extent in extents if not extent.names.isdisjoint(program.ranges)]
+    return [] if any(axis + 1 in axes for axis in axes) else axes
 
 
 def spec_of(

@@ -7,6 +7,7 @@ from functools import partial
 from kachel.ir.nodes import transform
 from kachel.ir.program import Body
 from kachel.lowering.cpu.border_fills import shrink_fills
+from kachel.lowering.cpu.coalesce_rows import coalesce_rows
 from kachel.lowering.cpu.cost.loops import choose_tile_sizes
 from kachel.lowering.cpu.fission import compute_ahead
 from kachel.lowering.cpu.fold_ranges import fold_ranges
@@ -84,7 +85,9 @@ class CpuTarget(Target):
         passes.run("merge-interleaved", merge_interleaved)
         # Before any loop is tiled, while it is plain what each statement covers.
         passes.run("drop-dead-fills", drop_dead_fills)
-        # After that, when a stage is the only statement that writes its buffer.
+        # Once it is known what each fill covers, and before rows are fused or tiled.
+        passes.run("coalesce-rows", coalesce_rows)
+        # After fills are dropped, when a stage is the only statement that writes its buffer.
         passes.run("inline-stages", inline_stages, hardware)
         # These add stages for later passes to fuse. A window's terms are stored before it is cut.
         passes.run("store-repeated", store_repeated, hardware)

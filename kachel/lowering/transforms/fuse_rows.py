@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -41,6 +42,7 @@ _MIN_LONG_ROWS_PER_CORE = 2
 """The minimum if the buffers that are passed on would otherwise leave the cache."""
 _MIN_ROWS_PER_CORE_TO_REUSE = 256
 """The minimum if there is a large operand, such as weights, that each tile must fetch again."""
+_WIDE_RANGE = 32
 _MAX_GROUPS = 16
 
 
@@ -130,6 +132,10 @@ def _pays(members: list[Group], columns: list[Column], hardware: Hardware) -> bo
     least = hardware.chooser.threshold("min_rows_per_core", _MIN_ROWS_PER_CORE)
     if not is_reused and rows * row_bytes > hardware.cores * cache:
         least = min(least, _MIN_LONG_ROWS_PER_CORE)
+    # A range of sizes may have too few rows for the cores, which can still share the weights.
+    fewest = math.prod(span_of(column[-1].stop)[0] for column in columns)
+    if max(fixed, default=0) > cache and 0 < fewest < least and rows > _WIDE_RANGE * fewest:
+        return False
     return rows >= hardware.cores * (_MIN_ROWS_PER_CORE_TO_REUSE if is_reused else least)
 
 

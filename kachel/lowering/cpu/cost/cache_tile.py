@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kachel.hardware import Hardware
-from kachel.ir.expr import Index, ceil_div
+from kachel.ir.expr import Index, Param, ceil_div, span_of
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.analysis.profile import GroupProfile
@@ -140,9 +140,28 @@ class TilingSearch:
         longest = each / max(density, 0.5) if are_unequal else each * running
         loops = makespan(tasks, longest, (each * whole_tasks + overhead) * running, cores)
         total = sum([cost.ahead for cost in chosen]) + loops + self.startup * (cores > 1)
+        total *= self.slowdown_when_short(box)
         packed = {operand: cost.packing for operand, cost in costs.items() if cost.packing}
         threaded, order = cores > 1 and tasks > 1, (model.parallel, model.serial)
         return Tiling(work, model.registers, *order, sizes, packed, threaded, total, self.startup)
+
+    def slowdown_when_short(self, box: Mapping[Index, int]) -> float:
+        """A penalty for a plan that relies on the length of an axis which may be very short."""
+        work, registers = self.model.work, self.model.registers
+        short = [axis for axis in work.parallel if _may_be_short(axis, work)]
+        if not (short and work.accumulates) or len(short) == len(work.parallel):
+            return 1
+        others = (axis for axis in work.parallel if axis not in short)
+        tasks = math.prod([ceil_div(work.extents[axis], box[axis]) for axis in others])
+        is_uneven = tasks % self.cores > 0 and tasks < 4 * self.cores
+        flaws = is_uneven + (registers.vector in short)
+        return 1 + COSTS.short_axis_penalty * flaws
+
+
+def _may_be_short(axis: Index, work: GroupProfile) -> bool:
+    """Whether it is a size with a wide range, and no tile."""
+    is_size = all(isinstance(name, Param) for name in axis.stop.names)
+    return is_size and 0 < span_of(axis.stop)[0] * COSTS.wide_range < work.extents[axis]
 
 
 def _share(work: GroupProfile, registers: RegisterTile) -> float:

@@ -112,7 +112,7 @@ class Rows:
     def _layout(self, read: Read, axes: tuple[Index, ...]) -> tuple[Index, ...] | None:
         """Its subscripts, if they are those axes in some order, and each covers its extent."""
         layout = tuple(at for at in _offsets(read) if isinstance(at, Index))
-        extents = tuple(e.maximum(axis.stop, 0) for axis in layout)
+        extents = tuple(map(_count, layout))
         is_whole = extents == tuple(e.maximum(extent, 0) for extent in read.buffer.shape)
         is_plain = not read.bounds and len(layout) == len(axes) and set(layout) == set(axes)
         return layout if is_whole and is_plain else None
@@ -124,7 +124,7 @@ class Rows:
 
     def _renaming(self, tree: object, axes: tuple[Index, ...]) -> dict[Expr, Index] | None:
         renaming = {at: row for at, row in self._tracked(tree) if row is not self.column}
-        is_plain = all(at in axes and vars(at)["stop"] is row.stop for at, row in renaming.items())
+        is_plain = all(at in axes and _count(at) is _count(row) for at, row in renaming.items())
         is_paired = len(renaming) == len(set(renaming.values())) == len(self.rows)
         return renaming if is_plain and is_paired else None
 
@@ -153,6 +153,8 @@ class Rows:
     def _on_columns(self, axis: Index, reads: list[Read]) -> tuple[Expr, Expr]:
         """An axis in terms of `column`, and the test that it is in its range."""
         start, place = first_column(axis, reads, self.layouts)
+        if start is e.ZERO and _count(axis) is _count(self.column):
+            return self.column, e.TRUE
         if not is_small(start) or not is_total(start + axis.stop):
             raise UnsuitedError
         if e.within(start + axis, e.ZERO, self.column.stop) is not e.TRUE:
@@ -278,7 +280,7 @@ class Rows:
                 return None
             if not names_in([node.condition, statement.target]).isdisjoint(self.layouts):
                 return None
-            shape = tuple(e.maximum(axis.stop, 0) for axis in node.axes)
+            shape = tuple(map(_count, node.axes))
             terms = Read(Buffer(self.fresh("terms"), node.value.type, shape), node.axes)
             own, zero = node.but(value=terms), e.const(0, terms.type)
             value = e.cond(node.condition, node.value, zero)
@@ -305,6 +307,11 @@ class Rows:
             uses += value, statement.condition, statement.target.subscripts, statement.axes
         if not names_in([uses, self.bounds]).isdisjoint(written):
             raise UnsuitedError
+
+
+def _count(axis: Expr) -> Expr:
+    assert isinstance(axis, Index)
+    return e.maximum(axis.stop, 0)
 
 
 def _offsets(read: Read) -> list[Expr]:

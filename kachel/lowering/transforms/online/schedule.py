@@ -20,7 +20,8 @@ from kachel.lowering.transforms.online.weights import kept_factors, weighted
 _MIN_SHARING_ROWS = 8
 """With fewer rows for each key, the scores are a small part of the traffic."""
 _TILE_ROWS = 64
-_MIN_COLUMNS = 96
+_MIN_COLUMNS = 192
+"""From this length tiles are worth skipping, and from three times it, rows are worth cutting."""
 _TASKS_PER_CORE = 4
 _MAX_PART, _MAX_TILES = 1 << 17, 512
 """One accumulator takes at most this many columns in this many tiles, which bounds its error."""
@@ -69,10 +70,11 @@ class Schedule:
             return False
         if 4 * trips([column]) * _MIN_COLUMNS > budget(home_level(self.hardware)) * self.least:
             return True
-        is_shared = trips(self.tiled) >= _MIN_SHARING_ROWS and self.longest >= self.least
-        can_skip = tests and self.longest >= 2 * self.least
+        is_shared = trips(self.tiled) >= _MIN_SHARING_ROWS and self.longest >= 3 * self.least
+        can_skip = tests and self.longest >= self.least
         # Under a filter that reads data, the products would not be tiled at all.
-        return bool(self.keys and (is_shared or can_skip or find(filters, Read)))
+        is_loose = not find(column.stop, Read) and (can_skip or find(filters, Read))
+        return bool(self.keys and (is_shared or is_loose))
 
     @cached_property
     def skipping(self) -> Skipping:
@@ -87,7 +89,7 @@ class Schedule:
                 mask, finite = mask | own, finite + values
             needed.append(mask)
         filters = list(masks.common(fold.mask for fold in folds.values()))
-        others = masks.common(needed) if self.longest >= 2 * self.least else ()
+        others = masks.common(needed) if self.longest >= self.least else ()
         tests = list(dict.fromkeys([*filters, *others]))
         return Skipping(tests, filters, finite if len(tests) > len(filters) else [])
 
