@@ -69,13 +69,17 @@ def limits_of(program: Program, param: Param, value: int) -> Limits:
 
 
 def ranged_axes(program: Program, buffer: Buffer) -> list[int]:
-    """The axes whose extents depend on a `dynamic` value that states its range.
+    """The axes whose extents depend on a `dynamic` value that states its range."""
+    extents = enumerate(buffer.shape if program.ranges else ())
+    return [axis for axis, extent in extents if not extent.names.isdisjoint(program.ranges)]
+
+
+def open_axes(ranged: Sequence[int]) -> Sequence[int]:
+    """The ranged axes along which a dense array shares its variant with a slice.
 
     None if two are neighbours, as those of an image are: their code gains much if they are dense.
     """
-    extents = enumerate(buffer.shape if program.ranges else ())
-    axes = [axis for axis, extent in extents if not extent.names.isdisjoint(program.ranges)]
-    return [] if any(axis + 1 in axes for axis in axes) else axes
+    return () if any(axis + 1 in ranged for axis in ranged) else ranged
 
 
 def spec_of(
@@ -139,8 +143,9 @@ def strides_of(
     }
     is_open = False
     for inner, outer in pairwise(moving_axes(array, ranged)):
-        is_open |= inner in ranged
-        if inner not in ranged and steps[outer] == steps[inner] * shape[inner]:
+        is_dense = inner not in open_axes(ranged) and steps[outer] == steps[inner] * shape[inner]
+        is_open |= inner in ranged and not is_dense
+        if is_dense:
             rules[outer] = Stride(dense_on=inner)
         elif is_open and steps[outer] <= _OPEN_STRIDE[1]:
             rules[outer] = Stride(_OPEN_STRIDE)

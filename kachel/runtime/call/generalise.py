@@ -29,6 +29,7 @@ from kachel.runtime.memory import Array
 from kachel.runtime.specialise import (
     ArraySpec,
     moving_axes,
+    open_axes,
     params_of,
     ranged_axes,
     stride_param,
@@ -183,7 +184,7 @@ class Generaliser:
             if inner in ranged:  # At length 1 it reaches nowhere, and a tie goes to the later axis.
                 gap = guards.compute(Opcode.SUB, strides[outer], strides[inner])
                 guards.limit(gap, int(outer in ranged and outer > inner), _LARGEST)
-            else:
+            if inner not in open_axes(ranged):
                 guards.equate(guards.compute(Opcode.EQUAL, strides[outer], whole), 0)
 
     def _pass_scalar(self, slot: int, type: Type, given: Given) -> None:

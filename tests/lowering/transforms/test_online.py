@@ -9,6 +9,7 @@ from tests.lowering.support import TWO_CORES
 HEAD = "op f(q: f32[S, D], k: f32[S, D], v: f32[S, D], n: i64) -> (y: f32[S, D]):"
 PRODUCT = "sum(q[i, d] * k[j, d] for d in D)"
 MASK = "mask: f32[S, S] = -inf; mask[i, j] = 0 for j in i + 1"
+EARLIER = "e[i, j] = q[i, j % D] for i in S, j in S"
 WEIGHING = """
     top[i] = max(s[i, j] for j in {0})
     s[i, j] = exp(s[i, j] - top[i]) for j in {0}
@@ -82,13 +83,16 @@ def test_the_cores_share_one_long_row():
     [
         "y[i, j] = exp(s[i, j] - top[i]) for j in D",
         "y[i, d] = sum(exp(s[i, j] - top[i]) * (s[i, j] - top[i]) for j in S)",
+        "y[i, d] = sum(exp(s[i, j] - top[i]) for j in S) + sum(s[i, j] for j in D, t in 9)",
+        f"{EARLIER}; e[i, j] += exp(s[i, j] - top[i]); y[i, d] = sum(e[i, j] for j in S)",
+        "y[i, d] = sum(exp(s[i, j] - top[i]) * v[j + n, d] for j in S) if n == 0 else 0",
         "y[i, d] = sum(exp(s[j, i] - top[i]) for j in S)",
         "y[i, d] = sum(exp(s[i, j] - top[S - 1 - i]) for j in S)",
     ],
 )
-def test_what_needs_a_whole_row_or_another_is_not_fused(use):
+def test_what_one_pass_would_change_is_not_fused(use):
     op = compiled(
         f"{HEAD}\n    s[i, j] = {PRODUCT}\n    top[i] = max(s[i, j] for j in S)\n    {use}"
     )
-    x = np.empty((512, 16), "f4")
+    x = np.empty((1024, 16), "f4")
     assert "rescale" not in op.ir(x, x, x, 0, stage="tile")

@@ -24,7 +24,7 @@ def is_streamed(operand: Operand, work: GroupProfile, hardware: Hardware) -> boo
 
 
 def is_read_in_order(access: Access, work: GroupProfile) -> bool:
-    """Whether a sum reads it once, as panels: a short row of results at each step, with no gap."""
+    """Whether a product reads it once, as panels: a short row of results at each step."""
     moving = [axis for axis in work.parallel if work.extents[axis] > 1]
     if not (work.accumulates and moving and all(map(access.step, moving))):
         return False
@@ -36,7 +36,9 @@ def is_read_in_order(access: Access, work: GroupProfile) -> bool:
     )
     is_nested = row <= min(depth, default=0) and all(access.stride(a) > max(depth) for a in others)
     is_short = work.extents[lanes] <= COSTS.max_panel_lanes and (others or is_panel(access.buffer))
-    return is_dense and is_nested and bool(is_short)
+    shared = (o for o in work.main.operands if lanes not in o.axes)
+    is_product = any(not operand.axes.isdisjoint(work.serial) for operand in shared)
+    return is_dense and is_nested and is_product and bool(is_short)
 
 
 def needs_interleaving(axis: Index, work: GroupProfile, hardware: Hardware) -> bool:

@@ -79,17 +79,11 @@ def stream_narrow_weights(
 def _output_axis(statement: Assign) -> Index | None:
     """The axis along which the results of a statement with a sum are contiguous."""
     axes, subscripts = statement.axes, statement.target.subscripts
-    if (
-        not (axes and subscripts and find(statement.value, Reduce))
-        or statement.condition is not e.TRUE
-    ):
+    stops = [axis.stop for axis in axes]
+    is_box = statement.condition is e.TRUE and names_in(stops).isdisjoint(axes)
+    if not (is_box and find(statement.value, Reduce)) or find(stops, Read):
         return None
-    is_box = names_in([axis.stop for axis in axes]).isdisjoint(axes)
-    if (
-        not is_box
-        or find([a.stop for a in axes], Read)
-        or len(determined(subscripts, axes)) < len(axes)
-    ):
+    if len(determined(subscripts, axes)) < len(axes):
         return None
     return next((axis for axis in axes if _stride(statement.target, axis) == 1), None)
 
@@ -115,11 +109,8 @@ class _Rewriter:
         new: dict[Node, Expr] = {
             part: value for part, total in found.items() if total and (value := self.sum(total))
         }
-        return (
-            self.panels.build(rewrite(self.statement, new.get), self.rows)
-            if new
-            else (self.statement,)
-        )
+        statement = rewrite(self.statement, new.get)
+        return self.panels.build(statement, self.rows) if new else (statement,)
 
     def sum(self, total: WeightedSum) -> Expr | None:
         """None if the later passes do as well with the sum as it was written."""
@@ -196,9 +187,7 @@ class _Rewriter:
             return None
         pack = self.panels.pack if is_packed else lambda value, _: value
         depth, pairs, start = dots.build(self.panels.stage, pack, self.fresh)
-        if (
-            dots.op == NIBBLE_DOT
-        ):  # Several words at a step, so that their products are widened once.
+        if dots.op == NIBBLE_DOT:  # Several words at a step, whose products are widened once.
             *outer, last = depth
             most = max(1, NIBBLE_CHAIN // len(pairs)) if is_packed or total.groups else 1
             count = math.gcd(e.known(last.stop) or 1, most)

@@ -84,7 +84,7 @@ def weighted_sum(total: Reduce, output: Index, fresh: Callable[[str], str]) -> W
     if not element or any(has_loops(factor) for term in terms for factor in term):
         return None
     along = [axis for axis in axes if axis in element.names]
-    if not along or any(e.known(axis.stop) == 0 for axis in axes):
+    if not along or any(axis.stop.interval[0] < 1 for axis in axes):
         return None
     shared = (f for f in terms[0] if all(term.count(f) == 1 for term in terms))
     scales = [f for f in shared if f.type.is_float and along[-1] not in f.names]

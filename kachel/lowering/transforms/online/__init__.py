@@ -1,7 +1,7 @@
 """Online reductions: a softmax and what it weights, in one pass with no matrix of scores.
 
-`rows.py` substitutes the statements into each other, `weights.py` takes what needs a whole row out
-of each sum, `schedule.py` decides on tiles and on what to skip, and `nest.py` builds the loops.
+`blocks.py` finds the statements, and `rows.py` substitutes them into each other. `weights.py` takes
+what needs a whole row out of each sum, `schedule.py` decides on tiles, and `nest.py` builds loops.
 """
 
 from __future__ import annotations
@@ -27,13 +27,13 @@ from kachel.ir.program import (
     Role,
     Statement,
 )
+from kachel.lowering.transforms.online.blocks import read_block
 from kachel.lowering.transforms.online.masks import holds
 from kachel.lowering.transforms.online.nest import Nest
 from kachel.lowering.transforms.online.rows import (
     UnsuitedError,
     find_peak,
     has_exponential,
-    read_block,
 )
 from kachel.lowering.transforms.online.schedule import Schedule
 
@@ -58,11 +58,10 @@ def fuse_online(
             if not (isinstance(seed, Assign) and find_peak(seed.value)):
                 continue
             with suppress(UnsuitedError):
-                first, stop, state = read_block(rest, at - 1, fresh)
+                before, state, after = read_block(rest, at - 1, fresh)
                 if (schedule := Schedule(state, hardware)).pays():
-                    nest = Nest(schedule, seed.where, tiles).build()
-                    done = *rest[:first], *state.before, *nest, *state.after
-                    rest, at = (*done, *rest[stop:]), len(done)
+                    done = *before, *Nest(schedule, seed.where, tiles).build()
+                    rest, at = (*done, *after), len(done)
                     body = _without_unused(rest)
         return body
 

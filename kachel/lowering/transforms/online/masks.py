@@ -62,7 +62,7 @@ def _as_index(value: Expr) -> Expr:
 
 def holds(tests: Iterable[Expr]) -> Expr:
     """Each test is evaluated only where those before it hold."""
-    return reduce(lambda so_far, test: e.cond(so_far, test, e.FALSE), tests, e.TRUE)
+    return reduce(lambda so_far, test: e.cond(so_far, test, e.FALSE), [e.TRUE, *tests])
 
 
 def assuming(value: Expr, mask: Mask) -> Expr:
@@ -124,7 +124,7 @@ def column_range(
 ) -> tuple[Expr, Expr, list[Expr]]:
     """A start and a stop outside which the tests hold in no row, and the tests that gave them."""
     start: Expr = e.ZERO
-    stop, used = column.stop, []
+    stop, used = column.stop, list[Expr]()
     for test in tests:
         match test:
             case Apply("le", (e.ZERO, slack)) if slack.type is Type.INDEX and is_small(slack // 8):

@@ -145,7 +145,8 @@ class Nest:
 
     def update_maxima(self) -> dict[Exponential, tuple[Expr, Expr]]:
         """For each exponential: the weights of these columns, and the factor for earlier sums."""
-        tile, columns, weights = self.tile, (self.column,), {}
+        tile, columns = self.tile, (self.column,)
+        weights: dict[Exponential, tuple[Expr, Expr]] = {}
         exponentials = dict.fromkeys(found.exponential for found in self.schedule.sums.values())
         for peak in dict.fromkeys(each.peak for each in exponentials):
             fold, old = self.state.folds[peak], self.running[peak]

@@ -6,33 +6,26 @@ After:   peak = max(f(i, c) for c in N if c <= i);  ...
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kachel.ir import expr as e
 from kachel.ir.affine import affine
-from kachel.ir.bounds import extremes
-from kachel.ir.dependences import changed_in
+from kachel.ir.dependences import defined_in
 from kachel.ir.expr import Apply, Expr, Index
 from kachel.ir.kernel import always_evaluated
-from kachel.ir.nodes import Node, contains, find, names_in, rewrite, substitute
+from kachel.ir.nodes import Node, find, names_in, rewrite, substitute
 from kachel.ir.presburger import strip_locations
 from kachel.ir.program import (
     Assign,
     Block,
-    Body,
     Bound,
     Buffer,
-    Declare,
-    Print,
     Read,
     Reduce,
-    Role,
-    Statement,
     nonzero_entries,
 )
-from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.emit.reductions import new_value
 from kachel.lowering.transforms.online.masks import (
     Mask,
@@ -90,10 +83,9 @@ class Rows:
     """By the element that stands for the result. Each uses only those before it."""
     bounds: list[Bound] = field(default_factory=list)
     """Those of the columns that a row visits, where they are not proved."""
-    before: list[Statement] = field(default_factory=list)
-    """Unrelated statements, which can run first."""
     epilogue: list[Assign] = field(default_factory=list)
-    after: list[Statement] = field(default_factory=list)
+    """What is left to do for each row."""
+    current: Assign | None = None
 
     @property
     def matrices(self) -> set[Buffer]:
@@ -112,7 +104,7 @@ class Rows:
     def _layout(self, read: Read, axes: tuple[Index, ...]) -> tuple[Index, ...] | None:
         """Its subscripts, if they are those axes in some order, and each covers its extent."""
         layout = tuple(at for at in _offsets(read) if isinstance(at, Index))
-        extents = tuple(map(_count, layout))
+        extents = tuple(map(count_of, layout))
         is_whole = extents == tuple(e.maximum(extent, 0) for extent in read.buffer.shape)
         is_plain = not read.bounds and len(layout) == len(axes) and set(layout) == set(axes)
         return layout if is_whole and is_plain else None
@@ -122,16 +114,16 @@ class Rows:
         for read in (read for read in find(tree, Read) if read.buffer in self.layouts):
             yield from zip(_offsets(read), self.layouts[read.buffer], strict=True)
 
-    def _renaming(self, tree: object, axes: tuple[Index, ...]) -> dict[Expr, Index] | None:
+    def renaming(self, tree: object, axes: tuple[Index, ...]) -> dict[Expr, Index] | None:
         renaming = {at: row for at, row in self._tracked(tree) if row is not self.column}
-        is_plain = all(at in axes and _count(at) is _count(row) for at, row in renaming.items())
+        is_plain = all(at in axes and count_of(at) is count_of(row) for at, row in renaming.items())
         is_paired = len(renaming) == len(set(renaming.values())) == len(self.rows)
         return renaming if is_plain and is_paired else None
 
     def renamed(self, statement: Assign) -> Assign:
         """With `rows` as its own, and with `column` if it has a point for each."""
         if not set(self.rows) <= set(statement.axes):
-            if (renaming := self._renaming(statement, statement.axes)) is None:
+            if (renaming := self.renaming(statement, statement.axes)) is None:
                 raise UnsuitedError
             statement = substitute(statement, renaming)
         others = [axis for axis in statement.axes if axis not in self.rows]
@@ -153,7 +145,7 @@ class Rows:
     def _on_columns(self, axis: Index, reads: list[Read]) -> tuple[Expr, Expr]:
         """An axis in terms of `column`, and the test that it is in its range."""
         start, place = first_column(axis, reads, self.layouts)
-        if start is e.ZERO and _count(axis) is _count(self.column):
+        if start is e.ZERO and count_of(axis) is count_of(self.column):
             return self.column, e.TRUE
         if not is_small(start) or not is_total(start + axis.stop):
             raise UnsuitedError
@@ -177,6 +169,8 @@ class Rows:
             if isinstance(node, Read) and node.buffer in self.layouts:
                 return self._element(node, axes)
             if isinstance(node, Reduce) and self._is_fold(node):
+                if not (is_total(node) or self._is_certain(node)):
+                    raise UnsuitedError
                 (axis,) = node.axes
                 moved, inside = self._on_columns(axis, find(node.value, Read))
                 parts = substitute((node.value, node.condition), {axis: moved})
@@ -189,6 +183,12 @@ class Rows:
             raise UnsuitedError
         return result
 
+    def _is_certain(self, node: Reduce) -> bool:
+        """Whether the statement evaluates it for every row, and so has its faults."""
+        assert self.current
+        is_plain = self.current.condition is e.TRUE
+        return is_plain and node in always_evaluated(self.current.value, (Reduce, Block))
+
     def _is_fold(self, node: Reduce) -> bool:
         (axis, *others), is_peak = node.axes, find_peak(node) is node
         return (
@@ -199,12 +199,8 @@ class Rows:
         subscripts = dict(zip(self.layouts[read.buffer], _offsets(read), strict=True))
         at = subscripts.pop(self.column, self.column)
         value = self.values.get(read.buffer) or self.declared.get(read.buffer)
-        if (
-            read.default
-            or read.bounds
-            or not value
-            or any(a is not b for a, b in subscripts.items())
-        ):
+        is_own_row = all(own is row for row, own in subscripts.items())
+        if read.default or read.bounds or not (value and is_own_row):
             raise UnsuitedError
         if at is self.column:
             return value
@@ -223,6 +219,8 @@ class Rows:
         extra = tuple(a for a in axes if a in used and a not in (*self.rows, self.column))
         is_plain = op in ("add", "max", "min") and term.type.is_float and not nonzero_entries(term)
         is_box = all(axis.stop.names.isdisjoint(axes) for axis in extra)
+        if not (used - defined_in([term, test])).isdisjoint(defined_in(self.current) - {*axes}):
+            raise UnsuitedError  # It depends on the variable of a sum around it.
         if not (is_plain and is_box) or self.is_late(test) or not test.names.isdisjoint(extra):
             raise UnsuitedError
         for result, fold in self.folds.items():
@@ -239,7 +237,7 @@ class Rows:
 
     def take(self, statement: Assign) -> None:
         """Substitute into a statement. It defines a matrix, or it joins the epilogue."""
-        statement = self.renamed(statement)
+        statement = self.current = self.renamed(statement)
         target, axes = statement.target, statement.axes
         is_matrix = self.column in axes
         layout = self._layout(target, (*self.rows, self.column)[: len(self.rows) + is_matrix])
@@ -267,49 +265,8 @@ class Rows:
             statement = statement.but(value=self.resolved(statement.value, axes))
         self.epilogue += [] if is_matrix else [statement]
 
-    def split_off(self, statement: Assign) -> tuple[Declare, Assign, Assign] | None:
-        """For a statement that combines the rows: a buffer of its terms, and its use of that."""
-        totals = [part for part in always_evaluated(statement.value) if isinstance(part, Reduce)]
-        nodes: list[Assign | Reduce] = [statement, *totals]
-        for node in nodes if self.rows else ():
-            if len(node.axes) != len(self.rows) or not self._renaming(node.value, node.axes):
-                continue
-            if node is statement and determined(statement.target.subscripts, node.axes) >= {
-                *node.axes
-            }:
-                return None
-            if not names_in([node.condition, statement.target]).isdisjoint(self.layouts):
-                return None
-            shape = tuple(map(_count, node.axes))
-            terms = Read(Buffer(self.fresh("terms"), node.value.type, shape), node.axes)
-            own, zero = node.but(value=terms), e.const(0, terms.type)
-            value = e.cond(node.condition, node.value, zero)
-            return (
-                Declare(terms.buffer, zero, statement.where),
-                Assign(node.axes, terms, None, value, e.TRUE, statement.where),
-                rewrite(statement, {node: own}.get),
-            )
-        return None
 
-    def verify(self) -> None:
-        """The epilogue must keep to its own row of what it writes, which nothing else may read."""
-        written: dict[Buffer, tuple[Expr | None, ...]] = {}
-        for statement in self.epilogue:
-            target = statement.target
-            own = tuple(None if at.names.isdisjoint(self.rows) else at for at in target.subscripts)
-            is_owned = determined(filter(None, own), statement.axes).issuperset(self.rows)
-            if not is_owned or written.setdefault(target.buffer, own) != own:
-                raise UnsuitedError
-        uses: list[object] = [(fold.term, *fold.mask) for fold in self.folds.values()]
-        for statement in self.epilogue:
-            own_element = {strip_locations(statement.target): e.const(0, statement.target.type)}
-            value = rewrite(strip_locations(statement.value), own_element.get)  # type: ignore[arg-type]
-            uses += value, statement.condition, statement.target.subscripts, statement.axes
-        if not names_in([uses, self.bounds]).isdisjoint(written):
-            raise UnsuitedError
-
-
-def _count(axis: Expr) -> Expr:
+def count_of(axis: Expr) -> Expr:
     assert isinstance(axis, Index)
     return e.maximum(axis.stop, 0)
 
@@ -326,7 +283,7 @@ def find_peak(tree: Node) -> Reduce | None:
 
 
 def first_column(
-    axis: Index, reads: list[Read], stored: dict[Buffer, Expr] | dict[Buffer, tuple[Index, ...]]
+    axis: Index, reads: list[Read], stored: Container[Buffer]
 ) -> tuple[Expr, Bound | None]:
     """Where an axis starts, by a subscript that it moves. Also the bounds of that, if `stored`.
 
@@ -341,117 +298,3 @@ def first_column(
             if not form.base.names.isdisjoint(axis.stop.names):
                 return form.base, None
     return e.ZERO, None
-
-
-def read_block(body: Body, at: int, fresh: Callable[[str], str]) -> tuple[int, int, Rows]:
-    """The statements that belong with the maximum in `body[at]`: their start, stop and meaning."""
-    seed = body[at]
-    assert isinstance(seed, Assign)
-    state = _start(seed, body, fresh)
-    first = at
-    for position in reversed(range(at)):
-        statement = body[position]
-        if not changed_in(statement).isdisjoint(state.layouts) and not isinstance(
-            statement, Declare
-        ):
-            if not isinstance(statement, Assign):
-                raise UnsuitedError
-            state.find_matrices(state.renamed(statement).value)
-            first = position
-    if not names_in([s for s in body[:first] if not isinstance(s, Declare)]).isdisjoint(
-        state.layouts
-    ):
-        raise UnsuitedError
-    last = _last_use(body, at, state)
-    seen: set[Node] = set()
-    for position, statement in enumerate(body[first : last + 1], first):
-        if position == at or (isinstance(statement, Assign) and _uses(statement, state)):
-            assert isinstance(statement, Assign)
-            if position == last and (parts := state.split_off(statement)):
-                state.before.append(parts[0])
-                state.after.append(parts[2])
-                statement = parts[1]  # noqa: PLW2901
-            state.take(statement)
-            seen |= statement.names
-            continue
-        results = {each.target.buffer for each in state.epilogue}
-        is_bound = not statement.names.isdisjoint({*state.layouts, *results})
-        is_declared = isinstance(statement, Declare) and statement.buffer in state.declared
-        is_ordered = contains(statement, Print) or not changed_in(statement).isdisjoint(seen)
-        if (is_bound or is_ordered) and not is_declared:
-            raise UnsuitedError
-        state.before.append(statement)
-    later = names_in([state.after, body[last + 1 :]])
-    if not later.isdisjoint(state.matrices):
-        raise UnsuitedError
-    unused = (state.values.keys() & state.declared.keys()) - later
-    state.epilogue = [each for each in state.epilogue if each.target.buffer not in unused]
-    state.verify()
-    return first, last + 1, state
-
-
-def _uses(statement: Statement, state: Rows) -> bool:
-    return not statement.names.isdisjoint(state.layouts)
-
-
-def _start(seed: Assign, body: Body, fresh: Callable[[str], str]) -> Rows:
-    """The rows are the variables that the maximum depends on."""
-    peak = find_peak(seed.value)
-    assert peak
-    (axis,), rows = peak.axes, tuple(axis for axis in seed.axes if axis in peak.names)
-    declared = {
-        each.buffer: each.fill
-        for each in body
-        if isinstance(each, Declare) and each.buffer.role is Role.LOCAL and not each.fill.names
-        if not each.buffer.level
-    }
-    reads = find(peak.value, Read)
-    stored = {r.buffer: r for r in reads if r.buffer in declared and r.names.issuperset(rows)}
-    start, place = first_column(
-        axis, reads, {b: r for b, r in stored.items() if len(b.shape) == len(rows) + 1}
-    )
-    ends = (None, place.stop - place.start - 1) if place else _hull(start + axis, (axis, *rows))
-    column = Index(fresh(axis.label), ends[1] + 1)
-    if not names_in([a.stop for a in (*rows, column)]).isdisjoint(seed.axes):
-        raise UnsuitedError
-    state = Rows(rows, column, fresh, declared)
-    state.find_matrices(substitute(peak.value, {axis: column - start}))
-    return state
-
-
-def _hull(value: Expr, axes: tuple[Index, ...]) -> tuple[Expr, Expr]:
-    if not (ends := extremes(value, axes)):
-        raise UnsuitedError
-    return ends
-
-
-def _last_use(body: Body, at: int, state: Rows) -> int:
-    """The last statement that reads a matrix or sums exponentials, judged by names and ranks."""
-    matrices, results, last = set(state.layouts), set[Buffer](), at
-    for position, statement in enumerate(body[at:], at):
-        if not isinstance(statement, Assign):
-            continue
-        powers = [part for part in find(statement.value, Apply) if part.op in EXPONENTIALS]
-        is_weighted = any(position == at or not p.names.isdisjoint(results) for p in powers)
-        target, extra = statement.target.buffer, len(statement.axes) - len(state.rows)
-        if not statement.names.isdisjoint(matrices) or is_weighted:
-            last = position
-            outside = _outside_reductions(statement.value)
-            if extra == 1 and any(
-                p in powers or getattr(p, "buffer", None) in matrices for p in outside
-            ):
-                matrices.add(target)
-        if not extra and (position == last or not statement.names.isdisjoint(results)):
-            results.add(target)
-    return last
-
-
-def _outside_reductions(value: Expr) -> list[Node]:
-    seen: list[Node] = []
-
-    def rule(node: Node) -> Node | None:
-        seen.append(node)
-        return node if isinstance(node, Reduce) or node.is_name else None
-
-    rewrite(value, rule)
-    return seen
