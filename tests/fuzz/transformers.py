@@ -73,7 +73,7 @@ def softmax_program(random):
 
 
 def _for_one_head(line):
-    for name in ("s", "e", "top", "total"):
+    for name in ("s", "e", "logp", "top", "total"):
         line = line.replace(f"{name}[h, i", f"{name}[i").replace("[H, M", "[M")
     return line.replace("for h in H, ", "for ")
 
@@ -148,11 +148,14 @@ class _SoftmaxWriter(Writer):
             f"sum(exp({self.score} - (top[h, i] + log({late}))) * {value} {over})": "HMD",
             lse: "HM",
             f"{lse} - {label}": "HM",
+            label.replace("s[", "logp["): "HM",
             f"{lse} - sum({self.score} {over}) / 99": "HM",
             f"sum({lse} - {label} for h in H, i in M) / 99": "",
         }
         for text in self.random.sample(sorted(options), self.one_of(1, 1, 2)):
             shape = options[text]
+            if "logp" in text:
+                lines += ["logp: f32[H, M, N]", f"logp[h, i, j] = {gap} - log({late})"]
             subscripts = f"[{', '.join('hid'[: len(shape)])}]" * bool(shape)
             lines.append(f"{self.output(shape)}{subscripts} = {text}" + "  # loss" * (not shape))
         return lines
@@ -209,6 +212,19 @@ def quantised_program(random):
         ["for m in M:", f"    {y}[m, n] = {value}"],
         ["for turn in 2:", f"    {y}[m, n] = {value} - {y}[m, n] * turn / 2"],
     )
+    if not is_integer and kind != "halves" and writer.chance(0.4):
+        # The weights are unpacked first, perhaps through a table, or from words that outputs share.
+        words = writer.new_input("i32", ["2 * G * J", "(N + 7) // 8"], (-(2**31), 2**31))
+        code = weights.get(kind, f"{w}[n, {place}]")
+        shared = f"({words}[{place}, n // 8] >> 4 * (n % 8) & 15)"
+        code = one_of(code, shared, f"[-2.0, 0.0, 1.0, 3.0][{shared} & 3]")
+        lines = [
+            "def weight(n, g, j):",
+            f"    return f32({code}{offset}) * {s}[n, g]",
+            "unpacked[n, k] = weight(n, k // (2 * J), k % (2 * J)) for n in N, k in 2 * G * J",
+            f"{y}[m, n] = sum({x}[m, k] * unpacked[n, k] for k in 2 * G * J)",
+        ]
+        writer.buffers.append(Array("unpacked", "f32", ("N", "2 * G * J")))
     program = writer.program(lines, {})
     source = re.sub(r"dynamic .*", one_of("pass", "dynamic M", "dynamic M, N"), program.source)
     return _with_evaluator(replace(program, source=source), 1e-5)

@@ -42,6 +42,21 @@ def test_bound_weights_take_no_more_than_their_own_bytes(spelling, rows):
     assert size <= op.bind(**inputs).plan(x).bound_bytes <= 1.25 * size + last_panel
 
 
+def test_weights_that_a_statement_unpacks_are_not_stored():
+    op = compiled("""
+    op f(x: f32[K], w: u8[N, K // 2]) -> (y: f32[N]):
+        LEVELS: f32[4] = [-1.5, 0, 0.25, 2]
+        unpacked[n, k] = LEVELS[w[n, k // 2] >> 4 * (k % 2) & 3] for n in N, k in K
+        y[n] = sum(x[k] * unpacked[n, k] for k in K)
+    """)
+    x, w = normal(512), integers(0, 256, 256, 256, dtype="u1")
+    layer = op.bind(w=w)
+    assert layer.plan(x).bound_bytes == w.nbytes
+    assert_matches(layer(x), op.reference(x, w))
+    x[7] = np.nan  # The zeros of a buffer are not skipped, as those of a table would be.
+    assert np.isnan(layer(x)).all()
+
+
 def test_unbound_weights_are_read_where_they_are():
     op, inputs, expected = layer("flat", 1)
     assert_matches(op(**inputs), expected)

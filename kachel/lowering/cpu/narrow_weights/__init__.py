@@ -7,13 +7,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from kachel.dialect.operations import native
 from kachel.hardware import Hardware
 from kachel.ir import expr as e
+from kachel.ir import intervals
 from kachel.ir.affine import affine
 from kachel.ir.expr import Expr, Index
 from kachel.ir.kernel import (
@@ -26,12 +27,12 @@ from kachel.ir.kernel import (
     loops,
     map_bodies,
 )
-from kachel.ir.nodes import Node, find, names_in, rewrite, substitute
+from kachel.ir.nodes import Node, contains, find, names_in, rewrite, substitute
 from kachel.ir.program import Assign, Block, Body, Buffer, Declare, Read, Reduce, Role, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.analysis.dots import BYTE_DOTS, NIBBLE_CHAIN, available_dots, half_word
-from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.iteration_counts import size_of, trips
 from kachel.lowering.cpu.cost.parameters import threshold
 from kachel.lowering.cpu.narrow_weights.panels import Panels
 from kachel.lowering.cpu.narrow_weights.products import (
@@ -44,6 +45,7 @@ from kachel.lowering.cpu.narrow_weights.products import (
     weighted_sum,
 )
 from kachel.lowering.cpu.narrow_weights.words import Dots
+from kachel.lowering.transforms.stages import Stage, find_stages, inlined, without_unread
 
 _PANEL_VECTORS = 4
 _MAX_GROUP = 512
@@ -60,20 +62,45 @@ def stream_narrow_weights(
     constant |= {b for b in names_in(body) if isinstance(b, Buffer) and b.role is Role.TABLE}
     once: list[Statement] = []
 
-    def block(body: Body, around: Axes) -> Iterator[Statement]:
-        for statement in body:
-            if not isinstance(statement, Assign):
-                yield map_bodies(statement, partial(block, around=around + indices_of(statement)))
-            elif not (output := _output_axis(statement)):
-                yield statement
+    def block(body: Body, around: Axes, outer: Mapping[Buffer, Stage]) -> Body:
+        """Weights that a statement has unpacked into a buffer are read from their source."""
+        own = find_stages(body, lambda _: True) if contains(body, Reduce) else {}
+        result: list[Statement] = []
+        for at, statement in enumerate(body):
+            stages = {
+                **outer,
+                **{b: s._replace(position=-1) for b, s in own.items() if s.position < at},
+            }
+            if isinstance(statement, Assign):
+                unpacking = {b: s for b, s in stages.items() if _unpacks(s.definition, hardware)}
+                ways = dict.fromkeys([inlined(statement, unpacking, 0), statement])
+                found = (rewritten(way, around) for way in ways)
+                result += next(filter(None, found), (statement,))
             else:
-                width = _PANEL_VECTORS * hardware.vector.bytes // 4
-                panels = Panels(statement, output, width, around, constant, fresh)
-                yield from _Rewriter(panels, hardware).statements()
-                once.extend(panels.once)
+                inside = around + indices_of(statement)
+                result.append(map_bodies(statement, partial(block, around=inside, outer=stages)))
+        return (
+            without_unread(tuple(result), own) if own and tuple(result) != body else tuple(result)
+        )
 
-    body = tuple(block(body, ()))
+    def rewritten(statement: Assign, around: Axes) -> Body | None:
+        if not (output := _output_axis(statement)):
+            return None
+        width = _PANEL_VECTORS * hardware.vector.bytes // 4
+        panels = Panels(statement, output, width, around, constant, fresh)
+        statements = _Rewriter(panels, hardware).statements()
+        once.extend(panels.once)
+        return statements
+
+    body = block(body, (), {})
     return *once, *body
+
+
+def _unpacks(stage: Assign, hardware: Hardware) -> bool:
+    """Whether it makes a large buffer from far fewer bytes."""
+    size = size_of(stage.target.buffer)
+    sources = sum(map(size_of, {read.buffer for read in find(stage.value, Read)}))
+    return 0 < 3 * sources <= 2 * size and size >= threshold("min_narrow_bytes", hardware)
 
 
 def _output_axis(statement: Assign) -> Index | None:
@@ -102,15 +129,14 @@ class _Rewriter:
         self.ops, self.fresh = available_dots(self.hardware), self.panels.fresh
         self.rows: Axes = ()
 
-    def statements(self) -> Body:
+    def statements(self) -> Body | None:
         parts = always_evaluated(self.statement.value, (Reduce, Block))
         sums = (part for part in parts if isinstance(part, Reduce))
         found = {part: weighted_sum(part, self.output, self.fresh) for part in sums}
         new: dict[Node, Expr] = {
             part: value for part, total in found.items() if total and (value := self.sum(total))
         }
-        statement = rewrite(self.statement, new.get)
-        return self.panels.build(statement, self.rows) if new else (statement,)
+        return self.panels.build(rewrite(self.statement, new.get), self.rows) if new else None
 
     def sum(self, total: WeightedSum) -> Expr | None:
         """None if the later passes do as well with the sum as it was written."""
@@ -137,7 +163,7 @@ class _Rewriter:
             is_packed = is_bound or has_many_rows or not is_along_depth
             return self.of_integers(total, is_packed=is_packed and not is_in_panels)
         is_paired = BF16_DOT in self.ops and half_word(activation) and half_word(weight)
-        if total.is_plain and (not is_bound or (is_paired and has_many_rows)):
+        if (total.is_plain or stride is None) and (not is_bound or (is_paired and has_many_rows)):
             return None
         total = self.packed(total) if is_bound else total
         if has_many_rows:
@@ -153,13 +179,22 @@ class _Rewriter:
         return slides or not names_in([w for _, w in total.products]).isdisjoint(rows)
 
     def packed(self, total: WeightedSum) -> WeightedSum:
-        """With a copy in the place of each element that belongs to an output."""
+        """With a copy in the place of each element that belongs to an output.
+
+        Where neighbouring outputs share a word, each gets a byte.
+        """
         axes = (*total.groups, *total.depth)
+        is_shared = _stride(total.element, self.output) is None
 
         def rule(node: Node) -> Node | None:
+            if not isinstance(node, Expr) or node.is_name or node.names.isdisjoint(axes):
+                return node
+            is_own = node.names.isdisjoint(self.rows) and contains(node, Read)
+            if is_own and is_shared and _fits_a_byte(node) and total.element in find(node, Read):
+                return e.cast(self.panels.pack(e.cast(node, Type.I8), axes), node.type)
             if isinstance(node, Read) and not find(node.subscripts, Read):
-                return self.panels.pack(node, axes) if node.names & {*axes} else node
-            return node if node.is_name else None
+                return self.panels.pack(node, axes)
+            return None
 
         scales, products = rewrite((total.scales, total.products), rule)
         return replace(total, scales=scales, products=products)
@@ -218,3 +253,7 @@ class _Rewriter:
 
 def _chained(op: str, pairs: Pairs, start: Expr) -> Expr:
     return reduce(lambda total, pair: native(op, *pair, total, type=total.type), pairs, start)
+
+
+def _fits_a_byte(value: Expr) -> bool:
+    return value.type is Type.I32 and intervals.contains(Type.I8.limits, e.span_of(value))

@@ -9,12 +9,13 @@ from kachel.ir import expr as e
 from kachel.ir.expr import Expr, Index
 from kachel.ir.nodes import Node, names_in, substitute
 from kachel.ir.program import Assign, Body, Buffer, Declare, Parallel, Read, Statement
-from kachel.lowering.analysis.iteration_counts import trips
+from kachel.lowering.analysis.iteration_counts import size_of, trips
 from kachel.lowering.analysis.operands import PANEL
 from kachel.lowering.cpu.narrow_weights.products import Axes
 
 _ALIASED = 128
 """Rows of a multiple of so many words are padded, as they would share the sets of a cache."""
+_MAX_SHARING = 2
 _MAX_ROWS = 384
 """The rows that share a panel before the next is taken, so that they stay in a cache."""
 
@@ -46,14 +47,12 @@ class Panels:
         self.stored: dict[Expr, Expr] = {}
 
     def is_constant(self, value: Expr, axes: Axes) -> bool:
-        """Whether it can be packed once, into about as many elements as it reads."""
+        """Whether it can be packed once, with not too many elements for each byte that it reads."""
         known = {*self.constant, *self.around, *self.statement.axes, *axes}
         used = [name for name in value.names if isinstance(name, Index)]
-        sizes = [
-            trips([Index("", n) for n in b.shape]) for b in value.names if isinstance(b, Buffer)
-        ]
+        stored = sum(size_of(name) for name in value.names if isinstance(name, Buffer))
         are_fixed = not names_in([(axis.stop, axis.step) for axis in used])
-        return value.names <= known and are_fixed and trips(used) <= max(sizes, default=0)
+        return value.names <= known and are_fixed and trips(used) <= _MAX_SHARING * stored
 
     def stage(self, value: Expr, axes: Axes) -> Expr:
         """Store a value that is the same for all outputs."""

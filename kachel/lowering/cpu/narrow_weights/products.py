@@ -107,7 +107,8 @@ def weighted_sum(total: Reduce, output: Index, fresh: Callable[[str], str]) -> W
     found = WeightedSum(total.type, groups, depth, tuple(scales), tuple(products), element)
     is_regrouped = scales or len(terms) > 1 or len(terms[0]) > 2
     is_quantised = element.type.is_integer or element.type.bytes == 1
-    has_fields = element.type.bytes < 4 or found.fields
+    is_shared = any(affine(at, [output]).irregular for at in element.subscripts)
+    has_fields = element.type.bytes < 4 or found.fields or is_shared
     if (is_regrouped and not is_quantised) or not has_fields or along[-1] in groups:
         return None
     return found if trips(found.fields) * len(products) <= 2 * _MAX_FIELDS else None
@@ -170,10 +171,9 @@ def _is_product(value: Expr) -> bool:
 
 def _delinearised(axes: Axes, terms: Terms, fresh: Callable[[str], str]) -> tuple[Axes, Terms]:
     """Each axis that is divided by a constant becomes its quotient and its remainder."""
-    for part in find(terms, Apply):
-        if part.op not in ("floordiv", "mod") or part.type is not Type.INDEX:
-            continue
-        period = e.known(part.args[1]) or 0
+    divisions = (x for x in find(terms, Apply) if x.op in ("floordiv", "mod"))
+    periods = {x: e.known(x.args[1]) or 0 for x in divisions if x.type is Type.INDEX}
+    for part, period in sorted(periods.items(), key=lambda item: -item[1]):
         for axis in (axis for axis in axes if affine(part.args[0], axes).step(axis) == 1):
             if 1 < period < (extent := e.known(axis.stop) or 0) and extent % period == 0:
                 outer, inner = split(axis, period, fresh)

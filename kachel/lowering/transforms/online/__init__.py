@@ -6,36 +6,19 @@ what needs a whole row out of each sum, `schedule.py` decides on tiles, and `nes
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from kachel.hardware import Hardware
 from kachel.ir import expr as e
-from kachel.ir.dependences import changed_in
-from kachel.ir.expr import Expr
 from kachel.ir.kernel import TileSize, map_bodies
-from kachel.ir.nodes import Node, contains, find, rewrite, substitute
-from kachel.ir.program import (
-    Assign,
-    Block,
-    Body,
-    Declare,
-    NonZero,
-    Read,
-    Reduce,
-    Role,
-    Statement,
-)
+from kachel.ir.nodes import find
+from kachel.ir.program import Assign, Body, Declare, Read, Statement
 from kachel.lowering.transforms.online.blocks import read_block
-from kachel.lowering.transforms.online.masks import holds
 from kachel.lowering.transforms.online.nest import Nest
-from kachel.lowering.transforms.online.rows import (
-    UnsuitedError,
-    find_peak,
-    has_exponential,
-)
+from kachel.lowering.transforms.online.rows import UnsuitedError, find_peak, has_exponential
 from kachel.lowering.transforms.online.schedule import Schedule
+from kachel.lowering.transforms.stages import find_stages, inlined, without_unread
 
 
 def fuse_online(
@@ -52,7 +35,9 @@ def fuse_online(
         if not has_exponential(body):
             return body
         body = tuple(map_bodies(statement, block) for statement in body)
-        rest, at = _with_masks_inlined(tuple(_with_assignments(body))), 0
+        rest, at = tuple(_with_assignments(body)), 0
+        masks = find_stages(rest, lambda stage: not find((stage.value, stage.condition), Read))
+        rest = tuple(inlined(statement, masks, position) for position, statement in enumerate(rest))
         while at < len(rest):
             seed, at = rest[at], at + 1
             if not (isinstance(seed, Assign) and find_peak(seed.value)):
@@ -62,7 +47,7 @@ def fuse_online(
                 if (schedule := Schedule(state, hardware)).pays():
                     done = *before, *Nest(schedule, seed.where, tiles).build()
                     rest, at = (*done, *after), len(done)
-                    body = _without_unused(rest)
+                    body = without_unread(rest, masks)
         return body
 
     return block(body)
@@ -76,50 +61,3 @@ def _with_assignments(body: Body) -> Iterator[Statement]:
             yield Assign((), Read(each.buffer, ()), None, each.fill, e.TRUE, each.where)
         else:
             yield each
-
-
-def _with_masks_inlined(body: Body) -> Body:
-    """A matrix that is a function of its subscripts alone is computed where it is read."""
-    fills = {s.buffer: s.fill for s in body if isinstance(s, Declare) and not s.fill.names}
-    writers = Counter(buffer for statement in body for buffer in changed_in(statement))
-    for at in range(len(body)):
-        if isinstance(mask := body[at], Assign) and _is_mask(mask):
-            buffer = mask.target.buffer
-            if buffer in fills and writers[buffer] == 1:
-                body = *body[: at + 1], *_inlined(body[at + 1 :], mask, fills[buffer])
-    return body
-
-
-def _inlined(body: Body, mask: Assign, fill: Expr) -> Body:
-    def rule(node: Node) -> Node | None:
-        if not (
-            isinstance(node, Read)
-            and node.buffer is mask.target.buffer
-            and node.is_inside is e.TRUE
-        ):
-            return node if node.is_name else None
-        places = dict(zip(mask.axes, node.subscripts, strict=True))
-        ranges = (e.within(places[a], e.ZERO, substitute(a.stop, places)) for a in mask.axes)
-        condition, value = substitute((mask.condition, mask.value), places)
-        return e.cast(e.cond(holds([*ranges, condition]), value, fill), node.type)
-
-    return rewrite(body, rule)
-
-
-def _without_unused(body: Body) -> Body:
-    """Without the local buffers that nothing reads any more."""
-    declared = [s.buffer for s in body if isinstance(s, Declare) and s.buffer.role is Role.LOCAL]
-    uses = Counter(name for statement in body for name in statement.names)
-    uses.subtract(declared)
-    # One that only a mask's definition names goes too.
-    masks = [s for s in body if isinstance(s, Assign) and _is_mask(s)]
-    uses.subtract(mask.target.buffer for mask in masks)
-    unused = {buffer for buffer in declared if not uses[buffer]}
-    return tuple(statement for statement in body if unused.isdisjoint(statement.names))
-
-
-def _is_mask(statement: Assign) -> bool:
-    target, axes = statement.target, statement.axes
-    parts = statement.value, statement.condition, [axis.stop for axis in axes]
-    is_plain = len(axes) > 1 and target.subscripts == axes and target.is_inside is e.TRUE
-    return is_plain and not statement.op and not contains(parts, Read, Reduce, Block, NonZero)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kachel.ir import expr as e
 from kachel.ir.affine import affine
 from kachel.ir.dependences import defined_in
-from kachel.ir.expr import Apply, Expr, Index
+from kachel.ir.expr import Apply, Cond, Expr, Index
 from kachel.ir.kernel import always_evaluated
 from kachel.ir.nodes import Node, find, names_in, rewrite, substitute
 from kachel.ir.presburger import strip_locations
@@ -207,11 +207,26 @@ class Rows:
         # One column of each row, such as the label's, is picked up as the columns pass.
         if self.column in at.names or self.resolved(at, axes) is not at or not is_total(at):
             raise UnsuitedError
-        wide = e.cast(value, value.type.wide)
-        picked = e.cond(e.apply("eq", self.column, at), wide, e.identity_of("max", wide.type))
-        result = self._result("max", picked, {}, axes)
         checks = tuple(bound for bound in read.all_bounds if bound.test is not e.TRUE)
-        return e.cast(result.but(where=read.where, bounds=checks), value.type)
+
+        def picked(part: Node) -> Node | None:
+            """What needs the whole row, as in a log-softmax, is applied to the picked value."""
+            if not isinstance(part, Expr) or self.column not in part.names:
+                return part if isinstance(part, Expr) or part.is_name else None
+            if self.is_late(part):
+                if isinstance(part, Reduce):
+                    raise UnsuitedError
+                return None
+            if not part.type.is_float:
+                raise UnsuitedError
+            wide = e.cast(part, part.type.wide)
+            term = e.cond(e.apply("eq", self.column, at), wide, e.identity_of("max", wide.type))
+            result = self._result("max", term, {}, axes)
+            return e.cast(result.but(where=read.where, bounds=checks), part.type)
+
+        if self.column not in value.names or (self.is_late(value) and find(value, Cond)):
+            raise UnsuitedError
+        return rewrite(value, picked)
 
     def _result(self, op: str, term: Expr, mask: Mask, axes: tuple[Index, ...]) -> Read:
         term, test = assuming(term, mask), holds(mask.values())

@@ -22,6 +22,7 @@ _MIN_SHARING_ROWS = 8
 _TILE_ROWS = 64
 _MIN_COLUMNS = 192
 """From this length tiles are worth skipping, and from three times it, rows are worth cutting."""
+_LONG_ROW = 8192
 _TASKS_PER_CORE = 4
 _MAX_PART, _MAX_TILES = 1 << 17, 512
 """One accumulator takes at most this many columns in this many tiles, which bounds its error."""
@@ -124,7 +125,8 @@ class Schedule:
             return None
         row, unit = self.tiled[-1], 2 * self.hardware.vector.bytes // 4
         most, count = _TILE_ROWS * (1 if row in names_in(self.skipping.tests) else 2), trips([row])
-        most = min(most, trips(state.rows) // (_TASKS_PER_CORE * self.hardware.cores))
+        if not self.has_few_rows:
+            most = min(most, trips(state.rows) // (_TASKS_PER_CORE * self.hardware.cores))
         if row.stop.names:  # The padding of a short length is a large part of it.
             most = min(most, count // 4)
         tiles = e.ceil_div(count, max(1, most // unit) * unit)
@@ -133,7 +135,9 @@ class Schedule:
     @cached_property
     def has_few_rows(self) -> bool:
         """Whether the cores must share the columns."""
-        per_task = min(trips(self.tiled), 2 * _MIN_SHARING_ROWS) if self.keys else 1
+        is_long = trips([self.state.column]) >= _LONG_ROW  # Then its keys come from memory.
+        most = 2 * (_TILE_ROWS if is_long else _MIN_SHARING_ROWS)
+        per_task = min(trips(self.tiled), most) if self.keys else 1
         return trips(self.state.rows) < self.hardware.cores * per_task
 
     def new_part(self) -> tuple[Index, ...]:
