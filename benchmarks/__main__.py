@@ -14,7 +14,7 @@ FAMILIES = (
     *("conv-relu", "conv-bev"),
     *("deform", "deform-grad", "scatter", "targets"),
     *("sparse", "sparse-sdk", "sparse-large"),
-    *("attention", "weights"),
+    *("attention", "encoder", "weights"),
     *("maths", "sorting", "gallery", "untuned", "torch", "calls"),
 )
 

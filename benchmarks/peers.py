@@ -46,7 +46,7 @@ def onnx_runtime(chain: Sequence[Node], x: Array, constants: Mapping[str, Array]
         helper.make_node(operator, [f"x{step}", *inputs], [f"x{step + 1}"], **attributes)
         for step, (operator, inputs, attributes) in enumerate(chain)
     ]
-    return _session(nodes, {"x0": x}, constants)
+    return onnx_graph(nodes, {"x0": x}, constants)
 
 
 def onnx_node(
@@ -57,10 +57,10 @@ def onnx_node(
 
     node = helper.make_node(operator, list(inputs), ["result"], **attributes)
     fed = {name: value for name, value in inputs.items() if name not in constant}
-    return _session([node], fed, {name: inputs[name] for name in constant})
+    return onnx_graph([node], fed, {name: inputs[name] for name in constant})
 
 
-def _session(
+def onnx_graph(
     nodes: Sequence[Any], fed: Mapping[str, Array], constants: Mapping[str, Array]
 ) -> Contender:
     import onnxruntime

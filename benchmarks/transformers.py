@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 from pathlib import Path
 
@@ -9,16 +10,25 @@ import numpy as np
 
 import kachel
 from benchmarks.case import KACHEL, Case, Contender, Family, Setup, Work, random_array
-from benchmarks.peers import ONNX_RUNTIME, PYTORCH, onnx_node, onnx_runtime, pytorch, tensor
+from benchmarks.peers import (
+    ONNX_RUNTIME,
+    PYTORCH,
+    onnx_graph,
+    onnx_node,
+    onnx_runtime,
+    pytorch,
+    tensor,
+)
 from kachel import ops
 from kachel.ir.types import Type
 from kachel.runtime.memory import Array
 
+_SOURCE = Path(__file__).with_suffix(".tile")
 _HEADS, _WIDTH, _GROUP = 8, 64, 32
 
 
 def _load(name: str) -> kachel.Op:
-    return kachel.load(Path(__file__).with_suffix(".tile"), name)
+    return kachel.load(_SOURCE, name)
 
 
 def _attention(spelling: str, length: int, type: Type) -> Setup:
@@ -125,6 +135,48 @@ def _bytes(m: int, k: int, n: int) -> Setup:
     )
 
 
+def _encoder(batch: int, length: int, *, is_dynamic: bool) -> Setup:
+    """With the sizes of MiniLM. ONNX Runtime gets the fused operators of its optimiser."""
+    width, wide = 384, 1536
+    shapes = {"qkv": (width, 3 * width), "qkv_bias": (3 * width,), "out": (width, width)}
+    shapes |= {
+        "up": (width, wide),
+        "up_bias": (wide,),
+        "down": (wide, width),
+        "vectors": (6, width),
+    }
+    weights = {
+        name: random_array(n, *shape, terms=shape[0])
+        for n, (name, shape) in enumerate(shapes.items())
+    }
+    inputs = {"x": random_array(9, batch, length, width), "valid": np.ones((batch, length), "i4")}
+    source = _SOURCE.read_text(encoding="utf-8")
+    source = source if is_dynamic else re.sub(r"dynamic B .*", "", source)
+    op = kachel.compile(source, "encoder").bind(**weights)
+
+    def with_onnx_runtime() -> Contender:
+        from onnx.helper import make_node
+
+        fused = partial(make_node, domain="com.microsoft")
+        nodes = [
+            fused("Attention", ["x", "qkv", "qkv_bias", "valid"], ["mixed"], num_heads=12),
+            make_node("MatMul", ["mixed", "out"], ["first"]),
+            fused("SkipLayerNormalization", ["first", "x", "v1", "v2", "v0"], ["half"]),
+            make_node("MatMul", ["half", "up"], ["wide"]),
+            fused("BiasGelu", ["wide", "up_bias"], ["active"]),
+            make_node("MatMul", ["active", "down"], ["second"]),
+            fused("SkipLayerNormalization", ["second", "half", "v4", "v5", "v3"], ["y"]),
+        ]
+        rows = {f"v{n}": row for n, row in enumerate(weights["vectors"])}
+        matrices = {name: array for name, array in weights.items() if name != "vectors"}
+        return onnx_graph(nodes, inputs, matrices | rows)
+
+    contenders = {KACHEL: lambda: Contender(partial(op, **inputs)), ONNX_RUNTIME: with_onnx_runtime}
+    flops = 2 * batch * length * width * (4 * width + 2 * wide + 2 * length)
+    read = sum(array.nbytes for array in weights.values())
+    return Setup(contenders, op.reference(**inputs), Work(flops, read, inputs["x"].nbytes))
+
+
 _LAYERS = (1, 4096, 16384), (1, 2048, 2048), (128, 2048, 2048)
 
 FAMILIES = {
@@ -141,6 +193,15 @@ FAMILIES = {
             Case("cross_entropy 256x576x49152", partial(_cross_entropy, 256, 576, 49152)),
             Case("log_sum_exp 1x30000000", partial(_rows, 1, 30_000_000)),
             Case("log_sum_exp 64x500000", partial(_rows, 64, 500_000)),
+        ],
+    ),
+    "encoder": Family(
+        "A layer of MiniLM, by batch and length: from one variant for all, and with fixed sizes.",
+        (ONNX_RUNTIME,),
+        [
+            Case(f"{kind} {b}x{s}", partial(_encoder, b, s, is_dynamic=kind == "dynamic"))
+            for b, s in ((1, 8), (1, 40), (1, 128), (32, 40), (4, 256))
+            for kind in ("dynamic", "fixed")
         ],
     ),
     "weights": Family(

@@ -103,8 +103,8 @@ class Nest:
         return staged
 
     def declare_accumulators(self) -> None:
-        rows, is_last = self.tile.rows, self.schedule.are_rows_last and not self.schedule.is_banded
         for result, fold in self.state.folds.items():
+            rows, is_last = self.tile.rows, self.schedule.sums_along_rows(fold.extra)
             axes = (*self.part, *((*fold.extra, *rows) if is_last else (*rows, *fold.extra)))
             start = e.identity_of(fold.op, result.type)
             self.running[result] = self.tile.declare(result.buffer.label, axes, start)

@@ -101,10 +101,11 @@ class Schedule:
             return trips(self.tiled[-1:]) >= self.hardware.vector.bytes // 4
         return not any(self.state.column in read.subscripts[-1].names for read in self.streamed)
 
-    @cached_property
-    def is_banded(self) -> bool:
-        """Whether a filter differs from row to row. Its edge would need masks along the rows."""
-        return not names_in(self.skipping.filters).isdisjoint(self.tiled)
+    def sums_along_rows(self, extra: tuple[Index, ...]) -> bool:
+        """Not if its values fill the lanes, or if the edge of a band would need masks."""
+        is_long = trips(extra[-1:]) >= 2 * self.hardware.vector.bytes // 4
+        is_banded = not names_in(self.skipping.filters).isdisjoint(self.tiled)
+        return self.are_rows_last and not (is_long or is_banded)
 
     @cached_property
     def row_reads(self) -> list[Read]:
