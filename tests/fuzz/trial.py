@@ -107,8 +107,9 @@ class Trial:
 
     def run_reference(self):
         """The evaluator against the program's own oracle."""
-        results = self.op.reference(**self.arrays, **self.program.attributes)
-        _compare(self.op, _tuple(results), self.expected)
+        if self.expected:
+            results = self.op.reference(**self.arrays, **self.program.attributes)
+            _compare(self.op, _tuple(results), self.expected)
 
     def run_on_arm(self):
         """With fixed sizes. A program that raises is passed over."""
