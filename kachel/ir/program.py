@@ -209,11 +209,11 @@ def nonzero_entries(term: Expr) -> list[Expr]:
         if (part := pending.pop()) not in parts:
             parts[part] = None
             pending += part.args[::-1] if isinstance(part, Apply) and part.op == "mul" else ()
-    entries = (part for part in parts if part is not term and _is_from_table(part))
+    entries = (part for part in parts if part is not term and is_from_table(part))
     return [apply("ne", entry, const(0, entry.type)) for entry in entries]
 
 
-def _is_from_table(factor: Expr) -> bool:
+def is_from_table(factor: Expr) -> bool:
     while isinstance(factor, Apply) and factor.op == "cast":
         factor = factor.args[0]
     return isinstance(factor, Read) and factor.buffer.role is Role.TABLE

@@ -10,7 +10,17 @@ from kachel.ir import expr as e
 from kachel.ir.dependences import changed_in
 from kachel.ir.expr import Expr
 from kachel.ir.nodes import Node, contains, find, rewrite, substitute
-from kachel.ir.program import Assign, Block, Body, Buffer, Declare, Read, Reduce, Role
+from kachel.ir.program import (
+    Assign,
+    Block,
+    Body,
+    Buffer,
+    Declare,
+    Read,
+    Reduce,
+    Role,
+    is_from_table,
+)
 from kachel.lowering.emit.hoisting import cannot_fail
 
 T = TypeVar("T")
@@ -35,11 +45,8 @@ def find_stages(body: Body, is_wanted: Callable[[Assign], bool]) -> dict[Buffer,
         if not isinstance(statement, Assign) or statement.op or len(statement.axes) < 2:
             continue
         buffer = statement.target.buffer
-        if (
-            buffer in fills
-            and writers[buffer] == 1
-            and statement.target.subscripts == statement.axes
-        ):
+        is_only_writer = buffer in fills and writers[buffer] == 1
+        if is_only_writer and statement.target.subscripts == statement.axes:
             whole = inlined(statement, stages, at)
             if _is_pure(whole) and is_wanted(whole):
                 stages[buffer] = Stage(whole, fills[buffer], at)
@@ -48,7 +55,9 @@ def find_stages(body: Body, is_wanted: Callable[[Assign], bool]) -> dict[Buffer,
 
 def _is_pure(statement: Assign) -> bool:
     parts = statement.value, statement.condition, [axis.stop for axis in statement.axes]
-    is_fixed = all(read.buffer.role in (Role.INPUT, Role.TABLE) for read in find(parts, Read))
+    # Only among floats can `_hiding_table` keep the zeros of a table from being skipped.
+    roles = (Role.INPUT, Role.TABLE) if statement.target.type.is_float else (Role.INPUT,)
+    is_fixed = all(read.buffer.role in roles for read in find(parts, Read))
     is_short = len(statement.descendants) <= _MAX_NODES and not contains(parts, Reduce, Block)
     return is_fixed and is_short and cannot_fail(statement)
 
@@ -74,7 +83,7 @@ def inlined(tree: T, stages: Mapping[Buffer, Stage], position: int) -> T:
 
 def _hiding_table(node: Node) -> Node | None:
     """A sum skips the zeros of a table, but not those of a buffer that was made from one."""
-    if isinstance(node, Read) and node.buffer.role is Role.TABLE and node.type.is_float:
+    if isinstance(node, Expr) and is_from_table(node) and node.type.is_float:
         return e.apply("add", node, e.const(-0.0, node.type))
     return node if node.is_name else None
 

@@ -42,19 +42,30 @@ def test_bound_weights_take_no_more_than_their_own_bytes(spelling, rows):
     assert size <= op.bind(**inputs).plan(x).bound_bytes <= 1.25 * size + last_panel
 
 
-def test_weights_that_a_statement_unpacks_are_not_stored():
-    op = compiled("""
+def looked_up(table_type, buffer_type):
+    op = compiled(f"""
     op f(x: f32[K], w: u8[N, K // 2]) -> (y: f32[N]):
-        LEVELS: f32[4] = [-1.5, 0, 0.25, 2]
-        unpacked[n, k] = LEVELS[w[n, k // 2] >> 4 * (k % 2) & 3] for n in N, k in K
-        y[n] = sum(x[k] * unpacked[n, k] for k in K)
+        LEVELS: {table_type}[4] = [-3, 0, 1, 2]
+        unpacked: {buffer_type}[N, K]
+        unpacked[n, k] = {buffer_type}(LEVELS[w[n, k // 2] >> 4 * (k % 2) & 3])
+        y[n] = sum(x[k] * f32(unpacked[n, k]) for k in K)
     """)
-    x, w = normal(512), integers(0, 256, 256, 256, dtype="u1")
+    return op, normal(512), integers(0, 256, 256, 256, dtype="u1")
+
+
+@pytest.mark.parametrize("table_type", ["f32", "i8"])
+def test_weights_that_a_statement_unpacks_are_not_stored(table_type):
+    op, x, w = looked_up(table_type, "f32")
     layer = op.bind(w=w)
     assert layer.plan(x).bound_bytes == w.nbytes
     assert_matches(layer(x), op.reference(x, w))
-    x[7] = np.nan  # The zeros of a buffer are not skipped, as those of a table would be.
-    assert np.isnan(layer(x)).all()
+
+
+@pytest.mark.parametrize("types", [("f32", "f32"), ("i8", "f32"), ("i8", "i32")])
+def test_the_zeros_of_a_buffer_that_was_made_from_a_table_are_not_skipped(types):
+    op, x, w = looked_up(*types)
+    x[7] = np.nan
+    assert np.isnan(op.bind(w=w)(x)).all()
 
 
 def test_unbound_weights_are_read_where_they_are():

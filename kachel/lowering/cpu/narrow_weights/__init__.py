@@ -67,10 +67,8 @@ def stream_narrow_weights(
         own = find_stages(body, lambda _: True) if contains(body, Reduce) else {}
         result: list[Statement] = []
         for at, statement in enumerate(body):
-            stages = {
-                **outer,
-                **{b: s._replace(position=-1) for b, s in own.items() if s.position < at},
-            }
+            earlier = {b: s._replace(position=-1) for b, s in own.items() if s.position < at}
+            stages = {**outer, **earlier}
             if isinstance(statement, Assign):
                 unpacking = {b: s for b, s in stages.items() if _unpacks(s.definition, hardware)}
                 ways = dict.fromkeys([inlined(statement, unpacking, 0), statement])
@@ -79,9 +77,8 @@ def stream_narrow_weights(
             else:
                 inside = around + indices_of(statement)
                 result.append(map_bodies(statement, partial(block, around=inside, outer=stages)))
-        return (
-            without_unread(tuple(result), own) if own and tuple(result) != body else tuple(result)
-        )
+        new = tuple(result)
+        return without_unread(new, own) if own and new != body else new
 
     def rewritten(statement: Assign, around: Axes) -> Body | None:
         if not (output := _output_axis(statement)):

@@ -16,6 +16,7 @@ from kachel.lowering.cpu.narrow_weights.products import Axes
 _ALIASED = 128
 """Rows of a multiple of so many words are padded, as they would share the sets of a cache."""
 _MAX_SHARING = 2
+"""The most elements that a packed copy may have for each byte of its sources."""
 _MAX_ROWS = 384
 """The rows that share a panel before the next is taken, so that they stay in a cache."""
 
@@ -65,9 +66,7 @@ class Panels:
         output, width = self.output, self.width
         if output not in value.names or value in self.stored:
             return self.stored.get(value, value)
-        label = next(
-            name.label for name in sorted(value.names, key=repr) if isinstance(name, Buffer)
-        )
+        label = min((name.label for name in value.names if isinstance(name, Buffer)), default="w")
         own = tuple(
             a for a in (*self.statement.axes, *axes) if a in value.names and a is not output
         )
@@ -118,7 +117,7 @@ class Panels:
         body = *self.copies, substitute(statement.but(axes=()), places).but(axes=axes)
         # A last, partial panel gets its own code, so that the others have a constant width.
         whole, line = self.output.stop, statement.where.line
-        rest = (e.known(whole) or 0) % self.width
+        rest = max(e.known(whole) or 0, 0) % self.width
         panel = self.panel.but(stop=whole - rest)
         first = substitute(body, {self.panel: panel})
         parts: list[Statement] = [Parallel((*loops, panel), first, line=line)]
