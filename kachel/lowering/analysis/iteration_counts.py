@@ -20,6 +20,8 @@ Sizes = Mapping[Param, int]
 _UNKNOWN_LENGTH = 32
 _FUNCTION = 16
 """The operations of a maths function."""
+WIDE_RANGE = 32
+"""A size has a wide range if it is planned at over so many times its least value."""
 _ENDLESS = 2**56
 """A bound this large says nothing, like that of a `while` loop."""
 _DIVISIONS = ("floordiv", "mod")

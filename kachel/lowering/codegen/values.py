@@ -136,9 +136,9 @@ class Values:
             case Sum(terms, offset):
                 return self.total(((self(term, where), f) for term, f in terms), offset, Type.INDEX)
             case Apply():
-                first = as_word(node) if self.load_word else None
-                word = self.load_word(first, where) if first and self.load_word else None
-                return word or self.apply(node, where)
+                if self.load_word and (first := as_word(node)):
+                    return self.load_word(first, where) or self.apply(node, where)
+                return self.apply(node, where)
             case Cond() if where.lane and (whole := as_cast(node)):
                 return self.truncated(whole, node, where)
             case Cond():

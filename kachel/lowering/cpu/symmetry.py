@@ -24,7 +24,7 @@ from kachel.lowering.analysis.contractions import fill_of
 from kachel.lowering.analysis.iteration_counts import trips
 
 _SAME_SIGNS = tuple(op for op, (left, right) in DOTS.items() if left is right)
-"""The dot product of bytes is left out: only its first operand is unsigned."""
+"""The dot products whose two words have parts of one type."""
 _COMMUTATIVE = {"add", "mul", "fma", "min", "max", "and", "or", "xor", "eq", "ne", *_SAME_SIGNS}
 """In their first two operands."""
 _MIN_TERMS = 4

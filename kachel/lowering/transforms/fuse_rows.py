@@ -28,7 +28,7 @@ from kachel.ir.program import Body, Buffer, Parallel, Role, Statement
 from kachel.lowering.analysis.caches import budget, home_level
 from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.analysis.footprints import Subrange
-from kachel.lowering.analysis.iteration_counts import loop_indices, size_of, trips
+from kachel.lowering.analysis.iteration_counts import WIDE_RANGE, loop_indices, size_of, trips
 from kachel.lowering.analysis.liveness import use_counts
 from kachel.lowering.transforms.subranges import new_tile, tile_body
 
@@ -42,7 +42,6 @@ _MIN_LONG_ROWS_PER_CORE = 2
 """The minimum if the buffers that are passed on would otherwise leave the cache."""
 _MIN_ROWS_PER_CORE_TO_REUSE = 256
 """The minimum if there is a large operand, such as weights, that each tile must fetch again."""
-_WIDE_RANGE = 32
 _MAX_GROUPS = 16
 
 
@@ -134,7 +133,7 @@ def _pays(members: list[Group], columns: list[Column], hardware: Hardware) -> bo
         least = min(least, _MIN_LONG_ROWS_PER_CORE)
     # A range of sizes may have too few rows for the cores, which can still share the weights.
     fewest = math.prod(span_of(column[-1].stop)[0] for column in columns)
-    if max(fixed, default=0) > cache and 0 < fewest < least and rows > _WIDE_RANGE * fewest:
+    if max(fixed, default=0) > cache and 0 < fewest < least and rows > WIDE_RANGE * fewest:
         return False
     return rows >= hardware.cores * (_MIN_ROWS_PER_CORE_TO_REUSE if is_reused else least)
 

@@ -35,10 +35,15 @@ class Stage(NamedTuple):
     position: int
 
 
+def constant_fills(body: Body) -> dict[Buffer, Expr]:
+    """The block's own buffers that start full of a constant."""
+    local = (s for s in body if isinstance(s, Declare) and s.buffer.role is Role.LOCAL)
+    return {s.buffer: s.fill for s in local if not s.fill.names}
+
+
 def find_stages(body: Body, is_wanted: Callable[[Assign], bool]) -> dict[Buffer, Stage]:
     """Those of a block with two axes or more. Each has the earlier ones substituted into it."""
-    local = (s for s in body if isinstance(s, Declare) and s.buffer.role is Role.LOCAL)
-    fills = {s.buffer: s.fill for s in local if not s.fill.names}
+    fills = constant_fills(body)
     writers = Counter(buffer for statement in body for buffer in changed_in(statement))
     stages: dict[Buffer, Stage] = {}
     for at, statement in enumerate(body):

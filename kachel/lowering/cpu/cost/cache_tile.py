@@ -10,6 +10,7 @@ from functools import cached_property
 from kachel.hardware import Hardware
 from kachel.ir.expr import Index, Param, ceil_div, span_of
 from kachel.lowering.analysis.caches import budget, home_level
+from kachel.lowering.analysis.iteration_counts import WIDE_RANGE
 from kachel.lowering.analysis.operands import Operand
 from kachel.lowering.analysis.profile import GroupProfile
 from kachel.lowering.cpu.cost.machine import is_worth_threads, makespan, overlapped
@@ -161,7 +162,7 @@ class TilingSearch:
 def _may_be_short(axis: Index, work: GroupProfile) -> bool:
     """Whether it is a size with a wide range, and no tile."""
     is_size = all(isinstance(name, Param) for name in axis.stop.names)
-    return is_size and 0 < span_of(axis.stop)[0] * COSTS.wide_range < work.extents[axis]
+    return is_size and 0 < span_of(axis.stop)[0] * WIDE_RANGE < work.extents[axis]
 
 
 def _share(work: GroupProfile, registers: RegisterTile) -> float:

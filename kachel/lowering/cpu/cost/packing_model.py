@@ -148,7 +148,6 @@ class PackingModel:
         registers, l1, home = self.registers, self.hardware.levels[0], home_level(self.hardware)
         walked = {**box, **{axis: min(box[axis], registers.step(axis)) for axis in self.parallel}}
         rows, length = access.runs(walked)
-        jump = access.stride(self.serial[-1]) * access.buffer.type.bytes
         are_followed = rows <= COSTS.prefetcher_streams
         if set_pressure(access, walked if are_followed else registers.counts) > 1:
             return COSTS.conflict_fetches, COSTS.conflict_stall * is_reused
@@ -162,6 +161,7 @@ class PackingModel:
         spacing = math.gcd((step or 1) * access.buffer.type.bytes, PAGE)
         if rows * max(length + l1.alignment, spacing) > l1.capacity:
             return factor, COSTS.l2_stall if rows * spacing < budget(home) else COSTS.l3_stall
+        jump = access.stride(self.serial[-1]) * access.buffer.type.bytes
         if access.bytes(box) <= budget(l1) or jump < l1.alignment or access.step(registers.vector):
             return factor, COSTS.l1_stall
         # Each step broadcasts its scalars from a line that is not in L1.

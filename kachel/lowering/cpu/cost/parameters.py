@@ -19,8 +19,7 @@ class CpuCosts:
     min_threaded_forks: int = 2  # Work is threaded only if it takes over this many forks.
     min_elastic_growth: float = 1.3  # Work that may grow to this multiple of that is threaded then,
     max_elastic_growth: int = 8  # but in a loop only if it is planned at over 1 / this of that.
-    wide_range: int = 32  # A size is planned at over so many times its least value,
-    short_axis_penalty: float = 0.1  # and then costs this if the lanes or the cores need it.
+    short_axis_penalty: float = 0.1  # If the lanes or the cores need a size with a wide range.
     migration_rate: float = 4  # In bytes a cycle, from one core's own cache to another's.
     task_cycles: int = 150  # To start a task, or a block of its reduction axis.
     statement_cycles: int = 30  # To start the loop nest of a statement.

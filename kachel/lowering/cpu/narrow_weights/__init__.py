@@ -38,6 +38,7 @@ from kachel.lowering.cpu.narrow_weights.panels import Panels
 from kachel.lowering.cpu.narrow_weights.products import (
     Axes,
     WeightedSum,
+    plus,
     points_of,
     split,
     summed,
@@ -202,7 +203,7 @@ class _Rewriter:
         others = [scale for scale in total.scales if scale not in own]
         axes = (*total.groups, *total.depth)
         terms = (e.apply("mul", times([x, *others]), times([w, *own])) for x, w in total.products)
-        return reduce(partial(e.apply, "add"), (summed(axes, term) for term in terms))
+        return plus(summed(axes, term) for term in terms)
 
     def of_floats(self, total: WeightedSum, *, is_nested: bool) -> Expr:
         """For few rows. With the lanes along the depth, the scale is applied for each element."""

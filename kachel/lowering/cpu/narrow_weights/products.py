@@ -65,6 +65,10 @@ def points_of(axes: Axes) -> list[dict[Index, Expr]]:
     return [dict(zip(axes, map(e.index, at), strict=True)) for at in itertools.product(*counts)]
 
 
+def plus(terms: Iterable[Expr]) -> Expr:
+    return reduce(partial(e.apply, "add"), terms)
+
+
 def times(factors: Iterable[Expr]) -> Expr:
     return reduce(partial(e.apply, "mul"), factors)
 
@@ -97,7 +101,7 @@ def weighted_sum(total: Reduce, output: Index, fresh: Callable[[str], str]) -> W
             return None
         weights.setdefault(times(activation), []).append(times(weight))
     # Weak integers are multiplied out, as subscripts are. This puts `x * (q - 8)` together again.
-    products = [(x, reduce(partial(e.apply, "add"), parts)) for x, parts in weights.items()]
+    products = [(x, plus(parts)) for x, parts in weights.items()]
     if not all(element in find(weight, Read) for _, weight in products):
         return None
     groups = tuple(axis for axis in axes if axis in names_in(scales))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from kachel.ir.nodes import find, names_in, replaced, substitute
 from kachel.ir.program import Read
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dots import BYTE_DOTS, low_bytes, word_of
-from kachel.lowering.cpu.narrow_weights.products import Axes, WeightedSum, split, summed
+from kachel.lowering.cpu.narrow_weights.products import Axes, WeightedSum, plus, split, summed
 
 _BYTES = 4
 _SIGN = 0x80
@@ -148,7 +148,7 @@ class Dots:
             own = (
                 x for (x, _), f in zip(total.products, fields, strict=True) if f.offset is offset
             )
-            activations = summed(total.depth, reduce(partial(e.apply, "add"), own))
+            activations = summed(total.depth, plus(own))
             factor = e.apply("neg", offset)
             if offset.names:
                 start.append(
@@ -156,7 +156,7 @@ class Dots:
                 )
             else:
                 start.append(stage(e.apply("mul", activations, factor), total.groups))
-        return reduce(partial(e.apply, "add"), start) if start else _word(0)
+        return plus(start) if start else _word(0)
 
 
 def _word(value: int) -> Expr:

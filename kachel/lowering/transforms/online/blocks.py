@@ -11,7 +11,7 @@ from kachel.ir.expr import Apply, Expr, Index, Param
 from kachel.ir.kernel import always_evaluated
 from kachel.ir.nodes import Node, contains, find, names_in, replaced, rewrite, substitute
 from kachel.ir.presburger import strip_locations
-from kachel.ir.program import Assign, Body, Buffer, Declare, Print, Read, Reduce, Role, Statement
+from kachel.ir.program import Assign, Body, Buffer, Declare, Print, Read, Reduce, Statement
 from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.transforms.online.rows import (
     EXPONENTIALS,
@@ -22,6 +22,7 @@ from kachel.lowering.transforms.online.rows import (
     first_column,
     has_exponential,
 )
+from kachel.lowering.transforms.stages import constant_fills
 
 
 def read_block(body: Body, at: int, fresh: Callable[[str], str]) -> tuple[Body, Rows, Body]:
@@ -58,8 +59,7 @@ def _start(body: Body, at: int, fresh: Callable[[str], str]) -> Rows:
     peak = find_peak(seed.value)
     assert peak
     (axis,), rows = peak.axes, tuple(axis for axis in seed.axes if axis in peak.names)
-    local = (s for s in body if isinstance(s, Declare) and s.buffer.role is Role.LOCAL)
-    declared = {s.buffer: s.fill for s in local if not (s.fill.names or s.buffer.level)}
+    declared = {buffer: fill for buffer, fill in constant_fills(body).items() if not buffer.level}
     reads = find(peak.value, Read)
     whole = (
         r.buffer for r in reads if r.names.issuperset(rows) and len(r.subscripts) == len(rows) + 1
