@@ -69,6 +69,13 @@ class Definition:
     def first(self) -> Instance:
         return self.instance()
 
+    @property
+    def float_inputs(self) -> tuple[str, ...]:
+        """The inputs that are float or complex, or can be."""
+        declared = zip(self.program().inputs, self.input_type_variables, strict=True)
+        types = ((x, self.type_choices[word] if word else (x.type,)) for x, word in declared)
+        return tuple(x.name for x, each in types if any(type.part.is_float for type in each))
+
     def instance(
         self,
         types: Mapping[str, Type] | None = None,

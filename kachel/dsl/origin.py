@@ -16,6 +16,15 @@ class Text(NamedTuple):
     """What tells that two imports are one file."""
 
 
+class Gradient(NamedTuple):
+    """A request for the backward op of the op that has this name."""
+
+    op: str
+    inputs: tuple[str, ...]
+    saved: tuple[str, ...] = ()
+    """The outputs that the backward op takes too."""
+
+
 class Origin(NamedTuple):
     name: str
     text: Text
@@ -23,6 +32,8 @@ class Origin(NamedTuple):
     """Where its imports are."""
     imports: tuple[tuple[Path, Text], ...] = ()
     """Those already read, indirect ones too. Any others are read when they are met."""
+    gradients: tuple[Gradient, ...] = ()
+    """For a derived op, the steps that lead to it from one of the module's."""
 
     @classmethod
     def of_source(cls, source: str) -> Origin:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from kachel.dsl.definition import Definition, Instance
-from kachel.dsl.origin import Origin
+from kachel.dsl.origin import Gradient, Origin
 from kachel.dsl.sizes import Equations
-from kachel.errors import internal_errors
+from kachel.errors import internal_errors, suggestion
 from kachel.runtime import cache
 from kachel.runtime.jit.code import compiles
 
@@ -31,9 +32,43 @@ def definition_of(origin: Origin, name: str | None, nodes: Block | None = None) 
     return replace(fresh, check=partial(check, fresh=fresh))
 
 
+def gradient(definition: Definition, inputs: Sequence[str], saved: Sequence[str]) -> Definition:
+    """The backward op for some of an op's float inputs."""
+    name, floats = definition.name, definition.float_inputs
+    for word in inputs:
+        if not isinstance(word, str):
+            raise TypeError(f"grad takes the names of inputs, not {type(word).__name__}")
+        if word not in definition.signature.parameters:
+            raise ValueError(f"{name} has no input '{word}'{suggestion(word, floats)}")
+        if word not in definition.input_names:
+            remedy = f"declare it as a scalar input, as in {word}: f32"
+            raise ValueError(f"{name}: {word} is an attribute, which has no gradient; {remedy}")
+        if word not in floats:
+            raise ValueError(f"{name}: {word} is not a float, so it has no gradient")
+    if len(set(inputs)) < len(inputs):
+        raise ValueError(f"{name}: an input is named twice in {', '.join(inputs)}")
+    if not inputs:
+        raise ValueError(f"{name} has no float input to take a gradient for")
+    for word in saved:
+        if word not in definition.output_names:
+            raise ValueError(
+                f"{name} has no output {word!r}, only {', '.join(definition.output_names)}"
+            )
+    request = Gradient(name, tuple(inputs), tuple(dict.fromkeys(saved)))
+    origin = definition.origin
+    return definition_of(origin._replace(gradients=(*origin.gradients, request)), f"{name}_grad")
+
+
 def _checked(origin: Origin, name: str | None, nodes: Block | None = None) -> Definition:
     from kachel.dsl.module import Module
 
+    if origin.gradients:
+        from kachel.dsl.gradient import gradient_of
+
+        *before, last = origin.gradients
+        forward = definition_of(origin._replace(gradients=tuple(before)), last.op)
+        with internal_errors(last.op, "derive"):
+            return gradient_of(forward, last)
     with internal_errors(name or origin.name, "check"):
         return Module(origin, nodes).op(name)
 

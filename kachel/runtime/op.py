@@ -24,7 +24,7 @@ from kachel.runtime.call.gpu import GpuCaller
 from kachel.runtime.call.host import HostCaller
 from kachel.runtime.call.results import deliver
 from kachel.runtime.call.trial import Trial
-from kachel.runtime.definitions import definition_of
+from kachel.runtime.definitions import definition_of, gradient
 from kachel.runtime.jit.code import compiles
 from kachel.runtime.memory import Array
 from kachel.runtime.strides import copy_of
@@ -119,6 +119,19 @@ class Op:
         return self._with(
             type(caller)(self.definition, caller.compiler, {**caller.bound, **copies})
         )
+
+    @untraced
+    def grad(self, /, *inputs: str, saved: Sequence[str] = ()) -> Op:
+        """The backward op, for these inputs or else for every float input that is not bound.
+
+        It takes this op's arguments and `grad_y` for each float output `y`, and gives `grad_x` for
+        each input `x`. It also takes the outputs named in `saved`, and need not recompute those.
+        """
+        bound = self._caller.bound
+        inputs = inputs or tuple(x for x in self.definition.float_inputs if x not in bound)
+        derived = gradient(self.definition, inputs, (saved,) if isinstance(saved, str) else saved)
+        op = Op(derived, self.hardware, warn=self._warn)
+        return op.bind(**bound) if bound else op
 
     @untraced
     def reference(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -116,7 +116,7 @@ def _divide(on: _Reals, top: Complex, bottom: Complex) -> Complex:
         return on.choose(is_real, one, other), on.choose(is_real, other, one)
 
     (large, small), (first, second) = ordered(*parts(bottom)), ordered(*parts(top))
-    ratio = on.choose(on(small, "==", weak(0)), weak(0), on(small, "/", large))
+    ratio = on.choose(on(large, "==", weak(0)), weak(0), on(small, "/", large))
     scale = on(large, "+", on(small, "*", ratio))
     real = on(on(first, "+", on(second, "*", ratio)), "/", scale)
     imag = on(on(second, "-", on(first, "*", ratio)), "/", scale)
@@ -155,7 +155,10 @@ def call(context: Context, word: str, value: Complex, where: Where) -> Number:
             return _square_root(on, real, imag)
         case "exp":
             size = on.call("exp", real)
-            turned = on.choose(on(imag, "==", weak(0)), imag, on(size, "*", on.call("sin", imag)))
+            # An imaginary part of zero stays zero, even where the size is infinite.
+            factor = on.choose(on.call("isfinite", size), size, weak(1))
+            factor = on.choose(on(imag, "==", weak(0)), factor, size)
+            turned = on(factor, "*", on.call("sin", imag))
             return Complex(on(size, "*", on.call("cos", imag)), turned)
     both = "and" if word == "isfinite" else "or"
     return Scalar(e.apply(both, on.call(word, real).expr, on.call(word, imag).expr))
@@ -163,10 +166,12 @@ def call(context: Context, word: str, value: Complex, where: Where) -> Number:
 
 def _square_root(on: _Reals, real: Scalar, imag: Scalar) -> Complex:
     """The larger part has no cancellation, and the smaller follows from it."""
-    halves = (on(x, "*", weak(0.5)) for x in (on.call("hypot", real, imag), on.call("abs", real)))
+    is_right = on(real, ">=", weak(0))  # Not `abs`, whose slope at 0 a gradient would take as 0.
+    reach = on.choose(is_right, real, arithmetic.unary("-", real, on.where))
+    halves = (on(x, "*", weak(0.5)) for x in (on.call("hypot", real, imag), reach))
     large = on.call("sqrt", on(next(halves), "+", next(halves)))
-    small = on(on.call("abs", imag), "/", on(large, "*", weak(2)))
-    small = on.choose(on(large, "==", weak(0)), large, small)
-    is_right = on(real, ">=", weak(0))
-    size = on.choose(is_right, small, large)
-    return Complex(on.choose(is_right, large, small), on.call("copysign", size, imag))
+    small = on.choose(on(large, "==", weak(0)), imag, on(imag, "/", on(large, "*", weak(2))))
+    return Complex(
+        on.choose(is_right, large, on.call("abs", small)),
+        on.choose(is_right, small, on.call("copysign", large, imag)),
+    )

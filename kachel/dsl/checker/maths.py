@@ -46,7 +46,7 @@ def call(context: Context, word: str, operands: list[Scalar], where: Where) -> E
             return Scalar(arithmetic.compare(sign, size, weak(math.inf), where))
     kind = arithmetic.real(kind)
     values = [arithmetic.convert(operand.expr, kind.type) for operand in operands]
-    result = _COMPOSITE[word](*values) if word in _COMPOSITE else e.apply(word, *values)
+    result = COMPOSITE[word](*values) if word in COMPOSITE else e.apply(word, *values)
     return Scalar(result, kind.strength)
 
 
@@ -94,7 +94,7 @@ def _softplus(x: e.Expr) -> e.Expr:
     return e.apply("add", e.apply("max", x, e.const(0, x.type)), e.apply("log1p", _decay(x)))
 
 
-_COMPOSITE: dict[str, Callable[..., e.Expr]] = {
+COMPOSITE: dict[str, Callable[..., e.Expr]] = {
     "rsqrt": _rsqrt,
     "sigmoid": _sigmoid,
     "softplus": _softplus,
@@ -103,7 +103,7 @@ _COMPOSITE: dict[str, Callable[..., e.Expr]] = {
 """The functions of floats that are made of others."""
 
 ARGUMENT_COUNTS = {
-    **dict.fromkeys([*scalars.FUNCTIONS, *_COMPOSITE, *scalars.BIT_COUNTS], (1, 1)),
+    **dict.fromkeys([*scalars.FUNCTIONS, *COMPOSITE, *scalars.BIT_COUNTS], (1, 1)),
     **dict.fromkeys(["abs", "sign", "isnan", "isinf", "isfinite", "unlikely"], (1, 1)),
     **dict.fromkeys(["pow", "divmod", "atan2", "hypot", "copysign"], (2, 2)),
     **dict.fromkeys(["fma", "clamp"], (3, 3)),

@@ -1,0 +1,98 @@
+"""Derived gradients: an op's backward op, by reverse mode on its checked program.
+
+`program.py` runs the steps. The result is printed and checked like any source, so its errors and
+its plans point at text that can be read.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import replace
+
+from kachel.dsl.definition import Definition, Instance, Types
+from kachel.dsl.gradient.program import Interface, derive
+from kachel.dsl.module import parse_module
+from kachel.dsl.origin import Gradient
+from kachel.dsl.printer import source_of
+from kachel.dsl.sizes import Equations
+from kachel.errors import CompileError
+from kachel.ir.nodes import deep_recursion
+from kachel.ir.program import Program
+
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+
+
+def gradient_of(forward: Definition, request: Gradient) -> Definition:
+    if forward.updated_names:
+        message = f"{forward.name} updates {', '.join(forward.updated_names)} in place"
+        note = "to derive it, take the old value as an input, and give the new one as an output"
+        raise CompileError.at(forward.where, f"{message}, so it has no gradient", note)
+    variables = dict(zip(forward.input_names, forward.input_type_variables, strict=True))
+    chosen = {variables[word] for word in request.inputs}
+    choices: dict[str, Types] = {
+        word: tuple(type for type in types if type.part.is_float or word not in chosen)
+        for word, types in forward.type_choices.items()
+    }
+    first = forward.instance({word: types[0] for word, types in choices.items()})
+    interface = _interface(forward, forward.equations(first).program, request)
+    signature = _signature(forward.signature, interface)
+    own = (*interface.seeds.values(), *interface.saved)
+    inputs = tuple(x for x in signature.parameters if x in (*forward.input_names, *own))
+
+    def check(instance: Instance) -> Equations:
+        with deep_recursion():
+            program = derive(forward.equations(instance).program, interface)
+        if program.undecided:
+            ordered = sorted(program.inputs, key=lambda buffer: inputs.index(buffer.name))
+            return Equations(replace(program, inputs=tuple(ordered)))
+        module = parse_module(source_of(program, signature), f"<{interface.name}>")
+        checked = module.op()
+        return checked.equations(checked.first)
+
+    equations = check(first)
+    packs = dict(zip(forward.input_names, forward.input_packs, strict=True))
+    return replace(
+        forward,
+        origin=forward.origin._replace(gradients=(*forward.origin.gradients, request)),
+        name=interface.name,
+        where=equations.program.where,
+        signature=signature,
+        input_names=inputs,
+        output_names=tuple(interface.results.values()),
+        type_choices=choices,
+        input_type_variables=tuple(map(variables.get, inputs)),
+        input_packs=tuple(map(packs.get, inputs)),
+        check=check,
+        checked={first: equations},
+    )
+
+
+def _interface(forward: Definition, program: Program, request: Gradient) -> Interface:
+    floats = [y.name for y in program.outputs if y.type.part.is_float]
+    if not floats:
+        raise CompileError.at(forward.where, f"{forward.name} has no float output to derive")
+    taken = {*forward.signature.parameters, *request.saved, *(x.name for x in program.sizes)}
+
+    def gradients(words: Iterable[str]) -> dict[str, str]:
+        """A name that is taken, as in a third derivative, gets underscores."""
+        found = {}
+        for word in words:
+            found[word] = f"grad_{word}"
+            while found[word] in taken:
+                found[word] += "_"
+            taken.add(found[word])
+        return found
+
+    seeds = gradients(floats)
+    return Interface(f"{forward.name}_grad", gradients(request.inputs), seeds, request.saved)
+
+
+def _signature(forward: inspect.Signature, interface: Interface) -> inspect.Signature:
+    """The outputs' gradients follow the positional arguments. After a default, they need names."""
+    positional = [x for x in forward.parameters.values() if x.kind is not _KEYWORD]
+    named = [x for x in forward.parameters.values() if x.kind is _KEYWORD]
+    has_default = any(x.default is not x.empty for x in positional)
+    kind = _KEYWORD if has_default else inspect.Parameter.POSITIONAL_OR_KEYWORD
+    own = [inspect.Parameter(x, kind) for x in (*interface.seeds.values(), *interface.saved)]
+    return inspect.Signature([*positional, *own, *named])
