@@ -14,6 +14,7 @@ FAMILIES = (
     *("conv-relu", "conv-bev"),
     *("deform", "deform-grad", "scatter", "targets"),
     *("sparse", "sparse-sdk", "sparse-large"),
+    *("gradients", "conv-grad"),
     *("attention", "encoder", "weights"),
     *("maths", "sorting", "gallery", "untuned", "torch", "calls"),
 )

@@ -51,14 +51,14 @@ def _can(peer: str, name: str) -> bool:
         return True  # Making it reports what is missing.
 
 
-def _aligned(array: Array) -> Array:
+def aligned(array: Array) -> Array:
     copy = empty(array.shape, array.dtype)
     copy[...] = array
     return copy
 
 
 def _setup(name: str, sizes: Sizes) -> Setup:
-    op, arrays = kachel.load(SOURCE, name), list(map(_aligned, inputs(name, sizes)))
+    op, arrays = kachel.load(SOURCE, name), list(map(aligned, inputs(name, sizes)))
     peers = {peer: partial(contender, peer, name, arrays) for peer in _MODULES if _can(peer, name)}
     expected = op.reference(*arrays)
     read = sum(array.nbytes for array in arrays[name in _GATHERS :])

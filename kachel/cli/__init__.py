@@ -5,12 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from kachel.cli import check, commands, export, tune
+from kachel.cli import check, commands, export, grad, tune
 from kachel.cli.application import app
 from kachel.errors import CompileError, InternalError
 from kachel.runtime.gpu.loader import GpuError
 
-COMMAND_MODULES = (commands, tune, export, check)
+COMMAND_MODULES = (commands, tune, export, check, grad)
 """Importing one registers its commands."""
 
 _BAD_INPUT = (

@@ -151,12 +151,17 @@ def job_for(name: str, hardware: str, choices: Choices, *, runs: bool) -> Job:
 def _named_job(name: str, hardware: str, choices: Choices, runs: bool) -> Job:
     if name in ENTRIES:
         return _library_job(name, ENTRIES[name], hardware, choices, runs)
+    return _file_job(op_in_file(name, hardware), choices, runs)
+
+
+def op_in_file(name: str, hardware: str) -> Op:
+    """`name` is FILE or FILE:OP."""
     path, colon, op_name = name.rpartition(":")
     if colon and not Path(name).exists() and Path(path).exists():
-        return _file_job(load(path, op_name, hardware), choices, runs)
+        return load(path, op_name, hardware)
     if not Path(name).exists():
         raise ValueError(f"{name} is neither a file nor a library operator ({', '.join(ENTRIES)})")
-    return _file_job(load(name, None, hardware), choices, runs)
+    return load(name, None, hardware)
 
 
 def _file_job(op: Op, choices: Choices, runs: bool) -> Job:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kachel.dsl.origin import Origin
@@ -64,6 +64,11 @@ class Definition:
     """For each input, its `*B` and the number of its other axes, or None."""
     check: Callable[[Instance], Equations]
     checked: dict[Instance, Equations]
+    gradient_names: Mapping[str, str] = field(default_factory=dict)
+    """For a derived op, what it calls the gradient of each of the forward op's arguments."""
+
+    def gradient_name(self, word: str) -> str:
+        return self.gradient_names.get(word, f"grad_{word}")
 
     @property
     def first(self) -> Instance:

@@ -6,7 +6,7 @@ In a folder, `__init__.py` checks the arguments and calls the ops of the `.tile`
 
 from kachel.ops import reference
 from kachel.ops.attention import attention
-from kachel.ops.convolution import conv, prepare_conv
+from kachel.ops.convolution import conv, conv_grad, prepare_conv
 from kachel.ops.deform import deform_conv2d, deform_conv2d_grad
 from kachel.ops.layouts import from_nc1hwc0, to_fractal_z, to_nc1hwc0
 from kachel.ops.quantised import prepare_quantised_linear, quantise, quantised_linear
@@ -19,6 +19,7 @@ __all__ = [
     "Rulebook",
     "attention",
     "conv",
+    "conv_grad",
     "deform_conv2d",
     "deform_conv2d_grad",
     "draw_heatmap",

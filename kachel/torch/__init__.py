@@ -1,6 +1,6 @@
 """The library's operators, and your own, as PyTorch custom operators with autograd."""
 
-from kachel.torch.convolution import conv
+from kachel.torch.convolution import Conv1d, Conv2d, Conv3d, conv
 from kachel.torch.custom import register
 from kachel.torch.deform import DeformConv2d, deform_conv2d
 from kachel.torch.rulebook import Rulebook, sparse_rulebook
@@ -16,6 +16,9 @@ from kachel.torch.sparse_modules import (
 from kachel.torch.sparse_tensor import SparseConvTensor
 
 __all__ = [
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
     "DeformConv2d",
     "Rulebook",
     "SparseConv3d",

@@ -18,8 +18,10 @@ from kachel.ir.types import Type
 from kachel.ops.arguments import per_axis
 from kachel.runtime import Op
 from kachel.runtime.call.results import result_type
+from kachel.runtime.definitions import worth_saving
 from kachel.runtime.tensors.views import as_tensor
-from kachel.torch.operators import Args, Operator, is_castable, operator
+from kachel.torch.autograd import check_names, register_backward
+from kachel.torch.operators import Args, Operator, is_castable
 from kachel.torch.shapes import DTYPES, empty_outputs
 
 _IN_SCHEMA = {Type.INDEX: "SymInt", Type.F64: "float", Type.BOOL: "bool"}
@@ -31,7 +33,8 @@ def register(op: Op, backward: Op | None = None, *, name: str | None = None) -> 
     """Make `op` an operator that autograd and `torch.compile` know, and return its function.
 
     `backward` takes, by name, any of the op's arguments and outputs, and `grad_y` for an output
-    `y`. It gives `grad_x` for an input `x`. `name` is `namespace::operator`.
+    `y`. It gives `grad_x` for an input `x`, and by default it is derived from `op`.
+    `name` is `namespace::operator`.
     """
     for each in (op,) if backward is None else (op, backward):
         if not isinstance(each, Op):
@@ -44,7 +47,7 @@ def register(op: Op, backward: Op | None = None, *, name: str | None = None) -> 
                 "make that an output, or register the op with no backward"
             )
     if backward is not None:
-        _check_names(op.definition, backward.definition)
+        check_names(op.definition, backward.definition)
     return _function(op, backward, name)
 
 
@@ -72,7 +75,16 @@ class Function:
         self._call.register_autocast(self._autocast)
         self.operator = self._call.custom
         if backward is not None:
-            _differentiate(self, Function(backward, None, f"{self.name}_grad"))
+            given = Function(backward, None, f"{self.name}_grad")
+            register_backward(self._call, self.definition, lambda _: given)
+        elif not self.definition.updated_names:
+            register_backward(self._call, self.definition, cache(self._derived))
+
+    def _derived(self, inputs: tuple[str, ...]) -> Function:
+        """The backward function for the inputs that need a gradient."""
+        op, places = self._made_from[0], map(self.parameters.index, inputs)
+        name = "_".join([f"{self.name}_grad", *map(str, places)])
+        return Function(op.grad(*inputs, saved=worth_saving(op.definition, inputs)), None, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = name_arguments(self.definition, args, kwargs)
@@ -199,78 +211,3 @@ def _as_tensors(result: Any) -> Any:
     if isinstance(result, tuple):
         return tuple(map(_as_tensors, result))
     return result if isinstance(result, Tensor | None) else as_tensor(np.asarray(result))
-
-
-def _check_names(forward: Definition, backward: Definition) -> None:
-    known = [*forward.signature.parameters, *forward.output_names]
-    known += [f"grad_{name}" for name in forward.output_names]
-    for name in backward.signature.parameters:
-        if name not in known and name not in backward.defaults:
-            raise ValueError(
-                f"{backward.name} takes '{name}', but {forward.name} offers {', '.join(known)}"
-            )
-    wanted = [f"grad_{name}" for name in forward.input_names]
-    for name in backward.output_names:
-        if name not in wanted:
-            raise ValueError(
-                f"{backward.name} gives '{name}', but {forward.name} needs {', '.join(wanted)}"
-            )
-
-
-def _differentiate(forward: Function, backward: Function) -> None:
-    outputs = forward.definition.output_names
-
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        results = output if len(outputs) > 1 else [output]
-        values = *inputs, *results
-        named = zip((*forward.parameters, *outputs), values, strict=True)
-        used = {name: value for name, value in named if name in backward.parameters}
-        ctx.tensors = [name for name, value in used.items() if isinstance(value, Tensor)]
-        ctx.save_for_backward(*map(used.pop, ctx.tensors))
-        ctx.attributes = used
-        ctx.outputs = [(y.shape, y.dtype, y.device) for y in results]
-        ctx.set_materialize_grads(False)  # An output that the loss does not use gets None.
-
-    def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        given = ctx.attributes | dict(zip(ctx.tensors, ctx.saved_tensors, strict=True))
-        unaccepted = {}
-        for name, grad, (shape, dtype, device) in zip(outputs, grads, ctx.outputs, strict=True):
-            if f"grad_{name}" not in backward.parameters:
-                if grad is not None:
-                    unaccepted[name] = grad
-            elif grad is None:
-                given[f"grad_{name}"] = torch.zeros(shape, dtype=dtype, device=device)
-            else:
-                given[f"grad_{name}"] = grad.contiguous()
-        result, names = backward(**given), backward.definition.output_names
-        found = dict(zip(names, result if len(names) > 1 else [result], strict=True))
-        for name, grad in unaccepted.items():
-            message = f"{name} has a gradient, but {backward.definition.name} takes no grad_{name}"
-            found = {key: _unless_nonzero(value, grad, message) for key, value in found.items()}
-        needs = dict(zip(forward.parameters, ctx.needs_input_grad, strict=True))
-        for name in forward.definition.input_names:
-            if needs[name] and f"grad_{name}" not in found:
-                raise RuntimeError(
-                    f"{name} requires a gradient, but {backward.definition.name} "
-                    f"has no output grad_{name}"
-                )
-        return tuple(
-            found[f"grad_{name}"] if is_needed else None for name, is_needed in needs.items()
-        )
-
-    forward._call.register_autograd(gradients, save)
-
-
-@operator("unless_nonzero")
-def _unless_nonzero(value: Tensor, grad: Tensor, message: str) -> Tensor:
-    """A copy of `value`, or an error if `grad` is not all zeros.
-
-    A compiled graph passes zeros for an output that the loss does not use, so the values
-    must be tested. The result is used, so that dead-code elimination keeps this check.
-    """
-    if grad.any():
-        raise RuntimeError(message)
-    return value.clone()
-
-
-_unless_nonzero.custom.register_fake(lambda value, *_: torch.empty_like(value))

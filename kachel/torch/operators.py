@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kachel.runtime.jit import threads
-from kachel.torch.transforms import is_functionalizing, loop_over_batch, transformable
+from kachel.torch.transforms import is_functionalizing, loop_over_batch, recorded, transformable
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _is_batched = torch._C._functorch.is_legacy_batchedtensor
@@ -39,6 +39,7 @@ class Operator:
         )
         self.custom.register_vmap(self._over_batch)
         self._cast: Callable[[Args], Args] = tuple
+        self._recorded: Callable[..., Any] = self.custom
         self._transformable = self.custom if mutated else transformable(name, self.custom)
         if mutated:
             torch.library.impl(name, "AutogradCPU", self._without_gradients)
@@ -49,6 +50,7 @@ class Operator:
         """Give it a gradient, for autograd and for `torch.func`. `save` is a `setup_context`."""
         self.custom.register_autograd(backward, setup_context=save)
         self._transformable = transformable(self._name, self.custom, backward, save)
+        self._recorded = recorded(self._name, self._run, backward, save)
 
     def register_autocast(self, cast: Callable[[Args], Args]) -> None:
         """Under autocast, the arguments pass through `cast`."""
@@ -64,7 +66,8 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         # With cold caches the dispatcher takes 40 us, which is a tenth of a small layer.
         if is_eager(args):
-            return self._run(*args)
+            is_recorded = torch.is_grad_enabled() and any(map(_requires_grad, args))
+            return self._recorded(*args) if is_recorded else self._run(*args)
         if torch._C._are_functorch_transforms_active():
             return self._call_in_transform(args)
         return self.custom(*args)
@@ -84,7 +87,7 @@ class Operator:
 
     def _without_gradients(self, *args: Any) -> Any:
         """PyTorch would leave the update out of the graph, and so give wrong gradients."""
-        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in args):
+        if torch.is_grad_enabled() and any(map(_requires_grad, args)):
             raise RuntimeError(
                 f"{self._name} updates {', '.join(self._mutated)} in place and has no gradient, "
                 "but an argument requires one; call it under torch.no_grad(), or detach that"
@@ -98,6 +101,10 @@ class Operator:
         if count != threads.get_num_threads():
             threads.set_num_threads(count)
         return self._function(*args)
+
+
+def _requires_grad(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad
 
 
 def in_f32(args: Args) -> Args:
@@ -115,16 +122,12 @@ def operator(name: str) -> Callable[[Callable[..., Any]], Operator]:
 
 
 def is_eager(args: Args) -> bool:
-    """Whether nothing records, transforms or watches a call with these arguments."""
+    """Whether nothing but autograd records, transforms or watches a call with these arguments."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return False
-    records = torch.is_grad_enabled()
     for value in args:
         if isinstance(value, Tensor) and (
-            type(value) not in _PLAIN
-            or not value.is_cpu
-            or (records and value.requires_grad)
-            or _is_batched(value)
+            type(value) not in _PLAIN or not value.is_cpu or _is_batched(value)
         ):
             return False
     return not (

@@ -75,3 +75,23 @@ def transformable(
         return Function.apply(*args)
 
     return apply
+
+
+def recorded(
+    name: str,
+    run: Callable[..., Any],
+    backward: Callable[..., Any],
+    save: Callable[..., None] | None,
+) -> Callable[..., Any]:
+    """The cheapest kind of `autograd.Function`, for eager calls. It skips the dispatcher."""
+
+    def forward(ctx: Any, *args: Any) -> Any:
+        result = run(*args)
+        if save:
+            save(ctx, args, result)
+        return tuple(result) if isinstance(result, list) else result
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name.rpartition(":")[2], (torch.autograd.Function,), methods)
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply
+    return apply

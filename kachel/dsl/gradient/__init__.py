@@ -65,6 +65,7 @@ def gradient_of(forward: Definition, request: Gradient) -> Definition:
         input_packs=tuple(map(packs.get, inputs)),
         check=check,
         checked={first: equations},
+        gradient_names={**interface.seeds, **interface.results},
     )
 
 

@@ -13,9 +13,10 @@ import numpy as np
 
 from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
-from kachel.ops.arguments import Padding, PerAxis, array, three_axes
+from kachel.ops.arguments import Padding, PerAxis, array, choice, three_axes
 from kachel.ops.convolution.algorithms import candidate_cells, min_cycles
 from kachel.ops.convolution.dynamic import dynamic_kernel, splits_batch, typical_spatial
+from kachel.ops.convolution.gradients import checked_gradient, derived_gradient, transposed_layer
 from kachel.ops.convolution.shapes import Layer, describe_layer
 from kachel.ops.sources import Invocation, library_op
 from kachel.runtime import Op
@@ -55,6 +56,48 @@ def conv(
     y, source, target = call.views(x)
     call.op(source, *layer.operands(weight, bias), out=target, **call.attributes)
     return y
+
+
+@takes_tensors
+def conv_grad(
+    x: Array,
+    weight: Array,
+    grad_y: Array,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+    algorithm: str = "auto",
+    only: str | None = None,
+    hardware: Target = "host",
+) -> tuple[Array | None, Array | None]:
+    """The gradients of `x` and of `weight`, given that of `conv`'s result before its activation.
+
+    With `only="x"` or `only="weight"`, the other is None.
+    """
+    choice("only", only, (None, "x", "weight"))
+    x, weight = array("x", x), array("weight", weight)
+    options = stride, padding, dilation, groups, None, channels_last, algorithm, hardware
+    layer = describe_layer(weight, None, *options)
+    operands = layer, x, weight, checked_gradient(layer, x, grad_y)
+    of_x = None
+    if only != "weight" and (transposed := transposed_layer(layer, x, weight)):
+        flipped, sides = transposed
+        of_x = conv(
+            grad_y,
+            flipped,
+            padding=sides,
+            dilation=dilation,
+            groups=groups,
+            channels_last=channels_last,
+            algorithm=algorithm,
+            hardware=hardware,
+        )
+    elif only != "weight":
+        of_x = derived_gradient("x", *operands)
+    return of_x, None if only == "x" else derived_gradient("w", *operands)
 
 
 @takes_tensors

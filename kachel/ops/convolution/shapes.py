@@ -62,6 +62,14 @@ class Layer:
         """A shape in this layer's layout."""
         return (batch, *spatial, *channels) if self.channels_last else (batch, *channels, *spatial)
 
+    def six_axes(self, tensor: Array) -> Array:
+        """An input or a result in this layer's layout, as [N, G, C, D, H, W]."""
+        first, *others = tensor.shape
+        channels = others.pop(-1 if self.channels_last else 0)
+        groups = self.groups, channels // self.groups
+        view = tensor.reshape(self.arranged(first, groups, three_axes(tuple(others))))
+        return view.transpose(0, 4, 5, 1, 2, 3) if self.channels_last else view
+
     def pads(self, spatial: Shape) -> tuple[Shape, ...]:
         if self.padding is not None:
             return self.padding
