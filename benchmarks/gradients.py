@@ -38,8 +38,11 @@ def _step(function: Callable[..., Any], operands: Sequence[Any], trained: int) -
     grad = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=leaves[0].dtype)
 
     def call() -> Any:
+        for leaf in leaves:
+            leaf.grad = None
         with torch.enable_grad():
-            return torch.autograd.grad(function(*leaves), leaves[:trained], grad)
+            function(*leaves).backward(grad)
+        return [leaf.grad for leaf in leaves[:trained]]
 
     return Contender(call, _flat)
 

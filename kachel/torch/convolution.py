@@ -153,7 +153,7 @@ def _save_for_second(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _second_backward(ctx: Any, change: Tensor) -> tuple[Tensor | None, ...]:
-    """`sum(grad * conv(x, weight))` is linear in all three, and each operator is one of its slopes."""
+    """`sum(grad * conv(x, weight))` is linear in all three, and the operators are its slopes."""
     *pair, grad = ctx.saved_tensors
     *window, channels_last, algorithm = ctx.options
     own, other, needs = int(ctx.of_weight), int(not ctx.of_weight), ctx.needs_input_grad

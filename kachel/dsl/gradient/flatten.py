@@ -37,6 +37,7 @@ from kachel.ir.program import (
     Swap,
 )
 from kachel.ir.scalars import APPROXIMATE
+from kachel.ir.types import Type
 
 COSTLY = frozenset({*APPROXIMATE, *COMPOSITE})
 _LABELS = {"add": "sum", "mul": "prod", "or": "any", "and": "all"}
@@ -217,14 +218,12 @@ class _Stages:
         """Declare a stage. This gives its variables, its filter and its element."""
         guard = guard if everywhere else self._needed(node, axes, guard)
         used = axes if everywhere else _used(axes, [node, *guard])
-        ranges = [(_start_of(x, self.node), size) for x in used if (size := longest(x, used))]
-        if len(ranges) < len(used):
+        if not (stage := stage_for(self.node, used, label, node.type, self.names)):
             raise _RaggedError
-        buffer = self.names.buffer(label, node.type, ranges)
         if self.flattener.is_varied(node):
-            self.flattener.active.add(buffer)
-        self.body.append(terms.zeros(buffer))
-        return used, guard, element(buffer, list(map(Expr.__add__, terms.starts_of(buffer), used)))
+            self.flattener.active.add(stage.buffer)
+        self.body.append(terms.zeros(stage.buffer))
+        return used, guard, stage
 
     def _stored(
         self,
@@ -271,6 +270,17 @@ def _declared(body: Body) -> list[Buffer]:
 def _used(axes: Sequence[Index], values: Sequence[Expr]) -> tuple[Index, ...]:
     names = names_in(values)
     return tuple(axis for axis in axes if axis in names)
+
+
+def stage_for(
+    statement: Assign, axes: Sequence[Index], label: str, type: Type, names: Names
+) -> Read | None:
+    """An element of a new buffer, for each point of some axes. None if they have no close box."""
+    ranges = [(_start_of(x, statement), size) for x in axes if (size := longest(x, axes))]
+    if len(ranges) < len(axes):
+        return None
+    buffer = names.buffer(label, type, ranges)
+    return element(buffer, list(map(Expr.__add__, terms.starts_of(buffer), axes)))
 
 
 def _start_of(axis: Index, statement: Assign) -> Expr:

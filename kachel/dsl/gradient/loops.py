@@ -79,12 +79,12 @@ def require_bound(loop: For) -> None:
         return
     changed, writes = changed_in(loop.body), find(loop.body, Assign)
     match loop.body:
-        case (If(test, then, (Assign(target=Read(loop.running)),)),):
+        case (If(test, _, (Assign(target=Read(loop.running)),)),):
             for part in tests_of(test):
                 is_order = isinstance(part, Apply) and part.op in ("lt", "le")
                 counters = changed & part.names
                 steps = [write for write in writes if write.target.buffer in counters]
-                if is_order and steps and all(x in then and _is_step(x) for x in steps):
+                if is_order and steps and all(map(_is_step, steps)):
                     return
     where = [write for write in writes if write.target.buffer is loop.running][-1:] or writes
     raise CompileError.at(

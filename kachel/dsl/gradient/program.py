@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from kachel.dsl.gradient import activity, loops, rules, terms
 from kachel.dsl.gradient.checkpoints import is_written_once
 from kachel.dsl.gradient.flatten import Flattener
+from kachel.dsl.gradient.rows import in_tiles_of_rows
 from kachel.dsl.gradient.shifts import neutral_maxima
 from kachel.dsl.gradient.sweeps import Sweeps
 from kachel.dsl.gradient.terms import Names, assign, element
@@ -18,7 +19,18 @@ from kachel.ir import expr as e
 from kachel.ir.dependences import Facts
 from kachel.ir.kernel import always_evaluated
 from kachel.ir.nodes import Node, names_in, substitute, transform
-from kachel.ir.program import Assign, Body, Buffer, Declare, NonZero, Parallel, Program, Read, Role
+from kachel.ir.program import (
+    Assign,
+    Body,
+    Buffer,
+    Declare,
+    NonZero,
+    Parallel,
+    Program,
+    Read,
+    Role,
+    Tile,
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +61,8 @@ def derive(program: Program, interface: Interface) -> Program:
     }
     chosen = {given[x]: results[word] for x, word in interface.results.items() if x in given}
     forward = replace(program, inputs=inputs, outputs=outputs, fills=fills, body=body)
-    body = () if program.undecided else _Derivation(forward, chosen, seeds, saved).body()
+    derivation = _Derivation(forward, chosen, seeds, saved)
+    body = () if program.undecided else derivation.body()
     used = names_in(body)
     return replace(
         program,
@@ -57,7 +70,7 @@ def derive(program: Program, interface: Interface) -> Program:
         inputs=(*inputs, *seeds.values(), *saved.values()),
         outputs=tuple(results.values()),
         fills=tuple(e.const(0, y.type.part) for y in results.values()),
-        tiles=tuple(tile for tile in program.tiles if tile.size in used),
+        tiles=tuple(tile for tile in (*program.tiles, *derivation.tiles) if tile.size in used),
         body=body,
     )
 
@@ -94,6 +107,8 @@ class _Derivation:
     ) -> None:
         self.program, self.results, self.saved, self.names = program, results, saved, Names()
         self.seeds = {y: seed for y, seed in seeds.items() if y.type.part.is_float}
+        self.tiles: list[Tile] = []
+        """Those that it adds."""
         self.sinks = {y: self.names.like(y.parts) for y in self.seeds}
 
     def body(self) -> Body:
@@ -103,6 +118,7 @@ class _Derivation:
         activity.refuse_bitcasts(body, inputs, sinks)
         body = Flattener(names, activity.active_buffers(body, inputs, sinks)).block(body)
         active = activity.active_buffers(body, inputs, sinks, {*neutral_maxima(body)})
+        body, self.tiles = in_tiles_of_rows(body, active, names)
         final = self._saved_buffers(body)
         adjoints = {self.sinks[y]: seed.parts for y, seed in self.seeds.items()}
         ends: list[Assign] = []
@@ -119,7 +135,6 @@ class _Derivation:
             adjoints,
             {*sinks},
             facts,
-
         )
         outputs = [result.parts for result in self.results.values()]
         starts = map(terms.zeros, dict.fromkeys([*outputs, *(adjoints[x] for x in inputs)]))

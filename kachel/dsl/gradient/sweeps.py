@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from kachel.dsl.gradient import loops, terms
 from kachel.dsl.gradient.checkpoints import Checkpoint, Steps, checkpoints, is_written_once
 from kachel.dsl.gradient.pullback import pull_back
+from kachel.dsl.gradient.sharing import with_shared_factors
 from kachel.dsl.gradient.terms import Guard, Names, assign, element, tests_of
 from kachel.dsl.gradient.transpose import transposed
 from kachel.ir import expr as e
@@ -36,6 +37,7 @@ from kachel.ir.program import (
 )
 from kachel.ir.types import Type
 
+_Terms = tuple[tuple[Index, ...], Guard, Expr]
 Final = frozenset[Buffer]
 """Buffers that hold their last values already, which serve every read. They are not written."""
 
@@ -63,12 +65,16 @@ class Sweeps:
                 adjoint = self.names.like(buffer, f"grad_{buffer.label}")
                 self.adjoints[buffer] = adjoint.but(type=buffer.type.wide)
         needed: set[Buffer] = set()
+        untouched: dict[Buffer, Declare] = {}
         for node in body:
             if isinstance(node, Declare):
-                forward += [] if node.buffer in final else [node]
+                if node.buffer not in final:
+                    forward.append(node)
+                    untouched |= {} if terms.has_data(node.fill) else {node.buffer: node}
                 continue
             kept = self._checkpoints((node,), needed, final)
-            ahead, back = self._statement(node, final)
+            new = [untouched.pop(x) for x in list(untouched) if x in changed_in(node)]
+            ahead, back = self._statement(node, new, final)
             forward += *_saves(kept), *ahead
             backward.append((*back, *(each.restore for each in kept)))
             needed |= terms.buffers_in(node) if back else set()
@@ -82,13 +88,20 @@ class Sweeps:
         ordered = sorted(written & needed, key=lambda buffer: buffer.name)
         return [each for x in ordered for each in checkpoints(body, x, self.names, steps)]
 
-    def _statement(self, node: Statement, final: Final) -> tuple[Body, Body]:
-        """Its part of each sweep. The second starts from the state that the first leaves."""
+    def _statement(self, node: Statement, new: list[Declare], final: Final) -> tuple[Body, Body]:
+        """Its part of each sweep. The second starts from the state that the first leaves.
+
+        It is the first to write the `new` buffers.
+        """
         plain = _without((node,), final)
         if self.active.isdisjoint(changed_in(node) - defined_in(node)):
             return plain, ()
         if isinstance(node, Assign):
-            return self._extreme(node, plain) if _extreme_of(node) else (plain, self._adjoint(node))
+            return (
+                self._extreme(node, plain)
+                if _extreme_of(node)
+                else (plain, self._adjoint(node, final))
+            )
         if isinstance(node, For) and node.running:
             return self._until_break(node, final)
         if isinstance(node, For) and not loops.has_independent_steps(node):
@@ -99,8 +112,11 @@ class Sweeps:
         else:
             assert isinstance(node, For | Parallel)
             again = node.but(body=self.both(node.body, final))
-        kept = self._checkpoints((node,), terms.read_by(node), final)
-        return (*_saves(kept), *plain), (*(each.restore for each in kept), again)
+        # Running again into buffers of its own leaves the first run dead, unless others need it.
+        twins = {x.buffer: self.names.like(x.buffer) for x in new if x.buffer.shape}
+        kept = self._checkpoints((node,), terms.read_by(node) - twins.keys(), final)
+        rerun = substitute((*(x for x in new if x.buffer in twins), again), twins)
+        return (*_saves(kept), *plain), (*(each.restore for each in kept), *rerun)
 
     def _recurrence(self, loop: For, count: Expr, final: Final) -> tuple[Body, Body]:
         """The first `count` steps of a loop that carries state.
@@ -138,27 +154,32 @@ class Sweeps:
         trial = terms.zeros(count.buffer), *_saves(kept), counted
         return (*trial, *(each.restore for each in kept), *ahead), back
 
-    def _adjoint(self, node: Assign) -> Body:
+    def _adjoint(self, node: Assign, final: Final) -> Body:
         own = element(self.adjoints[node.target.buffer], node.target.subscripts)
         cleared = node.but(target=own, value=e.const(0, own.type))
         is_cleared = node.op is None and node.target.buffer not in self.written_once
-        return *self._updates(node, *_terms_of(node), own), *[cleared] * is_cleared
+        has_result = not node.op and (node.target.buffer in final or terms.covers_target(node))
+        result = node.target.but(bounds=()) if has_result else None
+        return *self._updates(node, _terms_of(node), own, result), *[cleared] * is_cleared
 
     def _updates(
-        self, node: Assign, axes: tuple[Index, ...], guard: Guard, term: Expr, grad: Expr
-    ) -> Iterator[Assign]:
-        """Those of the adjoints of what a term reads."""
+        self, node: Assign, parts: _Terms, grad: Expr, result: Read | None = None
+    ) -> Iterator[Statement]:
+        """Those of the adjoints of what a term reads. `result` has the statement's value."""
+        axes, guard, term = parts
         is_contraction = isinstance(node.value, Reduce) and _is_product(term)
-        has_result = term is node.value and not node.op and terms.covers_target(node)
-        grad = e.cast(grad, term.type.wide)
+        is_masked = node.target.buffer in self.masked and not is_contraction
+        grad, updates = e.cast(grad, term.type.wide), []
         for read, (tests, share) in pull_back(term, grad, self.active):
-            is_masked = node.target.buffer in self.masked and not is_contraction
             value = _with_strong_zero(share, grad) if is_masked else share
             adjoint = element(self.adjoints[read.buffer], read.subscripts)
             update = assign(axes, adjoint, value, (*guard, *tests), "add", node.where)
-            if has_result and not isinstance(term, Read):
-                update = replaced(update, term, node.target.but(bounds=()))
-            yield transposed(update, self.names, self.facts)
+            is_reused = result and term is node.value and not isinstance(term, Read)
+            updates.append(replaced(update, term, result) if result and is_reused else update)
+        if term is node.value:
+            stages, updates = with_shared_factors(node, updates, self.names)
+            yield from stages
+        yield from (transposed(update, self.names, self.facts) for update in updates)
 
     def _extreme(self, node: Assign, plain: Body) -> tuple[Body, Body]:
         """The adjoint of a maximum is split evenly among the values that attain it."""
@@ -184,7 +205,7 @@ class Sweeps:
             transposed(count, names, self.facts),
             terms.zeros(shares),
             assign(points, element(shares, at), share),
-            *self._updates(node, axes, guard, term, element(shares, node.target.subscripts)),
+            *self._updates(node, (axes, guard, term), element(shares, node.target.subscripts)),
             *[assign(points, element(adjoint, at), e.cond(stays, element(shares, at), zero))]
             * (buffer not in self.written_once),
         )
@@ -195,7 +216,7 @@ def _extreme_of(node: Assign) -> str | None:
     return op if op in ("max", "min") else None
 
 
-def _terms_of(node: Assign) -> tuple[tuple[Index, ...], Guard, Expr]:
+def _terms_of(node: Assign) -> _Terms:
     """The variables, the tests and the term of a statement, with those of its reduction."""
     guard, value = tests_of(node.condition), node.value
     if not isinstance(value, Reduce):

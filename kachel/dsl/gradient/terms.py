@@ -230,11 +230,12 @@ def buffers_in(tree: Any) -> set[Buffer]:
 
 
 def read_by(tree: Any) -> set[Buffer]:
-    """The buffers whose elements it uses. An update does not count as a use of its target."""
+    """The buffers whose elements it uses. A `+=` does not count as a use of its target."""
     written = changed_in(tree)
     accesses = accesses_in(tree if isinstance(tree, tuple) else (tree,), written)
-    declared = {each.buffer for each in find(tree, Declare)}
-    return buffers_in(tree) - written - declared | {a.buffer for a in accesses if not a.is_write}
+    reads = {access.buffer for access in accesses if not access.is_write}
+    reads |= {each.target.buffer for each in find(tree, Assign) if each.op not in (None, "add")}
+    return buffers_in(tree) - written - {each.buffer for each in find(tree, Declare)} | reads
 
 
 def has_data(value: Expr) -> bool:

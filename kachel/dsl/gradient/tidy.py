@@ -10,12 +10,13 @@ from collections.abc import Collection, Iterator
 from functools import cache, partial
 
 from kachel.dsl.gradient import terms
+from kachel.dsl.gradient.checkpoints import is_written_once
 from kachel.dsl.gradient.terms import Names, buffers_in, covers_target, whole_axes
 from kachel.ir import expr as e
 from kachel.ir.dependences import changed_in
 from kachel.ir.expr import Expr
-from kachel.ir.kernel import always_evaluated, indices_of, map_bodies
-from kachel.ir.nodes import Node, contains, find, names_in, substitute, transform
+from kachel.ir.kernel import always_evaluated, indices_of, map_bodies, walk
+from kachel.ir.nodes import Node, contains, find, names_in, replaced, substitute, transform
 from kachel.ir.program import (
     Assign,
     Block,
@@ -42,7 +43,7 @@ def tidied(body: Body, outputs: Collection[Buffer], names: Names) -> Body:
     while True:
         before, body = body, _simplified(_Liveness().block(body, frozenset(outputs))[0], names)
         if body == before:
-            return _declared_late(body)
+            return _declared_late(_without_lone_updates(body))
 
 
 class _Liveness:
@@ -223,6 +224,22 @@ def _fits(value: Expr, read: Read, user: Statement) -> bool:
         x.args.count(read) > 1 for x in find(user, e.Apply)
     )
     return user.value is read or (steps <= _MAX_INLINED_STEPS and not is_shared)
+
+
+def _without_lone_updates(body: Body) -> Body:
+    """A `+=` into zeros that meets no element twice is an `=`, which needs no zeros."""
+    writes = find(body, Assign)
+    for node in body:
+        if isinstance(node, Declare) and terms.is_number(node.fill, 0):
+            own = [each for each in writes if each.target.buffer is node.buffer]
+            is_lone = len(own) == 1 and own[0].op == "add" and own[0].value.type is node.buffer.type
+            if is_lone and _count_of(own[0], body) == 1 and is_written_once(body, node.buffer):
+                body = replaced(body, own[0], own[0].but(op=None))
+    return body
+
+
+def _count_of(statement: Statement, body: Body) -> int:
+    return sum(node is statement for node, _ in walk(body))
 
 
 def _declared_late(body: Body) -> Body:

@@ -29,7 +29,7 @@ def with_versions(body: Body, names: Names) -> Body:
             result.append(node)
             continue
         assert isinstance(written, Assign)
-        used |= terms.buffers_in([node.value, node.condition, *node.target.subscripts])
+        used |= terms.read_by(node)
         old, value = node.target.buffer, node.value
         if old.type.is_float and old in used and terms.covers_target(node):
             if node.op:

@@ -1,0 +1,216 @@
+"""Runs statements that work row by row on a tile of rows at a time.
+
+The backward sweep then recomputes each tile just before its adjoint. So a matrix such as that of
+attention's scores never exists whole, and a sum over the rows finds them in the cache.
+
+Before:  s[i, j] = f(i, j);  y[i] = sum(exp(s[i, j]) for j in N)
+After:   parallel is in tiles(M): (s[i, j] = f(i, j) for i in is;  y[i] = sum(...) for i in is)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from kachel.dsl import limits
+from kachel.dsl.gradient import terms
+from kachel.dsl.gradient.activity import reached_from
+from kachel.dsl.gradient.terms import Names
+from kachel.dsl.make import NOWHERE
+from kachel.ir import expr as e
+from kachel.ir.dependences import changed_in
+from kachel.ir.expr import Expr, Index
+from kachel.ir.nodes import contains, find, names_in, substitute
+from kachel.ir.program import (
+    Assign,
+    Block,
+    Body,
+    Buffer,
+    Declare,
+    For,
+    Parallel,
+    Read,
+    Reduce,
+    Role,
+    Tile,
+)
+from kachel.ir.types import Type
+
+
+class _Rows(NamedTuple):
+    """An axis that some consecutive statements share, and along which they are independent."""
+
+    variables: list[Index]
+    """That of each statement, from the last one backwards."""
+    places: dict[Buffer, int]
+    """Its place among the axes of each buffer that they write."""
+
+
+def in_tiles_of_rows(body: Body, active: set[Buffer], names: Names) -> tuple[Body, list[Tile]]:
+    """It updates `active` with the buffers that it shrinks. The body has been flattened."""
+    tiles: list[Tile] = []
+    end = len(body)
+    while end := _last_statement(body, end):
+        found = _longest_rows(body[:end])
+        start = _start_of(body[:end], len(found[0].variables)) if found else end - 1
+        run = tuple(node for node in body[start:end] if isinstance(node, Assign))
+        if found and (chosen := _worth_tiling(run, found, active, body)):
+            tiled = _tiled(body[start:end], body[:start] + body[end:], chosen, active, names, tiles)
+            body = *body[:start], *tiled, *body[end:]
+        end = start
+    return body, tiles
+
+
+def _last_statement(body: Body, end: int) -> int:
+    """The end of the last statement before this place that computes something."""
+    ends = range(end, 0, -1)
+    found = (
+        at for at in ends if isinstance(x := body[at - 1], Assign) and not isinstance(x.value, Read)
+    )
+    return next(found, 0)
+
+
+def _start_of(body: Body, count: int) -> int:
+    """Where the last `count` assignments start, with the declarations just before them."""
+    start = [at for at, node in enumerate(body) if isinstance(node, Assign)][-count]
+    while (
+        start
+        and isinstance(body[start - 1], Declare)
+        and not terms.has_data(vars(body[start - 1])["fill"])
+    ):
+        start -= 1
+    return start
+
+
+def _longest_rows(body: Body) -> list[_Rows]:
+    """Those of the last statement's axes that reach furthest back."""
+    last = body[-1]
+    assert isinstance(last, Assign)
+    found = [_rows_along(body, axis) for axis in last.axes]
+    most = max([len(rows.variables) for rows in found], default=0)
+    return [rows for rows in found if len(rows.variables) == most > 1]
+
+
+def _rows_along(body: Body, last: Index) -> _Rows:
+    rows, crossed = _Rows([], {}), set[Buffer]()
+    for node in reversed(body):
+        if isinstance(node, Declare) and not terms.buffers_in(node) - {node.buffer}:
+            continue
+        if not isinstance(node, Assign) or contains(node, Block) or node.target.buffer in crossed:
+            break
+        buffer, offsets = node.target.buffer, _offsets(node.target)
+        fitting = [x for x in node.axes if x in offsets and terms.same_count(x.stop, last.stop)]
+        axis = offsets[rows.places[buffer]] if buffer in rows.places else next(iter(fitting), None)
+        axis = axis if rows.variables else last
+        if not isinstance(axis, Index) or axis not in fitting or terms.has_data(axis.stop):
+            break
+        if not axis.stop.names.isdisjoint(node.axes):
+            break
+        places = dict(rows.places)
+        written = {*changed_in(body[body.index(node) :])}
+        for read in find([node, *(x.stop for x in node.axes)], Read):
+            at = _offsets(read)
+            place = at.index(axis) if axis in at else -1
+            is_whole = place >= 0 and terms.same_count(read.buffer.shape[place], axis.stop)
+            if not is_whole or places.setdefault(read.buffer, place) != place:
+                crossed.add(read.buffer)
+        if not crossed.isdisjoint(written):
+            break
+        rows.variables.append(axis)
+        rows.places.update(places)
+    return rows
+
+
+def _offsets(read: Read) -> list[Expr]:
+    return list(map(Expr.__sub__, read.subscripts, terms.starts_of(read.buffer)))
+
+
+def _worth_tiling(
+    run: Sequence[Assign], found: list[_Rows], active: Collection[Buffer], body: Body
+) -> list[tuple[_Rows, bool]]:
+    """The axes to cut, each with whether its tiles run in parallel."""
+    arguments = [_sizes(x) for x in terms.buffers_in(body) if x.role is not Role.LOCAL]
+    arguments.append(_sizes(run[-1].target.buffer))
+    written = changed_in(run)
+    is_large = any(not any(_fits(_sizes(x), each) for each in arguments) for x in written)
+    shared = [
+        [
+            read.buffer
+            for node, axis in zip(reversed(run), rows.variables, strict=True)
+            for read in reached_from(node.value)
+            if isinstance(read, Read) and read.buffer in active and axis not in read.names
+        ]
+        for rows in found
+    ]
+    # Each core has its own copy of a sum over parallel tiles, which suits only a vector.
+    are_parallel = [all(len(_sizes(x)) < 2 for x in buffers) for buffers in shared]
+    if is_large:
+        return list(zip(found, are_parallel, strict=True))
+    is_summed = shared[0] and are_parallel[0] and len(run[-1].axes) > 1
+    return [(found[0], True)] if is_summed and not _has_contraction(run) else []
+
+
+def _has_contraction(run: Sequence[Assign]) -> bool:
+    """Whether a sum reuses each of its operands, so that it is not bound by memory."""
+    sums = ((x, x.value) for x in run if isinstance(x.value, Reduce))
+    return any(
+        not any({*node.axes, *total.axes} <= read.names for read in find(total, Read))
+        for node, total in sums
+    )
+
+
+def _sizes(buffer: Buffer) -> list[frozenset[object]]:
+    """The sizes in each extent that is not a constant."""
+    return [frozenset(extent.names) for extent in buffer.shape if extent.names]
+
+
+def _fits(sizes: list[frozenset[object]], room: list[frozenset[object]]) -> bool:
+    """Whether each axis of one buffer has an axis of another that grows with it."""
+    left = list(room)
+    for size in sizes:
+        if (match := next((each for each in left if each & size), None)) is None:
+            return False
+        left.remove(match)
+    return True
+
+
+def _tiled(
+    run: Body,
+    others: Body,
+    axes: list[tuple[_Rows, bool]],
+    active: set[Buffer],
+    names: Names,
+    tiles: list[Tile],
+) -> Body:
+    statements = [node for node in run if isinstance(node, Assign)]
+    declared = [node for node in run if isinstance(node, Declare)]
+    private = {
+        x.buffer: x.buffer for x in declared if x.buffer in changed_in(run) - names_in(others)
+    }
+    moves: list[dict[Index, tuple[Index, Index]]] = [{} for _ in statements]
+    loops = []
+    for rows, is_parallel in axes:
+        label = f"{rows.variables[0].label}s"
+        size = e.Param(names(label), Type.INDEX, (1, limits.SIZE))
+        tiles.append(Tile(size, e.ONE, None, NOWHERE))
+        tile = Index(names(label), rows.variables[0].stop, size)
+        loops.append((tile, is_parallel))
+        for move, axis in zip(reversed(moves), rows.variables, strict=True):
+            move[axis] = tile, Index(names(axis.label), tile.length)
+        for old, new in private.items():
+            place, starts = rows.places[old], terms.starts_of(new)
+            shape = *new.shape[:place], tile.length, *new.shape[place + 1 :]
+            starts = *starts[:place], starts[place] + tile, *starts[place + 1 :]
+            private[old] = new.but(shape=shape, starts=starts)
+    active.update(new for old, new in private.items() if old in active)
+    inner: Body = tuple(x for x in declared if x.buffer in private)
+    for node, move in zip(statements, moves, strict=True):
+        values = {axis: tile + own for axis, (tile, own) in move.items()}
+        own = tuple(move[x][1] if x in move else substitute(x, values) for x in node.axes)
+        inner += (substitute(node.but(axes=()), values).but(axes=own),)
+    inner = substitute(inner, private)
+    for tile in reversed([tile for tile, is_parallel in loops if not is_parallel]):
+        inner = (For(tile, inner),)
+    if together := tuple(tile for tile, is_parallel in loops if is_parallel):
+        inner = (Parallel(together, inner),)
+    return *(x for x in declared if x.buffer not in private), *inner
