@@ -305,6 +305,18 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def same_count(one: Expr, other: Expr) -> bool:
+    """Whether two ranges of these lengths are equal. A negative length counts as 0."""
+    return unclamped(one) is unclamped(other)
+
+
+def unclamped(length: Expr) -> Expr:
+    match length:
+        case Apply("max", (inner, Const(0)) | (Const(0), inner)):
+            return unclamped(inner)
+    return length
+
+
 def product(values: Iterable[Expr]) -> Expr:
     return reduce(Expr.__mul__, values, index(1))
 

@@ -72,8 +72,26 @@ def worth_saving(definition: Definition, inputs: Sequence[str]) -> tuple[str, ..
 
     outputs = definition.output_names
     given, plain = (gradient(definition, inputs, saved).program() for saved in (outputs, ()))
+    # A backward op that waits for its sizes has no body yet, and then saves nothing.
     used = {buffer.name for buffer in given.inputs if buffer in names_in(given.body)}
     return tuple(word for word in outputs if word in used) if cost(given) < cost(plain) else ()
+
+
+@compiles
+def source_of(definition: Definition) -> str:
+    from kachel.dsl.printer import source_of_definition
+
+    if not definition.origin.gradients:
+        return source_of_definition(definition)
+    from kachel.dsl.gradient import source_of_gradient
+
+    return source_of_gradient(_forward(definition.origin), definition)
+
+
+def _forward(origin: Origin) -> Definition:
+    """The op that a backward op is derived from."""
+    *before, last = origin.gradients
+    return definition_of(origin._replace(gradients=tuple(before)), last.op)
 
 
 def _checked(origin: Origin, name: str | None, nodes: Block | None = None) -> Definition:
@@ -82,10 +100,8 @@ def _checked(origin: Origin, name: str | None, nodes: Block | None = None) -> De
     if origin.gradients:
         from kachel.dsl.gradient import gradient_of
 
-        *before, last = origin.gradients
-        forward = definition_of(origin._replace(gradients=tuple(before)), last.op)
-        with internal_errors(last.op, "derive"):
-            return gradient_of(forward, last)
+        with internal_errors(origin.gradients[-1].op, "derive"):
+            return gradient_of(_forward(origin), origin.gradients[-1])
     with internal_errors(name or origin.name, "check"):
         return Module(origin, nodes).op(name)
 

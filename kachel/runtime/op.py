@@ -24,7 +24,7 @@ from kachel.runtime.call.gpu import GpuCaller
 from kachel.runtime.call.host import HostCaller
 from kachel.runtime.call.results import deliver
 from kachel.runtime.call.trial import Trial
-from kachel.runtime.definitions import definition_of, gradient
+from kachel.runtime.definitions import definition_of, gradient, source_of
 from kachel.runtime.jit.code import compiles
 from kachel.runtime.memory import Array
 from kachel.runtime.strides import copy_of
@@ -215,7 +215,7 @@ class Op:
     @property
     def source(self) -> str:
         """The checked op as text that `compile` takes, with its calls and imports inlined."""
-        return _source_of(self.definition)
+        return source_of(self.definition)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -269,13 +269,6 @@ def _printed(program: Program, signature: inspect.Signature) -> str:
     from kachel.dsl.printer import source_of
 
     return source_of(program, signature)
-
-
-@on_deep_stack
-def _source_of(definition: Definition) -> str:
-    from kachel.dsl.printer import source_of_definition
-
-    return source_of_definition(definition)
 
 
 def _unpickle(recipe: tuple[Any, ...], bound: Kwargs) -> Op:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache
+from itertools import compress
 from typing import Any, Protocol
 
 import torch
@@ -16,7 +19,9 @@ from kachel.torch.operators import Operator, operator
 class Backward(Protocol):
     definition: Definition
 
-    def __call__(self, /, **arguments: Any) -> Any: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def with_all(self, *args: Any) -> Any: ...
 
 
 def check_names(forward: Definition, backward: Definition) -> None:
@@ -35,67 +40,80 @@ def check_names(forward: Definition, backward: Definition) -> None:
             )
 
 
+class _Wiring:
+    """Where a backward op's arguments come from and its results go. It is worked out once."""
+
+    def __init__(self, forward: Definition, backward: Backward, needed: Sequence[str]) -> None:
+        self.backward, definition = backward, backward.definition
+        offered = (*forward.signature.parameters, *forward.output_names)
+        takes, name_of = definition.signature.parameters, definition.gradient_name
+        self.saved = [(at, word) for at, word in enumerate(offered) if word in takes]
+        self.seeds = [name_of(y) if name_of(y) in takes else None for y in forward.output_names]
+        self.missing = [x for x in needed if name_of(x) not in definition.output_names]
+        self.results = [
+            definition.output_names.index(name_of(x)) if x in {*needed} - {*self.missing} else None
+            for x in forward.signature.parameters
+        ]
+
+    def call(self, given: dict[str, Any]) -> Sequence[Tensor]:
+        definition = self.backward.definition
+        if not definition.origin.gradients:
+            result = self.backward(**given)
+        else:  # It takes every argument, with exactly the types that the forward pass had.
+            is_cast = torch.is_autocast_enabled("cpu")
+            with torch.autocast("cpu", enabled=False) if is_cast else nullcontext():
+                result = self.backward.with_all(
+                    *[given[x] for x in definition.signature.parameters]
+                )
+        return result if isinstance(result, tuple) else [result]
+
+
 def register_backward(
     call: Operator, forward: Definition, backward_for: Callable[[tuple[str, ...]], Backward]
 ) -> None:
     """`backward_for` is given the inputs that need a gradient."""
-    parameters, outputs = tuple(forward.signature.parameters), forward.output_names
+
+    @cache
+    def wiring_for(needs: tuple[bool, ...]) -> _Wiring:
+        needed = tuple(compress(forward.signature.parameters, needs))
+        return _Wiring(forward, backward_for(needed), needed)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        results = output if len(outputs) > 1 else [output]
+        results = output if isinstance(output, tuple) else (output,)
         ctx.set_materialize_grads(False)  # An output that the loss does not use gets None.
-        ctx.needed = tuple(
-            x for x, needs in zip(parameters, ctx.needs_input_grad, strict=True) if needs
-        )
-        try:
-            ctx.function = backward_for(ctx.needed) if ctx.needed else None
-        except CompileError:
-            ctx.function = None  # The backward pass raises it, if there is one.
-        taken = ctx.function.definition.signature.parameters if ctx.function else ()
-        named = zip((*parameters, *outputs), (*inputs, *results), strict=True)
-        used = {name: value for name, value in named if name in taken}
-        ctx.tensors = [name for name, value in used.items() if isinstance(value, Tensor)]
-        ctx.save_for_backward(*map(used.pop, ctx.tensors))
-        ctx.attributes = used
         ctx.outputs = [(y.shape, y.dtype, y.device) for y in results]
+        try:
+            saved = wiring_for(ctx.needs_input_grad).saved if any(ctx.needs_input_grad) else ()
+        except CompileError:
+            return  # It cannot be derived, which matters only if there is a backward pass.
+        values = (*inputs, *results)
+        ctx.attributes = {word: values[at] for at, word in saved}
+        ctx.tensors = [word for at, word in saved if isinstance(values[at], Tensor)]
+        ctx.save_for_backward(*map(ctx.attributes.pop, ctx.tensors))
 
     def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        backward = ctx.function or backward_for(ctx.needed)
-        definition = backward.definition
+        wiring = wiring_for(ctx.needs_input_grad)
+        name = wiring.backward.definition.name
+        for x in wiring.missing:
+            raise RuntimeError(f"{x} requires a gradient, but {name} has no output grad_{x}")
         given = ctx.attributes | dict(zip(ctx.tensors, ctx.saved_tensors, strict=True))
         unaccepted = {}
-        for name, grad, (shape, dtype, device) in zip(outputs, grads, ctx.outputs, strict=True):
-            if (word := definition.gradient_name(name)) not in definition.signature.parameters:
-                if grad is not None and (dtype.is_floating_point or dtype.is_complex):
-                    unaccepted[name] = grad
-            elif grad is None:
-                given[word] = torch.zeros(shape, dtype=dtype, device=device)
-            else:
-                given[word] = grad.resolve_conj().resolve_neg().contiguous()
-        result, names = _without_autocast(backward, given), definition.output_names
-        found = dict(zip(names, result if len(names) > 1 else [result], strict=True))
-        for name, grad in unaccepted.items():
-            message = f"{name} has a gradient, but {definition.name} takes no grad_{name}"
-            found = {key: _unless_nonzero(value, grad, message) for key, value in found.items()}
-        for name in ctx.needed:
-            if definition.gradient_name(name) not in found:
-                raise RuntimeError(
-                    f"{name} requires a gradient, but {definition.name} has no output grad_{name}"
-                )
-        return tuple(
-            found[definition.gradient_name(name)] if name in ctx.needed else None
-            for name in parameters
-        )
+        for y, word, grad, like in zip(
+            forward.output_names, wiring.seeds, grads, ctx.outputs, strict=True
+        ):
+            if word and grad is None:
+                given[word] = torch.zeros(like[0], dtype=like[1], device=like[2])
+            elif word and grad is not None:
+                given[word] = grad.contiguous()
+            elif grad is not None and (grad.is_floating_point() or grad.is_complex()):
+                unaccepted[y] = grad
+        found = wiring.call(given)
+        for y, grad in unaccepted.items():
+            message = f"{y} has a gradient, but {name} takes no grad_{y}"
+            found = [_unless_nonzero(value, grad, message) for value in found]
+        return tuple([None if at is None else found[at] for at in wiring.results])
 
     call.register_autograd(gradients, save)
-
-
-def _without_autocast(backward: Backward, arguments: dict[str, Any]) -> Any:
-    """A derived op takes exactly the types that the forward pass had."""
-    if not (backward.definition.origin.gradients and torch.is_autocast_enabled("cpu")):
-        return backward(**arguments)
-    with torch.autocast("cpu", enabled=False):
-        return backward(**arguments)
 
 
 @operator("unless_nonzero")

@@ -66,6 +66,10 @@ class Function:
             if len(x.shape) == bool(pack) and x.role is Role.INPUT
         }
         """The inputs that take a number. With `f32[*B]`, it is a tensor of no axes."""
+        self._is_plain = not (self._scalars or program.attributes or program.updated) and all(
+            x.kind is not x.KEYWORD_ONLY for x in op.definition.signature.parameters.values()
+        )
+        """Whether its arguments are all tensors, which need no conversion."""
         self._variables = dict(
             zip(self.definition.input_names, self.definition.input_type_variables, strict=True)
         )
@@ -78,7 +82,7 @@ class Function:
             given = Function(backward, None, f"{self.name}_grad")
             register_backward(self._call, self.definition, lambda _: given)
         elif not self.definition.updated_names:
-            register_backward(self._call, self.definition, cache(self._derived))
+            register_backward(self._call, self.definition, self._derived)
 
     def _derived(self, inputs: tuple[str, ...]) -> Function:
         """The backward function for the inputs that need a gradient."""
@@ -87,6 +91,9 @@ class Function:
         return Function(op.grad(*inputs, saved=worth_saving(op.definition, inputs)), None, name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_complete = self._is_plain and not kwargs and len(args) == len(self.parameters)
+        if is_complete and not torch.is_autocast_enabled("cpu"):
+            return self.with_all(*args)
         given = name_arguments(self.definition, args, kwargs)
         for name in self.definition.updated_names:
             if not isinstance(given[name], Tensor | None):
@@ -100,7 +107,11 @@ class Function:
         for name in self._scalars:
             if not isinstance(given[name], Tensor | None):
                 given[name] = self._scalar(name, given)
-        result = self._call(*[given[name] for name in self.parameters])
+        return self.with_all(*[given[name] for name in self.parameters])
+
+    def with_all(self, *args: Any) -> Any:
+        """Call it with every argument in order, in the form that its operator takes."""
+        result = self._call(*args)
         return self._outputs(*result) if self._outputs else result
 
     def _autocast(self, args: Args) -> Args:
@@ -192,6 +203,8 @@ def _define(name: str, op: Op) -> Operator:
     gives = ", ".join(["Tensor"] * len(program.outputs))
 
     def run(*args: Any) -> Any:
+        if len(args) == positional and not program.attributes:
+            return _as_tensors(op(*args))
         values = [tuple(value) if isinstance(value, list) else value for value in args]
         named = dict(zip(words[positional:], values[positional:], strict=True))
         result = op(*values[:positional], **named)

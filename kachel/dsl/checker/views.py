@@ -96,7 +96,9 @@ class Part(View):
 
 
 def _common_prefix(one: Sequence[e.Expr], other: Sequence[e.Expr]) -> int:
-    differing = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a is not b)
+    differing = (
+        n for n, (a, b) in enumerate(zip(one, other, strict=False)) if not e.same_count(a, b)
+    )
     return next(differing, min(len(one), len(other)))
 
 

@@ -11,7 +11,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from kachel.dsl.definition import Definition, Instance, Types
+from kachel.dsl.gradient.generic import generic_source
 from kachel.dsl.gradient.program import Interface, derive
+from kachel.dsl.gradient.specialise import wanted_constants, with_arguments, with_values
 from kachel.dsl.module import parse_module
 from kachel.dsl.origin import Gradient
 from kachel.dsl.printer import source_of
@@ -42,7 +44,7 @@ def gradient_of(forward: Definition, request: Gradient) -> Definition:
 
     def check(instance: Instance) -> Equations:
         with deep_recursion():
-            program = derive(forward.equations(instance).program, interface)
+            program = _derived(forward.equations(instance).program, interface, instance)
         if program.undecided:
             ordered = sorted(program.inputs, key=lambda buffer: inputs.index(buffer.name))
             return Equations(replace(program, inputs=tuple(ordered)))
@@ -67,6 +69,31 @@ def gradient_of(forward: Definition, request: Gradient) -> Definition:
         checked={first: equations},
         gradient_names={**interface.seeds, **interface.results},
     )
+
+
+def _derived(program: Program, interface: Interface, instance: Instance) -> Program:
+    """It is `undecided` until the instance has the values that it waits for."""
+    wanted, values = wanted_constants(program), dict(instance.constants)
+    if program.undecided or not wanted:
+        return derive(program, interface)
+    waiting = derive(replace(program, undecided=wanted), interface)
+    if any(param.name not in values for param in wanted):
+        return waiting
+    return with_arguments(derive(with_values(program, values), interface), waiting)
+
+
+def source_of_gradient(forward: Definition, backward: Definition) -> str:
+    """Text that `compile` takes, for all the types and ranks that the backward op does."""
+    first = forward.equations(backward.first).program
+    interface = _interface(forward, first, backward.origin.gradients[-1])
+    interface = replace(interface, cuts_rows=not forward.packs)  # A `*B` has no tiles.
+    if first.undecided:
+        message = f"a recursion ends on the arguments of {backward.name}, so it has no one source"
+        raise CompileError.at(
+            forward.where, message, 'op.ir(..., stage="source") gives that of a call'
+        )
+    with deep_recursion():
+        return generic_source(backward, lambda each: derive(forward.check(each).program, interface))
 
 
 def _interface(forward: Definition, program: Program, request: Gradient) -> Interface:

@@ -13,7 +13,7 @@ from kachel.ir.dependences import Access, Dependences, accesses_in, changed_in, 
 from kachel.ir.expr import Expr, Index
 from kachel.ir.kernel import bodies, indices_of
 from kachel.ir.nodes import Node, find, names_in, rewrite
-from kachel.ir.program import Assign, Body, Buffer, Declare
+from kachel.ir.program import Assign, Body, Buffer, Declare, For
 
 Steps = tuple[Index, Expr]
 """The variable of a loop, and how many of its steps run."""
@@ -68,7 +68,7 @@ def _footprint(body: Body, buffer: Buffer, step: Index | None) -> list[tuple[_Sp
         if not ends or not names_in(ends).isdisjoint(inner) or not terms.cannot_fail(ends):
             return axis
         count = ends[1] + 1 - ends[0]
-        is_all = ends[0] is axis[0] and terms.same_count(count, axis[1] or count)
+        is_all = ends[0] is axis[0] and e.same_count(count, axis[1] or count)
         is_clamped = any(x.op in ("min", "max") and x is not count for x in find(count, e.Apply))
         return axis if is_all or step in count.names or is_clamped else (ends[0], count)
 
@@ -97,7 +97,8 @@ def is_written_once(body: Body, buffer: Buffer) -> bool:
 
     Then what the buffer holds at the end serves every read, and nothing of it needs a copy.
     """
-    return not any(_overwrites(body, buffer))
+    is_flag = any(loop.running is buffer for loop in find(body, For))
+    return not is_flag and not any(_overwrites(body, buffer))
 
 
 def _overwrites(body: Body, buffer: Buffer) -> Iterator[bool]:

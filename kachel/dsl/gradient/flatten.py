@@ -83,16 +83,16 @@ class Flattener:
                     new = e.apply(node.op, e.cast(target, value.type), value)
                     return self._assignment(node.but(op=None, value=e.cast(new, target.type)))
             elif not is_shared_extreme:
-                return self._in_loop(node, is_ordered=True)
+                return self.in_loop(node, is_ordered=True)
         try:
             # A value is worth a stage where it is invariant, and then serves its other uses too.
             first = _Stages(self, node, set())
             first.statements(reads_itself)
             return _Stages(self, node, first.chosen).statements(reads_itself)
         except _RaggedError:
-            return self._in_loop(node, is_ordered=node.op not in (None, "add"))
+            return self.in_loop(node, is_ordered=node.op not in (None, "add"))
 
-    def _in_loop(self, node: Assign, is_ordered: bool) -> Body:
+    def in_loop(self, node: Assign, is_ordered: bool) -> Body:
         """With a loop in the place of its first axis, or else with its reduction cut in two."""
         if not node.axes:
             return self._assignment(node.but(value=rewrite(node.value, _nested)))
@@ -156,9 +156,7 @@ class _Stages:
         used = _used(axes, [node])
         is_invariant = len(used) < len(axes) and self._is_formula(node)
         if isinstance(node, Reduce):
-            guard = self._needed(node, axes, guard)
-            value = self._inside(node, _used(axes, [node, *guard]), guard)
-            return self._stored(value, axes, guard, self._label(_LABELS.get(node.op, node.op)))
+            return self._reduced(node, axes, guard)
         is_costly = isinstance(node, Apply) and node.op in COSTLY and self.flattener.is_varied(node)
         # Inside a reduction, a costly function is computed again: a stage would be too large.
         is_costly = is_costly and set(used) <= set(self.node.axes) and self.node.op is None
@@ -174,6 +172,17 @@ class _Stages:
                 stage = self._stored(self._inside(node, used, kept), axes, kept, label)
                 return self.done.setdefault((node, used, kept), stage)
         return self._inside(node, axes, guard)
+
+    def _reduced(self, node: Reduce, axes: tuple[Index, ...], guard: Guard) -> Read:
+        label = self._label(_LABELS.get(node.op, node.op))
+        used, guard, stage = self._space(node, axes, guard, label, everywhere=False)
+        statement = assign(used, stage, node, guard, where=self.node.where)
+        try:
+            value = self._inside(node, used, guard)
+            self.body.append(statement.but(value=value))
+        except _RaggedError:
+            self.body += self.flattener.in_loop(statement, is_ordered=False)
+        return stage
 
     def _label(self, word: str) -> str:
         return f"{self.node.target.buffer.label}_{word}"

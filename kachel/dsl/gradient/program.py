@@ -16,8 +16,6 @@ from kachel.dsl.gradient.tidy import tidied
 from kachel.dsl.gradient.versions import with_versions
 from kachel.dsl.make import NOWHERE
 from kachel.ir import expr as e
-from kachel.ir.dependences import Facts
-from kachel.ir.kernel import always_evaluated
 from kachel.ir.nodes import Node, names_in, substitute, transform
 from kachel.ir.program import (
     Assign,
@@ -28,6 +26,7 @@ from kachel.ir.program import (
     Parallel,
     Program,
     Read,
+    Reduce,
     Role,
     Tile,
 )
@@ -44,6 +43,8 @@ class Interface:
     """An input for each float output."""
     saved: tuple[str, ...] = ()
     """The outputs that it is given, so that it need not compute them again."""
+    cuts_rows: bool = True
+    """Whether it may run by tiles of rows."""
 
 
 def derive(program: Program, interface: Interface) -> Program:
@@ -62,7 +63,7 @@ def derive(program: Program, interface: Interface) -> Program:
     chosen = {given[x]: results[word] for x, word in interface.results.items() if x in given}
     forward = replace(program, inputs=inputs, outputs=outputs, fills=fills, body=body)
     derivation = _Derivation(forward, chosen, seeds, saved)
-    body = () if program.undecided else derivation.body()
+    body = () if program.undecided else derivation.body(interface.cuts_rows)
     used = names_in(body)
     return replace(
         program,
@@ -85,6 +86,8 @@ def _normalised(node: Node) -> Node | None:
     match node:
         case Read():
             return node.but(where=NOWHERE if node.subscripts else None)
+        case Assign(axes=axes) | Reduce("add" | "mul", axes) if any(x.stop is e.ONE for x in axes):
+            return _without_unit_axes(node)
         case NonZero():
             return node.but(where=NOWHERE)
         case Buffer():
@@ -93,6 +96,15 @@ def _normalised(node: Node) -> Node | None:
             is_sum = all(op == "add" or not buffer.type.is_float for buffer, op in shared)
             return Parallel(indices, body) if is_sum else loops.in_sequence(indices, body)
     return rules.composite(node)
+
+
+def _without_unit_axes(node: Assign | Reduce) -> Node:
+    """A value would seem worth a stage for not using a variable that has one value."""
+    zeros = {axis: e.ZERO for axis in node.axes if axis.stop is e.ONE}
+    rest = substitute(node.but(axes=tuple(x for x in node.axes if x not in zeros)), zeros)
+    if isinstance(rest, Reduce) and not rest.axes:
+        return e.cond(rest.condition, rest.value, e.identity_of(rest.op, rest.type))
+    return rest
 
 
 class _Derivation:
@@ -111,14 +123,15 @@ class _Derivation:
         """Those that it adds."""
         self.sinks = {y: self.names.like(y.parts) for y in self.seeds}
 
-    def body(self) -> Body:
+    def body(self, cuts_rows: bool) -> Body:
         program, names = self.program, self.names
         inputs, sinks = [x.parts for x in self.results], list(self.sinks.values())
         body = loops.with_fixed_tiles(with_versions(self._forward(), names), program.tiles, names)
         activity.refuse_bitcasts(body, inputs, sinks)
         body = Flattener(names, activity.active_buffers(body, inputs, sinks)).block(body)
         active = activity.active_buffers(body, inputs, sinks, {*neutral_maxima(body)})
-        body, self.tiles = in_tiles_of_rows(body, active, names)
+        if cuts_rows:
+            body, self.tiles = in_tiles_of_rows(body, active, names)
         final = self._saved_buffers(body)
         adjoints = {self.sinks[y]: seed.parts for y, seed in self.seeds.items()}
         ends: list[Assign] = []
@@ -127,7 +140,7 @@ class _Derivation:
             if x.type.wide is not x.type:  # It is summed in the wide type, and rounded once.
                 adjoints[x] = names.like(result).but(type=x.type.wide)
                 ends.append(names.copy(result, adjoints[x]))
-        facts = _facts(program)
+        facts = terms.facts_of(program)
         sweeps = Sweeps(
             names,
             active,
@@ -169,12 +182,3 @@ class _Derivation:
             for buffer, x in last.items()
             if not x.type.is_complex and is_written_once(body, buffer)
         }
-
-
-def _facts(program: Program) -> Facts:
-    """What holds in every call: the `require`s, and that the shapes divide by no zero."""
-    shapes = [extent for buffer in (*program.inputs, *program.outputs) for extent in buffer.shape]
-    parts = (part for extent in shapes for part in always_evaluated(extent))
-    divisors = (part.value for part in parts if isinstance(part, NonZero))
-    nonzero = (e.apply("ne", divisor, e.const(0, divisor.type)) for divisor in divisors)
-    return *(each.test for each in program.requires), *dict.fromkeys(nonzero)

@@ -99,7 +99,7 @@ def _rows_along(body: Body, last: Index) -> _Rows:
         if not isinstance(node, Assign) or contains(node, Block) or node.target.buffer in crossed:
             break
         buffer, offsets = node.target.buffer, _offsets(node.target)
-        fitting = [x for x in node.axes if x in offsets and terms.same_count(x.stop, last.stop)]
+        fitting = [x for x in node.axes if x in offsets and e.same_count(x.stop, last.stop)]
         axis = offsets[rows.places[buffer]] if buffer in rows.places else next(iter(fitting), None)
         axis = axis if rows.variables else last
         if not isinstance(axis, Index) or axis not in fitting or terms.has_data(axis.stop):
@@ -111,10 +111,13 @@ def _rows_along(body: Body, last: Index) -> _Rows:
         for read in find([node, *(x.stop for x in node.axes)], Read):
             at = _offsets(read)
             place = at.index(axis) if axis in at else -1
-            is_whole = place >= 0 and terms.same_count(read.buffer.shape[place], axis.stop)
+            is_whole = place >= 0 and e.same_count(read.buffer.shape[place], axis.stop)
             if not is_whole or places.setdefault(read.buffer, place) != place:
                 crossed.add(read.buffer)
-        if not crossed.isdisjoint(written):
+        # The adjoint of a shifted read is a gather only if it covers the whole axis.
+        reads = (read for read in find(node, Read) if read.buffer.type.is_float)
+        is_shifted = any(axis in at.names and at is not axis for x in reads for at in _offsets(x))
+        if is_shifted or not crossed.isdisjoint(written):
             break
         rows.variables.append(axis)
         rows.places.update(places)

@@ -10,10 +10,22 @@ from typing import Any
 from kachel.dsl.make import NOWHERE
 from kachel.errors import Where
 from kachel.ir import expr as e
-from kachel.ir.dependences import Dependences, accesses_in, changed_in
+from kachel.ir.dependences import Dependences, Facts, accesses_in, changed_in
 from kachel.ir.expr import Apply, Cond, Expr, Index
+from kachel.ir.kernel import always_evaluated
 from kachel.ir.nodes import contains, find, names_in, substitute
-from kachel.ir.program import Assign, Block, Buffer, Declare, NonZero, Read, Reduce, Role
+from kachel.ir.program import (
+    Assign,
+    Block,
+    Buffer,
+    Declare,
+    For,
+    NonZero,
+    Program,
+    Read,
+    Reduce,
+    Role,
+)
 from kachel.ir.types import Type
 
 Guard = tuple[Expr, ...]
@@ -183,25 +195,13 @@ def uncast(value: Expr) -> Expr:
     return value
 
 
-def same_count(one: Expr, other: Expr) -> bool:
-    """Whether two ranges of these lengths are equal. A negative length counts as 0."""
-    return unclamped(one) is unclamped(other)
-
-
-def unclamped(length: Expr) -> Expr:
-    match length:
-        case Apply("max", (inner, e.ZERO) | (e.ZERO, inner)):
-            return unclamped(inner)
-    return length
-
-
 def whole_axes(read: Read) -> tuple[Index, ...] | None:
     """The variable of each subscript, if they are distinct and each runs over its whole axis."""
     buffer = read.buffer
     offsets = [at - start for at, start in zip(read.subscripts, starts_of(buffer), strict=True)]
     axes = tuple(at for at in offsets if isinstance(at, Index) and at.step is e.ONE)
     is_plain = len(set(axes)) == len(offsets) and not read.bounds
-    is_whole = is_plain and all(map(same_count, (axis.stop for axis in axes), buffer.shape))
+    is_whole = is_plain and all(map(e.same_count, (axis.stop for axis in axes), buffer.shape))
     return axes if is_whole else None
 
 
@@ -235,8 +235,18 @@ def read_by(tree: Any) -> set[Buffer]:
     accesses = accesses_in(tree if isinstance(tree, tuple) else (tree,), written)
     reads = {access.buffer for access in accesses if not access.is_write}
     reads |= {each.target.buffer for each in find(tree, Assign) if each.op not in (None, "add")}
+    reads |= {loop.running for loop in find(tree, For) if loop.running}
     return buffers_in(tree) - written - {each.buffer for each in find(tree, Declare)} | reads
 
 
 def has_data(value: Expr) -> bool:
     return any(buffer.role is not Role.TABLE for buffer in buffers_in(value))
+
+
+def facts_of(program: Program) -> Facts:
+    """What holds in every call: the `require`s, and that the shapes divide by no zero."""
+    shapes = [extent for buffer in (*program.inputs, *program.outputs) for extent in buffer.shape]
+    parts = (part for extent in shapes for part in always_evaluated(extent))
+    divisors = (part.value for part in parts if isinstance(part, NonZero))
+    nonzero = (e.apply("ne", divisor, e.const(0, divisor.type)) for divisor in divisors)
+    return *(each.test for each in program.requires), *dict.fromkeys(nonzero)

@@ -141,7 +141,7 @@ def _aligned(first: Assign, second: Assign) -> Expr | None:
     else:
         pairs = zip(first.axes, second.axes, strict=True)
     moved = dict(pairs)
-    is_alike = all(terms.same_count(substitute(a.stop, moved), b.stop) for a, b in moved.items())
+    is_alike = all(e.same_count(substitute(a.stop, moved), b.stop) for a, b in moved.items())
     is_alike = is_alike and substitute(first.target, moved) is second.target
     is_alike = is_alike and first.value.type is second.value.type
     is_captured = not set(second.axes).isdisjoint(x for r in find(first, Reduce) for x in r.axes)

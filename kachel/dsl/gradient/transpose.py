@@ -120,7 +120,7 @@ class _Space:
         if not is_unit and not self._never(e.apply("eq", scale, e.ZERO)):
             self.fixed.update(moving)
             return
-        if at is start + axis and terms.same_count(axis.stop, extent):
+        if at is start + axis and e.same_count(axis.stop, extent):
             self.fixed.add(axis)
             return
         new = Index(self.names(axis.label), span[1]) if is_unit else self.names.axis(span[1])
@@ -183,13 +183,13 @@ class _Space:
 
 def _tests_of_axis(bound: Bound) -> Guard:
     """That a subscript is in range, whether or not the length was kept from being negative."""
-    stop = bound.start + terms.unclamped(bound.stop - bound.start)
+    stop = bound.start + e.unclamped(bound.stop - bound.start)
     return *tests_of(bound.test), *tests_of(e.within(bound.subscript, bound.start, stop))
 
 
 def _spans(axis: Index, extent: Expr) -> bool:
     """Whether the range of a variable is likely to be much of an extent."""
-    if terms.same_count(axis.stop, extent):
+    if e.same_count(axis.stop, extent):
         return True
     if (count := e.known(axis.stop)) is not None:
         return 2 * count >= (e.known(extent) or 2 * count + 1)

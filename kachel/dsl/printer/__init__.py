@@ -25,8 +25,6 @@ def source_of(program: Program, signature: inspect.Signature | None = None) -> s
 def source_of_definition(definition: Definition) -> str:
     """A generic op has no one program, so it keeps its text. A built one's errors point there."""
     program, origin = definition.program(), definition.origin
-    if origin.gradients:
-        return definition.where.source.text
     has_choices = any(len(types) > 1 for types in definition.type_choices.values())
     has_options = any(value is None for value in definition.defaults.values())
     is_generic = has_choices or has_options or definition.packs or program.undecided
