@@ -11,10 +11,6 @@ from kachel.dsl.definition import Definition, Instance
 from kachel.dsl.origin import Gradient, Origin
 from kachel.dsl.sizes import Equations
 from kachel.errors import internal_errors, suggestion
-from kachel.ir.expr import Apply
-from kachel.ir.nodes import find, names_in
-from kachel.ir.program import Program, Reduce
-from kachel.ir.scalars import APPROXIMATE
 from kachel.runtime import cache
 from kachel.runtime.jit.code import compiles
 
@@ -63,18 +59,17 @@ def gradient(definition: Definition, inputs: Sequence[str], saved: Sequence[str]
     return definition_of(origin._replace(gradients=(*origin.gradients, request)), f"{name}_grad")
 
 
-def worth_saving(definition: Definition, inputs: Sequence[str]) -> tuple[str, ...]:
-    """The outputs that spare a backward op a reduction or a maths function, if it is given them."""
+@compiles
+def worth_saving(definition: Definition, inputs: tuple[str, ...]) -> tuple[str, ...]:
+    """The outputs that a backward op should be given, and not compute again."""
 
-    def cost(program: Program) -> int:
-        calls = find(program.body, Apply)
-        return len(find(program.body, Reduce)) + sum(call.op in APPROXIMATE for call in calls)
+    def choose() -> tuple[str, ...]:
+        from kachel.dsl.gradient import outputs_to_save
 
-    outputs = definition.output_names
-    given, plain = (gradient(definition, inputs, saved).program() for saved in (outputs, ()))
-    # A backward op that waits for its sizes has no body yet, and then saves nothing.
-    used = {buffer.name for buffer in given.inputs if buffer in names_in(given.body)}
-    return tuple(word for word in outputs if word in used) if cost(given) < cost(plain) else ()
+        with internal_errors(definition.name, "derive"):
+            return outputs_to_save(definition, inputs)
+
+    return cache.memoised(("saved", definition.origin, definition.name, inputs), choose)
 
 
 @compiles

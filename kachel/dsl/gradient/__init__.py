@@ -7,10 +7,11 @@ its plans point at text that can be read.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from kachel.dsl.definition import Definition, Instance, Types
+from kachel.dsl.gradient.flatten import COSTLY
 from kachel.dsl.gradient.generic import generic_source
 from kachel.dsl.gradient.program import Interface, derive
 from kachel.dsl.gradient.specialise import wanted_constants, with_arguments, with_values
@@ -19,23 +20,15 @@ from kachel.dsl.origin import Gradient
 from kachel.dsl.printer import source_of
 from kachel.dsl.sizes import Equations
 from kachel.errors import CompileError
-from kachel.ir.nodes import deep_recursion
-from kachel.ir.program import Program
+from kachel.ir.expr import Apply
+from kachel.ir.nodes import deep_recursion, find, names_in
+from kachel.ir.program import Body, Program, Reduce
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
 def gradient_of(forward: Definition, request: Gradient) -> Definition:
-    if forward.updated_names:
-        message = f"{forward.name} updates {', '.join(forward.updated_names)} in place"
-        note = "to derive it, take the old value as an input, and give the new one as an output"
-        raise CompileError.at(forward.where, f"{message}, so it has no gradient", note)
-    variables = dict(zip(forward.input_names, forward.input_type_variables, strict=True))
-    chosen = {variables[word] for word in request.inputs}
-    choices: dict[str, Types] = {
-        word: tuple(type for type in types if type.part.is_float or word not in chosen)
-        for word, types in forward.type_choices.items()
-    }
+    choices = _float_choices(forward, request.inputs)
     first = forward.instance({word: types[0] for word, types in choices.items()})
     interface = _interface(forward, forward.equations(first).program, request)
     signature = _signature(forward.signature, interface)
@@ -44,7 +37,9 @@ def gradient_of(forward: Definition, request: Gradient) -> Definition:
 
     def check(instance: Instance) -> Equations:
         with deep_recursion():
-            program = _derived(forward.equations(instance).program, interface, instance)
+            program = forward.equations(instance._replace(constants=())).program
+            program = forward.equations(instance).program if program.undecided else program
+            program = _derived(program, interface, instance)
         if program.undecided:
             ordered = sorted(program.inputs, key=lambda buffer: inputs.index(buffer.name))
             return Equations(replace(program, inputs=tuple(ordered)))
@@ -53,6 +48,7 @@ def gradient_of(forward: Definition, request: Gradient) -> Definition:
         return checked.equations(checked.first)
 
     equations = check(first)
+    variables = dict(zip(forward.input_names, forward.input_type_variables, strict=True))
     packs = dict(zip(forward.input_names, forward.input_packs, strict=True))
     return replace(
         forward,
@@ -71,6 +67,34 @@ def gradient_of(forward: Definition, request: Gradient) -> Definition:
     )
 
 
+def outputs_to_save(forward: Definition, inputs: tuple[str, ...]) -> tuple[str, ...]:
+    """Those that spare the backward op a reduction or a maths function, if it is given them."""
+    choices = _float_choices(forward, inputs)
+    program = forward.program({word: types[0] for word, types in choices.items()})
+
+    def derived(saved: tuple[str, ...]) -> Program:
+        with deep_recursion():
+            return derive(program, _interface(forward, program, Gradient("", inputs, saved)))
+
+    def cost(body: Body) -> int:
+        return len(find(body, Reduce)) + sum(call.op in COSTLY for call in find(body, Apply))
+
+    given = derived(forward.output_names)
+    used = {buffer.name for buffer in given.inputs if buffer in names_in(given.body)}
+    saved = tuple(word for word in forward.output_names if word in used)
+    return saved if saved and cost(given.body) < cost(derived(()).body) else ()
+
+
+def _float_choices(forward: Definition, inputs: Sequence[str]) -> dict[str, Types]:
+    """The choices of each type variable that are left, given that these inputs are floats."""
+    variables = dict(zip(forward.input_names, forward.input_type_variables, strict=True))
+    chosen = {variables[word] for word in inputs}
+    return {
+        word: tuple(type for type in types if type.part.is_float or word not in chosen)
+        for word, types in forward.type_choices.items()
+    }
+
+
 def _derived(program: Program, interface: Interface, instance: Instance) -> Program:
     """It is `undecided` until the instance has the values that it waits for."""
     wanted, values = wanted_constants(program), dict(instance.constants)
@@ -79,7 +103,7 @@ def _derived(program: Program, interface: Interface, instance: Instance) -> Prog
     waiting = derive(replace(program, undecided=wanted), interface)
     if any(param.name not in values for param in wanted):
         return waiting
-    return with_arguments(derive(with_values(program, values), interface), waiting)
+    return with_arguments(derive(with_values(program, values), interface), waiting, values)
 
 
 def source_of_gradient(forward: Definition, backward: Definition) -> str:
@@ -97,6 +121,10 @@ def source_of_gradient(forward: Definition, backward: Definition) -> str:
 
 
 def _interface(forward: Definition, program: Program, request: Gradient) -> Interface:
+    if forward.updated_names:
+        message = f"{forward.name} updates {', '.join(forward.updated_names)} in place"
+        note = "to derive it, take the old value as an input, and give the new one as an output"
+        raise CompileError.at(forward.where, f"{message}, so it has no gradient", note)
     floats = [y.name for y in program.outputs if y.type.part.is_float]
     if not floats:
         raise CompileError.at(forward.where, f"{forward.name} has no float output to derive")

@@ -36,6 +36,8 @@ from kachel.ir.program import (
 )
 from kachel.ir.types import Type
 
+_SHORT = 4
+
 
 class _Rows(NamedTuple):
     """An axis that some consecutive statements share, and along which they are independent."""
@@ -132,10 +134,9 @@ def _worth_tiling(
     run: Sequence[Assign], found: list[_Rows], active: Collection[Buffer], body: Body
 ) -> list[tuple[_Rows, bool]]:
     """The axes to cut, each with whether its tiles run in parallel."""
-    arguments = [_sizes(x) for x in terms.buffers_in(body) if x.role is not Role.LOCAL]
-    arguments.append(_sizes(run[-1].target.buffer))
-    written = changed_in(run)
-    is_large = any(not any(_fits(_sizes(x), each) for each in arguments) for x in written)
+    arguments = [x for x in terms.buffers_in(body) if x.role is not Role.LOCAL]
+    arguments.append(run[-1].target.buffer)
+    is_large = any(not any(_fits(x, room) for room in arguments) for x in changed_in(run))
     shared = [
         [
             read.buffer
@@ -146,7 +147,7 @@ def _worth_tiling(
         for rows in found
     ]
     # Each core has its own copy of a sum over parallel tiles, which suits only a vector.
-    are_parallel = [all(len(_sizes(x)) < 2 for x in buffers) for buffers in shared]
+    are_parallel = [all(_long_axes(x) < 2 for x in buffers) for buffers in shared]
     if is_large:
         return list(zip(found, are_parallel, strict=True))
     is_summed = shared[0] and are_parallel[0] and len(run[-1].axes) > 1
@@ -162,16 +163,18 @@ def _has_contraction(run: Sequence[Assign]) -> bool:
     )
 
 
-def _sizes(buffer: Buffer) -> list[frozenset[object]]:
-    """The sizes in each extent that is not a constant."""
-    return [frozenset(extent.names) for extent in buffer.shape if extent.names]
+def _long_axes(buffer: Buffer) -> int:
+    return sum(e.span_of(extent)[1] > _SHORT for extent in buffer.shape)
 
 
-def _fits(sizes: list[frozenset[object]], room: list[frozenset[object]]) -> bool:
-    """Whether each axis of one buffer has an axis of another that grows with it."""
-    left = list(room)
-    for size in sizes:
-        if (match := next((each for each in left if each & size), None)) is None:
+def _fits(buffer: Buffer, room: Buffer) -> bool:
+    """Whether one buffer grows no faster than another: each of its axes has a match there."""
+    count, most = (e.known(e.product(each.shape)) for each in (buffer, room))
+    if count is not None and most is not None:
+        return count <= _SHORT * most
+    left = [extent.names for extent in room.shape]
+    for sizes in (extent.names for extent in buffer.shape if extent.names):
+        if (match := next((each for each in left if each & sizes), None)) is None:
             return False
         left.remove(match)
     return True

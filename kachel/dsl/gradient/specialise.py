@@ -14,7 +14,8 @@ from kachel.ir import expr as e
 from kachel.ir.expr import Apply, Expr, Index, Param
 from kachel.ir.nodes import find, names_in, rewrite, substitute
 from kachel.ir.presburger import can_hold
-from kachel.ir.program import Buffer, Program, Read
+from kachel.ir.program import Buffer, Program, Read, Require
+from kachel.ir.types import Type
 
 
 def wanted_constants(program: Program) -> frozenset[Param]:
@@ -22,17 +23,30 @@ def wanted_constants(program: Program) -> frozenset[Param]:
     attributes = {param for each in program.attributes for param in each.params}
     fixed = {x for x in (*program.sizes, *attributes) if not x.type.is_float} - {*program.dynamic}
     reads = (read for read in find(program.body, Read) if read.buffer.type.is_float)
-    for at in dict.fromkeys(at for read in reads for at in read.subscripts if _variables(at) > 1):
-        for part in find(at, Apply):
-            is_divided = part.op in ("floordiv", "mod") and _variables(part.args[0]) > 1
-            if is_divided and not fixed.isdisjoint(part.args[1].names):
-                return frozenset(fixed)
-            strides = (
-                fixed & attributes & {*part.args} if part.op == "mul" and _variables(part) else ()
-            )
-            if any(can_hold(e.apply("eq", x, e.ZERO), *facts_of(program)) for x in strides):
-                return frozenset(fixed)
-    return frozenset()
+    subscripts = {at for read in reads for at in read.subscripts if _variables(at) > 1}
+
+    def is_opaque(part: Apply) -> bool:
+        """A stride that is one attribute is as good as a number."""
+        factors = [x for x in e.factors_of(part) if not _variables(x)]
+        if part.op in ("floordiv", "mod"):
+            return _variables(part.args[0]) > 1 and not fixed.isdisjoint(part.args[1].names)
+        if part.op != "mul" or not _variables(part) or fixed.isdisjoint(names_in(factors)):
+            return False
+        return len(factors) > 1 or factors[0] not in attributes
+
+    def may_stand_still(at: Expr) -> bool:
+        """Whether its strides can all be 0, so that it cannot be solved for any variable."""
+        strides = (
+            fixed
+            & attributes
+            & {x for t, _ in e.terms_of(at)[0] if _variables(t) for x in e.factors_of(t)}
+        )
+        zeros = (e.apply("eq", stride, e.ZERO) for stride in strides)
+        return bool(strides) and can_hold(*zeros, *facts_of(program))
+
+    parts = (part for at in subscripts for part in find(at, Apply))
+    is_hidden = any(map(is_opaque, parts)) or any(map(may_stand_still, subscripts))
+    return frozenset(fixed if is_hidden else ())
 
 
 def _variables(value: Expr) -> int:
@@ -49,10 +63,19 @@ def with_values(program: Program, values: Mapping[str, int]) -> Program:
     return replace(program, inputs=inputs, outputs=outputs, fills=fills, body=body)
 
 
-def with_arguments(program: Program, general: Program) -> Program:
+def with_arguments(program: Program, general: Program, values: Mapping[str, int]) -> Program:
     """The body of one program under the signature of another, whose shapes have their symbols."""
     pairs = zip(program.inputs + program.outputs, general.inputs + general.outputs, strict=True)
     buffers: dict[object, Buffer] = {own.parts: other.parts for own, other in pairs}
+    fixed = (
+        e.apply("eq", e.cast(x, Type.INDEX), e.index(values[x.name])) for x in general.undecided
+    )
+    message = "this op was derived for other sizes or attributes"
+    same = Require(e.all_of(sorted(fixed, key=lambda x: x.digest)), message, general.where)
     return replace(
-        general, body=rewrite(program.body, buffers.get), tiles=program.tiles, undecided=frozenset()
+        general,
+        requires=(*general.requires, same),
+        body=rewrite(program.body, buffers.get),
+        tiles=program.tiles,
+        undecided=frozenset(),
     )

@@ -11,7 +11,7 @@ from functools import partial
 from kachel.dsl.gradient import terms
 from kachel.dsl.gradient.terms import Names
 from kachel.ir import expr as e
-from kachel.ir.dependences import defined_in
+from kachel.ir.dependences import changed_in, defined_in
 from kachel.ir.kernel import map_bodies
 from kachel.ir.nodes import substitute
 from kachel.ir.program import Assign, Body, Buffer, Declare, Statement
@@ -22,8 +22,14 @@ def with_versions(body: Body, names: Names) -> Body:
     result: list[Statement] = []
     current: dict[Buffer, Buffer] = {}
     used: set[Buffer] = set()
+    fills: dict[Buffer, e.Expr] = {}
     for written in body:
         node = map_bodies(substitute(written, current), partial(with_versions, names=names))
+        if isinstance(node, Assign) and not node.op and fills.get(node.target.buffer) is node.value:
+            continue  # It stores what is there, as when an op that is called clears its output.
+        fills = {buffer: x for buffer, x in fills.items() if buffer not in changed_in(node)}
+        if isinstance(node, Declare) and isinstance(node.fill, e.Const):
+            fills[node.buffer] = node.fill
         if not isinstance(node, Assign):
             used |= terms.read_by(node) - defined_in(node)
             result.append(node)
