@@ -1,7 +1,7 @@
 """The operators in plain NumPy, to check against. They share no logic with the compiled ones."""
 
 from kachel.ops.attention.reference import attention
-from kachel.ops.convolution.reference import conv, prepare_conv
+from kachel.ops.convolution.reference import conv, conv_grad, prepare_conv
 from kachel.ops.deform.reference import deform_conv2d, deform_conv2d_grad
 from kachel.ops.layouts.reference import from_nc1hwc0, to_fractal_z, to_nc1hwc0
 from kachel.ops.quantised.reference import prepare_quantised_linear, quantise, quantised_linear
@@ -14,6 +14,7 @@ __all__ = [
     "Rulebook",
     "attention",
     "conv",
+    "conv_grad",
     "deform_conv2d",
     "deform_conv2d_grad",
     "draw_heatmap",

@@ -1,6 +1,7 @@
 """Deformable convolution, with torchvision's interface."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from torch import Tensor
 
 from kachel import ops
 from kachel.ops.arguments import PerAxis, integer, per_axis, per_group
+from kachel.ops.sources import library_op
 from kachel.torch.common import WeightedModule, scripted_as
+from kachel.torch.custom import Function, register
 from kachel.torch.operators import in_f32, operator
 
 
@@ -130,5 +133,44 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return of_x, of_offset, of_weight, of_bias, *(of_mask or [None]), None, None, None
 
 
+@cache
+def _second_gradients() -> Function:
+    """Derived from the gradients' own kernel, in its form for whole images."""
+    first = library_op("__init__.tile", "deform_conv2d_grad", "host")
+    return register(first.grad(), name="kachel::deform_conv2d_grad_grad")
+
+
+def _save_for_second(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.window = dict(zip(("stride", "padding", "dilation"), inputs[5:], strict=True))
+
+
+def _second_backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
+    x, offset, weight, mask, grad = ctx.saved_tensors
+    # PyTorch passes the gradients of a list of results as a list, or one by one.
+    changes = [*(given[0] if isinstance(given[0], list) else given), offset[:, ::2] * 0]
+    changes[2] = changes[2].flatten(0, -4)
+    names = (f"grad_grad_{word}" for word in ("x", "offset", "weight", "mask"))
+    arguments = dict(zip(names, changes, strict=False)) | ctx.window
+    found = _second_gradients()(
+        x, offset, weight.flatten(0, -4), grad, mask=mask, whole=True, **arguments
+    )
+    of_weight, of_mask = (
+        found.grad_weight.view_as(weight),
+        None if mask is None else found.grad_mask,
+    )
+    return (
+        found.grad_x,
+        found.grad_offset,
+        of_weight,
+        of_mask,
+        found.grad_grad_out,
+        None,
+        None,
+        None,
+    )
+
+
+_gradients.register_autograd(_second_backward, _save_for_second)
 _forward.register_autograd(_backward, _save)
 _forward.register_autocast(in_f32)

@@ -84,5 +84,23 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return of_features, of_weight, grad.sum(0) if ctx.needs_input_grad[2] else None, *[None] * 5
 
 
+def _save_for_second(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+    *tensors, ctx.is_inverse = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _second_backward(
+    ctx: Any, for_features: Tensor, for_weight: Tensor
+) -> tuple[Tensor | None, ...]:
+    """Each gradient is linear in the other operand and in `grad`."""
+    features, weight, pairs, grad = ctx.saved_tensors
+    rules = pairs, features.shape[0], grad.shape[0], weight.shape[:3], ctx.is_inverse
+    of_grad = _forward(for_features, weight, None, *rules) + _forward(
+        features, for_weight, None, *rules
+    )
+    return *_gradients(for_features, for_weight, pairs, grad, ctx.is_inverse), None, of_grad, None
+
+
+_gradients.register_autograd(_second_backward, _save_for_second)
 _forward.register_autograd(_backward, _save)
 _forward.register_autocast(in_f32)

@@ -105,10 +105,12 @@ def test_other_transforms_work_or_say_what_to_use():
         torch.vmap(PAIR)(x)
 
 
-def test_a_second_derivative_is_an_error_and_not_a_zero():
-    slope = torch.func.grad(lambda x: registered(x).sum())
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        torch.func.grad(lambda x: slope(x).sum())(*normal((12,)))
+def test_a_second_derivative_is_derived_from_a_backward_op_that_was_given():
+    slope, (x,) = torch.func.grad(lambda x: registered(x).sum()), normal((12,))
+    change = (slope(x + 1e-6) - slope(x - 1e-6)) / 2e-6
+    torch.testing.assert_close(
+        torch.func.grad(lambda x: slope(x).sum())(x), change, atol=1e-6, rtol=0
+    )
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
@@ -128,8 +130,8 @@ def test_a_result_with_its_channels_last_or_in_bf16_can_be_changed_in_place():
     with compiled(layer) as in_graph:
         for function in layer, in_graph:
             torch.testing.assert_close(function(x), torch.conv2d(x, weight).relu())
-            with pytest.raises(RuntimeError, match="conv has no gradient"):
-                function(x).sum().backward()
+            losses = function(x).sum(), torch.conv2d(x, weight).relu().sum()
+            torch.testing.assert_close(*(torch.autograd.grad(loss, weight) for loss in losses))
     with torch.no_grad():
         y = kt.conv(x, weight)
     assert y.mul_(weight.sum()).requires_grad

@@ -83,11 +83,12 @@ def test_autocast_runs_deform_in_f32():
     torch.testing.assert_close(y, deform(x.bfloat16().float(), offset.bfloat16().float(), weight))
 
 
-def test_gradients_that_do_not_exist_are_refused():
+def test_deformable_convolution_has_second_derivatives():
+    assert torch.autograd.gradgradcheck(deform, deform_arguments(), fast_mode=True)
+
+
+def test_a_forward_mode_gradient_is_refused():
     x, *others = deform_arguments()
-    (grad,) = torch.autograd.grad(deform(x, *others).square().sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        grad.sum().backward()
     forward = torch.autograd.forward_ad
     with forward.dual_level(), pytest.raises(TypeError, match="forward-mode"):
         deform(forward.make_dual(x.detach(), x.detach()), *(each.detach() for each in others))
@@ -165,14 +166,11 @@ def test_conv_is_pytorchs_and_keeps_the_layout(shape, kernel, options, last):
             assert (y.movedim(1, -1) if last else y).is_contiguous()
 
 
-def test_conv_passes_opcheck_and_has_no_gradient():
+def test_conv_passes_opcheck():
     x, weight, bias = normal((2, 4, 7, 8), (6, 2, 3, 2), (6,))
     x = x.contiguous(memory_format=torch.channels_last)
     options = (2, 1), (1, 1, 0, 0), None, (1, 2), 2, "relu", True, "direct"
-    opcheck(torch.ops.kachel.conv, x, weight, bias, *options)
-    y = torch.ops.kachel.conv(x, weight.requires_grad_(), bias, *options)
-    with pytest.raises(RuntimeError, match="conv has no gradient"):
-        y.sum().backward()
+    opcheck(torch.ops.kachel.conv, x.requires_grad_(), weight.requires_grad_(), bias, *options)
     with pytest.raises(ValueError, match="padding must hold integers or"):
         kt.conv(x, weight, padding=((1, 2, 3), (4,)))
 

@@ -64,8 +64,6 @@ def test_a_missing_gradient_is_an_error_and_not_a_zero():
     x, gain = leaves((11,), ())
     with pytest.raises(RuntimeError, match="gain requires a gradient, but pool_grad has no"):
         pool(x, gain, window=(3, 2), power=0.5).y.sum().backward()
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        kt.register(POOL)(x, window=(3, 2), power=0.5).y.sum().backward()
 
 
 def test_an_op_may_have_no_input():

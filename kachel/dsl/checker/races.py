@@ -19,6 +19,10 @@ from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Assign, Body, Buffer, Parallel, Read, Reduce, Require
 
 
+class RaceError(CompileError):
+    """Two iterations of a `parallel` loop may touch one element."""
+
+
 def checked(loop: Parallel, facts: Facts) -> Body:
     """The loop, if it cannot race, after the tests of any offsets on which that depends."""
     inner, iterations = defined_in(loop.body), Dependences(loop.indices, loop.body)
@@ -62,7 +66,7 @@ def _race(axis: e.Index, buffer: Buffer, problem: str, where: Where) -> CompileE
         if buffer.shape
         else "a scalar declared inside the loop is private to each iteration",
     ]
-    return CompileError.at(where, f"{subject}: {problem}", *notes)
+    return RaceError.at(where, f"{subject}: {problem}", *notes)
 
 
 def _offsets(loop: Parallel, accesses: list[Access]) -> Buffer | None:

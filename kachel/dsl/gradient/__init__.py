@@ -10,9 +10,11 @@ import inspect
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from kachel.dsl.checker.races import RaceError
 from kachel.dsl.definition import Definition, Instance, Types
 from kachel.dsl.gradient.flatten import COSTLY
 from kachel.dsl.gradient.generic import generic_source
+from kachel.dsl.gradient.loops import all_in_sequence
 from kachel.dsl.gradient.program import Interface, derive
 from kachel.dsl.gradient.specialise import wanted_constants, with_arguments, with_values
 from kachel.dsl.module import parse_module
@@ -43,9 +45,10 @@ def gradient_of(forward: Definition, request: Gradient) -> Definition:
         if program.undecided:
             ordered = sorted(program.inputs, key=lambda buffer: inputs.index(buffer.name))
             return Equations(replace(program, inputs=tuple(ordered)))
-        module = parse_module(source_of(program, signature), f"<{interface.name}>")
-        checked = module.op()
-        return checked.equations(checked.first)
+        try:
+            return _checked(program, signature)
+        except RaceError:  # The printed subscripts can be harder to tell apart than the derived.
+            return _checked(replace(program, body=all_in_sequence(program.body)), signature)
 
     equations = check(first)
     variables = dict(zip(forward.input_names, forward.input_type_variables, strict=True))
@@ -65,6 +68,11 @@ def gradient_of(forward: Definition, request: Gradient) -> Definition:
         checked={first: equations},
         gradient_names={**interface.seeds, **interface.results},
     )
+
+
+def _checked(program: Program, signature: inspect.Signature) -> Equations:
+    checked = parse_module(source_of(program, signature), f"<{program.name}>").op()
+    return checked.equations(checked.first)
 
 
 def outputs_to_save(forward: Definition, inputs: tuple[str, ...]) -> tuple[str, ...]:

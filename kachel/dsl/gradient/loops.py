@@ -24,10 +24,16 @@ def in_sequence(indices: Sequence[Index], body: Body) -> Statement:
     return body[0]
 
 
+def all_in_sequence(body: Body) -> Body:
+    return transform(
+        body, lambda x: in_sequence(x.indices, x.body) if isinstance(x, Parallel) else None
+    )
+
+
 def _checked(loop: Parallel, facts: Facts) -> Body | None:
     try:
         return races.checked(loop, facts)
-    except CompileError:
+    except races.RaceError:
         return None
 
 

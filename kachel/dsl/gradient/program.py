@@ -82,10 +82,12 @@ def _result(argument: Buffer | None, word: str, model: Buffer) -> Buffer:
 
 
 def _normalised(node: Node) -> Node | None:
-    """Without what would tell equal values apart, or tie a buffer to a memory."""
+    """Without locations, which tell equal values apart, and without views and memory levels."""
     match node:
-        case Read():
-            return node.but(where=NOWHERE if node.subscripts else None)
+        case Read(default=default, bounds=bounds):
+            plain = node.but(where=NOWHERE if node.subscripts else None, bounds=())
+            is_in_view = e.all_of(bound.test for bound in bounds)
+            return e.cond(is_in_view, plain, default) if default else plain
         case Assign(axes=axes) | Reduce("add" | "mul", axes) if any(x.stop is e.ONE for x in axes):
             return _without_unit_axes(node)
         case NonZero():

@@ -159,7 +159,7 @@ class Sweeps:
         cleared = node.but(target=own, value=e.const(0, own.type))
         is_cleared = node.op is None and node.target.buffer not in self.written_once
         has_result = not node.op and (node.target.buffer in final or terms.covers_target(node))
-        result = node.target.but(bounds=()) if has_result else None
+        result = node.target if has_result else None
         return *self._updates(node, _terms_of(node), own, result), *[cleared] * is_cleared
 
     def _updates(

@@ -200,7 +200,7 @@ def whole_axes(read: Read) -> tuple[Index, ...] | None:
     buffer = read.buffer
     offsets = [at - start for at, start in zip(read.subscripts, starts_of(buffer), strict=True)]
     axes = tuple(at for at in offsets if isinstance(at, Index) and at.step is e.ONE)
-    is_plain = len(set(axes)) == len(offsets) and not read.bounds
+    is_plain = len(set(axes)) == len(offsets)
     is_whole = is_plain and all(map(e.same_count, (axis.stop for axis in axes), buffer.shape))
     return axes if is_whole else None
 

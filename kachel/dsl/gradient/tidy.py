@@ -74,7 +74,7 @@ class _Liveness:
                 if target.buffer not in live or is_idle:
                     return None, live
                 live -= {target.buffer} if op is None and covers_target(node) else set()
-                parts = axes, target.subscripts, target.bounds, value, condition
+                parts = axes, target.subscripts, value, condition
                 return node, live | buffers_in(parts) | (buffers_in(target) - {target.buffer})
             case If(test, then, otherwise):
                 (then, first), (otherwise, second) = (
@@ -171,7 +171,7 @@ def _substitute_from(nodes: list[Statement], at: int, names: Names) -> bool:
     is_alias = isinstance(value, Read) and not value.default and whole_axes(value) == axes
     is_alias = is_alias and isinstance(value, Read) and value.buffer.starts == buffer.starts
     is_copy = isinstance(terms.uncast(value), Read | e.Const) and len(find(value, Read)) <= 1
-    if not is_alias and any(read.default or read.bounds for read in reads):
+    if not is_alias and any(read.default for read in reads):
         return False
     if not (
         is_alias or is_copy or (len(users) == len(reads) == 1 and _fits(value, reads[0], last))

@@ -167,7 +167,7 @@ class _Space:
         """Let `?? 0` on one factor do the tests of ranges, as in a padded convolution."""
         above, below = terms.factors_of(self.value)
         for factor in above:
-            if not isinstance(read := terms.uncast(factor), Read) or read.default or read.bounds:
+            if not isinstance(read := terms.uncast(factor), Read) or read.default:
                 continue
             own = {test for bound in read.all_bounds for test in _tests_of_axis(bound)}
             done = [test for test in self.ranges if test in own and test is not e.TRUE]

@@ -56,6 +56,45 @@ def conv(
         return y.astype(x.dtype.newbyteorder("="), order="C")
 
 
+def conv_grad(
+    x: Array,
+    weight: Array,
+    grad_y: Array,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+    algorithm: str = "auto",
+    only: str | None = None,
+) -> tuple[Array | None, Array | None]:
+    """Each tap sends the gradient back to the pixels that it saw, and takes its own from them."""
+    if channels_last:
+        x, grad_y = np.moveaxis(x, -1, 1), np.moveaxis(grad_y, -1, 1)
+    rank, size, out = x.ndim - 2, np.array(x.shape[2:]), np.array(grad_y.shape[2:])
+    stride, dilation = np.broadcast_to(stride, rank), np.broadcast_to(dilation, rank)
+    pads = pads_of(padding, size, dilation * (np.array(weight.shape[2:]) - 1) + 1, stride)
+    padded = np.pad(x.astype(np.float64), [(0, 0), (0, 0), *pads])
+    matrices = weight.astype(np.float64).reshape(groups, len(weight) // groups, *weight.shape[1:])
+    grads = grad_y.astype(np.float64).reshape(len(x), *matrices.shape[:2], out.prod())
+    of_x, of_weight = np.zeros_like(padded), np.zeros_like(matrices)
+    for tap in np.ndindex(weight.shape[2:]):
+        first = dilation * tap
+        seen = ..., *map(slice, first, first + (out - 1) * stride + 1, stride)
+        columns = padded[seen].reshape(len(x), groups, weight.shape[1], out.prod())
+        of_weight[..., *tap] = (grads @ columns.swapaxes(2, 3)).sum(0)
+        of_x[seen] += (matrices[..., *tap].swapaxes(1, 2) @ grads).reshape(of_x[seen].shape)
+    of_x = of_x[
+        ..., *(slice(before, before + n) for (before, _), n in zip(pads, size, strict=True))
+    ]
+    of_x, dtype = np.moveaxis(of_x, 1, -1) if channels_last else of_x, x.dtype.newbyteorder("=")
+    return (
+        None if only == "weight" else of_x.astype(dtype, order="C"),
+        None if only == "x" else of_weight.reshape(weight.shape).astype(dtype),
+    )
+
+
 def prepare_conv(
     weight: Array, bias: Array | None = None, *, dynamic: bool = False, **options: Any
 ) -> Callable[[Array], Array]:

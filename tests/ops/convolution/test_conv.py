@@ -378,3 +378,21 @@ def test_a_huge_dilation_takes_no_memory(kernel, algorithm, rng):
     far = 2**30 if kernel[0] > 1 else 0
     y = ops.conv(x, weight, dilation=(2**30, 1), padding=(far, 1), algorithm=algorithm)
     assert_right(y, x, weight[:, :, kernel[0] // 2, None], padding=(0, 1))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"padding": ((0, 2), (3, 1)), "stride": (2, 3), "groups": 2, "channels_last": True},
+        {"padding": "same", "dilation": (1, 2), "algorithm": "winograd"},
+    ],
+)
+def test_the_gradients_agree_with_the_reference(options, rng):
+    x = rng.standard_normal((2, 8, 9, 8), np.float32)
+    weight = rng.standard_normal((6, 8 // options.get("groups", 1), 3, 3), np.float32)
+    grad_y = rng.standard_normal(ops.reference.conv(x, weight, **options).shape, np.float32)
+    found = (each.conv_grad(x, weight, grad_y, **options) for each in (ops, ops.reference))
+    for got, expected in zip(*found, strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-4, strict=True)
+    with pytest.raises(ValueError, match="grad_y must have the result's shape"):
+        ops.conv_grad(x, weight, grad_y[:1], **options)
