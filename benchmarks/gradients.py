@@ -53,7 +53,7 @@ def _against_autograd(
     import kachel.torch as kt
 
     operands = list(map(tensor, arrays))
-    functions = {KACHEL: kt.register(op), PYTORCH: peer}
+    functions: dict[str, Callable[..., Any]] = {KACHEL: kt.register(op), PYTORCH: peer}
     functions |= {COMPILED: pytorch().compile(peer, dynamic=False)} if compiles else {}
     contenders = {name: partial(_step, each, operands, trained) for name, each in functions.items()}
     return Setup(contenders, _flat(contenders[PYTORCH]().call()), tolerance=1e-4)

@@ -216,3 +216,8 @@ def test_a_bad_request_names_its_cause():
         kachel.compile("op f(inout x: f32[N]): x[i] *= 2").grad()
     with pytest.raises(kachel.CompileError, match="no float output"):
         kachel.load(SOURCE, "nearest").grad()
+
+
+def test_a_test_inside_a_sum_still_protects_the_subscripts_of_a_gather():
+    body = "y[i] = sum(x[int(w[i])] for k in N if k < w[i])"
+    assert slopes(body, [1, 2, 3], [2, -7, 1])[0] == [0, 1, 2]

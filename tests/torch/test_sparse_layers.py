@@ -55,9 +55,8 @@ def test_opcheck_and_gradcheck(kind):
     arguments = leaves((rules.num_inputs, 3), (3, 3, 3, 3, 3), (3,))
     sizes = rules.num_inputs, rules.num_outputs, rules.kernel_size
     opcheck(torch.ops.kachel.sparse_conv3d, *arguments, rules.pairs, *sizes, rules.is_inverse)
-    assert torch.autograd.gradcheck(
-        lambda x, weight, bias: kt.sparse_conv3d(x, weight, rules, bias), arguments, fast_mode=True
-    )
+    for check in torch.autograd.gradcheck, torch.autograd.gradgradcheck:
+        assert check(lambda x, w, b: kt.sparse_conv3d(x, w, rules, b), arguments, fast_mode=True)
 
 
 def test_a_layer_is_a_dense_convolution_with_spconvs_layout():

@@ -54,7 +54,7 @@ def share(node: Apply, place: int, grad: Expr) -> Share | None:
     if len(node.args) == 1:
         return (), _of_function(node, grad)
     value = _of_arithmetic(node, place, grad)
-    return value and ((), value)
+    return ((), value) if value else None
 
 
 def _of_extreme(node: Apply, place: int, grad: Expr) -> Share:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from itertools import count
-from typing import Any
+from typing import Any, TypeVar
 
 from kachel.dsl.make import NOWHERE
 from kachel.errors import Where
@@ -28,6 +28,7 @@ from kachel.ir.program import (
 )
 from kachel.ir.types import Type
 
+T = TypeVar("T")
 Guard = tuple[Expr, ...]
 """Tests that all hold. Each is evaluated only if those before it do."""
 
@@ -53,7 +54,7 @@ class Names:
         is_shifted = any(start is not e.ZERO for start in starts)
         return Buffer(self(label), type, shape, starts=starts if is_shifted else ())
 
-    def with_new_axes(self, axes: Sequence[Index], tree: Any) -> tuple[tuple[Index, ...], Any]:
+    def with_new_axes(self, axes: Sequence[Index], tree: T) -> tuple[tuple[Index, ...], T]:
         """Copies of some variables, and a tree in terms of those."""
         copies: dict[Index, Index] = {}
         for axis in axes:
@@ -101,8 +102,8 @@ def starts_of(buffer: Buffer) -> tuple[Expr, ...]:
 
 def holds(guard: Iterable[Expr]) -> Expr:
     """A guard as one test."""
-    tests = [test for test in dict.fromkeys(guard) if test is not e.TRUE]
-    return reduce(lambda before, test: e.cond(before, test, e.FALSE), tests, e.TRUE)
+    tests = [test for test in dict.fromkeys(guard) if test is not e.TRUE] or [e.TRUE]
+    return reduce(lambda before, test: e.cond(before, test, e.FALSE), tests)
 
 
 def tests_of(condition: Expr) -> Guard:

@@ -147,17 +147,21 @@ class _Space:
     def statement(self) -> Assign:
         outer = self._outer()
         inner = [axis for axis in self.axes if axis not in outer]
-        if all(axis.stop.names.isdisjoint(self.axes) for axis in outer):
+        if inner and not terms.cannot_fail(self.target.subscripts):
+            # A test or an empty range may keep these subscripts from being evaluated.
+            outer, inner = self.axes, []
+        elif all(axis.stop.names.isdisjoint(self.axes) for axis in outer):
             at = self.target.subscripts
             outer.sort(key=lambda axis: next(n for n, x in enumerate(at) if axis in x.names))
         self._pad()
         tests = [test for test in dict.fromkeys((*self.ranges, *self.guard)) if test is not e.TRUE]
         # A test moves out of the sum if nothing that it passes has protected it.
         before: list[Expr] = []
-        for at_test, test in enumerate(tests):
-            is_safe = terms.cannot_fail(test) or (len(before) == at_test and not inner)
+        for test in tests:
+            is_safe = terms.cannot_fail(test) or not inner
             if test.names.isdisjoint(inner) and is_safe:
                 before.append(test)
+        before += tests_of(self.target.is_inside) if inner else ()
         value = _sum(inner, self.value, tuple(test for test in tests if test not in before))
         if self.target.is_inside is e.TRUE and not terms.collides(outer, self.target):
             value, before = terms.or_zero(tuple(before), value), []
@@ -210,7 +214,9 @@ def _sum(axes: Sequence[Index], term: Expr, guard: Guard) -> Expr:
 
     one = e.const(1, term.type)
     rest = [[x for x in side if not is_steady(x)] for side in (above, below)]
-    total = Reduce("add", tuple(axes), terms.product_of(*rest, one), terms.holds(guard))
+    total: Expr = Reduce(
+        "add", tuple(axes), terms.product_of(rest[0], rest[1], one), terms.holds(guard)
+    )
     if not any(rest) and not guard and all(axis.stop.names.isdisjoint(axes) for axis in axes):
         total = e.cast(e.product(e.maximum(axis.stop, 0) for axis in axes), term.type)
     steady = [[x for x in side if is_steady(x)] for side in (above, below)]

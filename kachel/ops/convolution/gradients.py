@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import lru_cache
 
+import numpy as np
+
 from kachel.hardware import Hardware
 from kachel.ops.arguments import Padding, array, same_type, three_axes
 from kachel.ops.convolution.algorithms import candidate_cells
@@ -57,5 +59,5 @@ def transposed_layer(layer: Layer, x: Array, weight: Array) -> tuple[Array, Padd
     if not (is_plain and any(candidate_cells(layer, layer.output_spatial(spatial)))):
         return None
     grouped = weight.reshape(layer.groups, layer.outputs, *weight.shape[1:])
-    flipped = grouped.swapaxes(1, 2)[..., *[slice(None, None, -1)] * len(layer.kernel)]
+    flipped = np.flip(grouped.swapaxes(1, 2), tuple(range(3, grouped.ndim)))
     return flipped.reshape(-1, layer.outputs, *layer.kernel), padding

@@ -81,13 +81,12 @@ def conv_grad(
     of_x, of_weight = np.zeros_like(padded), np.zeros_like(matrices)
     for tap in np.ndindex(weight.shape[2:]):
         first = dilation * tap
-        seen = ..., *map(slice, first, first + (out - 1) * stride + 1, stride)
+        seen: Any = ..., *map(slice, first, first + (out - 1) * stride + 1, stride)
         columns = padded[seen].reshape(len(x), groups, weight.shape[1], out.prod())
         of_weight[..., *tap] = (grads @ columns.swapaxes(2, 3)).sum(0)
         of_x[seen] += (matrices[..., *tap].swapaxes(1, 2) @ grads).reshape(of_x[seen].shape)
-    of_x = of_x[
-        ..., *(slice(before, before + n) for (before, _), n in zip(pads, size, strict=True))
-    ]
+    inside: Any = ..., *(slice(low, low + n) for (low, _), n in zip(pads, size, strict=True))
+    of_x = of_x[inside]
     of_x, dtype = np.moveaxis(of_x, 1, -1) if channels_last else of_x, x.dtype.newbyteorder("=")
     return (
         None if only == "weight" else of_x.astype(dtype, order="C"),
