@@ -315,3 +315,11 @@ def test_every_call_of_a_command_updates_a_copy(command):
 def test_bad_choices_of_rank_and_of_inputs(command, options, message):
     Path("new.tile").write_text(COMPOSED)
     assert message in command(f"plan new.tile:append {options}", status=1)
+
+
+def test_grad_prints_an_op_that_compiles(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["grad", "ops.tile:linear", "w", "--saved", "y"])
+    back = kachel.compile(capsys.readouterr().out)
+    x, w, y = np.ones((2, 3), "f4"), np.ones((3, 1), "f4"), np.float32([[1], [0]])
+    assert back.reference(x, w, w[0], grad_y=2 * x[:, :1], y=y).tolist() == [[2]] * 3

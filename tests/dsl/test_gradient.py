@@ -221,3 +221,15 @@ def test_a_bad_request_names_its_cause():
 def test_a_test_inside_a_sum_still_protects_the_subscripts_of_a_gather():
     body = "y[i] = sum(x[int(w[i])] for k in N if k < w[i])"
     assert slopes(body, [1, 2, 3], [2, -7, 1])[0] == [0, 1, 2]
+
+
+def test_a_loss_that_sums_its_rows_runs_forward_only_once(rng):
+    op = kachel.compile("""
+    op f(x: f64[N, D], c: f64[K, D]) -> (loss: f64):
+        near[n, k] = -sum((x[n, d] - c[k, d]) ** 2 for d in D)
+        loss = sum(log(sum(exp(near[n, k]) for k in K)) for n in N) / N
+    """)
+    arguments = {"x": rng.standard_normal((7, 2)), "c": rng.standard_normal((3, 2))}
+    back, _ = check_gradient(op, arguments, rng, compiled=True)
+    assert back.source.count("** 2") == 1
+    assert "in tiles(N)" in back.source

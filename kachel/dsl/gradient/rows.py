@@ -18,7 +18,7 @@ from kachel.dsl.gradient.activity import reached_from
 from kachel.dsl.gradient.terms import Names
 from kachel.dsl.make import NOWHERE
 from kachel.ir import expr as e
-from kachel.ir.dependences import changed_in
+from kachel.ir.dependences import changed_in, defined_in
 from kachel.ir.expr import Expr, Index
 from kachel.ir.nodes import contains, find, names_in, substitute
 from kachel.ir.program import (
@@ -86,14 +86,23 @@ def _start_of(body: Body, count: int) -> int:
 
 def _longest_rows(body: Body) -> list[_Rows]:
     """Those of the last statement's axes that reach furthest back."""
-    last = body[-1]
+    *before, last = body
     assert isinstance(last, Assign)
-    found = [_rows_along(body, axis) for axis in last.axes]
+    uses = [node for node in before if last.target.buffer in node.names]
+    is_new = uses == [terms.zeros(last.target.buffer)] and terms.covers_target(last)
+    # A sum over the rows, such as a loss, can end the run. Nothing then has to wait for it.
+    summed = _summed_axes(last) if is_new else ()
+    found = [_rows_along(body, axis, axis in summed) for axis in (*last.axes, *summed)]
     most = max([len(rows.variables) for rows in found], default=0)
     return [rows for rows in found if len(rows.variables) == most > 1]
 
 
-def _rows_along(body: Body, last: Index) -> _Rows:
+def _summed_axes(node: Assign) -> tuple[Index, ...]:
+    is_sum = isinstance(node.value, Reduce) and node.value.op == "add" and node.op is None
+    return vars(node.value)["axes"] if is_sum else ()
+
+
+def _rows_along(body: Body, last: Index, is_summed: bool) -> _Rows:
     rows, crossed = _Rows([], {}), set[Buffer]()
     for node in reversed(body):
         if isinstance(node, Declare) and not terms.buffers_in(node) - {node.buffer}:
@@ -103,14 +112,18 @@ def _rows_along(body: Body, last: Index) -> _Rows:
         buffer, offsets = node.target.buffer, _offsets(node.target)
         fitting = [x for x in node.axes if x in offsets and e.same_count(x.stop, last.stop)]
         axis = offsets[rows.places[buffer]] if buffer in rows.places else next(iter(fitting), None)
-        axis = axis if rows.variables else last
+        if not rows.variables:
+            axis, fitting = last, [last] if is_summed else fitting
         if not isinstance(axis, Index) or axis not in fitting or terms.has_data(axis.stop):
             break
-        if not axis.stop.names.isdisjoint(node.axes):
+        if not axis.stop.names.isdisjoint(defined_in(node)):
             break
         places = dict(rows.places)
         written = {*changed_in(body[body.index(node) :])}
-        for read in find([node, *(x.stop for x in node.axes)], Read):
+        stops = [x.stop for x in defined_in(node) if isinstance(x, Index)]
+        for read in find([node, *stops], Read):
+            if read is node.target and axis not in node.axes:
+                continue
             at = _offsets(read)
             place = at.index(axis) if axis in at else -1
             is_whole = place >= 0 and e.same_count(read.buffer.shape[place], axis.stop)
@@ -150,7 +163,7 @@ def _worth_tiling(
     are_parallel = [all(_long_axes(x) < 2 for x in buffers) for buffers in shared]
     if is_large:
         return list(zip(found, are_parallel, strict=True))
-    is_summed = shared[0] and are_parallel[0] and len(run[-1].axes) > 1
+    is_summed = shared[0] and are_parallel[0] and len(run[-1].axes + _summed_axes(run[-1])) > 1
     return [(found[0], True)] if is_summed and not _has_contraction(run) else []
 
 
@@ -190,9 +203,8 @@ def _tiled(
 ) -> Body:
     statements = [node for node in run if isinstance(node, Assign)]
     declared = [node for node in run if isinstance(node, Declare)]
-    private = {
-        x.buffer: x.buffer for x in declared if x.buffer in changed_in(run) - names_in(others)
-    }
+    own = {buffer for buffer in changed_in(run) if all(buffer in rows.places for rows, _ in axes)}
+    private = {x.buffer: x.buffer for x in declared if x.buffer in own - names_in(others)}
     moves: list[dict[Index, tuple[Index, Index]]] = [{} for _ in statements]
     loops = []
     for rows, is_parallel in axes:
@@ -211,12 +223,23 @@ def _tiled(
     active.update(new for old, new in private.items() if old in active)
     inner: Body = tuple(x for x in declared if x.buffer in private)
     for node, move in zip(statements, moves, strict=True):
-        values = {axis: tile + own for axis, (tile, own) in move.items()}
-        own = tuple(move[x][1] if x in move else substitute(x, values) for x in node.axes)
-        inner += (substitute(node.but(axes=()), values).but(axes=own),)
+        inner += (_on_tiles(node, move),)
     inner = substitute(inner, private)
     for tile in reversed([tile for tile, is_parallel in loops if not is_parallel]):
         inner = (For(tile, inner),)
     if together := tuple(tile for tile, is_parallel in loops if is_parallel):
         inner = (Parallel(together, inner),)
     return *(x for x in declared if x.buffer not in private), *inner
+
+
+def _on_tiles(node: Assign, move: dict[Index, tuple[Index, Index]]) -> Assign:
+    """`move` has a tile for some variables, each with a new variable that runs within it."""
+    values = {axis: tile + own for axis, (tile, own) in move.items()}
+
+    def moved(axes: tuple[Index, ...]) -> tuple[Index, ...]:
+        return tuple(move[x][1] if x in move else substitute(x, values) for x in axes)
+
+    result = substitute(node.but(axes=()), values).but(axes=moved(node.axes))
+    if move.keys().isdisjoint(_summed_axes(node)):
+        return result
+    return result.but(op="add", value=result.value.but(axes=moved(_summed_axes(node))))
