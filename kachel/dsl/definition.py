@@ -81,6 +81,24 @@ class Definition:
         types = ((x, self.type_choices[word] if word else (x.type,)) for x, word in declared)
         return tuple(x.name for x, each in types if any(type.part.is_float for type in each))
 
+    @property
+    def float_outputs(self) -> tuple[str, ...]:
+        """The outputs that are float or complex, for some choice of a type variable."""
+        choices = self.type_choices.items()
+        # One float choice stands for all, and only a variable that starts otherwise matters.
+        others = [
+            {word: floats[0]}
+            for word, types in choices
+            if (floats := [x for x in types if x.part.is_float]) and floats[0] is not types[0]
+        ]
+        found = {
+            y.name
+            for each in ({}, *others)
+            for y in self.program(each).outputs
+            if y.type.part.is_float
+        }
+        return tuple(word for word in self.output_names if word in found)
+
     def instance(
         self,
         types: Mapping[str, Type] | None = None,

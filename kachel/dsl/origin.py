@@ -23,6 +23,8 @@ class Gradient(NamedTuple):
     inputs: tuple[str, ...]
     saved: tuple[str, ...] = ()
     """The outputs that the backward op takes too."""
+    outputs: tuple[str, ...] = ()
+    """Those whose gradients it takes. With none, it takes that of every float output."""
 
 
 class Origin(NamedTuple):

@@ -32,7 +32,9 @@ def definition_of(origin: Origin, name: str | None, nodes: Block | None = None) 
     return replace(fresh, check=partial(check, fresh=fresh))
 
 
-def gradient(definition: Definition, inputs: Sequence[str], saved: Sequence[str]) -> Definition:
+def gradient(
+    definition: Definition, inputs: Sequence[str], saved: Sequence[str], outputs: Sequence[str]
+) -> Definition:
     """The backward op for some of an op's float inputs."""
     name, floats = definition.name, definition.float_inputs
     for word in inputs:
@@ -49,12 +51,13 @@ def gradient(definition: Definition, inputs: Sequence[str], saved: Sequence[str]
         raise ValueError(f"{name}: an input is named twice in {', '.join(inputs)}")
     if not inputs:
         raise ValueError(f"{name} has no float input to take a gradient for")
-    for word in saved:
-        if word not in definition.output_names:
-            raise ValueError(
-                f"{name} has no output {word!r}, only {', '.join(definition.output_names)}"
-            )
-    request = Gradient(name, tuple(inputs), tuple(dict.fromkeys(saved)))
+    for words, known in (saved, definition.output_names), (outputs, definition.float_outputs):
+        for word in (word for word in words if word not in known):
+            kind = "float output" if word in definition.output_names else "output"
+            raise ValueError(f"{name} has no {kind} {word!r}, only {', '.join(known)}")
+    request = Gradient(
+        name, tuple(inputs), tuple(dict.fromkeys(saved)), tuple(dict.fromkeys(outputs))
+    )
     origin = definition.origin
     return definition_of(origin._replace(gradients=(*origin.gradients, request)), f"{name}_grad")
 

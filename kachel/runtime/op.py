@@ -121,15 +121,17 @@ class Op:
         )
 
     @untraced
-    def grad(self, /, *inputs: str, saved: Sequence[str] = ()) -> Op:
+    def grad(self, /, *inputs: str, saved: Sequence[str] = (), outputs: Sequence[str] = ()) -> Op:
         """The backward op, for these inputs or else for every float input that is not bound.
 
         It takes this op's arguments and `grad_y` for each float output `y`, and gives `grad_x` for
         each input `x`. It also takes the outputs named in `saved`, and need not recompute those.
+        If `outputs` names some, it takes the gradients of those alone.
         """
         bound = self._caller.bound
         inputs = inputs or tuple(x for x in self.definition.float_inputs if x not in bound)
-        derived = gradient(self.definition, inputs, (saved,) if isinstance(saved, str) else saved)
+        saved, outputs = ([each] if isinstance(each, str) else each for each in (saved, outputs))
+        derived = gradient(self.definition, inputs, saved, outputs)
         op = Op(derived, self.hardware, warn=self._warn)
         return op.bind(**bound) if bound else op
 

@@ -15,6 +15,8 @@ from kachel.dsl.definition import Definition
 from kachel.errors import CompileError
 from kachel.torch.operators import Operator, operator
 
+_Names = tuple[str, ...]
+
 
 class Backward(Protocol):
     definition: Definition
@@ -69,14 +71,17 @@ class _Wiring:
 
 
 def register_backward(
-    call: Operator, forward: Definition, backward_for: Callable[[tuple[str, ...]], Backward]
+    call: Operator, forward: Definition, backward_for: Callable[[_Names, _Names], Backward]
 ) -> None:
-    """`backward_for` is given the inputs that need a gradient."""
+    """`backward_for` is given the inputs that need a gradient, and the outputs that have one."""
+    every = (True,) * len(forward.output_names)
 
     @cache
-    def wiring_for(needs: tuple[bool, ...]) -> _Wiring:
+    def wiring_for(needs: tuple[bool, ...], used: tuple[bool, ...] = every) -> _Wiring:
         needed = tuple(compress(forward.signature.parameters, needs))
-        return _Wiring(forward, backward_for(needed), needed)
+        return _Wiring(
+            forward, backward_for(needed, tuple(compress(forward.output_names, used))), needed
+        )
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         results = output if isinstance(output, tuple) else (output,)
@@ -92,7 +97,7 @@ def register_backward(
         ctx.save_for_backward(*map(ctx.attributes.pop, ctx.tensors))
 
     def gradients(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        wiring = wiring_for(ctx.needs_input_grad)
+        wiring = wiring_for(ctx.needs_input_grad, tuple([grad is not None for grad in grads]))
         name = wiring.backward.definition.name
         for x in wiring.missing:
             raise RuntimeError(f"{x} requires a gradient, but {name} has no output grad_{x}")

@@ -78,17 +78,23 @@ class Function:
         self._call = _define(self.name, op)
         self._call.register_autocast(self._autocast)
         self.operator = self._call.custom
+        self._backwards: dict[str, Function] = {}
         if backward is not None:
             given = Function(backward, None, f"{self.name}_grad")
-            register_backward(self._call, self.definition, lambda _: given)
+            register_backward(self._call, self.definition, lambda *_: given)
         elif not self.definition.updated_names:
             register_backward(self._call, self.definition, self._derived)
 
-    def _derived(self, inputs: tuple[str, ...]) -> Function:
-        """The backward function for the inputs that need a gradient."""
-        op, places = self._made_from[0], map(self.parameters.index, inputs)
-        name = "_".join([f"{self.name}_grad", *map(str, places)])
-        return Function(op.grad(*inputs, saved=worth_saving(op.definition, inputs)), None, name)
+    def _derived(self, inputs: tuple[str, ...], used: tuple[str, ...]) -> Function:
+        """For the inputs that need a gradient, and the outputs that have one."""
+        op, definition = self._made_from[0], self.definition
+        outputs = [y for y in used if y in definition.float_outputs]
+        words = (*self.parameters, *definition.output_names)
+        name = "_".join([self.name, "grad", *(str(words.index(x)) for x in (*inputs, *outputs))])
+        if name not in self._backwards:
+            back = op.grad(*inputs, saved=worth_saving(definition, inputs), outputs=outputs)
+            self._backwards[name] = Function(back, None, name)
+        return self._backwards[name]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_complete = self._is_plain and not kwargs and len(args) == len(self.parameters)

@@ -97,6 +97,7 @@ def test_ties_and_kinks(body, arrays, expected):
         "y[i] = sqrt(x[i]) if x[i] > 0 else 0",
         "t[i] = sqrt(x[i]); y[i] = t[i] if x[i] > 0 else 0",
         "t[i] = log(x[i]) / 2; u[i] = exp(t[i]); y[i] = u[i] for i in N if x[i] > 0",
+        "y[i] = sum(sqrt(x[i]) for j in int(x[i] > 0))",
         "for i in N:\n        t = sqrt(x[i])\n        if x[i] > 0: y[i] = t",
     ],
 )
@@ -233,3 +234,37 @@ def test_a_loss_that_sums_its_rows_runs_forward_only_once(rng):
     back, _ = check_gradient(op, arguments, rng, compiled=True)
     assert back.source.count("** 2") == 1
     assert "in tiles(N)" in back.source
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y[i] = sum(x[i] * w[j] / i for j in i)",
+        "y[i] = sum(x[i] * w[j] * (i // i) / i for j in N if j < i)",
+        "t[i] = x[i] * w[i] * i / i; y[i] = t[i] if i > 0 else 0",
+    ],
+)
+def test_a_factor_of_no_term_is_not_evaluated(body):
+    assert slopes(body, [1, 1, 1], [1, 1, 1])[0] == [0, 1, 1]
+
+
+def test_an_overwritten_element_is_restored_where_it_was():
+    loop = "for t in N: y[t] = sum(x[i] * free[i] for i in N); free[k] = 0; k += 1"
+    assert slopes(f"free: f64[N] = 1; k = 0\n    {loop}", [1, 1, 1]) == [1, 2, 3]
+
+
+def test_a_statement_with_one_axis_is_not_cut_along_two(rng):
+    op = kachel.compile("""
+    op f(x: f64[N, D]) -> (norm: f64[N], y: f64[N, N]):
+        norm[i] += sum(x[i, d] ** 2 for d in D)
+        s[i, j, d] = x[i, d] - x[j, d]
+        y[i, j] = sum(s[i, j, d] ** 2 for d in D)
+    """)
+    check_gradient(op, {"x": rng.standard_normal((100, 3))}, rng, compiled=True)
+
+
+@pytest.mark.parametrize("factor", ["(2 if T == f32 else 3)", "len(x.shape)"])
+def test_a_source_that_holds_for_one_instance_says_so(factor):
+    body = f"T in (f32, f64)\n    y[*b] = x[*b] * {factor}"
+    op = kachel.compile(f"op f(x: T[*B]) -> (y: T[*B]):\n    {body}")
+    assert op.grad().source.startswith("# For the first types and ranks alone.")

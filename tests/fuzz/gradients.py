@@ -119,6 +119,8 @@ def run(seed):
             floats = back.definition.float_inputs
             check_gradient(back, given, numbers, chooser.sample(floats, min(len(floats), 3)))
     except Exception as error:
+        if "`while` has no bound" in str(error):  # A constant test has cut off its counter.
+            raise UnsuitedError from error
         error.add_note(f"{trial}\nfor {inputs}, saved {saved}, compiled {compiled}")
         raise
     return ["passed", *["compiled"] * compiled, *["derived twice"] * is_twice]

@@ -86,3 +86,12 @@ def test_convolution_has_second_derivatives():
         return kt.conv(x, weight, bias, stride=(2, 1), padding=1, activation="relu")
 
     assert torch.autograd.gradgradcheck(layer, leaves((1, 2, 4, 3), (2, 2, 2, 2), (2,)))
+
+
+def test_an_output_that_the_loss_does_not_use_contributes_nothing():
+    op = kachel.compile(
+        "op f(x: f64[N]) -> (y: f64[N], z: f64[N]): y[i], z[i] = 3 * x[i], sqrt(x[i])"
+    )
+    x = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+    kt.register(op)(x).y.sum().backward()
+    assert x.grad.tolist() == [3, 3]

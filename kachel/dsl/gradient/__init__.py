@@ -125,7 +125,9 @@ def source_of_gradient(forward: Definition, backward: Definition) -> str:
             forward.where, message, 'op.ir(..., stage="source") gives that of a call'
         )
     with deep_recursion():
-        return generic_source(backward, lambda each: derive(forward.check(each).program, interface))
+        return generic_source(
+            forward, backward, lambda each: derive(forward.check(each).program, interface)
+        )
 
 
 def _interface(forward: Definition, program: Program, request: Gradient) -> Interface:
@@ -133,7 +135,7 @@ def _interface(forward: Definition, program: Program, request: Gradient) -> Inte
         message = f"{forward.name} updates {', '.join(forward.updated_names)} in place"
         note = "to derive it, take the old value as an input, and give the new one as an output"
         raise CompileError.at(forward.where, f"{message}, so it has no gradient", note)
-    floats = [y.name for y in program.outputs if y.type.part.is_float]
+    floats = request.outputs or forward.float_outputs
     if not floats:
         raise CompileError.at(forward.where, f"{forward.name} has no float output to derive")
     taken = {*forward.signature.parameters, *request.saved, *(x.name for x in program.sizes)}

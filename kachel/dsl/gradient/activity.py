@@ -11,7 +11,7 @@ from kachel.dsl.gradient.terms import buffers_in
 from kachel.errors import CompileError, Where
 from kachel.ir import expr as e
 from kachel.ir.expr import Apply, Cond, Expr
-from kachel.ir.nodes import find
+from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Assign, Block, Body, Buffer, Declare, If, Read, Reduce
 
 
@@ -93,12 +93,12 @@ def masked_buffers(body: Body, active: Collection[Buffer]) -> set[Buffer]:
     chosen: list[Expr] = []
     for target, value, _ in _stores(body):
         for node in reached_from(value) if target in active else ():
-            is_filtered = isinstance(node, Reduce) and node.condition is not e.TRUE
+            is_filtered = isinstance(node, Reduce) and _is_selective(node)
             is_extreme = isinstance(node, Apply | Reduce) and node.op in ("max", "min")
             if is_filtered or is_extreme or isinstance(node, Cond | Read):
                 chosen += operands(node)
     for each in find(body, Assign):
-        if each.condition is not e.TRUE or each.op in ("max", "min"):
+        if _is_selective(each) or each.op in ("max", "min"):
             chosen += each.value, each.target
     found = sources(*chosen)
     for branch in find(body, If):
@@ -109,6 +109,15 @@ def masked_buffers(body: Body, active: Collection[Buffer]) -> set[Buffer]:
         )
     down, _ = _graph((x, sources(value)) for x, value, _ in _stores(body))
     return _closure(found, {x: used for x, used in down.items() if x in active})
+
+
+def _is_selective(node: Assign | Reduce) -> bool:
+    """Whether it has a filter, or a range that depends on data or on another variable."""
+    names = names_in([axis.stop for axis in node.axes])
+    is_ragged = any(
+        isinstance(x, Buffer) or (isinstance(x, e.Index) and x.step is e.ONE) for x in names
+    )
+    return is_ragged or node.condition is not e.TRUE
 
 
 def refuse_bitcasts(body: Body, inputs: Collection[Buffer], outputs: Collection[Buffer]) -> None:

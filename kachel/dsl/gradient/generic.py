@@ -22,7 +22,7 @@ from kachel.dsl.syntax import Syntax
 from kachel.dsl.unparser import unparse
 from kachel.errors import CompileError
 from kachel.ir import expr as e
-from kachel.ir.nodes import Node, transform
+from kachel.ir.nodes import Node, find, transform
 from kachel.ir.program import Program
 from kachel.ir.types import Type
 
@@ -30,7 +30,9 @@ _MAX_OPTIONAL = 3
 """Each optional input doubles the number of bodies."""
 
 
-def generic_source(backward: Definition, derive: Callable[[Instance], Program]) -> str:
+def generic_source(
+    forward: Definition, backward: Definition, derive: Callable[[Instance], Program]
+) -> str:
     """If it cannot be widened, it is the first instance, under a comment that says so."""
     optional = [word for word in backward.input_names if backward.defaults.get(word, 0) is None]
     first = source_of(derive(backward.first), backward.signature)
@@ -41,7 +43,7 @@ def generic_source(backward: Definition, derive: Callable[[Instance], Program]) 
         widened = parse_module(text).op()
         for instance in _samples(backward, optional):
             widened.equations(instance)
-        if _treats_ranks_alike(backward):
+        if len({_fingerprint(forward.equations(x).program) for x in _samples(backward, ())}) == 1:
             return text
     return (
         f'# For the first types and ranks alone. op.ir(..., stage="source") gives others.\n{first}'
@@ -51,18 +53,18 @@ def generic_source(backward: Definition, derive: Callable[[Instance], Program]) 
 def _samples(definition: Definition, optional: Sequence[str]) -> list[Instance]:
     choices = definition.type_choices.items()
     return [
+        definition.first,
         *(definition.instance({word: type}) for word, types in choices for type in types),
         *(definition.instance(ranks={word: 2}) for word in definition.packs),
         *(definition.instance(absent=[word]) for word in optional),
     ]
 
 
-def _treats_ranks_alike(definition: Definition) -> bool:
-    """Whether no source takes a pack apart, or counts its axes."""
-    origin = definition.origin
-    text = "\n".join([origin.text.characters, *(each.characters for _, each in origin.imports)])
-    packs = definition.packs
-    return not any(re.search(rf"\blen\({word}\)|\b{word}\[", text) for word in packs)
+def _fingerprint(program: Program) -> frozenset[object]:
+    """Its float operations and constants, which differ if it tests its types or counts its axes."""
+    steps = {x.op for x in find(program.body, e.Apply) if x.type.is_float} - {"cast"}
+    numbers = {f"{x.value:.2g}" for x in find(program.body, e.Const) if x.type.is_float}
+    return frozenset(steps | numbers)
 
 
 class _Widener:
@@ -133,7 +135,7 @@ class _Widener:
             return tree_of(replace(program, body=body), backward.signature)
 
         tree, words = in_type(Type.F64), dict[str, Syntax]()
-        if self.floats and "f64" not in make.words_in(*in_type(Type.F32).body):
+        if len(self.floats) == 1 and "f64" not in make.words_in(*in_type(Type.F32).body):
             variable = make.name(self.floats[0])
             is_wide = all(x.wide is x for x in backward.type_choices[variable.word])
             words["f64"] = variable if is_wide else make.call("wide", variable)

@@ -94,7 +94,14 @@ def _longest_rows(body: Body) -> list[_Rows]:
     summed = _summed_axes(last) if is_new else ()
     found = [_rows_along(body, axis, axis in summed) for axis in (*last.axes, *summed)]
     most = max([len(rows.variables) for rows in found], default=0)
-    return [rows for rows in found if len(rows.variables) == most > 1]
+    chosen: list[_Rows] = []
+    for rows in (rows for rows in found if len(rows.variables) == most > 1):
+        pairs = (
+            pair for other in chosen for pair in zip(rows.variables, other.variables, strict=True)
+        )
+        if all(one is not other for one, other in pairs):  # A statement can have too few axes.
+            chosen.append(rows)
+    return chosen
 
 
 def _summed_axes(node: Assign) -> tuple[Index, ...]:

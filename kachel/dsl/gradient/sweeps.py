@@ -77,7 +77,7 @@ class Sweeps:
             ahead, back = self._statement(node, new, final)
             forward += *_saves(kept), *ahead
             backward.append((*back, *(each.restore for each in kept)))
-            needed |= terms.buffers_in(node) if back else set()
+            needed |= terms.buffers_in(node) if back or kept else set()
         zeros = [terms.zeros(self.adjoints[buffer]) for buffer in own if buffer in self.active]
         return *forward, *zeros, *(each for part in reversed(backward) for each in part)
 
@@ -254,7 +254,7 @@ def _is_product(term: Expr) -> bool:
 def _with_strong_zero(share: Expr, grad: Expr) -> Expr:
     """An element that no branch took has an adjoint of 0. Times an infinite slope, that stays 0."""
     above, below = terms.factors_of(terms.uncast(share))
-    if not any(terms.has_data(x) for x in (*above, *below) if x is not grad):
+    if all(isinstance(x, e.Const) or x is grad for x in (*above, *below)):
         return share
     zero = e.const(0, share.type)
     is_unused = e.apply("eq", grad, e.const(0, grad.type))

@@ -202,15 +202,27 @@ def _spans(axis: Index, extent: Expr) -> bool:
     return is_steady and not sizes.isdisjoint(axis.stop.names)
 
 
+def _is_tile(name: Node) -> bool:
+    return isinstance(name, Index) and name.step is not e.ONE
+
+
 def _sum(axes: Sequence[Index], term: Expr, guard: Guard) -> Expr:
     """With the factors that are the same for all terms outside it."""
     if not axes:
         return terms.or_zero(guard, term)
     above, below = terms.factors_of(term)
 
+    # Where the sum can be empty or filtered out, a factor may be infinite, or may fail.
+    sizes = names_in([axis.stop for axis in axes])
+    is_dense = not guard and all(isinstance(name, e.Param) or _is_tile(name) for name in sizes)
+
     def is_steady(factor: Expr) -> bool:
-        is_safe = not terms.has_data(factor) or (not guard and terms.cannot_fail(factor))
-        return is_safe and factor.names.isdisjoint(axes)
+        is_sure = terms.cannot_fail(factor) and (
+            terms.has_data(factor) or sizes.isdisjoint(factor.names)
+        )
+        return isinstance(factor, e.Const) or (
+            is_dense and is_sure and factor.names.isdisjoint(axes)
+        )
 
     one = e.const(1, term.type)
     rest = [[x for x in side if not is_steady(x)] for side in (above, below)]
