@@ -51,10 +51,9 @@ def gradient(
         raise ValueError(f"{name}: an input is named twice in {', '.join(inputs)}")
     if not inputs:
         raise ValueError(f"{name} has no float input to take a gradient for")
-    for words, known in (saved, definition.output_names), (outputs, definition.float_outputs):
-        for word in (word for word in words if word not in known):
-            kind = "float output" if word in definition.output_names else "output"
-            raise ValueError(f"{name} has no {kind} {word!r}, only {', '.join(known)}")
+    for word in (*saved, *outputs):
+        if word not in (known := definition.float_outputs):
+            raise ValueError(f"{name} has no float output {word!r}{suggestion(str(word), known)}")
     request = Gradient(
         name, tuple(inputs), tuple(dict.fromkeys(saved)), tuple(dict.fromkeys(outputs))
     )

@@ -211,7 +211,7 @@ def test_a_bad_request_names_its_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             op.grad(*names)
-    with pytest.raises(ValueError, match="no output 'x'"):
+    with pytest.raises(ValueError, match="no float output 'x'"):
         op.grad(saved=["x"])
     with pytest.raises(kachel.CompileError, match="updates x in place"):
         kachel.compile("op f(inout x: f32[N]): x[i] *= 2").grad()
@@ -268,3 +268,15 @@ def test_a_source_that_holds_for_one_instance_says_so(factor):
     body = f"T in (f32, f64)\n    y[*b] = x[*b] * {factor}"
     op = kachel.compile(f"op f(x: T[*B]) -> (y: T[*B]):\n    {body}")
     assert op.grad().source.startswith("# For the first types and ranks alone.")
+
+
+def test_the_products_of_a_recurrence_are_kept_and_not_computed_again(rng):
+    op = kachel.compile("""
+    op f(x: f64[L, B, D], w: f64[D, D]) -> (h: f64[B, D]):
+        for t in L:
+            z[b, j] = sum(h[b, k] * w[j, k] for k in D) + x[t, b, j]
+            h[b, j] = sin(z[b, j])
+    """)
+    arguments = {"x": rng.standard_normal((4, 2, 3)), "w": rng.standard_normal((3, 3))}
+    back, _ = check_gradient(op, arguments, rng)
+    assert back.source.count("sum(") == 3

@@ -111,7 +111,7 @@ def run(seed):
     except (*FAULTS, ValueError) as error:
         raise UnsuitedError from error
     inputs = chooser.sample(names, min(len(names), chooser.choice([1, 3, 6])))
-    saved = op.definition.output_names if chooser.random() < _SHARE_SAVED else ()
+    saved = op.definition.float_outputs if chooser.random() < _SHARE_SAVED else ()
     compiled = chooser.random() < _SHARE_COMPILED
     try:
         back, given = check_gradient(op, arguments, numbers, inputs, saved=saved, compiled=compiled)

@@ -87,7 +87,7 @@ def outputs_to_save(forward: Definition, inputs: tuple[str, ...]) -> tuple[str, 
     def cost(body: Body) -> int:
         return len(find(body, Reduce)) + sum(call.op in COSTLY for call in find(body, Apply))
 
-    given = derived(forward.output_names)
+    given = derived(forward.float_outputs)
     used = {buffer.name for buffer in given.inputs if buffer in names_in(given.body)}
     saved = tuple(word for word in forward.output_names if word in used)
     return saved if saved and cost(given.body) < cost(derived(()).body) else ()

@@ -51,6 +51,25 @@ def checkpoints(body: Body, buffer: Buffer, names: Names, steps: Steps | None) -
     return found
 
 
+def worth_taping(body: Body, step: Index) -> list[Buffer]:
+    """The buffers of a loop's step that cost more to compute again than to keep for every step.
+
+    They are its contractions, and what it computes from each element of one, as by adding a bias.
+    The tapes that turn out to be needless are dead code.
+    """
+    own = {x.buffer for x in body if isinstance(x, Declare)}
+    moving = {step, *defined_in(body), *changed_in(body)}
+    products: list[Buffer] = []
+    found = []
+    for node in (x for x in body if isinstance(x, Assign) and x.target.buffer in own):
+        buffer = node.target.buffer
+        if terms.covers_target(node) and names_in((buffer.shape, buffer.starts)).isdisjoint(moving):
+            products += [buffer] * terms.is_contraction(node)
+            is_costly = any(x.shape == buffer.shape and x in node.names for x in products)
+            found += [buffer] if is_costly and is_written_once(body, buffer) else []
+    return found
+
+
 def _footprint(body: Body, buffer: Buffer, step: Index | None) -> list[tuple[_Span, ...]]:
     inner = {*defined_in(body), *changed_in(body)}
     variables = [name for name in inner if isinstance(name, Index)]
@@ -72,8 +91,11 @@ def _footprint(body: Body, buffer: Buffer, step: Index | None) -> list[tuple[_Sp
         is_clamped = any(x.op in ("min", "max") and x is not count for x in find(count, e.Apply))
         return axis if is_all or step in count.names or is_clamped else (ends[0], count)
 
-    writes = (x.target for x in find(body, Assign) if x.target.buffer is buffer)
-    boxes = dict.fromkeys(tuple(map(span, write.subscripts, whole)) for write in writes)
+    writes = (x for x in find(body, Assign) if x.target.buffer is buffer)
+    boxes = dict.fromkeys(
+        whole if terms.covers_target(x) else tuple(map(span, x.target.subscripts, whole))
+        for x in writes
+    )
     return [whole] if whole in boxes else list(boxes)
 
 

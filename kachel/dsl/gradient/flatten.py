@@ -16,7 +16,6 @@ from kachel.dsl.gradient import terms
 from kachel.dsl.gradient.activity import sources
 from kachel.dsl.gradient.boxes import longest
 from kachel.dsl.gradient.terms import Guard, Names, assign, element, tests_of
-from kachel.errors import Where
 from kachel.ir import expr as e
 from kachel.ir.expr import Apply, Cond, Expr, Index
 from kachel.ir.kernel import map_bodies
@@ -249,7 +248,7 @@ class _Stages:
     def _after_running(self, node: Block, axes: tuple[Index, ...], guard: Guard) -> Read:
         """The value of a `def` that loops, from a loop over the points that call it."""
         used, guard, stage = self._space(node, axes, guard, "result", everywhere=False)
-        own = {x: self.names.like(x) for x in _declared(node.body)}
+        own = {x: self.names.like(x) for x in (each.buffer for each in find(node.body, Declare))}
         for old in list(own):  # An extent may read a scalar that is declared before it.
             own[old] = substitute(own[old], {x: new for x, new in own.items() if x is not old})
         self.flattener.active.update(
@@ -267,13 +266,9 @@ class _Stages:
         """A product as a running one, whose derivative needs no division and is right at zeros."""
         running = element(Buffer(self.names("product"), node.type, ()))
         self.flattener.active.add(running.buffer)
-        where: Where = self.node.where
+        where = self.node.where
         step = assign(node.axes, running, node.value, (node.condition,), "mul", where)
         return Block((Declare(running.buffer, e.const(1, node.type), where), step), running)
-
-
-def _declared(body: Body) -> list[Buffer]:
-    return [each.buffer for each in find(body, Declare)]
 
 
 def _used(axes: Sequence[Index], values: Sequence[Expr]) -> tuple[Index, ...]:

@@ -32,11 +32,13 @@ from kachel.ir.program import (
     Read,
     Reduce,
     Role,
+    Statement,
     Tile,
 )
 from kachel.ir.types import Type
 
 _SHORT = 4
+"""An axis of at most this length, or a factor of this much memory, counts for nothing."""
 
 
 class _Rows(NamedTuple):
@@ -75,13 +77,14 @@ def _last_statement(body: Body, end: int) -> int:
 def _start_of(body: Body, count: int) -> int:
     """Where the last `count` assignments start, with the declarations just before them."""
     start = [at for at, node in enumerate(body) if isinstance(node, Assign)][-count]
-    while (
-        start
-        and isinstance(body[start - 1], Declare)
-        and not terms.has_data(vars(body[start - 1])["fill"])
-    ):
+    while start and _is_movable(body[start - 1]):
         start -= 1
     return start
+
+
+def _is_movable(node: Statement) -> bool:
+    """Whether it declares a buffer, with a shape and a fill that read no data."""
+    return isinstance(node, Declare) and terms.buffers_in(node) == {node.buffer}
 
 
 def _longest_rows(body: Body) -> list[_Rows]:
@@ -105,14 +108,17 @@ def _longest_rows(body: Body) -> list[_Rows]:
 
 
 def _summed_axes(node: Assign) -> tuple[Index, ...]:
-    is_sum = isinstance(node.value, Reduce) and node.value.op == "add" and node.op is None
-    return vars(node.value)["axes"] if is_sum else ()
+    match node:
+        case Assign(op=None, value=Reduce("add", axes)):
+            return axes
+    return ()
 
 
 def _rows_along(body: Body, last: Index, is_summed: bool) -> _Rows:
+    """Go back from the last statement, until one needs another row of what the others write."""
     rows, crossed = _Rows([], {}), set[Buffer]()
     for node in reversed(body):
-        if isinstance(node, Declare) and not terms.buffers_in(node) - {node.buffer}:
+        if _is_movable(node):
             continue
         if not isinstance(node, Assign) or contains(node, Block) or node.target.buffer in crossed:
             break
@@ -171,16 +177,7 @@ def _worth_tiling(
     if is_large:
         return list(zip(found, are_parallel, strict=True))
     is_summed = shared[0] and are_parallel[0] and len(run[-1].axes + _summed_axes(run[-1])) > 1
-    return [(found[0], True)] if is_summed and not _has_contraction(run) else []
-
-
-def _has_contraction(run: Sequence[Assign]) -> bool:
-    """Whether a sum reuses each of its operands, so that it is not bound by memory."""
-    sums = ((x, x.value) for x in run if isinstance(x.value, Reduce))
-    return any(
-        not any({*node.axes, *total.axes} <= read.names for read in find(total, Read))
-        for node, total in sums
-    )
+    return [(found[0], True)] if is_summed and not any(map(terms.is_contraction, run)) else []
 
 
 def _long_axes(buffer: Buffer) -> int:

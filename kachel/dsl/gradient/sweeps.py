@@ -13,7 +13,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kachel.dsl.gradient import loops, terms
-from kachel.dsl.gradient.checkpoints import Checkpoint, Steps, checkpoints, is_written_once
+from kachel.dsl.gradient.checkpoints import (
+    Checkpoint,
+    Steps,
+    checkpoints,
+    is_written_once,
+    worth_taping,
+)
 from kachel.dsl.gradient.pullback import pull_back
 from kachel.dsl.gradient.sharing import with_shared_factors
 from kachel.dsl.gradient.terms import Guard, Names, assign, element, tests_of
@@ -129,8 +135,15 @@ class Sweeps:
         state -= defined_in(loop.body)
         settled = final | {buffer for buffer in state if is_written_once((loop,), buffer)}
         tapes = self._checkpoints(loop.body, state, settled, (index, count))
+        costly = worth_taping(loop.body, index)
+        results = [x for y in costly for x in checkpoints(loop.body, y, self.names, (index, count))]
+        forward = (
+            *(tape.save for tape in tapes),
+            *_without(loop.body, final),
+            *(tape.save for tape in results),
+        )
+        tapes, settled = tapes + results, settled | {*costly}
         whole = [tape.restore.target.buffer for tape in tapes if tape.is_whole]
-        forward = *(tape.save for tape in tapes), *_without(loop.body, final)
         backward = (
             *map(terms.zeros, whole),
             *(tape.restore for tape in tapes),

@@ -219,6 +219,13 @@ def collides(axes: Sequence[Index], target: Read, condition: Expr = e.TRUE) -> b
     return bool(axes) and Dependences(axes, point).first_conflict(accesses) is not None
 
 
+def is_contraction(node: Assign) -> bool:
+    """Whether it is a sum that reuses each operand, and so costs far more than its memory."""
+    if not isinstance(total := node.value, Reduce):
+        return False
+    return not any({*node.axes, *total.axes} <= read.names for read in find(total, Read))
+
+
 def cannot_fail(tree: Any) -> bool:
     """Whether it may be evaluated anywhere in the ranges of its variables."""
     tree = tree, tuple(axis.stop for total in find(tree, Reduce) for axis in total.axes)

@@ -153,46 +153,49 @@ def _aligned(first: Assign, second: Assign) -> Expr | None:
 def _substitute_from(nodes: list[Statement], at: int, names: Names) -> bool:
     """Put a buffer's definition in the place of its reads, if it is a copy or has one use."""
     node = nodes[at]
-    if not (isinstance(node, Assign) and node.op is None and covers_target(node)):
+    if not (isinstance(node, Assign) and (users := _users_of(node, nodes, at))):
         return False
-    buffer, value = node.target.buffer, node.value
-    users = [n for n in range(at + 1, len(nodes)) if buffer in nodes[n].names]
-    is_own = any(isinstance(x, Declare) and x.buffer is buffer for x in nodes[:at])
-    if not (is_own and users and buffer.role is Role.LOCAL and value.type.is_float):
-        return False
-    last, uses = nodes[users[-1]], tuple(nodes[n] for n in users)
-    is_in_place = isinstance(last, Assign) and _reads_own_element(node, last)
-    if not node.names.isdisjoint(changed_in(nodes[at + 1 : users[-1] + (not is_in_place)])):
-        return False
-    reads = [read for read in find(uses, Read) if read.buffer is buffer]
-    if buffer in changed_in(uses) | buffers_in(value) or _is_in_a_range(buffer, uses):
-        return False
-    axes = whole_axes(node.target) or ()
-    is_alias = isinstance(value, Read) and not value.default and whole_axes(value) == axes
-    is_alias = is_alias and isinstance(value, Read) and value.buffer.starts == buffer.starts
+    buffer, value, axes = node.target.buffer, node.value, whole_axes(node.target) or ()
+    reads = [read for read in find([nodes[n] for n in users], Read) if read.buffer is buffer]
+    alias = None
+    if isinstance(value, Read) and not value.default and whole_axes(value) == axes:
+        alias = value.buffer if value.buffer.starts == buffer.starts else None
     is_copy = isinstance(terms.uncast(value), Read | e.Const) and len(find(value, Read)) <= 1
-    if not is_alias and any(read.default for read in reads):
-        return False
-    if not (
-        is_alias or is_copy or (len(users) == len(reads) == 1 and _fits(value, reads[0], last))
-    ):
+    has_one_use = len(users) == len(reads) == 1 and _fits(value, reads[0], nodes[users[0]])
+    if not (alias or ((is_copy or has_one_use) and not any(read.default for read in reads))):
         return False
 
     def rule(part: Node) -> Node | None:
         if not (isinstance(part, Read) and part.buffer is buffer):
             return None
-        if is_alias:
-            return part.but(buffer=vars(value)["buffer"])
+        if alias:
+            return part.but(buffer=alias)
         offsets = map(Expr.__sub__, part.subscripts, terms.starts_of(buffer))
-        inner = [axis for total in find(value, Reduce) for axis in total.axes]
-        return substitute(
-            names.with_new_axes(inner, value)[1], dict(zip(axes, offsets, strict=True))
+        _, copy = names.with_new_axes(
+            [x for total in find(value, Reduce) for x in total.axes], value
         )
+        return substitute(copy, dict(zip(axes, offsets, strict=True)))
 
     for n in users:
         nodes[n] = transform(nodes[n], rule)
     del nodes[at]
     return True
+
+
+def _users_of(node: Assign, nodes: list[Statement], at: int) -> list[int]:
+    """The places of a local buffer's readers, if its definition means the same at all of them."""
+    buffer = node.target.buffer
+    is_own = any(isinstance(x, Declare) and x.buffer is buffer for x in nodes[:at])
+    is_defined = node.op is None and covers_target(node) and buffer not in node.value.names
+    if not (is_own and is_defined and buffer.role is Role.LOCAL and buffer.type.is_float):
+        return []
+    users = [n for n in range(at + 1, len(nodes)) if buffer in nodes[n].names]
+    uses = tuple(nodes[n] for n in users)
+    if not uses or buffer in changed_in(uses) or _is_in_a_range(buffer, uses):
+        return []
+    is_in_place = isinstance(last := uses[-1], Assign) and _reads_own_element(node, last)
+    between = nodes[at + 1 : users[-1] + (not is_in_place)]
+    return users if node.names.isdisjoint(changed_in(between)) else []
 
 
 def _is_in_a_range(buffer: Buffer, body: Body) -> bool:

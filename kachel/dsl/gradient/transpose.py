@@ -26,7 +26,7 @@ from kachel.ir.program import Assign, Bound, Buffer, NonZero, Read, Reduce
 
 
 def transposed(update: Assign, names: Names, facts: Facts) -> Assign:
-    """An equal `+=`, up to the grouping of its sums. Its outermost axes should be the longest."""
+    """An equal `+=`, up to the grouping of its sums."""
     axes, parts = names.with_new_axes(update.axes, (update.target, update.value, update.condition))
     space = _Space(list(axes), parts[0], parts[1], tests_of(parts[2]), names, facts)
     if space.make_box():
@@ -59,7 +59,7 @@ class _Space:
         ragged = [axis for axis in self.axes if not axis.stop.names.isdisjoint(self.axes)]
         if ragged and not (
             all(longest(axis, self.axes) for axis in ragged)
-            and terms.collides(self.axes[: len(self._outer())], self.target)
+            and terms.collides(self._outer(), self.target)
         ):
             return False
         whole: dict[Index, Index] = {}
@@ -80,9 +80,8 @@ class _Space:
                 continue
             assert isinstance(axis, Index)
             plain = divisor.value if isinstance(divisor, NonZero) else divisor
-            if not plain.names.isdisjoint(self.axes) or not self._never(
-                e.apply("le", plain, e.ZERO)
-            ):
+            is_fixed = plain.names.isdisjoint(self.axes)
+            if not (is_fixed and self._never(e.apply("le", plain, e.ZERO))):
                 continue
             whole = Index(self.names(axis.label), e.ceil_div(axis.stop, divisor))
             rest = Index(self.names("part"), plain)
@@ -217,12 +216,9 @@ def _sum(axes: Sequence[Index], term: Expr, guard: Guard) -> Expr:
     is_dense = not guard and all(isinstance(name, e.Param) or _is_tile(name) for name in sizes)
 
     def is_steady(factor: Expr) -> bool:
-        is_sure = terms.cannot_fail(factor) and (
-            terms.has_data(factor) or sizes.isdisjoint(factor.names)
-        )
-        return isinstance(factor, e.Const) or (
-            is_dense and is_sure and factor.names.isdisjoint(axes)
-        )
+        is_own = not factor.names.isdisjoint(axes if terms.has_data(factor) else {*axes, *sizes})
+        is_free = is_dense and not is_own and terms.cannot_fail(factor)
+        return is_free or isinstance(factor, e.Const)
 
     one = e.const(1, term.type)
     rest = [[x for x in side if not is_steady(x)] for side in (above, below)]
