@@ -65,7 +65,7 @@ def without_races(body: Body, facts: Facts) -> Body:
 
 
 def _as_parallel_as_pays(loop: Parallel, facts: Facts) -> Statement:
-    """Each core would need its own copy of a scatter's target, unless the first variable owns it."""
+    """Each core needs its own copy of a scatter's target, unless the first variable owns it."""
     if not (checked := _checked(loop, facts)):
         return in_sequence(loop.indices, loop.body)
     first, *others = loop.indices
