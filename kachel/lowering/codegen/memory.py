@@ -38,7 +38,12 @@ from kachel.lowering.codegen.frame_access import memref
 from kachel.lowering.codegen.gathers import Gathers
 from kachel.lowering.codegen.lanes import varies
 from kachel.lowering.codegen.lookups import MAX_VECTORS, as_words, looked_up, permutation_width
-from kachel.lowering.codegen.transpose import BLOCK_BYTES, MAX_INTERLEAVED, concatenated
+from kachel.lowering.codegen.transpose import (
+    BLOCK_BYTES,
+    MAX_INTERLEAVED,
+    concatenated,
+    paired_order,
+)
 from kachel.lowering.codegen.values import Active
 
 _AVX_BYTES = 32
@@ -279,6 +284,9 @@ class Loads(Gathers):
         if is_regular and period <= MAX_INTERLEAVED and self.values.isa.arch == "aarch64":
             whole = stretch(0, span)  # LLVM makes a de-interleaving load of this.
             return builder.shuffle(whole, whole, wanted)
+        is_paired = wanted == list(range(slack, 2 * lanes, 2))
+        order = paired_order(node.type, lanes, self.values.isa) if is_paired else None
+        wanted = [wanted[lane] for lane in order] if order else wanted
         wide = self.lookahead.widened.get(node, node.type)
         ratio = wide.bytes // node.type.bytes
         block = lanes if node.type.bytes >= 4 else min(lanes, BLOCK_BYTES // wide.bytes)
@@ -306,7 +314,7 @@ class Loads(Gathers):
                     picks[lane * ratio] = result.lanes + lane // block * block * ratio + place
             result = builder.shuffle(result, source, picks)
         if ratio == 1:
-            return result
+            return builder.shuffle(result, result, order) if order else result
         return builder.op("arith.trunci", builder.bitcast(result, wide), type=node.type)
 
     def prefetch(self, node: Prefetch, where: Active) -> None:

@@ -140,7 +140,7 @@ class Stores(Loads):
         picks = (
             n // step if n % step < len(columns) else mask.lanes for n in range(step * mask.lanes)
         )
-        whole = interleaved(builder, columns + columns[-1:] * gaps)
+        whole = interleaved(builder, columns + columns[-1:] * gaps, self.values.isa)
         self.store_vector(buffer, at, whole, builder.shuffle(mask, never, list(picks)))
 
     def scatter(self, buffer: Buffer, at: Value, offsets: Value, value: Value, mask: Value) -> None:
@@ -192,7 +192,7 @@ class Stores(Loads):
             return self.values.total(terms, first + constant, Type.INDEX)
 
         if key.step == len(columns) <= MAX_INTERLEAVED and (rows or has_pointer(buffer)):
-            whole = interleaved(builder, columns)
+            whole = interleaved(builder, columns, self.values.isa)
             if rows:
                 self.first_lanes(buffer, at(0), whole, rows * len(columns))
             else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kachel.hardware import Isa
+from kachel.ir.types import Type
 from kachel.lowering.codegen.builder import Builder, Value
 
 BLOCK_BYTES = 16
@@ -42,9 +43,25 @@ def masks_gaps(step: int, isa: Isa) -> bool:
     return 1 < step <= MAX_INTERLEAVED and "avx512bw" in isa.features
 
 
-def interleaved(builder: Builder, columns: list[Value]) -> Value:
+def paired_order(type: Type, lanes: int, isa: Isa) -> list[int] | None:
+    """The order that AVX2's shuffles within blocks leave the even elements of two vectors in.
+
+    It is its own inverse. Restoring the order is slow, but as a separate shuffle it sinks through
+    arithmetic, where many become one, and cancels against that of an interleaving store.
+    """
+    if "avx2" not in isa.features or "avx512f" in isa.features or type.bytes < 4:
+        return None
+    unit = BLOCK_BYTES // 2 // type.bytes
+    order = [n + unit * (0, 1, -1, 0)[n // unit % 4] for n in range(lanes)]
+    return None if lanes % (4 * unit) else order
+
+
+def interleaved(builder: Builder, columns: list[Value], isa: Isa) -> Value:
     """The first lane of each column, then the second and so on."""
     lanes, width = columns[0].lanes, len(columns)
+    if width == 2 and (order := paired_order(columns[0].type, lanes, isa)):
+        first, second = (builder.shuffle(column, column, order) for column in columns)
+        return builder.shuffle(first, second, [at + half for at in order for half in (0, lanes)])
     half = 1 << (width - 1).bit_length() - 1
     padded = [*columns, *columns[-1:] * (2 * half - width)]
     halves = concatenated(builder, padded[:half]), concatenated(builder, padded[half:])

@@ -9,11 +9,12 @@ from functools import cached_property
 from kachel.dialect.operations import literal
 from kachel.dialect.text import commas, region
 from kachel.hardware import Isa
-from kachel.ir.expr import Const, maximum, product
+from kachel.ir.expr import Const, conjuncts, known, maximum, product
 from kachel.ir.kernel import Alloc, Check, Kernel, Lanes, Load, Once, Origin, Poll, Prefetch, Store
 from kachel.ir.nodes import Node, find
 from kachel.ir.program import Body, Buffer, For, If, Parallel, Role, Statement
 from kachel.ir.types import Type
+from kachel.lowering.analysis.operands import arrays_in
 from kachel.lowering.codegen import frame, threads
 from kachel.lowering.codegen.addresses import COPY_INSIDE, copy_inside_function
 from kachel.lowering.codegen.arena import Arena
@@ -132,6 +133,8 @@ class FunctionWriter(Regions):
             case Lanes(lane, count, body):
                 for inner in body:
                     self.statement(inner, Active(lane, count))
+            case If(Const(True), (Store() as store,)):  # A block would flush delayed stores.
+                self.statement(store, where)
             case If(Const(taken), then, otherwise):
                 self.block(then if taken else otherwise, where)
             case If():
@@ -179,10 +182,25 @@ class _CpuWriter(FunctionWriter):
         elif isinstance(statement, _Pin):
             self.memory.flush()
             self.builder.line(PIN)
+        elif isinstance(statement, If) and (store := self.checked_store(statement, where)):
+            # A failed check returns, so no branch need keep the store from its neighbours.
+            passed = self.values.under(where, self.values(statement.test, where))
+            value = self.values.named(self.values(store.value, passed))
+            self.memory.store(store.but(value=value), where)
         elif isinstance(statement, If) and find(statement.otherwise, Lanes):
             super().statement(statement.but(otherwise=(*statement.otherwise, _Pin())), where)
         else:
             super().statement(statement, where)
+
+    def checked_store(self, statement: If, where: Active) -> Store | None:
+        """A strided store that only bounds checks guard."""
+        match statement:
+            case If(test, (Store() as store,), ()) if not arrays_in(store.indices):
+                stride = self.memory.split(store, where)[1]
+                is_strided = stride and known(stride) not in (None, 0, 1)
+                if is_strided and all(isinstance(each, Check) for each in conjuncts(test)):
+                    return store
+        return None
 
     def poll(self, poll: Poll) -> None:
         builder, top = self.builder, self.frame.top

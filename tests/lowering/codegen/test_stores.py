@@ -26,3 +26,22 @@ def test_a_strided_store_leaves_the_gaps_alone(type, dtype, step, test):
     compiled(source)(y, x)
     np.testing.assert_array_equal(y, wanted)
     assert "vector.scatter" not in compiled(source, "avx512").ir(y, x, stage="vector")
+
+
+@pytest.mark.parametrize(("type", "dtype"), [("f32", "f4"), ("f64", "f8")])
+def test_checked_stores_to_neighbours_are_interleaved(type, dtype):
+    source = f"""
+    op f(inout y: {type}[M, 2], x: {type}[N, 2], at: i64):
+        parallel i in N:
+            y[at + i, 0], y[at + i, 1] = x[i, 0] * x[i, 1], x[i, 0] - x[i, 1]
+    """
+    op, x, y = (
+        compiled(source, "avx2"),
+        integers(0, 10, 48, 2, dtype=dtype),
+        np.zeros((60, 2), dtype),
+    )
+    op(y, x, np.int64(12))
+    np.testing.assert_array_equal(y[12:].T, [x[:, 0] * x[:, 1], x[:, 0] - x[:, 1]])
+    assert "vector.scatter" not in op.ir(y, x, np.int64(12), stage="vector")
+    with pytest.raises(IndexError):
+        op(fenced(y), x, np.int64(13))
