@@ -10,7 +10,7 @@ from tests.fuzz.loops import LoopWriter
 from tests.fuzz.writer import indented
 
 _KINDS = "table", "table", "lagged", "selection", "butterfly", "divided", "branches", "pairs"
-_KINDS += "scatter", "counter", "small", "guarded", "phases", "lookup", "reread"
+_KINDS += "scatter", "counter", "small", "guarded", "phases", "lookup", "reread", "permuted"
 
 
 def sequence_program(random):
@@ -80,6 +80,26 @@ class _Writer(LoopWriter):
             f"    {z}[i, {run} * g + r] = {y}[i, {low}] - 2 * {y}[i, {high}] + k {every}",
             f"    {y}[i, j] += {z}[i, j] + {self.x}[i, j] for i in range(M) for j in range(N)",
         ]
+
+    def permuted(self):
+        """Steps write all or most of a scratch array in another order, and copy it back."""
+        y, run = self.y, self.one_of("(1 << k % 3)", "(8 >> k % 4)", "3")
+        own = self.name("next")
+        low, high = (f"{y}[i, 2 * {run} * g + {n} * {run} + r]" for n in (0, 1))
+        apart = self.one_of("N // 2", "N // 2", "N // 2", "N // 4", "0")
+        stores = [
+            f"{own}[i, {run} * g + r] = {low} + {high} + k",
+            f"{own}[i, {apart} + {run} * g + r] = {low} - 2 * {high}",
+        ]
+        every = f"for i in range(M) for g in range(N // (2 * {run})) for r in range({run})"
+        nest = ["for i in range(M):", f"    for g in range(N // (2 * {run})):"]
+        nest += indented(indented([f"for r in range({run}):", *indented(stores)]))
+        step = self.one_of(nest, [f"{store} {every}" for store in stores])
+        step += [f"{y}[i, j] = {own}[i, j] for i in range(M) for j in range(N)"]
+        step += [f"{self.one_of(y, self.z)}[0, 0] += 1"] * self.chance(0.3)
+        declare = [f"{own}: {self.type}[M, N]"]
+        before, inside = self.one_of((declare, []), ([], declare))
+        return [*before, "for k in range(9):", *indented([*inside, *step])]
 
     def divided(self):
         by, times = self.one_of(2, 3, 6, 8, 12), self.one_of(1, 1, 5)

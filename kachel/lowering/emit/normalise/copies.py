@@ -3,13 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from itertools import combinations
 from typing import NamedTuple
 
 from kachel.ir import expr as e
-from kachel.ir.dependences import defined_in
+from kachel.ir.dependences import (
+    Access,
+    Dependences,
+    accesses_in,
+    changed_in,
+    defined_in,
+    variables_of,
+)
 from kachel.ir.kernel import map_bodies
-from kachel.ir.nodes import Node, find, names_in, transform
-from kachel.ir.program import Assign, Body, Buffer, Declare, For, If, Read, Role, Statement, Swap
+from kachel.ir.nodes import Node, contains, find, names_in, substitute, transform
+from kachel.ir.program import (
+    Assign,
+    Body,
+    Buffer,
+    Declare,
+    For,
+    If,
+    NonZero,
+    Parallel,
+    Read,
+    Role,
+    Statement,
+    Swap,
+)
+from kachel.ir.scalars import UNLIKELY
 from kachel.lowering.analysis.footprints import Box, Subrange
 from kachel.lowering.analysis.iteration_counts import trips, typical
 
@@ -94,9 +116,10 @@ def _swapped(
             continue
         found = _Copy(step, copy, source.buffer, fresh)
         is_scratch = source.buffer in ending or source.buffer in own
-        if new := found.of_old_values(writes, own) or (
-            is_scratch and found.of_new_values(writes, own)
-        ):
+        new = found.of_old_values(writes, own)
+        if not new and is_scratch:
+            new = found.of_new_values(writes, own) or found.of_permuted_values(loop.index, own)
+        if new:
             declares, step = new
             return declares, loop.but(
                 body=(guard.but(then=step),) if isinstance(guard, If) else step
@@ -106,7 +129,7 @@ def _swapped(
 
 def _may_swap(target: Buffer, source: Buffer) -> bool:
     is_placed = target.level or source.level or source.role not in (Role.LOCAL, Role.OUTPUT)
-    is_large = all(typical(extent) >= _MIN_EXTENT for extent in target.shape[-1:])
+    is_large = typical(e.product(target.shape)) >= _MIN_EXTENT
     return target.type is source.type and is_large and not (is_placed or target.starts)
 
 
@@ -180,23 +203,104 @@ class _Copy(NamedTuple):
         step = transform(tuple(each for each in rest if each is not own.get(source)), moved)
         return (Declare(like, e.const(0, like.type), copy.where),), step
 
+    def of_permuted_values(
+        self, time: e.Index, own: dict[Buffer, Declare]
+    ) -> tuple[Body, Body] | None:
+        """Loops write a scratch buffer in any order, as a butterfly does, and all of it is copied.
+
+        A step that writes as many distinct elements as the buffer has needs none of the old ones.
+        Any other step first gives the buffer what it would have held without the swap.
+        """
+        (position, _, box), target, source = self.write, self.target, self.source
+        *writers, last = self.users(source)
+        if not writers or last != position or target in own or _border(target, box) != []:
+            return None
+        others = self.step[:position] + self.step[position + 1 :]
+        if source.starts or source.shape != target.shape or target in changed_in(others):
+            return None
+        between = self.step[writers[0] : position]
+        is_whole = _writes_all(source, [self.step[n] for n in writers])
+        if not is_whole or is_whole.names & {*changed_in(between), *defined_in(between)}:
+            return None
+        restore = self.copy(source, target, box)
+        tests = [e.negate(is_whole), e.apply("lt", e.ZERO, time)]
+        if declare := own.get(source):
+            if not isinstance(declare.fill, e.Const):
+                return None
+            restore, tests = restore.but(value=declare.fill), tests[:1]
+        rare = If(e.apply(UNLIKELY, e.all_of(tests)), (restore,))
+        step = (
+            *self.step[: writers[0]],
+            rare,
+            *between,
+            *self.swap(target, source, []),
+            *self.step[position + 1 :],
+        )
+        return (declare,) if declare else (), tuple(each for each in step if each is not declare)
+
+    def copy(self, to: Buffer, source: Buffer, box: Box) -> Assign:
+        axes = tuple(e.Index(self.fresh("d"), side.length) for side in box)
+        at = tuple(side.start + axis for side, axis in zip(box, axes, strict=True))
+        return Assign(
+            axes, Read(to, at), None, Read(source, at), e.TRUE, self.write.statement.where
+        )
+
     def swap(self, kept: Buffer, other: Buffer, border: list[Box]) -> Body:
         """Exchange them, and give `kept` its border back."""
         where, whole = self.write.statement.where, tuple(Subrange(e.ZERO, n) for n in kept.shape)
-
-        def copy(to: Buffer, source: Buffer, box: Box) -> Assign:
-            axes = tuple(e.Index(self.fresh("d"), side.length) for side in box)
-            at = tuple(side.start + axis for side, axis in zip(box, axes, strict=True))
-            return Assign(axes, Read(to, at), None, Read(source, at), e.TRUE, where)
-
         olds = [Buffer(self.fresh(x.label), x.type, x.shape) for x in (other, kept)]
         copies = (
             *(Declare(old, e.const(0, old.type), where) for old in olds),
-            *map(copy, (*olds, kept, other), (other, kept, *olds), [whole] * 4),
+            *map(self.copy, (*olds, kept, other), (other, kept, *olds), [whole] * 4),
         )
         return Swap((kept, other), (other, kept), copies, where), *(
-            copy(kept, other, x) for x in border
+            self.copy(kept, other, x) for x in border
         )
+
+
+def _writes_all(buffer: Buffer, writers: list[Statement]) -> e.Expr | None:
+    """A test that statements, which do not read a buffer, set every element: they are counted.
+
+    None unless it can hold, and no two points of the statements write the same element.
+    """
+    axes, targets = variables_of(writers[0]), list[Read]()
+    stops = [axis.stop for axis in axes]
+    for writer in writers:
+        if [axis.stop for axis in variables_of(writer)] != stops or isinstance(writer, For):
+            return None
+        point = writer.body if isinstance(writer, Parallel) else (writer,)
+        uses = accesses_in((writer,), [buffer])
+        for each in (each for each in point if buffer in each.names):
+            if not isinstance(each, Assign) or each.op or each.condition is not e.TRUE:
+                return None
+            if each.axes and each is not writer:
+                return None
+            same = dict(zip(variables_of(writer), axes, strict=True))
+            targets += [substitute(each.target, same)] * (each.target.buffer is buffer)
+        if not all(use.is_write for use in uses):
+            return None
+    subscripts = [target.subscripts for target in targets]
+    is_box = all(axis.step is e.ONE for axis in axes) and names_in(stops).isdisjoint(axes)
+    if not (axes and is_box) or find(subscripts, Read) or any(x.default for x in targets):
+        return None
+    if len(writers) > 1 or not isinstance(writers[0], Parallel):
+        writes = [Access(target, True, ()) for target in targets]
+        if contains(stops, Read) or contains(
+            stops[1:], NonZero
+        ):  # They might not have been evaluated.
+            return None
+        if Dependences(axes, ()).first_conflict(writes):
+            return None
+    count = e.product(e.maximum(stop, 0) for stop in stops) * len(targets)
+    size = e.product(buffer.shape)
+    tests = [e.apply("eq", count, size)]
+    for one, other in combinations(subscripts, 2):
+        gaps = [
+            gap for a, b in zip(one, other, strict=True) if (gap := a - b).names.isdisjoint(axes)
+        ]
+        tests.append(e.negate(e.all_of(e.apply("eq", gap, e.ZERO) for gap in gaps)))
+    test = e.all_of(tests)
+    return None if test is e.FALSE else test
 
 
 def _border(buffer: Buffer, box: Box) -> list[Box] | None:
@@ -208,4 +312,4 @@ def _border(buffer: Buffer, box: Box) -> list[Box] | None:
             if count is None or not 0 <= count <= _MAX_BORDER or e.span_of(side.length)[0] < 0:
                 return None
             found += [(*box[:axis], Subrange(start, width), *whole[axis + 1 :])] * (count > 0)
-    return found
+    return None if found and typical(buffer.shape[-1]) < _MIN_EXTENT else found
