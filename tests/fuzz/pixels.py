@@ -74,6 +74,9 @@ class Pixels(Writer):
         b = self.value(c, self.random.randrange(depth)) if self.chance(0.6) else k
         shift, narrow = self.one_of(1, 2, 7, 8, 15), self.one_of("u8", "u8", "i8", "i16", "u16")
         real = f"f32(i32({a})) * {self.one_of(0.37, -1.5, 1e9)} / f32(i32({b}) & 3)"
+        if self.chance(0.3):
+            part = f"f32(i32({b})) * 0.37"
+            real = f"({part} - floor({part})) * {self.one_of(300, -70000)} + f32(u8({a})) - 99"
         if self.chance(0.08):
             size = self.one_of(16, 256, 256)
             type = self.one_of("u8", "u8", "i16", "i32")

@@ -71,6 +71,9 @@ class FloatRanges:
                 return self(then).union(self(otherwise))
             case Apply("cast", (operand,), type):
                 return self.converted(operand, type)
+            case Apply("sub", (whole, Apply("floor", (same,)))) if whole is same:
+                low, high, may_be_nan = self(whole)
+                return FloatRange(0.0, 1.0, may_be_nan or math.isinf(low) or math.isinf(high))
             case Apply(op, args, type):
                 return _applied(op, [self(arg) for arg in args], type)
         return FloatRange()

@@ -27,6 +27,8 @@ from kachel.lowering.analysis.value_ranges import ValueRanges
 
 _EXACT_IN_F32 = -(2**23), 2**23
 """The `f32` quotient of two such integers never rounds to the next whole number."""
+_PACKED = {type.limits for type in (Type.U8, Type.I8, Type.U16, Type.I16)}
+"""An integer is clamped to these for free, by the instruction that narrows it."""
 
 
 def fold_ranges(kernel: Kernel) -> Kernel:
@@ -125,6 +127,12 @@ def _cheap_cast(node: Node, ranges: ValueRanges) -> Expr | None:
     given, result = ranges.floats(value), value
     # LLVM would make a comparison and a mask of a maximum with zero.
     floor, ceiling = const(low or -0.5, value.type), const(high, value.type)
+    is_bounded = given.low > -(2**31) and high < given.high < 2**31
+    if is_bounded and (low, high) in _PACKED and not (given.may_be_nan and low):
+        result = cond(apply("lt", floor, value), value, floor) if given.may_be_nan else value
+        whole = native("arith.fptosi", result, type=Type.I32)
+        whole = apply("max", whole, const(low, Type.I32))
+        return cast(apply("min", whole, const(high, Type.I32)), node.type)
     drops_nan = given.may_be_nan and abs(low) < 1
     if given.low < low or drops_nan:
         result = cond(apply("lt", floor, result), result, floor)
