@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from kachel.dialect.text import region
+from kachel.dialect.text import commas, region
 from kachel.ir.expr import Apply, Expr, linear, span_of, terms_of
 from kachel.ir.kernel import Load, unchecked
 from kachel.ir.nodes import find
@@ -117,14 +118,21 @@ class Gathers(Addresses):
         if mask := self.values.mask(where):
             offsets = builder.select(mask, offsets, builder.constant(0, offsets.type))
         start, scalar = self.frame.address(buffer), Value("", node.type)
-        return builder.assembled(self.read_each(buffer, start, offsets, scalar))
+        each = self.each_lane(offsets)
+        if offsets.type is Type.I32:  # No offset is negative, and extracting one extends it.
+            each = [builder.op("arith.extui", offset, type=Type.I64) for offset in each]
+        return builder.assembled(self.read_each(buffer, start, each, scalar))
 
-    def read_each(self, buffer: Buffer, start: Value, offsets: Value, like: Value) -> list[Value]:
-        """For each lane, a value of the type of `like`, from its offset, which is not negative."""
+    def each_lane(self, offsets: Value) -> list[Value]:
+        builder = self.builder
+        return [builder.extract(offsets, builder.index(lane)) for lane in range(offsets.lanes)]
+
+    def read_each(
+        self, buffer: Buffer, start: Value, offsets: list[Value], like: Value
+    ) -> list[Value]:
+        """For each offset, a value of the type of `like`."""
         builder, results = self.builder, []
-        for lane in range(offsets.lanes):
-            offset = builder.extract(offsets, builder.index(lane))
-            offset = builder.op("arith.extui", offset, type=Type.I64)
+        for offset in offsets:
             at = self.pointer(start, offset, buffer.type)
             text = f"llvm.load {at} {{alignment = 1 : i64}} : !llvm.ptr -> {like.mlir}"
             results.append(builder.emit(text, like.type, *self.uses(buffer, at), lanes=like.lanes))
@@ -136,25 +144,69 @@ class Gathers(Addresses):
         Every lane loads, so the rows do not depend on a mask, and all neighbours share them.
         """
         builder, buffer, size = self.builder, node.buffer, node.type.bytes
-        firsts = builder.spread(self.values.narrow(node.indices[0] - place, where), where.lanes)
-        start, offsets = self.within_buffer(buffer, firsts, width)
         word = Type.I64 if size == 8 else Type.I32
         count, block = width * size // word.bytes, min(BLOCK_BYTES // word.bytes, where.lanes)
         scalar = {4: Type.I32, 8: Type.I64}.get(width * size)
-        rows = self.read_each(
-            buffer, start, offsets, Value("", scalar or word, 0 if scalar else count)
-        )
-        vectors = []
-        for first in range(0, block, block // count):
-            own = [row for n, row in enumerate(rows) if 0 <= n % block - first < block // count]
-            vector = builder.assembled(own) if scalar else concatenated(builder, own)
-            vectors.append(builder.bitcast(vector, word))
+        like = Value("", scalar or word, 0 if scalar else count)
+
+        def joined(start: Value, offsets: list[Value]) -> Value:
+            rows, vectors = self.read_each(buffer, start, offsets, like), []
+            for first in range(0, block, block // count):
+                own = [row for n, row in enumerate(rows) if 0 <= n % block - first < block // count]
+                vector = builder.assembled(own) if scalar else concatenated(builder, own)
+                vectors.append(builder.bitcast(vector, word))
+            return concatenated(builder, vectors)
+
+        whole = self.rows_at(node.indices[0] - place, buffer, width, where, joined)
+        starts = range(0, whole.lanes, where.lanes)
+        vectors = [builder.shuffle(whole, whole, range(at, at + where.lanes)) for at in starts]
         column, shift = divmod(place * size, word.bytes)
         result = unzipped(builder, vectors, block)[column]
         if size >= 4:
             return builder.bitcast(result, node.type)
         shifted = builder.op("arith.shrui", result, builder.constant(8 * shift, word))
         return builder.op("arith.trunci", shifted, type=node.type)
+
+    def rows_at(
+        self,
+        offset: Expr,
+        buffer: Buffer,
+        width: int,
+        where: Active,
+        read: Callable[[Value, list[Value]], Value],
+    ) -> Value:
+        """What `read` gives for a pointer and each lane's offset from it, at which a row is safe.
+
+        Usually all rows are inside the buffer. The part of the offset that the lanes agree on then
+        goes in the pointer, so that gathers from several rows of an image extract the rest once.
+        """
+        builder, start = self.builder, self.frame.address(buffer)
+        assert where.lane
+        moving = self.moving(offset, where.lane)
+        own = builder.frozen(builder.spread(self.values.narrow(moving, where), where.lanes))
+        shared = builder.frozen(self.values.narrow(offset - moving, where))
+        firsts, offsets = builder.op("arith.addi", own, shared), self.each_lane(own)
+        length = builder.convert(self.length(buffer), Type.I32)
+        last, least = (
+            builder.op("arith.addi", length, builder.constant(n, Type.I32))
+            for n in (-width, -(2**31))
+        )
+        is_outside = builder.any(builder.op("arith.cmpi ugt,", firsts, last))
+        # The test is in 32 bits and the address is not. They agree unless both parts are very low.
+        may_wrap = builder.op("arith.cmpi sle,", shared, least)
+
+        def anywhere() -> Value:
+            pointer, safe = self.within_buffer(buffer, firsts, width)
+            return read(pointer, self.each_lane(safe))
+
+        uses = self.uses(buffer, firsts, start)
+        return builder.either(
+            f"rows of {width} {commas(uses)}",
+            builder.op("arith.ori", is_outside, may_wrap),
+            anywhere,
+            lambda: read(self.pointer(start, shared, buffer.type), offsets),
+            *uses,
+        )
 
     def within_buffer(self, buffer: Buffer, firsts: Value, width: int) -> tuple[Value, Value]:
         """A pointer and offsets from which rows can be read. Those outside move to the last row.
@@ -166,7 +218,6 @@ class Gathers(Addresses):
         def plus(value: Value, number: int) -> Value:
             return builder.op("arith.addi", value, builder.constant(number, Type.I32))
 
-        firsts = builder.frozen(firsts)
         length = builder.convert(self.length(buffer), Type.I32)
         safe = builder.op("arith.minui", firsts, plus(length, -width))
         overlaps = builder.op("arith.cmpi ult,", plus(firsts, width - 1), plus(length, width - 1))
