@@ -60,6 +60,7 @@ from kachel.lowering.emit.reductions import MAX_CHAIN
 
 _MAX_TOTALS_IN_REGISTERS = 16
 """More would make the hot loop spill. In memory they cost little, as flushes are rare."""
+_SHORT_RANGE = 64
 
 
 @dataclass(frozen=True)
@@ -134,17 +135,16 @@ def blocked(
             *for_all(lambda element, total: (put(element, apply("add", element, total)),)),
         )
 
-    is_scalar = not (find(loop, Generic) or any(a.buffer.shape for a in find(loop, Alloc)))
-    if size > 1 and is_scalar and find(old.stop, Load):
-        # A data-dependent range, such as a row of a sparse matrix, is often short. So its first
-        # block is peeled, and nothing else runs unless there are more.
-        block = Index(f"{old.name}.{suffix}", old.stop - span, span)
-        later = For(block, (*for_all(_flush), terms(block + span, block.length)))
-        has_more = apply("lt", span, old.stop)
-        return terms(ZERO, minimum(old.stop, span)), If(has_more, with_totals(later))
     block = Index(f"{old.name}.{suffix}", old.stop, span) if size > 1 else old
     body = (terms(block, block.length),) if size > 1 else loop.body
-    return with_totals(For(block, (*body, *for_all(_flush))))
+    whole = with_totals(For(block, (*body, *for_all(_flush))))
+    is_scalar = not (find(loop, Generic) or any(a.buffer.shape for a in find(loop, Alloc)))
+    if size > 1 and is_scalar and find(old.stop, Load):
+        # A data-dependent range, such as a row of a sparse matrix, is often short. It then gets a
+        # loop with no totals, and with so tight a bound that it needs no polls.
+        most = old.step * min(size, _SHORT_RANGE)
+        return (If(apply("le", old.stop, most), (terms(ZERO, minimum(old.stop, most)),), whole),)
+    return whole
 
 
 def from_zero(generic: Generic, suffix: str) -> tuple[Body, Group] | None:
