@@ -37,6 +37,7 @@ THRESHOLDS = {
     "min_points_per_bin": [0, 0, 4],
     "factorisation_block": [1, 2, 3],
     "min_factorisation_blocks": [0, 0, 8],
+    "min_caches_in_parts": [0],
     "min_saved_ahead": [0, 12],
     "min_shrunk_fill": [0],
     "lagged_bytes": [8, 32, 64],

@@ -9,7 +9,9 @@ from tests.fuzz.writer import Writer, indented
 
 
 def triangle_program(random):
-    kind = random.choice(["right_looking", "left_looking", "by_rows", "solve", *["pairs"] * 3])
+    kind = random.choice(
+        ["right_looking", "left_looking", "by_rows", "solve", *["pairs", "pivots"] * 3]
+    )
     sides = [1, 7, 19, 33, 50] if kind == "pairs" else [1, 2, 5, 9, 14]
     sizes = {"N": random.choice(sides), "C": random.choice([1, 4, 9, 21])}
     writer = _TriangleWriter(random, sizes)
@@ -60,6 +62,29 @@ class _TriangleWriter(Writer):
             ],
         )
         return [head, *self.with_strays(body, "k", a)]
+
+    def pivots(self):
+        """Each step updates most of the matrix from one row and one column."""
+        a, at = self.a, self.one_of("k", "k", "k + 1")
+        spans = *["N"] * 4, "range(1, N)", f"range({at}, N)", f"range({at} + 1, N)", at, "k // 2"
+        rows, columns = (self.one_of(*spans) for _ in "ij")
+        update = self.one_of("+=", "min=", f"= 3 * {a}[i, j] +")
+        left = self.one_of(*[f"{a}[i, {at}]"] * 3, f"{self.x}[i, k]")
+        body = self.one_of(
+            [f"for i in {rows}, j in {columns}: {a}[i, j] {update} {left} ^ {a}[{at}, j]"],
+            [
+                f"row[j] = {a}[{at}, j] for j in N",
+                f"column[i] = {left} for i in N",
+                f"{a}[i, j] {update} column[i] * row[j] for i in {rows}, j in {columns}",
+            ],
+            [
+                f"{a}[{at}, j] = {a}[{at}, j] * 5 + k",
+                f"for i in {rows} if i != {at}{self.one_of('', '', ' and i != 2')}:",
+                f"    f = {left} + 1",
+                f"    {a}[i, j] {update} f * {a}[{at}, j] for j in {columns}",
+            ],
+        )
+        return [f"for k in N{' - 1' * (at != 'k')}:", *self.with_strays(body, "k", a)]
 
     def left_looking(self):
         a, (head, rest, done) = self.a, self.loop()

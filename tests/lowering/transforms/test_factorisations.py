@@ -1,6 +1,8 @@
 """Solves and factorisations are blocked where dependences allow, however they are spelt."""
 
 import textwrap
+from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -32,10 +34,10 @@ BACKWARDS = """
         {}"""
 
 
-def in_place(loop, stray=""):
+def in_place(loop, stray="", machine=TWO_CORES):
     body = textwrap.indent(textwrap.dedent(loop.format(stray)), "    ")
     head = "op f(x: f64[N, N]) -> (a: f64[N, N]):\n    a[i, j] = x[i, j]"
-    return compiled(head + body, TWO_CORES)
+    return compiled(head + body, machine)
 
 
 def definite():
@@ -88,3 +90,44 @@ def test_no_row_beyond_the_last_is_packed(seed):
     kernel = after("tile", op, np.ones((12, 12), "u1"), np.ones((12, 21), "i4"))
     ahead = [s for s in kernel.body if isinstance(s, Generic | Parallel) and not find(s, If)]
     assert all(is_in_range(x) for x in find(ahead, Load) if x.buffer.name == "x")
+
+
+SMALL_CACHES = replace(
+    TWO_CORES, levels=tuple(replace(x, capacity=x.capacity // 64) for x in TWO_CORES.levels)
+)
+GAUSS_JORDAN = """
+    for k in N:
+        pivot = a[k, k]
+        a[k, j] /= pivot
+        {}
+        for i in N if i != k:
+            factor = a[i, k]
+            a[i, j] = a[i, j] - factor * a[k, j]"""
+SHORTEST_PATHS = """
+    for k in N:
+        {}
+        for i in N, j in N:
+            a[i, j] = min(a[i, j] + 0.01, a[i, k] + a[k, j])"""
+
+
+def eliminated(a):
+    for k in range(len(a)):
+        a[k] /= a[k, k]
+        others = np.arange(len(a)) != k
+        a[others] -= np.outer(a[others, k], a[k])
+    return a
+
+
+def relaxed(a):
+    for k, rows, columns in product(range(len(a)), range(3), range(3)):
+        i, j = (np.s_[:k, k : k + 1, k + 1 :][part] for part in (rows, columns))
+        a[i, j] = np.minimum(a[i, j] + 0.01, a[i, k, None] + a[k, j])
+    return a
+
+
+@pytest.mark.parametrize(("loop", "steps"), [(GAUSS_JORDAN, eliminated), (SHORTEST_PATHS, relaxed)])
+def test_updates_away_from_the_pivots_wait_and_keep_their_bits(loop, steps):
+    op, x = in_place(loop, machine=SMALL_CACHES), np.abs(definite())
+    assert has_product(op, x)
+    np.testing.assert_array_equal(op(x), steps(x.copy()))
+    assert not has_product(in_place(loop, "a[k, k] += a[0, N - 1]", SMALL_CACHES), x)

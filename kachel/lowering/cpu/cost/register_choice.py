@@ -99,6 +99,7 @@ def _candidates(
         rows = []  # A panel has enough results to hide their latency, and is best read alone.
     is_local = not work.serial or (work.accumulates and trips(work.serial) <= SHORT_SUM)
     is_local &= vector in work.parallel and work.main.repeats == 1 and not work.main.has_dots
+    is_local &= not _is_outer_product(work)
     channel, packed = channel_axis(work, vector), _packed_vectors(work, vector)
     if any(loop.running for loop in find(work.main.generic.body, For)) and not fixed:
         count = min(1 << vectors.bit_length() - 1, max(2, _WHILE_LANES // lanes))
@@ -124,6 +125,13 @@ def _candidates(
             for counts in _row_counts(rows, extents, max_rows, 4 * (vector in work.serial)):
                 for taps in _tap_counts(work, vector, {**counts, vector: count}):
                     yield RegisterTile(vector, lanes, {**counts, vector: count, **taps})
+
+
+def _is_outer_product(work: GroupProfile) -> bool:
+    """Whether each of many steps combines values of rows with values of columns."""
+    terms = [o for o in work.main.operands if not o.axes.isdisjoint(work.serial)]
+    is_whole = any(o.has_window or o.axes.issuperset(work.parallel) for o in terms)
+    return len(terms) > 1 and not is_whole and trips(work.serial) > _MAX_UNROLLED_TAPS
 
 
 @lru_cache(maxsize=4)
@@ -209,9 +217,11 @@ def _pointwise_counts(
     work: GroupProfile, vector: Index, lanes: int, rows: list[Index], hardware: Hardware
 ) -> Iterator[dict[Index, int]]:
     """With no accumulators, unrolling hides a loop's latency, shares loads or transposes stores."""
-    yield {vector: 1}
     vectors = ceil_div(work.extents[vector], lanes)
     size = sum(part.arithmetic // part.repeats + 1 for part in work.parts)
+    chain = work.main.arithmetic * work.density * trips(work.unrolled.intersection(work.serial))
+    is_long = bool(work.serial) and COSTS.long_chain <= chain <= _MAX_ARITHMETIC // 4
+    yield {vector: 2 if is_long and vectors >= _MIN_JAMMED_STEPS else 1}
     if work.main.repeats > 1:
         ranges = names_in([loop.index for loop in find(work.main.generic.body, For)])
         even = [axis for axis in rows if axis not in ranges]  # Others could not share their loops.

@@ -1,4 +1,4 @@
-"""Blocks the recurrences of triangular solves and matrix factorisations.
+"""Blocks the recurrences of triangular solves, matrix factorisations and eliminations.
 
 Each step of such a loop passes over a matrix and uses every element once. After blocking, most of
 the work of several steps is one matrix product. Dependences alone decide where that is legal.
@@ -16,6 +16,7 @@ from kachel.ir.program import Body, For, Statement
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.transforms.factorisations.interchange import by_columns
 from kachel.lowering.transforms.factorisations.left_looking import with_prefixes_ahead
+from kachel.lowering.transforms.factorisations.pivots import with_pivots_first
 from kachel.lowering.transforms.factorisations.right_looking import with_updates_delayed
 from kachel.lowering.transforms.factorisations.steps import Steps
 
@@ -44,6 +45,7 @@ def block_factorisations(kernel: Kernel, hardware: Hardware) -> Kernel:
             (columns and with_prefixes_ahead(columns, steps, suffix))
             or with_prefixes_ahead(loop.body, steps, suffix)
             or with_updates_delayed(loop.body, steps, suffix)
+            or with_pivots_first(loop.body, steps, suffix, hardware)
         )
 
     def block(body: Body) -> Iterator[Statement]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
@@ -17,6 +16,7 @@ from kachel.lowering.analysis.footprints import Subrange, hull
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.transforms.factorisations.steps import (
     Steps,
+    changing_operands,
     distributed,
     is_in_bounds,
     may_meet,
@@ -156,7 +156,7 @@ def _update_in(generic: Generic, body: Body, steps: Steps, suffix: str) -> _Upda
     assert isinstance(target, Load)
 
     varying = (changed_in(body) | inner).difference(axes)
-    operands = list(dict.fromkeys(_operands(store.value, store.target, axes, varying)))
+    operands = list(dict.fromkeys(changing_operands(store.value, store.target, axes, varying)))
     if any(
         part.names.issuperset(axes) or part.type in (Type.INDEX, Type.BOOL) for part in operands
     ):
@@ -184,16 +184,3 @@ def _without(step: Index, test: Expr) -> Expr | None:
         gap = test.args[1] - test.args[0]
         test = apply(test.op, ZERO, gap) if is_exact(gap) else test
     return None if step in test.names else test
-
-
-def _operands(
-    value: Expr, target: Load, axes: tuple[Index, ...], varying: set[Node]
-) -> Iterator[Expr]:
-    """The largest parts of a value that must be saved, as the loop changes what they read."""
-    if value is target or value.names.isdisjoint(varying):
-        return
-    if isinstance(value, Apply) and value.names.issuperset(axes):
-        for operand in value.args:
-            yield from _operands(operand, target, axes, varying)
-    else:
-        yield value

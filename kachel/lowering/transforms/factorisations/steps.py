@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from kachel.ir.affine import affine
 from kachel.ir.dependences import Access
-from kachel.ir.expr import ZERO, Expr, Index, all_of, apply, maximum, negate, within
+from kachel.ir.expr import ZERO, Apply, Expr, Index, all_of, apply, maximum, negate, within
 from kachel.ir.kernel import Alloc, Generic, Kind, Load, Store, accesses, pointwise, redirect
-from kachel.ir.nodes import names_in, substitute
+from kachel.ir.nodes import Node, names_in, substitute
 from kachel.ir.presburger import can_hold
 from kachel.ir.program import Body, Buffer, For, Statement
 
@@ -77,3 +78,16 @@ def distributed(axis: Index, body: Body, suffix: str) -> Body | None:
         else:
             return None
     return tuple(result)
+
+
+def changing_operands(
+    value: Expr, target: Load, axes: tuple[Index, ...], varying: set[Node]
+) -> Iterator[Expr]:
+    """The largest parts of a value that must be saved, as the loop changes what they read."""
+    if value is target or value.names.isdisjoint(varying):
+        return
+    if isinstance(value, Apply) and value.names.issuperset(axes):
+        for operand in value.args:
+            yield from changing_operands(operand, target, axes, varying)
+    else:
+        yield value
