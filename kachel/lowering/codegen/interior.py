@@ -35,7 +35,7 @@ def with_interior(loop: For, lane: Index) -> For:
     Before:  for j: y[j + lane] = x[max(j + lane - 1, 0)]
     After:   for j: (y[j + lane] = x[j + lane - 1]) if j >= 1 else (as before)
     """
-    if typical(loop.index.stop) < _MIN_TRIPS:
+    if typical(loop.index.count) < _MIN_TRIPS:
         return loop
     facts = _Assumptions(loop, lane)
     inside = transform(loop.body, facts.simplified)

@@ -13,6 +13,7 @@ from kachel.ir.expr import (
     ONE,
     TRUE,
     ZERO,
+    Apply,
     Const,
     Expr,
     Index,
@@ -50,6 +51,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
+from kachel.ir.types import Type
 from kachel.lowering.analysis.channels import MAX_CHANNELS, channel_axis, stays_interleaved
 from kachel.lowering.analysis.operands import LINE
 from kachel.lowering.analysis.profile import describe
@@ -80,10 +82,27 @@ def unroll(kernel: Kernel, chooser: Chooser) -> Kernel:
             if isinstance(item, tuple):
                 yield Origin(item[0].line)
                 yield from _Unroller(item, numbers, chooser).loops()
+            elif isinstance(item, For) and (members := _stepped_group(item)):
+                unroller = _Unroller(members, numbers, chooser)
+                loop = item.but(body=(Origin(members[0].line), *unroller.loops()))
+                yield with_interior(loop, unroller.lane)
             elif not (isinstance(item, Alloc) and item.buffer.level == REGISTERS):
                 yield map_bodies(item, block)
 
     return kernel.with_body(block(kernel.body))
+
+
+def _stepped_group(loop: For) -> Group | None:
+    """The only group of a loop that steps it along its lanes to an edge, a tile at a time."""
+    inside = (s for s in loop.body if not (isinstance(s, Alloc) and s.buffer.level == REGISTERS))
+    match tuple(groups(tuple(inside))):
+        case (tuple() as members,) if (plan := members[0].schedule) and plan.vector is not None:
+            moving = {loop.index, members[0].axes[plan.vector]}
+            parts = (part for part in find(members, Apply) if part.args[0].type is Type.INDEX)
+            has_edge = any(p.op in ("min", "max", "lt", "le") and moving <= p.names for p in parts)
+            if has_edge and known(loop.index.step) == plan.steps[plan.vector]:
+                return members
+    return None
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,7 @@ from kachel.lowering.analysis.footprints import Subrange
 from kachel.lowering.analysis.iteration_counts import size_of, trips, typical
 from kachel.lowering.analysis.operands import is_array
 from kachel.lowering.analysis.pipelines import is_large_contraction
+from kachel.lowering.transforms.factorisations.pivots import MAX_PARTS
 from kachel.lowering.transforms.subranges import restricted
 
 _MIN_ROWS = 16
@@ -104,6 +105,9 @@ def _nest_of(loop: For, hardware: Hardware) -> _Nest | None:
     kinds = Alloc | Store | If | For | Parallel | Generic
     is_plain = all(isinstance(each, kinds) for each in find(loop, Statement))
     if not is_plain or loop.running or loop.index.step is not e.ONE or find(loop, Check):
+        return None
+    extents = [axis.stop for each in find(loop, Generic) for axis in each.axes]
+    if trips([loop.index]) <= MAX_PARTS and loop.index in names_in(extents):  # It is not time.
         return None
     if any(map(is_large_contraction, find(loop, Generic))):  # It has tiles of its own.
         return None
@@ -219,8 +223,15 @@ class _Nest:
         room = chunk - max(lows) - max(highs) - 2 * reach
         return min(_MAX_STEPS, room // max(1, low + high) + 1, trips([self.loop.index]))
 
+    def spreads(self) -> bool:
+        """Whether a step reads what the last left in other rows. If not, `fuse_halos` is better."""
+        reach = (each for stage in self.stages for each in stage.reach)
+        return any((least or most) and x not in self.temporaries for x, _, least, most in reach)
+
     def sizes(self, hardware: Hardware) -> tuple[e.Expr, int] | None:
         """The number of chunks, and the steps in a block. None if tiling would not pay."""
+        if self.temporaries and not self.spreads():
+            return None
         rows, fewest = typical(self.rows), e.span_of(self.rows)[0]
         moving = {
             element.buffer: element

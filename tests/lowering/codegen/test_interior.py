@@ -1,5 +1,6 @@
 """Clamps, wraps and defaults are confined to the ends of an axis."""
 
+import numpy as np
 import pytest
 
 from tests.language.harness import compiled, normal
@@ -18,3 +19,13 @@ def test_the_inside_of_an_axis_needs_no_gather(element, prefix, size):
     inside = op.ir(x, stage="vector").partition("scf.if")[2].partition("} else {")[0]
     assert "vector.load" in inside
     assert "gather" not in inside
+
+
+def test_a_loop_over_packed_panels_has_an_inside_too():
+    source = """
+    op f(a: f32[M, K], b: f32[K, N], x: f32[M, N]) -> (y: f32[M, N]):
+        y[i, j] = sum(a[i, k] * max(b[k, j], 0) for k in K) + x[i, max(j - 1, 0)]
+    """
+    a, b, x = normal(8, 20), normal(20, 200), normal(8, 200)
+    wanted = a @ b.clip(0) + np.pad(x, ((0, 0), (1, 0)), "edge")[:, :-1]
+    np.testing.assert_allclose(compiled(source, "avx2")(a, b, x), wanted, atol=1e-4)
