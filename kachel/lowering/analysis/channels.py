@@ -5,6 +5,7 @@ from __future__ import annotations
 from kachel.ir.expr import Apply, Expr, Index, ceil_div, index, known
 from kachel.ir.kernel import Load, address
 from kachel.ir.nodes import find, substitute
+from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.analysis.operands import LONGEST_SHUFFLED_STEP, Access, instructions
 from kachel.lowering.analysis.profile import GroupProfile
 
@@ -55,10 +56,13 @@ def stays_interleaved(work: GroupProfile, vector: Index, channel: Index) -> bool
     if channel in work.unrolled:
         return False
     gain, channels = 0, known(channel.stop) or 1
+    is_long = trips(work.serial) > MAX_CHANNELS
     for access in {a.element: a for o in work.operands for a in o.accesses}.values():
         step, spread = access.step(vector), spread_of(access, vector)
         if is_dense(access, vector, channel):
             gain += _SHUFFLE_COST * channels
+        elif is_long and access.step(channel) is None and access.element.names & {*work.serial}:
+            return False  # Every term of the sum would need a shuffle.
         elif spread is None and access.step(channel) is not None:
             return False  # The channels share a gather.
         elif spread and access.step(channel) == 0:
