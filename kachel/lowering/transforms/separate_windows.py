@@ -112,7 +112,7 @@ def _separated(generic: Generic, hardware: Hardware) -> Body:
             continue
         used = names_in(term)
         axes = tuple(place if a is axis else a for a in generic.parallel if a in used)
-        each = sum(map(effort, factors))
+        each = sum(map(effort, factors)) + (len(factors) == 2 and whole.target.type.is_float)
         after = trips(axes + others) * each + trips((*generic.parallel, tap))
         if trips(generic.axes) * each <= after + trips(axes) * _STAGES_SAVED * stage_cost(hardware):
             continue
