@@ -54,7 +54,7 @@ class GpuTarget(Target):
         passes.run("thread-scalar-loops", thread_scalar_loops, gpu)
         choose = partial(choose_tile_sizes, model=model)
         sizes = passes.run("solve-tile-sizes", solve_tile_sizes, hardware, source.places, choose)
-        passes.run("split-reductions", split_reductions, hardware)
+        passes.run("split-reductions", split_reductions, hardware, has_heap=False)
         passes.run("simplify-and-fuse", simplify_and_fuse)
         passes.run("sort-updates", sort_updates, gpu)
         cycles = partial(model.grid, passes.kernel.body)

@@ -15,6 +15,7 @@ from kachel.ir.kernel import (
     Kind,
     Load,
     Store,
+    loaded,
     map_bodies,
     pointwise,
     redirect,
@@ -38,6 +39,7 @@ def split_reductions(
     hardware: Hardware,
     *,
     deals_rows: bool = False,
+    has_heap: bool = True,
     kept: Container[Statement] = (),
     unbudgeted: Container[Statement] = (),
 ) -> Kernel:
@@ -49,6 +51,7 @@ def split_reductions(
 
     With `deals_rows`, it also splits a sum whose inner range depends on the outer variable.
     The statements in `kept` stay whole. The copies for those in `unbudgeted` may have any size.
+    With no heap, results whose size is data are not copied, as each copy would reserve the most.
     """
 
     def block(body: Body) -> Iterator[Statement]:
@@ -66,6 +69,8 @@ def split_reductions(
             was_split = isinstance(loop, Parallel) and _is_worth_splitting(
                 loop, kernel, hardware, is_budgeted=loop not in unbudgeted
             )
+            if isinstance(loop, Parallel) and not has_heap:
+                was_split &= not loaded([buffer.shape for buffer, _ in loop.accumulated])
             if isinstance(loop, Parallel) and was_split:
                 yield from _split(loop, hardware.cores)
             elif isinstance(statement, Generic):

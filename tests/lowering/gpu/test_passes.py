@@ -321,3 +321,12 @@ def test_a_sum_over_a_range_that_is_data_takes_no_more_room_than_its_target():
     """
     plan = compiled(source, "h100").plan(np.zeros((16, 100_000), "f4"), np.zeros(1, "i2"))
     assert plan.workspace_bytes < 2**30
+
+
+def test_sums_whose_number_is_data_get_no_copy_for_each_core():
+    source = """
+    op f(x: i16[A, E, E], n: i64) -> (y: i64[E, E]):
+        y[i, j] = 2 * sum(x[a, i, j] for a in A) for j in n, i in E
+    """
+    plan = compiled(source, "h100").plan(np.zeros((4_000_000, 5, 5), "i2"), np.int64(3))
+    assert plan.workspace_bytes < 2**30
