@@ -94,7 +94,8 @@ class _Writer(LoopWriter):
         every = f"for i in range(M) for g in range(N // (2 * {run})) for r in range({run})"
         nest = ["for i in range(M):", f"    for g in range(N // (2 * {run})):"]
         nest += indented(indented([f"for r in range({run}):", *indented(stores)]))
-        step = self.one_of(nest, [f"{store} {every}" for store in stores])
+        is_small = self.sizes["M"] * self.sizes["N"] <= 600  # The evaluator is slow on plain loops.
+        step = nest if is_small and self.chance(0.7) else [f"{store} {every}" for store in stores]
         step += [f"{y}[i, j] = {own}[i, j] for i in range(M) for j in range(N)"]
         step += [f"{self.one_of(y, self.z)}[0, 0] += 1"] * self.chance(0.3)
         declare = [f"{own}: {self.type}[M, N]"]
