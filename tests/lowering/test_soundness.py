@@ -364,3 +364,14 @@ def test_a_range_that_ends_before_it_starts_is_empty():
             y[j] = argmin(sum(x[c, d // 3, j] for d in D) for c in range(1, C))
     """
     compiled(source).check(normal(0, 16, 2))
+
+
+def test_an_empty_vector_of_interleaved_channels_checks_nothing():
+    source = """
+    op f(x: f64[M, C], n: i64) -> (y: f64[M, C]):
+        t: f64[M - n, C]
+        t[i, j] = sin(x[i + n, j] ?? 0.3) for i in M - n
+        y[i, j] = t[i - n, j] for j in C, i in range(n, M)
+    """
+    x = np.arange(12.0).reshape(3, 4)
+    np.testing.assert_allclose(kachel.compile(source, hardware="avx2")(x, 0), np.sin(x))

@@ -23,6 +23,7 @@ from kachel.ir.expr import (
     known,
     maximum,
     minimum,
+    span_of,
     terms_of,
 )
 from kachel.ir.kernel import (
@@ -49,7 +50,7 @@ from kachel.ir.kernel import (
     update_of,
     walk,
 )
-from kachel.ir.nodes import Node, find, substitute
+from kachel.ir.nodes import Node, contains, find, substitute
 from kachel.ir.program import Body, Buffer, For, If, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.channels import MAX_CHANNELS, channel_axis, stays_interleaved
@@ -334,16 +335,21 @@ class _Unroller:
                     yield from self.in_lanes(at(point), point)
 
     def in_lanes(self, statement: Statement, point: _Point) -> Body:
-        """The last vectors of interleaved channels can be empty, and must then read nothing."""
         if not point.count:
             return (statement,)
-        may_be_empty = self.channel and point.count.names and find(statement, Load)
-        test = apply("lt", ZERO, point.count) if may_be_empty else TRUE
+        test = apply("lt", ZERO, point.count) if self.needs_a_lane(statement, point) else TRUE
         return when(test, (Lanes(self.lane, point.count, (statement,)),))
+
+    def needs_a_lane(self, node: Node, point: _Point) -> bool:
+        """The last vectors of interleaved channels can be empty, and must then touch nothing."""
+        may_be_empty = bool(self.channel and point.count and span_of(point.count)[0] < 1)
+        return may_be_empty and contains(node, Load, Check)
 
     def common(self, value: Expr, points: Points) -> Expr | None:
         """An expression's value, if all lanes of all points agree on it."""
         if any(isinstance(name, Buffer) and name in points[0].values for name in value.names):
+            return None
+        if len(points) == 1 and self.needs_a_lane(value, points[0]):
             return None
         values = {substitute(value, point.values) for point in points}
         return None if len(values) > 1 or self.lane in (only := values.pop()).names else only
