@@ -36,7 +36,7 @@ def slopes(body, *arrays, compiled=False):
     ).tolist()
 
 
-@pytest.mark.parametrize("seed", [0, 2, 7, 40, 49, 62, 146, 742, 1484, 1717])
+@pytest.mark.parametrize("seed", [0, 2, 7, 40, 49, 62, 146, 742, 1484, 1717, 3467])
 def test_a_random_program_agrees_with_differences(seed):
     with np.errstate(all="ignore"):
         try:

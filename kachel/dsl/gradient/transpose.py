@@ -152,7 +152,7 @@ class _Space:
         elif all(axis.stop.names.isdisjoint(self.axes) for axis in outer):
             at = self.target.subscripts
             outer.sort(key=lambda axis: next(n for n, x in enumerate(at) if axis in x.names))
-        self._pad()
+        is_padded = terms.cannot_fail(self.target.subscripts) and self._pad()
         tests = [test for test in dict.fromkeys((*self.ranges, *self.guard)) if test is not e.TRUE]
         # A test moves out of the sum if nothing that it passes has protected it.
         before: list[Expr] = []
@@ -160,13 +160,14 @@ class _Space:
             is_safe = terms.cannot_fail(test) or not inner
             if test.names.isdisjoint(inner) and is_safe:
                 before.append(test)
-        before += tests_of(self.target.is_inside) if inner else ()
+        # The tests that the target has left behind may have kept it in range.
+        before += tests_of(self.target.is_inside) if inner or is_padded else ()
         value = _sum(inner, self.value, tuple(test for test in tests if test not in before))
         if self.target.is_inside is e.TRUE and not terms.collides(outer, self.target):
             value, before = terms.or_zero(tuple(before), value), []
         return terms.assign(outer, self.target, value, tuple(before), "add")
 
-    def _pad(self) -> None:
+    def _pad(self) -> bool:
         """Let `?? 0` on one factor do the tests of ranges, as in a padded convolution."""
         above, below = terms.factors_of(self.value)
         for factor in above:
@@ -181,7 +182,8 @@ class _Space:
                 self.value = replaced(self.value, e.cast(read, read.type.wide), padded)
                 if padded in find(self.value, Read) and read not in find(self.value, Read):
                     self.ranges = tuple(test for test in self.ranges if test not in done)
-                return
+                return True
+        return False
 
 
 def _tests_of_axis(bound: Bound) -> Guard:
