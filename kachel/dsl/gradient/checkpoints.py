@@ -126,6 +126,8 @@ def is_written_once(body: Body, buffer: Buffer) -> bool:
 def _overwrites(body: Body, buffer: Buffer) -> Iterator[bool]:
     def meets(axes: Sequence[Index], scope: Body, first: list[Access], second: Body) -> bool:
         writes = [access for access in accesses_in(second, [buffer]) if access.is_write]
+        if not (first and writes):
+            return False
         steps = Dependences(axes, scope)
         return any(steps.precedes(one, other) for one in first for other in writes)
 

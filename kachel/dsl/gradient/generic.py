@@ -35,9 +35,8 @@ def generic_source(
 ) -> str:
     """If it cannot be widened, it is the first instance, under a comment that says so."""
     optional = [word for word in backward.input_names if backward.defaults.get(word, 0) is None]
-    first = source_of(derive(backward.first), backward.signature)
     if not (optional or backward.packs or backward.type_choices):
-        return first
+        return _first_source(backward, derive)
     with suppress(CompileError):
         text = unparse((_Widener(backward, derive).op(optional[:_MAX_OPTIONAL]),))
         widened = parse_module(text).op()
@@ -45,9 +44,15 @@ def generic_source(
             widened.equations(instance)
         if len({_fingerprint(forward.equations(x).program) for x in _samples(backward, ())}) == 1:
             return text
-    return (
-        f'# For the first types and ranks alone. op.ir(..., stage="source") gives others.\n{first}'
-    )
+    note = '# For the first types and ranks alone. op.ir(..., stage="source") gives others.'
+    return f"{note}\n{_first_source(backward, derive)}"
+
+
+def _first_source(backward: Definition, derive: Callable[[Instance], Program]) -> str:
+    """An op that waits for its sizes has no text yet, and is derived with symbols for them."""
+    if backward.program().undecided:
+        return source_of(derive(backward.first), backward.signature)
+    return backward.where.source.text
 
 
 def _samples(definition: Definition, optional: Sequence[str]) -> list[Instance]:

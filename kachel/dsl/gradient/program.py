@@ -142,15 +142,8 @@ class _Derivation:
             if x.type.wide is not x.type:  # It is summed in the wide type, and rounded once.
                 adjoints[x] = names.like(result).but(type=x.type.wide)
                 ends.append(names.copy(result, adjoints[x]))
-        facts = terms.facts_of(program)
-        sweeps = Sweeps(
-            names,
-            active,
-            activity.masked_buffers(body, active),
-            adjoints,
-            {*sinks},
-            facts,
-        )
+        masked, facts = activity.masked_buffers(body, active), terms.facts_of(program)
+        sweeps = Sweeps(names, active, masked, adjoints, {*sinks}, facts)
         outputs = [result.parts for result in self.results.values()]
         starts = map(terms.zeros, dict.fromkeys([*outputs, *(adjoints[x] for x in inputs)]))
         body = (*starts, *sweeps.both(body, frozenset(final)), *ends)

@@ -36,11 +36,8 @@ def wanted_constants(program: Program) -> frozenset[Param]:
 
     def may_stand_still(at: Expr) -> bool:
         """Whether its strides can all be 0, so that it cannot be solved for any variable."""
-        strides = (
-            fixed
-            & attributes
-            & {x for t, _ in e.terms_of(at)[0] if _variables(t) for x in e.factors_of(t)}
-        )
+        moving = (term for term, _ in e.terms_of(at)[0] if _variables(term))
+        strides = fixed & attributes & {x for term in moving for x in e.factors_of(term)}
         zeros = (e.apply("eq", stride, e.ZERO) for stride in strides)
         return bool(strides) and can_hold(*zeros, *facts_of(program))
 

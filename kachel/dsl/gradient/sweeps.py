@@ -102,12 +102,10 @@ class Sweeps:
         plain = _without((node,), final)
         if self.active.isdisjoint(changed_in(node) - defined_in(node)):
             return plain, ()
+        if isinstance(node, Assign) and _extreme_of(node):
+            return self._extreme(node, plain)
         if isinstance(node, Assign):
-            return (
-                self._extreme(node, plain)
-                if _extreme_of(node)
-                else (plain, self._adjoint(node, final))
-            )
+            return plain, self._adjoint(node, final)
         if isinstance(node, For) and node.running:
             return self._until_break(node, final)
         if isinstance(node, For) and not loops.has_independent_steps(node):
