@@ -58,15 +58,14 @@ class _Wiring:
         ]
 
     def call(self, given: dict[str, Any]) -> Sequence[Tensor]:
-        definition = self.backward.definition
-        if not definition.origin.gradients:
-            result = self.backward(**given)
-        else:  # It takes every argument, with exactly the types that the forward pass had.
+        backward, words = self.backward, self.backward.definition.signature.parameters
+        if backward.definition.origin.gradients and len(given) == len(words):
+            # A derived op takes exactly the types that the forward pass had.
             is_cast = torch.is_autocast_enabled("cpu")
             with torch.autocast("cpu", enabled=False) if is_cast else nullcontext():
-                result = self.backward.with_all(
-                    *[given[x] for x in definition.signature.parameters]
-                )
+                result = backward.with_all(*[given[word] for word in words])
+        else:
+            result = backward(**given)
         return result if isinstance(result, tuple) else [result]
 
 

@@ -148,27 +148,19 @@ def _save_for_second(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 def _second_backward(ctx: Any, *given: Any) -> tuple[Tensor | None, ...]:
     x, offset, weight, mask, grad = ctx.saved_tensors
     # PyTorch passes the gradients of a list of results as a list, or one by one.
-    changes = [*(given[0] if isinstance(given[0], list) else given), offset[:, ::2] * 0]
-    changes[2] = changes[2].flatten(0, -4)
-    names = (f"grad_grad_{word}" for word in ("x", "offset", "weight", "mask"))
-    arguments = dict(zip(names, changes, strict=False)) | ctx.window
-    found = _second_gradients()(
-        x, offset, weight.flatten(0, -4), grad, mask=mask, whole=True, **arguments
+    for_x, for_offset, for_weight, *for_mask = given[0] if isinstance(given[0], list) else given
+    of_x, of_offset, of_weight, of_grad, of_mask = _second_gradients()(
+        *(x, offset, weight.flatten(0, -4), grad),
+        grad_grad_x=for_x,
+        grad_grad_offset=for_offset,
+        grad_grad_weight=for_weight.flatten(0, -4),
+        grad_grad_mask=for_mask[0] if for_mask else torch.zeros_like(offset[:, ::2]),
+        mask=mask,
+        whole=True,
+        **ctx.window,
     )
-    of_weight, of_mask = (
-        found.grad_weight.view_as(weight),
-        None if mask is None else found.grad_mask,
-    )
-    return (
-        found.grad_x,
-        found.grad_offset,
-        of_weight,
-        of_mask,
-        found.grad_grad_out,
-        None,
-        None,
-        None,
-    )
+    of_mask = None if mask is None else of_mask
+    return of_x, of_offset, of_weight.view_as(weight), of_mask, of_grad, None, None, None
 
 
 _gradients.register_autograd(_second_backward, _save_for_second)
