@@ -280,3 +280,8 @@ def test_the_products_of_a_recurrence_are_kept_and_not_computed_again(rng):
     arguments = {"x": rng.standard_normal((4, 2, 3)), "w": rng.standard_normal((3, 3))}
     back, _ = check_gradient(op, arguments, rng)
     assert back.source.count("sum(") == 3
+
+
+def test_a_read_under_an_empty_range_is_not_evaluated():
+    body = "y[i] = sum(x[int(w[i])] ** 2 * x[i] * x[k] for k in int(w[i]))"
+    assert slopes(body, [1, 2, 3], [-7, 1, -7])[0] == [8, 12, 0]

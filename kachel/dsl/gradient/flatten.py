@@ -214,9 +214,10 @@ class _Stages:
 
     def _needed(self, node: Expr, axes: tuple[Index, ...], guard: Guard) -> Guard:
         """The tests to keep for a value. One that cannot fail needs none of other variables."""
-        if not terms.cannot_fail(node):
-            return guard
-        others = set(axes) - set(_used(axes, [node]))
+        others = [axis for axis in axes if axis not in node.names]
+        if not terms.cannot_fail(node):  # The statement never evaluates it if a range is empty.
+            runs = (e.apply("lt", e.ZERO, axis.stop) for axis in others)
+            return tuple(test for test in dict.fromkeys((*guard, *runs)) if test is not e.TRUE)
         own = tuple(test for test in guard if test.names.isdisjoint(others))
         return own if own == guard[: len(own)] or terms.cannot_fail(own) else ()
 
