@@ -10,7 +10,7 @@ from kachel.errors import CompileError
 from kachel.ir import expr as e
 from kachel.ir.dependences import Facts, changed_in, with_facts
 from kachel.ir.expr import Apply, Expr, Index
-from kachel.ir.nodes import Node, contains, find, substitute, transform
+from kachel.ir.nodes import Node, find, substitute, transform
 from kachel.ir.program import Assign, Body, For, If, Parallel, Read, Statement, Tile
 
 _ENDLESS = 2**62
@@ -55,36 +55,12 @@ def without_races(body: Body, facts: Facts) -> Body:
                 result.append(If(test, *(without_races(arm, (*known, x)) for arm, x in arms)))
             case For():
                 result.append(node.but(body=without_races(node.body, known)))
-            case Parallel():
-                result.append(
-                    _as_parallel_as_pays(node.but(body=without_races(node.body, known)), known)
-                )
+            case Parallel(indices):
+                loop = node.but(body=without_races(node.body, known))
+                result.append(loop if _checked(loop, known) else in_sequence(indices, loop.body))
             case _:
                 result.append(node)
     return tuple(result)
-
-
-def _as_parallel_as_pays(loop: Parallel, facts: Facts) -> Statement:
-    """Each core needs its own copy of a scatter's target, unless the first variable owns it."""
-    if not (checked := _checked(loop, facts)):
-        return in_sequence(loop.indices, loop.body)
-    first, *others = loop.indices
-    if others and _has_shared_scatter(checked):
-        outer = Parallel((first,), (in_sequence(others, loop.body),))
-        if (checked := _checked(outer, facts)) and not _has_shared_scatter(checked):
-            return outer
-    return loop
-
-
-def _has_shared_scatter(checked: Body) -> bool:
-    shared = {
-        buffer
-        for loop in checked[-1:]
-        if isinstance(loop, Parallel)
-        for buffer, _ in loop.accumulated
-    }
-    targets = (write.target for write in find(checked, Assign) if write.target.buffer in shared)
-    return any(contains(target.subscripts, Read) for target in targets)
 
 
 def with_fixed_tiles(body: Body, tiles: Sequence[Tile], names: Names) -> Body:
