@@ -79,9 +79,9 @@ class Op:
         self.name = definition.name
         self.hardware = descriptions.load(hardware)
         self._warn = warn
-        compiler = Compiler(definition.origin, self.hardware, warn)
+        self.compiler = Compiler(definition.origin, self.hardware, warn)
         caller = GpuCaller if self.hardware.gpu else HostCaller
-        self._caller: Caller = caller(definition, compiler, {})
+        self._caller: Caller = caller(definition, self.compiler, {})
 
     if TYPE_CHECKING:
 

@@ -96,10 +96,7 @@ class Operator:
             return self.custom(*args)
 
     def _run(self, *args: Any) -> Any:
-        # Both use one OpenMP pool, which would restart threads if their team sizes differed.
-        count = min(torch.get_num_threads(), threads.MAX_THREADS)
-        if count != threads.get_num_threads():
-            threads.set_num_threads(count)
+        threads.follow(torch.get_num_threads())
         return self._function(*args)
 
 

@@ -64,3 +64,17 @@ def min_cycles(layer: Layer, batch: int, output: Shape, cell: Shape | None) -> f
     element = layer.dtype.itemsize if cell is None and layer.dtype.name == "bfloat16" else 4
     peak = machine.cores * machine.vector.fma_units * machine.vector.bytes / element
     return batch * layer.groups * layer.outputs * layer.channels * products / peak
+
+
+def estimated_cell(weight, stride, dilation, groups, batch, output, is_prepared):
+    import os
+
+    if (
+        tuple(weight[2:]) != (3, 3)
+        or max(stride) > 1
+        or max(dilation) > 1
+        or min(weight[0] // groups, weight[1]) < 16
+    ):
+        return None
+    c = int(os.environ.get("CELL", 4 if batch * output[0] * output[1] > 150 else 2))
+    return (c, c) if c else None

@@ -51,6 +51,15 @@ def memoised(key: Key, make: Callable[[], T]) -> T:
     return value
 
 
+def is_enabled() -> bool:
+    return _store() is not None
+
+
+def version() -> str:
+    """It differs wherever the compiler does."""
+    return _name(())
+
+
 def _name(key: Key) -> str:
     return hashlib.sha256(_COMPILER + ascii(key).encode()).hexdigest()
 

@@ -43,6 +43,8 @@ class Dispatcher:
         kind = PYFUNCTYPE(None, c_void_p, c_void_p, c_int64)
         self.run: Callable[..., None] = kind(self._locate("run"))
         """`run(function, frame, keeps_gil)`. It raises what a signal's handler raised meanwhile."""
+        kind = PYFUNCTYPE(c_int64, c_void_p, c_char_p, c_void_p)
+        self.run_steps: Callable[..., int] = kind(self._locate("run_steps"))
         # A builtin points into this object without owning it, even while Python shuts down.
         pythonapi.Py_IncRef(py_object(self))
 

@@ -22,7 +22,7 @@ from kachel.runtime.memory import SMALL_BYTES
 _NEW = 65  # Py_tp_new
 _DECLINED = 1
 _MAX_FORM, _MAX_WORDS = 256, 512
-_LOCATED = ("fingerprint", "enter", "run", "poll", "join", "table")
+_LOCATED = ("fingerprint", "enter", "run", "run_steps", "poll", "join", "table")
 _EXACT, _GENERAL, _SLOW, _AFTER_FAULT = range(4)
 """The items of the tuple that owns an `enter`."""
 
@@ -38,6 +38,7 @@ class DispatcherBuilder(OverlapBuilder, GuardBuilder):
     def build(self) -> Build[list[str]]:
         """The metadata names the addresses that `abi.address_of` must fill `table` with."""
         self.define_run()
+        self.define_run_steps()
         self.define_poll()
         self.define_join()
         self.define_describe()

@@ -75,7 +75,7 @@ class HostCaller(Caller):
         outputs = [memory.empty(shape, y.type.dtype) if x is None else x for x, shape, y in triples]
         kernel = self.compiler.kernel(call.program, spec)
         logs = [new_log()] if kernel.prints else []
-        frame = _frame(map(memory.address, inputs + outputs + logs), params)
+        frame = new_frame(map(memory.address, inputs + outputs + logs), params)
         if logs:
             frame[Slot.THREADS] = 1  # So a fault needs no second run, which would print again.
         if (held := self._held.get(kernel)) is None:
@@ -92,20 +92,23 @@ class HostCaller(Caller):
         return deliver(call.program, outputs, outs)
 
     def _prepare(self, kernel: HostKernel, frame: list[int]) -> Array:
-        """Do the work that depends on bound inputs alone. Variants share results that are equal."""
-        held = memory.aligned(kernel.memory.held, np.zeros)  # Padding must compare equal too.
-        if kernel.prepare:
-            frame[Slot.HELD] = memory.address(held)
-            _run_or_raise(kernel, kernel.prepare, frame)
+        """Variants share results that are equal."""
         others = [other for each in self._distinct_held if (other := each()) is not None]
-        for other in others:
-            if memory.have_equal_bytes(held, other):
-                return other
-        self._distinct_held = list(map(ref, [*others, held]))
+        held = prepared(kernel, frame, others)
+        self._distinct_held = [ref(x) for x in others if x is not held] + [ref(held)]
         return held
 
 
-def _frame(addresses: Iterable[int], params: Sequence[int]) -> list[int]:
+def prepared(kernel: HostKernel, frame: list[int], others: Iterable[Array]) -> Array:
+    """The results of the work on bound inputs alone, or one of `others` that equals them."""
+    held = memory.aligned(kernel.memory.held, np.zeros)  # Padding must compare equal too.
+    if kernel.prepare:
+        frame[Slot.HELD] = memory.address(held)
+        _run_or_raise(kernel, kernel.prepare, frame)
+    return next((other for other in others if memory.have_equal_bytes(held, other)), held)
+
+
+def new_frame(addresses: Iterable[int], params: Sequence[int]) -> list[int]:
     """The slots of a call, all but `WORKSPACE` and `HELD`."""
     frame = [*[0] * Slot.ARGUMENTS, *addresses, *params]
     frame[Slot.THREADS], frame[Slot.FORK], frame[Slot.THREAD_NUMBER] = threads.team()

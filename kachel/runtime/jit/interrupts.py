@@ -50,6 +50,27 @@ class SignalBuilder(WordBuilder):
             self.python("PyEval_RestoreThread", state)
             self.ret(0)
 
+    def define_run_steps(self) -> None:
+        """Run kernels in turn until one faults, and give the number of the last.
+
+        `steps` has their count, and for each its function, its number of slots and two words for
+        each slot: which of `bases` to take, and what to add. A poll follows each kernel.
+        """
+        with self.function("run_steps", 3) as (steps, bases, frame):
+            packed, cursor, last = self.stack(2), self.stack(1), self.stack(1)
+            packed[0], packed[1], cursor[0] = packed + WORD, frame, steps + WORD
+            state = self.python("PyEval_SaveThread")
+            with self.loop(steps[0]) as number, self.when(frame[Slot.FAULT].equals(0)):
+                step, deadline = cursor[0], frame[Slot.DEADLINE]
+                with self.loop(step[1]) as slot:
+                    frame[slot] = bases[step[slot * 2 + 2]] + step[slot * 2 + 3]
+                frame[Slot.DEADLINE] = deadline
+                self.call(step[0], packed)
+                self.call("poll", frame)
+                cursor[0], last[0] = step + (step[1] + 1) * (2 * WORD), number
+            self.python("PyEval_RestoreThread", state)
+            self.ret(last[0])
+
     def define_poll(self) -> None:
         with self.function("poll", 1) as (frame,):
             time, error = self.stack(2), self.stack(3)

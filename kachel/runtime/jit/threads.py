@@ -50,6 +50,12 @@ def set_num_threads(count: int) -> None:
     epoch.value += 1
 
 
+def follow(count: int) -> None:
+    """Take PyTorch's number: their one pool would restart its threads if the two differed."""
+    if (count := min(count, MAX_THREADS)) != get_num_threads():
+        set_num_threads(count)
+
+
 def team() -> tuple[int, int, int]:
     """The values of the slots `THREADS`, `FORK` and `THREAD_NUMBER`."""
     count = get_num_threads()

@@ -1,0 +1,81 @@
+"""The `torch.compile` back end. Dynamo and AOTAutograd capture graphs, and this compiles them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import config
+from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.output_code import OutputCode
+
+from kachel.runtime import cache
+from kachel.torch.backend.decompositions import decompositions
+from kachel.torch.backend.graph import Lowered, Saved
+
+
+class Compiled(OutputCode):
+    """A graph as AOTAutograd calls it, and keeps it in its cache."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        self._module, self._boxed_call = module, True
+
+    def __call__(self, inputs: list[Any]) -> Any:
+        arguments = inputs.copy()
+        inputs.clear()
+        return self._module.forward(*arguments)
+
+    def prepare_for_serialization(self) -> None:
+        """Regions pickle without their code."""
+
+    def post_compile(self, *_: Any) -> None:
+        """Regions compile at their first call."""
+
+
+def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="kachel")` calls."""
+    with ExitStack() as stack:
+        tag = f"{torch.compiler.config.cache_key_tag} kachel {cache.version()}"
+        stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))
+        is_cached = config.enable_autograd_cache and cache.is_enabled()
+        stack.enter_context(
+            config.patch(bundled_autograd_cache=True, enable_autograd_cache=is_cached)
+        )
+        return capture(graph, inputs, lambda _, given, *rest: Lowered(given, *rest).module)
+
+
+def capture(
+    graph: fx.GraphModule, inputs: Sequence[Any], lower: Callable[..., fx.GraphModule]
+) -> Callable[..., Any]:
+    """`lower` takes the kind of each graph of ATen operators, and then what `Lowered` does."""
+    saved: Saved = {}
+
+    def partition(*args: Any, num_fwd_outputs: int, **kwargs: Any) -> Any:
+        both = min_cut_rematerialization_partition(*args, num_fwd_outputs=num_fwd_outputs, **kwargs)
+        outputs = both[0].graph.output_node().args[0]
+        saved.update({x.name: None for x in outputs if x not in outputs[:num_fwd_outputs]})
+        return both
+
+    def compiler(kind: str) -> SerializableAOTDispatchCompiler:
+        def compile(given: fx.GraphModule, _: Any) -> Compiled:
+            context = torch._guards.TracingContext.try_get()
+            is_fixed = kind == "inference" and context and context.fw_metadata
+            weights = context.fw_metadata.static_input_indices if is_fixed else ()
+            return Compiled(lower(kind, given, weights, saved))
+
+        return SerializableAOTDispatchCompiler(Compiled, compile)
+
+    with config.patch(force_non_lazy_backward_lowering=True):
+        compiled: Callable[..., Any] = aot_autograd(
+            fw_compiler=compiler("forward"),
+            bw_compiler=compiler("backward"),
+            inference_compiler=compiler("inference"),
+            partition_fn=partition,
+            decompositions=decompositions,
+        )(graph, inputs)
+    return compiled

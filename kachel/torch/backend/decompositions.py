@@ -1,0 +1,110 @@
+"""How operators are decomposed into those that have rules. Most of this is PyTorch's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+from kachel.torch.backend.rules import RULES
+
+aten = torch.ops.aten
+
+_BEYOND_CORE = """_adaptive_avg_pool2d _addmm_activation _batch_norm_no_update _log_softmax _softmax
+    _batch_norm_with_update _batch_norm_with_update_functional _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training adaptive_max_pool2d
+    addmv batch_norm_backward diagonal_scatter elu gelu leaky_relu narrow_copy native_batch_norm
+    native_group_norm native_layer_norm permute_copy unbind_copy view_copy fmax fmin signbit
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bicubic2d grid_sampler_2d"""
+_KEPT_WHOLE = """bernoulli col2im isin linalg_cross max_unpool2d max_unpool3d multi_margin_loss
+    multilabel_margin_loss_forward unfold_backward _unsafe_view"""
+"""Their parts would be slower than PyTorch's own code, or would draw other random numbers."""
+
+_OWN: dict[Any, Callable[..., Any]] = {}
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    more = get_decompositions([getattr(aten, name) for name in _BEYOND_CORE.split()])
+    table = {**core_aten_decompositions(), **more}
+    whole = {getattr(aten, name) for name in _KEPT_WHOLE.split()}
+    kept = {op: f for op, f in table.items() if op not in RULES and op.overloadpacket not in whole}
+    return kept | _OWN
+
+
+def _decomposes(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda function: _OWN.setdefault(op, function)
+
+
+@_decomposes(aten.cat.default)
+def _cat(parts: list[Tensor], axis: int = 0) -> Any:
+    """Drops empty parts, such as the cache of a decoder's first step."""
+    kept = [x for x in parts if not (isinstance(x.numel(), int) and x.numel() == 0)]
+    if not 0 < len(kept) < len(parts) or len({x.dtype for x in parts}) > 1:
+        return NotImplemented
+    return torch.cat(kept, axis)
+
+
+@_decomposes(aten.convolution_backward.default)
+def _convolution_backward(grad: Tensor, *arguments: Any) -> Any:
+    *others, wanted = arguments
+    if not wanted[2]:
+        return NotImplemented
+    of_x, of_w, _ = aten.convolution_backward(grad, *others, [*wanted[:2], False])
+    return of_x, of_w, grad.sum([0, *range(2, grad.ndim)])
+
+
+@_decomposes(aten._adaptive_avg_pool2d_backward.default)
+def _adaptive_pool_backward(grad: Tensor, x: Tensor) -> Any:
+    sides = list(zip(x.shape[-2:], grad.shape[-2:], strict=True))
+    if not all(isinstance(n, int) and m and n % m == 0 for n, m in sides):
+        return NotImplemented
+    taps = [n // m for n, m in sides]
+    return aten.avg_pool2d_backward(grad, x, taps, taps, [0, 0], False, True, None)
+
+
+@_decomposes(aten.nll_loss_backward.default)
+def _nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, *options: Any
+) -> Any:
+    """A comparison in place of PyTorch's scatter, so that it fuses with the softmax's gradient."""
+    reduction, ignored, total = options
+    if x.ndim != 2 or weight is not None:
+        return NotImplemented
+    scale = (grad / total if reduction == 1 else grad).reshape(-1, 1)
+    target = target.unsqueeze(1)
+    is_chosen = (torch.arange(x.shape[1], device=x.device) == target) & (target != ignored)
+    return torch.where(is_chosen, -scale, 0)
+
+
+@_decomposes(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+def _attention_backward(
+    grad: Tensor, *arguments: Any, attn_mask: Tensor | None = None, scale: float | None = None
+) -> Any:
+    """It computes the weights again, so the forward pass saves only its operands and result."""
+    *tensors, _, dropout, is_causal = arguments
+    if dropout:
+        return NotImplemented
+    dtype, repeats = grad.dtype, tensors[0].shape[1] // tensors[1].shape[1]
+    grad, q, k, v, y = (x.to(torch.promote_types(dtype, torch.float32)) for x in (grad, *tensors))
+    k, v = (x.unsqueeze(2).expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
+    scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
+    scores = q @ k.mT * scale
+    if attn_mask is not None:
+        scores = scores + attn_mask
+    if is_causal:
+        rows, columns = (torch.arange(n, device=q.device) for n in scores.shape[2:])
+        scores = torch.where(columns <= rows.unsqueeze(1), scores, -math.inf)
+    weights = (scores - scores.amax(3, True).clamp(min=torch.finfo(scores.dtype).min)).exp()
+    weights = weights * weights.sum(3, True).clamp(min=1).reciprocal()
+    of_scores = weights * (grad @ v.mT - (grad * y).sum(3, True)) * scale
+    of_k, of_v = of_scores.mT @ q, weights.mT @ grad
+    if repeats > 1:
+        of_k, of_v = (x.unflatten(1, (-1, repeats)).sum(2) for x in (of_k, of_v))
+    pairs = zip((of_scores @ k, of_k, of_v), tensors, strict=False)
+    return tuple(torch.empty_like(like).copy_(x) for x, like in pairs)
