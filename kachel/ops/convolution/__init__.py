@@ -177,18 +177,12 @@ class _ConvCall:
     attributes: dict[str, Any]
     layer: Layer
     result: Shape
-    source: Shape
-    target: Shape
-    """Like `source`, the kernel's six axes in the order of the caller's layout."""
     splits_batch: bool
 
     def views(self, x: Array) -> tuple[Array, Array, Array]:
         """A new result, then `x` and that result as [N, G, C, D, H, W]."""
         y = empty_on_same_device(x, self.result, self.layer.dtype)
-        source, target = x.reshape(self.source), y.reshape(self.target)
-        if self.layer.channels_last:
-            return y, source.transpose(0, 4, 5, 1, 2, 3), target.transpose(0, 4, 5, 1, 2, 3)
-        return y, source, target
+        return y, self.layer.six_axes(x), self.layer.six_axes(y)
 
 
 @lru_cache(maxsize=4096)
@@ -258,7 +252,5 @@ def _call_with(layer: Layer, shape: Shape, cell: Shape | None) -> _ConvCall:
         attributes,
         layer,
         result=layer.arranged(batch, (layer.groups * layer.outputs,), outer),
-        source=layer.arranged(batch, (layer.groups, layer.channels), three_axes(inner)),
-        target=layer.arranged(batch, (layer.groups, layer.outputs), three_axes(outer)),
         splits_batch=splits_batch(layer),
     )

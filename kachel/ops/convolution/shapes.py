@@ -64,10 +64,7 @@ class Layer:
 
     def six_axes(self, tensor: Array) -> Array:
         """An input or a result in this layer's layout, as [N, G, C, D, H, W]."""
-        first, *others = tensor.shape
-        channels = others.pop(-1 if self.channels_last else 0)
-        groups = self.groups, channels // self.groups
-        view = tensor.reshape(self.arranged(first, groups, three_axes(tuple(others))))
+        view = tensor.reshape(_grouped(tensor.shape, self.groups, self.channels_last))
         return view.transpose(0, 4, 5, 1, 2, 3) if self.channels_last else view
 
     def pads(self, spatial: Shape) -> tuple[Shape, ...]:
@@ -224,3 +221,11 @@ def _padding(padding: Nested | str, axes: int) -> tuple[Shape, ...] | None:
     if any(len(pair) != 2 for pair in pairs):
         raise ValueError(f"padding must hold integers or (before, after) pairs, not {padding}")
     return pairs
+
+
+@lru_cache(maxsize=4096)
+def _grouped(shape: Shape, groups: int, channels_last: bool) -> Shape:
+    """The shape with its channels split into groups, and with three spatial axes."""
+    if channels_last:
+        return shape[0], *three_axes(shape[1:-1]), groups, shape[-1] // groups
+    return shape[0], groups, shape[1] // groups, *three_axes(shape[2:])
