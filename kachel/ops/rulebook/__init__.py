@@ -11,9 +11,9 @@ import numpy as np
 
 from kachel.dsl.sizes import Shape
 from kachel.hardware import Hardware
-from kachel.ops.arguments import MAX_OPTION, PerAxis, array, integer
+from kachel.ops.arguments import MAX_OPTION, PerAxis, array, choice, integer
 from kachel.ops.rulebook.options import checked_kernel, checked_search
-from kachel.ops.rulebook.search import rules_op
+from kachel.ops.rulebook.search import MAX_AXES, rules_op
 from kachel.ops.sources import hardware_key
 from kachel.runtime.memory import Array
 from kachel.runtime.op import Target
@@ -52,6 +52,12 @@ class _Side:
         group = rules_op("group_pairs", self.hardware)
         return Groups(*group(self.pairs, side=self.column, M=self.count, K=self.taps, block=BLOCK))
 
+    @cached_property
+    def segments(self) -> Groups:
+        """The pairs bucketed by row, for a pooling that writes this side."""
+        group = rules_op("group_pairs", self.hardware)
+        return Groups(*group(self.pairs, side=self.column, M=self.count, K=1, block=1))
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Rulebook(Constant):
@@ -75,7 +81,7 @@ class Rulebook(Constant):
 
     @property
     def out_coords(self) -> Array | None:
-        """[num_outputs, 4]. Like `out_shape`, it is None if the rulebook was made from pairs."""
+        """A row for each output. Like `out_shape`, it is None in a rulebook made from pairs."""
         return self._outputs.coords
 
     @property
@@ -92,6 +98,11 @@ class Rulebook(Constant):
     def groups(self) -> Groups:
         """The pairs as the kernels take them, from inputs to outputs. They are sorted once."""
         return self._outputs.groups
+
+    @property
+    def segments(self) -> Groups:
+        """The pairs with one bucket for each output, whatever their taps."""
+        return self._outputs.segments
 
     def inverse(self) -> Rulebook:
         """The same pairs at the same taps, with the inputs and the outputs swapped."""
@@ -175,26 +186,36 @@ def sparse_rulebook(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
     submanifold: bool = False,
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
+    allow_duplicates: bool = False,
     hardware: Target = "host",
 ) -> Rulebook:
     """The pairs with `input = output * stride - padding + tap * dilation` among some points.
 
-    `coords` is [N, 4]: a batch and three coordinates. The outputs are the cells that some point
-    reaches, in ascending order. With `submanifold` they are the points themselves, in their own
-    order, and the kernel is centred whatever the `padding`.
+    A row of `coords` is a batch and one to four coordinates. The outputs are the cells that some
+    point reaches, in ascending order. With `submanifold` they are the points themselves, in their
+    own order, and the kernel is centred whatever the `padding`. With `transposed`, the input and
+    the output change places in the formula.
     """
     views = Views("sparse_rulebook")
     coords = _integers("coords", views.of(coords, "coords"), 2)
-    if coords.shape[1] != 4:
-        raise ValueError(f"coords must have shape [N, 4], not {coords.shape}")
+    axes = coords.shape[1] - 1
+    if not 1 <= axes <= MAX_AXES:
+        raise ValueError(
+            f"coords must have a batch and 1 to {MAX_AXES} coordinates in each row, "
+            f"not shape {coords.shape}"
+        )
     window = spatial_shape, kernel_size, stride, padding, dilation
-    search = checked_search(*window, submanifold, hardware_key(hardware))
+    kind = submanifold, transposed, output_padding
+    search = checked_search(axes, *window, *kind, hardware_key(hardware))
+    choice("allow_duplicates", allow_duplicates, (False,) if submanifold else (False, True))
     fits = np.can_cast(coords.dtype, np.int32) and max(search.out_shape) <= MAX_OPTION
     coords = coords.astype(np.int32 if fits else np.int64, order="C")
     if submanifold:
         pairs, out_coords = search.submanifold(coords), coords
     else:
-        pairs, out_coords = search.regular(coords)
+        pairs, out_coords = search.regular(coords, allow_duplicates)
     if views.saw_torch:
         coords, out_coords = as_tensor(coords), as_tensor(out_coords)
     taps, key = math.prod(search.kernel), search.hardware

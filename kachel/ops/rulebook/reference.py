@@ -47,7 +47,7 @@ class Rulebook:
     ) -> Rulebook:
         offsets = indices_offset.astype(np.int64)
         ids = former_sorted_indices[offsets[0] : offsets[-1]].astype(np.int64)
-        inputs, taps = np.divmod(ids, np.broadcast_to(kernel_size, 3).prod())
+        inputs, taps = np.divmod(ids, np.prod(kernel_size) ** (1 if np.ndim(kernel_size) else 3))
         outputs = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
         return cls(inputs, taps, outputs, num_inputs, len(offsets) - 1)
 
@@ -61,16 +61,27 @@ def sparse_rulebook(
     padding: Any = 0,
     dilation: Any = 1,
     submanifold: bool = False,
+    transposed: bool = False,
+    output_padding: Any = 0,
+    allow_duplicates: bool = False,
 ) -> Rulebook:
     coords = coords.astype(np.int64)
-    shape, kernel = np.broadcast_to(spatial_shape, 3), np.broadcast_to(kernel_size, 3)
+    axes = coords.shape[1] - 1
+    shape, kernel = np.broadcast_to(spatial_shape, axes), np.broadcast_to(kernel_size, axes)
     window = np.multiply(dilation, kernel - 1) + 1
     padding = window // 2 if submanifold else np.asarray(padding)
-    out_shape = (shape + 2 * padding - window) // stride + 1
+    if transposed:
+        out_shape = (shape - 1) * stride - 2 * padding + window + output_padding
+    else:
+        out_shape = (shape + 2 * padding - window) // stride + 1
 
     reached = []
     for tap, position in enumerate(np.ndindex(*kernel)):
-        cells, rest = np.divmod(coords[:, 1:] + padding - np.multiply(position, dilation), stride)
+        shift = np.multiply(position, dilation) - padding
+        if transposed:
+            cells, rest = coords[:, 1:] * stride + shift, 0
+        else:
+            cells, rest = np.divmod(coords[:, 1:] - shift, stride)
         (rows,) = np.nonzero(((rest == 0) & (cells >= 0) & (cells < out_shape)).all(axis=1))
         reached.append(
             np.column_stack([rows, np.full_like(rows, tap), coords[rows, 0], cells[rows]])

@@ -38,7 +38,7 @@ def _shapes(sizes: Sizes) -> dict[str, Shape]:
 
 def _coords(sizes: Sizes, settings: Settings, *_: object) -> Array:
     """Distinct cells, in as many batches as keep each at most an eighth full."""
-    shape = checked_shape(settings["spatial_shape"])
+    shape = checked_shape(settings["spatial_shape"], 3)
     batches = ceil_div(8 * sizes["N"], math.prod(shape)) or 1
     cells = min(batches * math.prod(shape), 2**62)
     rest = np.random.default_rng(0).choice(cells, sizes["N"], replace=False)
@@ -80,8 +80,8 @@ ENTRIES = {
         _SIZES,
         _SETTINGS,
         lambda sizes, _: {**_shapes(sizes), "bias": (sizes["O"],)},
-        _on_points(sparse_rulebook, sparse.sparse_conv3d, "hardware"),
-        _on_points(reference_rulebook, reference.sparse_conv3d),
+        _on_points(sparse_rulebook, sparse.sparse_conv, "hardware"),
+        _on_points(reference_rulebook, reference.sparse_conv),
         _on_points(sparse_rulebook, sparse.forward),
         makers={"coords": _coords},
         flops=_flops,
@@ -92,8 +92,8 @@ ENTRIES = {
         {**_SIZES, "M": 0},
         _SETTINGS,
         lambda sizes, _: {**_shapes(sizes), "grad_out": (sizes["M"], sizes["O"])},
-        _on_points(sparse_rulebook, sparse.sparse_conv3d_grad, "hardware"),
-        _on_points(reference_rulebook, reference.sparse_conv3d_grad),
+        _on_points(sparse_rulebook, sparse.sparse_conv_grad, "hardware"),
+        _on_points(reference_rulebook, reference.sparse_conv_grad),
         _on_points(sparse_rulebook, sparse.weight_gradient),  # The other is the forward op.
         makers={"coords": _coords, "grad_out": _grad_out},
         outputs=("grad_features", "grad_weight"),
