@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kachel import ops
 from kachel.dsl.sizes import Shape
-from kachel.ops.arguments import PerAxis
+from kachel.ops.arguments import PerAxis, per_axis
 from kachel.ops.rulebook.options import checked_search
 from kachel.runtime.memory import have_equal_bytes
 from kachel.runtime.tensors.views import Views
@@ -80,14 +80,26 @@ def sparse_rulebook(
     padding: PerAxis = 0,
     dilation: PerAxis = 1,
     submanifold: bool = False,
+    transposed: bool = False,
+    output_padding: PerAxis = 0,
+    allow_duplicates: bool = False,
 ) -> Rulebook:
     """`ops.sparse_rulebook`, for `int32` or `int64` coordinates."""
-    search = checked_search(spatial_shape, kernel_size, stride, padding, dilation, submanifold)
+    given = spatial_shape, kernel_size, stride, padding, dilation
+    axes = spatial_axes(coords, spatial_shape)
+    search = checked_search(axes, *given, submanifold, transposed, output_padding)
     window = search.shape, search.kernel, search.stride, search.padding, search.dilation
-    pairs, out_coords = _search(coords, *window, submanifold)
+    pairs, out_coords = _search(
+        coords, *window, submanifold, search.output_padding, allow_duplicates
+    )
     inputs = Points(coords.shape[0], coords, search.shape)
     outputs = inputs if submanifold else Points(out_coords.shape[0], out_coords, search.out_shape)
     return Rulebook(search.kernel, inputs, outputs, pairs)
+
+
+def spatial_axes(coords: Tensor, spatial_shape: PerAxis) -> int:
+    """It avoids `coords.shape`, whose entries `torch.jit.trace` makes tensors."""
+    return len(per_axis(spatial_shape, 0)) or len(coords.unbind(-1)) - 1
 
 
 @operator("sparse_rulebook")
@@ -99,11 +111,20 @@ def _search(
     padding: Sequence[int],
     dilation: Sequence[int],
     submanifold: bool,
+    output_padding: Sequence[int] | None = None,
+    allow_duplicates: bool = False,
 ) -> tuple[Tensor, Tensor]:
+    """With an `output_padding`, it is transposed."""
     window: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
+    window |= {"transposed": output_padding is not None, "output_padding": output_padding or 0}
     array = Views("sparse_rulebook").of(coords, "coords")
     rules = ops.sparse_rulebook(
-        array, spatial_shape, kernel_size, **window, submanifold=submanifold
+        array,
+        spatial_shape,
+        kernel_size,
+        **window,
+        submanifold=submanifold,
+        allow_duplicates=allow_duplicates,
     )
     out_coords = torch.from_numpy(rules.out_coords)
     if out_coords.dtype != coords.dtype:
@@ -113,9 +134,9 @@ def _search(
 
 @_search.custom.register_fake
 def _results(coords: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    unknown, submanifold = torch.library.get_ctx().new_dynamic_size, options[-1]
+    unknown, submanifold = torch.library.get_ctx().new_dynamic_size, options[5]
     pairs = coords.new_empty(unknown(), 3, dtype=torch.int32)
-    return pairs, coords.new_empty(coords.shape[0] if submanifold else unknown(), 4)
+    return pairs, coords.new_empty(coords.shape[0] if submanifold else unknown(), coords.shape[1])
 
 
 def with_snapshot(rules: Rulebook) -> Rulebook:
@@ -135,11 +156,10 @@ def refreshed(rules: Rulebook, dilation: Sequence[int]) -> Rulebook:
     return Rulebook(rules.kernel_size, points, points, pairs)
 
 
-def unchanged(rules: Rulebook, message: str) -> Rulebook:
-    """The same rulebook, or a `ValueError` if its outputs' coordinates have been changed."""
-    if rules.snapshot is None:
-        return rules
-    coords = rules.inputs.coords, rules.out_coords, rules.snapshot
+def unchanged(rules: Rulebook, out_coords: Tensor, message: str) -> Rulebook:
+    """The same rulebook, or a `ValueError` if it was made with other `out_coords` than these."""
+    snapshot = rules.out_coords if rules.snapshot is None else rules.snapshot
+    coords = rules.inputs.coords, out_coords, snapshot
     pairs = _raise_if_changed(rules.pairs, *coords, rules.kernel_size, message)
     return replace(rules, pairs=pairs)
 
@@ -159,7 +179,8 @@ def _search_if_changed(
 ) -> Tensor:
     if snapshot is not None and _are_equal(coords, snapshot):
         return _pairs(sorted_rules(pairs, len(coords), len(coords), kernel_size, False))
-    return _search(coords, spatial_shape, kernel_size, (1, 1, 1), (0, 0, 0), dilation, True)[0]
+    stride, padding = [1] * len(dilation), [0] * len(dilation)
+    return _search(coords, spatial_shape, kernel_size, stride, padding, dilation, True)[0]
 
 
 @operator("sparse_rulebook_check")
