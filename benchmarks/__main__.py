@@ -13,7 +13,7 @@ FAMILIES = (
     *("linear", "conv", "conv-direct", "conv-plain", "conv-bf16", "conv-nets"),
     *("conv-relu", "conv-bev"),
     *("deform", "deform-grad", "scatter", "targets"),
-    *("sparse", "sparse-sdk", "sparse-large"),
+    *("sparse", "sparse-modules", "sparse-sdk", "sparse-large"),
     *("gradients", "conv-grad"),
     *("attention", "encoder", "weights"),
     *("maths", "sorting", "gallery", "untuned", "torch", "calls"),

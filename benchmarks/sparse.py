@@ -13,14 +13,13 @@ import numpy as np
 
 from benchmarks.case import KACHEL, Case, Contender, Family, Setup, Work, random_array
 from benchmarks.peers import pytorch, tensor
+from benchmarks.sparse_modules import SPCONV, module_cases
 from examples.sweeps import Sweep, read_sweep, synthetic_sweep
 from kachel import ops
 from kachel.dsl.sizes import Shape
 from kachel.ir.types import Type
 from kachel.runtime import empty
 from kachel.runtime.memory import Array
-
-SPCONV = "spconv"
 
 _WHOLE, _FORWARD, _GRADIENTS = _MODES = ("rules+forward", "forward", "gradients")
 
@@ -219,6 +218,11 @@ def families(path: Path | None = None) -> dict[str, Family]:
             f"3x3x3 layers in f32 on {source}, with voxels of 1, 2 and 4 times the usual size.",
             (SPCONV,),
             single,
+        ),
+        "sparse-modules": Family(
+            f"spconv's modules with their rulebooks, and voxelising, on {source} and on copies.",
+            (SPCONV,),
+            module_cases(sweep),
         ),
         "sparse-sdk": Family(
             "DrivingSDK's test sizes, on random points in 4 batches. spconv always runs in f32.",
