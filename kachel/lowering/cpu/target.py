@@ -41,6 +41,7 @@ from kachel.lowering.emit.reductions import unrolled_window
 from kachel.lowering.passes import PassManager
 from kachel.lowering.target import Scheduled, Target
 from kachel.lowering.transforms.dead_fills import drop_dead_fills
+from kachel.lowering.transforms.epilogues import fuse_epilogues
 from kachel.lowering.transforms.factorisations import block_factorisations
 from kachel.lowering.transforms.fuse import fuse, simplify_and_fuse
 from kachel.lowering.transforms.fuse_halos import fuse_halos
@@ -89,6 +90,8 @@ class CpuTarget(Target):
         passes.run("coalesce-rows", coalesce_rows)
         # After fills are dropped, when a stage is the only statement that writes its buffer.
         passes.run("inline-stages", inline_stages, hardware)
+        # Once an epilogue is one statement, and before anything is fused with its neighbours.
+        passes.run("fuse-epilogues", fuse_epilogues)
         # These add stages for later passes to fuse. A window's terms are stored before it is cut.
         passes.run("store-repeated", store_repeated, hardware)
         passes.run("separate-windows", separate_windows, hardware)

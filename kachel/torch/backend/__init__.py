@@ -39,18 +39,14 @@ class Compiled(OutputCode):
 
 def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
     """What `torch.compile(model, backend="kachel")` calls."""
-    with ExitStack() as stack:
-        tag = f"{torch.compiler.config.cache_key_tag} kachel {cache.version()}"
-        stack.enter_context(torch.compiler.config.patch(cache_key_tag=tag))
-        is_cached = config.enable_autograd_cache and cache.is_enabled()
-        stack.enter_context(
-            config.patch(bundled_autograd_cache=True, enable_autograd_cache=is_cached)
-        )
-        return capture(graph, inputs, lambda _, given, *rest: Lowered(given, *rest).module)
+    return capture(graph, inputs, lambda _, *rest: Lowered(*rest).module, cache.is_enabled())
 
 
 def capture(
-    graph: fx.GraphModule, inputs: Sequence[Any], lower: Callable[..., fx.GraphModule]
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    lower: Callable[..., fx.GraphModule],
+    is_cached: bool,
 ) -> Callable[..., Any]:
     """`lower` takes the kind of each graph of ATen operators, and then what `Lowered` does."""
     saved: Saved = {}
@@ -70,7 +66,13 @@ def capture(
 
         return SerializableAOTDispatchCompiler(Compiled, compile)
 
-    with config.patch(force_non_lazy_backward_lowering=True):
+    options = config.patch(
+        force_non_lazy_backward_lowering=True,
+        bundled_autograd_cache=True,
+        enable_autograd_cache=is_cached and config.enable_autograd_cache,
+    )
+    tag = f"{torch.compiler.config.cache_key_tag} kachel {cache.version()}"
+    with options, torch.compiler.config.patch(cache_key_tag=tag):
         compiled: Callable[..., Any] = aot_autograd(
             fw_compiler=compiler("forward"),
             bw_compiler=compiler("backward"),

@@ -15,10 +15,10 @@ from kachel.torch.backend.rules import RULES
 
 aten = torch.ops.aten
 
-_BEYOND_CORE = """_adaptive_avg_pool2d _addmm_activation _batch_norm_no_update _log_softmax _softmax
+_BEYOND_CORE = """_adaptive_avg_pool2d _addmm_activation _batch_norm_no_update _log_softmax
     _batch_norm_with_update _batch_norm_with_update_functional _native_batch_norm_legit
-    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training adaptive_max_pool2d
-    addmv batch_norm_backward diagonal_scatter elu gelu leaky_relu narrow_copy native_batch_norm
+    _native_batch_norm_legit_functional adaptive_max_pool2d
+    addmv batch_norm_backward diagonal_scatter elu leaky_relu narrow_copy native_batch_norm
     native_group_norm native_layer_norm permute_copy unbind_copy view_copy fmax fmin signbit
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bicubic2d grid_sampler_2d"""
 _KEPT_WHOLE = """bernoulli col2im isin linalg_cross max_unpool2d max_unpool3d multi_margin_loss
@@ -48,6 +48,32 @@ def _cat(parts: list[Tensor], axis: int = 0) -> Any:
     if not 0 < len(kept) < len(parts) or len({x.dtype for x in parts}) > 1:
         return NotImplemented
     return torch.cat(kept, axis)
+
+
+def _widened(x: Tensor) -> Tensor:
+    """In the type that PyTorch computes it in."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+# These three multiply where PyTorch's decompositions divide.
+
+
+@_decomposes(aten.hardsigmoid.default)
+def _hardsigmoid(x: Tensor) -> Tensor:
+    return ((_widened(x) + 3).clamp(0, 6) * (1 / 6)).to(x.dtype)
+
+
+@_decomposes(aten.hardswish.default)
+def _hardswish(x: Tensor) -> Tensor:
+    return (_widened(x) * _hardsigmoid(_widened(x))).to(x.dtype)
+
+
+@_decomposes(aten._softmax.default)
+def _softmax(x: Tensor, axis: int, to_float: bool) -> Any:
+    if to_float or (isinstance(x.numel(), int) and not x.numel()):
+        return NotImplemented
+    weights = (_widened(x) - x.amax(axis, True)).exp()
+    return (weights * weights.sum(axis, True).reciprocal()).to(x.dtype).contiguous()
 
 
 @_decomposes(aten.convolution_backward.default)
@@ -90,8 +116,8 @@ def _attention_backward(
     *tensors, _, dropout, is_causal = arguments
     if dropout:
         return NotImplemented
-    dtype, repeats = grad.dtype, tensors[0].shape[1] // tensors[1].shape[1]
-    grad, q, k, v, y = (x.to(torch.promote_types(dtype, torch.float32)) for x in (grad, *tensors))
+    repeats = tensors[0].shape[1] // tensors[1].shape[1]
+    grad, q, k, v, y = map(_widened, (grad, *tensors))
     k, v = (x.unsqueeze(2).expand(-1, -1, repeats, -1, -1).flatten(1, 2) for x in (k, v))
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else scale
     scores = q @ k.mT * scale
@@ -107,4 +133,4 @@ def _attention_backward(
     if repeats > 1:
         of_k, of_v = (x.unflatten(1, (-1, repeats)).sum(2) for x in (of_k, of_v))
     pairs = zip((of_scores @ k, of_k, of_v), tensors, strict=False)
-    return tuple(torch.empty_like(like).copy_(x) for x, like in pairs)
+    return tuple(aten.copy(torch.empty_like(like), x) for x, like in pairs)

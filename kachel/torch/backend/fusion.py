@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from kachel.torch.backend.sizes import product
 from kachel.torch.backend.values import Kind, Value
 
 MAX_VALUES = 32
@@ -20,13 +21,27 @@ class Group:
     members: list[Value] = field(default_factory=list)
     shared: set[Value] = field(default_factory=set)
     """Those that it reads more than once."""
+    layer: Value | None = None
+    """The one whose epilogue it is."""
+    size: int = 0
+    has_reduction: bool = False
 
-    def takes(self, value: Value) -> bool:
-        """A layer gets a pointwise epilogue. With more, equal layers would seldom share code."""
-        kinds = [x.kind for x in self.members if x.kind is not Kind.VIEW and not x.is_constant]
-        if value.kind is Kind.LAYER:
-            return set(kinds) <= {Kind.POINTWISE}
-        return len(kinds) < MAX_VALUES and (value.kind is Kind.POINTWISE or Kind.LAYER not in kinds)
+    def takes(self, value: Value, layer: Value | None) -> bool:
+        """`layer` is the one whose result leads to the value, point by point.
+
+        A layer keeps its whole epilogue, and no more. That lets equal layers share their code.
+        """
+        if layer and self.layer is not layer:
+            is_pointwise = product(value.shape) == product(self.root.shape)
+            return not self.layer and not self.has_reduction and is_pointwise
+        return self.size < MAX_VALUES and not (self.layer and value.kind is Kind.REDUCTION)
+
+    def add(self, value: Value, layer: Value | None) -> None:
+        self.members.append(value)
+        if value.kind is not Kind.VIEW and not value.is_constant:
+            self.size += 1
+            self.layer = self.layer or layer
+            self.has_reduction |= value.kind is Kind.REDUCTION
 
 
 def in_order(results: Iterable[Value]) -> list[Value]:
@@ -42,7 +57,22 @@ def in_order(results: Iterable[Value]) -> list[Value]:
 
 
 def fuse(results: Collection[Value]) -> dict[Value, Group]:
-    """A group for each stored value. A value joins the group that has all its readers, if one does.
+    """A group for each stored value, the last first."""
+    values, layers = in_order(results), dict[Value, Value]()
+    surely_stored = _groups(values, results, None)
+    for value in values:
+        sources = [x for x in value.operands if x in layers and x not in surely_stored]
+        if value.kind is Kind.LAYER:
+            layers[value] = value
+        elif sources and product(sources[0].shape) == product(value.shape):
+            layers[value] = layers[sources[0]]
+    return _groups(values, results, layers)
+
+
+def _groups(
+    values: Sequence[Value], results: Collection[Value], layers: Mapping[Value, Value] | None
+) -> dict[Value, Group]:
+    """A value joins the group that has all its readers. With no `layers`, any group takes any.
 
     Views cost nothing, and work on weights alone is done once, so every reader gets its own copy.
     """
@@ -50,19 +80,21 @@ def fuse(results: Collection[Value]) -> dict[Value, Group]:
     readers: defaultdict[Value, list[Group]] = defaultdict(list)
     in_memory: set[Value] = set()
     depth: defaultdict[Value, int] = defaultdict(int)
-    for value in reversed(in_order(results)):
+    for value in reversed(values):
         if value.kind is Kind.GIVEN:
             continue
         homes = list(dict.fromkeys(readers[value]))
         is_view = value.kind is Kind.VIEW
         is_free = is_view or (value.is_constant and value.kind is Kind.POINTWISE)
-        joins = len(homes) == 1 and value not in in_memory and homes[0].takes(value)
+        layer = layers.get(value) if layers else None
+        joins = len(homes) == 1 and value not in in_memory
+        joins = joins and (layers is None or homes[0].takes(value, layer))
         if value in results or depth[value] > 2 * MAX_VALUES or not (is_free or joins):
             groups[value] = Group(value)
             homes, readers[value], depth[value] = [groups[value]], [groups[value]], 0
             in_memory.discard(value)
         for group in homes:
-            group.members.append(value)
+            group.add(value, layer)
             if not is_view and readers[value].count(group) > 1:
                 group.shared.add(value)
         for operand in value.inputs:

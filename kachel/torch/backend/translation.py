@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -66,14 +67,17 @@ class Translation:
             results = RULES[node.target](self._spec(example), *arguments)
             named = [results]
         else:
-            specs = [x if x is None else self._spec(x) for x in example]
-            named = results = RULES[node.target](specs, *arguments)
             used = [user.args[1] for user in node.users if user.users]
+            specs = [
+                self._spec(x) if n in (0, *used) and x is not None else None
+                for n, x in enumerate(example)
+            ]
+            named = results = RULES[node.target](specs, *arguments)
             require(all(results[n] for n in used), "a result that only PyTorch has")
-        named = [value for value in named if value]
+        named, name = [value for value in named if value], _name(node)
         while named:
             value = named.pop()
-            value.name = node.target.overloadpacket.__name__.strip("_")
+            value.name = name
             named += [x for x in value.inputs if not x.name]
         return results
 
@@ -105,6 +109,13 @@ class Translation:
         require(is_known and not free_unbacked_symbols(size), "a size that depends on data")
         spelt(size.node.expr)
         return canonical(size.node.expr)
+
+
+def _name(node: fx.Node) -> str:
+    """That of the operator that it was decomposed from, without the words for its variant."""
+    original = node.meta.get("original_aten", node.target)
+    name = str(getattr(original, "overloadpacket", node.target.overloadpacket).__name__)
+    return re.sub(r"^_?(native_|scaled_dot_product_flash_)?|_(legit|for_cpu|with_ind)\w*", "", name)
 
 
 def _has_tensors(example: Any) -> bool:

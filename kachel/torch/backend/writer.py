@@ -100,7 +100,7 @@ class Writer:
         self._live: list[Var] = []
         """The variables of the statement being written, the outermost first."""
         self._result: At = []
-        self._leader: tuple[tuple[bool, int], tuple[Var, ...]] = (False, 0), ()
+        self._leader: tuple[tuple[int, bool], tuple[Var, ...]] = (0, False), ()
 
     def read(self, value: Value, at: At) -> str:
         """The text of an element."""
@@ -141,19 +141,20 @@ class Writer:
     def line(self, text: str) -> None:
         self._lines.append(text)
 
-    def uses(self, module: str, name: str) -> str:
+    def uses(self, name: str, module: str = "kachel.torch.backend.aten") -> str:
         self._imports[f"from {module} import {name}"] = None
         return name
 
-    def prefers(self, at: At) -> None:
-        """A layer's wish for the order of its result in memory, the outermost first."""
-        self._leader = max(self._leader, ((True, 0), variables_of(at)), key=lambda each: each[0])
+    def prefers(self, at: At, *, is_layer: bool = True) -> None:
+        """An order for the result, the outermost first. The most variables win, and then a layer."""
+        variables = variables_of(at)
+        weight = len(set(variables) & set(variables_of(self._result))), is_layer
+        self._leader = max(self._leader, (weight, variables), key=lambda each: each[0])
 
     def follows(self, value: Value, at: At) -> None:
-        """A read, whose order in memory the result takes if it has the most variables."""
-        variables = variables_of([at[axis] for axis in value.order or range(value.rank)])
-        weight = value in self._members and value.kind is Kind.LAYER, len(variables)
-        self._leader = max(self._leader, (weight, variables), key=lambda each: each[0])
+        """A read, whose order in memory the result may take."""
+        is_layer = value in self._members and value.kind is Kind.LAYER
+        self.prefers([at[axis] for axis in value.order or range(value.rank)], is_layer=is_layer)
 
     def kernel(self, symbols: Sequence[sympy.Symbol]) -> Kernel:
         root = self._root
@@ -166,7 +167,8 @@ class Writer:
                 variables = self._live
                 result, _ = _window(root, self._result, variables)
                 self.line(f"{element('y', variables)} = {self._formula(root, self._result)}")
-        names = [x.name for x in (*reversed(self._members), root) if not x.is_constant]
+        values = [x for x in (*reversed(self._members), root) if x.kind is not Kind.VIEW]
+        names = [x.name for x in values if not x.is_constant]
         name = "_".join(list(dict.fromkeys(names))[:_MAX_NAMED_VALUES]) or root.name
         parameters = [f"{x}: {_typed(v, window.shape)}" for (v, window), x in self._inputs.items()]
         output = f"y: {_typed(root, result.shape)}"

@@ -116,7 +116,7 @@ def _winograd(out: Spec, x: Value, w: Value, sliding: Sliding, groups: int) -> V
     pads = three_axes(tuple(sliding.padding), 0)
 
     def statements(writer: Writer, y: str) -> None:
-        name = writer.uses("kachel.ops.convolution.winograd", "winograd_conv")
+        name = writer.uses("winograd_conv", "kachel.ops.convolution.winograd")
         writer.line(
             f"{y} = {name}({', '.join(map(writer.tensor, operands))}, {stride=}, {dilation=}, "
             f"before={pads}, after={pads}, relu=False, {cell=})"
@@ -241,7 +241,7 @@ def _max_pool(axes: int, outs: list[Spec], x: Value, *options: Any) -> list[Valu
         return f"i64(abs(min({over_window(writer, at, term)})))"
 
     top = _layer(outs[0], [x], largest, axes)
-    return [top, _layer(outs[1], [x, top], place, axes)]
+    return [top, _layer(Spec(top.shape, Type.I64), [x, top], place, axes)]
 
 
 def _spread(

@@ -148,6 +148,33 @@ rule("add.Tensor add.Scalar")(partial(_add, "+"))
 rule("sub.Tensor sub.Scalar")(partial(_add, "-"))
 
 
+@rule("addcmul")
+def _multiply_and_add(out: Spec, x: Value, left: Value, right: Value, factor: Any) -> Value:
+    first = "{1}" if factor == 1 else "{3} * {1}"
+    template = f"fma({first}, {{2}}, {{0}})" if out.type.is_float else f"({{0}} + {first} * {{2}})"
+    return arithmetic(template, out, x, left, right, factor)
+
+
+@rule("gelu")
+def _gelu(out: Spec, x: Value, approximation: str) -> Value:
+    return _called(out, "gelu" if approximation == "none" else "tanh_gelu", x)
+
+
+@rule("gelu_backward")
+def _gelu_gradient(out: Spec, grad: Value, x: Value, approximation: str) -> Value:
+    return _called(out, "gelu_grad" if approximation == "none" else "tanh_gelu_grad", grad, x)
+
+
+def _called(out: Spec, name: str, *operands: Value) -> Value:
+    """By a function of `aten.tile`."""
+    arguments = ", ".join(f"{{{number}}}" for number in range(len(operands)))
+    value = arithmetic(f"{name}({arguments})", out, *operands)
+    formula = value.formula
+    assert formula
+    value.formula = lambda writer, at: writer.uses(name) and formula(writer, at)
+    return value
+
+
 @rule("div.Tensor_mode div.Scalar_mode")
 def _divide(out: Spec, left: Value, right: Any, mode: str | None) -> Value:
     if mode is None:

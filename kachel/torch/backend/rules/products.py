@@ -11,8 +11,6 @@ from kachel.torch.backend.sizes import spelt
 from kachel.torch.backend.values import At, Kind, Spec, Value, broadcast, rounded, view, wide
 from kachel.torch.backend.writer import Writer
 
-_LIBRARY = "kachel.torch.backend.aten"
-
 
 def _product(out: Spec, left: Value, right: Value) -> Value:
     """Before it is rounded to a half type."""
@@ -74,7 +72,7 @@ def _attention(
 
     def statements(writer: Writer, y: str) -> None:
         arguments = ", ".join(map(writer.tensor, operands))
-        attention = writer.uses(_LIBRARY, "attention")
+        attention = writer.uses("attention")
         writer.line(f"{y} = {attention}({arguments}, scale={factor}, causal={causal})")
 
     heads_inside = 0, 2, 1, 3

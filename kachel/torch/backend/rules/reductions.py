@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from kachel.ir.types import Type
-from kachel.torch.backend.rules.pointwise import cast
+from kachel.torch.backend.rules.pointwise import arithmetic, cast, pointwise
 from kachel.torch.backend.rules.table import require, rule
 from kachel.torch.backend.rules.views import reshaped
 from kachel.torch.backend.sizes import flattened, product, spelt
@@ -145,3 +145,17 @@ def _scan(sign: str, out: Spec, x: Value, axis: int, _: Any) -> Value:
 
 rule("cumsum")(partial(_scan, "+"))
 rule("cumprod")(partial(_scan, "*"))
+
+
+@rule("_native_batch_norm_legit_no_training")
+def _batch_norm(
+    outs: list[Spec], x: Value, weight: Value | None, bias: Value | None, *others: Any
+) -> list[Value | None]:
+    """Folded into one multiplication and addition, as in PyTorch's own kernel."""
+    mean, variance, _, epsilon = others
+    each = Spec(mean.shape, wide(x.type))
+    scale = arithmetic("({2} / sqrt({0} + {1}))", each, variance, epsilon, weight or 1)
+    shift = arithmetic("({0} - {1} * {2})", each, bias or 0, mean, scale)
+    scale, shift = (reshaped(v, (*v.shape, *[1] * (x.rank - 2))) for v in (scale, shift))
+    template = rounded("fma({0}, {1}, {2})", x.type)
+    return [pointwise(outs[0], template, x, scale, shift, types=[each.type] * 3), None, None]

@@ -105,9 +105,9 @@ def _select(out: Spec, x: Value, axis: int, index: Size) -> Value:
 
 
 @rule("split_with_sizes")
-def _split(outs: list[Spec], x: Value, sizes: list[Size], axis: int) -> list[Value]:
+def _split(_: Any, x: Value, sizes: list[Size], axis: int) -> list[Value]:
     axis %= x.rank
-    return [_sliced(x, axis, sum(sizes[:n]), out.shape[axis]) for n, out in enumerate(outs)]
+    return [_sliced(x, axis, sum(sizes[:n]), size) for n, size in enumerate(sizes)]
 
 
 @rule("unfold")
