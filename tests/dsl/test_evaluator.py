@@ -57,6 +57,17 @@ class TestEveryWay:
         tiles = dict.fromkeys(large_tiles(call), 2)
         assert_matches(evaluate(call, tiles)[0], examples.conv1d(*inputs))
 
+    def test_points_that_read_what_they_write_run_in_rounds(self):
+        source = """
+            op f(at: i32[N]) -> (y: i64[K]):
+                K = N // 2
+                y[at[i]] = 3 * y[at[i]] + i for i in N if i % 5 > 0
+        """
+        at, expected = integers(0, 50_000, 100_000), np.zeros(50_000, "i8")
+        for i, place in enumerate(at):
+            expected[place] = 3 * expected[place] + i if i % 5 else expected[place]
+        np.testing.assert_array_equal(run(source, at), expected)
+
     def test_ragged_updates_run_in_order(self):
         source = """
             op f(x: f32[N, N], ids: i32[N]) -> (y: f32[3], last: f32[3]):

@@ -46,10 +46,7 @@ def write(scope: LaneScope, target: Read, op: str | None, value: Array, may_coll
         own = scope.align(data)
         np.copyto(own, _updated(own, op, value, type) if op else value, where=scope.active())
         return
-    offsets = np.array(0)
-    for subscript, size in zip(_locate(scope, target)[0], data.shape, strict=True):
-        offsets = offsets * size + subscript
-    offsets, value = _in_active_lanes(scope, offsets), _in_active_lanes(scope, value)
+    offsets, value = _offsets(scope, target), _in_active_lanes(scope, value)
     flat = data.reshape(-1)
     if op and may_collide:
         COMBINE[op].at(flat, offsets, value.astype(flat.dtype, copy=False))
@@ -60,6 +57,18 @@ def write(scope: LaneScope, target: Read, op: str | None, value: Array, may_coll
         flat[offsets] = value[::-1][last]
     else:
         flat[offsets] = value
+
+
+def in_rounds(scope: LaneScope, target: Read) -> Iterator[LaneScope]:
+    """The active lanes, in rounds: round n has those that are the nth to write their element."""
+    offsets = _offsets(scope, target)
+    order = np.argsort(offsets, kind="stable")
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(order.size) - np.searchsorted(offsets[order], offsets[order])
+    rounds = np.full(scope.shape, -1)
+    rounds[np.broadcast_to(scope.active(), scope.shape)] = ranks
+    for number in range(rounds.max() + 1):
+        yield scope.varying([target.buffer]).where(np.asarray(rounds == number))
 
 
 @contextmanager
@@ -76,6 +85,14 @@ def accumulating(scope: LaneScope, buffer: Buffer, type: Type) -> Iterator[None]
 
 def _updated(old: Array, op: str, value: Array, type: Type) -> Array:
     return convert(np.asarray(COMBINE[op](old.astype(value.dtype, copy=False), value)), type)
+
+
+def _offsets(scope: LaneScope, target: Read) -> Array:
+    """Where each active lane's element is in its store's data."""
+    offsets, shape = np.array(0), scope.stores[target.buffer].data.shape
+    for subscript, size in zip(_locate(scope, target)[0], shape, strict=True):
+        offsets = offsets * size + subscript
+    return _in_active_lanes(scope, offsets)
 
 
 def _in_active_lanes(scope: LaneScope, value: Array) -> Array:

@@ -7,17 +7,20 @@ from contextlib import ExitStack
 import numpy as np
 
 from kachel.dsl.evaluator.chunks import chunks, count_values
-from kachel.dsl.evaluator.memory import accumulating, declare, load, write
+from kachel.dsl.evaluator.memory import accumulating, declare, in_rounds, load, write
 from kachel.dsl.evaluator.scope import LaneScope
 from kachel.dsl.printing import values_of, write_line
 from kachel.errors import Fault
 from kachel.ir.expr import Index, terms_of
+from kachel.ir.nodes import names_in
 from kachel.ir.program import Assign, Body, Declare, For, If, Parallel, Print, Read, Require, Swap
 from kachel.ir.types import Type
 
 _MAX_STATEMENT_LANES = 2**16
 _MAX_LOOP_LANES = 2**13
 """Fewer than a statement's, to leave room for the axes of the statements in the loop."""
+_MAX_ROUND_LANES = 2**9
+"""If they all write one element, each takes a round in which all are computed."""
 
 
 def run_body(scope: LaneScope, body: Body) -> LaneScope:
@@ -81,6 +84,9 @@ def _assign(scope: LaneScope, statement: Assign) -> None:
     repeating = _repeating_axes(statement)
     may_collide = bool(repeating) or scope.stores[target.buffer].is_accumulating
     reads_itself = target.buffer in statement.value.names | statement.condition.names
+    # A filter that reads the target decides which subscripts may be evaluated at all.
+    is_filter_stale = target.buffer in statement.condition.names | names_in(target.subscripts)
+    has_rounds = bool(repeating) and reads_itself and not is_filter_stale
     with ExitStack() as stack:
         if op and repeating:
             stack.enter_context(accumulating(scope, target.buffer, statement.value.type))
@@ -88,13 +94,14 @@ def _assign(scope: LaneScope, statement: Assign) -> None:
             scope,
             statement.axes,
             statement,
-            _MAX_STATEMENT_LANES,
+            _MAX_ROUND_LANES if has_rounds else _MAX_STATEMENT_LANES,
             in_order=bool(repeating),
-            one_by_one=repeating if reads_itself else (),
+            one_by_one=repeating if is_filter_stale else (),
         ):
             chunk = whole.varying([target.buffer]) if reads_itself else whole
             chunk = chunk.where(chunk.value(statement.condition))
-            write(chunk, target, op, chunk.value(statement.value), may_collide)
+            for lanes in in_rounds(chunk, target) if has_rounds else [chunk]:
+                write(lanes, target, op, lanes.value(statement.value), may_collide)
 
 
 def _repeating_axes(statement: Assign) -> list[Index]:
