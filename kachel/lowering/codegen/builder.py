@@ -6,6 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import count
 
 from kachel.dialect.operations import literal, type_name
@@ -44,10 +45,20 @@ class Value:
         return shaped(element_name(self.type), self.lanes)
 
 
+class Hoisting(Enum):
+    """What becomes of an op in a region whose operands are all defined outside it."""
+
+    NEVER = auto()
+    """It stays, as the region may not run."""
+    ALWAYS = auto()
+    """It leaves: the region is a loop that runs at least once."""
+    FROM_LOOPS = auto()
+    """It is safe anywhere, as the region has a mask. It leaves only to leave a loop too."""
+
+
 @dataclass
 class _Region:
-    floor: int
-    """The depth of the innermost region that may not run. Nothing is hoisted out of that."""
+    hoisting: Hoisting
     known: ChainMap[str, Value]
     lines: list[str] = field(default_factory=list)
 
@@ -59,7 +70,7 @@ class Builder:
             self.names.new(name)
         self.callees: set[str] = set()
         """The functions that the module must define or declare for this one."""
-        self.scopes = [_Region(0, ChainMap())]
+        self.scopes = [_Region(Hoisting.NEVER, ChainMap())]
         self.numbers = count()
 
     @property
@@ -67,9 +78,8 @@ class Builder:
         return len(self.scopes) - 1
 
     @contextmanager
-    def scope(self, always_runs: bool = False) -> Iterator[list[str]]:
-        floor = self.scopes[-1].floor if always_runs else len(self.scopes)
-        self.scopes.append(_Region(floor, self.scopes[-1].known.new_child()))
+    def scope(self, hoisting: Hoisting = Hoisting.NEVER) -> Iterator[list[str]]:
+        self.scopes.append(_Region(hoisting, self.scopes[-1].known.new_child()))
         yield self.scopes[-1].lines
         self.scopes.pop()
 
@@ -112,7 +122,14 @@ class Builder:
             scope.lines.append(text)
 
     def outermost(self, uses: Sequence[Value]) -> int:
-        return max([self.scopes[-1].floor, *[use.depth for use in uses]]) if uses else 0
+        if not uses:
+            return 0
+        found = self.depth
+        for depth in range(found, max([use.depth for use in uses]), -1):
+            if (hoisting := self.scopes[depth].hoisting) is Hoisting.NEVER:
+                break
+            found = depth - 1 if hoisting is Hoisting.ALWAYS else found
+        return found
 
     # Pure operations
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from kachel.ir import bounds
 from kachel.ir.expr import (
     FALSE,
+    ONE,
     TRUE,
     ZERO,
     Apply,
@@ -20,7 +21,7 @@ from kachel.ir.expr import (
 )
 from kachel.ir.kernel import Load
 from kachel.ir.nodes import Node, find, substitute, transform
-from kachel.ir.program import Buffer, For, If
+from kachel.ir.program import Body, Buffer, For, If
 from kachel.ir.types import Type
 from kachel.lowering.analysis.iteration_counts import typical
 
@@ -29,20 +30,38 @@ _MAX_TESTS = 6
 _MIN_MARGIN = 12
 
 
-def with_interior(loop: For, lane: Index) -> For:
+def with_interior(loop: For, lane: Index) -> Body:
     """In a vector loop, assume what holds in its middle third, under one test for all lanes.
 
     Before:  for j: y[j + lane] = x[max(j + lane - 1, 0)]
     After:   for j: (y[j + lane] = x[j + lane - 1]) if j >= 1 else (as before)
     """
     if typical(loop.index.count) < _MIN_TRIPS:
-        return loop
+        return (loop,)
     facts = _Assumptions(loop, lane)
     inside = transform(loop.body, facts.simplified)
     if not 0 < sum(loop.index in base.names for base in facts.offsets) <= _MAX_TESTS:
-        return loop
-    tests = (apply("le", ZERO, base + offset) for base, offset in facts.offsets.items())
-    return loop.but(body=(If(all_of(tests), inside, loop.body),))
+        return (loop,)
+    test = all_of(apply("le", ZERO, base + offset) for base, offset in facts.offsets.items())
+    return _peeled(loop, test, inside) or (loop.but(body=(If(test, inside, loop.body),)),)
+
+
+def _peeled(loop: For, test: Expr, inside: Body) -> Body | None:
+    """If only the first and the last iteration can fail the test, their masks are constants."""
+    index, count = loop.index, known(loop.index.stop)
+    if not count or index.step is not ONE or test.names != {index}:
+        return None
+
+    def edge(at: int) -> Body:
+        is_inside = substitute(test, {index: ZERO + at}) is TRUE
+        return () if is_inside else (If(TRUE, substitute(loop.body, {index: ZERO + at})),)
+
+    first, last = edge(0), edge(count - 1)
+    own = Index(index.name, index.stop - len(first) - len(last))
+    moved = {index: own + len(first)}
+    if substitute(test, moved) is not TRUE:
+        return None
+    return *first, loop.but(index=own, body=substitute(inside, moved)), *last
 
 
 class _Assumptions:

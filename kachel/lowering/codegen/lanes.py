@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from kachel.ir.expr import Expr, Index, known
-from kachel.ir.kernel import Lanes, Load, Store, bodies
+from kachel.ir.kernel import Alloc, Lanes, Load, Store, bodies
 from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, If, Role, Statement
 
@@ -31,7 +31,7 @@ def varies(value: Expr, lane: Index, widths: Mapping[Buffer, int]) -> bool:
 
 def varying_scalars(body: Body) -> dict[Buffer, int]:
     """The scalars that need a value for each lane, with the number of lanes."""
-    stores = list(_scalar_stores(body, None, ()))
+    stores = list(_scalar_stores(body, None, (), {}))
     widths: dict[Buffer, int] = {}
     while True:
         before = len(widths)
@@ -45,18 +45,20 @@ def varying_scalars(body: Body) -> dict[Buffer, int]:
 
 
 def _scalar_stores(
-    body: Body, lane: Index | None, controls: tuple[Expr, ...]
+    body: Body, lane: Index | None, controls: tuple[Expr, ...], declared: dict[Buffer, int]
 ) -> Iterator[tuple[Store, Index, tuple[Expr, ...]]]:
-    """Each store to a scalar, with its control dependences."""
+    """Each store to a scalar, with the control dependences that its declaration lacks."""
     for statement in body:
         more: tuple[Expr, ...] = ()
         match statement:
+            case Alloc(buffer):
+                declared[buffer] = len(controls)
             case Store(buffer) if lane and is_register(buffer):
-                yield statement, lane, controls
+                yield statement, lane, controls[declared.get(buffer, 0) :]
             case If(test) if lane:
                 more = (test,)
             case For(index, _, running) if lane:
                 more = (index.stop, Load(running)) if running else (index.stop,)
         for inner in inner_bodies(statement):
             own = statement.lane if isinstance(statement, Lanes) else lane
-            yield from _scalar_stores(inner, own, controls + more)
+            yield from _scalar_stores(inner, own, controls + more, declared)

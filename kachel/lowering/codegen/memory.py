@@ -185,7 +185,7 @@ class Loads(Gathers):
         return wanted if is_close else None
 
     def unclamped(self, node: Load, lane: Index, depth: int) -> Expr | None:
-        """A read that is clamped or mirrored at an edge, as a choice between regular reads."""
+        """A read that is clamped, mirrored or wrapped, as a choice between regular reads."""
         (offset,) = node.indices
         if (moving := self.moving(offset, lane)) is ZERO or self.shuffle_pattern(offset, lane):
             return node
@@ -193,6 +193,8 @@ class Loads(Gathers):
             match part:
                 case Apply("min" | "max" as op, (left, right)) if lane in part.names:
                     test = apply("le", *((left, right) if op == "min" else (right, left)))
+                case Apply("mod") if lane in part.names and (choice := _unwrapped(part)):
+                    return self.unclamped(replaced(node, part, choice), lane, depth)
                 case Cond(test, left, right) if lane in test.names:
                     pass
                 case _:
@@ -350,6 +352,20 @@ def _cover(wanted: Sequence[int], period: int, length: int, span: int) -> list[i
     """The starts of the fewest stretches within `span` that hold the wanted elements."""
     starts = range(min(wanted) - min(wanted) % period, max(wanted) + 1, length)
     return [min(s, span - length) for s in starts if any(0 <= at - s < length for at in wanted)]
+
+
+def _unwrapped(wrap: Apply) -> Expr | None:
+    """The remainder of an index that is within a few periods, as a choice between them."""
+    value, size = wrap.args
+    if wrap.type is not Type.INDEX or not bounds.is_exact(value) or span_of(value)[0] < 0:
+        return None
+    ends = (size * (lap + 1) for lap in range(_MAX_CLAMPS + 1))
+    if not any(bounds.is_exact(end) and bounds.at_most(value, end, 1) for end in ends):
+        return None
+    result = value - size * _MAX_CLAMPS
+    for lap in reversed(range(_MAX_CLAMPS)):
+        result = cond(apply("lt", value, size * (lap + 1)), value - size * lap, result)
+    return result
 
 
 def _is_inside(node: Load, is_divergent: bool) -> bool:

@@ -13,13 +13,13 @@ from kachel.ir.nodes import find
 from kachel.ir.program import Body, Buffer, For, If
 from kachel.ir.types import Type
 from kachel.lowering.analysis.effort import cost_of, operations_in
-from kachel.lowering.codegen.builder import Value
+from kachel.lowering.codegen.builder import Hoisting, Value
 from kachel.lowering.codegen.lanes import is_register, stored_in
 from kachel.lowering.codegen.stores import Stores
 from kachel.lowering.codegen.values import Active
 
-_MAX_FLATTENED = 8
-"""The instructions of an arm with branches in it."""
+_MAX_FLAT, _MAX_FLATTENED = 16, 8
+"""The instructions of an arm, and of one with branches in it. More repay a mispredicted jump."""
 
 
 class Regions(ABC):
@@ -28,6 +28,8 @@ class Regions(ABC):
         self.values, self.frame = memory.values, memory.frame
         self.reached: Value
         """Where the variable of the last loop stopped."""
+        self.masks: dict[Buffer, Value | None] = {}
+        """The lanes in which each scalar was declared. Nothing uses its other lanes."""
 
     @abstractmethod
     def block(self, body: Body, where: Active) -> None: ...
@@ -69,12 +71,14 @@ class Regions(ABC):
         results = [*extra, *self.renew(scalars, body)]
         self.builder.line(f"{commas(results)} = {text}" if results else text)
 
-    def choose(self, test: Value, arms: Sequence[tuple[Body, Active]]) -> None:
+    def choose(
+        self, test: Value, arms: Sequence[tuple[Body, Active]], hoisting: Hoisting = Hoisting.NEVER
+    ) -> None:
         whole = tuple(statement for body, _ in arms for statement in body)
         scalars = self.carried(whole)
         before, versions, regions = self.current(scalars), dict(self.memory.versions), []
         for body, where in [*arms, ((), Active())][:2]:
-            with self.builder.scope() as lines:
+            with self.builder.scope(hoisting) as lines:
                 self.block(body, where)
                 self.pass_on(scalars)
             self.values.given.update(zip(scalars, before, strict=True))
@@ -95,7 +99,7 @@ class Regions(ABC):
             if _is_flat(body):
                 self.block(body, inside)
             else:
-                self.choose(self.any_active(inside), [(body, inside)])
+                self.choose(self.any_active(inside), [(body, inside)], Hoisting.FROM_LOOPS)
 
     def any_active(self, where: Active) -> Value:
         mask = self.values.mask(where)
@@ -118,7 +122,7 @@ class Regions(ABC):
             stop = builder.select(self.frame.opaque_true(), stop, step)
         scalars = self.carried(loop.body)
         before = self.current(scalars)
-        with builder.scope(always_runs=True) as lines:
+        with builder.scope(Hoisting.ALWAYS) as lines:
             variable = self.values.given[index] = builder.fresh(Type.INDEX, label=index.label)
             arguments = self.renew(scalars, loop.body)
             self.block(loop.body, where)
@@ -166,9 +170,8 @@ def _is_flat(body: Body) -> bool:
     """Whether to run an arm under its mask, with no test that some lane takes it."""
     inner = [statement for statement, _ in walk(body)]
     is_straight = all(isinstance(each, Store | Alloc | Prefetch | If) for each in inner)
-    if not any(isinstance(each, If) for each in inner):
-        return is_straight
-    return is_straight and sum(map(cost_of, operations_in(find(body, Expr)))) <= _MAX_FLATTENED
+    most = _MAX_FLATTENED if any(isinstance(each, If) for each in inner) else _MAX_FLAT
+    return is_straight and sum(map(cost_of, operations_in(find(body, Expr)))) <= most
 
 
 def _types(values: Sequence[Value]) -> str:

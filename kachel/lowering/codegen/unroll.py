@@ -86,7 +86,7 @@ def unroll(kernel: Kernel, chooser: Chooser) -> Kernel:
             elif isinstance(item, For) and (members := _stepped_group(item)):
                 unroller = _Unroller(members, numbers, chooser)
                 loop = item.but(body=(Origin(members[0].line), *unroller.loops()))
-                yield with_interior(loop, unroller.lane)
+                yield from with_interior(loop, unroller.lane)
             elif not (isinstance(item, Alloc) and item.buffer.level == REGISTERS):
                 yield map_bodies(item, block)
 
@@ -202,7 +202,7 @@ class _Unroller:
         name = partial(self.fresh, axis.label)
         body = cover(axis.stop - head, self.steps[axis], lanes, piece, name)
         if lanes > 1 and body and isinstance(body[0], For):
-            body = (with_interior(body[0], self.lane), *body[1:])
+            body = (*with_interior(body[0], self.lane), *body[1:])
         yield from body
 
     def spread(self, axis: Index, start: Expr, length: Expr, points: Points) -> Points:

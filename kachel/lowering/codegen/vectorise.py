@@ -116,7 +116,7 @@ class FunctionWriter(Regions):
     def statement(self, statement: Statement, where: Active) -> None:
         match statement:
             case Alloc(buffer) if is_register(buffer):
-                lanes = self.memory.widths.get(buffer, 0)
+                lanes, self.masks[buffer] = self.memory.widths.get(buffer, 0), where.mask
                 self.values.given[buffer] = self.builder.constant(0, buffer.type, lanes)
             case Alloc(buffer):
                 self.memory.touch(buffer)
@@ -144,7 +144,7 @@ class FunctionWriter(Regions):
 
     def assign(self, scalar: Buffer, value: Value, where: Active) -> None:
         value = self.builder.spread(value, self.memory.widths.get(scalar, 0))
-        if where.mask:
+        if where.mask and where.mask != self.masks.get(scalar) and where.mask.lanes <= value.lanes:
             value = self.builder.select(where.mask, value, self.values.given[scalar])
         self.values.given[scalar] = value
 

@@ -16,9 +16,18 @@ def test_the_inside_of_an_axis_needs_no_gather(element, prefix, size):
     op = compiled(f"op f(x: f32[N]) -> (y: f32[N]):\n    {prefix}\n    y[i] = {total}", "avx2")
     x = normal(size)
     op.check(x)
-    inside = op.ir(x, stage="vector").partition("scf.if")[2].partition("} else {")[0]
+    inside = op.ir(x, stage="vector").partition("scf.for")[2].partition("} else {")[0]
     assert "vector.load" in inside
     assert "gather" not in inside
+
+
+def test_the_ends_of_a_ring_are_peeled_and_need_no_gather():
+    op = compiled("op f(x: f32[N]) -> (y: f32[N]): y[i] = x[(i - 1) % N] - x[(i + 1) % N]", "avx2")
+    x = normal(64)
+    np.testing.assert_array_equal(op(x), np.roll(x, 1) - np.roll(x, -1))
+    code = op.ir(x, stage="vector")
+    assert not any(word in code for word in ("gather", "from_elements"))
+    assert "scf.if" not in code.partition("scf.for")[2].partition("}")[0]
 
 
 def test_a_loop_over_packed_panels_has_an_inside_too():
