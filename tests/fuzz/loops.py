@@ -9,7 +9,7 @@ from tests.fuzz import exact
 from tests.fuzz.model import Array
 from tests.fuzz.writer import Writer, indented
 
-_KINDS = "nest", "nest", "in_place", "recurrence", "time_loop"
+_KINDS = "nest", "nest", "in_place", "recurrence", "time_loop", "rates", "columns"
 
 
 def loop_program(random):
@@ -157,6 +157,32 @@ class LoopWriter(Writer):
         )
         step = f"{self.mix(self.near(z), self.near(z), 'k')} {self.one_of(every, inner)}"
         return [f"{z}[i, j] = {y}[i, j] {every}", f"{y}[i, j] = {step}"]
+
+    def rates(self):
+        """An explicit time step: stencils into scratch arrays, and then updates by those."""
+        edge, arrays = self.one_of(0, 0, 1), [self.y, self.z][: self.one_of(1, 2)]
+        every = f"for i in range({edge}, M - {edge}) for j in range({edge}, N - {edge})"
+        before, stencils, updates = [], [], []
+        for y in arrays:
+            rate, other = self.name("rate"), self.one_of(self.y, self.z)
+            self.one_of(before, stencils).append(f"{rate}: {self.type}[M, N]")
+            wrapped = f"sum({y}[(i + a) % M, (j + b) % N] for a in (-1, 1) for b in (-1, 0, 1))"
+            value = self.mix(self.one_of(self.near(y), wrapped), self.near(other), "k")
+            stencils.append(f"{rate}[i, j] = {value} {every}")
+            change = self.one_of(f"i64({rate}[i, j])", f"i64({rate}[i, j])", self.near(rate))
+            change += self.one_of("", "", f" + {other}[i, j]")
+            updates.append(f"{y}[i, j] {self.one_of('+=', '=', 'max=')} {change} {every}")
+        total = f"{self.v}[0] += sum(i64({self.y}[i, j]) % 7 {every})"
+        updates += [total] * self.chance(0.3 * (self.sizes["M"] > 0))
+        return [*before, "for k in range(9):", *indented(stencils + updates)]
+
+    def columns(self):
+        """Each step takes a column of an argument, as in a QR factorisation."""
+        y, source = self.y, self.one_of(self.y, self.x)
+        step = [f"{y}[i, k] = {self.mix(f'{y}[i, k]', f'{self.v}[i]')} for i in range(M)"]
+        step += [f"{self.v}[i] += {source}[i, k] % 5 for i in range(M)"]
+        rest = f"{y}[i, j] -= {source}[i, k] for i in range(M) for j in range(k + 1, N)"
+        return ["for k in range(N):", *indented(step + [rest] * self.chance(0.5))]
 
     def time_loop(self):
         clock = self.scalar()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
 from kachel.hardware import Hardware
+from kachel.ir.dependences import defined_in
 from kachel.ir.expr import ONE, Expr, Index
 from kachel.ir.kernel import (
     Alloc,
@@ -82,7 +84,21 @@ class Pipeline:
     @cached_property
     def passed(self) -> int:
         """The bytes that stages find in the cache, and would otherwise fetch again."""
-        return sum(size_of(buffer) * (count - 1) for buffer, count in self.uses.items())
+        total = 0
+        for buffer in self.uses:
+            each = [_bytes_used(stage, buffer) for stage in self.cuts[0].parts]
+            total += sum(each) - max(each)
+        return total
+
+
+def _bytes_used(stage: Stage, buffer: Buffer) -> int:
+    """All of a buffer, unless a stage keeps to one slice of it, such as a column."""
+    varying, used = defined_in(stage), []
+    for element in elements_of(stage).get(buffer, ()):
+        pairs = zip(element.indices, buffer.shape, strict=True)
+        fixed = [n for at, n in pairs if at.names.isdisjoint(varying) and _is_long(Index("", n))]
+        used.append(size_of(buffer) // math.prod(map(typical, fixed)))
+    return max(used, default=0)
 
 
 def as_stage(item: Statement | Group | Body) -> Stage | None:
@@ -243,7 +259,10 @@ class _Search:
         if not cut.accumulated and (are_rows or any(map(_has_contraction, cut.parts))):
             return False
         merged = _MERGE_PASSES * hardware.cores * sum(map(size_of, cut.accumulated))
-        return pipeline.passed > times * (hardware.cores * budget(home_level(hardware)) + merged)
+        # A reduction that runs by itself, on one core, has to fetch what the others wrote.
+        is_small = cut.accumulated and merged < budget(hardware.levels[0])
+        level = hardware.levels[0] if is_small else home_level(hardware)
+        return pipeline.passed > times * (hardware.cores * budget(level) + merged)
 
     def is_too_tall(self, pipeline: Pipeline) -> bool:
         """Whether it cuts only across rows, into strips that must be narrow to fit the cache."""

@@ -2,17 +2,35 @@
 
 from __future__ import annotations
 
-from kachel.ir.kernel import Alloc, written
+from kachel.ir.kernel import Alloc, Load, Store, accesses, loaded, written
 from kachel.ir.nodes import find, names_in
-from kachel.ir.program import Body, Buffer, Print
+from kachel.ir.program import Body, Print
+
+SLOTS = ".slots"
+"""The end of the name of a buffer that holds swapped ones. A scalar for each says where it is."""
 
 
 def commute(one: Body, other: Body) -> bool:
     """Whether neither declares or writes what the other uses. Faults may then come in any order."""
     if find((one, other), Print):
         return False
-    return _defined(one).isdisjoint(names_in(other)) and _defined(other).isdisjoint(names_in(one))
+    return not (_affects(one, other) or _affects(other, one))
 
 
-def _defined(body: Body) -> frozenset[Buffer]:
-    return written(body).union(s.buffer for s in body if isinstance(s, Alloc))
+def may_alias(one: Load, other: Load) -> bool:
+    """Whether they are elements of one buffer, and not of two of its slots."""
+    if one.buffer is not other.buffer or not one.buffer.name.endswith(SLOTS):
+        return one.buffer is other.buffer
+    first, second = (loaded(element.indices[0]) for element in (one, other))
+    return not (first and second and first.isdisjoint(second))
+
+
+def _affects(one: Body, other: Body) -> bool:
+    names = names_in(other)
+    if any(isinstance(each, Alloc) and each.buffer in names for each in one):
+        return True
+    shared = written(one) & names
+    if not all(buffer.name.endswith(SLOTS) for buffer in shared):
+        return True
+    targets = (store.target for store in (find(one, Store) if shared else ()))
+    return any(may_alias(target, element) for target in targets for element in accesses(other))

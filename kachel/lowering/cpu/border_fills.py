@@ -23,7 +23,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import find, names_in
 from kachel.ir.presburger import can_hold
-from kachel.ir.program import Body, Buffer, For, If, Statement
+from kachel.ir.program import Body, Buffer, For, If, Role, Statement
 from kachel.lowering.analysis.footprints import Box, Subrange
 from kachel.lowering.analysis.iteration_counts import loop_indices, size_of, typical
 from kachel.lowering.transforms.dead_fills import whole_fill
@@ -35,11 +35,12 @@ _MIN_ROW_BYTES = 256
 _MIN_SHARE = 0.75
 
 
-def shrink_fills(kernel: Kernel, hardware: Hardware, *, only_sweeps: bool = False) -> Kernel:
+def shrink_fills(kernel: Kernel, hardware: Hardware, *, is_early: bool = False) -> Kernel:
     """Before:  y[i] = 0 for i in N;  y[i] = f(y[i - 1]) for i in range(1, N - 1)
     After:   y[0] = 0;  y[N - 1] = 0;  y[i] = f(y[i - 1]) for i in range(1, N - 1)
 
-    With `only_sweeps`, it takes only the arrays that a sequential loop uses.
+    If it `is_early`, it takes only outputs and the arrays that a sequential loop uses. Fusion can
+    keep the others in a tile, provided that their fills are whole.
     """
     least = hardware.chooser.threshold("min_shrunk_fill", _MIN_BYTES)
 
@@ -48,7 +49,7 @@ def shrink_fills(kernel: Kernel, hardware: Hardware, *, only_sweeps: bool = Fals
         for position, (first, *joined) in enumerate(items, 1):
             fill = None if joined else whole_fill(first)
             is_large = fill and size_of(fill.buffer) >= least
-            if fill and is_large and only_sweeps:
+            if fill and is_large and is_early and fill.buffer.role is Role.LOCAL:
                 is_large = fill.buffer in names_in(find(items[position:], For))
             if fill and is_large and (box := _overwritten(fill.buffer, items[position:], least)):
                 yield from _border(fill, box, getattr(first, "line", 0))

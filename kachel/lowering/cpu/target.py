@@ -98,7 +98,7 @@ class CpuTarget(Target):
         # Before any tiling, while it is plain which point owns an element.
         passes.run("sink-stores", sink_stores)
         # Before the next pass tiles the loops that overwrite them.
-        passes.run("shrink-swept-fills", shrink_fills, hardware, only_sweeps=True)
+        passes.run("shrink-swept-fills", shrink_fills, hardware, is_early=True)
         # After fills are dropped, as it spreads what an iteration covers over several statements.
         passes.run("vectorise-recurrences", vectorise_recurrences, hardware)
         passes.run("pair-products", pair_products, hardware)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from kachel.errors import Where
 from kachel.ir.affine import affine
@@ -79,8 +79,7 @@ def unrolled_window(node: Node) -> Expr | None:
     fields = (read.subscripts[-1:] for read in reads if len(read.subscripts) > 1)
     if node.axes in fields and (expression := unrolled(node)):
         return expression
-    forms = (affine(at, node.axes) for read in reads for at in read.subscripts)
-    offsets = [term for form in forms for term, _ in form.irregular]
+    offsets = [term for read in reads for at in read.subscripts for term in _offsets(at, node.axes)]
     are_fixed = all(
         name in node.axes or (isinstance(name, Buffer) and name.role is Role.TABLE)
         for name in names_in(offsets)
@@ -88,6 +87,16 @@ def unrolled_window(node: Node) -> Expr | None:
     if not (offsets and are_fixed and _is_short(node, _MAX_WINDOW)):
         return None
     return find_position(node, _written_out) if node.op.startswith("arg") else _written_out(node)
+
+
+def _offsets(subscript: Expr, axes: tuple[Index, ...]) -> Iterator[Expr]:
+    """The terms that are not affine in some axes, inside any clamp or wrap of other variables."""
+    for term, _ in affine(subscript, axes).irregular:
+        is_edge = isinstance(term, Apply) and term.op in ("min", "max", "mod")
+        if isinstance(term, Apply) and is_edge and not set(find(term, Index)) <= set(axes):
+            yield from (inner for operand in term.args for inner in _offsets(operand, axes))
+        else:
+            yield term
 
 
 def _is_short(node: Reduce, most: int) -> bool:

@@ -26,6 +26,7 @@ from kachel.ir.program import (
     expand_statements,
 )
 from kachel.ir.types import Type
+from kachel.lowering.analysis.reordering import SLOTS
 
 
 def rotate_swapped(body: Body) -> Body:
@@ -61,7 +62,7 @@ class _Slots:
         self.first = self.arguments[0] if self.arguments else next(declared)
         """Its block encloses those of the others."""
         shape = e.index(len(group)), *self.first.shape
-        self.storage = Buffer(f"{self.first.name}.slots", self.first.type, shape)
+        self.storage = Buffer(f"{self.first.name}{SLOTS}", self.first.type, shape)
         self.slots = {x.name: Buffer(f"{x.name}.slot", Type.INDEX, ()) for x in group}
 
     def rewritten(self, body: Body) -> Body:

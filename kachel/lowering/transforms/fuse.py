@@ -1,6 +1,8 @@
-"""Producer-consumer fusion of adjacent statements that pass elements point by point."""
+"""Producer-consumer fusion of statements that pass elements point by point."""
 
 from __future__ import annotations
+
+from itertools import islice, takewhile
 
 from kachel.ir.expr import Expr, Index, maximum
 from kachel.ir.kernel import (
@@ -8,20 +10,24 @@ from kachel.ir.kernel import (
     Generic,
     Kernel,
     Load,
+    Store,
     accesses,
     accumulates_in_place,
     join,
     map_bodies,
     written,
 )
-from kachel.ir.nodes import find, substitute
+from kachel.ir.nodes import find, names_in, substitute
 from kachel.ir.program import Body, Buffer, For, If, Role, Statement
 from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.analysis.dependences import determined
 from kachel.lowering.analysis.pipelines import is_large_contraction
+from kachel.lowering.analysis.reordering import commute, may_alias
 from kachel.lowering.transforms.simplify import simplify
 
 MAX_MEMBERS = 48
+MAX_DISTANCE = 12
+"""How many statements may lie between two that are fused."""
 
 
 def fuse(kernel: Kernel) -> Kernel:
@@ -38,34 +44,38 @@ def simplify_and_fuse(kernel: Kernel) -> Kernel:
 
 
 def _block(body: Body, constant: frozenset[Buffer]) -> Body:
-    result: list[Statement] = []  # In reverse, like the two below.
-    group: list[Generic] = []
-    allocs: list[Statement] = []
-
-    def close() -> None:
-        result.extend([*join(group[::-1])[::-1], *allocs])
-        group.clear()
-        allocs.clear()
-
+    items: list[Statement | list[Generic]] = []  # In reverse, like the members of a group.
     for statement in reversed(body):
-        if isinstance(statement, Alloc) and group and statement.buffer.shape:
-            allocs.append(statement)
-        elif not isinstance(statement, Generic):
-            close()
-            result.append(map_bodies(statement, lambda inner: _block(inner, constant)))
-        elif (
-            group
-            and _is_profitable(statement, group[-1], constant)
+        if not isinstance(statement, Generic):
+            items.append(map_bodies(statement, lambda inner: _block(inner, constant)))
+            continue
+        for group in _within_reach(statement, items):
             # A group can pack the operands of only one member.
-            and not (is_large_contraction(statement) and any(map(is_large_contraction, group)))
-            and (member := _as_member(statement, group))
-        ):
-            group.append(member)
+            competes = is_large_contraction(statement) and any(map(is_large_contraction, group))
+            pays = not competes and _is_profitable(statement, group[-1], constant)
+            if pays and (member := _as_member(statement, group)):
+                group.append(member)
+                break
         else:
-            close()
-            group.append(statement)
-    close()
-    return tuple(result[::-1])
+            items.append([statement])
+    blocks = (join(item[::-1]) if isinstance(item, list) else (item,) for item in items[::-1])
+    return tuple(statement for block in blocks for statement in block)
+
+
+def _within_reach(producer: Generic, items: list[Statement | list[Generic]]) -> list[list[Generic]]:
+    """The first group that needs it, if it can move past what is between, and the next one."""
+    later = (
+        item for item in reversed(items) if not (isinstance(item, Alloc) and item.buffer.shape)
+    )
+    near = list(islice(later, 1 if producer.joined else MAX_DISTANCE))
+    found = [item for item in near[:1] if isinstance(item, list)]
+    for item in takewhile(lambda item: isinstance(item, list | Alloc | Store), near):
+        between = tuple(item) if isinstance(item, list) else (item,)
+        if not commute((producer,), between):
+            is_needed = not written([producer]).isdisjoint(names_in(between))
+            is_far = isinstance(item, list) and item is not near[0]
+            return [item, *found] if isinstance(item, list) and is_needed and is_far else found
+    return found
 
 
 def _is_profitable(producer: Generic, consumer: Generic, constant: frozenset[Buffer]) -> bool:
@@ -85,7 +95,7 @@ def _as_member(producer: Generic, group: list[Generic]) -> Generic | None:
     theirs = accesses([member.body for member in group])
     changed = written([producer, *group])
     if group[-1].joined and producer.parallel == axes:  # They were joined already, as siblings.
-        return producer if _meet_pointwise(accesses(producer.body), theirs, changed, axes) else None
+        return producer if _meet_pointwise(producer, group, theirs) else None
     # Two readers of a temporary join too, so that its producer can join them both.
     is_pointwise = not any(member.serial for member in (producer, *group))
     read = {
@@ -99,7 +109,7 @@ def _as_member(producer: Generic, group: list[Generic]) -> Generic | None:
         if other and (renaming := matching_axes(own, other, producer.parallel, axes)):
             member = substitute(producer, renaming)
             member = member.along(axes + member.serial)
-            return member if _meet_pointwise(accesses(member.body), theirs, changed, axes) else None
+            return member if _meet_pointwise(member, group, theirs) else None
     return None
 
 
@@ -115,14 +125,15 @@ def matching_axes(
     return renaming if len(set(renaming.values())) == len(axes) == len(own_axes) else None
 
 
-def _meet_pointwise(
-    own: list[Load], theirs: list[Load], changed: frozenset[Buffer], axes: tuple[Index, ...]
-) -> bool:
+def _meet_pointwise(producer: Generic, group: list[Generic], theirs: list[Load]) -> bool:
     """The legality test: each shared buffer is touched at one element, distinct for each point."""
-    for buffer in changed & {e.buffer for e in own} & {e.buffer for e in theirs}:
-        elements = {element for element in own + theirs if element.buffer is buffer}
-        element = next(iter(elements))
-        if len(elements) > 1 or len(determined(element.indices, axes)) < len(axes):
+    own, axes = accesses(producer.body), producer.parallel
+    targets = {store.target for store in find([producer, *group], Store)}
+    for target in targets:
+        sides = [{e for e in side if may_alias(e, target)} for side in (own, theirs)]
+        is_own = sides[0] | sides[1] == {target}
+        if all(sides) and not (is_own and len(determined(target.indices, axes)) == len(axes)):
             return False
+    changed = {target.buffer for target in targets}
     ranges = [axis.stop for element in own + theirs for axis in find(element, Index)]
     return all(stop.names.isdisjoint(changed) for stop in ranges)

@@ -7,15 +7,17 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from kachel.ir.expr import Expr, index, known
+from kachel.ir.expr import ONE, Expr, index, known
 from kachel.ir.kernel import (
     Generic,
     Kernel,
     Kind,
     Load,
+    Store,
     accumulates_in_place,
     join,
     map_bodies,
+    strides_of,
     written,
 )
 from kachel.ir.nodes import find, substitute
@@ -24,11 +26,9 @@ from kachel.lowering.analysis.constants import constant_buffers, statements_and_
 from kachel.lowering.analysis.operands import arrays_in
 from kachel.lowering.analysis.pipelines import is_large_contraction
 from kachel.lowering.analysis.reordering import commute
-from kachel.lowering.transforms.fuse import MAX_MEMBERS, matching_axes
+from kachel.lowering.transforms.fuse import MAX_DISTANCE, MAX_MEMBERS, matching_axes
 from kachel.lowering.transforms.simplify import simplified
 
-_MAX_DISTANCE = 12
-"""How many statements may lie between two siblings."""
 _MAX_UNROLLED_UPDATES = 80
 _MAX_RESULTS = 6
 """More would not fit the registers, or would be more streams than a prefetcher follows."""
@@ -66,7 +66,7 @@ def _paired(items: list[Body], merge: Callable[[Body, Body], Body | None]) -> li
     pending = items[::-1]
     while pending:
         item = pending.pop()
-        for at in range(max(0, len(result) - _MAX_DISTANCE), len(result)):
+        for at in range(max(0, len(result) - MAX_DISTANCE), len(result)):
             if not (both := merge(result[at], item)):
                 continue
             ahead, waiting = list[Body](), [result[at]]
@@ -92,7 +92,7 @@ def _as_one_group(first: Body, second: Body, constant: frozenset[Buffer]) -> Bod
         return _as_one_reduction(first, second)
     if sum(bool(m.serial) for m in one + other) > _MAX_RESULTS or len(one + other) > MAX_MEMBERS:
         return None
-    for own, theirs in _shared_reads(one, other):
+    for own, theirs in itertools.chain(_shared_reads(one, other), _alike_streams(one, other)):
         if renaming := matching_axes(own, theirs, one[0].parallel, other[0].parallel):
             moved = substitute(tuple(one), renaming)
             return join([*(m.along(other[0].parallel + m.serial) for m in moved), *other])
@@ -142,6 +142,23 @@ def _is_plain(generic: Generic) -> bool:
         and accumulates_in_place(generic)
         and not is_large_contraction(generic)
     )
+
+
+def _alike_streams(one: list[Generic], other: list[Generic]) -> Iterator[tuple[Load, Load]]:
+    """Elementwise groups on arrays of one type gain from sharing their loop and its threads."""
+    sides = arrays_in([m.body for m in one]), arrays_in([m.body for m in other])
+    targets = [[s.target for s in find(group, Store) if s.indices] for group in (one, other)]
+    streams = [{*reads, *writes} for reads, writes in zip(sides, targets, strict=True)]
+    are_dense = all(
+        element.indices == member.axes and strides_of(element.buffer)[-1] is ONE
+        for group, own in zip((one, other), streams, strict=True)
+        for member in group
+        for element in own
+    )
+    every = streams[0] | streams[1]
+    is_few = len(every) <= _MAX_RESULTS and len({element.type for element in every}) == 1
+    if all(sides) and are_dense and is_few and len(one[0].axes) == len(other[0].axes):
+        yield sides[0][0], sides[1][0]
 
 
 def _shared_reads(one: Sequence[Generic], other: Sequence[Generic]) -> Iterator[tuple[Load, Load]]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import combinations
+from functools import partial
+from itertools import combinations, takewhile
 from typing import NamedTuple
 
 from kachel.ir import expr as e
@@ -34,6 +35,7 @@ from kachel.ir.program import (
 from kachel.ir.scalars import UNLIKELY
 from kachel.lowering.analysis.footprints import Box, Subrange
 from kachel.lowering.analysis.iteration_counts import trips, typical
+from kachel.lowering.emit.reductions import new_value
 
 _MIN_STEPS = 8
 """Fewer do not pay for moving an argument into its slot and out again."""
@@ -55,11 +57,14 @@ def copies_to_swaps(body: Body, fresh: Callable[[str], str]) -> Body:
                 x.buffer for x in result if isinstance(x, Declare) and x.buffer.role is Role.LOCAL
             }
             ending = declared - names_in(body[position + 1 :])
-            if not (swapped := _swapped(loop, ending, fresh)):
+            if not (
+                swapped := _swapped(loop, ending, fresh) or _renamed(loop, result, ending, fresh)
+            ):
                 break
             declares, loop = swapped
             unused = ending - names_in([loop, *(x for x in result if not isinstance(x, Declare))])
             unused &= statement.names - names_in([x.fill for x in result if isinstance(x, Declare)])
+            unused |= ending & defined_in(loop)
             result = [x for x in result if not (isinstance(x, Declare) and x.buffer in unused)]
             result += declares
         result.append(loop)
@@ -98,9 +103,7 @@ def _swapped(
     loop: For, ending: set[Buffer], fresh: Callable[[str], str]
 ) -> tuple[Body, For] | None:
     """The loop with one copy fewer, and the declarations that it needs first."""
-    guard = loop.body[0] if loop.running and len(loop.body) == 1 else None
-    step = guard.then if isinstance(guard, If) else loop.body
-    outside = names_in([guard.test, guard.otherwise]) if isinstance(guard, If) else frozenset()
+    step, outside = _step_of(loop)
     writes = list(
         _writes(step, {*defined_in(loop), *(x.target.buffer for x in find(loop, Assign))})
     )
@@ -121,10 +124,89 @@ def _swapped(
             new = found.of_new_values(writes, own) or found.of_permuted_values(loop.index, own)
         if new:
             declares, step = new
-            return declares, loop.but(
-                body=(guard.but(then=step),) if isinstance(guard, If) else step
-            )
+            return declares, _with_step(loop, step)
     return None
+
+
+def _step_of(loop: For) -> tuple[Body, frozenset[Node]]:
+    """The statements of a step, and the names in the test of a `while` around them."""
+    match loop.body:
+        case (If(test, then, otherwise),) if loop.running:
+            return then, names_in([test, otherwise])
+    return loop.body, frozenset()
+
+
+def _with_step(loop: For, step: Body) -> For:
+    is_guarded = _step_of(loop)[0] is not loop.body
+    return loop.but(body=(loop.body[0].but(then=step),) if is_guarded else step)
+
+
+def _renamed(
+    loop: For, before: list[Statement], ending: set[Buffer], fresh: Callable[[str], str]
+) -> tuple[Body, For] | None:
+    """Array renaming: an update goes to a second buffer, so that it can fuse with its stencil.
+
+    Before:  for t in T: (d[i] = f(a[i - 1], a[i + 1]);  a[i] += d[i])
+    After:   for t in T: (d[i] = f(a[i - 1], a[i + 1]);  b[i] = a[i] + d[i];  a, b = b, a)
+    """
+    step, outside = _step_of(loop)
+    used = outside | names_in([x.fill if isinstance(x, Declare) else x for x in before])
+    movable = [x for x in before if isinstance(x, Declare) and x.buffer in ending - used]
+    scratch = {x.buffer: x for x in (*movable, *step) if isinstance(x, Declare)}
+    for at, update in enumerate(step):
+        if not (isinstance(update, Assign) and update.axes and update.condition is e.TRUE):
+            continue
+        target, is_alike = update.target, partial(_is_alike, update)
+        start = at - len(list(takewhile(is_alike, step[:at][::-1])))
+        stop = at + len(list(takewhile(is_alike, step[at:])))
+        stages = [x for x in step[start:at] if isinstance(x, Assign) and x.target.buffer in scratch]
+        stages = [x for x in stages if _is_passed_pointwise(x, step, step[start:stop])]
+        is_stencil = any(not _is_pointwise(target.buffer, x, x) for x in stages)
+        if (
+            not (is_stencil and _is_pointwise(target.buffer, update, update))
+            or target.buffer in scratch
+        ):
+            continue
+        stop = next((n for n in range(at + 1, stop) if target.buffer in step[n].names), stop)
+        new = Read(
+            Buffer(fresh(target.buffer.label), target.type, target.buffer.shape), target.subscripts
+        )
+        moved = [scratch[x.target.buffer] for x in stages if scratch[x.target.buffer] in movable]
+        candidate = (
+            *dict.fromkeys(moved),
+            *step[:at],
+            Declare(new.buffer, e.const(0, new.type), update.where),
+            update.but(target=new, op=None, value=e.cast(new_value(update), new.type)),
+            *step[at + 1 : stop],
+            update.but(op=None, value=new),
+            *step[stop:],
+        )
+        if swapped := _swapped(_with_step(loop, candidate), ending, fresh):
+            return swapped
+    return None
+
+
+def _is_alike(update: Assign, other: Statement) -> bool:
+    """Whether it can share the loops of an update."""
+    if not isinstance(other, Assign):
+        return isinstance(other, Declare)
+    return [axis.stop for axis in other.axes] == [axis.stop for axis in update.axes]
+
+
+def _is_pointwise(buffer: Buffer, statement: Assign, like: Assign) -> bool:
+    """Whether each point uses a buffer only at the subscripts that it would write in `like`."""
+    own = substitute(like.target.subscripts, dict(zip(like.axes, statement.axes, strict=True)))
+    return all(read.subscripts == own for read in find(statement, Read) if read.buffer is buffer)
+
+
+def _is_passed_pointwise(stage: Assign, step: Body, run: Body) -> bool:
+    """Whether a step uses only the elements that a stage has just set, each at its own point."""
+    buffer = stage.target.buffer
+    first, *others = (x for x in step if buffer in (x.fill if isinstance(x, Declare) else x).names)
+    is_set = first is stage and any(_writes((stage,), set()))
+    return is_set and all(
+        isinstance(x, Assign) and x in run and _is_pointwise(buffer, x, stage) for x in others
+    )
 
 
 def _may_swap(target: Buffer, source: Buffer) -> bool:
