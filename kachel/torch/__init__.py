@@ -4,6 +4,7 @@ from kachel.torch import spconv
 from kachel.torch.convolution import Conv1d, Conv2d, Conv3d, conv
 from kachel.torch.custom import register
 from kachel.torch.deform import DeformConv2d, deform_conv2d
+from kachel.torch.explanation import explain
 from kachel.torch.rulebook import Rulebook, sparse_rulebook
 from kachel.torch.scatter import scatter_nd
 from kachel.torch.sparse import sparse_conv
@@ -22,6 +23,7 @@ __all__ = [
     "Rulebook",
     "conv",
     "deform_conv2d",
+    "explain",
     "register",
     "scatter_nd",
     "sparse_conv",

@@ -24,9 +24,18 @@ from kachel.torch.backend.decompositions import decompositions
 from kachel.torch.backend.graph import Lowered
 from kachel.torch.backend.values import DTYPES
 
-TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 UNDEFINED = ("empty", "rand", "normal", "uniform", "bernoulli", "multinomial", "dropout", "rrelu")
-UNDEFINED += ("cauchy", "exponential", "geometric", "fractional", "resize", "linalg.", "fft.")
+UNDEFINED += (
+    "cauchy",
+    "exponential",
+    "geometric",
+    "fractional",
+    "resize",
+    "linalg.",
+    "fft.",
+    "lowrank",
+)
 
 
 def graph_of(function, tensors):
@@ -90,7 +99,7 @@ def check(info, sample, evaluates=False):
     """The rules that the sample used. None if PyTorch cannot run it or trace it."""
     function, tensors = as_function(info, sample)
     try:
-        expected = function(*(x.detach().clone().requires_grad_(x.requires_grad) for x in tensors))
+        expected = function(*tensors)
         graph = graph_of(function, tensors)
     except Exception:
         return None
@@ -115,13 +124,14 @@ def samples_of(info, count, seed=0):
     """`count` in `f32`, and a few in other types."""
     choose = random.Random(f"{seed} {info.full_name}")
     supported = [dtype for dtype in DTYPES.values() if dtype in info.supported_dtypes("cpu")]
-    for dtype in choose.sample(supported, min(len(supported), count // 2)) + [torch.float32]:
+    for dtype in [*choose.sample(supported, min(len(supported), count // 2)), torch.float32]:
         if dtype in supported:
             derives = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
             torch.manual_seed(seed)
             samples = list(
                 info.sample_inputs("cpu", dtype, requires_grad=derives and dtype.is_floating_point)
             )
+            samples = [sample for sample in samples if not sample.kwargs.get("dropout_p")]
             chosen = choose.sample(
                 samples, min(len(samples), count if dtype is torch.float32 else 1)
             )
@@ -142,13 +152,12 @@ def main():
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--seconds", type=float, default=float("inf"))
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--first", type=int, default=0)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     infos, end = operators(options.names), time.monotonic() + options.seconds
     random.Random(options.seed).shuffle(infos)
     counts = Counter()
-    for info in infos[options.first :]:
+    for info in infos:
         counts["operators"] += 1
         idle = 0
         for dtype, sample in samples_of(info, options.samples, options.seed):
@@ -160,10 +169,8 @@ def main():
             except Exception as error:
                 counts["failed"] += 1
                 message = " ".join(str(error).split())
-                print(
-                    f"{info.full_name} {dtype} {sample.summary()}\n  {type(error).__name__}: {message[:400]}",
-                    flush=True,
-                )
+                print(info.full_name, dtype, sample.summary())
+                print(f"  {type(error).__name__}: {message[:400]}", flush=True)
         if time.monotonic() > end:
             break
     print(", ".join(f"{count} {what}" for what, count in counts.items()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from kachel import hardware
 from kachel.dsl.sizes import Shape
@@ -17,6 +18,11 @@ _MIN_CHANNELS = 8
 """With fewer channels the transforms cost more than they save, so they are not planned."""
 _CELLS = {(1, 1): (1, 1, 1), (3, 1): (6, 4, 2), (5, 1): (4, 2, 2), (3, 2): (4, 4, 2)}
 """Cell sizes for an axis's (taps, stride). The largest is accurate only in 1-D kernels."""
+
+_FETCH, _DATA_TRANSFORM, _FILTER_TRANSFORM = 5, 14, 65
+"""The costs for each element, in multiplications. They were fitted on ResNet's layers on a Zen 1."""
+_MIN_GAIN = 1.3
+"""Winograd's kernel takes ten times as long to compile, and its products are less efficient."""
 
 
 def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
@@ -54,27 +60,41 @@ def candidate_cells(layer: Layer, output: Shape) -> list[Shape | None]:
 def min_cycles(layer: Layer, batch: int, output: Shape, cell: Shape | None) -> float:
     """A lower bound on any plan: the multiplications alone, at the machine's peak."""
     machine = hardware.load(layer.hardware)
+    element = layer.dtype.itemsize if cell is None and layer.dtype.name == "bfloat16" else 4
+    peak = machine.cores * machine.vector.fma_units * machine.vector.bytes / element
+    return (
+        batch
+        * layer.groups
+        * layer.outputs
+        * layer.channels
+        * _products(layer, output, cell)
+        / peak
+    )
+
+
+def estimated_cell(layer: Layer, batch: int, output: Shape, *, prepared: bool) -> Shape | None:
+    """A choice that plans nothing, for a caller with many layers to compile."""
+    pairs, channels = layer.outputs * layer.channels, layer.outputs + layer.channels
+
+    def cost(cell: Shape | None) -> float:
+        points = batch * _products(layer, output, cell)
+        filters = pairs * _products(replace(layer, dilation=(1,) * len(output)), cell or (1,), cell)
+        if cell is None:
+            return points * pairs + _FETCH * filters
+        transforms = _DATA_TRANSFORM * points * channels + _FILTER_TRANSFORM * filters * (
+            not prepared
+        )
+        return (points * pairs + _FETCH * filters + transforms) * _MIN_GAIN
+
+    return min(candidate_cells(layer, output), key=cost)
+
+
+def _products(layer: Layer, output: Shape, cell: Shape | None) -> int:
+    """For one item, one input channel and one output channel."""
     shapes = map(three_axes, (output, layer.kernel, layer.stride, layer.dilation, cell or ()))
-    products = math.prod(
+    return math.prod(
         extent * taps
         if side == 1
         else ceil_div(extent, side * gap) * gap * ((side - 1) * step + taps)
         for extent, taps, step, gap, side in zip(*shapes, strict=True)
     )
-    element = layer.dtype.itemsize if cell is None and layer.dtype.name == "bfloat16" else 4
-    peak = machine.cores * machine.vector.fma_units * machine.vector.bytes / element
-    return batch * layer.groups * layer.outputs * layer.channels * products / peak
-
-
-def estimated_cell(weight, stride, dilation, groups, batch, output, is_prepared):
-    import os
-
-    if (
-        tuple(weight[2:]) != (3, 3)
-        or max(stride) > 1
-        or max(dilation) > 1
-        or min(weight[0] // groups, weight[1]) < 16
-    ):
-        return None
-    c = int(os.environ.get("CELL", 4 if batch * output[0] * output[1] > 150 else 2))
-    return (c, c) if c else None

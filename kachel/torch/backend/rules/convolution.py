@@ -7,10 +7,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from kachel.dsl.sizes import Shape
 from kachel.ir.expr import ceil_div
 from kachel.ir.types import Type
 from kachel.ops.arguments import three_axes
 from kachel.ops.convolution.algorithms import estimated_cell
+from kachel.ops.convolution.shapes import describe_layer
 from kachel.torch.backend.rules.pointwise import cast, pointwise
 from kachel.torch.backend.rules.table import per_axis, require, rule
 from kachel.torch.backend.rules.views import flipped, permuted, reshaped
@@ -18,7 +22,7 @@ from kachel.torch.backend.sizes import Index, Size, divided, flattened, product,
 from kachel.torch.backend.values import At, Kind, Spec, Value, rounded, wide
 from kachel.torch.backend.writer import Writer, element
 
-_TYPICAL_SIZE = 8
+_TYPICAL_BATCH = 8
 """What a dynamic batch is taken to be, in choosing an algorithm."""
 
 
@@ -98,13 +102,21 @@ def _direct(out: Spec, x: Value, w: Value, sliding: Sliding, groups: int) -> Val
     return _layer(out, [x, w], formula, x.rank - 2)
 
 
-def _winograd(out: Spec, x: Value, w: Value, sliding: Sliding, groups: int) -> Value | None:
-    """None where the direct sum is quicker."""
-    batch = out.shape[0] if isinstance(out.shape[0], int) else _TYPICAL_SIZE
-    if x.type is not Type.F32 or not all(type(n) is int for n in (*out.shape[1:], *w.shape)):
+def _cell(
+    y: Sequence[Size], w: Spec, sliding: Sliding, groups: int, *, prepared: bool
+) -> Shape | None:
+    """For Winograd's method on a layer with a result of this shape. None if the sum is quicker."""
+    if w.type is not Type.F32 or not all(type(n) is int for n in y[1:]):
         return None
-    options = sliding.stride, sliding.dilation, groups
-    if not (cell := estimated_cell(w.shape, *options, batch, out.shape[2:], w.is_constant)):
+    weight = np.broadcast_to(np.float32(0), w.shape)
+    layer = describe_layer(weight, None, *sliding[1:], groups, algorithm="auto")
+    batch = y[0] if type(y[0]) is int else _TYPICAL_BATCH
+    return estimated_cell(layer, batch, tuple(y[2:]), prepared=prepared)
+
+
+def _winograd(out: Spec, x: Value, w: Value, sliding: Sliding, groups: int) -> Value | None:
+    cell = _cell(out.shape, Spec(w.shape, w.type), sliding, groups, prepared=w.is_constant)
+    if not cell:
         return None
 
     def six_axes(shape: Sequence[Size]) -> tuple[Size, ...]:
@@ -167,6 +179,17 @@ def _transposed(out: Spec, x: Value, w: Value, sliding: Sliding, groups: int) ->
 
 
 def _weight_gradient(out: Spec, x: Value, grad: Value, sliding: Sliding, groups: int) -> Value:
+    is_plain = (groups, x.rank, *sliding.stride, *sliding.dilation) == (1, 4, 1, 1, 1, 1)
+    cell = is_plain and _cell(grad.shape, Spec(out.shape, x.type), sliding, 1, prepared=True)
+
+    def statements(writer: Writer, y: str) -> None:
+        name = writer.uses("winograd_weight_grad", "kachel.ops.convolution.winograd_gradient")
+        options = f"taps={tuple(sliding.taps)}, before={tuple(sliding.padding)}, {cell=}"
+        writer.line(f"{y} = {name}({writer.tensor(x)}, {writer.tensor(grad)}, {options})")
+
+    if cell:
+        return Value(*out, Kind.LAYER, in_memory=[x, grad], statements=statements)
+
     def formula(writer: Writer, at: At) -> str:
         output, channel, *taps = at
         group, _ = _grouped(output, out.shape[0], groups)
