@@ -58,8 +58,8 @@ def voxelise(
         library_op("voxels/voxels.tile", name, hardware_key(hardware))
         for name in ("number_voxels", "fill_voxels")
     )
-    slots = 4 << min(len(points), max_voxels).bit_length()
-    ids, firsts, count = number(points, grid, max_voxels=max_voxels, SLOTS=slots)
+    bits = min(len(points), max_voxels).bit_length() + 2
+    ids, firsts, count = number(points, grid, max_voxels=max_voxels, bits=bits)
     voxels = fill(points, grid, ids, firsts[:count], K=kept, pad_with_mean=pad_with_mean)
     return Voxels._make((*voxels, ids))
 
