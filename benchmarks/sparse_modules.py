@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,7 +68,7 @@ _LAYERS = [
 
 
 def _indices(sweep: Sweep, axes: int, copies: int) -> tuple[Array, Shape]:
-    """The voxels in 3-D. Pillars in 2-D, and those in one line in 1-D. In 4-D, time is a copy."""
+    """The voxels in 3-D. Pillars in 2-D, and those in one line in 1-D. In 4-D, a copy is a step."""
     coords, _, shape = sweep.voxels()
     cells = coords[:, 1:]
     if axes < 3:
@@ -143,6 +144,9 @@ def _voxel_setup(sweep: Sweep | None, pillars: bool, copies: int) -> Setup:
 
 
 def module_cases(sweep: Sweep | None) -> list[Case]:
+    """There are none without spconv, which gives the layers' expected results."""
+    if not find_spec(SPCONV):
+        return []
     setups = {layer.name: partial(_layer_setup, sweep, layer) for layer in _LAYERS}
     setups["PointToVoxel voxels"] = partial(_voxel_setup, sweep, False)
     setups["PointToVoxel pillars"] = partial(_voxel_setup, sweep, True)
