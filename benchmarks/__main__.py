@@ -16,6 +16,7 @@ FAMILIES = (
     *("sparse", "sparse-modules", "sparse-sdk", "sparse-large"),
     *("gradients", "conv-grad"),
     *("attention", "encoder", "weights"),
+    *("models", "models-other", "training"),
     *("maths", "sorting", "gallery", "untuned", "torch", "calls"),
 )
 

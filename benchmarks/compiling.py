@@ -1,6 +1,6 @@
 """What compiling costs: a first call against `torch.compile`'s, long programs, and many of them.
 
-python -m benchmarks.compiling [many] [long] [first]
+python -m benchmarks.compiling [many] [long] [first] [models]
 """
 
 from __future__ import annotations
@@ -13,13 +13,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib import import_module
 
 import numpy as np
 
 import kachel
-from benchmarks import gallery
+from benchmarks import gallery, models
 from benchmarks.case import KACHEL
 from benchmarks.peers import pytorch
 from examples.gallery import CASES, SOURCE, inputs
@@ -48,12 +49,38 @@ def first_call(peer: str, name: str) -> float:
     return _seconds(lambda: gallery.contender(peer, name, arrays).call())
 
 
-def _in_fresh_process(peer: str, name: str) -> float:
-    script = f"import {__spec__.name} as m; print(m.first_call({peer!r}, {name!r}))"
-    with tempfile.TemporaryDirectory() as cache:
-        cold = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
+def first_model_call(peer: str, name: str) -> float:
+    """From `torch.compile` to the result. "Dynamo" traces, and then runs PyTorch's own code."""
+    torch = pytorch()
+    model, arguments = models.model_and_inputs(name, 1)
+    if peer == "Dynamo":
+        return _seconds(lambda: torch.compile(model, backend="eager")(*arguments))
+    return _seconds(lambda: models.compiled(model, peer, frozen=True)(*arguments))
+
+
+def _in_fresh_process(
+    peer: str, name: str, function: str = "first_call", cache: str | None = None
+) -> float:
+    """Unless a folder is given, every cache is empty."""
+    script = f"import {__spec__.name} as m; print(m.{function}({peer!r}, {name!r}))"
+    with tempfile.TemporaryDirectory() as empty:
+        folders = dict.fromkeys(
+            ("TORCHINDUCTOR_CACHE_DIR", "TMPDIR", "KACHEL_CACHE_DIR"), cache or empty
+        )
+        settings = {**os.environ, **folders, "KACHEL_CACHE_BYTES": "" if cache else "0"}
         command = [sys.executable, "-c", script]
-        return float(subprocess.check_output(command, env=cold, stderr=subprocess.DEVNULL))
+        return float(subprocess.check_output(command, env=settings, stderr=subprocess.DEVNULL))
+
+
+def model_starts(names: Sequence[str] = models.TUNED) -> Iterator[str]:
+    yield "| first call, s | Dynamo alone | Kachel | Inductor | ratio | Kachel, warm |"
+    yield "|---|--:|--:|--:|--:|--:|"
+    for name in names:
+        start = partial(_in_fresh_process, name=name, function="first_model_call")
+        with tempfile.TemporaryDirectory() as cache:
+            cold, warm = start(KACHEL, cache=cache), start(KACHEL, cache=cache)
+        tracing, theirs = start("Dynamo"), start("Inductor")
+        yield f"| {name} | {tracing:.1f} | {cold:.1f} | {theirs:.1f} | {theirs / cold:.1f} | {warm:.1f} |"
 
 
 def first_calls() -> Iterator[str]:
@@ -99,7 +126,12 @@ def many_programs() -> Iterator[str]:
 
 if __name__ == "__main__":
     os.environ["KACHEL_CACHE_BYTES"] = "0"
-    parts = {"many": many_programs, "long": long_programs, "first": first_calls}
+    parts = {
+        "many": many_programs,
+        "long": long_programs,
+        "first": first_calls,
+        "models": model_starts,
+    }
     for part in sys.argv[1:] or parts:
         for line in parts[part]():
             print(line, flush=True)

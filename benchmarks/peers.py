@@ -63,7 +63,6 @@ def onnx_node(
 def onnx_graph(
     nodes: Sequence[Any], fed: Mapping[str, Array], constants: Mapping[str, Array]
 ) -> Contender:
-    import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     graph = helper.make_graph(
@@ -78,9 +77,13 @@ def onnx_graph(
     )
     versions = [helper.make_opsetid("", 19), helper.make_opsetid("com.microsoft", 1)]
     model = helper.make_model(graph, ir_version=9, opset_imports=versions)
+    session = onnx_session(model.SerializeToString())
+    return Contender(partial(session.run, None, fed), lambda outputs: outputs[0], keeps_memory=True)
+
+
+def onnx_session(model: bytes) -> Any:
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = kachel.get_num_threads()
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
-    return Contender(partial(session.run, None, fed), lambda outputs: outputs[0], keeps_memory=True)
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

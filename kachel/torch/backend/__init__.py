@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import config
+from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.output_code import OutputCode
@@ -23,18 +25,36 @@ class Compiled(OutputCode):
     """A graph as AOTAutograd calls it, and keeps it in its cache."""
 
     def __init__(self, module: fx.GraphModule) -> None:
-        self._module, self._boxed_call = module, True
+        self._module, self._forward, self._boxed_call = module, module.forward, True
 
     def __call__(self, inputs: list[Any]) -> Any:
         arguments = inputs.copy()
         inputs.clear()
-        return self._module.forward(*arguments)
+        return self._forward(*arguments)
+
+    def __copy__(self) -> Compiled:
+        return Compiled(self._module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As source. Unpickling a `GraphModule` traces it, which would freeze its random numbers."""
+        _, (_, imports) = self._module.__reduce__()
+        nodes = self._module.graph.nodes
+        names = {node.target for node in nodes if node.op in ("call_module", "get_attr")}
+        parts = {name: getattr(self._module, name) for name in names}
+        return _restored, (imports + self._module.code, parts)
 
     def prepare_for_serialization(self) -> None:
-        """Regions pickle without their code."""
+        if any(isinstance(part, fx.GraphModule) for part in self._module.children()):
+            raise BypassAOTAutogradCache("a graph with subgraphs")
 
     def post_compile(self, *_: Any) -> None:
         """Regions compile at their first call."""
+
+
+def _restored(source: str, parts: dict[str, Any]) -> Compiled:
+    names: dict[str, Any] = {}
+    exec(source, names)
+    return Compiled(SimpleNamespace(forward=partial(names["forward"], SimpleNamespace(**parts))))
 
 
 def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -59,9 +59,14 @@ def in_order(results: Iterable[Value]) -> list[Value]:
 def fuse(results: Collection[Value]) -> dict[Value, Group]:
     """A group for each stored value, the last first."""
     values, layers = in_order(results), dict[Value, Value]()
-    surely_stored = _groups(values, results, None)
+    ends = set(_groups(values, results, None))  # An epilogue ends where it is stored or reduced.
+    reduced: set[Value] = set()
+    for value in reversed(values):
+        if value.kind is Kind.REDUCTION or (value.kind is Kind.VIEW and value in reduced):
+            reduced.update(value.operands)
+    ends |= reduced
     for value in values:
-        sources = [x for x in value.operands if x in layers and x not in surely_stored]
+        sources = [x for x in value.operands if x in layers and x not in ends]
         if value.kind is Kind.LAYER:
             layers[value] = value
         elif sources and product(sources[0].shape) == product(value.shape):

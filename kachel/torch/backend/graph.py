@@ -16,7 +16,6 @@ from torch import fx
 
 from kachel.torch.backend.fusion import fuse
 from kachel.torch.backend.region import Region, Stored
-from kachel.torch.backend.sizes import symbols_of
 from kachel.torch.backend.translation import Translation, order_of
 from kachel.torch.backend.values import Kind, Value
 from kachel.torch.backend.writer import Kernel, write
@@ -113,10 +112,7 @@ class Lowered:
         outputs = [x for x in made if x in wanted]
         places = {x: n for n, x in enumerate(dict.fromkeys([*weights, *inputs, *outputs, *made]))}
         tensors = [Stored(x.type, x.shape, x.layout()) for x in places]
-        sizes = [size for x in tensors for size in (*x.shape, *x.strides)]
-        sizes += [size for each in kernels for _, at in each.arguments for size in at.start]
-        used = symbols_of([*sizes, *(symbol for each in kernels for symbol in each.symbols)])
-        symbols = [symbol for symbol in self._translation.symbols if symbol in used]
+        symbols = list(self._translation.symbols)
         placed = [replace(k, arguments=[(places[x], at) for x, at in k.arguments]) for k in kernels]
         name = f"region_{len(list(self._root.children()))}"
         counts = len(weights), len(inputs), len(outputs)

@@ -19,7 +19,7 @@ from kachel.lowering.analysis.liveness import LiveRange
 from kachel.lowering.codegen.frame import ALIGNMENT
 from kachel.runtime import memory
 from kachel.runtime.call.host import new_frame, prepared
-from kachel.runtime.call.steps import Job, Step, Steps, Strided, compiled
+from kachel.runtime.steps import Job, Step, Steps, Strided, compiled
 from kachel.runtime.jit import threads
 from kachel.runtime.tables import BoundedTable
 from kachel.runtime.workers import compile_all

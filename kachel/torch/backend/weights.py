@@ -64,7 +64,9 @@ def _private_file_maps() -> list[range]:
 def _version(weight: Tensor) -> Version | None:
     global _latest  # noqa: PLW0603
     storage = weight.untyped_storage()
-    if not storage.resizable() or storage.is_shared():
+    # `Tensor.numpy` makes a storage fixed in size, and its array holds one more reference to it.
+    has_array = not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > 2
+    if has_array or storage.is_shared():
         return None
     if not (_is_marked(weight) and storage in _versions):
         try:
