@@ -70,6 +70,8 @@ class Builder:
             self.names.new(name)
         self.callees: set[str] = set()
         """The functions that the module must define or declare for this one."""
+        self.blends: set[Value] = set()
+        """The results of selecting lane by lane."""
         self.scopes = [_Region(Hoisting.NEVER, ChainMap())]
         self.numbers = count()
 
@@ -183,7 +185,9 @@ class Builder:
         then, otherwise = self.spread(then, lanes), self.spread(otherwise, lanes)
         types = f"{test.mlir}, {then.mlir}" if test.lanes else then.mlir
         text = f"arith.select {test}, {then}, {otherwise} : {types}"
-        return self.emit(text, then.type, test, then, otherwise, lanes=lanes)
+        result = self.emit(text, then.type, test, then, otherwise, lanes=lanes)
+        self.blends.update([result] * bool(test.lanes))
+        return result
 
     def both(self, left: Value | None, right: Value) -> Value:
         return self.op("arith.andi", left, right) if left else right

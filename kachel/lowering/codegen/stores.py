@@ -92,7 +92,7 @@ class Stores(Loads):
         builder = self.builder
         if count == value.lanes:
             self.store_vector(buffer, at, value, test)
-        elif "avx512f" in self.values.isa.features and self.has_masks(buffer.type):
+        elif self.has_masks(buffer.type) and not self.has_slow_masks(buffer.type):
             mask = builder.both(test, builder.prefix(count, value.lanes))
             self.store_vector(buffer, at, value, mask)
         else:
@@ -101,6 +101,9 @@ class Stores(Loads):
                 piece = builder.shuffle(value, value, range(start, start + size))
                 place = self.values.total([(at, 1)], start, Type.INDEX)
                 self.store_vector(buffer, place, piece, test)
+
+    def has_slow_masks(self, type: Type) -> bool:
+        return self.has_masks(type) and "avx512f" not in self.values.isa.features
 
     def lacks_masks(self, buffer: Buffer) -> bool:
         return has_pointer(buffer) and not self.has_masks(buffer.type)
@@ -125,6 +128,10 @@ class Stores(Loads):
             types = f"{memref(buffer)}, {mask.mlir}, {value.mlir}"
             self.builder.line(f"vector.maskedstore {place}, {mask}, {value} : {types}")
         else:
+            if value in self.builder.blends and self.has_slow_masks(value.type):
+                # LLVM would make a masked store of a blend with the old elements.
+                floats = self.builder.bitcast(value, Type.F32)
+                value = self.builder.bitcast(self.builder.fenced(floats), value.type)
             text = f"vector.store {value}, {place} : {memref(buffer)}, {value.mlir}"
             self.builder.when(mask, text)
 
