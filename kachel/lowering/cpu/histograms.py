@@ -21,6 +21,7 @@ from kachel.ir.expr import (
     const,
     identity_of,
     index,
+    known,
     linear,
     maximum,
     product,
@@ -35,6 +36,7 @@ from kachel.ir.kernel import (
     Store,
     groups,
     indices_of,
+    is_in_range,
     loaded,
     loops,
     map_bodies,
@@ -192,8 +194,10 @@ class _Histogram:
         return _COPIES if fits and not self.keeps_order else 1
 
     def spacing(self, target: Buffer) -> Expr:
-        """From one copy of the bins to the next. A spare bin takes the points that are skipped."""
-        return product(target.shape) + 1
+        """From one copy of the bins to the next. Spare bins take the points that are skipped."""
+        return (
+            product(target.shape) + max(_field(s) for s in self.updates if s.buffer is target) + 1
+        )
 
     def privatised(self) -> Iterator[Statement]:
         axis, cores, line = self.share, self.hardware.cores, self.generic.line
@@ -240,7 +244,8 @@ class _Histogram:
             return scalar, element
 
         def keyed(body: Body, *, is_certain: bool = False) -> Iterator[Statement]:
-            keys: dict[tuple[Expr, Expr], Load] = {}  # Those that neighbouring updates can share.
+            # Those that neighbouring updates can share.
+            keys: dict[tuple[Expr, Expr, Expr], Load] = {}
             for statement in body:
                 update = update_of(statement) if isinstance(statement, Store) else None
                 if not (isinstance(statement, Store) and update and statement.buffer in bins):
@@ -248,14 +253,21 @@ class _Histogram:
                     yield map_bodies(statement, keyed)
                     continue
                 target, spacing = statement.buffer, self.spacing(statement.buffer)
-                if (key := (_flat(target, statement.indices), spacing)) not in keys:
+                field = _field(statement)
+                if (
+                    key := (
+                        _flat(target, statement.indices) - field,
+                        spacing,
+                        product(target.shape),
+                    )
+                ) not in keys:
                     copy = cast(inner.axes[0] % self.copies * spacing, Type.I32)
-                    scalar, keys[key] = staged(cast(spacing - 1, Type.I32), copy)
+                    scalar, keys[key] = staged(cast(product(target.shape), Type.I32), copy)
                     yield put(scalar, key[0])
-                own = Load(bins[target], (core, cast(keys[key], Type.INDEX)))
+                own = Load(bins[target], (core, cast(keys[key], Type.INDEX) + field))
                 moves: dict[Node, Node] = {statement.target: own}
                 for operand in (each for each in update[1] if each.names):
-                    if not (is_certain and _is_plain_load(operand)):
+                    if not _is_plain_load(operand, is_certain):
                         scalar, moves[operand] = staged(const(0, operand.type))
                         yield put(scalar, operand)
                 updates.append(put(own, rewrite(statement.value, moves.get)))
@@ -271,5 +283,13 @@ def _flat(buffer: Buffer, indices: Sequence[Expr]) -> Expr:
     return linear((at * stride, 1) for at, stride in zip(indices, buffer.row_major, strict=True))
 
 
-def _is_plain_load(value: Expr) -> bool:
-    return isinstance(value, Load) and bool(value.indices) and not loaded(value.indices)
+def _field(update: Store) -> int:
+    """A small constant as the last subscript. The updates of a record's fields share its key."""
+    last = known(update.indices[-1]) or 0
+    return last if 0 <= last < _MIN_BLOCKED_AXIS else 0
+
+
+def _is_plain_load(value: Expr, is_certain: bool) -> bool:
+    """Whether the loop of updates can read it for itself, at the points that are skipped too."""
+    is_direct = isinstance(value, Load) and bool(value.indices) and not loaded(value.indices)
+    return isinstance(value, Load) and is_direct and (is_certain or is_in_range(value))
