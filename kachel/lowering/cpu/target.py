@@ -8,6 +8,7 @@ from kachel.ir.nodes import transform
 from kachel.ir.program import Body
 from kachel.lowering.cpu.border_fills import shrink_fills
 from kachel.lowering.cpu.coalesce_rows import coalesce_rows
+from kachel.lowering.cpu.contract_scratch import contract_scratch
 from kachel.lowering.cpu.cost.loops import choose_tile_sizes
 from kachel.lowering.cpu.fission import compute_ahead
 from kachel.lowering.cpu.fold_ranges import fold_ranges
@@ -73,6 +74,8 @@ class CpuTarget(Target):
     def schedule(self, passes: PassManager, source: Emitted) -> Scheduled:
         hardware, tuning = self.hardware, TuningSpace(source.variant, self.hardware)
         passes.run("simplify", simplify)
+        # Before short loops are unrolled, which makes scalars of the arrays that are small now.
+        passes.run("contract-scratch", contract_scratch)
         # Before any pass asks whether a loop has others in it.
         passes.run("unroll-short-loops", unroll_short_loops, hardware)
         # Before anything is fused or costed, so that a check that cannot fail hinders nothing.
