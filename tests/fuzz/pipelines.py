@@ -131,6 +131,9 @@ class Pipeline(Writer):
         shape = self.some_shape()
         head = f"parallel i in {shape[0]}, j in {shape[1]}:"
         body = ["v = {v}", "if v > 4:", "    {t}[i, j] = v"]
+        if self.chance(0.4):  # The compiler has to find that it is parallel.
+            top = self.add_output(Array(self.name("y"), self.type, ())).name
+            head, body = head.replace("parallel", "for"), [*body, f"{top} = max({top}, abs(v))"]
         return self.define(shape, [head, *indented(body)], self.value(shape))
 
     def update(self):

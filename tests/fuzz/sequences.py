@@ -11,6 +11,7 @@ from tests.fuzz.writer import indented
 
 _KINDS = "table", "table", "lagged", "selection", "butterfly", "divided", "branches", "pairs"
 _KINDS += "scatter", "counter", "small", "guarded", "phases", "lookup", "reread", "permuted"
+_KINDS += ("filtered",)
 
 
 def sequence_program(random):
@@ -46,6 +47,18 @@ class _Writer(LoopWriter):
         body += [f"if {self.test()}: {y}[i, j] -= 3"] * self.chance(0.2)
         first = [f"{y}[i, {self.one_of(0, 'N - 1')}] = i"] * self.chance(0.3)
         return [over("i", "M"), *indented([*first, over("j", "N"), *indented(body)])]
+
+    def filtered(self):
+        """A whole body under a test of its variables, with scratch rows and perhaps a total."""
+        y, total, rows = self.y, self.scalar(), self.name("rows")
+        test = self.one_of(self.test(), "(i + j) % 2 == 0", "abs(i - j) <= 5")
+        body = [f"{rows}[i, j % 3] += {self.mix(self.near(y), self.near(self.x))}"]
+        body = self.one_of(body, [f"{self.z}[i, j] += {self.near(y)}"])
+        body += [f"{y}[i, j] = {self.one_of(f'{rows}[i, 0]', self.near(self.x))}"]
+        body += [f"{total} = {total} + {y}[i, j]"] * self.chance(0.5)
+        nest = ["for j in range(N):", *indented([f"if {test}:", *indented(body)])]
+        head = [f"{rows}: {self.type}[M, 3]", f"{total} = i64(0)", "for i in range(M):"]
+        return [*head, *indented(nest), f"{self.v}[0] += {total}"]
 
     def lagged(self):
         lag = self.one_of(*map(str, (-20, -1, 1, 3, 16, 17, 40)), f"{self.left}[i, 0] * 7", "K")

@@ -19,7 +19,7 @@ from kachel.ir.dependences import (
     variables_of,
     with_facts,
 )
-from kachel.ir.nodes import Node, contains, find, names_in, substitute
+from kachel.ir.nodes import Node, contains, find, names_in, rewrite, substitute
 from kachel.ir.program import (
     Assign,
     Body,
@@ -111,6 +111,16 @@ def _parallel(indices: tuple[e.Index, ...], body: Body, shared: Body = ()) -> Pa
     return Parallel(indices, body, accumulated)
 
 
+def _as_updates(body: Body, targets: set[Buffer]) -> Body:
+    """With `t += v` in the place of `t = t + v`, and the like, for some targets."""
+
+    def rule(node: Node) -> Node | None:
+        is_wanted = isinstance(node, Assign) and node.target.buffer in targets
+        return as_update(node) if isinstance(node, Assign) and is_wanted else None
+
+    return rewrite(body, rule)
+
+
 def _can_fail(values: list[e.Expr]) -> bool:
     return any(read.subscripts for read in find(values, Read)) or bool(find(values, NonZero))
 
@@ -132,18 +142,20 @@ class _Loop:
         if shared != () and (pieces := self.distributed()):
             return pieces
         if shared is not None and self.suits_threads():
-            return (_parallel((self.index,), self.body, shared),)
+            body = _as_updates(self.body, {update.target.buffer for update in shared})
+            return (_parallel((self.index,), body, shared),)
         if shared is None and (parts := self.split()):
             return parts
         return interchanged(For(self.index, self.body), self.facts)
 
-    def shared_updates(self) -> Body | None:
+    def shared_updates(self) -> tuple[Assign, ...] | None:
         """Exact updates by which iterations meet, or None if they meet in any other way."""
         shared = []
         for write, _ in self.conflicts():
-            writes = [x for x in find(self.body, Assign) if x.target.buffer is write.buffer]
+            body = _as_updates(self.body, {write.buffer})
+            writes = [x for x in find(body, Assign) if x.target.buffer is write.buffer]
             is_exact = all(is_exact_update(x) and x.op == writes[0].op for x in writes)
-            if not (is_exact and all(x.is_write for x in accesses_in(self.body, [write.buffer]))):
+            if not (is_exact and all(x.is_write for x in accesses_in(body, [write.buffer]))):
                 return None
             shared.append(writes[0])
         return tuple(shared)

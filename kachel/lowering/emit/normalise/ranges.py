@@ -9,23 +9,34 @@ from typing import TypeVar
 from kachel.ir import bounds
 from kachel.ir import expr as e
 from kachel.ir.affine import affine
-from kachel.ir.kernel import map_bodies
+from kachel.ir.kernel import indices_of, map_bodies
 from kachel.ir.nodes import Node, contains, find, names_in, rewrite, substitute
-from kachel.ir.program import Assign, Body, For, NonZero, Read, Reduce, Statement
+from kachel.ir.program import Assign, Body, For, If, NonZero, Parallel, Read, Reduce, Statement
 from kachel.ir.types import Type
 from kachel.lowering.analysis.dependences import parallel_axes
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.emit.reductions import has_loops
 
-Filtered = TypeVar("Filtered", Assign, Reduce)
+
+class _Loops(Node):
+    """Loops whose whole body is under one test."""
+
+    axes: tuple[e.Index, ...]
+    condition: e.Expr
+    body: Body
+
+
+Filtered = TypeVar("Filtered", Assign, Reduce, _Loops)
 
 _MAX_DEPTH = 16
 _LONG_AXIS = 32
 """The range of a shorter axis is kept the same for all values of the others."""
 
 
-def filters_to_ranges(body: Body, fresh: Callable[[str], str]) -> Body:
-    """The points keep their order, wherever it matters.
+def filters_to_ranges(
+    body: Body, fresh: Callable[[str], str], threads: tuple[e.Index, ...] = ()
+) -> Body:
+    """The points keep their order, wherever it matters. `threads` are the `parallel` variables.
 
     Before:  y[i, j] = f(i, j) for i in M, j in N if i > 0 and (i + j) % 2 == 0
     After:   y[i, j] = f(i, j) for i in range(1, M), j in range(i % 2, N, 2)
@@ -33,7 +44,9 @@ def filters_to_ranges(body: Body, fresh: Callable[[str], str]) -> Body:
 
     def statement(node: Statement) -> Statement:
         if not isinstance(node, Assign):
-            return map_bodies(node, partial(filters_to_ranges, fresh=fresh))
+            inner = (*threads, *node.indices) if isinstance(node, Parallel) else threads
+            node = map_bodies(node, partial(filters_to_ranges, fresh=fresh, threads=inner))
+            return _loop_with_ranges(node, threads) if isinstance(node, For | Parallel) else node
         if loop := _by_phases(node, fresh):
             return statement(loop)
         while node.axes and (narrower := _narrowed(node)):
@@ -41,6 +54,27 @@ def filters_to_ranges(body: Body, fresh: Callable[[str], str]) -> Body:
         return node.but(value=rewrite(node.value, partial(_with_ranges, outer=node.axes)))
 
     return tuple(map(statement, body))
+
+
+def _loop_with_ranges(loop: For | Parallel, threads: tuple[e.Index, ...]) -> Statement:
+    """A sequential loop keeps one range for all `threads`, which may share it in their lanes."""
+    axes = indices_of(loop)
+    match loop.body:
+        case (If(test, then, ()),) if all(axis.step is e.ONE for axis in axes):
+            first = nest = _Loops(axes, test, then)
+        case _:
+            return loop
+    while narrower := _narrowed(nest, threads if isinstance(loop, For) else ()):
+        nest = narrower
+    if nest is first:
+        return loop
+    body = nest.body if nest.condition is e.TRUE else (If(nest.condition, nest.body),)
+    *outer, last = nest.axes
+    if isinstance(loop, For):
+        return loop.but(index=last, body=body)
+    if last.names.isdisjoint(outer):
+        return loop.but(indices=nest.axes, body=body)
+    return loop.but(indices=tuple(outer), body=(loop.but(indices=(last,), body=body),))
 
 
 def _with_ranges(node: Node, outer: tuple[e.Index, ...]) -> Node | None:
@@ -94,6 +128,8 @@ def _tests(condition: e.Expr) -> Iterator[e.Expr]:
     match condition:
         case e.Cond(first, second, e.FALSE) | e.Apply("and", (first, second)):
             yield from (*_tests(first), *_tests(second))
+        case e.Apply("lt" | "le" as op, (e.Apply("max", lows, Type.INDEX), high)):
+            yield from (e.apply(op, low, high) for low in lows)  # As in `abs(i - j) <= width`.
         case _:
             yield condition
 
@@ -112,7 +148,7 @@ def _narrowed(statement: Filtered, outer: tuple[e.Index, ...] = ()) -> Filtered 
         is_ragged = not (
             count.names.isdisjoint(statement.axes) and names_in([start, count]).isdisjoint(outer)
         )
-        if is_ragged and not (isinstance(statement, Assign) and _may_be_ragged(statement, axis)):
+        if is_ragged and not _may_be_ragged(statement, axis, outer):
             continue
         condition: e.Expr = e.TRUE
         for other in (other for other in reversed(tests) if other is not test):
@@ -122,11 +158,22 @@ def _narrowed(statement: Filtered, outer: tuple[e.Index, ...] = ()) -> Filtered 
     return None
 
 
-def _may_be_ragged(statement: Assign, axis: e.Index) -> bool:
+def _may_be_ragged(
+    statement: Assign | Reduce | _Loops, axis: e.Index, outer: tuple[e.Index, ...]
+) -> bool:
     """Long rows of a target can differ in length. The tiles of a sum are better off with a mask."""
+    if (
+        isinstance(statement, Reduce)
+        or outer
+        or axis is not statement.axes[-1]
+        or trips([axis]) < _LONG_AXIS
+    ):
+        return False
+    if isinstance(statement, _Loops):
+        return not contains(statement.body, Reduce, For, Parallel)
     is_row = any(axis in subscript.names for subscript in statement.target.subscripts[-1:])
     is_sum = has_loops(statement.value) or len(parallel_axes(statement)) < len(statement.axes)
-    return is_row and axis is statement.axes[-1] and trips([axis]) >= _LONG_AXIS and not is_sum
+    return is_row and not is_sum
 
 
 def _solutions(test: e.Expr, axis: e.Index) -> tuple[e.Expr, int, e.Expr] | None:

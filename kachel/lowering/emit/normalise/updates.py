@@ -48,11 +48,25 @@ def regroup_exact_updates(body: Body, fresh: Callable[[str], str]) -> Body:
 
 
 def is_exact_update(statement: Assign) -> bool:
-    """Whether it updates integers, with the same result in any order and any width."""
+    """Whether its updates have the same result in any order and any width."""
     op, type = statement.op, statement.target.type
+    if type.is_float and op in _EXTREMES and statement.value.type is type:
+        return _is_never_negative(statement.value)
     if type.is_float or not op or statement.value.type.is_float:
         return False
     return op not in _EXTREMES or statement.value.type is type
+
+
+def _is_never_negative(value: e.Expr) -> bool:
+    """Whether a float is sure not to be below 0, nor -0, which ties with 0 and yet differs."""
+    match value:
+        case e.Apply("mul", (left, right)) if left is right:
+            return True
+        case e.Apply("add" | "mul" | "div" | "sqrt" | "min" | "max" | "cast", operands):
+            return all(x.type.is_float and _is_never_negative(x) for x in operands)
+        case Reduce("add", _, term):
+            return _is_never_negative(term) and not _reads_table(term)
+    return isinstance(value, e.Apply) and value.op in ("abs", "exp", "hypot")
 
 
 def as_update(statement: Assign) -> Assign | None:
@@ -113,7 +127,8 @@ def _regrouped(statement: Assign, is_shared: bool, fresh: Callable[[str], str]) 
     if total.type.is_float:
         if trips(depth) < _MIN_FLOAT_TERMS or len(parallel_axes(update)) < len(axes):
             return None
-        total = _with_sign_of_zero(total, update, depth, fresh)
+        if not is_exact_update(update):
+            total = _with_sign_of_zero(total, update, depth, fresh)
     return update.but(axes=axes, value=total, condition=e.TRUE)
 
 
