@@ -25,17 +25,9 @@ from kachel.torch.backend.graph import Lowered
 from kachel.torch.backend.values import DTYPES
 
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 8e-2}
-UNDEFINED = ("empty", "rand", "normal", "uniform", "bernoulli", "multinomial", "dropout", "rrelu")
-UNDEFINED += (
-    "cauchy",
-    "exponential",
-    "geometric",
-    "fractional",
-    "resize",
-    "linalg.",
-    "fft.",
-    "lowrank",
-)
+# Their results are random, unspecified, sparse, or unique only up to a sign.
+SKIPPED = """empty rand normal uniform bernoulli multinomial dropout rrelu cauchy exponential geometric
+    fractional resize linalg. fft. lowrank sparse svd ormqr"""
 
 
 def graph_of(function, tensors):
@@ -114,6 +106,8 @@ def check(info, sample, evaluates=False):
         types = [wanted.dtype, *(x.dtype for x in tensors)] * wanted.is_floating_point()
         tolerance = max((TOLERANCES.get(dtype, 0) for dtype in types), default=0)
         scale = max([1, *wanted[wanted.isfinite()].abs().tolist()]) if tolerance > 1e-3 else 1
+        if wanted.dtype is torch.float16:  # PyTorch's own code can overflow on the way.
+            y = torch.where(wanted.isinf(), wanted, y)
         torch.testing.assert_close(
             y, wanted, rtol=tolerance, atol=tolerance * scale, equal_nan=True
         )
@@ -142,7 +136,7 @@ def samples_of(info, count, seed=0):
 def operators(names=()):
     if names:
         return [info for info in op_db if info.full_name in names]
-    return [info for info in op_db if not any(word in info.full_name for word in UNDEFINED)]
+    return [info for info in op_db if not any(word in info.full_name for word in SKIPPED.split())]
 
 
 def main():
