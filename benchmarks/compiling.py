@@ -80,7 +80,8 @@ def model_starts(names: Sequence[str] = models.TUNED) -> Iterator[str]:
         with tempfile.TemporaryDirectory() as cache:
             cold, warm = start(KACHEL, cache=cache), start(KACHEL, cache=cache)
         tracing, theirs = start("Dynamo"), start("Inductor")
-        yield f"| {name} | {tracing:.1f} | {cold:.1f} | {theirs:.1f} | {theirs / cold:.1f} | {warm:.1f} |"
+        figures = tracing, cold, theirs, theirs / cold, warm
+        yield f"| {name} | {' | '.join(f'{figure:.1f}' for figure in figures)} |"
 
 
 def first_calls() -> Iterator[str]:

@@ -112,7 +112,7 @@ def _inference(name: str, batch: int) -> Setup:
     def in_pytorch(peer: str) -> Contender:
         own = copy.deepcopy(model)
         call = own if peer == "PyTorch" else compiled(own, peer, frozen=True)
-        return Contender(partial(torch.no_grad()(call.__call__), *inputs))
+        return Contender(partial(call, *inputs))
 
     def onnx_runtime() -> Contender:
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):

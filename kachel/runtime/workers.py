@@ -74,9 +74,8 @@ class _Worker(threading.Thread):
         self.start()
 
     def run(self) -> None:
-        if not (process := self._process):
+        if not ((process := self._process) and process.stdin and process.stdout):
             return
-        assert process.stdin and process.stdout
         with suppress(OSError), process:
             while process.stdout.read(1) and (job := _next(self._pending.pop)) is not None:
                 pickle.dump((self._function, job), process.stdin)

@@ -25,11 +25,11 @@ class Explanation:
 
     def __str__(self) -> str:
         lines = [f"# Graphs: {', '.join(self.graphs) or 'none'}."]
-        lines += [f"# Calls of Kachel's ops: {self.sources.total()}, of {len(self.sources)} ops."]
+        lines += [f"# Ops: {len(self.sources)}. Calls of them: {self.sources.total()}."]
         lines += [f"# Left to PyTorch:{'' if self.fallbacks else ' nothing.'}"]
         lines += [f"#   {n} x {name}: {reason}" for (name, reason), n in self.fallbacks.items()]
         for source, count in self.sources.items():
-            lines += ["", f"# Called {'once' if count == 1 else f'{count} times'}.", source.rstrip()]
+            lines += ["", f"# Calls: {count}.", source.rstrip()]
         return "\n".join(lines)
 
 
@@ -38,6 +38,8 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
 
     It calls the model once, with PyTorch's own code, and generates none.
     """
+    from kachel.dsl.parser import parse
+    from kachel.dsl.unparser import unparse
     from kachel.torch.backend import capture
     from kachel.torch.backend.graph import Lowered
 
@@ -46,7 +48,7 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanat
     def note(kind: str, given: fx.GraphModule, *others: Any) -> fx.GraphModule:
         lowered = Lowered(given, *others)
         found.graphs.append(kind)
-        found.sources.update(kernel.source for kernel in lowered.kernels)
+        found.sources.update(unparse(parse(kernel.source)) for kernel in lowered.kernels)
         found.fallbacks.update((str(node.target), why) for node, why in lowered.reasons.items())
         return given
 

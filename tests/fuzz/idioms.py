@@ -24,6 +24,7 @@ class Idioms(Expressions):
             self.normalised_rows,
             self.gathered_rows,
             self.concatenation,
+            self.epilogue,
         ]
 
     def declare(self, tensor):
@@ -179,6 +180,28 @@ class Idioms(Expressions):
         lines.append(f"{top} = max({x} for {column.name} in {column.range.size})")
         lines.append(f"{total} = sum({top} - {x} {clause})")
         return [*lines, *self.filled(type, variables, f"{x} - {total}", scope)]
+
+    def epilogue(self, scope):
+        """A tile loop's result, or a sum's, is scaled by something that is computed after it."""
+        type, variables, lines = self.some_type(), self.grid(scope, 2, 2, 3), []
+        row, *_, column = variables
+        x, total = (
+            self.factor(type, scope.over(variables), variables),
+            self.buffer(type, variables, lines),
+        )
+        element, tile = total.at(_names(variables)), self.name("r")
+        if self.chance(0.7):
+            lines.append(
+                f"parallel {tile} in tiles({row.range.text}{self.one_of('', ', size=3')}):"
+            )
+            lines.append(f"    {element} = {x} + 1 for {row.name} in {tile}")
+        else:
+            lines.append(f"{element} = sum({x} + {tile} for {tile} in 3)")
+        scale = self.buffer(type, [column], lines).at([column.name])
+        lines.append(
+            f"{scale} = sum({self.factor(type, scope.over([column]), [column])} for _ in 2)"
+        )
+        return [*lines, *self.filled(type, variables, f"max({element} * {scale}, 1)", scope)]
 
     def gathered_rows(self, scope):
         """Rows that data choose, summed in bags or multiplied by a matrix."""

@@ -26,8 +26,8 @@ from kachel.torch.backend.values import DTYPES
 
 TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 # Their results are random, unspecified, sparse, or unique only up to a sign.
-SKIPPED = """empty rand normal uniform bernoulli multinomial dropout rrelu cauchy exponential geometric
-    fractional resize linalg. fft. lowrank sparse svd ormqr"""
+SKIPPED = """empty rand normal uniform bernoulli multinomial dropout rrelu cauchy exponential
+    geometric fractional resize linalg. fft. lowrank sparse svd ormqr"""
 
 
 def graph_of(function, tensors):
@@ -106,10 +106,10 @@ def check(info, sample, evaluates=False):
         types = [wanted.dtype, *(x.dtype for x in tensors)] * wanted.is_floating_point()
         tolerance = max((TOLERANCES.get(dtype, 0) for dtype in types), default=0)
         scale = max([1, *wanted[wanted.isfinite()].abs().tolist()]) if tolerance > 1e-3 else 1
-        if wanted.dtype is torch.float16:  # PyTorch's own code can overflow on the way.
-            y = torch.where(wanted.isinf(), wanted, y)
+        # In f16, PyTorch's own code can overflow on the way to a finite result.
+        got = torch.where(wanted.isinf(), wanted, y) if wanted.dtype is torch.float16 else y
         torch.testing.assert_close(
-            y, wanted, rtol=tolerance, atol=tolerance * scale, equal_nan=True
+            got, wanted, rtol=tolerance, atol=tolerance * scale, equal_nan=True
         )
     return {node.target for node in graph.graph.nodes if node not in lowered.reasons}
 

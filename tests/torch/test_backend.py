@@ -103,6 +103,26 @@ def test_dynamic_sizes_share_code(monkeypatch):
     agrees(model, torch.randn(5, 13, 8), fast=fast)
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_fused_transformer_layers_are_taken_apart(norm_first):
+    activation = "gelu" if norm_first else "relu"
+    layer = nn.TransformerEncoderLayer(
+        8, 2, 8, 0, activation, batch_first=True, norm_first=norm_first
+    )
+    padding, future = torch.arange(5) >= torch.tensor([[5], [3]]), torch.ones(5, 5).triu(1).bool()
+
+    def function(x):
+        if norm_first:
+            return layer(x, src_key_padding_mask=padding)
+        return layer(x), *layer.self_attn(x, x, x, attn_mask=future)
+
+    layer.eval()
+    x = torch.randn(2, 5, 8)
+    with torch.no_grad():
+        assert not kt.explain(function, x).fallbacks
+    agrees(function, x)
+
+
 def test_training_gives_the_gradients_and_the_running_statistics():
     model = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2))
     twin, x = copy.deepcopy(model), torch.randn(2, 3, 8, 8)
@@ -213,6 +233,31 @@ def test_misaligned_empty_and_complex_tensors():
     agrees(lambda x: (x * 2, x[:0].sum(), (x * 1j).abs() + 1), x)
 
 
+def test_numbers_at_the_edges_of_their_types():
+    def function(pixels, halves, scale, x):
+        gelu = functional.gelu(x)
+        return (
+            pixels < 300,
+            pixels * 3 + 200,
+            halves * scale,
+            gelu,
+            x.softmax(0),
+            x.to(torch.int32)[:3],
+        )
+
+    pixels, halves = torch.tensor([1, 45, 200], dtype=torch.uint8), torch.tensor([1e-3, 0.0]).half()
+    x = torch.tensor([-2.5, 0.0, 7.9, -1e30, 1e30, -6.0, -torch.inf])
+    with torch.no_grad():
+        found = compiled(function)(*(arguments := (pixels, halves, torch.tensor(1e5), x)))
+    torch.testing.assert_close(found, function(*arguments), equal_nan=True)
+
+
+def test_gelu_is_as_accurate_as_its_documentation_says():
+    x = torch.linspace(-9, 9, 100_001)
+    error = compiled(lambda x: functional.gelu(x))(x) - functional.gelu(x.double())  # noqa: PLW0108
+    assert (error.abs() <= 4e-7 * x.abs()).all()
+
+
 def test_random_numbers_are_pytorchs():
     def function(x):
         return functional.dropout(x * 2, 0.5) + torch.rand_like(x)
@@ -251,9 +296,9 @@ def test_a_second_compilation_comes_from_the_cache(tmp_path, monkeypatch):
     torch.testing.assert_close(grads[:2], grads[1:])
 
 
-SAMPLED = """cat constant_pad_nd cumsum gather index_put max.reduction_with_dim repeat unfold var_mean
+SAMPLED = """cat constant_pad_nd cumsum gather index_put max.reduction_with_dim repeat unfold
     nn.functional.avg_pool2d nn.functional.conv_transpose2d nn.functional.cross_entropy baddbmm
-    nn.functional.scaled_dot_product_attention __getitem__ slice_scatter"""
+    nn.functional.scaled_dot_product_attention __getitem__ slice_scatter var_mean"""
 
 
 @pytest.mark.filterwarnings("ignore")

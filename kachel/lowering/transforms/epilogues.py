@@ -62,7 +62,7 @@ def _with_producer_last(before: list[Statement], consumer: Generic) -> list[Stat
     def is_small(statement: Statement) -> bool:
         if isinstance(statement, Generic):
             is_local = all(buffer.role is Role.LOCAL for buffer in written([statement]))
-            return len(statement.axes) < rank and is_local and not find(statement, Check)
+            return len(statement.parallel) < rank and is_local and not find(statement, Check)
         return isinstance(statement, Alloc)
 
     stop = len(before)
@@ -130,7 +130,7 @@ def _sunk(
             return None
         pairs = zip(subscripts, node.indices, strict=True)
         places: dict[Index, Expr] = {axis: at for axis, at in pairs if isinstance(axis, Index)}
-        operand = substitute(operands[0], places)
-        return rewrite(substitute(store, places), {operand: cast(node.value, buffer.type)}.get)
+        values: dict[Node, Node] = {substitute(operands[0], places): cast(node.value, buffer.type)}
+        return rewrite(substitute(store, places), values.get)
 
     return rewrite(loop, finish)

@@ -20,7 +20,7 @@ _CELLS = {(1, 1): (1, 1, 1), (3, 1): (6, 4, 2), (5, 1): (4, 2, 2), (3, 2): (4, 4
 """Cell sizes for an axis's (taps, stride). The largest is accurate only in 1-D kernels."""
 
 _FETCH, _DATA_TRANSFORM, _FILTER_TRANSFORM = 5, 14, 65
-"""The costs for each element, in multiplications. They were fitted on ResNet's layers on a Zen 1."""
+"""Costs for each element, in multiplications. They were fitted on ResNet's layers on a Zen 1."""
 _MIN_GAIN = 1.3
 """Winograd's kernel takes ten times as long to compile, and its products are less efficient."""
 

@@ -36,7 +36,7 @@ class Compiled(OutputCode):
         return Compiled(self._module)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As source. Unpickling a `GraphModule` traces it, which would freeze its random numbers."""
+        """As source: unpickling a `GraphModule` traces it, which freezes its random numbers."""
         _, (_, imports) = self._module.__reduce__()
         nodes = self._module.graph.nodes
         names = {node.target for node in nodes if node.op in ("call_module", "get_attr")}
@@ -79,9 +79,7 @@ def capture(
 
     def compiler(kind: str) -> SerializableAOTDispatchCompiler:
         def compile(given: fx.GraphModule, _: Any) -> Compiled:
-            context = torch._guards.TracingContext.try_get()
-            is_fixed = kind == "inference" and context and context.fw_metadata
-            weights = context.fw_metadata.static_input_indices if is_fixed else ()
+            weights = _weights() if kind == "inference" else set()
             return Compiled(lower(kind, given, weights, saved))
 
         return SerializableAOTDispatchCompiler(Compiled, compile)
@@ -101,3 +99,9 @@ def capture(
             decompositions=decompositions,
         )(graph, inputs)
     return compiled
+
+
+def _weights() -> set[int]:
+    """The places of the parameters and buffers that the graph being compiled does not update."""
+    metadata = torch._guards.TracingContext.get().fw_metadata
+    return set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.nn import functional
 
 from kachel.torch.backend.rules import RULES
 
@@ -134,3 +135,58 @@ def _attention_backward(
         of_k, of_v = (x.unflatten(1, (-1, repeats)).sum(2) for x in (of_k, of_v))
     pairs = zip((of_scores @ k, of_k, of_v), tensors, strict=False)
     return tuple(aten.copy(torch.empty_like(like), x) for x, like in pairs)
+
+
+@_decomposes(aten._native_multi_head_attention.default)
+def _multi_head_attention(*arguments: Any) -> Any:
+    """What `nn.MultiheadAttention` calls in inference. Its mask hides wherever it is not zero."""
+    *sources, _, heads, weight, bias, merge_weight, merge_bias = arguments[:9]
+    mask, need_weights, averages, mask_type = (
+        *arguments[9:],
+        *(None, True, True, None)[len(arguments) - 9 :],
+    )
+    if any(x.is_nested or x.numel() == 0 for x in sources):
+        return NotImplemented
+    parts = map(functional.linear, sources, weight.chunk(3), bias.chunk(3))
+    q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in parts)
+    if mask is not None:
+        is_for_keys = mask.ndim == 2 and mask_type == 1
+        mask = torch.where((mask[:, None, None] if is_for_keys else mask) != 0, -math.inf, 0).to(
+            q.dtype
+        )
+    if need_weights:
+        scores = q @ k.mT / math.sqrt(q.shape[3])
+        weights = (scores if mask is None else scores + mask).softmax(3)
+        y, weights = weights @ v, weights.mean(1) if averages else weights
+    else:
+        y, _ = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)
+        weights = q.new_empty(0)
+    return functional.linear(y.transpose(1, 2).flatten(2), merge_weight, merge_bias), weights
+
+
+@_decomposes(aten._transformer_encoder_layer_fwd.default)
+def _encoder_layer(x: Tensor, *arguments: Any) -> Any:
+    """What `nn.TransformerEncoderLayer` calls in inference."""
+    attention, (uses_gelu, norms_first, epsilon) = arguments[:6], arguments[6:9]
+    first, second, widen, narrow = (arguments[n : n + 2] for n in range(9, 17, 2))
+    mask, mask_type = (*arguments[17:], None, None)[:2]
+    if x.is_nested or x.numel() == 0:
+        return NotImplemented
+
+    def attend(x: Tensor) -> Tensor:
+        return _multi_head_attention(x, x, x, *attention, mask, False, False, mask_type)[0]
+
+    def mix(x: Tensor) -> Tensor:
+        activation = functional.gelu if uses_gelu else functional.relu
+        return functional.linear(activation(functional.linear(x, *widen)), *narrow)
+
+    for layer, parameters in (attend, first), (mix, second):
+        norm = partial(
+            functional.layer_norm,
+            normalized_shape=x.shape[2:],
+            weight=parameters[0],
+            bias=parameters[1],
+            eps=epsilon,
+        )
+        x = x + layer(norm(x)) if norms_first else norm(x + layer(x))
+    return x.contiguous()

@@ -16,7 +16,7 @@ from torch import fx
 
 from kachel.torch.backend.fusion import fuse
 from kachel.torch.backend.region import Region, Stored
-from kachel.torch.backend.translation import Translation, order_of
+from kachel.torch.backend.translation import Translation, is_view, order_of
 from kachel.torch.backend.values import Kind, Value
 from kachel.torch.backend.writer import Kernel, write
 
@@ -25,7 +25,7 @@ Saved = dict[str, Sequence[int] | None]
 
 
 class Lowered:
-    """`module` does what the given one does. `weights` has the places of inputs that seldom change."""
+    """`module` does what the given one does. `weights` numbers the inputs that seldom change."""
 
     def __init__(self, given: fx.GraphModule, weights: Collection[int], saved: Saved) -> None:
         nodes = list(given.graph.nodes)
@@ -58,14 +58,14 @@ class Lowered:
             if node not in self._translation.translated:
                 if is_wanted or node in self._values or node.is_impure():
                     run.add(node)
-            elif is_wanted and _is_view(node):
+            elif is_wanted and is_view(node):
                 run.add(node)
             elif is_wanted:
                 results.append(node)
         return run, results[::-1]
 
     def _schedule(self, given: fx.GraphModule, nodes: list[fx.Node]) -> None:
-        """In turns, PyTorch and a region each do all that they can. That makes the fewest regions."""
+        """In turns, PyTorch and a region each do all that they can, so that regions are few."""
         kernels = self.kernels
         while nodes:
             waiting: list[fx.Node] = []
@@ -77,15 +77,23 @@ class Lowered:
                     keeps_order |= node.is_impure()
                 else:
                     self._copy(given, node)
-            nodes, known, ready, later = waiting, set(self._tensors), [], []
-            for kernel in kernels:
-                *inputs, output = (value for value, _ in kernel.arguments)
-                (ready if (is_ready := known.issuperset(inputs)) else later).append(kernel)
-                known.update([output] * is_ready)
+            nodes, (ready, later) = waiting, self._ready(kernels)
             if ready:
                 self._add_region(ready, kernels := later)
             elif nodes:
                 self._copy(given, nodes.pop(0))  # A kernel reads what this writes.
+
+    def _ready(self, kernels: Sequence[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
+        """Those that need nothing more from PyTorch, and the others."""
+        known, ready, later = set(self._tensors), [], []
+        for kernel in kernels:
+            *inputs, output = (value for value, _ in kernel.arguments)
+            if known.issuperset(inputs):
+                ready.append(kernel)
+                known.add(output)
+            else:
+                later.append(kernel)
+        return ready, later
 
     def _copy(self, given: fx.GraphModule, node: fx.Node) -> None:
         if node.op == "get_attr":
@@ -133,12 +141,6 @@ class Lowered:
 def in_order(x: torch.Tensor, order: list[int]) -> torch.Tensor:
     """With its axes in this order in memory."""
     return x.permute(order).contiguous().movedim(tuple(range(len(order))), order)
-
-
-def _is_view(node: fx.Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(node.args[0])
-    return bool(node.target.is_view)
 
 
 def _writes(node: fx.Node) -> bool:

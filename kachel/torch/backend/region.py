@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+from weakref import WeakValueDictionary
 
 import sympy
 import torch
@@ -19,8 +20,8 @@ from kachel.lowering.analysis.liveness import LiveRange
 from kachel.lowering.codegen.frame import ALIGNMENT
 from kachel.runtime import memory
 from kachel.runtime.call.host import new_frame, prepared
-from kachel.runtime.steps import Job, Step, Steps, Strided, compiled
 from kachel.runtime.jit import threads
+from kachel.runtime.steps import Job, Step, Steps, Strided, compiled
 from kachel.runtime.tables import BoundedTable
 from kachel.runtime.workers import compile_all
 from kachel.torch.backend import weights
@@ -72,10 +73,10 @@ class Region(torch.nn.Module):
         threads.follow(torch.get_num_threads())
         if (plan := self._plans.get(key)) is None:
             self._plans.add(key, plan := _Plan(self, sizes, given, watched.is_bound))
-        if (packed := watched.packed.get(plan)) is None:
-            packed = watched.packed[plan] = plan.pack(given[:fixed], addresses)
+        if (packing := watched.packings.get(plan)) is None:
+            packing = watched.packings[plan] = plan.pack(given[:fixed], addresses)
         outputs = [allocate() for allocate in plan.allocators]
-        plan.run([*addresses, *map(_address, outputs), *packed])
+        plan.run([*addresses, *map(_address, outputs), *packing.addresses])
         return outputs
 
     def _watch(self, tensors: Sequence[Tensor]) -> _Watched:
@@ -87,7 +88,8 @@ class Region(torch.nn.Module):
         addresses = tuple(map(_address, tensors))
         misaligned = [n for n, x in enumerate(tensors) if addresses[n] % x.itemsize]
         state = weights.state(list(compress(tensors, is_bound)))
-        self._watched.add(addresses, known := _Watched(addresses, is_bound, misaligned, state, {}))
+        known = _Watched(addresses, is_bound, misaligned, state, WeakValueDictionary())
+        self._watched.add(addresses, known)
         return known
 
 
@@ -104,8 +106,7 @@ class _Watched(NamedTuple):
     """Whether a change to each would be noticed."""
     misaligned: Sequence[int]
     state: int | None
-    packed: dict[_Plan, list[int]]
-    """The addresses of memory that the weights' versions own."""
+    packings: WeakValueDictionary[_Plan, weights.Packing]
 
 
 class _Plan:
@@ -128,6 +129,7 @@ class _Plan:
             for x in tensors[len(given) : named]
         ]
 
+        @cache
         def array(number: int, window: Window) -> tuple[Strided, int]:
             """With its offset in bytes."""
             x = tensors[number]
@@ -154,20 +156,23 @@ class _Plan:
             self.steps.append(
                 Step(*code[job], places, next(held) if code[job][0].prepare else None)
             )
-        self.run, self._constants = Steps(self.steps, count, scratch_bytes), weights.Packed()
+        self.run = Steps(self.steps, count, scratch_bytes)
+        self._no_weights = weights.Version(0)
 
-    def pack(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> list[int]:
-        """The address of what each kernel makes of its weights alone. It is made if it is stale."""
-        versions, result = dict(enumerate(weights.versions_of(tensors))), []
+    def pack(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> weights.Packing:
+        """What each kernel makes of its weights alone. Only what is stale is made again."""
+        versions, arrays = dict(enumerate(weights.versions_of(tensors))), []
         for kernel, params, places, _ in (step for step in self.steps if step.held is not None):
             at = tuple(addresses[n] + start if versions.get(n) else 0 for n, start in places)
-            own = [version for n, _ in places if (version := versions.get(n))]
-            store, stamp = own[0].packed if own else self._constants, [v.number for v in own]
-            if store.get((kernel, at), (None,))[0] != stamp:
+            own = [version for n, _ in places if (version := versions.get(n))] or [self._no_weights]
+            store, stamp = own[0].packed, [version.number for version in own]
+            if (kernel, at) not in store or store[kernel, at][0] != stamp:
                 others = [held for _, held in store.values()]
                 store[kernel, at] = stamp, prepared(kernel, new_frame(at, params), others)
-            result.append(memory.address(store[kernel, at][1]))
-        return result
+            arrays.append(store[kernel, at][1])
+        owner = next(filter(None, versions.values()), self._no_weights)
+        owner.packings[self] = packing = weights.Packing(arrays, list(map(memory.address, arrays)))
+        return packing
 
 
 def _scratch_offsets(
@@ -179,7 +184,7 @@ def _scratch_offsets(
         for number, _ in kernel.arguments:
             if number >= first:
                 uses.setdefault(number, []).append(step)
-    ranges = [LiveRange(number, steps[0], steps[-1]) for number, steps in uses.items()]
+    ranges = [LiveRange(cast("Any", number), steps[0], steps[-1]) for number, steps in uses.items()]
     needs = [round_up(math.prod(tensors[n].shape) * tensors[n].type.bytes, ALIGNMENT) for n in uses]
     placed = first_fit(ranges, needs)
     return {n: each.offset for n, each in zip(uses, placed, strict=True)}, peak_bytes(placed)

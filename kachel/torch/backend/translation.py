@@ -65,6 +65,11 @@ class Translation:
             arguments.append(fx.map_arg(argument, self._operand))
         if isinstance(example, Tensor):
             results = RULES[node.target](self._spec(example), *arguments)
+            # A functional update keeps its operand's storage, which `as_strided` could read.
+            spare = _typical(example.untyped_storage().nbytes()) - _typical(
+                example.numel() * example.itemsize
+            )
+            require(is_view(node) or not spare, "a result with gaps")
             named = [results]
         else:
             used = [user.args[1] for user in node.users if user.users]
@@ -123,7 +128,15 @@ def _has_tensors(example: Any) -> bool:
     return any(isinstance(x, Tensor) for x in items)
 
 
+def is_view(node: fx.Node) -> bool:
+    return is_view(node.args[0]) if node.target is operator.getitem else bool(node.target.is_view)
+
+
 def order_of(example: Tensor) -> list[int]:
     """Its axes in memory, the outermost first."""
-    steps = [n.node.hint or 0 if isinstance(n, torch.SymInt) else n for n in example.stride()]
-    return sorted(range(example.ndim), key=lambda axis: -steps[axis])
+    return sorted(range(example.ndim), key=lambda axis: -_typical(example.stride(axis)))
+
+
+def _typical(size: int | torch.SymInt) -> int:
+    """Its value in the call that was traced."""
+    return size if isinstance(size, int) else size.node.hint or 0

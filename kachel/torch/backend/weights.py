@@ -7,9 +7,9 @@ write instead. Any write clears the mark, and copies nothing, as no other storag
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,16 +21,22 @@ _is_marked = torch._C._is_cow_tensor
 _MAPS = Path("/proc/self/maps")
 
 
-Packed = dict[Hashable, tuple[list[int], Array]]
-"""By a kernel and its weights' addresses: their versions, and what it has made of them."""
+@dataclass
+class Packing:
+    """What all of a region's kernels have made of their weights. A call holds it while it runs."""
+
+    arrays: list[Array]
+    addresses: list[int]
 
 
-class Version(NamedTuple):
-    """A storage between two writes."""
+@dataclass
+class Version:
+    """A storage between two writes. The first of several keeps what is made of them all."""
 
     number: int
-    packed: Packed
-    """For the kernels whose first weight is here."""
+    packed: dict[Hashable, tuple[list[int], Array]] = field(default_factory=dict)
+    """By a kernel and its weights' addresses: their versions, and what it has made of them."""
+    packings: WeakKeyDictionary[object, Packing] = field(default_factory=WeakKeyDictionary)
 
 
 _versions: WeakKeyDictionary[torch.UntypedStorage, Version] = WeakKeyDictionary()
@@ -44,7 +50,10 @@ def state(weights: Sequence[Tensor]) -> int | None:
 
 
 def versions_of(weights: Sequence[Tensor]) -> list[Version | None]:
-    """None for one that could change unseen, as through NumPy or in another process."""
+    """None for one that could change unseen, as through NumPy or in another process.
+
+    One that lies in a mapped file is moved into memory of its own.
+    """
     checkpoints: list[range] | None = None
     for weight in weights:
         if not (storage := weight.untyped_storage()).resizable():
@@ -55,7 +64,7 @@ def versions_of(weights: Sequence[Tensor]) -> list[Version | None]:
 
 
 def _private_file_maps() -> list[range]:
-    """Where a checkpoint's weights are, as `safetensors` loads them. They cannot be marked there."""
+    """Where `safetensors` leaves a checkpoint's weights. They cannot be marked there."""
     lines = [line.split() for line in _MAPS.read_bytes().splitlines()] if _MAPS.exists() else []
     spans = [span for span, mode, _, _, inode, *_ in lines if mode == b"rw-p" and inode != b"0"]
     return [range(*(int(end, 16) for end in span.split(b"-"))) for span in spans]
@@ -74,5 +83,5 @@ def _version(weight: Tensor) -> Version | None:
         except RuntimeError:  # Its allocator is not PyTorch's own.
             return None
         _latest = next(_numbers)
-        _versions[storage] = Version(_latest, {})
+        _versions[storage] = Version(_latest)
     return _versions[storage]

@@ -146,7 +146,7 @@ class Writer:
         return name
 
     def prefers(self, at: At, *, is_layer: bool = True) -> None:
-        """An order for the result, the outermost first. The most variables win, and then a layer."""
+        """An order for the result, the outermost first. The most variables win, then a layer."""
         variables = variables_of(at)
         weight = len(set(variables) & set(variables_of(self._result))), is_layer
         self._leader = max(self._leader, (weight, variables), key=lambda each: each[0])
@@ -193,8 +193,8 @@ class Writer:
         return [next(moved) if axis in found else axis for axis in range(self._root.rank)]
 
     def _through_views(self, value: Value, at: At) -> tuple[Value, At]:
-        while value.subscripts and value in self._members:
-            value, at = value.operands[0], value.subscripts(at)
+        while (subscripts := value.subscripts) and value in self._members:
+            value, at = value.operands[0], subscripts(at)
         return value, at
 
     def _formula(self, value: Value, at: At) -> str:
@@ -215,10 +215,8 @@ class Writer:
     def _buffered(self, value: Value, at: At) -> str:
         """The elements at these subscripts get a statement, which serves any that are alike."""
         appearing = variables_of(at)
-        pattern = tuple(
-            (tuple((appearing.index(v), v.extent, each) for v, each in index.terms), index.offset)  # type: ignore[arg-type,union-attr]
-            for index in at
-        )
+        renamed: dict[object, Hashable] = {v: (n, v.extent) for n, v in enumerate(appearing)}
+        pattern = tuple((i.offset, *((renamed[v], each) for v, each in i.terms)) for i in at)
         if value not in self._buffers:
             variables = [variable for variable in self._live if variable in appearing]
             with self._statement(variables):

@@ -45,13 +45,12 @@ def _scattered(
 
     def statements(writer: Writer, y: str) -> None:
         writer.assign(y, x)
-        writer.update(
-            shape,
-            lambda at: (
-                f"{element(y, locate(writer, at))} {sign} {writer.read(source, broadcast(source, at))}"
-            ),
-            statements,
-        )
+
+        def update(at: At) -> str:
+            target = element(y, locate(writer, at))
+            return f"{target} {sign} {writer.read(source, broadcast(source, at))}"
+
+        writer.update(shape, update, statements)
 
     return Value(x.shape, x.type, Kind.LAYER, [x, source, *indices], statements=statements)
 
@@ -95,7 +94,7 @@ def _scatter_add(*arguments: Any) -> Value:
 
 
 def _advanced(x: Value, listed: Sequence[Value | None]) -> tuple[list[Size], list[Value], Locate]:
-    """NumPy's indexing by arrays: the shape of `x[listed]`, the arrays, and where each element is."""
+    """NumPy's indexing by arrays: the shape of `x[listed]`, the arrays and each element's place."""
     arrays = {axis: ids for axis, ids in enumerate(listed) if ids is not None}
     require(all(ids.type in (Type.I32, Type.I64) for ids in arrays.values()), "an index of bools")
     rank, others = (

@@ -78,7 +78,9 @@ def pointwise(out: Spec, template: str, *operands: Any, types: list[Type] | None
 
 
 def arithmetic(template: str, out: Spec, *operands: Any) -> Value:
-    return pointwise(out, rounded(template, out.type), *operands)
+    """A tensor with no axes, like a number, is not rounded to a half type first."""
+    types = [out.type if getattr(x, "rank", 1) else wide(out.type) for x in operands]
+    return pointwise(out, rounded(template, out.type), *operands, types=types)
 
 
 def literal(number: Any, type: Type) -> str:
@@ -188,6 +190,12 @@ def _divide(out: Spec, left: Value, right: Any, mode: str | None) -> Value:
 def _remainder(out: Spec, left: Value, right: Any) -> Value:
     require(isinstance(right, int) and right > 0 and out.type.is_integer, "a float remainder")
     return arithmetic("({0} % {1})", out, left, right)
+
+
+@rule("fmod.Scalar")
+def _truncated_remainder(out: Spec, left: Value, right: Any) -> Value:
+    require(isinstance(right, int) and right > 0 and out.type.is_integer, "a float remainder")
+    return arithmetic("({0} % {1} if {0} >= 0 else ({0} - 1) % {1} + 1 - {1})", out, left, right)
 
 
 @rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")

@@ -31,7 +31,7 @@ def _reduced(
     term: Callable[[Writer, At, At], str] | None = None,
     others: Sequence[Value] = (),
 ) -> Value:
-    """It keeps the axes, with an extent of 1. `term` takes the subscripts of `x`, and the reduced."""
+    """The axes stay, with an extent of 1. `term` takes all subscripts, and the reduced ones."""
     chosen = _chosen(x, axes)
     shape = tuple(1 if axis in chosen else extent for axis, extent in enumerate(x.shape))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from kachel.torch.backend.rules.pointwise import cast, constant
@@ -33,7 +34,7 @@ def reshaped(x: Value, shape: Sequence[Size]) -> Value:
 
     def subscripts(at: At) -> At:
         result: list[Index] = []
-        for (first, start), (end, stop) in zip(cuts, cuts[1:], strict=False):
+        for (first, start), (end, stop) in pairwise(cuts):
             position, inner = flattened(at[start:stop], shape[start:stop]), []
             for axis in reversed(range(first, end)):
                 is_last = product(x.shape[first:axis]) == 1
