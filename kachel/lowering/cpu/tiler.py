@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -11,9 +12,11 @@ from kachel.ir.expr import Index
 from kachel.ir.kernel import (
     Alloc,
     Check,
+    Generic,
     Group,
     Kernel,
     Load,
+    accesses,
     groups,
     in_sequence,
     indices_of,
@@ -35,13 +38,13 @@ from kachel.lowering.analysis.iteration_counts import (
     whole_trips,
 )
 from kachel.lowering.analysis.likelihood import is_unlikely
-from kachel.lowering.analysis.operands import Operand, is_panel
+from kachel.lowering.analysis.operands import LINE, Access, Operand, is_panel
 from kachel.lowering.analysis.profile import GroupProfile, describe
 from kachel.lowering.cpu.collapse import collapse
 from kachel.lowering.cpu.cost.cache_tile import Tiling, TilingProblem
 from kachel.lowering.cpu.cost.machine import is_worth_threads, makespan
 from kachel.lowering.cpu.cost.packing_model import Packing
-from kachel.lowering.cpu.cost.parameters import threshold
+from kachel.lowering.cpu.cost.parameters import COSTS, threshold
 from kachel.lowering.cpu.elastic import threaded_when_large
 from kachel.lowering.cpu.nest import Nest
 from kachel.lowering.cpu.packing import pack
@@ -131,12 +134,30 @@ class _Tiler:
             result = with_next_tile(result, self.hardware)
         each = self.result.cycles - before + 1
         total = each * whole_trips(indices)
-        if threaded and is_worth_threads(total, self.hardware):
+        if threaded and is_worth_threads(
+            total - 2 * self.recalled(statement, context), self.hardware
+        ):
             loop = makespan(trips(indices), each, total, context.cores)
             self.result.cycles = before + loop + threshold("fork_cycles", self.hardware)
             return (result,)
         self.result.cycles = before + total
         return in_sequence(result, result.body) if isinstance(result, Parallel) else (result,)
+
+    def recalled(self, loop: Statement, context: _Context) -> float:
+        """The cycles lost if, between runs of a loop, one core walks down a column that it wrote.
+
+        That core then holds a line of every row, for which the row's owner has to wait.
+        """
+        steps = [outer for outer in context.around[-1:] if isinstance(outer, For)]
+        others = (each for step in steps for each in step.body if isinstance(each, Generic))
+        columns = (
+            (each, Access.of(element, each.axes, {}))
+            for each in others
+            for element in accesses(each.body)
+            if element.buffer in written([loop]) and len(each.axes) == 1
+        )
+        rows = (trips(each.axes) for each, a in columns if LINE < a.stride(each.axes[0]) < math.inf)
+        return max(rows, default=0) * COSTS.line_migration_cycles
 
     def group(self, members: Group, private: frozenset[Buffer], context: _Context) -> Body:
         problem = self.problem(collapse(members, private), private, context)

@@ -21,6 +21,7 @@ class CpuCosts:
     max_elastic_growth: int = 8  # but in a loop only if it is planned at over 1 / this of that.
     short_axis_penalty: float = 0.1  # If the lanes or the cores need a size with a wide range.
     migration_rate: float = 4  # In bytes a cycle, from one core's own cache to another's.
+    line_migration_cycles: int = 300  # For a line that nothing prefetches, there and back.
     task_cycles: int = 150  # To start a task, or a block of its reduction axis.
     statement_cycles: int = 30  # To start the loop nest of a statement.
     imbalance: float = 0.5  # In tasks: by how much the last core ends after the average.
