@@ -165,11 +165,15 @@ class LoopWriter(Writer):
         before, stencils, updates = [], [], []
         for y in arrays:
             rate, other = self.name("rate"), self.one_of(self.y, self.z)
-            self.one_of(before, stencils).append(f"{rate}: {self.type}[M, N]")
+            field, extent, clause = self.one_of(("", "", ""), (", c", ", 2", " for c in range(2)"))
+            self.one_of(before, stencils).append(f"{rate}: {self.type}[M, N{extent}]")
             wrapped = f"sum({y}[(i + a) % M, (j + b) % N] for a in (-1, 1) for b in (-1, 0, 1))"
             value = self.mix(self.one_of(self.near(y), wrapped), self.near(other), "k")
-            stencils.append(f"{rate}[i, j] = {value} {every}")
+            stencils.append(
+                f"{rate}[i, j{field}] = {value}{field.replace(',', ' +')} {every}{clause}"
+            )
             change = self.one_of(f"i64({rate}[i, j])", f"i64({rate}[i, j])", self.near(rate))
+            change = f"i64(max({rate}[i, j, 0], {rate}[i, j, 1]))" if field else change
             change += self.one_of("", "", f" + {other}[i, j]")
             updates.append(f"{y}[i, j] {self.one_of('+=', '=', 'max=')} {change} {every}")
         total = f"{self.v}[0] += sum(i64({self.y}[i, j]) % 7 {every})"

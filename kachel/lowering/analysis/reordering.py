@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kachel.ir.expr import Expr
 from kachel.ir.kernel import Alloc, Load, Store, accesses, loaded, written
 from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Body, Print
@@ -25,12 +26,15 @@ def may_alias(one: Load, other: Load) -> bool:
     return not (first and second and first.isdisjoint(second))
 
 
-def _affects(one: Body, other: Body) -> bool:
-    names = names_in(other)
-    if any(isinstance(each, Alloc) and each.buffer in names for each in one):
-        return True
-    shared = written(one) & names
+def changes(body: Body, tree: Body | Expr) -> bool:
+    """Whether a block may write an element that some code uses."""
+    shared = written(body) & names_in(tree)
     if not all(buffer.name.endswith(SLOTS) for buffer in shared):
         return True
-    targets = (store.target for store in (find(one, Store) if shared else ()))
-    return any(may_alias(target, element) for target in targets for element in accesses(other))
+    targets = (store.target for store in (find(body, Store) if shared else ()))
+    return any(may_alias(target, element) for target in targets for element in accesses(tree))
+
+
+def _affects(one: Body, other: Body) -> bool:
+    declared = {each.buffer for each in one if isinstance(each, Alloc)}
+    return not declared.isdisjoint(names_in(other)) or changes(one, other)

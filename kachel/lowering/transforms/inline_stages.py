@@ -15,7 +15,6 @@ from kachel.ir.kernel import (
     Load,
     Store,
     address,
-    loaded,
     map_bodies,
     written,
 )
@@ -27,6 +26,7 @@ from kachel.lowering.analysis.effort import cost_of, evaluations, is_tiled, stag
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.analysis.liveness import movable_buffers, without_dead_buffers
 from kachel.lowering.analysis.operands import arrays_in
+from kachel.lowering.analysis.reordering import changes
 
 _IRREGULAR_COST = 4
 """Of a load that a stage turns into a contiguous one, such as a transposed or a clamped load."""
@@ -82,7 +82,7 @@ def _inlined(stage: Generic, store: Store, later: Body, hardware: Hardware) -> B
     if not readers:
         return later
     span = later[: readers[-1] + 1]
-    if not loaded(store.value).isdisjoint(written(span)) or _will_fuse(stage, store, span):
+    if changes(span, store.value) or _will_fuse(stage, store, span):
         return None
     before = tuple(later[at] for at in readers)
     reads = [element for element in find(before, Load) if element.buffer is store.buffer]

@@ -39,6 +39,8 @@ from kachel.lowering.emit.reductions import new_value
 
 _MIN_STEPS = 8
 """Fewer do not pay for moving an argument into its slot and out again."""
+_MAX_FIELDS = 9
+"""Along a last axis of a stage that its update lacks, such as the directions of a flux."""
 _MAX_BORDER, _MIN_EXTENT = 4, 32
 
 
@@ -156,14 +158,16 @@ def _renamed(
     for at, update in enumerate(step):
         if not (isinstance(update, Assign) and update.axes and update.condition is e.TRUE):
             continue
-        target, is_alike = update.target, partial(_is_alike, update)
+        target, is_alike, rank = update.target, partial(_is_alike, update), len(update.axes)
         start = at - len(list(takewhile(is_alike, step[:at][::-1])))
         stop = at + len(list(takewhile(is_alike, step[at:])))
         stages = [x for x in step[start:at] if isinstance(x, Assign) and x.target.buffer in scratch]
-        stages = [x for x in stages if _is_passed_pointwise(x, step, step[start:stop])]
-        is_stencil = any(not _is_pointwise(target.buffer, x, x) for x in stages)
+        stages = [x for x in stages if _is_passed_pointwise(x, step, step[start:stop], rank)]
+        is_stencil = any(not _is_pointwise(target.buffer, x, x, rank) for x in stages)
         if (
-            not (is_stencil and _is_pointwise(target.buffer, update, update))
+            not (
+                is_stencil and _is_pointwise(target.buffer, update, update, len(target.subscripts))
+            )
             or target.buffer in scratch
         ):
             continue
@@ -190,22 +194,27 @@ def _is_alike(update: Assign, other: Statement) -> bool:
     """Whether it can share the loops of an update."""
     if not isinstance(other, Assign):
         return isinstance(other, Declare)
-    return [axis.stop for axis in other.axes] == [axis.stop for axis in update.axes]
+    stops, count = [axis.stop for axis in other.axes], len(update.axes)
+    is_short = all(0 < (e.known(stop) or 0) <= _MAX_FIELDS for stop in stops[count:])
+    return is_short and stops[:count] == [axis.stop for axis in update.axes]
 
 
-def _is_pointwise(buffer: Buffer, statement: Assign, like: Assign) -> bool:
-    """Whether each point uses a buffer only at the subscripts that it would write in `like`."""
-    own = substitute(like.target.subscripts, dict(zip(like.axes, statement.axes, strict=True)))
-    return all(read.subscripts == own for read in find(statement, Read) if read.buffer is buffer)
+def _is_pointwise(buffer: Buffer, statement: Assign, like: Assign, rank: int) -> bool:
+    """Whether each point uses a buffer only where it would write in `like`, along `rank` axes."""
+    moves = dict(zip(like.axes[:rank], statement.axes, strict=False))
+    own = substitute(like.target.subscripts[:rank], moves)
+    reads = (read for read in find(statement, Read) if read.buffer is buffer)
+    return all(read.subscripts[:rank] == own for read in reads)
 
 
-def _is_passed_pointwise(stage: Assign, step: Body, run: Body) -> bool:
+def _is_passed_pointwise(stage: Assign, step: Body, run: Body, rank: int) -> bool:
     """Whether a step uses only the elements that a stage has just set, each at its own point."""
     buffer = stage.target.buffer
     first, *others = (x for x in step if buffer in (x.fill if isinstance(x, Declare) else x).names)
-    is_set = first is stage and any(_writes((stage,), set()))
+    fields = tuple(Subrange(e.ZERO, extent) for extent in buffer.shape[rank:])
+    is_set = first is stage and any(x.box[rank:] == fields for x in _writes((stage,), set()))
     return is_set and all(
-        isinstance(x, Assign) and x in run and _is_pointwise(buffer, x, stage) for x in others
+        isinstance(x, Assign) and x in run and _is_pointwise(buffer, x, stage, rank) for x in others
     )
 
 
