@@ -11,7 +11,7 @@ from tests.fuzz.writer import indented
 
 _KINDS = "table", "table", "lagged", "selection", "butterfly", "divided", "branches", "pairs"
 _KINDS += "scatter", "counter", "small", "guarded", "phases", "lookup", "reread", "permuted"
-_KINDS += ("filtered",)
+_KINDS += "filtered", "search", "classified"
 
 
 def sequence_program(random):
@@ -47,6 +47,30 @@ class _Writer(LoopWriter):
         body += [f"if {self.test()}: {y}[i, j] -= 3"] * self.chance(0.2)
         first = [f"{y}[i, {self.one_of(0, 'N - 1')}] = i"] * self.chance(0.3)
         return [over("i", "M"), *indented([*first, over("j", "N"), *indented(body)])]
+
+    def search(self):
+        """Keeps the best of a row, and perhaps its place. The best may wrap when it is stored."""
+        at, scale = self.scalar(), self.one_of(1, 1, 400, 2**26)
+        best = self.one_of(f"{self.v}[i]", f"{self.y}[i, 0]", self.scalar())
+        value = f"{self.one_of(self.near(self.x), self.near(self.y))} * {scale} + 1"
+        test = f"{value} {self.one_of('<', '<=', '>', '>=')} {best}"
+        guard = self.one_of("", "", f"{self.test()} and ")
+        step = [
+            f"if {guard}{test}:",
+            f"    {best} = {value}",
+            *[f"    {at} = j"] * self.chance(0.6),
+        ]
+        step = self.one_of(step, step, [f"{best} = max({best}, {value})"])
+        row = [f"{self.over('j', 'N')}:", *indented(step), f"{self.z}[i, 0] += {at} + {best}"]
+        scalars = [f"{name} = i64(0)" for name in (at, best) if "[" not in name]
+        return [*scalars, "for i in range(M):", *indented(row)]
+
+    def classified(self):
+        """A reduction over each column picks the element that the column then updates."""
+        key = self.scalar()
+        pick = f"{key} = sum(i64({self.x}[i, j]) for i in range(M)) % M"
+        update = f"{self.v}[{key}] = {self.mix(f'{self.v}[{key}]', 'j')}"
+        return ["for j in range(N):", *indented([pick, update])]
 
     def filtered(self):
         """A whole body under a test of its variables, with scratch rows and perhaps a total."""

@@ -12,10 +12,11 @@ from kachel.ir.program import Body
 from kachel.lowering.emit.normalise.copies import copies_to_swaps
 from kachel.lowering.emit.normalise.loops import raise_loops
 from kachel.lowering.emit.normalise.ranges import filters_to_ranges
+from kachel.lowering.emit.normalise.searches import loops_to_searches
 from kachel.lowering.emit.normalise.updates import regroup_exact_updates
 
 
 def normalise(body: Body, fresh: Callable[[str], str]) -> Body:
     """`fresh` gives a new name with a label."""
     body = regroup_exact_updates(raise_loops(body, fresh), fresh)
-    return copies_to_swaps(filters_to_ranges(body, fresh), fresh)
+    return copies_to_swaps(filters_to_ranges(loops_to_searches(body, fresh), fresh), fresh)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import combinations, groupby
+from itertools import combinations, groupby, takewhile
 
 from kachel.ir import expr as e
 from kachel.ir.affine import affine
@@ -39,9 +39,9 @@ from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.analysis.likelihood import is_unlikely
 from kachel.lowering.emit.hoisting import points
 from kachel.lowering.emit.normalise.interchange import fused, interchanged
-from kachel.lowering.emit.normalise.scalars import expanded, forwarded
+from kachel.lowering.emit.normalise.scalars import expanded, forwarded, renamed
 from kachel.lowering.emit.normalise.updates import as_update, is_exact_update
-from kachel.lowering.emit.reductions import has_loops
+from kachel.lowering.emit.reductions import accumulator_type, has_loops
 
 _MAX_STATEMENTS = 16
 """Each statement that is distributed is compiled by itself."""
@@ -73,7 +73,7 @@ def raise_loops(body: Body, fresh: Callable[[str], str]) -> Body:
             return (node,)
         loop = node.but(body=block(node.body, facts))
         if isinstance(loop, For):
-            is_free = loop.index.step is e.ONE and not loop.running and _may_reorder(loop)
+            is_free = loop.index.step is e.ONE and not loop.running and may_reorder(loop)
             return (is_free and _Loop(loop.index, loop.body, facts, fresh).from_for()) or (loop,)
         if loop.accumulated or any(index.step is not e.ONE for index in loop.indices):
             return (loop,)
@@ -87,7 +87,7 @@ def raise_loops(body: Body, fresh: Callable[[str], str]) -> Body:
     return block(body, ()) if contains(body, For, Parallel) else body
 
 
-def _may_reorder(loop: For) -> bool:
+def may_reorder(loop: For) -> bool:
     """Whether it has no effect but on memory, and can raise only one kind of error."""
     if not all(
         isinstance(x, Assign | Declare | For | If | Parallel) for x in find(loop, Statement)
@@ -144,7 +144,7 @@ class _Loop:
         if shared is not None and self.suits_threads():
             body = _as_updates(self.body, {update.target.buffer for update in shared})
             return (_parallel((self.index,), body, shared),)
-        if shared is None and (parts := self.split()):
+        if shared is None and (parts := self.split() or self.with_prefix_ahead()):
             return parts
         return interchanged(For(self.index, self.body), self.facts)
 
@@ -205,6 +205,38 @@ class _Loop:
         if next(inside.conflicts(), None) or not (raised := inside.from_for()):
             return None
         return (For(part, raised),)
+
+    def with_prefix_ahead(self) -> Body | None:
+        """Distribution with scalar expansion, if the reductions at the top need no other iteration.
+
+        Before:  for i in N: (k = argmin(d(i, c) for c in K);  y[k] += x[i])
+        After:   ks[i] = argmin(d(i, c) for c in K);  for i in N: y[ks[i]] += x[i]
+        """
+        index, own = self.index, defined_in(self.body)
+        outer = changed_in(self.body) - own
+        free = list(takewhile(lambda each: each.names.isdisjoint(outer), self.body))
+        while free and not contains(free[-1], Reduce, For):
+            free.pop()
+        first, rest = tuple(free), self.body[len(free) :]
+        passed = [x for x in first if isinstance(x, Declare) and x.buffer in names_in(rest)]
+        is_long = trips([index]) >= _MANY_ITERATIONS and not _can_fail([index.stop])
+        if not (passed and is_long and index.stop.names.isdisjoint(outer)):
+            return None
+        if any(x.buffer.shape for x in passed) or trips([index]) > _MAX_EXPANDED:
+            return None
+        arrays, saves, loads = list[Statement](), list[Statement](), list[Statement]()
+        for each in passed:
+            scalar, type = Read(each.buffer, ()), accumulator_type(each.buffer.type)
+            array = Buffer(self.fresh(each.buffer.label), type, (e.maximum(index.stop, 0),))
+            element = Read(array, (index,))
+            arrays.append(Declare(array, e.const(0, type), each.where))
+            saves.append(Assign((), element, None, e.cast(scalar, type), e.TRUE, each.where))
+            loads.append(each.but(fill=e.cast(element, scalar.type)))
+        (ahead,) = renamed((For(index, (*first, *saves)),), self.fresh)
+        assert isinstance(ahead, For)
+        raised = _Loop(ahead.index, ahead.body, self.facts, self.fresh).from_for()
+        later = _Loop(index, (*loads, *rest), self.facts, self.fresh)
+        return raised and (*arrays, *raised, *(later.from_for() or [For(index, later.body)]))
 
     def suits_threads(self) -> bool:
         work = max((_work(statement) for statement in self.body), default=0)

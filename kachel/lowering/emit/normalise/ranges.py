@@ -99,7 +99,7 @@ def _by_phases(statement: Assign, fresh: Callable[[str], str]) -> For | None:
         return None
     free = parallel_axes(statement)
     for node in (each for each in filtered if each.condition.depth <= _MAX_DEPTH):
-        for test in _tests(node.condition):
+        for test in tests_in(node.condition):
             axes = [axis for axis in statement.axes if axis in free and axis in test.names]
             taps = [axis for axis in node.axes if axis not in free and axis in test.names]
             if len(axes) != 1 or len(taps) != 1 or not (part := _solutions(test, taps[0])):
@@ -123,11 +123,11 @@ def _along(node: Filtered, axis: e.Index, own: e.Index, value: e.Expr) -> Filter
     return moved.but(axes=tuple(own if each is value else each for each in moved.axes))
 
 
-def _tests(condition: e.Expr) -> Iterator[e.Expr]:
+def tests_in(condition: e.Expr) -> Iterator[e.Expr]:
     """The parts of a conjunction, in the order in which they are tested."""
     match condition:
         case e.Cond(first, second, e.FALSE) | e.Apply("and", (first, second)):
-            yield from (*_tests(first), *_tests(second))
+            yield from (*tests_in(first), *tests_in(second))
         case e.Apply("lt" | "le" as op, (e.Apply("max", lows, Type.INDEX), high)):
             yield from (e.apply(op, low, high) for low in lows)  # As in `abs(i - j) <= width`.
         case _:
@@ -137,7 +137,7 @@ def _tests(condition: e.Expr) -> Iterator[e.Expr]:
 def _narrowed(statement: Filtered, outer: tuple[e.Index, ...] = ()) -> Filtered | None:
     if statement.condition is e.TRUE or statement.condition.depth > _MAX_DEPTH:
         return None
-    tests = list(_tests(statement.condition))
+    tests = list(tests_in(statement.condition))
     for test in tests:
         if contains(test, Read, NonZero) or has_loops(test):
             break  # It can fail, even at the points that later tests would leave out.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from itertools import product
 
@@ -189,6 +189,14 @@ def _either(test: e.Expr, one: Assign, other: Assign) -> Assign | None:
         return None
     arms = (e.cast(new_value(write), write.target.type) for write in (one, other))
     return one.but(op=None, value=e.cond(test, *arms))
+
+
+def renamed(body: Body, fresh: Callable[[str], str]) -> Body:
+    """A copy whose loops and buffers have names of their own."""
+    names = sorted(defined_in(body), key=lambda name: name.digest)
+    return substitute(
+        body, {x: x.but(name=fresh(x.label)) for x in names if isinstance(x, e.Named)}
+    )
 
 
 def expanded(body: Body, index: e.Index) -> Body | None:

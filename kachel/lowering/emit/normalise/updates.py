@@ -8,7 +8,7 @@ from kachel.ir import bounds
 from kachel.ir import expr as e
 from kachel.ir.dependences import defined_in
 from kachel.ir.kernel import map_bodies
-from kachel.ir.nodes import Node, find, names_in, substitute
+from kachel.ir.nodes import Node, find, substitute
 from kachel.ir.presburger import strip_locations
 from kachel.ir.program import (
     Assign,
@@ -72,7 +72,15 @@ def _is_never_negative(value: e.Expr) -> bool:
 def as_update(statement: Assign) -> Assign | None:
     """As an update of integers, or as a `min=` or `max=` of floats, that reads no other target."""
     update = statement if statement.op else _recognised(statement)
-    if not update or update.target.buffer in names_in([update.value, update.condition]):
+    if not update:
+        return None
+    # The points of a statement read no element that another writes, so only its own can change.
+    reads = (
+        x for x in find([update.value, update.condition], Read) if x.buffer is update.target.buffer
+    )
+    if any(
+        not update.axes or all(map(_same, x.subscripts, update.target.subscripts)) for x in reads
+    ):
         return None
     is_extreme = update.op in _EXTREMES and update.value.type is update.target.type
     return update if is_extreme or (update.op in _MODULAR and is_exact_update(update)) else None
