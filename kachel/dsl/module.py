@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from kachel.dsl import limits, syntax
@@ -185,6 +185,10 @@ def _library_file(names: tuple[syntax.Name, ...], where: Where) -> Path:
     raise CompileError.at(where, "Kachel has no such file: it has kachel.std and kachel.ops")
 
 
+_parsed = lru_cache(maxsize=16)(parse)
+"""Many sources may import one file, as those of the PyTorch back end do."""
+
+
 class _Loader:
     """Reads a file and those that it imports, each once."""
 
@@ -212,7 +216,7 @@ class _Loader:
                 text = self.texts[path] = self.texts.get(path) or read_text(path)
         except OSError as error:
             raise CompileError.at(where, f"cannot import {path}: {error.strerror}") from None
-        file = self.load(text, str(path), path.parent)
+        file = self.load(text, str(path), path.parent, _parsed(text.characters, str(path)))
         if file is None:
             raise CompileError.at(where, f"the imports form a cycle through {path}")
         return file

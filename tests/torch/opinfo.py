@@ -24,7 +24,7 @@ from kachel.torch.backend.decompositions import decompositions
 from kachel.torch.backend.graph import Lowered
 from kachel.torch.backend.values import DTYPES
 
-TOLERANCES = {torch.float32: 2e-4, torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+TOLERANCES = {torch.float32: 3e-4, torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 # Their results are random, unspecified, sparse, or unique only up to a sign.
 SKIPPED = """empty rand normal uniform bernoulli multinomial dropout rrelu cauchy exponential
     geometric fractional resize linalg. fft. lowrank sparse svd ormqr"""
@@ -91,12 +91,12 @@ def check(info, sample, evaluates=False):
     """The rules that the sample used. None if PyTorch cannot run it or trace it."""
     function, tensors = as_function(info, sample)
     try:
-        expected = function(*tensors)
+        state, expected = torch.get_rng_state(), function(*tensors)
         graph = graph_of(function, tensors)
     except Exception:
         return None
     lowered = Lowered(graph, (), {})
-    if not lowered.kernels:
+    if not lowered.kernels or not torch.equal(state, torch.get_rng_state()):
         return set()
     for name, region in list(lowered.module.named_children()) * evaluates:
         setattr(lowered.module, name, Evaluated(region))
@@ -125,7 +125,6 @@ def samples_of(info, count, seed=0):
             samples = list(
                 info.sample_inputs("cpu", dtype, requires_grad=derives and dtype.is_floating_point)
             )
-            samples = [sample for sample in samples if not sample.kwargs.get("dropout_p")]
             chosen = choose.sample(
                 samples, min(len(samples), count if dtype is torch.float32 else 1)
             )

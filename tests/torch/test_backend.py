@@ -235,7 +235,12 @@ def test_misaligned_empty_and_complex_tensors():
 
 def test_numbers_at_the_edges_of_their_types():
     def function(pixels, halves, scale, x):
-        gelu = functional.gelu(x)
+        gelu = (
+            functional.gelu(x),
+            functional.gelu(x, approximate="tanh"),
+            functional.silu(x),
+            x.sigmoid(),
+        )
         return (
             pixels < 300,
             pixels * 3 + 200,
@@ -246,7 +251,7 @@ def test_numbers_at_the_edges_of_their_types():
         )
 
     pixels, halves = torch.tensor([1, 45, 200], dtype=torch.uint8), torch.tensor([1e-3, 0.0]).half()
-    x = torch.tensor([-2.5, 0.0, 7.9, -1e30, 1e30, -6.0, -torch.inf])
+    x = torch.tensor([-2.5, 0.0, 7.9, -1e30, 1e30, -6.0, -88.5, -torch.inf])
     with torch.no_grad():
         found = compiled(function)(*(arguments := (pixels, halves, torch.tensor(1e5), x)))
     torch.testing.assert_close(found, function(*arguments), equal_nan=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from kachel.hardware.chooser import Chooser
 from kachel.ir.dependences import defined_in
@@ -27,6 +27,7 @@ from kachel.ir.nodes import find, substitute
 from kachel.ir.program import Buffer, For, If
 from kachel.ir.types import Type
 from kachel.lowering.analysis.band import Band, band_of, demand_for
+from kachel.lowering.analysis.contractions import reused_factors
 from kachel.lowering.analysis.dots import as_word
 from kachel.lowering.analysis.iteration_counts import Sizes, loop_indices, trips, typical
 from kachel.lowering.analysis.operands import Operand, coordinates_of, instructions, is_array
@@ -38,6 +39,8 @@ _MAX_UNROLLED = 400
 _MAX_FILTERED = 64
 _MAX_PACKED = 6
 """More computed operands than this stay in place: their copies would be too many streams."""
+_MIN_REUSE, _UNPACKED_SLOWDOWN = 4, 4
+"""Only the main part is packed. So a short sum with a reused factor outweighs a longer epilogue."""
 _LOAD_LATENCY = 2
 _MAX_SEARCH_ARITHMETIC = 12
 
@@ -198,7 +201,12 @@ def describe(
     """`private` buffers only pass values between the members, and cost nothing."""
 
     def effort(part: StatementProfile) -> int:
-        return trips(part.generic.serial, sizes) * (part.arithmetic + len(part.operands))
+        generic, count = part.generic, partial(trips, sizes=sizes)
+        is_reused = reused_factors(
+            generic.body, generic.parallel, generic.serial, _MIN_REUSE, count
+        )
+        steps = count(generic.serial) * (_UNPACKED_SLOWDOWN if is_reused else 1)
+        return steps * (part.arithmetic + len(part.operands))
 
     parts = tuple(_part(m, band_of(m, chooser), private, written(group), sizes) for m in group)
     extents = {axis: max(1, typical(axis.stop, sizes)) for member in group for axis in member.axes}

@@ -60,10 +60,11 @@ def _with_producer_last(before: list[Statement], consumer: Generic) -> list[Stat
     rank, needed = len(consumer.axes), set(loaded(consumer))
 
     def is_small(statement: Statement) -> bool:
-        if isinstance(statement, Generic):
-            is_local = all(buffer.role is Role.LOCAL for buffer in written([statement]))
-            return len(statement.parallel) < rank and is_local and not find(statement, Check)
-        return isinstance(statement, Alloc)
+        if isinstance(statement, Generic) and len(statement.parallel) >= rank:
+            return False
+        is_local = all(buffer.role is Role.LOCAL for buffer in written([statement]))
+        is_plain = isinstance(statement, Alloc | Store | Generic) and not find(statement, Check)
+        return is_local and is_plain
 
     stop = len(before)
     while stop and is_small(before[stop - 1]):

@@ -20,7 +20,7 @@ _BEYOND_CORE = """_adaptive_avg_pool2d _addmm_activation _batch_norm_no_update _
     _batch_norm_with_update _batch_norm_with_update_functional _native_batch_norm_legit
     _native_batch_norm_legit_functional adaptive_max_pool2d
     addmv batch_norm_backward diagonal_scatter elu leaky_relu narrow_copy native_batch_norm
-    native_group_norm native_layer_norm permute_copy unbind_copy view_copy fmax fmin signbit
+    native_group_norm native_layer_norm permute_copy unbind_copy view_copy fmax fmin
     upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_bicubic2d grid_sampler_2d"""
 _KEPT_WHOLE = """bernoulli col2im isin linalg_cross max_unpool2d max_unpool3d multi_margin_loss
     multilabel_margin_loss_forward unfold_backward _unsafe_view"""

@@ -94,7 +94,8 @@ def _groups(
         layer = layers.get(value) if layers else None
         joins = len(homes) == 1 and value not in in_memory
         joins = joins and (layers is None or homes[0].takes(value, layer))
-        if value in results or depth[value] > 2 * MAX_VALUES or not (is_free or joins):
+        is_whole = value.statements and value.kind is Kind.REDUCTION  # So its layout is chosen.
+        if value in results or is_whole or depth[value] > 2 * MAX_VALUES or not (is_free or joins):
             groups[value] = Group(value)
             homes, readers[value], depth[value] = [groups[value]], [groups[value]], 0
             in_memory.discard(value)

@@ -121,6 +121,13 @@ class _Plan:
             for x in region.tensors
         ]
         for number, x in enumerate(given):
+            if (x.dtype, x.shape) != (
+                traced := (DTYPES[tensors[number].type], tensors[number].shape)
+            ):
+                found = x.dtype, tuple(x.shape)
+                raise RuntimeError(
+                    f"an operator gave a tensor of {found}, but was traced as giving {traced}"
+                )
             bound = number < len(is_bound) and bool(is_bound[number])
             tensors[number] = tensors[number]._replace(strides=x.stride(), is_bound=bound)
         named = sum(region.counts)

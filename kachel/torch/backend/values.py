@@ -44,6 +44,7 @@ class Kind(Enum):
     VIEW = auto()
     POINTWISE = auto()
     REDUCTION = auto()
+    """Or anything else that cannot be a part of an epilogue."""
     LAYER = auto()
     """Enough work to be the centre of a kernel, such as a product or a convolution."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
@@ -128,10 +128,12 @@ class Writer:
         with self._axes(extents, key) as (at, variables):
             return f"{body(at)} for {_clauses(variables) or '_ in 1'}"
 
-    def assign(self, name: str, value: Value) -> None:
-        """A statement that gives a buffer all the elements of a value."""
+    def assign(self, name: str, value: Value, starts: Mapping[int, Size] | None = None) -> None:
+        """A statement that stores all of a value in a buffer, from these starts on."""
         with self._elements(value) as at:
-            self.line(f"{element(name, at)} = {self.read(value, at)}{self._live_clauses()}")
+            shifted = [index + (starts or {}).get(axis, 0) for axis, index in enumerate(at)]
+            self._result = self._result or at
+            self.line(f"{element(name, shifted)} = {self.read(value, at)}{self._live_clauses()}")
 
     def update(self, extents: Sequence[Size], body: Callable[[At], str], key: Hashable) -> None:
         """The statement that `body` gives, at each point in row-major order."""

@@ -26,7 +26,7 @@ from kachel.torch.backend.values import (
 from kachel.torch.backend.writer import Writer
 
 _SAME_NAME = """abs acos asin atan atan2 cos cosh erf erfc exp exp2 expm1 hypot log log10 log1p log2
-    rsqrt sigmoid sin sinh sqrt tan tanh"""
+    rsqrt sin sinh sqrt tan tanh"""
 _ARITHMETIC = {
     **{name: f"{name}({{0}})" for name in _SAME_NAME.split()},
     "atan2": "atan2({0}, {1})",
@@ -155,6 +155,16 @@ def _multiply_and_add(out: Spec, x: Value, left: Value, right: Value, factor: An
     first = "{1}" if factor == 1 else "{3} * {1}"
     template = f"fma({first}, {{2}}, {{0}})" if out.type.is_float else f"({{0}} + {first} * {{2}})"
     return arithmetic(template, out, x, left, right, factor)
+
+
+@rule("sigmoid")
+def _sigmoid(out: Spec, x: Value) -> Value:
+    return _called(out, "logistic", x)
+
+
+@rule("silu")
+def _silu(out: Spec, x: Value) -> Value:
+    return _called(out, "silu", x)
 
 
 @rule("gelu")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from kachel.torch.backend.rules.pointwise import cast, constant
@@ -21,8 +21,8 @@ from kachel.torch.backend.sizes import (
 from kachel.torch.backend.values import At, Kind, Spec, Value, broadcast, replaced, view
 from kachel.torch.backend.writer import Writer
 
-_MAX_JOINED = 16
-"""The operands of a `cat`. Each is a level of an expression."""
+_MAX_ARMS, _MAX_PARTS = 4, 256
+"""Of a `cat`."""
 
 
 def reshaped(x: Value, shape: Sequence[Size]) -> Value:
@@ -189,21 +189,25 @@ def _slice_scatter(
 
 @rule("cat")
 def _cat(out: Spec, parts: list[Value], axis: int) -> Value:
-    require(len(parts) <= _MAX_JOINED, f"more than {_MAX_JOINED} tensors")
+    """A few parts are arms of a conditional, which their reader can take in line."""
+    require(len(parts) <= _MAX_PARTS, f"more than {_MAX_PARTS} tensors")
     axis %= len(out.shape)
     parts = [cast(x, out.type) for x in parts]
+    ends = [canonical(end) for end in accumulate(x.shape[axis] for x in parts)]
+    starts = [0, *ends]
 
     def formula(writer: Writer, at: At) -> str:
-        texts, start = [], 0
-        for x in parts:
-            index = (
-                Index() if x.shape[axis] == 1 else Index.opaque(str(at[axis] + -start), at[axis])
-            )
-            start = canonical(start + x.shape[axis])
-            texts += [
-                writer.read(x, replaced(at, axis, index)),
-                f"if {at[axis]} < {spelt(start)} else",
-            ]
+        texts = []
+        for x, start, end in zip(parts, starts, ends, strict=False):
+            index = Index.opaque(str(at[axis] + -start), at[axis])
+            text = writer.read(x, replaced(at, axis, Index() if x.shape[axis] == 1 else index))
+            texts += [text, f"if {at[axis]} < {spelt(end)} else"]
         return f"({' '.join(texts[:-1])})"
 
-    return Value(*out, Kind.POINTWISE, parts, formula=formula)
+    def statements(writer: Writer, y: str) -> None:
+        for x, start in zip(parts, starts, strict=False):
+            writer.assign(y, x, {axis: start})
+
+    if len(parts) <= _MAX_ARMS:
+        return Value(*out, Kind.POINTWISE, parts, formula=formula)
+    return Value(*out, Kind.REDUCTION, parts, statements=statements)
