@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import pickle
-import subprocess
 import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from subprocess import DEVNULL, PIPE, Popen
 from typing import Any, TypeVar
 
 from kachel.runtime import cache
@@ -22,28 +21,29 @@ R = TypeVar("R")
 _MAX_WORKERS = 7
 _JOBS_PER_WORKER = 3
 """Starting a process takes as long as about two jobs."""
-_SLOW_SECONDS = 0.2
-"""A job that takes longer was not in the cache."""
+_PATIENCE_SECONDS = 0.3
+"""Jobs that are all done by then were in the cache."""
 _COMMAND = "from kachel.runtime.workers import serve; serve()"
 
 
 def compile_all(function: Callable[[J], R], jobs: Iterable[J]) -> dict[J, R]:
     """What `function` gives for each job. It must be quick once any process has run that job.
 
-    Workers start when a job proves slow. They take jobs from the end, and may fail unnoticed.
+    Give the longest jobs first. A worker may fail unnoticed: its job is then done here.
     """
     distinct = list(dict.fromkeys(jobs))
-    pending, results, workers = deque(distinct), dict[J, R](), list[_Worker]()
+    pending, results, is_over = deque(distinct), dict[J, R](), threading.Event()
+    count = min(get_num_threads() - 1, len(distinct) // _JOBS_PER_WORKER, _MAX_WORKERS)
+    is_python = bool(sys.executable) and not hasattr(sys, "frozen")  # Not a bundled application.
+    count *= is_python and cache.is_enabled()
+    workers = [_Worker(function, pending, is_over) for _ in range(count)]
     try:
         while (job := _next(pending.popleft)) is not None:
-            start = time.monotonic()
             results[job] = function(job)
-            if time.monotonic() - start > _SLOW_SECONDS and not workers and cache.is_enabled():
-                count = min(get_num_threads() - 1, len(pending) // _JOBS_PER_WORKER, _MAX_WORKERS)
-                workers = [_Worker(function, pending) for _ in range(count)]
         for worker in workers:
-            worker.join()
+            worker.is_idle.wait()
     finally:
+        is_over.set()
         for worker in workers:
             worker.stop()
     return {job: results[job] if job in results else function(job) for job in distinct}
@@ -59,28 +59,39 @@ def _next(pop: Callable[[], J]) -> J | None:
 class _Worker(threading.Thread):
     """Feeds one process, a job at a time."""
 
-    def __init__(self, function: Callable[[Any], object], pending: deque[Any]) -> None:
+    def __init__(
+        self, function: Callable[[Any], object], pending: deque[Any], is_over: threading.Event
+    ) -> None:
         super().__init__(daemon=True)
-        self._function, self._pending = function, pending
-        self._process: subprocess.Popen[bytes] | None = None
-        with suppress(OSError):
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _COMMAND],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            )
+        self._function, self._pending, self._is_over = function, pending, is_over
+        self._process: Popen[bytes] | None = None
+        self.is_idle = threading.Event()
+        self.is_idle.set()
         self.start()
 
     def run(self) -> None:
-        if not ((process := self._process) and process.stdin and process.stdout):
+        if self._is_over.wait(_PATIENCE_SECONDS):
             return
-        with suppress(OSError), process:
-            while process.stdout.read(1) and (job := _next(self._pending.pop)) is not None:
-                pickle.dump((self._function, job), process.stdin)
-                process.stdin.flush()
-            process.kill()
+        command = [sys.executable, "-P", "-c", _COMMAND]
+        settings = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+        try:
+            with (
+                suppress(OSError),
+                Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=settings) as process,
+            ):
+                self._process = process
+                self._feed(process.stdin, process.stdout)
+                process.kill()
+        finally:
+            self.is_idle.set()
+
+    def _feed(self, jobs: Any, answers: Any) -> None:
+        while answers.read(1) and not self._is_over.is_set():
+            self.is_idle.clear()
+            if (job := _next(self._pending.popleft)) is None:
+                return
+            pickle.dump((self._function, job), jobs)
+            jobs.flush()
 
     def stop(self) -> None:
         if self._process:

@@ -15,11 +15,14 @@ from kachel.dsl.definition import Definition
 from kachel.dsl.sizes import Equations
 from kachel.ir import expr as e
 from kachel.ir.program import NonZero
-from kachel.ir.types import Type
+from kachel.ir.types import ML_DTYPES, Type
 from kachel.runtime.gpu.loader import dtype_named
 
+# By name, as importing `ml_dtypes` takes half a second.
 DTYPES: dict[Type, Any] = {
-    type: getattr(torch, type.dtype.name) for type in Type if type is not Type.INDEX
+    type: getattr(torch, ML_DTYPES.get(type) or type.dtype.name)
+    for type in Type
+    if type is not Type.INDEX
 }
 
 _SYMBOLIC: dict[str, Callable[..., Any]] = {

@@ -22,7 +22,8 @@ from torch.utils import _pytree as pytree
 import kachel
 from kachel.torch.backend.decompositions import decompositions
 from kachel.torch.backend.graph import Lowered
-from kachel.torch.backend.values import DTYPES
+from kachel.torch.backend.values import TYPES
+from kachel.torch.shapes import DTYPES
 
 TOLERANCES = {torch.float32: 3e-4, torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 # Their results are random, unspecified, sparse, or unique only up to a sign.
@@ -117,7 +118,7 @@ def check(info, sample, evaluates=False):
 def samples_of(info, count, seed=0):
     """`count` in `f32`, and a few in other types."""
     choose = random.Random(f"{seed} {info.full_name}")
-    supported = [dtype for dtype in DTYPES.values() if dtype in info.supported_dtypes("cpu")]
+    supported = [dtype for dtype in TYPES if dtype in info.supported_dtypes("cpu")]
     for dtype in [*choose.sample(supported, min(len(supported), count // 2)), torch.float32]:
         if dtype in supported:
             derives = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")

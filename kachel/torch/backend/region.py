@@ -26,8 +26,8 @@ from kachel.runtime.tables import BoundedTable
 from kachel.runtime.workers import compile_all
 from kachel.torch.backend import weights
 from kachel.torch.backend.sizes import Evaluator, Size
-from kachel.torch.backend.values import DTYPES
 from kachel.torch.backend.writer import Kernel, Window
+from kachel.torch.shapes import DTYPES
 
 _MAX_PLANS = 256
 _address, _strides = Tensor.const_data_ptr, Tensor.stride
@@ -151,7 +151,9 @@ class _Plan:
             attributes = tuple((symbol.name, value(symbol)) for symbol in kernel.symbols)
             jobs.append(Job(kernel.source, arrays, attributes))
             offsets.append(starts)
-        code = compile_all(compiled, jobs)
+        pairs = zip(region.kernels, jobs, strict=True)
+        slow = [job for kernel, job in pairs if kernel.is_slow_to_compile]
+        code = compile_all(compiled, [*slow, *jobs])
         scratch, scratch_bytes = _scratch_offsets(region.kernels, tensors, named)
         count = named + sum(code[job][0].prepare is not None for job in jobs)
         held, self.steps = iter(range(named, count)), list[Step]()

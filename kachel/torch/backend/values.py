@@ -7,27 +7,16 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
 from kachel.ir.types import Type
 from kachel.torch.backend.sizes import Index, Size, product
+from kachel.torch.shapes import DTYPES
 
 if TYPE_CHECKING:
     from kachel.torch.backend.writer import Writer
 
-TYPES = {
-    torch.bool: Type.BOOL,
-    torch.uint8: Type.U8,
-    torch.int8: Type.I8,
-    torch.int16: Type.I16,
-    torch.int32: Type.I32,
-    torch.int64: Type.I64,
-    torch.float16: Type.F16,
-    torch.bfloat16: Type.BF16,
-    torch.float32: Type.F32,
-    torch.float64: Type.F64,
-}
-DTYPES = {ours: theirs for theirs, ours in TYPES.items()}
+_TAKEN = "bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"
+TYPES = {DTYPES[type]: type for type in map(Type, _TAKEN)}
+"""By PyTorch's type."""
 
 At = Sequence[Index]
 """An element's subscripts."""

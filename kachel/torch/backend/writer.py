@@ -45,12 +45,12 @@ class Window(NamedTuple):
 
 @dataclass
 class Kernel:
-    name: str
     source: str
     symbols: list[sympy.Symbol]
     """Its attributes."""
     arguments: list[tuple[Any, Window]]
     """The inputs and then the output, each in a value or, once in a region, in one of its slots."""
+    is_slow_to_compile: bool
 
 
 @dataclass
@@ -181,7 +181,8 @@ class Writer:
             self._lines.insert(0, f"dynamic {', '.join(map(str, used))}")
         header = f"op {name}_op({', '.join(parameters)}) -> ({output}):"
         lines = [*self._imports, header, *(f"    {line}" for line in self._lines), ""]
-        return Kernel(name, "\n".join(lines), used, [*self._inputs, (root, result)])
+        is_slow = any(x.statements and x.kind is Kind.LAYER for x in values)
+        return Kernel("\n".join(lines), used, [*self._inputs, (root, result)], is_slow)
 
     def preferred_order(self) -> list[int]:
         """The result's axes as its layer wants them, or else as its largest operand has them."""

@@ -11,7 +11,6 @@ from kachel.ir.types import Type
 from kachel.torch.backend.rules.table import require, rule
 from kachel.torch.backend.sizes import spelt
 from kachel.torch.backend.values import (
-    DTYPES,
     TYPES,
     At,
     Kind,
@@ -24,6 +23,7 @@ from kachel.torch.backend.values import (
     wide,
 )
 from kachel.torch.backend.writer import Writer
+from kachel.torch.shapes import DTYPES
 
 _SAME_NAME = """abs acos asin atan atan2 cos cosh erf erfc exp exp2 expm1 hypot log log10 log1p log2
     rsqrt sin sinh sqrt tan tanh"""
