@@ -35,6 +35,8 @@ FENCE = "kachel.fence"
 """The identity, which LLVM does not look through."""
 _COMMON = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"})
 """They have a `def` for each type in `prelude.tile`. The others have one in `elementary.tile`."""
+_MAX_POWER = {Type.F32: 64, Type.F64: 4}
+"""Up to here, the roundings of a product in `f64` stay within the promised error."""
 _BIAS = const(1.5 * 2**52, Type.F64)
 """The magic number for converting integers: its ulp is 1, so its low bits hold what is added."""
 
@@ -55,6 +57,8 @@ def expanded(node: Apply, isa: Isa, inlined_in_f64: Container[str]) -> Expr | No
         return _converted(value, node.type)
     if not node.type.is_float:
         return None
+    if op == "pow" and (power := _whole_power(value, node.args[1])):
+        return power
     if op in APPROXIMATE and isa.arch == "x86_64" and "fma" not in isa.features:
         # Most expansions need fused multiply-adds, so the C library takes their place. But MLIR
         # would make `exp(x) - 1` and `log(1 + x)` of these two, whose `f64` forms need none.
@@ -91,6 +95,26 @@ def _function(file: str, name: str, *arguments: Param) -> Expr:
 def _call(file: str, name: str, *values: Expr) -> Expr:
     arguments = {Param(f"argument{n}", value.type): value for n, value in enumerate(values)}
     return substitute(_function(file, name, *arguments), arguments)
+
+
+def _whole_power(base: Expr, exponent: Expr) -> Expr | None:
+    """By repeated squaring in `f64`, for a small natural exponent such as a loop variable."""
+    if isinstance(exponent, Const) and exponent.value in range(_MAX_POWER[base.type] + 1):
+        exponent = const(exponent.value, Type.I32)
+    while isinstance(exponent, Apply) and exponent.op == "cast" and exponent.type.is_float:
+        exponent = exponent.args[0]
+    low, high = (-1, 0) if exponent.type.is_float else span_of(exponent)
+    if low < 0 or high > _MAX_POWER[base.type] or not exponent.type.is_integer:
+        return None
+    square = cast(base, Type.F64) if high > _MAX_POWER[Type.F64] else base
+    result, exponent = const(1, square.type), cast(exponent, Type.I32)
+    for bit in range(high.bit_length()):
+        is_set = apply("ne", apply("and", exponent, _word(1 << bit)), _word(0))
+        result, square = (
+            cond(is_set, apply("mul", result, square), result),
+            apply("mul", square, square),
+        )
+    return cast(result, base.type)
 
 
 def _extreme(op: str, left: Expr, right: Expr, is_fenced: bool) -> Expr:
