@@ -97,6 +97,8 @@ class Pipeline(Writer):
             (f"sum({read('r - 1', 0)} for r in {rows})", 5),
             (f"sum({near} for r in 3, s in 3) - max({near} for r in 3, s in 3)", 10),
             (read(jitter, 0), 1),
+            (f"{read(0, 0)} * {self.type}(round(2 * cos(f32(j))))", 2),
+            (f"sum({near} * {self.type}(round(f32(-1) ** (s + j % 2))) for r in 2, s in 2)", 4),
         )
         return text, weight * max(image.bound, 1)
 

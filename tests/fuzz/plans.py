@@ -32,6 +32,7 @@ THRESHOLDS = {
     "min_time_tiled_run": [0],
     "min_reordered_axis": [2, 8],
     "min_reordered_passes": [0],
+    "min_table_reuse": [1, 16],
     "max_recomputed": [0, 100],
     "min_passed_budgets": [0],
     "stage_cost": [-(10**6), 4, 4, 10**6],

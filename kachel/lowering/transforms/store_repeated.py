@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, lru_cache, reduce
 from itertools import count
 from typing import NamedTuple
 
 from kachel.hardware import Hardware
-from kachel.ir.expr import Expr, Index, maximum, minimum, terms_of
+from kachel.ir.expr import Apply, Expr, Index, maximum, minimum, span_of, terms_of
 from kachel.ir.kernel import (
     Alloc,
     Check,
@@ -20,6 +20,7 @@ from kachel.ir.kernel import (
     Store,
     always_evaluated,
     indices_of,
+    is_in_range,
     loaded,
     map_bodies,
     pointwise,
@@ -28,6 +29,7 @@ from kachel.ir.kernel import (
 )
 from kachel.ir.nodes import Node, find, rewrite, substitute
 from kachel.ir.program import Body, Buffer, If
+from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.types import Type
 from kachel.lowering.analysis.effort import effort, is_tiled, stage_cost
 from kachel.lowering.analysis.iteration_counts import operations, size_of, trips, typical
@@ -41,6 +43,7 @@ _MIN_SHARE = 1 / 32
 """Of the operations of a block. A smaller gain is not worth a statement to compile."""
 _STAGES_SAVED = 2
 """The gain must be this many times the cost of a stage."""
+_MIN_TABLE_REUSE, _MAX_TABLE = 16, 1 << 20
 _MAX_GROWTH = 8
 """A stage that one statement reads may be so many times as large as the arrays that it reads."""
 
@@ -86,6 +89,8 @@ def store_repeated(kernel: Kernel, hardware: Hardware) -> Kernel:
         for _ in range(_MAX_NEW_STAGES):
             calls = _calls(body, least)
             gains = {each: _gain(each, own, body, hardware) for each, own in calls.items()}
+            for function, call, gain in _invariants(body, hardware):
+                calls[function], gains[function] = [call], gain
             best = max(gains, key=gains.__getitem__, default=None)
             if not best or gains[best] <= least:
                 break
@@ -149,6 +154,44 @@ def _calls(body: Body, least: float) -> dict[_Function, list[_Call]]:
     return calls
 
 
+def _invariants(body: Body, hardware: Hardware) -> Iterator[tuple[_Function, _Call, int]]:
+    """The maths functions that every row would compute again, as a DFT's factors, and the gain.
+
+    A sum's tiles copy those that read an array, and one that only outer loops move is hoisted.
+    """
+    least = hardware.chooser.threshold("min_table_reuse", _MIN_TABLE_REUSE)
+    for position, generic in enumerate(body):
+        if not isinstance(generic, Generic) or loaded([axis.stop for axis in generic.axes]):
+            continue
+        inner, changed = {*generic.serial, *generic.parallel[-1:]}, written([generic])
+        for part in _numbers(generic):
+            axes = tuple(axis for axis in generic.axes if axis in part.names)
+            reuse = trips(generic.axes) // trips(axes)
+            if reuse < least or inner.isdisjoint(axes) or trips(axes) > _MAX_TABLE:
+                continue
+            is_heavy = any(each.op in APPROXIMATE for each in find(part, Apply))
+            is_safe = not find(part, Check) and all(map(is_in_range, find(part, Load)))
+            is_pure = is_safe and part.names.isdisjoint(changed)
+            is_sized = all(span_of(axis.stop)[0] >= 0 for axis in axes) and len(axes) < len(
+                generic.axes
+            )
+            if is_heavy and is_pure and is_sized and not (generic.serial and arrays_in(part)):
+                gain = trips(axes) * (reuse - 1) * effort(part)
+                yield _Function(axes, part, position), _Call(position, part, axes), gain
+
+
+@lru_cache(maxsize=256)
+def _numbers(generic: Generic) -> list[Expr]:
+    """The parts of its values that are computed at every point that its filter lets through."""
+    roots = list[Expr]()
+    for statement in generic.body:
+        is_filter = isinstance(statement, If) and not arrays_in(statement.test)
+        stores = statement.then if isinstance(statement, If) and is_filter else (statement,)
+        roots += [store.value for store in stores if isinstance(store, Store)]
+    parts = dict.fromkeys(part for root in roots for part in always_evaluated(root, Load))
+    return [part for part in parts if part.type not in (Type.BOOL, Type.INDEX)]
+
+
 @lru_cache(maxsize=256)
 def _candidates(generic: Generic) -> list[tuple[Expr, int, int]]:
     """The numbers that come of arrays and cannot fail, each with its skeleton and its instructions.
@@ -163,13 +206,8 @@ def _candidates(generic: Generic) -> list[tuple[Expr, int, int]]:
         operands = [skeleton(child) for child in value.children if isinstance(child, Expr)]
         return hash((getattr(value, "op", None), *operands)) if any(operands) else 0
 
-    changed, roots, points = written([generic]), list[Expr](), trips(generic.axes)
-    for statement in generic.body:
-        is_filter = isinstance(statement, If) and not arrays_in(statement.test)
-        stores = statement.then if isinstance(statement, If) and is_filter else (statement,)
-        roots += [store.value for store in stores if isinstance(store, Store)]
-    parts = dict.fromkeys(part for root in roots for part in always_evaluated(root, Load))
-    numbers = (p for p in parts if p.type not in (Type.BOOL, Type.INDEX) and skeleton(p))
+    changed, points = written([generic]), trips(generic.axes)
+    numbers = filter(skeleton, _numbers(generic))
     pure = (p for p in numbers if p.names.isdisjoint(changed) and not find(p, Check))
     found = ((part, effort(part)) for part in pure)
     return [(part, skeleton(part), points * cost) for part, cost in found if cost >= _MIN_EFFORT]
