@@ -14,7 +14,9 @@ _KINDS = "nest", "nest", "in_place", "recurrence", "time_loop", "rates", "column
 
 def loop_program(random):
     kinds = random.choices(_KINDS, k=random.choice([1, 1, 2]))
-    rows = [0, 1, 40, 101, 150, 260] if "time_loop" in kinds else [0, 1, 3, 9, 17, 33]
+    rows = (
+        [0, 1, 40, 101, 150, 260] if {"time_loop", "columns"} & {*kinds} else [0, 1, 3, 9, 17, 33]
+    )
     choices = {"M": rows, "N": [1, 2, 8, 19, 33, 40], "K": [0, 1, 4, 5, 9]}
     writer = LoopWriter(random, {name: random.choice(sizes) for name, sizes in choices.items()})
     lines = [*writer.start(), *(line for kind in kinds for line in getattr(writer, kind)())]
@@ -186,6 +188,13 @@ class LoopWriter(Writer):
         step = [f"{y}[i, k] = {self.mix(f'{y}[i, k]', f'{self.v}[i]')} for i in range(M)"]
         step += [f"{self.v}[i] += {source}[i, k] % 5 for i in range(M)"]
         rest = f"{y}[i, j] -= {source}[i, k] for i in range(M) for j in range(k + 1, N)"
+        if self.chance(0.3):  # No step needs another.
+            total = self.scalar()
+            step = [f"{total} = sum(i64({source}[i, k]) for i in range(M))"]
+            return [
+                "for k in range(N):",
+                *indented([*step, f"{y}[i, k] -= {total} for i in range(M)"]),
+            ]
         return ["for k in range(N):", *indented(step + [rest] * self.chance(0.5))]
 
     def time_loop(self):

@@ -8,7 +8,7 @@ from functools import reduce
 
 from kachel.ir.expr import Apply, Cond, Const, Expr, Index, Param, Sum, ceil_div, span_of, terms_of
 from kachel.ir.kernel import Load, Store, indices_of, walk
-from kachel.ir.nodes import find
+from kachel.ir.nodes import contains, find
 from kachel.ir.program import Buffer, Statement
 from kachel.ir.scalars import APPROXIMATE
 from kachel.ir.types import Type
@@ -71,8 +71,9 @@ def _guess(value: Expr, sizes: Sizes, guess: Callable[[Expr], int | None]) -> in
             parts = [(guess(term), factor) for term, factor in terms]
             total = offset + sum(part * factor for part, factor in parts if part is not None)
             unknown = [factor for part, factor in parts if part is None]
-            if not unknown:
-                return total
+            if not unknown:  # A cut that data place, though it is clamped, is not at the very end.
+                is_cut = any(factor < 0 and contains(term, Load) for term, factor in terms)
+                return offset // 2 if is_cut and limits(total) == (0, 0) and offset > 0 else total
             # A long range that data shorten keeps half its length.
             is_long = limits(total)[1] > 2 * _UNKNOWN_LENGTH
             return total // 2 if max(unknown) < 0 and is_long else None

@@ -33,7 +33,10 @@ _MIN_PASSES = 8
 """Over an argument, to pay for a copy of it."""
 
 _Walks = Counter[frozenset[int]]
-"""How many accesses to a buffer could have their lanes along each set of its dimensions."""
+"""How many accesses to a buffer could have their lanes along each set of its dimensions.
+
+The empty set counts those that are as fast in either order.
+"""
 
 
 def reorder_storage(kernel: Kernel, hardware: Hardware) -> Kernel:
@@ -84,7 +87,7 @@ def _best_dimension(buffer: Buffer, walks: _Walks, least: int) -> int | None:
     own = max((n for n, stride in enumerate(strides) if stride is ONE), default=len(strides) - 1)
 
     def gain(other: int) -> float:
-        # An access that can run along either counts a little for leaving things as they are.
+        # Either would do for the last kind, but the statement's other matrix keeps its order.
         weights = {(True, False): 1, (False, True): -_MIN_GAIN, (True, True): -0.5}
         return sum(weights.get((other in each, own in each), 0) * n for each, n in walks.items())
 
@@ -106,9 +109,13 @@ def _walks(body: Body, least: int) -> dict[Buffer, _Walks]:
             # The lanes cross the short sums of one array.
             sums = [axis for box in boxes for axis in box.serial if trips([axis]) <= _SHORT_SUM]
             axes = [axis for axis in axes if axis not in sums]
-        for element in accesses(statement):
-            if dimensions := frozenset(_dimensions(element, axes)):
-                found[element.buffer][dimensions] += trips(loop_indices(around))
+        moves = {each: frozenset(_dimensions(each, axes)) for each in accesses(statement)}
+        matrices = {each.buffer for each, dimensions in moves.items() if len(dimensions) > 1}
+        for element, dimensions in (item for item in moves.items() if item[1]):
+            is_free = len(dimensions) == len(element.indices) == 2 and len(matrices) == 1
+            found[element.buffer][frozenset() if is_free else dimensions] += trips(
+                loop_indices(around)
+            )
     return found
 
 

@@ -19,6 +19,7 @@ from kachel.ir.dependences import (
     variables_of,
     with_facts,
 )
+from kachel.ir.kernel import strides_of
 from kachel.ir.nodes import Node, contains, find, names_in, rewrite, substitute
 from kachel.ir.program import (
     Assign,
@@ -215,12 +216,13 @@ class _Loop:
         index, own = self.index, defined_in(self.body)
         outer = changed_in(self.body) - own
         free = list(takewhile(lambda each: each.names.isdisjoint(outer), self.body))
-        while free and not contains(free[-1], Reduce, For):
+        while free and isinstance(free[-1], Declare) and not has_loops(free[-1].fill):
             free.pop()
         first, rest = tuple(free), self.body[len(free) :]
         passed = [x for x in first if isinstance(x, Declare) and x.buffer in names_in(rest)]
         is_long = trips([index]) >= _MANY_ITERATIONS and not _can_fail([index.stop])
-        if not (passed and is_long and index.stop.names.isdisjoint(outer)):
+        is_heavy = any(map(variables_of, find(first, Node)))
+        if not (passed and is_long and is_heavy and index.stop.names.isdisjoint(outer)):
             return None
         if any(x.buffer.shape for x in passed) or trips([index]) > _MAX_EXPANDED:
             return None
@@ -253,7 +255,8 @@ class _Loop:
         writes = [each for each in flat if isinstance(each, Assign)]
         if len(writes) > _MAX_STATEMENTS or _can_fail(_stops(flat)):
             return None
-        if not any(map(self.has_reuse, writes)) and not (is_eager and all(x.axes for x in writes)):
+        gains = any(map(self.has_reuse, writes)) or self.walks_columns(writes)
+        if not gains and not (is_eager and all(x.axes for x in writes)):
             return None
         is_tile = any(isinstance(x, e.Index) and x.step is not e.ONE for x in self.index.names)
         if is_tile and any(each.buffer.shape for each in flat if isinstance(each, Declare)):
@@ -282,6 +285,19 @@ class _Loop:
             if slides or (depth and reused_factors(reads, [self.index], depth, _MIN_REUSE, trips)):
                 return True
         return False
+
+    def walks_columns(self, writes: list[Assign]) -> bool:
+        """Whether the long loops inside go down columns, of which each iteration has the next."""
+        inner = [axis for node in find(writes, Node) for axis in variables_of(node)]
+        long = [axis for axis in inner if trips([axis]) >= _MANY_ITERATIONS]
+        votes = 0
+        for read in (each for each in find(writes, Read) if not each.names.isdisjoint(long)):
+            for at, stride in zip(read.subscripts, strides_of(read.buffer), strict=True):
+                if stride is e.ONE and len(read.subscripts) > 1:
+                    votes += (
+                        -1 if at.names & {*long} else affine(at, [self.index]).step(self.index) == 1
+                    )
+        return votes > 0 and trips([self.index]) >= _MIN_REUSE
 
     def with_axis(self, statement: Assign) -> Assign:
         own = self.index.but(name=self.fresh(self.index.label))
