@@ -107,7 +107,8 @@ def _whole_power(base: Expr, exponent: Expr) -> Expr | None:
     if low < 0 or high > _MAX_POWER[base.type] or not exponent.type.is_integer:
         return None
     square = cast(base, Type.F64) if high > _MAX_POWER[Type.F64] else base
-    result, exponent = const(1, square.type), cast(exponent, Type.I32)
+    result: Expr = const(1, square.type)
+    exponent = cast(exponent, Type.I32)
     for bit in range(high.bit_length()):
         is_set = apply("ne", apply("and", exponent, _word(1 << bit)), _word(0))
         result, square = (
