@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from kachel.ir.types import Type
 from kachel.torch.backend.sizes import Index, Size, product
 from kachel.torch.shapes import DTYPES
-
-if TYPE_CHECKING:
-    from kachel.torch.backend.writer import Writer
 
 _TAKEN = "bool", "u8", "i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64"
 TYPES = {DTYPES[type]: type for type in map(Type, _TAKEN)}
@@ -47,11 +44,11 @@ class Value:
     """Those that it may compute in line. One that it reads twice is listed twice."""
     in_memory: Sequence[Value] = ()
     """Those that it reads so often, or so irregularly, that they should be stored."""
-    formula: Callable[[Writer, At], str] | None = None
-    """The text of an element."""
+    formula: Callable[[Any, At], str] | None = None
+    """Given a `Writer`, the text of an element."""
     subscripts: Callable[[At], At] | None = None
     """Or, for a view, where that element is in its operand."""
-    statements: Callable[[Writer, str], None] | None = None
+    statements: Callable[[Any, str], None] | None = None
     """Or what fills the buffer of this name."""
     order: Sequence[int] | None = None
     """Its axes in memory, the outermost first. Before it is stored, those that it prefers."""
