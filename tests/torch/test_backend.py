@@ -123,6 +123,22 @@ def test_pytorchs_fused_transformer_layers_are_taken_apart(norm_first):
     agrees(function, x)
 
 
+def test_a_dynamic_size_is_split_only_where_it_is_a_multiple():
+    def function(x):
+        return torch.cat([x, x[:, :1]], 1).unsqueeze(0).repeat(1, 1, 2)[..., 1::2] * 2
+
+    def gradient(x):
+        grad = torch.ones_like(functional.avg_pool2d(x[:, 1:].unsqueeze(0), 2))
+        return torch.ops.aten.avg_pool2d_backward(
+            grad, x[:, 1:].unsqueeze(0), [2, 2], [], [0, 0], False, True, None
+        )
+
+    for each in (function, gradient):
+        fast = compiled(each, dynamic=True)
+        for length in (14, 17):
+            agrees(each, torch.randn(4, length), fast=fast)
+
+
 def test_training_gives_the_gradients_and_the_running_statistics():
     model = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2))
     twin, x = copy.deepcopy(model), torch.randn(2, 3, 8, 8)

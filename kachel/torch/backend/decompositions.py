@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch._inductor.inductor_prims
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
 from torch.nn import functional
@@ -40,6 +41,12 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
 
 def _decomposes(op: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return lambda function: _OWN.setdefault(op, function)
+
+
+@_decomposes(torch.ops.prims.fma.default)
+def _fma(left: Any, right: Any, addend: Any) -> Any:
+    """What Dynamo makes of an optimiser's `addcmul_` with a tensor for its factor."""
+    return left * right + addend
 
 
 @_decomposes(aten.cat.default)

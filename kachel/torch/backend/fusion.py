@@ -92,8 +92,10 @@ def _groups(
         is_view = value.kind is Kind.VIEW
         is_free = is_view or (value.is_constant and value.kind is Kind.POINTWISE)
         layer = layers.get(value) if layers else None
-        joins = len(homes) == 1 and value not in in_memory
-        joins = joins and (layers is None or homes[0].takes(value, layer))
+        joins = len(homes) == 1 and (
+            value.is_constant
+            or (value not in in_memory and (layers is None or homes[0].takes(value, layer)))
+        )
         is_whole = value.statements and value.kind is Kind.REDUCTION  # So its layout is chosen.
         if value in results or is_whole or depth[value] > 2 * MAX_VALUES or not (is_free or joins):
             groups[value] = Group(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import compress
 from typing import Any, NamedTuple, cast
@@ -62,19 +63,19 @@ class Region(torch.nn.Module):
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         first, fixed = len(self.symbols), self.counts[0]
-        sizes, given = arguments[:first], list(arguments[first:])
+        sizes, given = arguments[:first], arguments[first:]
         watched = self._watch(given[:fixed])
-        addresses = [*watched.addresses, *map(_address, given[fixed:])]
+        addresses, copies = [*watched.addresses, *map(_address, given[fixed:])], []
         for number in (*watched.misaligned, *range(fixed, len(given))):
-            if addresses[number] % given[number].itemsize:
-                given[number] = _aligned(given[number])
-                addresses[number] = _address(given[number])
+            if addresses[number] % (x := given[number]).itemsize:
+                copies.append(x.untyped_storage().clone())
+                addresses[number] = copies[-1].data_ptr() + x.storage_offset() * x.itemsize
         key = sizes, watched.is_bound, *map(_strides, given[fixed:])
         threads.follow(torch.get_num_threads())
         if (plan := self._plans.get(key)) is None:
             self._plans.add(key, plan := _Plan(self, sizes, given, watched.is_bound))
-        if (packing := watched.packings.get(plan)) is None:
-            packing = watched.packings[plan] = plan.pack(given[:fixed], addresses)
+        if (packing := plan.packings.get(watched)) is None:
+            packing = plan.packings[watched] = plan.pack(given[:fixed], addresses)
         outputs = [allocate() for allocate in plan.allocators]
         plan.run([*addresses, *map(_address, outputs), *packing.addresses])
         return outputs
@@ -88,17 +89,12 @@ class Region(torch.nn.Module):
         addresses = tuple(map(_address, tensors))
         misaligned = [n for n, x in enumerate(tensors) if addresses[n] % x.itemsize]
         state = weights.state(list(compress(tensors, is_bound)))
-        known = _Watched(addresses, is_bound, misaligned, state, WeakValueDictionary())
-        self._watched.add(addresses, known)
+        self._watched.add(addresses, known := _Watched(addresses, is_bound, misaligned, state))
         return known
 
 
-def _aligned(x: Tensor) -> Tensor:
-    """A copy with the same strides."""
-    return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
-
-
-class _Watched(NamedTuple):
+@dataclass(eq=False)
+class _Watched:
     """A region's weights, for as long as none changes."""
 
     addresses: tuple[int, ...]
@@ -106,7 +102,6 @@ class _Watched(NamedTuple):
     """Whether a change to each would be noticed."""
     misaligned: Sequence[int]
     state: int | None
-    packings: WeakValueDictionary[_Plan, weights.Packing]
 
 
 class _Plan:
@@ -121,13 +116,12 @@ class _Plan:
             for x in region.tensors
         ]
         for number, x in enumerate(given):
-            if (x.dtype, x.shape) != (
-                traced := (DTYPES[tensors[number].type], tensors[number].shape)
-            ):
-                found = x.dtype, tuple(x.shape)
-                raise RuntimeError(
-                    f"an operator gave a tensor of {found}, but was traced as giving {traced}"
-                )
+            found, traced = (
+                (x.dtype, tuple(x.shape)),
+                (DTYPES[tensors[number].type], tensors[number].shape),
+            )
+            if found != traced:
+                raise RuntimeError(f"a tensor of {found} was traced as one of {traced}")
             bound = number < len(is_bound) and bool(is_bound[number])
             tensors[number] = tensors[number]._replace(strides=x.stride(), is_bound=bound)
         named = sum(region.counts)
@@ -166,6 +160,7 @@ class _Plan:
                 Step(*code[job], places, next(held) if code[job][0].prepare else None)
             )
         self.run = Steps(self.steps, count, scratch_bytes)
+        self.packings = WeakValueDictionary[_Watched, weights.Packing]()
         self._no_weights = weights.Version(0)
 
     def pack(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> weights.Packing:

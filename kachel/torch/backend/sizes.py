@@ -60,7 +60,7 @@ def quotient(size: Size, divisor: Size) -> Size | None:
 @lru_cache(maxsize=4096)
 def _symbolic_quotient(size: Size, divisor: Size) -> Size | None:
     ratio = sympy.cancel(sympy.sympify(size) / divisor)
-    return canonical(ratio) if sympy.denom(ratio) == 1 else None
+    return canonical(ratio) if ratio.as_numer_denom()[1] == 1 else None
 
 
 def is_at_most(size: Size, limit: Size) -> bool:

@@ -66,10 +66,9 @@ class Translation:
         if isinstance(example, Tensor):
             results = RULES[node.target](self._spec(example), *arguments)
             # A functional update keeps its operand's storage, which `as_strided` could read.
-            spare = _typical(example.untyped_storage().nbytes()) - _typical(
-                example.numel() * example.itemsize
-            )
-            require(is_view(node) or not spare, "a result with gaps")
+            size = _typical(example.numel()) * example.itemsize
+            has_gaps = _typical(example.untyped_storage().nbytes()) != size
+            require(is_view(node) or not has_gaps, "a result with gaps")
             named = [results]
         else:
             used = [user.args[1] for user in node.users if user.users]

@@ -37,7 +37,7 @@ _ARITHMETIC = {
     "relu": "max({0}, 0)",
     "sign": "(int({0} > 0) - int({0} < 0))",
     "mul.Tensor mul.Scalar": "({0} * {1})",
-    "div.Tensor div.Scalar": "({0} / {1})",
+    "div.Tensor div.Scalar true_divide.Tensor": "({0} / {1})",
     "maximum": "max({0}, {1})",
     "minimum": "min({0}, {1})",
     "bitwise_not": "(~{0})",
@@ -51,6 +51,10 @@ _LOGIC = {
     "logical_and": "({0} and {1})",
     "logical_or": "({0} or {1})",
     "logical_xor": "({0} != {1})",
+}
+_QUOTIENTS = {
+    "floor": "({0} // {1})",
+    "trunc": "({0} // {1} + ({0} % {1} != 0 and ({0} < 0) != ({1} < 0)))",
 }
 _POWERS = {1: "{0}", 2: "({0} * {0})", 3: "({0} * {0} * {0})", -1: "(1 / {0})"}
 _ROOTS = {0.5: "sqrt({0})", -0.5: "rsqrt({0})"}
@@ -191,21 +195,18 @@ def _called(out: Spec, name: str, *operands: Value) -> Value:
 def _divide(out: Spec, left: Value, right: Any, mode: str | None) -> Value:
     if mode is None:
         return arithmetic("({0} / {1})", out, left, right)
-    require(isinstance(right, int) and right > 0 and out.type.is_integer, "a rounded division")
-    template = "({0} // {1})" if mode == "floor" else "(({0} + ({1} - 1) * ({0} < 0)) // {1})"
+    return _whole_division(_QUOTIENTS[mode], out, left, right)
+
+
+def _whole_division(template: str, out: Spec, left: Value, right: Any) -> Value:
+    require(out.type.is_integer, "a rounded division of floats")
     return arithmetic(template, out, left, right)
 
 
-@rule("remainder.Scalar")
-def _remainder(out: Spec, left: Value, right: Any) -> Value:
-    require(isinstance(right, int) and right > 0 and out.type.is_integer, "a float remainder")
-    return arithmetic("({0} % {1})", out, left, right)
-
-
-@rule("fmod.Scalar")
-def _truncated_remainder(out: Spec, left: Value, right: Any) -> Value:
-    require(isinstance(right, int) and right > 0 and out.type.is_integer, "a float remainder")
-    return arithmetic("({0} % {1} if {0} >= 0 else ({0} - 1) % {1} + 1 - {1})", out, left, right)
+rule("remainder.Scalar remainder.Tensor")(partial(_whole_division, "({0} % {1})"))
+rule("fmod.Scalar fmod.Tensor")(
+    partial(_whole_division, f"({{0}} - {{1}} * {_QUOTIENTS['trunc']})")
+)
 
 
 @rule("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
@@ -230,7 +231,7 @@ def _where(out: Spec, test: Value, one: Value, other: Value) -> Value:
     return pointwise(out, "({1} if {0} else {2})", test, one, other, types=types)
 
 
-@rule("_to_copy clone lift_fresh_copy")
+@rule("_to_copy clone lift_fresh_copy prims::convert_element_type")
 def _copy(out: Spec, x: Value, *_: Any) -> Value:
     return cast(x, out.type)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -17,12 +18,14 @@ the operator's schema. It gives a `Value` for each result, or raises `Unsupporte
 
 
 def rule(names: str) -> Callable[[_F], _F]:
-    """For these overloads. A name alone is the default one."""
+    """For these overloads, of ATen unless they start with `prims::`. A bare name is the default."""
 
     def register(function: _F) -> _F:
         for name in names.split():
-            packet, _, overload = name.partition(".")
-            RULES[getattr(getattr(torch.ops.aten, packet), overload or "default")] = function
+            library, _, qualified = name.rpartition("::")
+            packet, _, overload = qualified.partition(".")
+            path = f"{library or 'aten'}.{packet}.{overload or 'default'}"
+            RULES[attrgetter(path)(torch.ops)] = function
         return function
 
     return register
