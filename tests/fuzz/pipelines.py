@@ -172,6 +172,7 @@ class Pipeline(Writer):
             ((), "", f"i in {rows}, j in {columns}"),
         )
         lines = []
+        clauses += self.one_of("", "", " if j != i", " if i + j != 12")
         for op in self.random.sample(["sum", "min", "max"], self.one_of(1, 2)):
             total = self.add_output(Array(self.name("y"), self.type, shape))
             lines.append(f"{total.name}{at} = {op}({name}[i, j] % 9 for {clauses})")

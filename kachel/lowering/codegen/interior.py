@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kachel.ir import bounds
+from kachel.ir.affine import affine
 from kachel.ir.expr import (
     FALSE,
     ONE,
@@ -17,7 +18,9 @@ from kachel.ir.expr import (
     conjuncts,
     known,
     linear,
+    negate,
     terms_of,
+    within,
 )
 from kachel.ir.kernel import Load
 from kachel.ir.nodes import Node, find, substitute, transform
@@ -40,9 +43,14 @@ def with_interior(loop: For, lane: Index) -> Body:
         return (loop,)
     facts = _Assumptions(loop, lane)
     inside = transform(loop.body, facts.simplified)
-    if not 0 < sum(loop.index in base.names for base in facts.offsets) <= _MAX_TESTS:
+    if not 0 < sum(loop.index in x.names for x in (*facts.offsets, *facts.holes)) <= _MAX_TESTS:
         return (loop,)
-    test = all_of(apply("le", ZERO, base + offset) for base, offset in facts.offsets.items())
+    tests = [apply("le", ZERO, base + offset) for base, offset in facts.offsets.items()]
+    tests += (
+        negate(within(ZERO, base + low, base + high + 1))
+        for base, (low, high) in facts.holes.items()
+    )
+    test = all_of(tests)
     return _peeled(loop, test, inside) or (loop.but(body=(If(test, inside, loop.body),)),)
 
 
@@ -76,6 +84,8 @@ class _Assumptions:
         self.middle = [{loop.index: stop // 3}, {loop.index: (stop * 2 - 1) // 3}]
         self.offsets: dict[Expr, int] = {}
         """The assumptions: each key plus its value is at least 0."""
+        self.holes: dict[Expr, tuple[int, int]] = {}
+        """More: no key plus a number between its two is 0."""
 
     def simplified(self, node: Node) -> Node | None:
         if not isinstance(node, Apply) or node.args[0].type is not Type.INDEX:
@@ -89,7 +99,9 @@ class _Assumptions:
             holds = self.assume((left, right, op == "lt"))
             return TRUE if holds else FALSE if self.assume((right, left, op == "le")) else None
         if op in ("eq", "ne") and (
-            self.assume((left, right, True)) or self.assume((right, left, True))
+            self.skips_diagonal(left, right)
+            or self.assume((left, right, True))
+            or self.assume((right, left, True))
         ):
             return TRUE if op == "ne" else FALSE
         if op in ("min", "max"):
@@ -104,6 +116,19 @@ class _Assumptions:
             if self.assume((start, left, False), (left, start + right, True)):
                 return left - start
         return None
+
+    def skips_diagonal(self, left: Expr, right: Expr) -> bool:
+        """Assume that the lanes miss an outer variable, as all vectors but one do in `j != i`."""
+        gap = affine(left - right, [self.lane])
+        step, (terms, offset) = gap.step(self.lane), terms_of(gap.base)
+        others = [term for term, _ in terms if term is not self.index]
+        is_outer = all(isinstance(x, Index) and x.name not in self.inner for x in others)
+        if step not in (1, -1) or not (others and is_outer and bounds.is_exact(left - right)):
+            return False
+        base = linear(terms)
+        ends = offset, offset + step * self.lane.interval[1], *self.holes.get(base, ())
+        self.holes[base] = min(ends), max(ends)
+        return True
 
     def is_row_test(self, node: Apply) -> bool:
         """Whether it compares outer variables, and changes only far from their middle."""

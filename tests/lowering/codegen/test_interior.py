@@ -30,6 +30,14 @@ def test_the_ends_of_a_ring_are_peeled_and_need_no_gather():
     assert "scf.if" not in code.partition("scf.for")[2].partition("}")[0]
 
 
+def test_only_the_vectors_on_the_diagonal_are_masked():
+    source = "op f(a: f32[N, N]) -> (y: f32[N]): y[i] = sum(a[i, j] for j in N if j != i)"
+    op, a = compiled(source, "avx2"), normal(200, 200)
+    np.testing.assert_allclose(op(a), a.sum(1) - a.diagonal(), atol=1e-4)
+    code = op.ir(a, stage="vector")
+    assert code.count("arith.addf") > 1.5 * code.count("arith.select")
+
+
 def test_a_loop_over_packed_panels_has_an_inside_too():
     source = """
     op f(a: f32[M, K], b: f32[K, N], x: f32[M, N]) -> (y: f32[M, N]):
