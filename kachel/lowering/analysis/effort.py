@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 
 from kachel.hardware import Hardware
 from kachel.ir.expr import ONE, Apply, Expr, zero_extended
-from kachel.ir.kernel import Generic, Load, Store, indices_of, walk
+from kachel.ir.kernel import Generic, Load, Store, indices_of, loaded, walk
 from kachel.ir.nodes import find
 from kachel.ir.program import If, Statement
 from kachel.lowering.analysis.iteration_counts import loop_indices, trips
 from kachel.lowering.analysis.operands import instructions, is_array
+from kachel.lowering.analysis.reordering import SLOT
 
 _STAGE_COST = 4
 _GATHER_COST = 8
@@ -31,8 +32,12 @@ def operations_in(values: Iterable[Expr]) -> list[Expr]:
         if (part := pending.pop()) not in seen and part.names and not part.is_name:
             seen[part] = None
             operands = [child for child in part.children if isinstance(child, Expr)]
-            pending += [at for at in operands if not isinstance(part, Load) or find(at, Load)]
+            pending += [at for at in operands if not isinstance(part, Load) or _is_data(at)]
     return list(seen)
+
+
+def _is_data(subscript: Expr) -> bool:
+    return not all(buffer.name.endswith(SLOT) for buffer in loaded(subscript))
 
 
 def cost_of(part: Expr) -> int:

@@ -7,8 +7,8 @@ from kachel.ir.kernel import Alloc, Load, Store, accesses, loaded, written
 from kachel.ir.nodes import find, names_in
 from kachel.ir.program import Body, Print
 
-SLOTS = ".slots"
-"""The end of the name of a buffer that holds swapped ones. A scalar for each says where it is."""
+SLOTS, SLOT = ".slots", ".slot"
+"""The ends of the names of a buffer that holds swapped ones, and of the scalar that finds each."""
 
 
 def commute(one: Body, other: Body) -> bool:

@@ -19,10 +19,11 @@ from kachel.ir.expr import (
     const,
     known,
 )
-from kachel.ir.kernel import Kernel, Load, Store, update_of
+from kachel.ir.kernel import Kernel, Load, Store, loaded, update_of
 from kachel.ir.nodes import Node, find, transform
 from kachel.ir.program import Body, Buffer
 from kachel.ir.types import Type
+from kachel.lowering.analysis.reordering import SLOT
 from kachel.lowering.analysis.value_ranges import ValueRanges
 
 _EXACT_IN_F32 = -(2**23), 2**23
@@ -65,6 +66,8 @@ def _folded(node: Node, ranges: ValueRanges, updated: set[Buffer]) -> Expr | Non
     match node:
         case Apply("add" | "min" | "max", (Load(buffer), _)) if buffer in updated:
             pass  # It may be the step of a reduction, which must stay one.
+        case Apply("min" | "max") if [x.name.endswith(SLOT) for x in loaded(node)] == [True]:
+            pass  # It leaves all loops, and proves that a masked read is in range.
         case Apply("lt" | "le" as op):
             (least, most), (low, high), gap = *spans, op == "lt"
             return TRUE if most + gap <= low else FALSE if least + gap > high else None

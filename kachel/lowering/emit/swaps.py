@@ -26,7 +26,7 @@ from kachel.ir.program import (
     expand_statements,
 )
 from kachel.ir.types import Type
-from kachel.lowering.analysis.reordering import SLOTS
+from kachel.lowering.analysis.reordering import SLOT, SLOTS
 
 
 def rotate_swapped(body: Body) -> Body:
@@ -63,7 +63,7 @@ class _Slots:
         """Its block encloses those of the others."""
         shape = e.index(len(group)), *self.first.shape
         self.storage = Buffer(f"{self.first.name}{SLOTS}", self.first.type, shape)
-        self.slots = {x.name: Buffer(f"{x.name}.slot", Type.INDEX, ()) for x in group}
+        self.slots = {x.name: Buffer(f"{x.name}{SLOT}", Type.INDEX, ()) for x in group}
 
     def rewritten(self, body: Body) -> Body:
         filled = {each.buffer for each in find(body, Declare)}
