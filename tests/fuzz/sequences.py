@@ -53,8 +53,9 @@ class _Writer(LoopWriter):
         at, scale = self.scalar(), self.one_of(1, 1, 400, 2**26)
         best = self.one_of(f"{self.v}[i]", f"{self.y}[i, 0]", self.scalar())
         value = f"{self.one_of(self.near(self.x), self.near(self.y))} * {scale} + 1"
+        value = self.one_of(value, value, f"({value}) // 3 % 7")
         test = f"{value} {self.one_of('<', '<=', '>', '>=')} {best}"
-        guard = self.one_of("", "", f"{self.test()} and ")
+        guard = self.one_of("", f"{self.test()} and ", "j != i and ", "i + 2 != N - j and ")
         step = [
             f"if {guard}{test}:",
             f"    {best} = {value}",

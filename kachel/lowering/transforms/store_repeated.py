@@ -164,12 +164,14 @@ def _invariants(body: Body, hardware: Hardware) -> Iterator[tuple[_Function, _Ca
         if not isinstance(generic, Generic) or loaded([axis.stop for axis in generic.axes]):
             continue
         inner, changed = {*generic.serial, *generic.parallel[-1:]}, written([generic])
-        for part in _numbers(generic):
+        tests = (always_evaluated(s.test, Load) for s in generic.body if isinstance(s, If))
+        for part in (*_numbers(generic), *(x for test in tests for x in test if x.type.is_float)):
             axes = tuple(axis for axis in generic.axes if axis in part.names)
             reuse = trips(generic.axes) // trips(axes)
             if reuse < least or inner.isdisjoint(axes) or trips(axes) > _MAX_TABLE:
                 continue
-            is_heavy = any(each.op in APPROXIMATE for each in find(part, Apply))
+            calls = (each for each in find(part, Apply) if each.op in APPROXIMATE)
+            is_heavy = any(call.names.issuperset(axes) for call in calls)
             is_safe = not find(part, Check) and all(map(is_in_range, find(part, Load)))
             is_pure = is_safe and part.names.isdisjoint(changed)
             is_sized = all(span_of(axis.stop)[0] >= 0 for axis in axes) and len(axes) < len(

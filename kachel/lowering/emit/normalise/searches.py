@@ -33,6 +33,7 @@ from kachel.ir.program import (
 )
 from kachel.ir.scalars import UNLIKELY
 from kachel.ir.types import Type
+from kachel.lowering.analysis.effort import effort
 from kachel.lowering.analysis.iteration_counts import trips
 from kachel.lowering.emit.normalise.loops import may_reorder
 from kachel.lowering.emit.normalise.ranges import tests_in
@@ -40,6 +41,7 @@ from kachel.lowering.emit.normalise.scalars import forwarded, renamed
 from kachel.lowering.emit.reductions import has_loops
 
 _MIN_TRIPS = 32
+_MIN_STORED_EFFORT = 12
 
 
 def loops_to_searches(body: Body, fresh: Callable[[str], str], facts: Facts = ()) -> Body:
@@ -86,6 +88,20 @@ def _as_search(loop: For, facts: Facts, fresh: Callable[[str], str]) -> Body | N
     own = index.but(name=fresh(index.label))
     at = own if test.op == "lt" else index.stop - 1 - own  # Of equal values, the last one stays.
     term, guard = substitute((_rank(value), guard), {index: at})
+    stages: Body = ()
+    if (
+        effort(term) >= _MIN_STORED_EFFORT
+        and term.type is not Type.INDEX
+        and not contains(own.stop, Read)
+    ):
+        # The search reads each value twice.
+        saved, each = (
+            Buffer(fresh("values"), term.type, (e.maximum(own.stop, 0),)),
+            own.but(name=fresh(own.label)),
+        )
+        store = Assign((own,), Read(saved, (own,)), None, term, guard, best.where)
+        stages = Declare(saved, e.const(0, saved.type), best.where), substitute(store, {own: each})
+        term = store.target
     is_number = e.apply("eq", term, term) if term.type.is_float else e.TRUE
     place, where = Read(Buffer(fresh(index.label), Type.INDEX, ()), ()), best.where
     search = Declare(
@@ -99,7 +115,7 @@ def _as_search(loop: For, facts: Facts, fresh: Callable[[str], str]) -> Body | N
         result = substitute(value, {index: chosen})
         wraps = e.apply("ne", e.cast(e.cast(result, stored), value.type), result)
         last = (If(e.apply(UNLIKELY, wraps), renamed((loop,), fresh), last),)
-    return search, If(e.apply("le", e.ZERO, place), last)
+    return *stages, search, If(e.apply("le", e.ZERO, place), last)
 
 
 def _rank(value: e.Expr) -> e.Expr:
