@@ -93,8 +93,10 @@ class CpuTarget(Target):
         passes.run("coalesce-rows", coalesce_rows)
         # After fills are dropped, when a stage is the only statement that writes its buffer.
         passes.run("inline-stages", inline_stages, hardware)
-        # Once an epilogue is one statement, and before anything is fused with its neighbours.
-        passes.run("fuse-epilogues", fuse_epilogues)
+        # Once an epilogue is one statement, and before it is fused with its neighbours.
+        passes.run(
+            "fuse-epilogues", fuse_epilogues, updates_inputs=bool(source.variant.program.updated)
+        )
         # These add stages for later passes to fuse. A window's terms are stored before it is cut.
         passes.run("store-repeated", store_repeated, hardware)
         passes.run("separate-windows", separate_windows, hardware)

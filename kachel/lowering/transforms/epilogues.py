@@ -1,4 +1,4 @@
-"""Brings a pointwise statement together with what produces its operand, across other statements."""
+"""Fuses a pointwise statement into the tile loop that produces its operand."""
 
 from __future__ import annotations
 
@@ -18,97 +18,60 @@ from kachel.ir.kernel import (
     written,
 )
 from kachel.ir.nodes import Node, find, rewrite, substitute
-from kachel.ir.program import Body, Buffer, Parallel, Role, Statement
+from kachel.ir.program import Body, Buffer, Parallel, Statement
 from kachel.lowering.analysis.constants import constant_buffers
 from kachel.lowering.analysis.contractions import only_store
+from kachel.lowering.analysis.liveness import without_dead_buffers
+from kachel.lowering.analysis.reordering import commute
 
 
-def fuse_epilogues(kernel: Kernel) -> Kernel:
-    """Move an epilogue's smaller operands ahead of its producer, and sink it into a tile loop.
+def fuse_epilogues(kernel: Kernel, *, updates_inputs: bool) -> Kernel:
+    """The epilogue takes the place of the loop's store. What lies between goes ahead of the loop.
 
     Before:  parallel ms in tiles: (...; t[m, n] = f(m, n) for m in ms)
              scale[n] = rsqrt(v[n]);  y[m, n] = t[m, n] * scale[n]
     After:   scale[n] = rsqrt(v[n])
              parallel ms in tiles: (...; y[m, n] = f(m, n) * scale[n] for m in ms)
-
-    A producer that is a statement is then the epilogue's neighbour, which `fuse` joins.
     """
+    if updates_inputs and find(kernel.body, Check):  # After a fault, later updates must not run.
+        return kernel
     return kernel.with_body(_block(kernel.body, constant_buffers(kernel)))
 
 
 def _block(body: Body, constant: frozenset[Buffer]) -> Body:
     result: list[Statement] = []
+    last = None  # Where the latest loop is in the result.
     for position, statement in enumerate(body):
-        if not isinstance(statement, Generic):
-            result.append(map_bodies(statement, lambda inner: _block(inner, constant)))
-            continue
-        if not statement.serial:
-            result = _with_producer_last(result, statement)
-            if result and (loop := _sunk(statement, result, body[position + 1 :], constant)):
-                result = [s for s in result[:-1] if not _is_dropped(s, result[-1], loop)] + [loop]
+        if isinstance(statement, Generic) and not statement.serial and last is not None:
+            loop, *between = result[last:]
+            others = [*result[:last], *between]
+            fused = _sunk(statement, loop, [*others, *body[position + 1 :]], constant)
+            if fused and commute((loop,), tuple(between)):
+                result = [*others, fused]
+                last = len(others)
                 continue
-        result.append(statement)
-    return tuple(result)
-
-
-def _is_dropped(statement: Statement, before: Statement, after: Statement) -> bool:
-    return isinstance(statement, Alloc) and statement.buffer in before.names - after.names
-
-
-def _with_producer_last(before: list[Statement], consumer: Generic) -> list[Statement]:
-    """The producer is the run of statements of the consumer's rank that lead to it, or a loop."""
-    rank, needed = len(consumer.axes), set(loaded(consumer))
-
-    def is_small(statement: Statement) -> bool:
-        if isinstance(statement, Generic) and len(statement.parallel) >= rank:
-            return False
-        is_local = all(buffer.role is Role.LOCAL for buffer in written([statement]))
-        is_plain = isinstance(statement, Alloc | Store | Generic) and not find(statement, Check)
-        return is_local and is_plain
-
-    stop = len(before)
-    while stop and is_small(before[stop - 1]):
-        stop -= 1
-    start = stop
-    while start:
-        match statement := before[start - 1]:
-            case Generic() if len(statement.parallel) == rank and needed & written([statement]):
-                needed |= loaded(statement)
-            case Parallel() if start == stop and needed & written([statement]):
-                start -= 1
-                break
-            case Alloc(buffer) if buffer in needed:
-                pass
-            case _:
-                break
-        start -= 1
-    producer, small = before[start:stop], before[stop:]
-    declared = {s.buffer for s in producer if isinstance(s, Alloc)}
-    if _touches(small, written(producer) | declared) or _touches(producer, written(small)):
-        return before
-    return [*before[:start], *small, *producer]
-
-
-def _touches(statements: Sequence[Statement], buffers: frozenset[Buffer]) -> bool:
-    return any(not statement.names.isdisjoint(buffers) for statement in statements)
+        if not isinstance(statement, Generic | Alloc | Store):
+            last = len(result) if isinstance(statement, Parallel) else None
+        result.append(map_bodies(statement, lambda inner: _block(inner, constant)))
+    return without_dead_buffers(tuple(result))
 
 
 def _sunk(
-    consumer: Generic, before: Sequence[Statement], after: Body, constant: frozenset[Buffer]
+    consumer: Generic, loop: Statement, others: Sequence[Statement], constant: frozenset[Buffer]
 ) -> Statement | None:
-    """The loop that precedes the consumer, storing its results in place of their operand.
+    """The loop, storing the consumer's results in place of their operand.
 
     The operand has no other reader and no fill, so the loop must write every element of it.
     """
-    loop, store = before[-1], only_store(consumer)
-    if not (isinstance(loop, Parallel) and store) or find(consumer, Check):
+    store = only_store(consumer)
+    if not store or find(consumer, Check):
         return None
     changed = written([loop])
     operands = [element for element in find(consumer, Load) if element.buffer in changed]
     if len(operands) != 1 or store.buffer in loop.names | loaded(consumer):
         return None
     buffer, subscripts = operands[0].buffer, operands[0].indices
-    users = [s for s in (*before[:-1], *after) if buffer in s.names]
+    users = [s for s in others if buffer in s.names]
     if users != [Alloc(buffer)] or buffer in loaded(loop):
         return None
     if (buffer in constant) != (store.buffer in constant):
