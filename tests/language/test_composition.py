@@ -233,3 +233,19 @@ def test_new_words_are_not_reserved():
         complex[i] = clamp(conj[i], 0, 1) + reshape[print]
     """
     assert run(source, X, X).tolist() == [*2 * X - 1]
+
+
+def test_updates_after_a_tile_loop_that_faults_do_not_run():
+    op = kachel.compile("""
+op f(x: f32[M, N], ids: i64[M], inout counts: f32[N], inout y: f32[M, N]):
+    t: f32[M, N]
+    parallel ms in tiles(M):
+        t[m, n] = x[ids[m], n] for m in ms
+    counts[n] += 1
+    y[m, n] = t[m, n] * 2
+""")
+    counts, y = np.zeros(8, "f4"), np.zeros((4, 8), "f4")
+    with pytest.raises(IndexError):
+        op(np.ones((4, 8), "f4"), np.array([0, 1, 2, 9]), counts, y)
+    assert not counts.any()
+    assert not y.any()
