@@ -31,13 +31,13 @@ SKIPPED = """empty rand normal uniform bernoulli multinomial dropout rrelu cauch
     geometric fractional resize linalg. fft. lowrank sparse svd ormqr"""
 
 
-def graph_of(function, tensors):
+def graph_of(function, tensors, tracing):
     """The functional ATen graph that AOTAutograd would give the back end."""
     with enable_python_dispatcher():
-        plain = make_fx(function, tracing_mode="fake")(*tensors)
+        plain = make_fx(function, tracing_mode=tracing)(*tensors)
         functional = torch.func.functionalize(plain)
         with torch.no_grad():
-            return make_fx(functional, decompositions(), "fake")(*[x.detach() for x in tensors])
+            return make_fx(functional, decompositions(), tracing)(*[x.detach() for x in tensors])
 
 
 class Evaluated(torch.nn.Module):
@@ -88,12 +88,11 @@ def as_function(info, sample):
     return function, [leaves[n] for n in places]
 
 
-def check(info, sample, evaluates=False):
-    """The rules that the sample used. None if PyTorch cannot run it or trace it."""
-    function, tensors = as_function(info, sample)
+def check(function, tensors, evaluates=False, tracing="fake"):
+    """The rules that the function used. None if PyTorch cannot run it or trace it."""
     try:
         state, expected = torch.get_rng_state(), function(*tensors)
-        graph = graph_of(function, tensors)
+        graph = graph_of(function, tensors, tracing)
     except Exception:
         return None
     lowered = Lowered(graph, (), {})
@@ -156,7 +155,7 @@ def main():
         idle = 0
         for dtype, sample in samples_of(info, options.samples, options.seed):
             try:
-                used = check(info, sample, options.evaluate)
+                used = check(*as_function(info, sample), options.evaluate)
                 counts["passed" if used else "left to PyTorch"] += 1
                 if (idle := 0 if used else idle + 1) > options.samples // 2 + 1:
                     break

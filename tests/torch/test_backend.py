@@ -19,7 +19,7 @@ from torch.nn import functional  # noqa: E402
 
 import kachel.torch as kt  # noqa: E402
 from kachel.torch.backend import backend, region  # noqa: E402
-from tests.torch import opinfo  # noqa: E402
+from tests.torch import graphs, opinfo  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -326,5 +326,14 @@ SAMPLED = """cat constant_pad_nd cumsum gather index_put max.reduction_with_dim 
 @pytest.mark.parametrize("name", SAMPLED.split())
 def test_pytorchs_samples(name):
     (info,) = opinfo.operators([name])
-    used = [opinfo.check(info, sample, evaluates=True) for _, sample in opinfo.samples_of(info, 2)]
+    used = [
+        opinfo.check(*opinfo.as_function(info, sample), evaluates=True)
+        for _, sample in opinfo.samples_of(info, 2)
+    ]
     assert any(used)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(6))
+def test_random_graphs(seed):
+    assert graphs.trial(seed, evaluates=seed > 0)

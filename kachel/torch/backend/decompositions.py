@@ -148,10 +148,8 @@ def _attention_backward(
 def _multi_head_attention(*arguments: Any) -> Any:
     """What `nn.MultiheadAttention` calls in inference. Its mask hides wherever it is not zero."""
     *sources, _, heads, weight, bias, merge_weight, merge_bias = arguments[:9]
-    mask, need_weights, averages, mask_type = (
-        *arguments[9:],
-        *(None, True, True, None)[len(arguments) - 9 :],
-    )
+    options: list[Any] = [*arguments[9:], *[None, True, True, None][len(arguments) - 9 :]]
+    mask, need_weights, averages, mask_type = options
     if any(x.is_nested or x.numel() == 0 for x in sources):
         return NotImplemented
     parts = map(functional.linear, sources, weight.chunk(3), bias.chunk(3))
