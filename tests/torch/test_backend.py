@@ -156,7 +156,9 @@ def test_winograd_gives_a_weights_gradient():
         return nn.grad.conv2d_weight(x, shape, grad, padding=1)
 
     assert "winograd_weight_grad" in str(kt.explain(function, x, grad))
-    agrees(function, x, grad, tolerance=2e-3)
+    agrees(function, x, grad, fast=(fast := compiled(function)), tolerance=2e-3)
+    x[..., 10:], grad[..., 9:] = -1e9, 0  # A masked region, which no gradient sees.
+    agrees(function, x, grad, fast=fast, tolerance=2e-3)
 
 
 def _through_numpy(weight):
