@@ -44,9 +44,13 @@ def test_a_signal_is_handled_between_short_steps():
     short = Step(*compiled(job), [(0, 0), (1, 0)], None)
     steps = Steps([*[short] * 40_000, Step(*compiled(PICK), [(2, 0), (3, 0)], None)], 4, 0)
     arrays = [*np.zeros((2, 1 << 18), np.float32), np.arange(4), np.zeros(4, np.int64)]
-    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        steps(list(map(memory.address, arrays)))
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+        with pytest.raises(KeyboardInterrupt):
+            steps(list(map(memory.address, arrays)))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
     assert not arrays[3].any()
 
 

@@ -91,12 +91,13 @@ def as_function(info, sample):
 def check(function, tensors, evaluates=False, tracing="fake"):
     """The rules that the function used. None if PyTorch cannot run it or trace it."""
     try:
-        state, expected = torch.get_rng_state(), function(*tensors)
+        expected = function(*tensors)
         graph = graph_of(function, tensors, tracing)
     except Exception:
         return None
     lowered = Lowered(graph, (), {})
-    if not lowered.kernels or not torch.equal(state, torch.get_rng_state()):
+    tags = {tag for node in lowered.reasons for tag in getattr(node.target, "tags", ())}
+    if not lowered.kernels or torch.Tag.nondeterministic_seeded in tags:
         return set()
     for name, region in list(lowered.module.named_children()) * evaluates:
         setattr(lowered.module, name, Evaluated(region))
