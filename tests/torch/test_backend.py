@@ -12,6 +12,7 @@ import kachel
 from kachel.runtime import variants
 
 torch = pytest.importorskip("torch")
+pytest.importorskip("expecttest")
 
 from torch import nn  # noqa: E402
 from torch._dynamo.utils import counters  # noqa: E402
