@@ -79,9 +79,9 @@ class Op:
         self.name = definition.name
         self.hardware = descriptions.load(hardware)
         self._warn = warn
-        self.compiler = Compiler(definition.origin, self.hardware, warn)
+        compiler = Compiler(definition.origin, self.hardware, warn)
         caller = GpuCaller if self.hardware.gpu else HostCaller
-        self._caller: Caller = caller(definition, self.compiler, {})
+        self._caller: Caller = caller(definition, compiler, {})
 
     if TYPE_CHECKING:
 
@@ -116,9 +116,7 @@ class Op:
             name: copy_of(value) if isinstance(value, np.ndarray) else copy.deepcopy(value)
             for name, value in arguments.items()
         }
-        return self._with(
-            type(caller)(self.definition, caller.compiler, {**caller.bound, **copies})
-        )
+        return self._with(type(caller)(self.definition, self.compiler, {**caller.bound, **copies}))
 
     @untraced
     def grad(self, /, *inputs: str, saved: Sequence[str] = (), outputs: Sequence[str] = ()) -> Op:
@@ -194,7 +192,7 @@ class Op:
     def cycles(self, /, *args: Any, **kwargs: Any) -> int:
         """`plan(...).cycles`, for choosing among ops. Unlike a plan, it is cached on disk."""
         request = self._request(args, kwargs)
-        return self._caller.compiler.cycles(request.call.program, request.spec, request.params)
+        return self.compiler.cycles(request.call.program, request.spec, request.params)
 
     @untraced
     def ir(self, /, *args: Any, stage: str = "linalg", **kwargs: Any) -> str:
@@ -213,6 +211,11 @@ class Op:
     def pass_times(self, /, *args: Any, **kwargs: Any) -> list[tuple[str, float]]:
         """The name of each pass, in order, with the seconds that it took."""
         return [(each.name, each.seconds) for each in compiles(self._lower(args, kwargs).records)()]
+
+    @property
+    def compiler(self) -> Compiler:
+        """What holds its compiled variants."""
+        return self._caller.compiler
 
     @property
     def source(self) -> str:
@@ -240,7 +243,7 @@ class Op:
 
     def _lower(self, args: Args, kwargs: Kwargs) -> Lowering:
         request = self._request(args, kwargs)
-        return self._caller.compiler.inspect(request.call.program, request.spec)
+        return self.compiler.inspect(request.call.program, request.spec)
 
     def _request(self, args: Args, kwargs: Kwargs) -> Request:
         return self._caller.request(*self._detached(args, kwargs))

@@ -81,7 +81,7 @@ class Value:
 
 def wide(type: Type) -> Type:
     """What floats of this type are computed in."""
-    return Type.F32 if type in (Type.F16, Type.BF16) else type
+    return type.wide if type.is_float else type
 
 
 def converted(text: str, source: Type | None, target: Type) -> str:

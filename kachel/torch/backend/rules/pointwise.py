@@ -25,8 +25,8 @@ from kachel.torch.backend.values import (
 from kachel.torch.backend.writer import Writer
 from kachel.torch.shapes import DTYPES
 
-_SAME_NAME = """abs acos asin atan atan2 cos cosh erf erfc exp exp2 expm1 hypot log log10 log1p log2
-    rsqrt sin sinh sqrt tan tanh"""
+_SAME_NAME = """abs acos asin atan cos cosh erf erfc exp exp2 expm1 log log10 log1p log2 rsqrt sin
+    sinh sqrt tan tanh"""
 _ARITHMETIC = {
     **{name: f"{name}({{0}})" for name in _SAME_NAME.split()},
     "atan2": "atan2({0}, {1})",
